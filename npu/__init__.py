@@ -1,0 +1,18 @@
+"""An emulated STCP920 NPU card. The names in `__all__` are public; all submodules are private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from npu.errors import NpuError
+
+if TYPE_CHECKING:
+    from npu.runtime.session import InferenceSession, compile
+
+__all__ = ["InferenceSession", "NpuError", "compile"]
+
+
+def __getattr__(name: str) -> object:
+    # On demand, so that the device plugin and `stc smi` load neither onnx nor LLVM.
+    if name in __all__:
+        return getattr(import_module("npu.runtime.session"), name)
+    raise AttributeError(f"module 'npu' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The two executors of a program: the reference interpreter and the JIT."""

@@ -1,0 +1,1 @@
+"""Runs programs as host vector code, through LLVM."""

@@ -1,0 +1,27 @@
+"""Writing a file so that a reader sees all of it or none of it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from npu.errors import NpuError
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` when the block ends, and leaves no trace if it fails."""
+    partial = path.parent / f".stc-{os.urandom(8).hex()}.partial"
+    try:
+        file = partial.open("xb")
+        try:
+            with file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise NpuError(f"cannot write {path}: {error.strerror}") from error

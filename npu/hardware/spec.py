@@ -1,0 +1,32 @@
+"""The one description of the card that everything else reads. Figures are the vendor's own."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+
+@dataclass(frozen=True)
+class CardSpec:
+    """A kind of card. DDR and LLB are per NPC cluster; L1, IM and the engines are per NPC."""
+
+    product: str = "STCP920"
+    clusters: int = 4
+    npcs_per_cluster: int = 8
+    frequency_mhz: int = 1000
+    ddr_bytes: int = 4 * GIB
+    llb_bytes: int = 8 * MIB
+    l1_data_bytes: int = 1 * MIB
+    l1_weight_bytes: int = 256 * KIB
+    im_bytes: int = 256 * KIB
+    mme_macs_per_cycle: int = 64 * 32
+    mte_bytes_per_cycle: int = 64
+
+    @property
+    def l1_bytes(self) -> int:
+        """All of one L1: the data buffer, then the weight buffer."""
+        return self.l1_data_bytes + self.l1_weight_bytes
+
+
+STCP920 = CardSpec()

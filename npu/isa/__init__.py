@@ -1,0 +1,1 @@
+"""The instruction set: instructions, programs, their verifier and the .stcm container."""

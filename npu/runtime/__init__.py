@@ -1,0 +1,1 @@
+"""Sessions: models loaded on clusters, and the host threads that run them."""

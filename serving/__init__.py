@@ -1,0 +1,1 @@
+"""The inference daemon and its client."""
