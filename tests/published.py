@@ -1,0 +1,94 @@
+"""Published models and real inputs, for tests and benchmarks. All are cached outside the repo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from tokenizers import Tokenizer
+
+from npu.files import atomic_write
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+RESNET50 = "microsoft/resnet-50"
+
+SENTENCES = (
+    "The train to Lisbon leaves at seven.",
+    "Thank you!",
+    "A compiler cuts each matrix into tiles that fit the small memory beside the multiplier.",
+    "When the rain stopped, we walked down to the harbour, bought two mackerel from a fisherman "
+    "and grilled them on the beach before the tide came in.",
+    "How many moons does Jupiter have?",
+)
+
+
+def minilm_path():
+    """MiniLM's ONNX file as published: opset 11, symbolic shapes and a mask of -3.4e38."""
+    return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+
+
+def minilm_inputs(sentences=SENTENCES, length=None):
+    """A batch for MiniLM, padded to `length` tokens or else to the longest sentence."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.enable_padding(length=length)
+    tokenizer.enable_truncation(length or 512)
+    rows = tokenizer.encode_batch(list(sentences))
+    return {
+        "input_ids": np.array([row.ids for row in rows], np.int64),
+        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
+        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
+    }
+
+
+def resnet50_path():
+    """ResNet-50 as torch exports it: `pixel_values` [batch,3,224,224] to `logits` [batch,1000]."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = cache / "stream-npu-tests" / "resnet-50.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # In a process of its own, since torch's threads and memory would disturb a benchmark.
+        command = [sys.executable, "-m", "tests.published", path.absolute()]
+        subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    return path
+
+
+def _export_resnet50(path):
+    import torch
+    from transformers import ResNetForImageClassification
+
+    exported = torch.onnx.export(
+        ResNetForImageClassification.from_pretrained(RESNET50).eval(),
+        (torch.zeros(2, 3, 224, 224),),
+        input_names=["pixel_values"],
+        output_names=["logits"],
+        dynamic_shapes=({0: "batch"},),
+        verbose=False,
+    )
+    with atomic_write(path) as file:
+        file.write(exported.model_proto.SerializeToString())
+
+
+def photographs():
+    """A cat, an espresso, a rocket and a motorcycle from scikit-image, prepared for ResNet-50."""
+    motorcycle, _, _ = skimage.data.stereo_motorcycle()
+    pictures = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket(), motorcycle]
+    pixels = np.stack([_centre_crop(picture) for picture in pictures]) / 255
+    normalized = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2), np.float32)
+
+
+def _centre_crop(picture):
+    """The middle seven eighths of the shorter side, as a square of 224 pixels."""
+    height, width, _ = picture.shape
+    side = min(height, width) * 7 / 8
+    left, top = (width - side) / 2, (height - side) / 2
+    box = (left, top, left + side, top + side)
+    return np.asarray(Image.fromarray(picture).resize((224, 224), Image.Resampling.BICUBIC, box))
+
+
+if __name__ == "__main__":
+    _export_resnet50(Path(sys.argv[1]))
