@@ -1,0 +1,106 @@
+"""Tensors on the command line: read from and written to NumPy files, and shown in a line each."""
+
+import io
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu.errors import InputError
+from npu.files import atomic_write
+
+_VALUES_SHOWN = 6
+
+
+def read_inputs(arguments: Sequence[str], input_names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """Read `FILE.npz`, `NAME=FILE.npy` and, for a model with one input, `FILE.npy`."""
+    inputs: dict[str, NDArray[Any]] = {}
+    for argument in arguments:
+        for name, tensor in _read_argument(argument, input_names).items():
+            if name in inputs:
+                raise InputError(f'input "{name}" is given twice')
+            inputs[name] = tensor
+    return inputs
+
+
+def write_outputs(path: Path, outputs: Mapping[str, NDArray[Any]]) -> None:
+    """Write every output to an .npz file, or the only one to an .npy file."""
+    if path.suffix == ".npz":
+        # numpy.savez takes names as keywords, so it cannot store a tensor called "file".
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, tensor in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, tensor, allow_pickle=False)
+    elif path.suffix != ".npy":
+        raise InputError(f"cannot write {path}: the name must end in .npz or .npy")
+    elif len(outputs) != 1:
+        raise InputError(f"cannot write {len(outputs)} outputs to {path}: use an .npz file")
+    else:
+        (tensor,) = outputs.values()
+        with atomic_write(path) as file:
+            np.save(file, tensor, allow_pickle=False)
+
+
+def describe(outputs: Mapping[str, NDArray[Any]]) -> str:
+    """A line for each tensor, such as `logits: float32 [1,10] 0.25 -3.5 ...`."""
+    return "\n".join(_describe_tensor(name, tensor) for name, tensor in outputs.items())
+
+
+def _describe_tensor(name: str, tensor: NDArray[Any]) -> str:
+    style = ".5g" if tensor.dtype.kind == "f" else ""
+    values = [format(value, style) for value in tensor.flat[:_VALUES_SHOWN].tolist()]
+    if tensor.size > _VALUES_SHOWN:
+        values.append("...")
+    label = name if name.isprintable() else repr(name)
+    return " ".join([f"{label}: {tensor.dtype} [{','.join(map(str, tensor.shape))}]", *values])
+
+
+def _read_argument(argument: str, input_names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    name, path = _split_argument(argument, input_names)
+    contents = _load(path)
+    if isinstance(contents, dict):
+        if name is not None:
+            raise InputError(f'{path} names its own tensors: give it without "{name}="')
+        return contents
+    if name is not None:
+        return {name: contents}
+    if len(input_names) != 1:
+        names = ", ".join(f'"{name}"' for name in input_names) or "no input"
+        raise InputError(f"say which input {path} is, as NAME={path}: the model takes {names}")
+    return {input_names[0]: contents}
+
+
+def _split_argument(argument: str, input_names: Sequence[str]) -> tuple[str | None, Path]:
+    """The name, if there is one, and the path. Either may itself hold an equals sign."""
+    for name in sorted(input_names, key=len, reverse=True):
+        if argument.startswith(f"{name}="):
+            return name, Path(argument.removeprefix(f"{name}="))
+    name, equals, path = argument.partition("=")
+    if equals and not Path(argument).exists():
+        return name, Path(path)
+    return None, Path(argument)
+
+
+def _load(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        if data.startswith(np.lib.format.MAGIC_PREFIX):
+            return _parse_npy(data)
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = archive.namelist()
+            return {name.removesuffix(".npy"): _parse_npy(archive.read(name)) for name in members}
+    except Exception as error:  # NumPy, zipfile and zlib raise a dozen kinds for a bad file.
+        raise InputError(
+            f"cannot read {path}: it is not a complete .npy or .npz file of numbers"
+        ) from error
+
+
+def _parse_npy(data: bytes) -> NDArray[Any]:
+    tensor = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return tensor.astype(tensor.dtype.newbyteorder("="), copy=False)
