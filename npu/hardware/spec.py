@@ -30,3 +30,11 @@ class CardSpec:
 
 
 STCP920 = CardSpec()
+
+
+def format_size(size_bytes: int) -> str:
+    """1536 -> '1.5 KiB'."""
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size_bytes >= unit:
+            return f"{round(size_bytes / unit, 2):g} {name}"
+    return f"{size_bytes} B"
