@@ -152,22 +152,29 @@ class _Holds:
         self._lock = threading.Lock()
         self._current: dict[Path, HeldCluster] = {}
         self._all: list[HeldCluster] = []
+        os.register_at_fork(
+            before=self._lock.acquire,
+            after_in_parent=self._lock.release,
+            after_in_child=self._leave_to_parent,
+        )
 
     def hold(self, cluster: Cluster) -> HeldCluster:
         folder = cluster.folder.resolve()
         with self._lock:
             held = self._current.get(folder)
+            # A cleaner of /tmp may have removed the card since, and it has been made anew.
             if held is None or held._slot.is_deleted():
                 held = self._current[folder] = HeldCluster(cluster)
                 self._all.append(held)
             return held
 
-    def leave_to_parent(self) -> None:
+    def _leave_to_parent(self) -> None:
         """In a forked child, whose copies of the locks would keep a dead parent's memory taken."""
         for held in self._all:
             held._inherited = True
             held._slot.close()
-        self._lock, self._current, self._all = threading.Lock(), {}, []
+        self._current, self._all = {}, []
+        self._lock.release()
 
 
 def _program_name() -> str:
@@ -177,4 +184,3 @@ def _program_name() -> str:
 
 
 _holds = _Holds()
-os.register_at_fork(after_in_child=_holds.leave_to_parent)

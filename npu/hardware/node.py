@@ -6,7 +6,6 @@ STC_STATE_DIR/card-1/cluster-6/     enough by itself, so that it can be mounted 
     holders/slot-0 ...              written by the processes that hold the cluster
 """
 
-import math
 import re
 import stat
 from dataclasses import asdict, dataclass
@@ -18,6 +17,8 @@ from npu.hardware.slots import read_slots
 from npu.hardware.spec import STCP920, CardSpec
 from npu.hardware.statefile import read_document, write_document
 
+# Where a node keeps its cards unless told otherwise, and where a pod always finds its own.
+NODE_STATE_DIR = Path("/var/lib/stream-npu")
 HOLDERS_FOLDER = "holders"
 
 _IDENTITY_FILE = "identity.json"
@@ -126,7 +127,7 @@ def _parse_spec(stored: object, where: str) -> CardSpec:
     values = {name: stored.get(name, default) for name, default in _SPEC_DEFAULTS.items()}
     for name, value in values.items():
         kind = type(_SPEC_DEFAULTS[name])
-        if type(value) is not kind or (kind is not str and not 0 < value < math.inf):
+        if type(value) is not kind or (kind is not str and not 0 < value < 2**63):
             expected = "text" if kind is str else f"a positive {kind.__name__}"
             raise DeviceError(f'{where}: "{name}" must be {expected}')
     if values["clusters"] > CLUSTERS_PER_CARD:
