@@ -1,0 +1,103 @@
+"""The real `stc plugin` process."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+
+from npu.hardware.holder import held_clusters
+from npu.hardware.ids import ClusterId
+from npu.hardware.node import read_cluster
+from npu.hardware.spec import MIB
+from npu.hardware.usage import read_usage
+from tests.deviceplugin.container import run_in_container
+from tests.deviceplugin.kubelet import PATIENCE_S
+from tests.hardware.cards import ONE_RUN, python_command, usage
+
+
+@contextmanager
+def stc_plugin(state_dir, kubelet_dir, cards=2):
+    stc = Path(sys.executable).with_name("stc")
+    command = [stc, "plugin", "--cards", str(cards), "--kubelet-dir", kubelet_dir]
+    environ = {"STC_STATE_DIR": str(state_dir)}
+    with subprocess.Popen(command, env=environ, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def failure(*arguments):
+    with stc_plugin(*arguments) as process:
+        _, log = process.communicate(timeout=PATIENCE_S)
+    assert process.returncode != 0
+    assert "Traceback" not in log
+    return log
+
+
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_stream_removes_the_socket_and_leaves_the_cards(
+    tmp_path, kubelet, stop_signal
+):
+    with stc_plugin(tmp_path, kubelet.folder) as process:
+        connection = kubelet.next_registration()
+        assert connection.next_listing() == {"card-0": "Healthy", "card-1": "Healthy"}
+        process.send_signal(stop_signal)
+        _, log = process.communicate(timeout=PATIENCE_S)
+    assert process.returncode == 0
+    assert "Traceback" not in log
+    assert connection.next_listing() is None
+    assert not connection.socket.exists()
+    assert len(held_clusters({"STC_STATE_DIR": str(tmp_path)})) == 8
+
+
+def test_a_killed_plugin_is_replaced_without_disturbing_holders(tmp_path, kubelet):
+    with stc_plugin(tmp_path, kubelet.folder):
+        killed = kubelet.next_registration()
+        allocation = list(killed.allocate(["card-0"]))
+        held_clusters({"STC_STATE_DIR": str(tmp_path)})[0].reserve(MIB, "weights")
+    with stc_plugin(tmp_path, kubelet.folder):
+        assert list(kubelet.next_registration().allocate(["card-0"])) == allocation
+    assert not killed.socket.exists()
+    assert usage(tmp_path).reserved_bytes == MIB
+
+
+def test_a_container_works_on_its_card_alone_and_cannot_change_its_identity(tmp_path, kubelet):
+    with stc_plugin(tmp_path / "node", kubelet.folder):
+        (allocation,) = kubelet.next_registration().allocate(["card-1"])
+    script = """
+        for cluster in held_clusters(os.environ):
+            cluster.record(**ONE_RUN)
+            print(int(cluster.id))
+        open(os.environ["STC_STATE_DIR"] + "/card-1/cluster-4/identity.json", "w")
+    """
+    result = run_in_container(allocation, tmp_path / "pod", python_command(script))
+    assert result.stdout.split() == ["4", "5", "6", "7"], result.stderr
+    assert "Read-only file system" in result.stderr
+    on_the_node = read_usage(read_cluster(tmp_path / "node", ClusterId(1, 0)), time.time_ns())
+    assert on_the_node.counters.macs == ONE_RUN["macs"]
+
+
+def test_a_refusal_by_the_kubelet_ends_the_plugin_with_its_reason(tmp_path, kubelet):
+    kubelet.refusals = [(grpc.StatusCode.UNKNOWN, "unsupported version")]
+    log = failure(tmp_path, kubelet.folder)
+    assert log.endswith("error: the kubelet refused stream.com/npu: unsupported version\n")
+
+
+def test_a_kubelet_dir_too_long_for_a_socket_is_refused(tmp_path):
+    assert "give a shorter --kubelet-dir" in failure(tmp_path, tmp_path / ("x" * 100))
+
+
+def test_an_unusable_state_dir_is_refused(tmp_path, kubelet):
+    (tmp_path / "file").touch()
+    assert "set STC_STATE_DIR" in failure(tmp_path / "file", kubelet.folder)
+
+
+@pytest.mark.parametrize("cards", [-1, 65])
+def test_an_absurd_number_of_cards_is_refused(tmp_path, kubelet, cards):
+    assert "--cards" in failure(tmp_path, kubelet.folder, cards)

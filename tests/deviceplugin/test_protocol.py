@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from google.protobuf import descriptor_pb2, descriptor_pool
+
+from deviceplugin import protocol
+
+
+def test_the_shipped_descriptors_match_the_proto_file(tmp_path):
+    folder, compiled = Path(protocol.__file__).parent, tmp_path / "compiled.binpb"
+    arguments = ["-I", folder, f"--descriptor_set_out={compiled}", "deviceplugin.proto"]
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments], check=True)
+    fresh = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
+    assert fresh == protocol.DESCRIPTORS, "run `make protos`"
+
+
+def test_the_kubelets_names_stay_out_of_the_global_pool():
+    with pytest.raises(KeyError):
+        descriptor_pool.Default().FindMessageTypeByName("v1beta1.Empty")
+
+
+def field(number, *parts):
+    payload = b"".join(parts)
+    return bytes([number << 3 | 2, len(payload)]) + payload
+
+
+def test_messages_have_the_kubelets_field_numbers():
+    """The fake kubelet shares the plugin's descriptors, so it cannot notice a wrong number."""
+    mount = {"container_path": "c", "host_path": "h", "read_only": True}
+    messages = [
+        protocol.RegisterRequest(version="v", endpoint="e", resource_name="r"),
+        protocol.ListAndWatchResponse(devices=[{"ID": "i", "health": "h"}]),
+        protocol.AllocateRequest(container_requests=[{"devices_ids": ["i"]}]),
+        protocol.AllocateResponse(container_responses=[{"envs": {"k": "v"}, "mounts": [mount]}]),
+    ]
+    environment = field(1, field(1, b"k"), field(2, b"v"))
+    assert [message.SerializeToString() for message in messages] == [
+        field(1, b"v") + field(2, b"e") + field(3, b"r"),
+        field(1, field(1, b"i"), field(2, b"h")),
+        field(1, field(1, b"i")),
+        field(1, environment, field(2, field(1, b"c"), field(2, b"h"), b"\x18\x01")),
+    ]
