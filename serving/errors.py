@@ -1,0 +1,53 @@
+"""How a request can end. Metrics count outcomes, and each adapter has a status code for each."""
+
+import asyncio
+from enum import StrEnum, auto
+
+from npu.errors import DeviceError, DeviceMemoryError, InputError, NpuError
+
+
+class UnknownModelError(NpuError):
+    """The daemon serves no model of that name and version."""
+
+
+class UnsupportedError(NpuError):
+    """The request uses an extension of the protocol that the daemon lacks."""
+
+
+class QueueFullError(NpuError):
+    """Too many requests already wait for the model."""
+
+
+class ShuttingDownError(NpuError):
+    """The daemon is finishing the requests it has, and takes no more."""
+
+
+class Outcome(StrEnum):
+    OK = auto()
+    INVALID_INPUT = auto()
+    UNKNOWN_MODEL = auto()
+    UNSUPPORTED = auto()
+    QUEUE_FULL = auto()
+    SHUTTING_DOWN = auto()
+    OUT_OF_MEMORY = auto()
+    DEVICE_ERROR = auto()
+    CANCELLED = auto()
+    INTERNAL_ERROR = auto()
+
+
+_OUTCOMES: dict[type[BaseException], Outcome] = {
+    InputError: Outcome.INVALID_INPUT,
+    UnknownModelError: Outcome.UNKNOWN_MODEL,
+    UnsupportedError: Outcome.UNSUPPORTED,
+    QueueFullError: Outcome.QUEUE_FULL,
+    ShuttingDownError: Outcome.SHUTTING_DOWN,
+    DeviceMemoryError: Outcome.OUT_OF_MEMORY,
+    DeviceError: Outcome.DEVICE_ERROR,
+    asyncio.CancelledError: Outcome.CANCELLED,
+    BaseException: Outcome.INTERNAL_ERROR,
+}
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    """The outcome of the most specific class that the error belongs to."""
+    return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)

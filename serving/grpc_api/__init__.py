@@ -1,0 +1,1 @@
+"""The Open Inference Protocol on gRPC: its messages, the daemon's service and a client."""

@@ -1,0 +1,47 @@
+"""The calls and messages of inference.proto, loaded into a descriptor pool of their own.
+
+Generated code would register the package `inference` globally. tritonclient does so too, and
+protobuf refuses the second, so the two could not share a process.
+"""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, TypeAlias
+
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
+
+# The classes are made at run time, so a type checker cannot know their fields.
+Message: TypeAlias = Any
+
+# What a message's constructor takes, with a nested message as another dictionary.
+Fields: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    request: type[Message]
+    response: type[Message]
+
+
+def _load_service() -> ServiceDescriptor:
+    serialized = files("serving.grpc_api").joinpath("inference.binpb").read_bytes()
+    pool = DescriptorPool()
+    for file in FileDescriptorSet.FromString(serialized).file:
+        pool.Add(file)
+    return pool.FindServiceByName("inference.GRPCInferenceService")
+
+
+SERVICE = _load_service()
+
+CALLS = {
+    method.name: Call(
+        path=f"/{SERVICE.full_name}/{method.name}",
+        request=GetMessageClass(method.input_type),
+        response=GetMessageClass(method.output_type),
+    )
+    for method in SERVICE.methods
+}

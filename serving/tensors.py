@@ -1,0 +1,87 @@
+"""Tensors as the Open Inference Protocol spells them, on any transport."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu.errors import InputError
+
+Tensors: TypeAlias = dict[str, NDArray[Any]]
+
+# The protocol is little-endian, like every host that the card runs on.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "FP16": np.dtype(np.float16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+
+_MAX_RANK = 64  # NumPy's own limit.
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    """What a message says of a tensor. It is checked against the data before it is believed."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if self.datatype not in DTYPES:
+            raise self.error(f'expected one of {", ".join(DTYPES)}, got "{self.datatype}"')
+        if len(self.shape) > _MAX_RANK:
+            raise self.error(f"expected at most {_MAX_RANK} dimensions, got {len(self.shape)}")
+        if any(size < 0 for size in self.shape):
+            raise self.error(f"expected no negative size, got {self}")
+
+    def __str__(self) -> str:
+        return f"{self.datatype} [{','.join(map(str, self.shape))}]"
+
+    @classmethod
+    def of(cls, name: str, tensor: NDArray[Any]) -> Self:
+        return cls(name, DATATYPES.get(tensor.dtype, str(tensor.dtype)), tensor.shape)
+
+    def read_bytes(self, data: bytes) -> NDArray[Any]:
+        """The tensor held, row-major and unpadded, in `data`, which is not copied."""
+        dtype = DTYPES[self.datatype]
+        self._expect(math.prod(self.shape) * dtype.itemsize, len(data), "bytes")
+        if dtype == np.bool_:  # Any byte but 0 means true, and the card takes only 1.
+            return self._shaped(np.frombuffer(data, np.uint8) != 0)
+        return self._shaped(np.frombuffer(data, dtype))
+
+    def read_values(self, values: Sequence[float]) -> NDArray[Any]:
+        """The tensor whose elements, in row-major order, are `values`."""
+        self._expect(math.prod(self.shape), len(values), "values")
+        try:
+            return self._shaped(np.fromiter(values, DTYPES[self.datatype], len(values)))
+        except OverflowError:
+            raise self.error(
+                f"expected values that fit {self.datatype}, got {min(values)} to {max(values)}"
+            ) from None
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f'input "{self.name}": {problem}')
+
+    def _expect(self, expected: int, received: int, unit: str) -> None:
+        if received != expected:
+            raise self.error(f"expected {expected} {unit} for {self}, got {received}")
+
+    def _shaped(self, flat: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return flat.reshape(self.shape)
+        except ValueError:  # A size of 0 lets the others be anything and still match the data.
+            raise self.error(f"{self} is too large") from None
