@@ -1,5 +1,13 @@
 """Every error that a user can cause. The message says what was wrong, where, and what to do."""
 
+import json
+
+
+def quoted(name: object) -> str:
+    """A name from a model or a caller, in quotes and with its control characters escaped."""
+    text = str(name)
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
 
 class NpuError(Exception):
     """The base of every error that a user can cause."""

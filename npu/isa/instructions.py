@@ -1,0 +1,127 @@
+"""The four instructions. `npu.emulator.reference` defines what each one does.
+
+Each carries its `origin`: the name of the model's node that it helps to compute.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from npu.isa.dtypes import Array, DType
+from npu.isa.tile import Shape, Tile
+
+PANEL = 32  # The MME gives this many columns at a time.
+MAX_VECTOR_INPUTS = 15
+MAX_VECTOR_STEPS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """sysDMA or MTE: a strided copy between tiles of one shape and type."""
+
+    source: Tile
+    target: Tile
+    origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """sysDMA or MTE: `target[i] = table[indices[i]]`. Negative indices count from the end."""
+
+    table: Tile
+    indices: Tile
+    target: Tile
+    origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (self.table, self.indices)
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul:
+    """MME: a batch of matrix products, summed in FP32 into IM.
+
+    `right` is (batch, panels, depth, PANEL) and `target` is (batch, rows, panels * PANEL). `left`
+    has any shape, and is read in row-major order as (batch, rows, depth). So a convolution is
+    this instruction on overlapping windows of an image.
+    """
+
+    left: Tile
+    right: Tile
+    target: Tile
+    accumulate: bool
+    origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (self.left, self.right)
+
+    @property
+    def macs(self) -> int:
+        return self.target.size * self.right.shape[2]
+
+
+class Scalar(NamedTuple):
+    """A number held in the instruction itself."""
+
+    dtype: DType
+    bits: int
+
+    @classmethod
+    def of(cls, value: Array) -> "Scalar":
+        dtype = DType.of(value).in_registers
+        return cls(dtype, int.from_bytes(value.astype(dtype.numpy).tobytes(), "little"))
+
+    @property
+    def value(self) -> Array:
+        data = (self.bits % (1 << 64)).to_bytes(8, "little")
+        return np.frombuffer(data, self.dtype.numpy, count=1).reshape(())
+
+
+class Step(NamedTuple):
+    """One function of earlier values or, if `reduces`, a reduction of one over the row."""
+
+    function: str
+    dtype: DType
+    operands: tuple[int, ...]
+    reduces: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    """VME: a fused expression over `shape`, to which the inputs broadcast.
+
+    Values are numbered: the inputs, the scalars, then the steps. The last goes to `target`.
+    A *row* is all the elements along `row_axes`. The target has the whole shape or, for a value
+    that is the same throughout a row, length one on those axes.
+    """
+
+    shape: Shape
+    inputs: tuple[Tile, ...]
+    scalars: tuple[Scalar, ...]
+    steps: tuple[Step, ...]
+    row_axes: tuple[int, ...]
+    target: Tile
+    origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return self.inputs
+
+
+Instruction = Copy | Gather | Matmul | Vector
+
+
+def varies_along_row(leaves: Sequence[bool], steps: Sequence[Step]) -> list[bool]:
+    """For each value of an expression, whether it does, given that for its inputs and scalars."""
+    varies = list(leaves)
+    for step in steps:
+        varies.append(not step.reduces and any(varies[each] for each in step.operands))
+    return varies

@@ -1,0 +1,63 @@
+"""The host memory that stands in for a cluster's."""
+
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu.errors import ProgramError
+from npu.hardware.spec import MIB, CardSpec
+from npu.isa.dtypes import Array
+from npu.isa.program import Program
+from npu.isa.tile import Space
+
+ALIGNMENT = 64
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(size_bytes: int) -> Array:
+    """Zeroed, page-aligned bytes that cost no RAM until they are touched."""
+    pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size_bytes >= 16 * MIB:
+        with suppress(AttributeError, OSError):  # Only some kernels have huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, count=size_bytes)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one run can address. `l1` and `im` have a row for each NPC."""
+
+    weights: Array
+    ddr: Array
+    llb: Array
+    l1: Array
+    im: Array
+
+    @classmethod
+    def for_cluster(cls, spec: CardSpec, weights: Array, ddr_bytes: int) -> "Memory":
+        npcs = spec.npcs_per_cluster
+        l1 = allocate(npcs * spec.l1_bytes).reshape(npcs, -1)
+        im = allocate(npcs * spec.im_bytes).reshape(npcs, -1)
+        return cls(weights, allocate(ddr_bytes), allocate(spec.llb_bytes), l1, im)
+
+    def of(self, space: Space, npc: int | None) -> Array:
+        """The bytes that `space` means in a list of that NPC."""
+        memory: Array = getattr(self, space)
+        return memory[npc] if memory.ndim == 2 else memory
+
+    def check_holds(self, program: Program) -> None:
+        """The verifier's proof of bounds is about memories of the sizes that the program names."""
+        spec = program.spec
+        if (
+            len(self.weights) < program.weights_bytes
+            or len(self.ddr) < program.ddr_bytes
+            or len(self.llb) != spec.llb_bytes
+            or self.l1.shape != (spec.npcs_per_cluster, spec.l1_bytes)
+            or self.im.shape != (spec.npcs_per_cluster, spec.im_bytes)
+        ):
+            raise ProgramError("the program was made for larger or other memories than these")

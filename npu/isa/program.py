@@ -1,0 +1,97 @@
+"""A program for one NPC cluster: phases of instruction lists, with a barrier between phases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from npu.hardware.spec import CardSpec
+from npu.isa.dtypes import DType
+from npu.isa.instructions import Instruction, Matmul
+from npu.isa.tile import Space, Tile
+
+DMA_IN = "dma.in"
+DMA_OUT = "dma.out"
+
+
+class InstructionList(NamedTuple):
+    """Instructions that run one after another, on an NPC or (with `npc` None) on a sysDMA."""
+
+    name: str
+    npc: int | None
+    instructions: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Lists that run at the same time, in no order, and so must not share what they write."""
+
+    dma_in: tuple[Instruction, ...] = ()
+    dma_out: tuple[Instruction, ...] = ()
+    npcs: tuple[tuple[Instruction, ...], ...] = ()
+
+    @property
+    def lists(self) -> list[InstructionList]:
+        """Those that are not empty."""
+        every = [
+            InstructionList(DMA_IN, None, self.dma_in),
+            InstructionList(DMA_OUT, None, self.dma_out),
+            *(InstructionList(f"npc{npc}", npc, each) for npc, each in enumerate(self.npcs)),
+        ]
+        return [each for each in every if each.instructions]
+
+
+class Literal(NamedTuple):
+    """Bytes that the host puts in DDR before a run: constants that depend on the input shapes."""
+
+    address: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Totals:
+    instructions: int
+    macs: int
+    fp16_macs: int
+    dma_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """`inputs` and `outputs` are where the host puts and finds the model's tensors, in DDR."""
+
+    spec: CardSpec
+    phases: tuple[Phase, ...]
+    inputs: tuple[Tile, ...] = ()
+    outputs: tuple[Tile, ...] = ()
+    literals: tuple[Literal, ...] = ()
+    ddr_bytes: int = 0
+    weights_bytes: int = 0
+
+    def size_of(self, space: Space) -> int:
+        """How many bytes of a memory the program may address."""
+        return {
+            Space.WEIGHTS: self.weights_bytes,
+            Space.DDR: self.ddr_bytes,
+            Space.LLB: self.spec.llb_bytes,
+            Space.L1: self.spec.l1_bytes,
+            Space.IM: self.spec.im_bytes,
+        }[space]
+
+    def instructions(self) -> Iterator[Instruction]:
+        for phase in self.phases:
+            for each in phase.lists:
+                yield from each.instructions
+
+    @cached_property
+    def totals(self) -> Totals:
+        """The work of one run. Multiply-adds are the MME's, padding included."""
+        instructions = list(self.instructions())
+        matmuls = [each for each in instructions if isinstance(each, Matmul)]
+        transfers = [each for phase in self.phases for each in phase.dma_in + phase.dma_out]
+        return Totals(
+            instructions=len(instructions),
+            macs=sum(each.macs for each in matmuls),
+            fp16_macs=sum(m.macs for m in matmuls if m.left.dtype is m.right.dtype is DType.FP16),
+            dma_bytes=sum(each.target.size_bytes for each in transfers),
+        )

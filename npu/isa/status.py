@@ -1,0 +1,39 @@
+"""The status word: why a program stopped before its end."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+
+class Status(IntEnum):
+    OK = 0
+    OVERFLOW = 1  # A store made a finite value infinite in FP16.
+    BAD_INDEX = 2
+    CANCELLED = 3
+    CARD_FAULT = 4
+
+
+class StatusWord:
+    """One run's status, in memory that native code reads before every instruction."""
+
+    def __init__(self) -> None:
+        self.cell = np.zeros(1, np.int64)
+
+    @property
+    def status(self) -> Status:
+        return Status(self.cell.item())
+
+    def stop(self, reason: Status) -> None:
+        """Stop the run, from any thread, once the instructions in flight have ended."""
+        self.cell[0] = reason
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended. If an instruction stopped it, `origin` is that instruction's."""
+
+    status: Status = Status.OK
+    origin: str = ""
+    index: int = 0  # With BAD_INDEX: the index, and the number of rows that the table has.
+    table_rows: int = 0

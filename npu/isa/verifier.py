@@ -1,0 +1,214 @@
+"""Proves, before anything runs, that a program is well formed and stays inside its memories."""
+
+import math
+from functools import lru_cache
+
+from npu.errors import ProgramError
+from npu.isa import functions
+from npu.isa.disassembler import format_instruction
+from npu.isa.dtypes import DType
+from npu.isa.instructions import (
+    MAX_VECTOR_INPUTS,
+    MAX_VECTOR_STEPS,
+    PANEL,
+    Copy,
+    Gather,
+    Instruction,
+    Matmul,
+    Scalar,
+    Step,
+    Vector,
+    varies_along_row,
+)
+from npu.isa.program import DMA_IN, DMA_OUT, InstructionList, Program
+from npu.isa.races import find_race
+from npu.isa.tile import Shape, Space, Tile
+
+MAX_RANK = 32
+# Strides of zero let a tile have far more elements than bytes. This bounds one instruction's work.
+MAX_ELEMENTS = 1 << 26
+
+_DMA_ROUTES = {
+    DMA_IN: {(Space.WEIGHTS, Space.LLB), (Space.DDR, Space.LLB)},
+    DMA_OUT: {(Space.LLB, Space.DDR)},
+}
+_MTE_ROUTES = {(Space.LLB, Space.L1), (Space.L1, Space.LLB), (Space.L1, Space.L1)}
+
+
+def verify(program: Program) -> None:
+    """Raise ProgramError unless the program is safe to run and gives one result."""
+    sizes = {space: program.size_of(space) for space in Space}
+    try:
+        _check_host_interface(program)
+    except ValueError as error:
+        raise ProgramError(f"invalid program: {error}") from None
+    for number, phase in enumerate(program.phases):
+        if len(phase.npcs) > program.spec.npcs_per_cluster:
+            raise ProgramError(f"invalid program: phase {number} has more lists than NPCs")
+        for owner in phase.lists:
+            for instruction in owner.instructions:
+                try:
+                    _check_instruction(instruction, owner, sizes)
+                except ValueError as error:
+                    where = f"phase {number}, {owner.name}"
+                    text = format_instruction(instruction)
+                    raise ProgramError(f"invalid program: {where}: {error}: {text}") from None
+        if race := find_race(phase):
+            raise ProgramError(f"invalid program: phase {number}: {race}")
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _check_host_interface(program: Program) -> None:
+    _require(min(program.ddr_bytes, program.weights_bytes) >= 0, "a negative size")
+    needed_bytes = program.ddr_bytes + program.weights_bytes
+    _require(needed_bytes <= program.spec.ddr_bytes, "it needs more DDR than a cluster has")
+    for tile in program.inputs + program.outputs:
+        _require(
+            tile == Tile.dense(Space.DDR, tile.address, tile.dtype, tile.shape)
+            and min(tile.shape, default=0) >= 0
+            and 0 <= tile.address <= program.ddr_bytes - tile.size_bytes,
+            "an input or output is not a dense tile inside DDR",
+        )
+    for address, data in program.literals:
+        _require(0 <= address <= program.ddr_bytes - len(data), "a literal overruns DDR")
+
+
+def _check_instruction(
+    instruction: Instruction, owner: InstructionList, sizes: dict[Space, int]
+) -> None:
+    target = instruction.target
+    start, end = _check_tile(target, sizes)
+    _require(_is_one_to_one(target.shape, target.strides), "the target overlaps itself")
+    for tile in instruction.reads:
+        low, high = _check_tile(tile, sizes)
+        apart = tile.space is not target.space or high <= start or end <= low
+        _require(apart, "the target overlaps an operand")
+
+    if isinstance(instruction, Copy | Gather):
+        routes = _DMA_ROUTES.get(owner.name, _MTE_ROUTES)
+        for tile in instruction.reads:
+            if (tile.space, target.space) not in routes:
+                raise ValueError(f"{owner.name} has no link from {tile.space} to {target.space}")
+    else:
+        _require(owner.npc is not None, "a sysDMA cannot compute")
+
+    match instruction:
+        case Copy(source):
+            _require(source.shape == target.shape, "the shapes differ")
+            _require(source.dtype is target.dtype, "the types differ")
+        case Gather(table, indices):
+            _require(len(indices.shape) == 1 and table.shape, "a wrong rank")
+            _require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
+            _require(target.shape == indices.shape + table.shape[1:], "the shapes differ")
+            _require(table.dtype is target.dtype, "the types differ")
+            _require(table.size <= max(MAX_ELEMENTS, sizes[table.space]), "too many elements")
+        case Matmul():
+            _check_matmul(instruction)
+        case Vector():
+            _check_vector(instruction)
+
+
+def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
+    _check_layout(tile.shape, tile.strides)
+    start, end = tile.extent
+    if start < 0 or end > sizes[tile.space]:
+        raise ValueError(f"bytes {start} to {end} overrun the {sizes[tile.space]} of {tile.space}")
+    _require(tile.address % tile.dtype.size_bytes == 0, "a misaligned address")
+    return start, end
+
+
+@lru_cache(maxsize=4096)
+def _check_layout(shape: Shape, strides: tuple[int, ...]) -> None:
+    _require(len(shape) == len(strides) <= MAX_RANK, "a wrong rank")
+    _require(all(size > 0 for size in shape), "an empty tile")
+    _require(all(abs(stride) < 1 << 48 for stride in strides), "an oversized stride")
+
+
+@lru_cache(maxsize=4096)
+def _is_one_to_one(shape: Shape, strides: tuple[int, ...]) -> bool:
+    """Whether each axis steps over all that the finer ones cover."""
+    covered = 1
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < covered:
+            return False
+        covered += (size - 1) * stride
+    return True
+
+
+def _check_matmul(matmul: Matmul) -> None:
+    left, right, target = matmul.left, matmul.right, matmul.target
+    _require(left.space is right.space is Space.L1, "the MME reads L1")
+    _require(target.space is Space.IM and target.dtype is DType.FP32, "the MME writes FP32 to IM")
+    _require(left.dtype.in_registers is right.dtype.in_registers is DType.FP32, "a wrong type")
+    _require(len(right.shape) == 4 and len(target.shape) == 3, "a wrong rank")
+    batch, panels, depth, width = right.shape
+    rows = target.shape[1]
+    _require(width == PANEL and right.strides[3] == target.strides[2] == 1, "a broken panel")
+    _require(target.shape == (batch, rows, panels * PANEL), "the shapes differ")
+    _require(left.size == batch * rows * depth, "the shapes differ")
+    _require(max(left.size, right.size) <= MAX_ELEMENTS, "too many elements")
+
+
+def _check_vector(vector: Vector) -> None:
+    shape, target = vector.shape, vector.target
+    _require(all(tile.space in (Space.L1, Space.IM) for tile in vector.inputs), "the VME reads L1")
+    _require(target.space is Space.L1, "the VME writes L1")
+    types = _check_steps(tuple(tile.dtype for tile in vector.inputs), vector.scalars, vector.steps)
+    _require(types[-1] is target.dtype.in_registers, "the target has the wrong type")
+    shapes = tuple(tile.shape for tile in vector.inputs)
+    _check_shapes(shape, shapes, len(vector.scalars), vector.steps, vector.row_axes, target.shape)
+
+
+@lru_cache(maxsize=1024)
+def _check_steps(
+    inputs: tuple[DType, ...], scalars: tuple[Scalar, ...], steps: tuple[Step, ...]
+) -> list[DType]:
+    """The type of each value, in registers."""
+    _require(len(inputs) <= MAX_VECTOR_INPUTS, "too many inputs")
+    _require(max(len(steps), len(scalars) // 3) <= MAX_VECTOR_STEPS, "too many steps")
+    _require(inputs or scalars, "nothing to compute")
+    for dtype, bits in scalars:
+        limit = 2 if dtype is DType.BOOL else 1 << 8 * dtype.size_bytes
+        _require(dtype is not DType.FP16 and 0 <= bits < limit, "a malformed scalar")
+    types = [dtype.in_registers for dtype in inputs] + [scalar.dtype for scalar in scalars]
+    for step in steps:
+        _require(all(0 <= each < len(types) for each in step.operands), "an undefined value")
+        operands = [types[each] for each in step.operands]
+        if step.reduces or step.function == "cast":
+            _require(len(operands) == 1, "a wrong number of operands")
+        if step.reduces:
+            dtype = functions.reduction_type(step.function, operands[0])
+        elif step.function == "cast":
+            dtype = step.dtype
+        else:
+            dtype = functions.result_type(step.function, operands)
+        _require(dtype is step.dtype, "a step has the wrong type")
+        types.append(dtype.in_registers)
+    return types
+
+
+@lru_cache(maxsize=1024)
+def _check_shapes(
+    shape: Shape,
+    inputs: tuple[Shape, ...],
+    scalar_count: int,
+    steps: tuple[Step, ...],
+    row_axes: tuple[int, ...],
+    target: Shape,
+) -> None:
+    _check_layout(shape, (0,) * len(shape))
+    _require(math.prod(shape) <= MAX_ELEMENTS, "too many elements")
+    _require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
+    for each in inputs:
+        _require(len(each) == len(shape), "a wrong rank")
+        _require(all(a in (1, b) for a, b in zip(each, shape, strict=True)), "the shapes differ")
+    if target != shape:
+        per_row = tuple(1 if axis in row_axes else size for axis, size in enumerate(shape))
+        _require(target == per_row, "the shapes differ")
+        varies = [any(each[axis] > 1 for axis in row_axes) for each in inputs]
+        varies = varies_along_row(varies + [False] * scalar_count, steps)
+        _require(not varies[-1], "a whole row goes to one element")
