@@ -1,0 +1,146 @@
+"""Vector code for the functions that `npu.isa.functions` defines.
+
+In FP32, exp, erf and tanh are minimax polynomials, good to a few units in the last place. The
+other transcendental functions, and all of them in FP64, call the C library lane by lane.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from npu.emulator.jit.code import Value, llvm_type
+from npu.emulator.jit.conversions import cast
+from npu.isa.dtypes import DType
+
+# Coefficients, highest power first.
+# (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2:
+_EXP = (0.00138144691, 0.00836878048, 0.0416683942, 0.166665201, 0.499999934)
+# erf(x) / x in powers of x^2, for |x| <= 1:
+_ERF = (
+    *(7.88912311e-05, -0.000802084248, 0.00518953549, -0.0268544447),
+    *(0.112836002, -0.376126271, 1.12837917),
+)
+# log(1 - erf(x)), for 1 <= x <= 4:
+_LOG_ERFC = (
+    *(0.000185483888, -0.00293876529, 0.0218021051, -0.103030954),
+    *(-0.638232749, -1.12703595, -0.000354686365),
+)
+# (tanh(x) / x - 1) / x^2 in powers of x^2, for |x| <= 0.625:
+_TANH = (-0.00571750141, 0.0206510489, -0.0537436625, 0.133314937, -0.33333284)
+
+_LN2_HIGH = 355 / 512  # So few bits that its product with an exponent is exact.
+_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in an FP32's low bits.
+
+
+def apply(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
+    x = operands[0]
+    if function == "cast":
+        return cast(x, dtype)
+    if x.dtype is DType.FP32 and function in _POLYNOMIALS:
+        return _POLYNOMIALS[function](x)
+    if function in _FUNCTIONS:
+        return _FUNCTIONS[function](*operands)
+    return _c_library(function, operands)
+
+
+def reduce_lanes(function: str, x: Value) -> Value:
+    """Combine all the lanes, and give the result in every one."""
+    distance = x.lanes // 2
+    while distance:
+        x = _FUNCTIONS[function](x, x.shuffled([lane ^ distance for lane in range(x.lanes)]))
+        distance //= 2
+    return x.shuffled([0] * x.lanes)
+
+
+def _c_library(function: str, operands: Sequence[Value]) -> Value:
+    result = operands[0]
+    name = function + ("f" if result.dtype is DType.FP32 else "")
+    for lane in range(result.lanes):
+        scalars = [each.lane(lane) for each in operands]
+        raw = result.code.call(name, llvm_type(result.dtype), *(each.raw for each in scalars))
+        result = result.with_lane(lane, scalars[0].holding(raw))
+    return result
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.matching(coefficients[0])
+    for coefficient in coefficients[1:]:
+        result = result.multiply_add(x, coefficient)
+    return result
+
+
+def _exp(x: Value) -> Value:
+    """exp(x) = 2^n exp(r), where x = n ln(2) + r."""
+    # Results that underflow are slow to compute on many CPUs, and masks ask for a lot of them.
+    vanishes = x < -104.0
+    x = x.matching(0.0).where(vanishes, x.matching(89.0).where(x > 89.0, x))
+    rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = n.multiply_add(_LN2_HIGH - math.log(2), n.multiply_add(-_LN2_HIGH, x))
+    result = _polynomial(r, (*_EXP, 1.0, 1.0))
+    # 2^n may not fit an FP32 though the result does, so it comes in two halves.
+    exponent = (rounded.converted("bitcast", DType.INT32) << 10) >> 10
+    for half in (exponent >> 1, exponent - (exponent >> 1)):
+        result = result * ((half + 127) << 23).converted("bitcast", DType.FP32)
+    return x.matching(0.0).where(vanishes, result)
+
+
+def _erf(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    tail = _exp(_polynomial(size.where(size < 4.0, 4.0), _LOG_ERFC))
+    far = (x.matching(1.0) - tail).intrinsic("copysign", x)
+    return far.where(size > 1.0, x * _polynomial(x * x, _ERF))
+
+
+def _tanh(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    far = x.matching(1.0) - x.matching(2.0) / (_exp(size + size) + 1.0)
+    near = x * _polynomial(x * x, (*_TANH, 1.0))
+    return far.intrinsic("copysign", x).where(size > 0.625, near)
+
+
+def _traps(divisor: Value) -> Value:
+    """Where a CPU may trap: on zero, and on -1 under the lowest signed integer."""
+    return divisor.equals(0) | divisor.equals(-1 if divisor.dtype.kind == "i" else 0)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a * b).where(_traps(b), a / b.where(~_traps(b), 1))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return a % (b if a.dtype.kind == "f" else b.where(~_traps(b), 1))
+
+
+def _keep_if(a: Value, b: Value, condition: Value) -> Value:
+    """`a` where the condition holds and else `b`, but NaN if either is."""
+    chosen = a.where(condition, b)
+    return chosen.where(a.equals(a), a) if a.dtype.kind == "f" else chosen
+
+
+_POLYNOMIALS = {"exp": _exp, "erf": _erf, "tanh": _tanh}
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": _remainder,
+    "max": lambda a, b: _keep_if(a, b, a > b),
+    "min": lambda a, b: _keep_if(a, b, a < b),
+    "neg": operator.neg,
+    "abs": lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (-x).where(x < 0, x),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "round": lambda x: x.intrinsic("rint"),
+    "eq": Value.equals,
+    "lt": operator.lt,
+    "le": operator.le,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "select": lambda condition, a, b: a.where(condition, b),
+}

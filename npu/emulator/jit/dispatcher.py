@@ -1,0 +1,103 @@
+"""The native loop that walks a program's table. Any number of threads may join it, at any time.
+
+The table is 64-bit words:
+
+    the number of lists
+    for each list: where its calls start, where they end, how many lists precede its phase
+    for each call: the kernel, the count of operands, the count of parameters,
+                   (memory, offset) for each operand, the parameters
+
+Lists are taken in order and only once all earlier phases are done, so two counters are the whole
+barrier. A kernel takes the operands' addresses, its parameters and a word for details, and returns
+a status.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+from llvmlite import ir
+
+from npu.emulator.jit.code import Code, Value, llvm_type
+from npu.emulator.jit.pointers import Pointer, words
+from npu.emulator.jit.target import Target
+from npu.isa.dtypes import DType
+from npu.isa.instructions import MAX_VECTOR_INPUTS
+from npu.isa.tile import Space
+
+# A call's operands name a memory by number: one of the card's, or the thread's own scratch.
+MEMORIES = {space: number for number, space in enumerate(Space)}
+SCRATCH = len(MEMORIES)
+
+# The words of one run's state. The counters have a cache line each.
+_TAKEN, _DONE, FAILED_CALL, FAILURE_DETAIL, BASES = 0, 16, 32, 33, 34
+STATE_WORDS = BASES + len(MEMORIES)
+
+# A wait between phases is microseconds. A longer one means that threads outnumber cores.
+_SPINS, _YIELDS, _SLEEP_US = 500, 5000, 100
+
+# (table, state, status word, scratch, whether to stay until the last list is done)
+Dispatcher = Callable[[int, int, int, int, int], int]
+
+
+@cache
+def dispatcher(target: Target) -> Dispatcher:
+    code = Code(target, "dispatch", 5)
+    table, state, status = map(words, code.arguments[:3])
+    scratch, stays = code.arguments[3:]
+    bases = words(code.local_words(SCRATCH + 1))
+    for number in MEMORIES.values():
+        bases[number] = state[BASES + number]
+    bases[SCRATCH] = scratch
+    list_count = table[0]
+    waits = code.variable(0)
+
+    with code.repeat() as loop:
+        taken, done = (state + _TAKEN).load_atomic(), (state + _DONE).load_atomic()
+        loop.leave_if(done.where(stays > 0, taken) >= list_count)
+        with code.when(taken < list_count):
+            start, end, needed = (table + 1 + taken * 3).first(3)
+            with (
+                code.when(done >= needed),
+                code.when((state + _TAKEN).replace_atomic(taken, taken + 1)),
+            ):
+                _run_list(table, start, end, bases, state, status)
+                (state + _DONE).increment_atomic()
+                waits.set(0)
+        _wait(waits.get())
+        waits.set(waits.get() + 1)
+
+    # ctypes releases the GIL for the length of the call.
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.finish(0))
+
+
+def _run_list(
+    table: Pointer, start: Value, end: Value, bases: Pointer, state: Pointer, status: Pointer
+) -> None:
+    code = table.code
+    addresses = words(code.local_words(MAX_VECTOR_INPUTS + 1))
+    detail = code.local_words(1)
+    position = code.variable(start)
+    with code.repeat() as loop:
+        call = position.get()
+        loop.leave_if((call >= end) | (status.load_atomic() > 0))
+        kernel, operand_count, parameter_count = (table + call).first(3)
+        operands = table + call + 3
+        with code.count(operand_count) as index:
+            addresses[index] = bases[operands[index * 2]] + operands[index * 2 + 1]
+        parameters = operands + operand_count * 2
+        result = code.call_address(kernel, addresses.address, parameters.address, detail)
+        with code.when(result > 0), code.when(status.replace_atomic(code.word(0), result)):
+            state[FAILED_CALL] = call
+            state[FAILURE_DETAIL] = words(detail).load()
+        position.set(call + 3 + operand_count * 2 + parameter_count)
+
+
+def _wait(waits: Value) -> None:
+    code, c_int = waits.code, llvm_type(DType.INT32)
+    if code.target.is_x86:
+        code.call("llvm.x86.sse2.pause", ir.VoidType())
+    with code.when(waits > _SPINS):
+        code.call("sched_yield", c_int)
+    with code.when(waits > _SPINS + _YIELDS):
+        code.call("usleep", c_int, code.constant(_SLEEP_US, DType.INT32).raw)

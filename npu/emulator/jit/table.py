@@ -1,0 +1,138 @@
+"""Turns a verified program into the table of kernel calls that the dispatcher walks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from npu.emulator.jit.dispatcher import MEMORIES, SCRATCH
+from npu.emulator.jit.forwarding import Forwarded, forward_weights
+from npu.emulator.jit.gather_kernel import gather_kernel
+from npu.emulator.jit.loop_kernel import LoopForm, OperandForm, loop_kernel
+from npu.emulator.jit.matmul_kernel import matmul_kernel
+from npu.emulator.jit.target import Target
+from npu.isa.dtypes import Array, DType
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scalar, Step, Vector
+from npu.isa.program import Program
+from npu.isa.tile import Shape, Space, Tile, dense_strides, merge_axes
+
+_BITS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
+_SCRATCH_PLACE = (SCRATCH, 0)
+
+_Layout = tuple[DType, Shape, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Table:
+    words: Array
+    instructions: dict[int, Instruction]  # By the position of each call in `words`.
+    scratch_bytes: int
+
+
+class _Call(NamedTuple):
+    kernel: int
+    parameters: tuple[int, ...]
+
+
+def encode(program: Program, target: Target) -> Table:
+    pending = iter(forward_weights(program))
+    lists: list[tuple[int, int | None, list[Forwarded]]] = []
+    for phase in program.phases:
+        earlier = len(lists)
+        lists += [(earlier, owner.npc, left) for owner in phase.lists if (left := next(pending))]
+
+    header = [len(lists)]
+    words = [0] * (1 + 3 * len(lists))
+    instructions: dict[int, Instruction] = {}
+    for earlier, npc, entries in lists:
+        start = len(words)
+        for entry in entries:
+            places = [
+                _place(tile, npc, program) for tile in (*entry.reads, entry.instruction.target)
+            ]
+            for (kernel, parameters), operands in _calls(target, entry, places):
+                instructions[len(words)] = entry.instruction
+                words += (kernel, len(operands), len(parameters))
+                for place in operands:
+                    words += place
+                words += parameters
+        header += (start, len(words), earlier)
+    words[: len(header)] = header
+    lefts = [each.left for each in instructions.values() if isinstance(each, Matmul)]
+    scratch_bytes = max((left.size for left in lefts), default=0) * DType.FP32.size_bytes
+    return Table(np.array(words, np.int64), instructions, scratch_bytes)
+
+
+def _place(tile: Tile, npc: int | None, program: Program) -> tuple[int, int]:
+    start = npc * program.size_of(tile.space) if npc and tile.space in (Space.L1, Space.IM) else 0
+    return MEMORIES[tile.space], start + tile.address
+
+
+def _layout(tile: Tile) -> _Layout:
+    return tile.dtype, tile.shape, tile.strides
+
+
+def _calls(
+    cpu: Target, entry: Forwarded, places: list[tuple[int, int]]
+) -> Iterator[tuple[_Call, Sequence[tuple[int, int]]]]:
+    instruction, target = entry.instruction, entry.instruction.target
+    match instruction:
+        case Copy():
+            yield _copy(cpu, entry.reads[0], target), places
+        case Gather():
+            yield _gather(cpu, entry.reads[0], entry.reads[1], target), places
+        case Matmul():
+            # Widening the left operand into dense rows also unfolds a convolution's windows.
+            left, right = entry.reads
+            rows = (DType.FP32, left.shape, dense_strides(left.shape))
+            yield _loop(cpu, left.shape, (_layout(left), rows)), (places[0], _SCRATCH_PLACE)
+            yield _matmul(cpu, right, instruction), (_SCRATCH_PLACE, *places[1:])
+        case Vector(shape, _, scalars, steps, row_axes):
+            layouts = tuple(map(_layout, (*entry.reads, target)))
+            yield _loop(cpu, shape, layouts, scalars, steps, row_axes), places
+
+
+def _copy(cpu: Target, source: Tile, target: Tile) -> _Call:
+    bits, shape = _BITS[target.dtype.size_bytes], target.shape
+    return _loop(cpu, shape, ((bits, shape, source.strides), (bits, shape, target.strides)))
+
+
+def _gather(cpu: Target, table: Tile, indices: Tile, target: Tile) -> _Call:
+    copy = _copy(cpu, table.along(0, range(1)), target.along(0, range(1)))
+    steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (table, target)]
+    parameters = (*indices.shape, *indices.strides, table.shape[0], *steps, copy.kernel)
+    return _Call(gather_kernel(cpu, indices.dtype), parameters + copy.parameters)
+
+
+def _matmul(cpu: Target, right: Tile, matmul: Matmul) -> _Call:
+    batch, panels, depth, _ = right.shape
+    sizes = (batch, matmul.target.shape[1], depth, panels)
+    parameters = (*sizes, *right.strides[:3], *matmul.target.strides[:2], matmul.accumulate)
+    return _Call(matmul_kernel(cpu, right.dtype), parameters)
+
+
+@lru_cache(maxsize=4096)
+def _loop(
+    cpu: Target,
+    shape: Shape,
+    layouts: tuple[_Layout, ...],
+    scalars: tuple[Scalar, ...] = (),
+    steps: tuple[Step, ...] = (),
+    row_axes: tuple[int, ...] = (),
+) -> _Call:
+    broadcast = [
+        [0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
+        for _, sizes, strides in layouts
+    ]
+    flags = [axis in row_axes for axis in range(len(shape))]
+    sizes, strides, in_row = merge_axes(shape, broadcast, flags)
+    operands = tuple(
+        OperandForm(dtype, any(np.compress(in_row, each)), each[-1] != 0)
+        for (dtype, _, _), each in zip(layouts, strides, strict=True)
+    )
+    contiguous = all(each[-1] in (0, 1) for each in strides)
+    form = LoopForm(operands, tuple(each.dtype for each in scalars), steps, in_row, contiguous)
+    signed = [each.bits - (each.bits >> 63 << 64) for each in scalars]
+    return _Call(loop_kernel(cpu, form), (*sizes, *sum(strides, ()), *signed))

@@ -1,0 +1,74 @@
+"""The CPU that kernels are compiled for, and the step from LLVM IR to machine code."""
+
+import threading
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+
+@dataclass(frozen=True)
+class Target:
+    """A CPU of the host's architecture, in LLVM's words."""
+
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return "sse2" in self.features
+
+    @property
+    def lanes(self) -> int:
+        """How many FP32 values fill a vector register."""
+        return 16 if "avx512f" in self.features else 8 if "avx" in self.features else 4
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def converts_fp16(self) -> bool:
+        return not self.is_x86 or "f16c" in self.features
+
+
+@cache
+def host_target() -> Target:
+    features = llvm.get_host_cpu_features()
+    return Target(llvm.get_host_cpu_name(), frozenset(name for name in features if features[name]))
+
+
+_lock = threading.Lock()
+
+
+def compile_function(function: ir.Function, target: Target) -> int:
+    """The address of machine code that stays for the life of the process."""
+    with _lock:
+        machine, engine = _engine(target)
+        module = llvm.parse_assembly(str(function.module))
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # Kernels arrive vectorised and unrolled, so a few cheap passes do as well as -O2.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_new_gvn_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        engine.add_module(module)
+        engine.finalize_object()
+        return int(engine.get_function_address(function.name))
+
+
+@cache
+def _engine(target: Target) -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # A virtual machine may hide features that its CPU's name implies, so each is set on or off.
+    names = sorted(target.features.union(llvm.get_host_cpu_features()))
+    features = ",".join(("+" if name in target.features else "-") + name for name in names)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=target.cpu, features=features, opt=2, jit=True
+    )
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
