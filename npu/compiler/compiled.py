@@ -1,0 +1,86 @@
+"""A compiled model: the graph and weights that every shape shares, and some programs."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from npu.compiler import graph_format
+from npu.compiler.frontend.importer import import_model
+from npu.compiler.graph import Graph
+from npu.compiler.lowering import lower
+from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
+from npu.compiler.passes.fold_batch_norms import fold_batch_norms
+from npu.compiler.passes.pack_weights import pack_panels, pool_constants
+from npu.compiler.passes.precision import store_in_fp16
+from npu.compiler.passes.sink_views import sink_views
+from npu.errors import InputError, quoted
+from npu.hardware.spec import CardSpec
+from npu.isa import stcm
+from npu.isa.dtypes import Array
+from npu.isa.program import Program
+
+PRECISIONS = ("fp16", "fp32")
+
+# Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
+# or a fault in lowering is mended: stored programs are then ignored and made again.
+_PROGRAMS_SECTION = "programs.1"
+_PROGRAMS = TypeAdapter(
+    tuple[Program, ...], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+)
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledModel:
+    """What `npu.compile` returns. Only `save` and `precision` are public."""
+
+    graph: Graph
+    weights: Array
+    precision: str
+    programs: tuple[Program, ...] = ()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
+        sections: dict[str, bytes | Array] = {
+            "precision": self.precision.encode(),
+            "graph": graph_format.encode(self.graph),
+            "weights": self.weights,
+            _PROGRAMS_SECTION: _PROGRAMS.dump_json(self.programs),
+        }
+        stcm.write(Path(path), sections)
+
+    def lower(self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True) -> Program:
+        return lower(self.graph, sizes, spec, len(self.weights), half)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.precision} model of {len(self.graph.nodes)} primitives>"
+
+
+def compile_onnx(model: onnx.ModelProto, precision: str) -> CompiledModel:
+    if precision not in PRECISIONS:
+        raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {quoted(precision)}")
+    graph = merge_common_subexpressions(import_model(model))
+    graph = merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
+    if precision == "fp16":
+        graph = store_in_fp16(graph)
+    return CompiledModel(*pool_constants(pack_panels(graph)), precision)
+
+
+def open_stcm(data: Array) -> CompiledModel:
+    """The weights stay where they are in `data`, the bytes of a .stcm file."""
+    sections = stcm.read(data)
+    if missing := {"precision", "graph", "weights"}.difference(sections):
+        raise stcm.damaged(f"it has no {min(missing)}")
+    precision = sections["precision"].tobytes().decode(errors="replace")
+    if precision not in PRECISIONS:
+        raise stcm.damaged("its precision is unknown")
+    graph = graph_format.decode(sections["graph"].tobytes(), sections["weights"])
+    stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
+    try:
+        programs = _PROGRAMS.validate_json(stored)
+    except ValidationError:
+        raise stcm.damaged("a program is malformed") from None
+    return CompiledModel(graph, sections["weights"], precision, programs)

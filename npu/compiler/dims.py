@@ -1,0 +1,236 @@
+"""Lengths of axes that depend on the input shapes, such as `batch*sequence + 1`.
+
+A `Dim` is an int, or a polynomial over symbols and a few functions. Polynomials are kept in one
+normal form, so equal ones compare equal; that they differ proves nothing until the sizes are known.
+"""
+
+import ast
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+_MAX_TEXT = 20_000
+_LONGER_THAN_ANY_AXIS = 2**31 - 1  # Exporters write "to the end" as this, or larger.
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    """A symbol, or a function of dims that has no simpler form."""
+
+    text: str
+    function: str = field(default="", compare=False)
+    operands: tuple["Dim", ...] = field(default=(), compare=False)
+    never_negative: bool = field(default=True, compare=False)
+
+
+_Product = tuple[_Atom, ...]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A sum of products of atoms, each with its coefficient."""
+
+    terms: tuple[tuple[_Product, int], ...]
+
+    def __add__(self, other: "Dim") -> "Dim":
+        return _sum([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        return _sum((tuple(sorted(p + q)), c * d) for p, c in self.terms for q, d in _terms(other))
+
+    def __neg__(self) -> "Dim":
+        return self * -1
+
+    def __sub__(self, other: "Dim") -> "Dim":
+        return self + -other
+
+    def __rsub__(self, other: "Dim") -> "Dim":
+        return -self + other
+
+    def __floordiv__(self, other: "Dim") -> "Dim":
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: "Dim") -> "Dim":
+        return _floordiv(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        parts = []
+        for atoms, coefficient in self.terms:
+            factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not atoms else []
+            factors += [atom.text for atom in atoms]
+            parts.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
+        return " ".join(parts).removeprefix("+ ")
+
+
+Dim = int | Symbolic
+Dims = tuple[Dim, ...]
+
+
+def symbol(name: str) -> Dim:
+    """`name` must be a Python identifier."""
+    return Symbolic((((_Atom(name),), 1),))
+
+
+def symbol_name(dim: Dim) -> str | None:
+    atom = _as_atom(dim)
+    return atom.text if atom and not atom.function else None
+
+
+def public_text(dim: Dim) -> str | None:
+    """Its formula, unless that has a symbol that the model left unnamed: those start with `_`."""
+    return None if re.search(r"\b_", repr(dim)) else repr(dim)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return reduce(operator.mul, dims, 1)
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether they are already known to be unequal."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def never_negative(dim: Dim) -> bool:
+    return all(c >= 0 and all(atom.never_negative for atom in atoms) for atoms, c in _terms(dim))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if _at_most(a, b) or _at_most(b, a):
+        return a if _at_most(a, b) else b
+    return _call("min", sorted((a, b), key=repr), never_negative(a) and never_negative(b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if _at_most(a, b) or _at_most(b, a):
+        return b if _at_most(a, b) else a
+    return _call("max", sorted((a, b), key=repr), never_negative(a) or never_negative(b))
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    """One if a < b, else zero."""
+    return 1 if _at_most(a + 1, b) else minimum(maximum(b - a, 0), 1)
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The length that NumPy's broadcasting gives these. Raises ValueError if it cannot."""
+    found: set[Dim] = set()
+    for dim in dims:
+        atom = _as_atom(dim)
+        found |= set(atom.operands) if atom and atom.function == "broadcast" else {dim}
+    found.discard(1)
+    known = sorted(dim for dim in found if isinstance(dim, int))
+    if len(known) > 1:
+        raise ValueError(f"lengths {known[0]} and {known[1]} do not broadcast")
+    # Beside n, min(n, limit) is n or one, or else the model cannot run.
+    found -= {dim for dim in found if _is_clamp_of(dim, found)}
+    if known or len(found) <= 1:
+        return [*known, *found, 1][0]
+    return _call("broadcast", sorted(found, key=repr), True)
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    def value(atom: _Atom) -> int:
+        if not atom.function:
+            return sizes[atom.text]
+        return evaluate(_FUNCTIONS[atom.function](*(evaluate(x, sizes) for x in atom.operands)), {})
+
+    return sum(c * math.prod(map(value, atoms)) for atoms, c in _terms(dim))
+
+
+def parse(text: str, symbols: Iterable[str] | None = None) -> Dim:
+    """The inverse of `repr`. With `symbols`, any other name is refused."""
+    operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+
+    def walk(node: ast.expr) -> Dim:
+        match node:
+            case ast.Constant(int(value)):
+                return int(value)
+            case ast.Name(name) if symbols is None or name in symbols:
+                return symbol(name)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -walk(operand)
+            case ast.BinOp(left, op, right) if type(op) in operators:
+                result: Dim = operators[type(op)](walk(left), walk(right))
+                return result
+            case ast.Call(ast.Name(name), operands, []) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](*map(walk, operands))
+        raise ValueError(f"{text!r} is not a length")
+
+    return walk(ast.parse(text[:_MAX_TEXT], mode="eval").body)
+
+
+def _terms(dim: Dim) -> tuple[tuple[_Product, int], ...]:
+    return dim.terms if isinstance(dim, Symbolic) else (((), dim),)
+
+
+def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
+    total: Counter[_Product] = Counter()
+    for atoms, coefficient in terms:
+        total[atoms] += coefficient
+    kept = sorted(((atoms, c) for atoms, c in total.items() if c), key=lambda t: (not t[0], t))
+    if not any(atoms for atoms, _ in kept):
+        return total[()]
+    result = Symbolic(tuple(kept))
+    if len(repr(result)) > _MAX_TEXT:
+        raise ValueError("a length depends on the input shapes in too complex a way")
+    return result
+
+
+def _as_atom(dim: Dim) -> _Atom | None:
+    match _terms(dim):
+        case [([atom], 1)]:
+            return atom
+    return None
+
+
+def _call(function: str, operands: list[Dim], is_never_negative: bool) -> Dim:
+    text = f"{function}({', '.join(map(repr, operands))})"
+    return _sum([((_Atom(text, function, tuple(operands), is_never_negative),), 1)])
+
+
+def _at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b is certain."""
+    if isinstance(a, Symbolic) and isinstance(b, int) and b >= _LONGER_THAN_ANY_AXIS:
+        return symbol_name(a) is not None
+    return never_negative(b - a)
+
+
+def _is_clamp_of(dim: Dim, others: set[Dim]) -> bool:
+    atom = _as_atom(dim)
+    return bool(atom and atom.function == "min" and others.intersection(atom.operands))
+
+
+def _floordiv(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        raise ValueError("a length is divided by zero")
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    whole: list[tuple[_Product, int]] = []
+    rest = list(_terms(a))
+    if len(_terms(b)) == 1:
+        ((divisor, scale),) = _terms(b)
+        for atoms, coefficient in _terms(a):
+            if coefficient % scale == 0 and Counter(divisor) <= Counter(atoms):
+                rest.remove((atoms, coefficient))
+                left = Counter(atoms) - Counter(divisor)
+                whole.append((tuple(sorted(left.elements())), coefficient // scale))
+    remainder = _sum(rest)
+    if isinstance(remainder, int) and (isinstance(b, int) or remainder == 0):
+        return _sum(whole) + (remainder // b if isinstance(b, int) else 0)
+    positive = never_negative(remainder) and never_negative(b)
+    return _sum(whole) + _call("floordiv", [remainder, b], positive)
+
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "floordiv": _floordiv,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}

@@ -1,0 +1,104 @@
+"""The table of ONNX operators, and what the function for one operator is given.
+
+Adding an operator is one function: it takes a `Context`, then the node's inputs (None for one left
+out), and returns its output or outputs. It raises ValueError for what it cannot do.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+
+from npu.compiler.builder import Builder
+from npu.compiler.dims import Dim
+from npu.compiler.folding import known_value
+from npu.compiler.graph import Node
+from npu.isa.dtypes import DType
+
+Converter = Callable[..., Node | Sequence[Node]]
+_C = TypeVar("_C", bound=Converter)
+
+OPERATORS: dict[str, Converter] = {}
+
+
+def operator(*names: str) -> Callable[[_C], _C]:
+    def register(converter: _C) -> _C:
+        OPERATORS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def element_type(code: int) -> DType:
+    """The type for one of ONNX's TensorProto codes."""
+    try:
+        return DType(onnx.helper.tensor_dtype_to_np_dtype(code).name)
+    except (KeyError, ValueError):
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code) if known else code
+        raise ValueError(f"the element type {name} is not supported") from None
+
+
+class Context(Builder):
+    """One ONNX node, being converted."""
+
+    def __init__(self, node: onnx.NodeProto, origin: str, opset: int) -> None:
+        super().__init__(origin)
+        self.op_type: str = node.op_type
+        self.opset = opset
+        self.output_count = len(node.output)
+        self._attributes = {each.name: each for each in node.attribute}
+        self.unread_attributes = set(self._attributes)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        self.unread_attributes.discard(name)
+        if name not in self._attributes:
+            return default
+        value = onnx.helper.get_attribute_value(self._attributes[name])
+        return value.decode() if isinstance(value, bytes) else value
+
+    def required(self, name: str) -> Any:
+        if name not in self._attributes:
+            raise ValueError(f"the attribute {name} is missing")
+        return self.attribute(name)
+
+    def ignore(self, *names: str) -> None:
+        """Mark attributes that cannot change an inference's result. Any other must be read."""
+        self.unread_attributes.difference_update(names)
+
+    def tensor(self, proto: onnx.TensorProto) -> Node:
+        dtype = element_type(proto.data_type)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError("its data is in another file; give the model by its path")
+        return self.constant(onnx.numpy_helper.to_array(proto), dtype.in_registers)
+
+    def convert(self, x: Node, dtype: DType) -> Node:
+        """A cast. A model's own FP16 tensors are rounded, then held as FP32 like any float."""
+        return self.cast(self.cast(x, dtype), dtype.in_registers)
+
+    def dims(self, x: Node, role: str) -> list[Dim]:
+        """The integers in `x`, which may depend on the input shapes but not on their data."""
+        value = known_value(x)
+        if value is None or x.dtype.kind == "f":
+            raise ValueError(f"{role} must be integers that do not depend on the inputs' data")
+        return list(value.ravel().tolist())
+
+    def integers(self, x: Node, role: str) -> list[int]:
+        if x.data is None or x.dtype.kind == "f":
+            raise ValueError(f"{role} must be constant integers")
+        return list(x.data.astype(np.int64).ravel().tolist())
+
+    def axes(self, given: Node | None, rank: int) -> list[int] | None:
+        """`axes`, which newer opsets give as an input and older ones as an attribute."""
+        axes = self.attribute("axes") if given is None else self.integers(given, "axes")
+        return None if axes is None else [normal_axis(axis, rank) for axis in axes]
+
+    def axis(self, default: int, rank: int) -> int:
+        return normal_axis(self.attribute("axis", default), rank)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank

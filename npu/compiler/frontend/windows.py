@@ -1,0 +1,116 @@
+"""Convolution and pooling, in any number of dimensions.
+
+Both work on sliding windows with the channels last, where vectors can run along them. The
+transposes on either side cancel between layers (see `passes.sink_views`).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npu.compiler import dims
+from npu.compiler.dims import Dim, Dims
+from npu.compiler.frontend.linear import contract
+from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.graph import Node
+from npu.compiler.primitives import Window
+from npu.isa.functions import reduction_identity
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    window: Window
+    before: Dims
+    after: Dims
+    overhang: Dims  # What ceil_mode adds beyond the padding.
+
+    @property
+    def window_axes(self) -> range:
+        rank = len(self.before)
+        return range(1 + rank, 1 + 2 * rank)
+
+    def windows(self, b: Context, x: Node, padding: float, overhang: float) -> Node:
+        """(batch, channels, space...) -> (batch, places..., window..., channels)."""
+        x = b.move_axis(x, 1, -1)
+        x = b.pad(x, (0, *self.before, 0), (0, *self.after, 0), b.constant(padding, x.dtype))
+        x = b.pad(x, (0,) * x.rank, (0, *self.overhang, 0), b.constant(overhang, x.dtype))
+        return b.emit(self.window, x)
+
+
+def _geometry(b: Context, x: Node, sizes: Sequence[Dim], ceil_mode: bool = False) -> _Geometry:
+    rank = x.rank - 2
+    fixed_sizes = tuple(size for size in sizes if isinstance(size, int))
+    steps = tuple(b.attribute("strides") or [1] * rank)
+    dilations = tuple(b.attribute("dilations") or [1] * rank)
+    pads = b.attribute("pads") or [0] * (2 * rank)
+    mode = b.attribute("auto_pad") or "NOTSET"
+    if not 0 < rank == len(fixed_sizes) == len(steps) == len(dilations) == len(pads) / 2:
+        raise ValueError(f"a window of {list(sizes)} and its attributes do not suit {x.type}")
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad is {mode!r}")
+
+    axes: list[Dims] = []
+    for axis, (length, step) in enumerate(zip(x.shape[2:], steps, strict=True)):
+        reach = (fixed_sizes[axis] - 1) * dilations[axis] + 1
+        before, after = (pads[axis], pads[rank + axis]) if mode == "NOTSET" else (0, 0)
+        if mode.startswith("SAME"):
+            total = dims.maximum((length - 1) // step * step + reach - length, 0)
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            after = total - before
+        overhang: Dim = 0
+        if ceil_mode:
+            padded = before + length + after
+            # The last window may overhang, but must start before the padding at the end.
+            last = dims.minimum((padded - reach + step - 1) // step, (before + length - 1) // step)
+            overhang = dims.maximum(last * step + reach - padded, 0)
+        axes.append((before, after, overhang))
+    return _Geometry(Window(fixed_sizes, steps, dilations), *zip(*axes, strict=True))
+
+
+@operator("Conv")
+def convolution(b: Context, x: Node, weights: Node, bias: Node | None = None) -> Node:
+    b.ignore("kernel_shape")
+    groups = b.attribute("group", 1)
+    filters, depth, *sizes = weights.shape
+    if dims.differ(x.shape[1], depth * groups) or filters // groups * groups != filters:
+        raise ValueError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
+    geometry = _geometry(b, x, sizes)
+    windows = geometry.windows(b, x, 0, 0)
+    windows = b.reshape(windows, (*windows.shape[:-1], depth * groups))
+    places = windows.shape[: 1 + len(sizes)]
+    taps = b.transpose(weights, (*range(2, weights.rank), 1, 0))  # (window..., depth, filters)
+    column = dims.product(sizes) * depth
+
+    if groups == 1:
+        y = contract(b, windows, b.reshape(taps, (column, filters)), 0, len(sizes) + 1)
+    elif depth == 1 and filters == groups:
+        # One channel for each filter would leave all of a panel but one column idle.
+        products = b.mul(windows, b.reshape(taps, (*sizes, filters)))
+        y = b.reshape(b.reduce("add", products, geometry.window_axes), (*places, filters))
+    else:
+        left = b.move_axis(b.reshape(windows, (*places, *sizes, groups, depth)), -2, 0)
+        right = b.move_axis(b.reshape(taps, (column, groups, filters // groups)), 1, 0)
+        y = contract(b, left, right, 1, len(sizes) + 1)
+        y = b.reshape(b.move_axis(y, 0, -2), (*places, filters))
+    return b.move_axis(b.add(y, bias) if bias else y, -1, 1)
+
+
+@operator("MaxPool", "AveragePool")
+def pool(b: Context, x: Node) -> Node:
+    b.ignore("storage_order")  # It is for MaxPool's second output, which is refused.
+    geometry = _geometry(b, x, b.required("kernel_shape"), b.attribute("ceil_mode", 0))
+    axes = geometry.window_axes
+    if b.op_type == "MaxPool":
+        lowest = reduction_identity("max", x.dtype).item()
+        y = b.reduce("max", geometry.windows(b, x, lowest, lowest), axes)
+    else:
+        ones = b.broadcast(b.constant(1, x.dtype), (1, 1, *x.shape[2:]))
+        counted = geometry.windows(b, ones, b.attribute("count_include_pad", 0), 0)
+        total = b.reduce("add", geometry.windows(b, x, 0, 0), axes)
+        y = b.div(total, b.reduce("add", counted, axes))
+    return b.move_axis(b.squeeze(y, axes), -1, 1)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(b: Context, x: Node) -> Node:
+    axes = range(2, x.rank)
+    return b.mean(x, axes) if b.op_type == "GlobalAveragePool" else b.reduce("max", x, axes)

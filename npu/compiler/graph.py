@@ -1,0 +1,117 @@
+"""Graphs of primitives. A graph is whatever its outputs reach, so it never holds dead code."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+
+from npu.compiler.dims import Dims
+from npu.compiler.primitives import Constant, Elementwise, Primitive, Type
+from npu.isa.dtypes import Array, DType
+
+MAX_RANK = 24
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One tensor. `origin` names the model's node that it comes from.
+
+    An FP32 tensor that is `half` is stored as FP16, if it has to be stored at all.
+    """
+
+    op: Primitive
+    inputs: tuple["Node", ...] = field(repr=False)
+    dtype: DType
+    shape: Dims
+    origin: str
+    half: bool
+
+    @classmethod
+    def make(
+        cls, op: Primitive, inputs: tuple["Node", ...] = (), origin: str = "", half: bool = False
+    ) -> "Node":
+        """Raises ValueError if the operands do not suit the primitive."""
+        dtype, shape = op.infer(*(each.type for each in inputs))
+        if len(shape) > MAX_RANK or any(isinstance(size, int) and size < 0 for size in shape):
+            raise ValueError(f"{list(shape)} is not a usable shape")
+        return cls(op, inputs, dtype, shape, origin, half and dtype is DType.FP32)
+
+    def with_inputs(self, inputs: tuple["Node", ...]) -> "Node":
+        return self if inputs == self.inputs else Node.make(self.op, inputs, self.origin, self.half)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def function(self) -> str | None:
+        """The function that it applies, if it is elementwise."""
+        return self.op.function if isinstance(self.op, Elementwise) else None
+
+    @property
+    def data(self) -> Array | None:
+        """Its elements, if it is a constant."""
+        return self.op.data if isinstance(self.op, Constant) else None
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: Mapping[str, Node]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node, after its operands. The inputs come first, used or not."""
+        order = dict.fromkeys(self.inputs)
+        stack = [(node, False) for node in reversed(list(self.outputs.values()))]
+        while stack:
+            node, operands_done = stack.pop()
+            if operands_done:
+                order[node] = None
+            elif node not in order:
+                stack.append((node, True))
+                stack += [(each, False) for each in reversed(node.inputs)]
+        return tuple(order)
+
+    @cached_property
+    def use_counts(self) -> Counter[Node]:
+        """How often each node is an operand or an output."""
+        operands = (each for node in self.nodes for each in node.inputs)
+        return Counter([*operands, *self.outputs.values()])
+
+    def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node]) -> "Graph":
+        """Replace each node, in order, by `rule(node, its operands' replacements)`."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rule(node, tuple(new[each] for each in node.inputs))
+        outputs = {name: new[node] for name, node in self.outputs.items()}
+        return Graph(tuple(new[node] for node in self.inputs), outputs)
+
+    def lines(self) -> Iterator[str]:
+        """A listing, such as `%4: FP16 [batch,10] = max(%2, %3)  ; 'relu'`."""
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        for node, name in names.items():
+            stored = DType.FP16 if node.half else node.dtype
+            stored = stored if node.data is None else DType.of(node.data)
+            text = f"{name}: {Type(stored, node.shape)} = {_call_text(node, names)}"
+            yield f"{text}  ; {node.origin!r}" if node.origin else text
+        for output, node in self.outputs.items():
+            yield f"output {output!r} = {names[node]}"
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+
+def _call_text(node: Node, names: Mapping[Node, str]) -> str:
+    arguments = [names[each] for each in node.inputs]
+    if node.data is not None:
+        arguments += [str(node.data.flat[0])] if node.data.size == 1 else []
+    elif node.function is None:
+        values = {each.name: getattr(node.op, each.name) for each in fields(node.op)}
+        # The result's type already shows a `shape` or a `dtype`.
+        arguments += [f"{k}={v!r}" for k, v in values.items() if k not in ("shape", "dtype")]
+    return f"{node.function or type(node.op).__name__.lower()}({', '.join(arguments)})"

@@ -1,0 +1,55 @@
+"""Gives the constants their one layout, whatever the input shapes, the schedule or the host."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import Constant, Contract
+from npu.isa.dtypes import Array, DType
+from npu.isa.instructions import PANEL
+from npu.isa.memory import aligned, allocate
+from npu.isa.tile import Space, Tile
+
+
+def pack_panels(graph: Graph) -> Graph:
+    """contract(x, w: [depth, 70])  ->  contract(x, w: [3, depth, 32], packed_columns=70)"""
+    packed: dict[Node, Node] = {}
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if not isinstance(node.op, Contract) or (data := inputs[1].data) is None:
+            return node.with_inputs(inputs)
+        left, right = inputs
+        if right not in packed:
+            packed[right] = Node.make(Constant(_panels(data), right.dtype), (), right.origin)
+        op = replace(node.op, packed_columns=data.shape[-1])
+        return Node.make(op, (left, packed[right]), node.origin, node.half)
+
+    return graph.rewrite(rule)
+
+
+def _panels(matrices: Array) -> Array:
+    *outer, columns = matrices.shape
+    padded = np.pad(matrices, [(0, 0)] * len(outer) + [(0, -columns % PANEL)])
+    return padded.reshape(*outer, padded.shape[-1] // PANEL, PANEL).swapaxes(-3, -2)
+
+
+def pool_constants(graph: Graph) -> tuple[Graph, Array]:
+    """Move every constant into one read-only block, in the order of use, and give that too."""
+    weights = allocate(sum(aligned(n.data.nbytes) for n in graph.nodes if n.data is not None))
+    address = 0
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        nonlocal address
+        if node.data is None:
+            return node.with_inputs(inputs)
+        tile = Tile.dense(Space.WEIGHTS, address, DType.of(node.data), node.data.shape)
+        data = tile.array(weights)
+        data[...] = node.data
+        data.flags.writeable = False
+        address += aligned(data.nbytes)
+        return replace(node, op=Constant(data, node.dtype, tile.address))
+
+    pooled = graph.rewrite(rule)
+    weights.flags.writeable = False
+    return pooled, weights

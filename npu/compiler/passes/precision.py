@@ -1,0 +1,103 @@
+"""Chooses which FP32 tensors are stored as FP16. Arithmetic is FP32 either way.
+
+Real exports hold constants that FP16 cannot: a mask of -3.4e38, an epsilon of 1e-12. They, and what
+is computed from them, stay FP32 until an operator bounds the range again. What this analysis cannot
+see, an activation that grows too large, is caught when it is stored.
+"""
+
+from dataclasses import replace
+from enum import Enum, auto
+
+import numpy as np
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import Constant, Contract, Reduce
+from npu.isa.dtypes import Array, DType
+
+_FP16 = np.finfo(np.float16)
+_BOUNDED = ("tanh", "erf", "sin", "cos")
+
+
+class _Range(Enum):
+    ORDINARY = auto()
+    TINY = auto()  # A constant that would lose its digits, or all of itself.
+    GUARDED = auto()  # Kept from zero by an epsilon, on its way to a division or a logarithm.
+    EXTREME = auto()
+
+
+def store_in_fp16(graph: Graph) -> Graph:
+    """s = add(scores, mask); p = softmax(s)  ->  scores and p are FP16; mask and s stay FP32"""
+    exact = _needing_every_digit(graph)
+    multiplied = {x for node in graph.nodes if isinstance(node.op, Contract) for x in node.inputs}
+    ranges: dict[Node, _Range] = {}
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        ranges[node] = _range(node, ranges)
+        # A sum is small, and may be far larger than what it sums.
+        is_sum = isinstance(node.op, Reduce) and node.op.function in ("add", "mul")
+        half = node.dtype is DType.FP32 and ranges[node] is _Range.ORDINARY
+        half = half and node not in exact and not is_sum
+        if node.data is None:
+            return replace(node.with_inputs(inputs), half=half)
+        # Scalars, biases and gains are too small for FP16 to save anything.
+        if half and (node in multiplied or sum(size != 1 for size in node.shape) > 1):
+            return replace(node, op=Constant(node.data.astype(np.float16), node.dtype))
+        return node
+
+    return graph.rewrite(rule)
+
+
+def _needing_every_digit(graph: Graph) -> set[Node]:
+    """Floats on their way to becoming indices or angles, back as far as a contraction."""
+    exact: set[Node] = set()
+    for node in reversed(graph.nodes):
+        starts = node.function in ("sin", "cos") or (
+            node.function == "cast" and node.dtype.kind in "iu"
+        )
+        if starts or (
+            node in exact and node.dtype.kind == "f" and not isinstance(node.op, Contract)
+        ):
+            exact.update(node.inputs)
+    return exact
+
+
+def _constant_range(data: Array) -> _Range:
+    largest = np.abs(data).max(initial=0, where=np.isfinite(data))
+    if largest > _FP16.max:
+        return _Range.EXTREME
+    return _Range.TINY if 0 < largest < _FP16.smallest_normal else _Range.ORDINARY
+
+
+def _range(node: Node, ranges: dict[Node, _Range]) -> _Range:
+    if node.dtype.kind != "f" or node.function in _BOUNDED or _is_softmax_numerator(node):
+        return _Range.ORDINARY
+    if node.data is not None:
+        return _constant_range(node.data)
+    operands = {x: ranges[x] for x in node.inputs if not _is_idle_bound(x, node)}
+    if _Range.EXTREME in operands.values():
+        return _Range.EXTREME
+    if tiny := [x for x, found in operands.items() if found is _Range.TINY]:
+        if node.function not in ("add", "sub", "max", "min", "select"):
+            return _Range.EXTREME
+        if any(set(x.shape) <= {1} for x in tiny):
+            return _Range.GUARDED
+    if _Range.GUARDED not in operands.values() or node.function == "log":
+        return _Range.ORDINARY
+    scales = node.function in ("mul", "div") or isinstance(node.op, Contract)
+    meets_data = any(found is _Range.ORDINARY and x.data is None for x, found in operands.items())
+    return _Range.ORDINARY if scales and meets_data else _Range.GUARDED
+
+
+def _is_softmax_numerator(node: Node) -> bool:
+    """exp(x - max(x)), which lies between zero and one."""
+    if node.function != "exp" or node.inputs[0].function != "sub":
+        return False
+    x, peak = node.inputs[0].inputs
+    return isinstance(peak.op, Reduce) and peak.op.function == "max" and peak.inputs == (x,)
+
+
+def _is_idle_bound(operand: Node, node: Node) -> bool:
+    """A clamp such as min(x, 3.4e38), which cannot make anything larger."""
+    if operand.data is None or node.function not in ("min", "max"):
+        return False
+    return bool((operand.data * (1 if node.function == "min" else -1) > _FP16.max).all())

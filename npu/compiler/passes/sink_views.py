@@ -1,0 +1,87 @@
+"""Moves transposes and reshapes towards the outputs, out of the way of fusion."""
+
+from npu.compiler.builder import Builder
+from npu.compiler.dims import Dims
+from npu.compiler.folding import fold
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import (
+    Broadcast,
+    Concat,
+    Contract,
+    Elementwise,
+    Reduce,
+    Reshape,
+    Transpose,
+)
+
+
+def sink_views(graph: Graph) -> Graph:
+    """relu(transpose(x))  ->  transpose(relu(x))
+    add(reshape(contract(x, w)), bias)  ->  reshape(add(contract(x, w), bias))
+
+    Transposes that meet cancel, so a network of convolutions has its channels last throughout. A
+    reshape sinks only while that lets a contraction or a reduction take in what follows it.
+    """
+    epilogues: set[Node] = set()
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        b, op = Builder(node.origin), node.op
+        if isinstance(op, Transpose):
+            return b.transpose(inputs[0], op.order)
+        if isinstance(op, Reshape):
+            return b.reshape(inputs[0], op.shape)
+        position = _leading_operand(node, inputs)
+        if position is None:
+            return fold(node.with_inputs(inputs))
+        lead = inputs[position]
+
+        if isinstance(lead.op, Transpose):
+            order = lead.op.order
+            if isinstance(op, Reduce):
+                op = Reduce(op.function, tuple(sorted(order[axis] for axis in op.axes)))
+            elif isinstance(op, Concat):
+                op = Concat(order[op.axis])
+            return b.transpose(
+                b.emit(op, *(b.transpose(x, lead.op.inverse) for x in inputs)), order
+            )
+
+        if isinstance(lead.op, Reshape) and isinstance(op, Elementwise):
+            inner = lead.inputs[0]
+            fusable = isinstance(inner.op, Contract | Reduce) or inner in epilogues
+            shapes = [_before_reshape(each.shape, lead.shape, inner.shape) for each in inputs]
+            if fusable and graph.use_counts[node.inputs[position]] == 1 and None not in shapes:
+                operands = [
+                    b.reshape(x, s) for x, s in zip(inputs, shapes, strict=True) if s is not None
+                ]
+                epilogues.add(result := b.emit(op, *operands))
+                return b.reshape(result, lead.shape)
+        return node.with_inputs(inputs)
+
+    return graph.rewrite(rule)
+
+
+def _leading_operand(node: Node, inputs: tuple[Node, ...]) -> int | None:
+    """The first operand that is neither constant nor broadcast: its layout is the one to keep."""
+    if not isinstance(node.op, Elementwise | Reduce | Concat):
+        return None
+    for position, each in enumerate(inputs):
+        pairs = zip(each.shape, node.shape, strict=True)
+        repeated = node.function and any(size == 1 != full for size, full in pairs)
+        if each.data is None and not isinstance(each.op, Broadcast) and not repeated:
+            return position
+    return None
+
+
+def _before_reshape(operand: Dims, after: Dims, before: Dims) -> Dims | None:
+    """The shape that an operand needs if it is applied before a reshape, if there is one."""
+    if operand == after:
+        return before
+    trailing = operand
+    while trailing[:1] == (1,):
+        trailing = trailing[1:]
+    count = len(trailing)
+    if count > len(before) or (count and after[-count:] != before[-count:]):
+        return None
+    if any(size not in (1, full) for size, full in zip(trailing[::-1], after[::-1], strict=False)):
+        return None
+    return (1,) * (len(before) - count) + trailing

@@ -1,0 +1,47 @@
+"""Cuts reductions whose rows would not fit in L1 into ones whose rows do."""
+
+import math
+from dataclasses import replace
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import Elementwise, Primitive, Reduce, Reshape, Slice, fixed
+
+# The room left for a row's operands and result, should its producer be fused into it.
+_ROWS_IN_L1 = 4
+
+
+def split_reductions(graph: Graph, row_bytes: int) -> Graph:
+    """sum(x: [2500])  ->  sum(sum(reshape(x[:2000], [2,1000]))) + sum(x[2000:])"""
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        node = node.with_inputs(inputs)
+        if not isinstance(node.op, Reduce):
+            return node
+        x = inputs[0]
+        longest = max(2, row_bytes // (_ROWS_IN_L1 * node.dtype.size_bytes))
+        if math.prod(fixed(x.shape)[axis] for axis in node.op.axes) <= longest:
+            return node
+        for axis in reversed(node.op.axes):
+            x = _reduce_axis(x, axis, node.op.function, longest, node.origin)
+        return replace(x, half=node.half)
+
+    return graph.rewrite(rule)
+
+
+def _reduce_axis(x: Node, axis: int, function: str, longest: int, origin: str) -> Node:
+    def make(op: Primitive, *inputs: Node) -> Node:
+        return Node.make(op, inputs, origin)
+
+    shape = fixed(x.shape)
+    if shape[axis] <= longest:
+        return make(Reduce(function, (axis,)), x)
+    pieces, left_over = divmod(shape[axis], longest)
+    before, after = shape[:axis], shape[axis + 1 :]
+    whole = make(Slice(axis, 0, pieces * longest), x)
+    rows = make(Reshape((*before, pieces, longest, *after)), whole)
+    partial = make(Reshape((*before, pieces, *after)), make(Reduce(function, (axis + 1,)), rows))
+    result = _reduce_axis(partial, axis, function, longest, origin)
+    if not left_over:
+        return result
+    rest = make(Reduce(function, (axis,)), make(Slice(axis, pieces * longest, left_over), x))
+    return make(Elementwise(function), result, rest)

@@ -1,0 +1,274 @@
+"""The few primitives that every model is written in.
+
+Each has `infer`, which gives its result's type or raises ValueError. Lengths that are still
+symbolic pass every check, which is made again once they are known. A view moves no data: its `view`
+says where its elements lie, given where its operand's do.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from npu.compiler import dims
+from npu.compiler.dims import Dim, Dims, differ
+from npu.isa import functions
+from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.instructions import PANEL
+from npu.isa.tile import Shape, Tile
+
+
+class Type(NamedTuple):
+    dtype: DType
+    shape: Dims
+
+    def __str__(self) -> str:
+        return tensor_type(self.dtype, self.shape)
+
+
+def fixed(shape: Dims) -> Shape:
+    """A shape that is known to hold no symbols."""
+    return cast(Shape, shape)
+
+
+def _require(condition: object, problem: str, *types: object) -> None:
+    if not condition:
+        raise ValueError(problem.format(*types))
+
+
+def _agree(a: Dims, b: Dims) -> bool:
+    return len(a) == len(b) and not any(map(differ, a, b))
+
+
+def _replaced(shape: Dims, axis: int, size: Dim) -> Dims:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: DType
+    shape: Dims
+
+    def infer(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """`data` may hold FP32 values in FP16. `address` is its place among the model's weights."""
+
+    data: Array
+    dtype: DType
+    address: int | None = None
+
+    def infer(self) -> Type:
+        _require(self.dtype in (stored := DType.of(self.data), stored.in_registers), "a wrong type")
+        return Type(self.dtype, self.data.shape)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A small tensor that depends on the input shapes alone, such as ONNX's Shape gives."""
+
+    values: Dims
+    dtype: DType
+    shape: Shape
+
+    def infer(self) -> Type:
+        _require(len(self.values) == dims.product(self.shape), "a wrong count of values")
+        return Type(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Iota:
+    """0, 1, 2 and so on."""
+
+    size: Dim
+
+    def infer(self) -> Type:
+        return Type(DType.INT64, (self.size,))
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """A function of the VME. Operands have one rank, and broadcast. Only `cast` has `to`."""
+
+    function: str
+    to: DType | None = None
+
+    def infer(self, *operands: Type) -> Type:
+        _require((self.function == "cast") == (self.to is not None), "only a cast names a type")
+        _require(self.to is None or len(operands) == 1, "a cast has one operand")
+        dtype = self.to or functions.result_type(self.function, [each.dtype for each in operands])
+        try:
+            axes = list(zip(*(each.shape for each in operands), strict=True))
+            return Type(dtype, tuple(dims.broadcast(*lengths) for lengths in axes))
+        except ValueError:
+            raise ValueError(f"cannot broadcast {' with '.join(map(str, operands))}") from None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Reduces `axes`, which are in order, to length one."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, x: Type) -> Type:
+        valid = sorted(set(self.axes).intersection(range(len(x.shape))))
+        _require(list(self.axes) == valid, "cannot reduce axes {} of {}", self.axes, x)
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        return Type(functions.reduction_type(self.function, x.dtype), shape)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """(batch..., rows..., depth...) x (batch..., depth, columns) -> (batch..., rows..., columns).
+
+    With `packed_columns`, the right operand is (batch..., panels, depth, PANEL) instead.
+    """
+
+    batch_rank: int = 0
+    depth_rank: int = 1
+    packed_columns: int | None = None
+
+    def infer(self, left: Type, right: Type) -> Type:
+        batch, first_depth = self.batch_rank, len(left.shape) - self.depth_rank
+        problem = ("cannot multiply {} by {}", left, right)
+        _require(left.dtype is right.dtype is DType.FP32, *problem)
+        _require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
+        depth = dims.product(left.shape[first_depth:])
+        columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
+        matrix = (
+            (depth, columns)
+            if self.packed_columns is None
+            else (-(-columns // PANEL), depth, PANEL)
+        )
+        _require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
+        return Type(DType.FP32, (*left.shape[:first_depth], columns))
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The rows of a table that a list of indices names."""
+
+    def infer(self, table: Type, indices: Type) -> Type:
+        usable = table.shape and len(indices.shape) == 1
+        usable = usable and indices.dtype in (DType.INT32, DType.INT64)
+        _require(usable, "cannot index {} with {}", table, indices)
+        empty = table.shape[0] == 0 and differ(indices.shape[0], 0)
+        _require(not empty, "cannot index {}, which is empty", table)
+        return Type(table.dtype, indices.shape + table.shape[1:])
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+    def infer(self, first: Type, *others: Type) -> Type:
+        axis, total = self.axis, first.shape[self.axis]
+        for other in others:
+            alike = _agree(_replaced(first.shape, axis, 1), _replaced(other.shape, axis, 1))
+            _require(alike and first.dtype is other.dtype, "cannot join {} and {}", first, other)
+            total += other.shape[axis]
+        _require(axis >= 0, "a negative axis")
+        return Type(first.dtype, _replaced(first.shape, axis, total))
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: Dims
+
+    def infer(self, x: Type) -> Type:
+        same = not differ(dims.product(x.shape), dims.product(self.shape))
+        _require(same, "cannot reshape {} to {}", x, list(self.shape))
+        return Type(x.dtype, self.shape)
+
+    def view(self, tile: Tile) -> Tile | None:
+        return tile.reshaped(fixed(self.shape))
+
+
+@dataclass(frozen=True)
+class Transpose:
+    order: tuple[int, ...]
+
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(map(self.order.index, range(len(self.order))))
+
+    def infer(self, x: Type) -> Type:
+        valid = sorted(self.order) == list(range(len(x.shape)))
+        _require(valid, "cannot put the axes of {} in the order {}", x, list(self.order))
+        return Type(x.dtype, tuple(x.shape[axis] for axis in self.order))
+
+    def view(self, tile: Tile) -> Tile:
+        return tile.transposed(self.order)
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    shape: Dims
+
+    def infer(self, x: Type) -> Type:
+        pairs = zip(x.shape, self.shape, strict=False)
+        valid = len(x.shape) == len(self.shape)
+        valid = valid and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
+        _require(valid, "cannot broadcast {} to {}", x, list(self.shape))
+        return Type(x.dtype, self.shape)
+
+    def view(self, tile: Tile) -> Tile:
+        return tile.broadcast(fixed(self.shape))
+
+
+@dataclass(frozen=True)
+class Slice:
+    axis: int
+    start: Dim
+    size: Dim
+    step: int = 1
+
+    def infer(self, x: Type) -> Type:
+        _require(self.axis >= 0 and self.step != 0, "a negative axis, or a step of zero")
+        length = x.shape[self.axis]
+        if isinstance(length, int) and isinstance(self.size, int) and self.size > 0:
+            for index in (self.start, self.start + (self.size - 1) * self.step):
+                inside = not isinstance(index, int) or 0 <= index < length
+                _require(inside, "index {} is out of range on axis {} of {}", index, self.axis, x)
+        return Type(x.dtype, _replaced(x.shape, self.axis, self.size))
+
+    def view(self, tile: Tile) -> Tile:
+        start, size = fixed((self.start, self.size))
+        step = self.step if size > 1 else 1
+        return tile.along(self.axis, range(start, start + size * step, step) if size else range(0))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Sliding windows: (batch, space..., channels) -> (batch, places..., window..., channels)."""
+
+    sizes: Shape
+    steps: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    def _places(self, space: Dims) -> Dims:
+        axes = zip(space, self.sizes, self.steps, self.dilations, strict=True)
+        return tuple((n - (size - 1) * gap - 1) // step + 1 for n, size, step, gap in axes)
+
+    def infer(self, x: Type) -> Type:
+        _require(min(self.sizes + self.steps + self.dilations) > 0, "a window that is not positive")
+        places = self._places(x.shape[1:-1])
+        fits = all(not isinstance(count, int) or count > 0 for count in places)
+        _require(fits, "a window of {} does not fit in {}", list(self.sizes), list(x.shape[1:-1]))
+        return Type(x.dtype, (x.shape[0], *places, *self.sizes, x.shape[-1]))
+
+    def view(self, tile: Tile) -> Tile:
+        batch, *space, channel = tile.strides
+        between = [stride * step for stride, step in zip(space, self.steps, strict=True)]
+        within = [stride * gap for stride, gap in zip(space, self.dilations, strict=True)]
+        shape = fixed(self.infer(Type(tile.dtype, tile.shape)).shape)
+        return tile.viewed(shape, (batch, *between, *within, channel))
+
+
+View = Reshape | Transpose | Broadcast | Slice | Window
+Primitive = (
+    Input | Constant | Sizes | Iota | Elementwise | Reduce | Contract | Gather | Concat | View
+)

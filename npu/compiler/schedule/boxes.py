@@ -1,0 +1,43 @@
+"""Cutting a shape into boxes."""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+
+from npu.isa.tile import Box, Shape
+
+
+def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]) -> Shape:
+    """The size of box that cuts `shape` on `axes`, outermost first, as little as `fits` allows.
+
+    Only one axis is cut part-way, and evenly: those before it go to one, and those after it stay
+    whole. If nothing fits, all of `axes` go to one.
+    """
+    box = shape
+    for axis in axes:
+        if fits(box):
+            break
+
+        def cut(size: int, axis: int = axis, box: Shape = box) -> Shape:
+            return (*box[:axis], size, *box[axis + 1 :])
+
+        box = cut(1)
+        if fits(box):
+            longest = bisect_left(range(1, shape[axis]), True, key=lambda n: not fits(cut(n)))
+            return cut(math.ceil(shape[axis] / math.ceil(shape[axis] / longest)))
+    return box
+
+
+def box_count(shape: Shape, box: Shape) -> int:
+    return math.prod(-(-size // step) for size, step in zip(shape, box, strict=True))
+
+
+def boxes(shape: Shape, box: Shape) -> Iterator[Box]:
+    """Boxes of that size, or less at the edges, that cover `shape` in row-major order."""
+    return itertools.product(
+        *(
+            [range(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, box, strict=True)
+        )
+    )

@@ -1,0 +1,183 @@
+"""Decides where each tensor lies, and lists the kernels that put it there.
+
+A view costs nothing: it is other strides on its operand's buffer. A tensor with one use is computed
+only when that use asks for it, and straight into the place where it is wanted: an output, a part of
+a concatenation (so padding copies nothing), or the order that a reshape needs.
+"""
+
+import math
+from dataclasses import dataclass
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import (
+    Concat,
+    Constant,
+    Contract,
+    Gather,
+    Reduce,
+    Reshape,
+    Transpose,
+    View,
+    fixed,
+)
+from npu.compiler.schedule.buffers import Buffers
+from npu.compiler.schedule.groups import Group, scalar_value
+from npu.compiler.schedule.kernels import Kernel
+from npu.isa.dtypes import Array, DType
+from npu.isa.instructions import Scalar, Step, Vector
+from npu.isa.tile import Space, Tile
+
+# Deferred tensors are written recursively.
+_MAX_DEFERRED_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """The tiles are in buffers that have yet to be placed."""
+
+    kernels: list[Kernel]
+    inputs: list[Tile]
+    outputs: list[Tile]
+    literals: list[tuple[Tile, Array]]
+
+
+def plan_dataflow(
+    graph: Graph, groups: dict[Node, Group], buffers: Buffers, half: bool
+) -> Dataflow:
+    """With `half` false, every FP32 tensor that the program computes is stored as FP32."""
+    return _Planner(graph, groups, buffers, half).plan()
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, groups: dict[Node, Group], buffers: Buffers, half: bool
+    ) -> None:
+        self._graph, self._groups, self._buffers, self._half = graph, groups, buffers, half
+        self._tiles: dict[Node, Tile] = {}
+        self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
+        self._kernels: list[Kernel] = []
+        self._literals: list[tuple[Tile, Array]] = []
+
+    def plan(self) -> Dataflow:
+        inputs = [self._for_host(node) for node in self._graph.inputs]
+        self._tiles.update(zip(self._graph.inputs, inputs, strict=True))
+        for node in self._graph.nodes:
+            self._visit(node)
+        outputs = [self._for_host(node) for node in self._graph.outputs.values()]
+        for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
+            self._write(node, tile)
+        return Dataflow(self._kernels, inputs, outputs, self._literals)
+
+    def _for_host(self, node: Node) -> Tile:
+        return self._buffers.new(node.dtype, fixed(node.shape), for_host=True)
+
+    def _visit(self, node: Node) -> None:
+        if node in self._groups or isinstance(node.op, Gather):
+            for each in self._operands(node):
+                self._tile(each)
+            depth = 1
+        elif isinstance(node.op, Concat | View):
+            depth = 1 + max(self._deferred.get(each, 0) for each in node.inputs)
+            if scalar_value(node) is not None:
+                return
+        else:
+            return
+        self._deferred[node] = depth
+        reorders = isinstance(node.op, Transpose | Reshape) and depth > 1
+        can_wait = reorders or not isinstance(node.op, View)
+        if not can_wait or self._graph.use_counts[node] > 1 or depth > _MAX_DEFERRED_DEPTH:
+            self._tile(node)
+
+    def _operands(self, node: Node) -> list[Node]:
+        """The tensors that the kernel for `node` reads."""
+        if (group := self._groups.get(node)) is None:
+            return list(node.inputs)
+        tiles = [each for each in group.operands if scalar_value(each) is None]
+        return [*(group.contraction.inputs if group.contraction else ()), *tiles]
+
+    def _tile(self, node: Node) -> Tile:
+        """Where `node` can be read, computing it first if need be."""
+        if node not in self._tiles:
+            self._tiles[node] = self._in_place(node) or self._stored(node)
+            self._deferred.pop(node, None)
+        return self._tiles[node]
+
+    def _in_place(self, node: Node) -> Tile | None:
+        op = node.op
+        if isinstance(op, Constant):
+            if op.address is not None:
+                return Tile.dense(Space.WEIGHTS, op.address, DType.of(op.data), op.data.shape)
+            self._literals.append((self._for_host(node), op.data))
+            return self._literals[-1][0]
+        if isinstance(op, Reshape) and node.inputs[0] in self._deferred:
+            return None
+        return op.view(self._tile(node.inputs[0])) if isinstance(op, View) else None
+
+    def _stored(self, node: Node) -> Tile:
+        dtype = DType.FP16 if node.half and self._half else node.dtype
+        tile = self._buffers.new(dtype, fixed(node.shape))
+        if isinstance(node.op, Reshape):
+            source = node.inputs[0]
+            self._write(source, Tile.dense(tile.space, tile.address, dtype, fixed(source.shape)))
+        else:
+            self._write(node, tile)
+        return tile
+
+    def _write(self, node: Node, target: Tile) -> None:
+        """Add the kernels that put the value of `node` in `target`."""
+        op = node.op
+        if math.prod(target.shape) == 0:
+            return
+        if node not in self._deferred:
+            self._copy(node, target)
+        elif node in self._groups:
+            self._compute(self._groups[node], target)
+        elif isinstance(op, Gather):
+            table, indices = map(self._tile, node.inputs)
+            for tile in (table, indices):  # The gather is sysDMA's: a table may not fit in LLB.
+                self._buffers.keep_in_ddr(tile)
+            expression = Vector(target.shape, (), (), (), (), target, node.origin)
+            self._kernels.append(Kernel(expression, op, (table, indices)))
+        elif isinstance(op, Concat):
+            start = 0
+            for part in node.inputs:
+                end = start + fixed(part.shape)[op.axis]
+                self._write(part, target.along(op.axis, range(start, end)))
+                start = end
+        elif isinstance(op, Transpose):
+            self._write(node.inputs[0], target.transposed(op.inverse))
+        elif reshaped := target.reshaped(fixed(node.inputs[0].shape)):
+            self._write(node.inputs[0], reshaped)
+        else:
+            self._copy(node, target)
+
+    def _copy(self, node: Node, target: Tile) -> None:
+        value = scalar_value(node)
+        inputs, scalars = ((self._tile(node),), ()) if value is None else ((), (Scalar.of(value),))
+        self._kernels.append(
+            Kernel(Vector(target.shape, inputs, scalars, (), (), target, node.origin))
+        )
+
+    def _compute(self, group: Group, target: Tile) -> None:
+        head = group.contraction
+        values = {each: scalar_value(each) for each in group.operands}
+        tiles = {each: self._tile(each) for each, value in values.items() if value is None}
+        scalars = {each: Scalar.of(value) for each, value in values.items() if value is not None}
+        order = [*([head] if head else []), *tiles, *scalars, *reversed(group.steps)]
+        numbers = {node: number for number, node in enumerate(order)}
+        steps = tuple(_step(node, numbers) for node in reversed(group.steps))
+        shape, axes = group.rows or (target.shape, ())
+        origin = (head or group.root).origin
+        inputs = tuple(tiles.values())
+        expression = Vector(shape, inputs, tuple(scalars.values()), steps, axes, target, origin)
+        if head and isinstance(head.op, Contract):
+            self._kernels.append(Kernel(expression, head.op, tuple(map(self._tile, head.inputs))))
+        else:
+            self._kernels.append(Kernel(expression))
+
+
+def _step(node: Node, numbers: dict[Node, int]) -> Step:
+    operands = tuple(numbers[each] for each in node.inputs)
+    if isinstance(node.op, Reduce):
+        return Step(node.op.function, node.dtype, operands, reduces=True)
+    return Step(node.function or "", node.dtype, operands)
