@@ -1,0 +1,65 @@
+"""Hands this process's clusters to its runs: a cluster runs one program at a time."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+from npu.hardware.holder import HeldCluster, Reservation
+from npu.isa.dtypes import Array
+from npu.isa.memory import Memory, allocate
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self._freed = threading.Condition()
+        self._busy: set[HeldCluster] = set()
+
+    @contextmanager
+    def take(self, clusters: Sequence[HeldCluster]) -> Iterator[HeldCluster]:
+        """The first that is free: a lone caller stays on one, whose memory is in the CPU's cache."""
+        with self._freed:
+            self._freed.wait_for(lambda: not self._busy.issuperset(clusters))
+            cluster = next(each for each in clusters if each not in self._busy)
+            self._busy.add(cluster)
+        try:
+            yield cluster
+        finally:
+            with self._freed:
+                self._busy.remove(cluster)
+                self._freed.notify_all()
+
+
+turns = _Turns()
+os.register_at_fork(after_in_child=turns.__init__)  # type: ignore[misc]
+
+
+@cache
+def _on_chip_memory(cluster: HeldCluster) -> Memory:
+    """LLB, L1 and IM, which all the models on a cluster use in turn."""
+    return Memory.for_cluster(cluster.spec, allocate(0), 0)
+
+
+class Residence:
+    """One model's DDR on one cluster: its weights, and room for its largest run so far."""
+
+    def __init__(self, cluster: HeldCluster, weights: Array) -> None:
+        self._cluster = cluster
+        self._reservations: list[Reservation] = [
+            cluster.reserve(len(weights), "the model's weights")
+        ]
+        self._memory = replace(_on_chip_memory(cluster), weights=weights)
+
+    def memory(self, ddr_bytes: int) -> Memory:
+        """For the run whose turn it is on the cluster."""
+        if (more_bytes := ddr_bytes - len(self._memory.ddr)) > 0:
+            ddr = allocate(ddr_bytes)
+            self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
+            self._memory = replace(self._memory, ddr=ddr)
+        return self._memory
+
+    def release(self) -> None:
+        for reservation in self._reservations:
+            reservation.release()

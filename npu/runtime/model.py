@@ -1,0 +1,164 @@
+"""A model loaded on the clusters that this process holds."""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from npu.compiler.compiled import CompiledModel
+from npu.emulator.jit.executor import JitExecutor
+from npu.emulator.reference import ReferenceExecutor
+from npu.errors import DeviceError, InputError, quoted
+from npu.hardware.holder import HeldCluster, held_clusters
+from npu.isa.dtypes import Array
+from npu.isa.program import Program
+from npu.isa.status import Outcome, Status, StatusWord
+from npu.runtime.clusters import Residence, turns
+from npu.runtime.loading import ModelSource, open_model
+from npu.runtime.programs import Executor, ProgramCache
+from npu.runtime.signature import Signature
+from npu.runtime.threads import run_on_threads, usable_cores
+
+logger = logging.getLogger(__name__)
+
+# A phase has no more lists than this for threads to take.
+MAX_THREADS = 10
+
+
+class LoadedModel:
+    """Safe to use from several threads; each run takes one free cluster."""
+
+    def __init__(
+        self, compiled: CompiledModel, clusters: Sequence[HeldCluster], programs: ProgramCache
+    ) -> None:
+        self._signature = Signature(compiled.graph)
+        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+        self.precision = compiled.precision
+        self.cluster_count = len(clusters)
+        self._clusters = clusters
+        self._programs = programs
+        self._stored_shapes = [[tile.shape for tile in each.inputs] for each in compiled.programs]
+        self._half = True
+        self._lock = threading.Lock()
+        self._residences: dict[HeldCluster, Residence] = {}
+        self._release = weakref.finalize(self, _release, self._residences)
+        try:
+            for cluster in clusters:
+                self._residences[cluster] = Residence(cluster, compiled.weights)
+        except DeviceError:
+            self.close()
+            raise
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelSource,
+        *,
+        precision: str | None = None,
+        threads: int | None = None,
+        executor: str = "jit",
+    ) -> "LoadedModel":
+        """Load a model on every cluster that the environment makes visible."""
+        if threads is not None and not (isinstance(threads, int) and threads > 0):
+            raise InputError(f"threads must be a positive number, not {threads!r}")
+        team = partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
+        executors: dict[str, Callable[[Program], Executor]] = {
+            "jit": partial(JitExecutor, team=team),
+            "reference": ReferenceExecutor,
+        }
+        if executor not in executors:
+            raise InputError(f"executor must be {' or '.join(executors)}, not {quoted(executor)}")
+        clusters = held_clusters(os.environ)
+        compiled = open_model(model, precision)
+        return cls(compiled, clusters, ProgramCache(compiled, executors[executor]))
+
+    def check(self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None) -> None:
+        """Raise InputError for a wrong name, type or shape, without compiling or running."""
+        self._signature.check_outputs(output_names)
+        self._signature.check_tensors(feeds)
+
+    def warm(self) -> None:
+        """Prepare now for the shapes that are known: fixed ones, and those a .stcm was made for."""
+        names = [info.name for info in self.inputs]
+        known = [dict(zip(names, shapes, strict=False)) for shapes in self._stored_shapes]
+        if len(fixed := self._signature.fixed_shapes()) == len(names):
+            known.append(fixed)
+        for shapes in known:
+            self._programs.get(self._signature.check_shapes(shapes), self._clusters[0].spec, True)
+
+    def run(
+        self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        wanted = self._signature.check_outputs(output_names)
+        sizes = self._signature.check_tensors(feeds)
+        half = self._half
+        outcome, outputs = self._attempt(feeds, sizes, wanted, half)
+        if outcome.status is Status.OVERFLOW and half:
+            self._give_up_fp16(outcome.origin)
+            outcome, outputs = self._attempt(feeds, sizes, wanted, False)
+        if outcome.status is Status.BAD_INDEX:
+            raise InputError(
+                f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "
+                f"expected {-outcome.table_rows} to {outcome.table_rows - 1}"
+            )
+        if outcome.status is not Status.OK:
+            raise DeviceError(f"the run stopped with the status {outcome.status.name}")
+        return outputs
+
+    def close(self) -> None:
+        """Give back the model's DDR. That also happens when nothing refers to it any more."""
+        self._release()
+
+    def _attempt(
+        self, feeds: Mapping[str, Array], sizes: dict[str, int], wanted: Sequence[str], half: bool
+    ) -> tuple[Outcome, dict[str, Array]]:
+        # Compile before taking a cluster, which other runs can use meanwhile.
+        executable = self._programs.get(sizes, self._clusters[0].spec, half)
+        with turns.take(self._clusters) as cluster:
+            if cluster.spec != executable.program.spec:
+                executable = self._programs.get(sizes, cluster.spec, half)
+            program = executable.program
+            if (residence := self._residences.get(cluster)) is None:
+                raise DeviceError("the model has been unloaded")
+            memory = residence.memory(program.ddr_bytes)
+            for address, data in program.literals:
+                memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
+            for info, tile in zip(self.inputs, program.inputs, strict=True):
+                tile.array(memory.ddr)[...] = feeds[info.name]
+
+            start_ns = time.perf_counter_ns()
+            outcome = executable.executor.run(memory, StatusWord())
+            busy_ns = time.perf_counter_ns() - start_ns
+            if outcome.status is not Status.OK:
+                cluster.record(busy_ns=busy_ns, instructions=0, macs=0, ddr_bytes=0)
+                return outcome, {}
+            totals = program.totals
+            cluster.record(
+                busy_ns=busy_ns,
+                instructions=totals.instructions,
+                macs=totals.macs,
+                ddr_bytes=totals.dma_bytes,
+            )
+            tiles = {
+                info.name: tile for info, tile in zip(self.outputs, program.outputs, strict=True)
+            }
+            return outcome, {name: tiles[name].array(memory.ddr).copy() for name in wanted}
+
+    def _give_up_fp16(self, origin: str) -> None:
+        with self._lock:
+            first, self._half = self._half, False
+        if first:
+            logger.warning(
+                "node %s overflows FP16, so this model's activations are FP32 from now on",
+                quoted(origin),
+            )
+
+
+def _release(residences: dict[HeldCluster, Residence]) -> None:
+    while residences:
+        residences.popitem()[1].release()

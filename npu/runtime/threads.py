@@ -1,0 +1,80 @@
+"""The process's one pool of host threads, which help runs along and sleep otherwise."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path, PurePosixPath
+from queue import SimpleQueue
+
+
+@cache
+def usable_cores(root: Path = Path("/")) -> int:
+    """What the affinity mask and the cgroup quota allow. More threads would only be throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.floor(min([cores or 1, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> list[float]:
+    """The limit, in cores, of this process's cgroup and of each one above it."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = PurePosixPath(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / group
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match " ".join(_read(folder / name) for name in names).split():
+                case [quota, period] if quota.isdigit():
+                    quotas.append(int(quota) / int(period))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._work: SimpleQueue[Callable[[bool], None]] = SimpleQueue()
+        self._helpers = 0
+        self._busy = 0  # Threads in runs, callers included.
+
+    def share(self, threads: int, work: Callable[[bool], None]) -> None:
+        with self._lock:
+            # Runs on other clusters already have some of the cores.
+            free = max(threads, usable_cores()) - self._busy
+            team = max(1, min(threads, free))
+            while self._helpers < self._busy + team - 1 and team > 1:
+                threading.Thread(target=self._help, name="npu-helper", daemon=True).start()
+                self._helpers += 1
+            self._busy += team
+        try:
+            for _ in range(team - 1):
+                self._work.put(work)
+        finally:
+            try:
+                work(True)  # Even after Ctrl-C: the helpers may have begun, and must have ended.
+            finally:
+                with self._lock:
+                    self._busy -= team
+
+    def _help(self) -> None:
+        while True:
+            self._work.get()(False)
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def run_on_threads(threads: int, work: Callable[[bool], None]) -> None:
+    """Call `work(True)` here, and `work(False)` on as many more of `threads` as have a core."""
+    _pool.share(threads, work)

@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import settings
+
+from npu.hardware.node import create_cards
+
+# The same examples on every run and machine, however slow it is.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_card(tmp_path_factory):
+    """Keep the tests off the user's own card."""
+    state_dir = tmp_path_factory.mktemp("cards")
+    create_cards(state_dir, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STC_STATE_DIR", str(state_dir))
+        patch.delenv("STC_SET_DEVICES", raising=False)
+        yield
+
+
+@pytest.fixture
+def use_card(tmp_path_factory, monkeypatch):
+    """`use_card(spec)` makes a new card the only visible one, and gives its state folder."""
+
+    def use(spec):
+        state_dir = tmp_path_factory.mktemp("cards")
+        create_cards(state_dir, 1, spec)
+        monkeypatch.setenv("STC_STATE_DIR", str(state_dir))
+        return state_dir
+
+    return use
