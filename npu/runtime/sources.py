@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from npu.errors import ModelError
+from npu.errors import ModelError, quoted
 
 _HUB_SCHEME = "hf://"
 _USUAL_HUB_FILES = ("onnx/model.onnx", "model.onnx")
@@ -77,7 +77,7 @@ def _with_external_data(repository: str, file: str, cached: Path) -> Path:
     for location in sorted(locations):
         if not _stays_inside(location.split("/")):
             raise ModelError(
-                f"hf://{repository}/{file}: external data {location!r} is outside its folder"
+                f"hf://{repository}/{file}: external data {quoted(location)} is outside its folder"
             )
         _download(repository, (Path(file).parent / location).as_posix(), folder)
     return _download(repository, file, folder)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from npu.errors import InputError
+from npu.errors import InputError, quoted
 from npu.files import atomic_write
 
 _VALUES_SHOWN = 6
@@ -21,7 +21,7 @@ def read_inputs(arguments: Sequence[str], input_names: Sequence[str]) -> dict[st
     for argument in arguments:
         for name, tensor in _read_argument(argument, input_names).items():
             if name in inputs:
-                raise InputError(f'input "{name}" is given twice')
+                raise InputError(f"input {quoted(name)} is given twice")
             inputs[name] = tensor
     return inputs
 
@@ -54,7 +54,7 @@ def _describe_tensor(name: str, tensor: NDArray[Any]) -> str:
     values = [format(value, style) for value in tensor.flat[:_VALUES_SHOWN].tolist()]
     if tensor.size > _VALUES_SHOWN:
         values.append("...")
-    label = name if name.isprintable() else repr(name)
+    label = name if name.isprintable() else quoted(name)
     return " ".join([f"{label}: {tensor.dtype} [{','.join(map(str, tensor.shape))}]", *values])
 
 
@@ -68,7 +68,7 @@ def _read_argument(argument: str, input_names: Sequence[str]) -> dict[str, NDArr
     if name is not None:
         return {name: contents}
     if len(input_names) != 1:
-        names = ", ".join(f'"{name}"' for name in input_names) or "no input"
+        names = ", ".join(map(quoted, input_names)) or "no input"
         raise InputError(f"say which input {path} is, as NAME={path}: the model takes {names}")
     return {input_names[0]: contents}
 

@@ -109,6 +109,6 @@ def test_each_tensor_is_described_in_one_line():
     outputs = {"y": np.arange(8, dtype=np.float32) / 3, "a\nb": np.array(True), "none": IDS[:0]}
     assert describe(outputs).splitlines() == [
         "y: float32 [8] 0 0.33333 0.66667 1 1.3333 1.6667 ...",
-        "'a\\nb': bool [] True",
+        '"a\\nb": bool [] True',
         "none: int64 [0]",
     ]
