@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from npu.errors import InputError
+from npu.errors import InputError, quoted
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
@@ -42,7 +42,7 @@ class TensorHeader:
 
     def __post_init__(self) -> None:
         if self.datatype not in DTYPES:
-            raise self.error(f'expected one of {", ".join(DTYPES)}, got "{self.datatype}"')
+            raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(self.datatype)}")
         if len(self.shape) > _MAX_RANK:
             raise self.error(f"expected at most {_MAX_RANK} dimensions, got {len(self.shape)}")
         if any(size < 0 for size in self.shape):
@@ -74,7 +74,7 @@ class TensorHeader:
             ) from None
 
     def error(self, problem: str) -> InputError:
-        return InputError(f'input "{self.name}": {problem}')
+        return InputError(f"input {quoted(self.name)}: {problem}")
 
     def _expect(self, expected: int, received: int, unit: str) -> None:
         if received != expected:

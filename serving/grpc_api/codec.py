@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from npu.errors import InputError
+from npu.errors import InputError, quoted
 from serving.errors import UnsupportedError
 from serving.grpc_api.protocol import Fields, Message
 from serving.tensors import TensorHeader, Tensors
@@ -39,7 +39,7 @@ def decode_request(request: Message) -> tuple[Tensors, list[str] | None]:
     for part in (request, *request.inputs, *request.outputs):
         for key in part.parameters:
             if key.startswith(_UNSUPPORTED_PARAMETERS):
-                raise UnsupportedError(f'parameter "{key}" is not supported')
+                raise UnsupportedError(f"parameter {quoted(key)} is not supported")
     inputs = decode_tensors(request.inputs, request.raw_input_contents)
     return inputs, [output.name for output in request.outputs] or None
 

@@ -1,0 +1,43 @@
+"""`stc demo`"""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def demo() -> None:
+    """Start a card and the daemon, and classify handwritten digits over gRPC."""
+    from prometheus_client import CollectorRegistry
+
+    from npu.tools.smi import summary
+    from serving.daemon import Settings, run_daemon
+    from serving.digits import MODEL_PATH
+    from serving.digits.trial import classify_held_out
+    from serving.loading import load_models
+
+    async def serve_and_classify() -> None:
+        async with run_daemon(models, Settings(), CollectorRegistry()) as endpoints:
+            print(f"Serving {MODEL_PATH.name} over gRPC at {endpoints.grpc}\n", flush=True)
+            trial = await asyncio.to_thread(classify_held_out, str(endpoints.grpc))
+            print(trial, summary(os.environ), sep="\n\n")
+
+    with _card(), load_models([str(MODEL_PATH)]) as models:
+        asyncio.run(serve_and_classify())
+
+
+@contextmanager
+def _card() -> Iterator[None]:
+    """The user's cards, if they have named any, or else one that lasts as long as the block."""
+    from npu.hardware.node import create_cards
+    from npu.hardware.visibility import STATE_DIR_VARIABLE
+
+    if STATE_DIR_VARIABLE in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="stc-demo-") as state_dir:
+        create_cards(Path(state_dir), 1)
+        os.environ[STATE_DIR_VARIABLE] = state_dir
+        yield

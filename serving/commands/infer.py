@@ -1,0 +1,25 @@
+"""`stc infer`"""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from npu.tools.options import Inputs, Output
+
+
+def infer(
+    model: Annotated[str, typer.Argument(help="The name that the daemon serves the model under.")],
+    inputs: Inputs = None,
+    output: Output = None,
+    server: Annotated[str, typer.Option(help="The daemon's gRPC HOST:PORT.")] = "127.0.0.1:8001",
+) -> None:
+    """Send one request to a running daemon."""
+    from npu.runtime.tensor_files import describe, read_inputs, write_outputs
+    from serving.grpc_api.client import Client
+
+    with closing(Client(server)) as client:
+        outputs = client.infer(model, read_inputs(inputs or [], client.input_names(model)))
+    if output is not None:
+        write_outputs(output, outputs)
+    print(describe(outputs))

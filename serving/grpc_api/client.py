@@ -1,0 +1,53 @@
+"""The small blocking client behind `stc infer` and `stc demo`."""
+
+import grpc
+
+from npu.errors import NpuError
+from serving.grpc_api.codec import decode_tensors, encode_tensors
+from serving.grpc_api.protocol import CALLS, Fields, Message
+from serving.tensors import Tensors
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # gRPC would send even a call to 127.0.0.1 through $http_proxy.
+    ("grpc.enable_http_proxy", 0),
+)
+
+# Inference has no such limit, since a new shape may wait for the compiler.
+_METADATA_TIMEOUT_S = 10
+
+
+class Client:
+    """Talks to the daemon at `HOST:PORT`. Whatever goes wrong there is an NpuError here."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._channel = grpc.insecure_channel(server, _OPTIONS)
+
+    def input_names(self, model: str) -> list[str]:
+        metadata = self._call("ModelMetadata", {"name": model}, _METADATA_TIMEOUT_S)
+        return [tensor.name for tensor in metadata.inputs]
+
+    def infer(self, model: str, inputs: Tensors) -> Tensors:
+        entries, raw_contents = encode_tensors(inputs)
+        request = {"model_name": model, "inputs": entries, "raw_input_contents": raw_contents}
+        response = self._call("ModelInfer", request)
+        return decode_tensors(response.outputs, response.raw_output_contents)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _call(self, name: str, request: Fields, timeout_s: float | None = None) -> Message:
+        call = CALLS[name]
+        send = self._channel.unary_unary(
+            call.path, call.request.SerializeToString, call.response.FromString
+        )
+        try:
+            return send(call.request(**request), timeout=timeout_s)
+        except grpc.RpcError as error:
+            raise NpuError(self._explain(error)) from error
+
+    def _explain(self, error: grpc.RpcError) -> str:
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            return f"no daemon is available at {self._server}: {error.details()}"
+        return error.details() or error.code().name

@@ -1,0 +1,26 @@
+from contextlib import closing
+
+import pytest
+
+from npu.hardware.node import create_cards
+from npu.runtime.model import LoadedModel
+from serving.digits import MODEL_PATH
+from tests.serving import models
+from tests.serving.daemons import serve
+
+
+@pytest.fixture(scope="session")
+def daemon(tmp_path_factory):
+    """One `stc serve` of the small models and the digits, on a card of its own."""
+    folder = tmp_path_factory.mktemp("daemon")
+    create_cards(folder / "cards", 1)
+    paths = models.save(folder, models.arithmetic(), models.lookup(), models.echo())
+    with serve(*paths, MODEL_PATH, STC_STATE_DIR=str(folder / "cards")) as running:
+        yield running
+
+
+@pytest.fixture
+def lookup():
+    """The lookup model, loaded in this process."""
+    with closing(LoadedModel.load(models.lookup())) as model:
+        yield model

@@ -1,0 +1,92 @@
+"""Real `stc` processes, and stock tritonclient to talk to them."""
+
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import tritonclient.grpc as triton
+from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import np_to_triton_dtype
+
+STC = Path(sys.executable).with_name("stc")
+FREE_PORTS = ("--grpc-port", "0", "--metrics-port", "0")
+
+
+@dataclass(frozen=True)
+class Daemon:
+    process: subprocess.Popen
+    address: str
+    metrics_url: str
+    client: triton.InferenceServerClient
+
+    def infer(self, model, feeds, **options):
+        result = self.client.infer(model, triton_inputs(feeds), **options)
+        return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
+
+    def scrape(self):
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with without_proxy.open(self.metrics_url) as page:
+            return page.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.scrape())
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+@contextmanager
+def serve(*arguments, **environment):
+    """`stc serve` on free ports."""
+    command = [STC, "serve", *FREE_PORTS, *arguments]
+    with subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            metrics_url, address = _announced(process, "metrics"), _announced(process, "gRPC")
+            with triton.InferenceServerClient(address) as client:
+                yield Daemon(process, address, metrics_url, client)
+        finally:
+            process.kill()
+
+
+def _announced(process, what):
+    for line in process.stdout:
+        if line.startswith(what):
+            return line.split()[1]
+    raise AssertionError(f"stc serve ended with status {process.wait()} before it listened")
+
+
+def triton_inputs(feeds):
+    return [
+        triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        for name, x in feeds.items()
+    ]
+
+
+def stc(*arguments, **options):
+    return subprocess.run([STC, *arguments], capture_output=True, text=True, timeout=120, **options)
+
+
+def only_error(result):
+    """The message of a command that must have failed with one and printed nothing else."""
+    assert result.returncode == 1, result.stderr
+    assert result.stdout == ""
+    assert result.stderr.startswith("error: ")
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)

@@ -1,0 +1,59 @@
+"""Small models to serve, in ONNX's text format."""
+
+import numpy as np
+import onnx
+
+from serving.tensors import DATATYPES
+
+TABLE = np.arange(20, dtype=np.float32).reshape(5, 4)
+
+
+def model(graph, **weights):
+    parsed = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    for name, tensor in weights.items():
+        parsed.graph.initializer.append(onnx.numpy_helper.from_array(tensor, name))
+    return parsed
+
+
+def arithmetic():
+    return model("""
+        arithmetic (float[n,3] a, float[n,3] b) => (float[n,3] sum, float[n,3] product) {
+            sum = Add (a, b)
+            product = Mul (a, b)
+        }""")
+
+
+def lookup():
+    graph = "lookup (int64[n] ids) => (float[n,4] rows) { rows = Gather (table, ids) }"
+    return model(graph, table=TABLE)
+
+
+def echo():
+    """For each datatype, such as INT8, an input `in_INT8` that comes back as `out_INT8`."""
+    nodes, inputs, outputs = [], [], []
+    for dtype, datatype in DATATYPES.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        nodes.append(onnx.helper.make_node("Identity", [f"in_{datatype}"], [f"out_{datatype}"]))
+        inputs.append(onnx.helper.make_tensor_value_info(f"in_{datatype}", element, [2]))
+        outputs.append(onnx.helper.make_tensor_value_info(f"out_{datatype}", element, [2]))
+    graph = onnx.helper.make_graph(nodes, "echo", inputs, outputs)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
+
+
+def cube():
+    """Much work and memory for a small request: `row` times its n by n outer product, squared."""
+    return model("""
+        cube (float[1,n] row) => (float[1,n] result) {
+            column = Transpose (row)
+            outer = Mul (column, row)
+            squared = MatMul (outer, outer)
+            result = MatMul (row, squared)
+        }""")
+
+
+def save(folder, *models):
+    """Each model's file, named after its graph."""
+    paths = [folder / f"{each.graph.name}.onnx" for each in models]
+    for each, path in zip(models, paths, strict=True):
+        onnx.save(each, path)
+    return paths

@@ -1,0 +1,57 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException
+
+from serving.grpc_api.service import STATUS_CODES
+
+MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
+
+
+def test_requests_are_counted_by_outcome_and_timed_by_stage(daemon):
+    def counts():
+        return np.array(
+            [
+                daemon.metric("stc_serving_requests_total", model="lookup", outcome=outcome)
+                for outcome in ("ok", "invalid_input")
+            ]
+            + [
+                daemon.metric("stc_serving_request_host_seconds_count", model="lookup", stage=stage)
+                for stage in ("queue", "compute", "total")
+            ]
+        )
+
+    before = counts()
+    for _ in range(3):
+        daemon.infer("lookup", {"ids": np.array([1])})
+    with pytest.raises(InferenceServerException):
+        daemon.infer("lookup", {"ids": np.array([1.0])})
+    assert (counts() - before).tolist() == [3, 1, 3, 3, 3]
+    assert daemon.metric("stc_serving_model_ready", model="lookup", version="1") == 1
+
+
+@pytest.mark.parametrize(("model", "version"), [("made-up", ""), ("lookup", "made-up")])
+def test_a_callers_text_never_becomes_a_label(daemon, model, version):
+    before = daemon.metric("stc_serving_requests_total", outcome="unknown_model")
+    with pytest.raises(InferenceServerException):
+        daemon.infer(model, {"ids": np.array([1])}, model_version=version)
+    assert daemon.metric("stc_serving_requests_total", outcome="unknown_model") == before + 1
+    assert "made-up" not in daemon.scrape()
+
+
+def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
+    served = []
+    for family in text_string_to_metric_families(daemon.scrape()):
+        if not family.name.startswith("process_"):
+            name = family.name + ("_total" if family.type == "counter" else "")
+            labels = ", ".join(sorted(family.samples[0].labels.keys() - {"le"}))
+            served.append(f"| `{name}` | {family.type} | {labels} | {family.documentation} |")
+    assert re.findall(r"^\| `stc_.*", MANUAL.read_text(), re.MULTILINE) == served
+
+
+def test_the_manual_lists_every_outcome_with_its_status():
+    listed = re.findall(r"^\| `([a-z_]+)` \| ([A-Z_]+) \|", MANUAL.read_text(), re.MULTILINE)
+    assert listed == [(outcome, code.name) for outcome, code in STATUS_CODES.items()]

@@ -1,0 +1,191 @@
+"""The six calls, made to a real daemon with unmodified tritonclient."""
+
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.grpc.service_pb2 import ModelInferRequest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+from tritonclient.utils import InferenceServerException
+
+from serving.errors import Outcome
+from serving.grpc_api.service import STATUS_CODES
+from serving.tensors import DTYPES
+from tests.serving.daemons import triton_inputs
+from tests.serving.models import TABLE
+
+A = np.arange(6, dtype=np.float32).reshape(2, 3)
+B = A + 1
+IDS = {"name": "ids", "datatype": "INT64", "shape": [2]}
+
+
+@pytest.fixture
+def channel(daemon):
+    with grpc.insecure_channel(daemon.address) as opened:
+        yield opened
+
+
+@pytest.fixture
+def send(channel):
+    """Sends a request that tritonclient's own interface would not build."""
+    stub = GRPCInferenceServiceStub(channel)
+    return lambda **fields: stub.ModelInfer(ModelInferRequest(**fields))
+
+
+def assert_still_answers(daemon):
+    np.testing.assert_array_equal(
+        daemon.infer("lookup", {"ids": np.array([4, 0])})["rows"], TABLE[[4, 0]]
+    )
+
+
+def extremes(dtype):
+    if dtype.kind in "iu":
+        return np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    return np.array([0, -1.5]).astype(dtype)
+
+
+def test_the_daemon_is_live_ready_and_says_what_it_is(daemon):
+    assert daemon.client.is_server_live()
+    assert daemon.client.is_server_ready()
+    metadata = daemon.client.get_server_metadata(as_json=True)
+    assert metadata == {"name": "stream-npu", "version": version("stream-npu")}
+
+
+@pytest.mark.parametrize(
+    ("name", "model_version", "ready"),
+    [("lookup", "", True), ("lookup", "1", True), ("lookup", "2", False), ("absent", "", False)],
+)
+def test_only_a_served_version_is_ready(daemon, name, model_version, ready):
+    assert daemon.client.is_model_ready(name, model_version) is ready
+
+
+def test_metadata_gives_symbolic_sizes_as_minus_one(daemon):
+    assert daemon.client.get_model_metadata("lookup", as_json=True) == {
+        "name": "lookup",
+        "versions": ["1"],
+        "platform": "onnx_onnxv1",
+        "inputs": [{"name": "ids", "datatype": "INT64", "shape": ["-1"]}],
+        "outputs": [{"name": "rows", "datatype": "FP32", "shape": ["-1", "4"]}],
+    }
+
+
+def test_an_answer_has_every_output_the_id_and_the_version_used(daemon):
+    result = daemon.client.infer("arithmetic", triton_inputs({"b": B, "a": A}), request_id="r-7")
+    response = result.get_response()
+    assert (response.model_name, response.model_version, response.id) == ("arithmetic", "1", "r-7")
+    np.testing.assert_array_equal(result.as_numpy("sum"), A + B, strict=True)
+    np.testing.assert_array_equal(result.as_numpy("product"), A * B, strict=True)
+
+
+@pytest.mark.parametrize("names", [["product"], ["product", "sum"]])
+def test_only_the_requested_outputs_come_back_in_their_order(daemon, names):
+    requested = [triton.InferRequestedOutput(name) for name in names]
+    outputs = daemon.infer("arithmetic", {"a": A, "b": B}, outputs=requested)
+    assert list(outputs) == names
+    np.testing.assert_array_equal(outputs["product"], A * B)
+
+
+def test_every_datatype_makes_the_round_trip(daemon):
+    outputs = daemon.infer("echo", {f"in_{name}": extremes(DTYPES[name]) for name in DTYPES})
+    for name, dtype in DTYPES.items():
+        np.testing.assert_array_equal(outputs[f"out_{name}"], extremes(dtype), strict=True)
+
+
+def test_typed_inputs_get_a_raw_answer(send):
+    response = send(model_name="lookup", inputs=[IDS | {"contents": {"int64_contents": [3, 1]}}])
+    np.testing.assert_array_equal(triton.InferResult(response).as_numpy("rows"), TABLE[[3, 1]])
+
+
+def test_a_request_may_be_larger_than_grpcs_default_of_4_mib(daemon):
+    ones = np.ones((400_000, 3), np.float32)
+    np.testing.assert_array_equal(daemon.infer("arithmetic", {"a": ones, "b": ones})["sum"], 2)
+
+
+def test_a_request_over_64_mib_is_refused(daemon, send):
+    with pytest.raises(grpc.RpcError) as refusal:
+        send(model_name="lookup", inputs=[IDS], raw_input_contents=[bytes(64 << 20)])
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert_still_answers(daemon)
+
+
+def test_concurrent_callers_each_get_their_own_answer(daemon):
+    def add(number):
+        return daemon.infer("arithmetic", {"a": A, "b": B + number})["sum"]
+
+    with ThreadPoolExecutor(16) as callers:
+        for number, answer in enumerate(callers.map(add, range(200))):
+            np.testing.assert_array_equal(answer, A + B + number)
+
+
+@pytest.mark.parametrize(
+    ("model", "feeds", "options", "status", "words"),
+    [
+        ("lookup", {"idz": np.array([1])}, {}, "INVALID_ARGUMENT", ["idz", "ids"]),
+        ("arithmetic", {"a": A}, {}, "INVALID_ARGUMENT", ['"b"']),
+        ("lookup", {"ids": np.int32([1])}, {}, "INVALID_ARGUMENT", ['"ids"', "int64", "int32"]),
+        ("lookup", {"ids": np.array([[1]])}, {}, "INVALID_ARGUMENT", ['"ids"', "[1,1]"]),
+        ("arithmetic", {"a": A, "b": B.T}, {}, "INVALID_ARGUMENT", ['"b"', "[3,2]"]),
+        ("lookup", {"ids": np.array([0, 5])}, {}, "INVALID_ARGUMENT", ["index", "range"]),
+        (
+            "lookup",
+            {"ids": np.array([1])},
+            {"outputs": [triton.InferRequestedOutput("columns")]},
+            "INVALID_ARGUMENT",
+            ["columns", "rows"],
+        ),
+        ("absent", {"a": A}, {}, "NOT_FOUND", ['unknown model "absent"', '"lookup"']),
+        ("é" * 100_000, {"a": A}, {}, "NOT_FOUND", ['unknown model "éé']),
+        ("lookup", {"a": A}, {"model_version": "2"}, "NOT_FOUND", ['version "1", got "2"']),
+        ("lookup", {"a": A}, {"sequence_id": 9}, "UNIMPLEMENTED", ["sequence_"]),
+        (
+            "lookup",
+            {"ids": np.array([1])},
+            {"outputs": [triton.InferRequestedOutput("rows", class_count=2)]},
+            "UNIMPLEMENTED",
+            ["classification"],
+        ),
+    ],
+    ids=[
+        *("input name", "missing input", "type", "rank", "size", "index out of range"),
+        *("output name", "model", "endless name", "version", "sequence", "classification"),
+    ],
+)
+def test_a_callers_mistake_is_explained(daemon, model, feeds, options, status, words):
+    with pytest.raises(InferenceServerException) as refusal:
+        daemon.infer(model, feeds, **options)
+    assert refusal.value.status() == f"StatusCode.{status}"
+    for word in words:
+        assert word in refusal.value.message().lower()
+    assert_still_answers(daemon)
+
+
+def test_a_wrong_byte_length_is_explained(daemon, send):
+    with pytest.raises(grpc.RpcError) as refusal:
+        send(model_name="lookup", inputs=[IDS], raw_input_contents=[bytes(15)])
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert refusal.value.details() == 'input "ids": expected 16 bytes for INT64 [2], got 15'
+    assert_still_answers(daemon)
+
+
+def test_bytes_that_are_no_message_are_the_callers_mistake(daemon, channel):
+    with pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff\xff")
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert_still_answers(daemon)
+
+
+def test_metadata_of_an_unknown_model_is_not_found(daemon):
+    with pytest.raises(InferenceServerException, match="NOT_FOUND"):
+        daemon.client.get_model_metadata("absent")
+
+
+def test_a_call_beyond_the_core_is_unimplemented(daemon):
+    with pytest.raises(InferenceServerException, match="UNIMPLEMENTED"):
+        daemon.client.get_system_shared_memory_status()
+
+
+def test_every_outcome_has_a_status_code():
+    assert set(STATUS_CODES) == set(Outcome)
