@@ -1,0 +1,90 @@
+"""`stc inspect`."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import npu
+from npu.errors import InputError, quoted
+from npu.hardware.spec import format_size
+from npu.tools.options import Model, Precision, Shapes, parse_shapes
+
+if TYPE_CHECKING:
+    from npu.compiler.compiled import CompiledModel
+    from npu.isa.program import Program
+
+
+def inspect(
+    model: Model,
+    precision: Precision = None,
+    shape: Shapes = None,
+    graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
+    program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Give the summary as JSON.")] = False,
+) -> None:
+    """Show a model as compiled: its inputs and outputs, its graph or its program."""
+    if graph + program + as_json > 1:
+        raise InputError("give only one of --graph, --program and --json")
+    compiled = npu.compile(model, precision, parse_shapes(shape))
+    if as_json:
+        print(json.dumps(_summary(compiled), indent=2))
+        return
+    lines = compiled.graph.lines() if graph else _listing(compiled) if program else _text(compiled)
+    for line in lines:
+        print(line)
+
+
+def _listing(compiled: "CompiledModel") -> Iterator[str]:
+    from npu.isa.disassembler import disassemble
+
+    if not compiled.programs:
+        raise InputError("a program is for fixed shapes: give them with --shape NAME=1x3x224x224")
+    return disassemble(compiled.programs[-1])
+
+
+def _summary(compiled: "CompiledModel") -> dict[str, Any]:
+    from npu.runtime.signature import Signature
+
+    signature = Signature(compiled.graph)
+    tensors = {"inputs": signature.inputs, "outputs": signature.outputs}
+    return {
+        "precision": compiled.precision,
+        **{
+            role: [{"name": x.name, "type": x.dtype.name, "shape": x.shape} for x in infos]
+            for role, infos in tensors.items()
+        },
+        "primitives": len(compiled.graph.nodes),
+        "weights_bytes": len(compiled.weights),
+        "programs": [_program_summary(each) for each in compiled.programs],
+    }
+
+
+def _program_summary(program: "Program") -> dict[str, Any]:
+    return {
+        "input_shapes": [list(tile.shape) for tile in program.inputs],
+        "phases": len(program.phases),
+        "instructions": program.totals.instructions,
+        "macs": program.totals.macs,
+        "fp16_macs": program.totals.fp16_macs,
+        "tensors_ddr_bytes": program.ddr_bytes,
+    }
+
+
+def _text(compiled: "CompiledModel") -> Iterator[str]:
+    from npu.runtime.signature import Signature
+
+    signature = Signature(compiled.graph)
+    yield f"precision   {compiled.precision}"
+    yield from (f"input       {quoted(each.name)}: {each}" for each in signature.inputs)
+    yield from (f"output      {quoted(each.name)}: {each}" for each in signature.outputs)
+    yield f"graph       {len(compiled.graph.nodes):,} primitives"
+    yield f"weights     {format_size(len(compiled.weights))}"
+    for program in compiled.programs:
+        totals = program.totals
+        share = f", {totals.fp16_macs / totals.macs:.1%} in FP16" if totals.macs else ""
+        yield f"program     for {', '.join(str(list(tile.shape)) for tile in program.inputs)}"
+        yield f"            {totals.instructions:,} instructions in {len(program.phases):,} phases"
+        yield f"            {totals.macs:,} multiply-adds on the MME{share}"
+        yield f"            {format_size(program.ddr_bytes)} of DDR for tensors"

@@ -1,0 +1,47 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu.errors import InputError, quoted
+
+Model = Annotated[
+    str, typer.Argument(help="An .onnx or .stcm file, or hf://owner/repo.", show_default=False)
+]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        help="fp16 or fp32. By default fp16, or what a .stcm file has.", show_default=False
+    ),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(help="Host threads for one run. By default, all that the process may use."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", help="FILE.npz, NAME=FILE.npy, or FILE.npy for the only input."),
+]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="FILE.npz, or FILE.npy for the only output.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape. Repeatable."),
+]
+
+
+def parse_shapes(arguments: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for argument in arguments or ():
+        name, equals, text = argument.rpartition("=")
+        sizes = text.split("x") if text else []
+        if not equals or not all(size.isdecimal() for size in sizes):
+            raise InputError(f"--shape {quoted(argument)}: expected NAME=1x3x224x224")
+        if name in shapes:
+            raise InputError(f"--shape: input {quoted(name)} is given twice")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes

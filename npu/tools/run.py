@@ -1,0 +1,26 @@
+"""`stc run`."""
+
+from typing import Annotated
+
+import typer
+
+from npu.tools.options import Inputs, Model, Output, Precision, Threads
+
+
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Output = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    executor: Annotated[str, typer.Option(help="jit, or the slow reference interpreter.")] = "jit",
+) -> None:
+    """Run a model once on the card, on tensors from NumPy files."""
+    from npu.runtime.model import LoadedModel
+    from npu.runtime.tensor_files import describe, read_inputs, write_outputs
+
+    loaded = LoadedModel.load(model, precision=precision, threads=threads, executor=executor)
+    outputs = loaded.run(read_inputs(inputs or [], [info.name for info in loaded.inputs]))
+    if output is not None:
+        write_outputs(output, outputs)
+    print(describe(outputs))
