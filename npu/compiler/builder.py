@@ -83,8 +83,8 @@ class Builder:
 
     def transpose(self, x: Node, order: Sequence[int]) -> Node:
         Transpose(tuple(order)).infer(x.type)
-        if isinstance(x.op, Transpose):
-            x, order = x.inputs[0], [x.op.order[axis] for axis in order]
+        if isinstance(earlier := x.op, Transpose):
+            x, order = x.inputs[0], [earlier.order[axis] for axis in order]
         return x if list(order) == sorted(order) else self.emit(Transpose(tuple(order)), x)
 
     def move_axis(self, x: Node, source: int, target: int) -> Node:

@@ -19,7 +19,7 @@ class _Turns:
 
     @contextmanager
     def take(self, clusters: Sequence[HeldCluster]) -> Iterator[HeldCluster]:
-        """The first that is free: a lone caller stays on one, whose memory is in the CPU's cache."""
+        """The first that is free, so that a lone caller finds its memory in the CPU's cache."""
         with self._freed:
             self._freed.wait_for(lambda: not self._busy.issuperset(clusters))
             cluster = next(each for each in clusters if each not in self._busy)

@@ -11,7 +11,10 @@ _DIRECT = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt")},
     **{name: name.lower() for name in ("Exp", "Log", "Erf", "Tanh", "Sin", "Cos")},
     **{name: name.lower() for name in ("Floor", "Ceil", "Round", "And", "Or", "Xor", "Not")},
-    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Where": "select"},
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Where": "select",
 }
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
@@ -75,8 +78,6 @@ def modulo(b: Context, x: Node, y: Node) -> Node:
     remainder = b.apply("rem", x, y)
     if b.attribute("fmod", 0):
         return remainder
-    if x.dtype.kind == "f":
-        raise ValueError("floats need fmod=1")
     signs_differ = b.apply("xor", b.apply("lt", remainder, 0), b.apply("lt", y, 0))
     moves = b.apply("and", signs_differ, b.apply("not", b.apply("eq", remainder, 0)))
     return b.apply("select", moves, b.add(remainder, y), remainder)

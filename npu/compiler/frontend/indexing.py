@@ -70,11 +70,14 @@ def pad(
     before: list[Dim] = [0] * x.rank
     after: list[Dim] = [0] * x.rank
     for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
-        cut_first, cut_last = before[axis] - first, after[axis] - last
-        x = b.slice(x, axis, cut_first, x.shape[axis] - cut_first - cut_last)
+        before[axis], after[axis] = first, last
     filler = b.reshape(value, ()) if value else b.constant(b.attribute("value", 0), x.dtype)
-    return b.pad(x, tuple(before), tuple(after), filler)
+    ahead, behind = (tuple(dims.maximum(size, 0) for size in side) for side in (before, after))
+    y = b.pad(x, ahead, behind, filler)
+    for axis in axes:  # A negative pad crops.
+        size = before[axis] + x.shape[axis] + after[axis]
+        y = b.slice(y, axis, dims.maximum(-before[axis], 0), size)
+    return y
 
 
 @operator("Gather")

@@ -44,7 +44,7 @@ def gemm(b: Context, left: Node, right: Node, bias: Node | None = None) -> Node:
             raise ValueError(f"{name} must be whole for integers")
         return x if factor == 1 else b.mul(x, factor)
 
-    left = b.transpose(left, (1, 0) if b.attribute("transA", 0) else (0, 1))
+    left = b.move_axis(left, -1, -2) if b.attribute("transA", 0) else left
     right = b.transpose(right, (1, 0) if b.attribute("transB", 0) else (0, 1))
     product = scaled(contract(b, left, right, 0), "alpha")
     if bias is None or b.attribute("beta") == 0:

@@ -21,7 +21,7 @@ class TileStep:
         self._free = {False: 0, True: spec.l1_data_bytes}
 
     def room(self, dtype: DType, shape: Shape, home: Space) -> Tile:
-        """A dense tile of L1: in the weight buffer if it is for weights, else in the data buffer."""
+        """A dense tile of L1's weight buffer, if it is for weights, or else of its data buffer."""
         for_weights = home is Space.WEIGHTS
         tile = Tile.dense(Space.L1, self._free[for_weights], dtype, shape)
         self._free[for_weights] += aligned(tile.size_bytes)

@@ -64,8 +64,9 @@ class JitExecutor:
         # A helper that comes late finds no list to take, but still reads these arrays: the
         # closure keeps them alive.
         def work(leads: bool) -> None:
-            addresses = (each.ctypes.data for each in (table.words, state, word.cell))
-            self._dispatch(*addresses, _scratch.address(table.scratch_bytes), leads)
+            scratch = _scratch.address(table.scratch_bytes)
+            words, status = table.words.ctypes.data, word.cell.ctypes.data
+            self._dispatch(words, state.ctypes.data, status, scratch, leads)
 
         self._team(work)
         status = word.status

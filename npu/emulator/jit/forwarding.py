@@ -45,7 +45,8 @@ def forward_weights(program: Program) -> list[list[Forwarded]]:
             for instruction in instructions:
                 reads = tuple(memory(tile, npc).read(tile) for tile in instruction.reads)
                 lists[-1].append(Forwarded(instruction, reads))
-                memory(instruction.target, npc).write(lists[-1][-1])
+                if instruction.target.space is not Space.DDR:  # The host can observe DDR.
+                    memory(instruction.target, npc).write(lists[-1][-1])
     return [[each for each in forwarded if each.needed] for forwarded in lists]
 
 
