@@ -2,12 +2,12 @@
 
 import signal
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import grpc
+import numpy as np
+import onnx
 import pytest
 
 from npu.hardware.holder import held_clusters
@@ -15,15 +15,16 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.node import read_cluster
 from npu.hardware.spec import MIB
 from npu.hardware.usage import read_usage
+from tests.daemons import STC
 from tests.deviceplugin.container import run_in_container
 from tests.deviceplugin.kubelet import PATIENCE_S
 from tests.hardware.cards import ONE_RUN, python_command, usage
+from tests.onnx_models import assert_close, normal, oracle, small_classifier
 
 
 @contextmanager
 def stc_plugin(state_dir, kubelet_dir, cards=2):
-    stc = Path(sys.executable).with_name("stc")
-    command = [stc, "plugin", "--cards", str(cards), "--kubelet-dir", kubelet_dir]
+    command = [STC, "plugin", "--cards", str(cards), "--kubelet-dir", kubelet_dir]
     environ = {"STC_STATE_DIR": str(state_dir)}
     with subprocess.Popen(command, env=environ, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -81,6 +82,22 @@ def test_a_container_works_on_its_card_alone_and_cannot_change_its_identity(tmp_
     assert "Read-only file system" in result.stderr
     on_the_node = read_usage(read_cluster(tmp_path / "node", ClusterId(1, 0)), time.time_ns())
     assert on_the_node.counters.macs == ONE_RUN["macs"]
+
+
+def test_a_model_runs_on_the_card_that_was_allocated(tmp_path, kubelet):
+    with stc_plugin(tmp_path / "node", kubelet.folder):
+        (allocation,) = kubelet.next_registration().allocate(["card-1"])
+    model, images, answer = (tmp_path / name for name in ("m.onnx", "x.npy", "y.npy"))
+    onnx.save(small_classifier(), model)
+    np.save(images, normal(2, 3, 8, 8))
+    command = [STC, "run", model, "-i", images, "-o", answer]
+    assert run_in_container(allocation, tmp_path / "pod", command).stderr == ""
+    assert_close([np.load(answer)], oracle(model, {"x": np.load(images)}))
+    clusters = [read_cluster(tmp_path / "node", ClusterId(card, 0)) for card in (0, 1)]
+    assert [read_usage(each, time.time_ns()).counters.macs > 0 for each in clusters] == [
+        False,
+        True,
+    ]
 
 
 def test_a_refusal_by_the_kubelet_ends_the_plugin_with_its_reason(tmp_path, kubelet):

@@ -5,8 +5,8 @@ import pytest
 from npu.hardware.node import create_cards
 from npu.runtime.model import LoadedModel
 from serving.digits import MODEL_PATH
+from tests.daemons import serve
 from tests.serving import models
-from tests.serving.daemons import serve
 
 
 @pytest.fixture(scope="session")

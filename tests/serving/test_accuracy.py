@@ -1,41 +1,30 @@
 """Real models on real inputs, through the daemon and tritonclient, against ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests import published
-from tests.serving.daemons import serve
-
-DEFAULT_TOLERANCE = 5e-3
+from tests.daemons import serve
+from tests.onnx_models import TOLERANCE, oracle, relative_error
 
 each_precision = pytest.mark.parametrize(
     ("flags", "tolerance"),
-    [((), DEFAULT_TOLERANCE), (("--precision", "fp32"), 1e-4)],
+    [((), TOLERANCE["fp16"]), (("--precision", "fp32"), TOLERANCE["fp32"])],
     ids=["default", "fp32"],
 )
 
 
-def oracle(path, feeds):
-    (output,) = onnxruntime.InferenceSession(path).run(None, feeds)
-    return output
-
-
 def worst_error(actual, expected):
     """The largest relative L2 error of any item of the batch."""
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    pairs = zip(actual, expected, strict=True)
-    return np.max(
-        [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]
-    )
+    return np.max([relative_error(*pair) for pair in zip(actual, expected, strict=True)])
 
 
 def test_the_digits_model_agrees_on_every_held_out_digit(daemon):
     with np.load(HELD_OUT_PATH) as digits:
         feeds = {"image": digits["images"]}
     logits = daemon.infer("digits", feeds)["logits"]
-    assert worst_error(logits, oracle(MODEL_PATH, feeds)) < DEFAULT_TOLERANCE
+    assert worst_error(logits, oracle(MODEL_PATH, feeds)[0]) < TOLERANCE["fp16"]
 
 
 @pytest.mark.model
@@ -45,7 +34,7 @@ def test_minilm_as_published_embeds_a_padded_batch(flags, tolerance):
     assert not feeds["attention_mask"].all()
     with serve(f"hf://{published.MINILM}", *flags) as daemon:
         embeddings = daemon.infer("all-MiniLM-L6-v2", feeds)["last_hidden_state"]
-    assert worst_error(embeddings, oracle(published.minilm_path(), feeds)) < tolerance
+    assert worst_error(embeddings, oracle(published.minilm_path(), feeds)[0]) < tolerance
 
 
 @pytest.mark.model
@@ -54,6 +43,6 @@ def test_resnet50_sees_the_same_in_photographs(flags, tolerance):
     path, feeds = published.resnet50_path(), {"pixel_values": published.photographs()}
     with serve(path, *flags) as daemon:
         logits = daemon.infer("resnet-50", feeds)["logits"]
-    expected = oracle(path, feeds)
+    expected = oracle(path, feeds)[0]
     assert worst_error(logits, expected) < tolerance
     assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()

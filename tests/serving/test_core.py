@@ -15,7 +15,7 @@ from serving.daemon import Settings, run_daemon
 from serving.errors import QueueFullError, ShuttingDownError
 from serving.metrics import Metrics
 from serving.scheduler import QueueLimits
-from tests.serving.daemons import triton_inputs
+from tests.daemons import triton_inputs
 from tests.serving.models import TABLE
 
 CLUSTERS = 4

@@ -3,7 +3,7 @@ import socket
 import numpy as np
 import pytest
 
-from tests.serving.daemons import only_error, stc
+from tests.daemons import only_error, stc
 from tests.serving.models import TABLE
 
 

@@ -11,8 +11,8 @@ from tritonclient.utils import InferenceServerException
 
 from npu.hardware.spec import MIB, CardSpec
 from serving.digits import MODEL_PATH
+from tests.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 from tests.serving import models
-from tests.serving.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 
 
 def refusal(*arguments):

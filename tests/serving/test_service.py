@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException
 from serving.errors import Outcome
 from serving.grpc_api.service import STATUS_CODES
 from serving.tensors import DTYPES
-from tests.serving.daemons import triton_inputs
+from tests.daemons import triton_inputs
 from tests.serving.models import TABLE
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -1,0 +1,128 @@
+"""Saving and opening .stcm files."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+
+import npu
+from npu.compiler import compiled as compiled_module
+from npu.hardware.spec import STCP920
+from npu.isa import stcm
+from tests.onnx_models import normal, small_classifier
+
+FEEDS = {"x": normal(2, 3, 8, 8)}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "model.stcm"
+    npu.compile(small_classifier(), shapes={"x": (2, 3, 8, 8)}).save(path)
+    return path
+
+
+def rewrite(path, change):
+    """Change a file's sections, and give it a right checksum again."""
+    sections = {k: v.tobytes() for k, v in stcm.read(np.fromfile(path, np.uint8)).items()}
+    change(sections)
+    stcm.write(path, sections)
+
+
+def answer(model, feeds=FEEDS):
+    return npu.InferenceSession(model).run(None, feeds)[0]
+
+
+def test_a_saved_model_gives_the_same_bits_at_its_shape_and_at_others(saved):
+    for feeds in (FEEDS, {"x": normal(5, 3, 8, 8)}):
+        np.testing.assert_array_equal(answer(saved, feeds), answer(small_classifier(), feeds))
+
+
+def test_graph_and_programs_come_back_whole(saved):
+    original, opened = npu.compile(small_classifier()), npu.compile(saved)
+    assert str(opened.graph) == str(original.graph)
+    assert opened.programs == (original.lower({"batch": 2}, STCP920),)
+
+
+def test_a_stored_program_is_used_without_lowering(saved, monkeypatch):
+    monkeypatch.delattr(compiled_module, "lower")
+    assert answer(saved).shape == (2, 10)
+
+
+def test_programs_of_another_release_are_ignored(saved):
+    expected = answer(saved)
+    rewrite(saved, lambda s: s.update({"programs.99": s.pop("programs.1")[::-1]}))
+    np.testing.assert_array_equal(answer(saved), expected)
+
+
+def test_compiling_twice_gives_the_same_file(saved, tmp_path):
+    npu.compile(small_classifier(), shapes={"x": (2, 3, 8, 8)}).save(tmp_path / "again.stcm")
+    assert (tmp_path / "again.stcm").read_bytes() == saved.read_bytes()
+
+
+def test_overwriting_the_file_does_not_disturb_a_session(saved):
+    session, expected = npu.InferenceSession(saved), answer(saved)
+    saved.write_bytes(b"")
+    np.testing.assert_array_equal(session.run(None, FEEDS)[0], expected)
+
+
+def test_a_file_keeps_its_precision(tmp_path):
+    npu.compile(small_classifier(), "fp32").save(tmp_path / "m.stcm")
+    assert npu.compile(tmp_path / "m.stcm").precision == "fp32"
+    with pytest.raises(npu.NpuError, match="compiled for fp32"):
+        npu.InferenceSession(tmp_path / "m.stcm", "fp16")
+
+
+def test_every_truncation_is_called_that(saved):
+    data = saved.read_bytes()
+    for length in [*range(70), *range(70, len(data), 997), len(data) - 1]:
+        with pytest.raises(npu.NpuError, match="truncated"):
+            npu.compile(data[:length])
+
+
+def test_a_flipped_bit_anywhere_is_noticed(saved):
+    data = saved.read_bytes()
+    for position in [*range(70), *range(70, len(data), 499)]:
+        damaged = bytearray(data)
+        damaged[position] ^= 1
+        with pytest.raises(npu.NpuError):
+            npu.compile(bytes(damaged))
+
+
+def test_a_newer_format_is_refused_by_its_version(saved):
+    data = bytearray(saved.read_bytes())
+    struct.pack_into("<I", data, len(stcm.MAGIC), stcm.FORMAT_VERSION + 1)
+    with pytest.raises(npu.NpuError, match=r"format 2.*upgrade"):
+        npu.compile(bytes(data))
+
+
+def leaves(value, path=()):
+    if isinstance(value, dict | list) and value:
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from leaves(value[key], (*path, key))
+    else:
+        yield path
+
+
+@pytest.mark.parametrize("section", ["graph", "programs.1"])
+def test_a_forged_file_is_refused_or_runs_but_never_crashes(saved, section):
+    rng, original, refused = np.random.default_rng(0), saved.read_bytes(), 0
+    values = [-1, 0, 1, 3, 64, 2**31, 2**70, "n", "l1", "float16", None, []]
+
+    def mutate(sections):
+        document = holder = json.loads(sections[section])
+        paths = list(leaves(document))
+        *outer, last = paths[rng.integers(len(paths))]
+        for key in outer:
+            holder = holder[key]
+        holder[last] = values[rng.integers(len(values))]
+        sections[section] = json.dumps(document).encode()
+
+    for _ in range(250):
+        saved.write_bytes(original)
+        rewrite(saved, mutate)
+        try:
+            answer(saved)
+        except npu.NpuError:
+            refused += 1
+    assert refused > 125

@@ -1,0 +1,119 @@
+"""Whole programs: the status word, threads, and the copies that the JIT skips."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import npu
+from npu.emulator.jit.executor import JitExecutor
+from npu.emulator.jit.forwarding import forward_weights
+from npu.emulator.reference import ReferenceExecutor
+from npu.isa.dtypes import DType
+from npu.isa.instructions import Copy, Gather
+from npu.isa.memory import Memory
+from npu.isa.program import Phase
+from npu.isa.status import Outcome, Status, StatusWord
+from tests.onnx_models import ModelBuilder, normal
+from tests.programs import elements, new_memory, on_npcs, program, tile
+
+both_executors = pytest.mark.parametrize("executor", [JitExecutor, ReferenceExecutor])
+
+TABLE, INDICES = tile("weights", 0, 5, 3, dtype=DType.INT32), tile("ddr", 0, 3, dtype=DType.INT64)
+ROWS, RESULT = tile("llb", 0, 3, 3, dtype=DType.INT32), tile("ddr", 64, 3, 3, dtype=DType.INT32)
+LOOKUP = program(
+    Phase(dma_in=(Gather(TABLE, INDICES, ROWS, "lookup"),)), Phase(dma_out=(Copy(ROWS, RESULT),))
+)
+
+
+@both_executors
+def test_negative_indices_count_from_the_end(executor):
+    memory = new_memory()
+    elements(memory, INDICES)[:] = [4, -5, -1]
+    assert executor(LOOKUP).run(memory, StatusWord()) == Outcome()
+    np.testing.assert_array_equal(elements(memory, RESULT), elements(memory, TABLE)[[4, 0, 4]])
+
+
+@both_executors
+@pytest.mark.parametrize("index", [5, -6, 2**62, -(2**63)])
+def test_an_index_out_of_range_stops_the_program(executor, index):
+    memory = new_memory()
+    elements(memory, INDICES)[:] = [1, index, 2]
+    outcome = executor(LOOKUP).run(memory, StatusWord())
+    assert outcome == Outcome(Status.BAD_INDEX, "lookup", index, 5)
+    assert not elements(memory, RESULT).any()
+
+
+@both_executors
+@pytest.mark.parametrize("reason", [Status.CANCELLED, Status.CARD_FAULT])
+def test_the_host_can_stop_a_program_through_its_status_word(executor, reason):
+    memory, word = new_memory(), StatusWord()
+    word.stop(reason)
+    assert executor(LOOKUP).run(memory, word) == Outcome(reason)
+    assert not elements(memory, RESULT).any()
+
+
+def layers():
+    m = ModelBuilder()
+    x = m.input("x", [200, 300])
+    for seed in range(6):
+        x = m.Softmax(m.Add(m.MatMul(x, normal(300, 300, seed=seed)), normal(300)))
+    return npu.compile(m.build(x))
+
+
+def test_any_number_of_threads_give_the_same_bits():
+    compiled = layers()
+    (layered,) = compiled.programs
+    results, team_sizes = set(), []
+    for count in (1, 2, 5):
+
+        def team(work, count=count):
+            helpers = [threading.Thread(target=work, args=(False,)) for _ in range(count - 1)]
+            for helper in helpers:
+                helper.start()
+            work(True)
+            for helper in helpers:
+                helper.join()
+            team_sizes.append(count)
+
+        executor = JitExecutor(layered, team)
+        for _ in range(5):
+            memory = Memory.for_cluster(layered.spec, compiled.weights, layered.ddr_bytes)
+            elements(memory, layered.inputs[0])[:] = normal(200, 300)
+            assert executor.run(memory, StatusWord()) == Outcome()
+            results.add(elements(memory, layered.outputs[0]).tobytes())
+    assert (len(results), set(team_sizes)) == (1, {1, 2, 5})
+
+
+def test_a_compiled_model_s_weights_are_read_where_they_lie():
+    (layered,) = layers().programs
+    assert any(each.reads[0].space == "weights" for each in layered.instructions())
+    left = [entry for entries in forward_weights(layered) for entry in entries]
+    assert not any(isinstance(e.instruction, Copy) and e.reads[0].space == "weights" for e in left)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_skipped_copies_cannot_be_observed(seed):
+    """Random copies of weights overwrite one another in part; then all of LLB is read."""
+    rng = np.random.default_rng(seed)
+
+    def place(space, shape):
+        rows, columns = shape
+        strides = [(columns, 1), (columns, 1), (columns + 3, 1), (1, rows)][rng.integers(4)]
+        return tile(space, int(rng.integers(3) * 8), *shape, dtype=DType.UINT8)._replace(
+            strides=strides
+        )
+
+    phases = []
+    for number in range(12):
+        shape = [(2, 4), (2, 4), (4, 4), (1, 5)][rng.integers(4)]
+        source, target = [("weights", "llb"), ("llb", "l1"), ("l1", "llb")][rng.integers(3)]
+        copy = Copy(place(source, shape), place(target, shape))
+        phases.append(Phase(dma_in=(copy,)) if source == "weights" else on_npcs([copy]))
+        seen = place("llb", shape) if number < 11 else tile("llb", 0, 64, dtype=DType.UINT8)
+        record = tile("ddr", 64 * number, *seen.shape, dtype=DType.UINT8)
+        phases.append(Phase(dma_out=(Copy(seen, record),)))
+    memories = new_memory(), new_memory()
+    for executor, memory in zip((JitExecutor, ReferenceExecutor), memories, strict=True):
+        executor(program(*phases)).run(memory, StatusWord())
+    np.testing.assert_array_equal(memories[0].ddr, memories[1].ddr)

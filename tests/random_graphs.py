@@ -1,0 +1,172 @@
+"""Seeded random ONNX graphs with awkward sizes."""
+
+import math
+
+import numpy as np
+
+from tests.onnx_models import ModelBuilder
+
+# One, primes, and both sides of a vector's and a panel's width.
+SIZES = (1, 1, 2, 3, 5, 7, 13, 16, 17, 31, 32, 33, 67, 131)
+
+
+class RandomGraph:
+    """A chain of layers with skips. Each keeps its values near one, so errors stay comparable."""
+
+    def __init__(self, seed, shape=None, layers=8, max_elements=60_000):
+        self._rng = np.random.default_rng(seed)
+        self._max_elements = max_elements
+        self._m = ModelBuilder(opset=19)
+        self._earlier = []
+        self.feeds = {}
+        shape = shape or self._shape()
+        x = self._input(shape)
+        kinds = [getattr(self, name) for name in dir(self) if name.startswith("_layer_")]
+        while len(self._earlier) < layers:
+            if result := self._pick(kinds)(x, shape):
+                self._earlier.append((x, shape))
+                x, shape = result[0], [int(size) for size in result[1]]
+        self.model = self._m.build(*dict.fromkeys([x, self._pick(self._earlier[1:])[0]]))
+
+    def _pick(self, choices):
+        return choices[self._rng.integers(len(choices))]
+
+    def _shape(self):
+        while True:
+            shape = [self._pick(SIZES) for _ in range(self._pick([1, 2, 3, 3, 4, 4, 4]))]
+            if self._fits(shape):
+                return shape
+
+    def _fits(self, shape):
+        return 0 < math.prod(shape) <= self._max_elements
+
+    def _values(self, shape, scale=1.0):
+        return np.asarray(self._rng.standard_normal(shape) * scale, np.float32)
+
+    def _input(self, shape, scale=1.0):
+        """Some axes are symbolic, each under a name of its own."""
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = self._values(shape, scale)
+        declared = [self._pick([size, size, f"{name}_{axis}"]) for axis, size in enumerate(shape)]
+        return self._m.input(name, declared)
+
+    def _operand(self, shape, scale=1.0):
+        return self._pick([self._values, self._values, self._input])(shape, scale)
+
+    def _axis(self, shape):
+        return int(self._rng.integers(len(shape)))
+
+    def _layer_activation(self, x, shape):
+        op = self._pick(["Relu", "Tanh", "Erf", "Sigmoid", "Abs", "Neg", "LeakyRelu", "HardSwish"])
+        return self._m.node(op, x), shape
+
+    def _layer_broadcast(self, x, shape):
+        other = [self._pick([1, size, size]) for size in shape[self._axis(shape) :]]
+        operands = [x, self._operand(other)][:: self._pick([1, -1])]
+        return self._m.node(self._pick(["Add", "Sub", "Mul", "Max"]), *operands), shape
+
+    def _layer_skip(self, x, shape):
+        alike = [name for name, other in self._earlier if other == shape]
+        return alike and (self._m.Add(self._m.Mul(self._pick(alike), 0.4), x), shape)
+
+    def _layer_matmul(self, x, shape):
+        columns = self._pick(SIZES)
+        batch = self._pick([[], [self._pick([1, size, size]) for size in shape[:-2]]])
+        right = [*batch, shape[-1], columns]
+        if self._fits([*shape[:-1], columns]) and self._fits(right):
+            product = self._m.MatMul(x, self._operand(right, shape[-1] ** -0.5))
+            return product, [*shape[:-1], columns]
+        return None
+
+    def _window(self, shape):
+        """Attributes for a window, and the lengths that it gives."""
+        space = shape[2:]
+        sizes, steps, gaps = (
+            [self._pick(c) for _ in space] for c in ([1, 2, 3], [1, 2], [1, 1, 2])
+        )
+        pads = [int(self._rng.integers(size)) for size in sizes * 2]
+        padded = np.add(space, pads[: len(space)]) + pads[len(space) :]
+        lengths = (padded - np.multiply(np.subtract(sizes, 1), gaps) - 1) // steps + 1
+        attributes = {"kernel_shape": sizes, "strides": steps, "dilations": gaps, "pads": pads}
+        usable = space and min(lengths) > 0 and min(np.subtract(space, gaps)) >= 0
+        return (attributes, list(lengths)) if usable else (None, None)
+
+    def _layer_convolution(self, x, shape):
+        attributes, lengths = self._window(shape) if len(shape) > 2 else (None, None)
+        if not attributes:
+            return None
+        groups = self._pick([1, 1, shape[1], math.gcd(shape[1], 6)])
+        filters = groups * self._pick(SIZES if groups == 1 else [1, 1, 3])
+        weights = [filters, shape[1] // groups, *attributes["kernel_shape"]]
+        result = [shape[0], filters, *lengths]
+        if not self._fits(result) or not self._fits(weights):
+            return None
+        operands = self._values(weights, math.prod(weights[1:]) ** -0.5), self._values([filters])
+        return self._m.Conv(x, *operands, group=groups, **attributes), result
+
+    def _layer_pool(self, x, shape):
+        attributes, lengths = self._window(shape) if len(shape) > 2 else (None, None)
+        op = self._pick(["MaxPool", "AveragePool"])
+        return attributes and (self._m.node(op, x, **attributes), [*shape[:2], *lengths])
+
+    def _layer_batch_norm(self, x, shape):
+        if len(shape) < 3:
+            return None
+        scale, shift, mean, deviation = (self._values(shape[1:2]) for _ in range(4))
+        return self._m.BatchNormalization(x, scale, shift, mean, 1 + deviation**2), shape
+
+    def _layer_softmax(self, x, shape):
+        axis = self._axis(shape)
+        return self._m.Mul(self._m.Softmax(x, axis=axis), shape[axis] ** 0.5), shape
+
+    def _layer_layer_norm(self, x, shape):
+        axis = self._axis(shape)
+        gain, bias = self._values(shape[axis:]), self._values(shape[axis:])
+        # A large epsilon, or a row of nearly equal values would magnify its rounding errors.
+        return self._m.LayerNormalization(x, gain, bias, axis=axis, epsilon=0.5), shape
+
+    def _layer_reduce(self, x, shape):
+        axes = sorted({self._axis(shape), self._axis(shape)})
+        op = self._pick(["ReduceMean", "ReduceMax", "ReduceMin"])
+        if self._pick([True, False]) or len(axes) == len(shape):
+            return self._m.Add(self._m.Mul(self._m.node(op, x, axes), 0.4), x), shape
+        kept = [size for axis, size in enumerate(shape) if axis not in axes]
+        return self._m.node(op, self._m.Sigmoid(x), axes, keepdims=0), kept
+
+    def _layer_transpose(self, x, shape):
+        order = self._rng.permutation(len(shape)).tolist()
+        return self._m.Transpose(x, perm=order), [shape[axis] for axis in order]
+
+    def _layer_reshape(self, x, shape):
+        axis = self._axis(shape)
+        factor = math.gcd(shape[axis], self._pick([2, 3, 4, 16]))
+        parts = [*shape[:axis], factor, shape[axis] // factor, *shape[axis + 1 :]]
+        merged = [*shape[:axis], math.prod(shape[axis : axis + 2]), *shape[axis + 2 :]]
+        result = parts if len(shape) < 4 and self._pick([True, False]) else merged
+        return self._m.Reshape(x, [*result[:-1], -1]), result
+
+    def _layer_slice(self, x, shape):
+        axis, step = self._axis(shape), self._pick([1, 1, 2, -1, -3])
+        start = int(self._rng.integers(-shape[axis], shape[axis]))
+        end = 2**62 if step > 0 else -(2**62)
+        result = [*shape[:axis], len(range(shape[axis])[start::step]), *shape[axis + 1 :]]
+        return self._m.Slice(x, [start], [end], [axis], [step]), result
+
+    def _layer_concat(self, x, shape):
+        axis = self._axis(shape)
+        extra = [*shape[:axis], self._pick(SIZES[:6]), *shape[axis + 1 :]]
+        result = [*shape[:axis], 2 * shape[axis] + extra[axis], *shape[axis + 1 :]]
+        if not self._fits(result):
+            return None
+        return self._m.Concat(self._m.Tanh(x), self._operand(extra), x, axis=axis), result
+
+    def _layer_pad(self, x, shape):
+        pads = self._rng.integers(0, 3, (2, len(shape)))
+        result = list(pads.sum(0) + shape)
+        return self._fits(result) and (self._m.Pad(x, pads.ravel(), 0.5), result)
+
+    def _layer_gather(self, x, shape):
+        axis = self._axis(shape)
+        indices = self._rng.integers(-shape[axis], shape[axis], self._pick(SIZES))
+        result = [*shape[:axis], len(indices), *shape[axis + 1 :]]
+        return self._fits(result) and (self._m.Gather(x, indices, axis=axis), result)
