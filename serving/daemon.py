@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
-from npu.runtime.model import LoadedModel
 from prometheus_client import CollectorRegistry, start_http_server
 
+from npu.runtime.model import LoadedModel
 from serving.address import Address, free_address
 from serving.core import Core
 from serving.grpc_api.service import serve_grpc

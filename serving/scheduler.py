@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from npu.runtime.model import LoadedModel
-
 from npu.hardware.spec import MIB
+from npu.runtime.model import LoadedModel
 from serving.errors import QueueFullError
 from serving.metrics import ModelMetrics
 from serving.tensors import Tensors
