@@ -31,3 +31,7 @@ class DeviceError(NpuError):
 
 class DeviceMemoryError(DeviceError):
     """A cluster's DDR cannot hold what was asked of it."""
+
+
+class CardFaultError(DeviceError):
+    """The cluster that was to do the work has a fault. The request itself may be fine."""

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from npu.errors import DeviceError, DeviceMemoryError
+from npu.hardware.health import Health, HealthReader
 from npu.hardware.node import Cluster, read_cluster
 from npu.hardware.slots import Counters, Process, Record, claim_slot, exclusive, read_slots
 from npu.hardware.spec import format_size
@@ -57,6 +58,7 @@ class HeldCluster:
         self.id = cluster.id
         self.spec = cluster.spec
         self._cluster = cluster
+        self._health = HealthReader(cluster)
         self._lock = threading.Lock()
         self._inherited = False
         self._sizes: dict[Reservation, int] = {}
@@ -93,15 +95,18 @@ class HeldCluster:
             self._publish_releases()
         return reservation
 
-    def record(self, *, busy_ns: int, instructions: int, macs: int, ddr_bytes: int) -> None:
-        """Count one program run, which has just ended after `busy_ns` of host time."""
-        holder = _holds.hold(self._cluster) if self._inherited else self
-        holder._count(busy_ns, instructions, macs, ddr_bytes)
+    def health(self) -> Health:
+        return self._health.at(time.time_ns())
 
-    def _count(self, busy_ns: int, *amounts: int) -> None:
+    def record(self, **amounts: int) -> None:
+        """Count one program run, which has just ended. The keywords are those of `Counters`."""
+        holder = _holds.hold(self._cluster) if self._inherited else self
+        holder._count(Counters(**amounts))
+
+    def _count(self, run: Counters) -> None:
         with self._lock:
-            self._counters = self._counters.plus((busy_ns, *amounts))
-            self._load = self._load.after_run(busy_ns, time.time_ns())
+            self._counters = self._counters.plus(run)
+            self._load = self._load.after_run(run.busy_ns, time.time_ns())
             self._publish()
         self._publish_releases()
 

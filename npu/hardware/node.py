@@ -2,6 +2,7 @@
 
 STC_STATE_DIR/card-1/cluster-6/     enough by itself, so that it can be mounted alone
     identity.json                   written by the node side
+    faults.json                     written by the node side
     totals.json                     written by the node side
     holders/slot-0 ...              written by the processes that hold the cluster
 """

@@ -29,7 +29,7 @@ LOAD_TIME_CONSTANT_NS = 1_000_000_000
 
 _SLOT_NAMES = tuple(f"slot-{number}" for number in range(MAX_SLOTS))
 _MAGIC = b"STCH"
-_LAYOUT = struct.Struct("<4sII64s64sQdQ4Q312s")
+_LAYOUT = struct.Struct("<4sII64s64sQdQ6Q296s")
 _CHECKSUM_BYTES = 4
 _RECORD_BYTES = _LAYOUT.size + _CHECKSUM_BYTES
 _READ_ATTEMPTS = 5
@@ -37,12 +37,14 @@ _RETRY_S = 0.001
 
 
 class Counters(NamedTuple):
-    """Work done. `busy_ns` is measured host time."""
+    """Work done. `busy_ns` is measured host time; the rest is counted from the instructions."""
 
     busy_ns: int = 0
     instructions: int = 0
-    macs: int = 0
-    ddr_bytes: int = 0
+    macs: int = 0  # By the MME.
+    ddr_bytes: int = 0  # Moved by sysDMA.
+    mte_bytes: int = 0
+    vme_operations: int = 0
 
     def plus(self, amounts: Iterable[int]) -> "Counters":
         sums = Counters._make(map(operator.add, self, amounts))
