@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from npu.errors import NpuError
+from npu.errors import CardFaultError, NpuError
 
 if TYPE_CHECKING:
     from npu.runtime.session import InferenceSession, compile
 
-__all__ = ["InferenceSession", "NpuError", "compile"]
+__all__ = ["CardFaultError", "InferenceSession", "NpuError", "compile"]
 
 
 def __getattr__(name: str) -> object:

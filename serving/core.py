@@ -33,9 +33,12 @@ class Core:
         self, models: Mapping[str, LoadedModel], metrics: Metrics, limits: QueueLimits
     ) -> None:
         self._metrics = metrics
+        self._loaded = list(models.values())
         self._models = {
             name: _serve(name, model, metrics, limits) for name, model in models.items()
         }
+        for served in self._models.values():
+            served.metrics.ready.set_function(lambda: self.ready)
         self._draining = False
         self._in_flight = 0
         self._idle = asyncio.Event()
@@ -43,7 +46,7 @@ class Core:
 
     @property
     def ready(self) -> bool:
-        return not self._draining
+        return not self._draining and all(model.working_clusters() for model in self._loaded)
 
     def model_ready(self, name: str, version: str) -> bool:
         try:
@@ -81,8 +84,6 @@ class Core:
     async def drain(self) -> None:
         """Refuse new requests, and return when the accepted ones have ended."""
         self._draining = True
-        for model in self._models.values():
-            model.metrics.ready.set(0)
         await self._idle.wait()
         for model in self._models.values():
             await model.scheduler.close()
@@ -103,7 +104,6 @@ class Core:
 
 def _serve(name: str, model: LoadedModel, metrics: Metrics, limits: QueueLimits) -> ServedModel:
     series = ModelMetrics(metrics, name, _ONLY_VERSION)
-    series.ready.set(1)
     scheduler = Scheduler(model, limits, series)
     return ServedModel(name, _ONLY_VERSION, model.inputs, model.outputs, scheduler, series)
 

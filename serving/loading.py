@@ -6,6 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 from npu.errors import DeviceMemoryError, ModelError, quoted
 from npu.runtime.model import LoadedModel
 from npu.runtime.sources import model_name
+from serving.digits import MODEL_PATH
+
+_EMBEDDED_SOURCE = "builtin://digits"
 
 
 @contextmanager
@@ -23,9 +26,15 @@ def load_models(
         yield models
 
 
+def _unwrapped(source: str) -> str:
+    if source.startswith("builtin://") and source != _EMBEDDED_SOURCE:
+        raise ModelError(f"{source}: the only built-in model is {_EMBEDDED_SOURCE}")
+    return str(MODEL_PATH) if source == _EMBEDDED_SOURCE else source
+
+
 def _by_name(sources: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
-    for source in sources:
+    for source in map(_unwrapped, sources):
         name = model_name(source)
         if name in named:
             raise ModelError(

@@ -60,11 +60,15 @@ class Fault:
     def is_active(self, now_ns: int) -> bool:
         return self.end_ns is None or now_ns < self.end_ns
 
-    def is_over(self, now_ns: int) -> bool:
-        """Whether it has ended and, if anyone noticed it, the hold time has passed too."""
+    @property
+    def over_ns(self) -> int | None:
+        """When it has ended and, if it lasted long enough to be noticed, so has the hold time."""
         if self.end_ns is None:
-            return False
-        return now_ns >= self.end_ns + (self.hold_ns if self.end_ns > self.noticed_ns else 0)
+            return None
+        return self.end_ns + (self.hold_ns if self.end_ns > self.noticed_ns else 0)
+
+    def is_over(self, now_ns: int) -> bool:
+        return self.over_ns is not None and now_ns >= self.over_ns
 
 
 @dataclass(frozen=True)

@@ -87,10 +87,11 @@ def _with_fault(log: FaultLog, fault: Fault, count: int, policy: HealthPolicy) -
         log = replace(log, correctable_errors=log.correctable_errors + count)
         if log.correctable_errors < policy.ecc_threshold:
             return log
-    # One of each kind is enough: a second only sets when the first ends.
+    # One of each kind is enough: a second can only make the first last longer.
     faults = {each.kind: each for each in log.faults if not each.is_over(fault.start_ns)}
     if earlier := faults.get(kind):
-        fault = replace(fault, start_ns=earlier.start_ns, noticed_ns=earlier.noticed_ns)
+        end_ns = earlier.end_ns and fault.end_ns and max(earlier.end_ns, fault.end_ns)
+        fault = replace(earlier, end_ns=end_ns)
     return replace(log, faults=tuple((faults | {kind: fault}).values()))
 
 
@@ -101,13 +102,13 @@ def _with_failure(log: FaultLog, now_ns: int, policy: HealthPolicy) -> FaultLog:
     return replace(log, failures_ns=failures_ns, quarantined=quarantined)
 
 
-def clear(state_dir: Path, target: int | ClusterId, now_ns: int, kind: Kind | None = None) -> None:
-    """End the faults that need no reset, or those of one kind. The hold time starts now."""
+def clear(state_dir: Path, target: int | ClusterId, now_ns: int) -> None:
+    """End the faults that need no reset; a cluster's own, if it names one. The hold starts now."""
     whole_card = not isinstance(target, ClusterId)
 
     def ended(fault: Fault) -> Fault:
         traits = TRAITS[fault.kind]
-        chosen = kind in (None, fault.kind) and (whole_card or traits.scope is Scope.CLUSTER)
+        chosen = whole_card or traits.scope is Scope.CLUSTER
         ends = chosen and not traits.needs_reset and fault.is_active(now_ns)
         return replace(fault, end_ns=now_ns) if ends else fault
 

@@ -1,5 +1,6 @@
 """A program for one NPC cluster: phases of instruction lists, with a barrier between phases."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
-from npu.isa.instructions import Instruction, Matmul
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Vector
 from npu.isa.tile import Space, Tile
 
 DMA_IN = "dma.in"
@@ -54,6 +55,8 @@ class Totals:
     macs: int
     fp16_macs: int
     dma_bytes: int
+    mte_bytes: int
+    vme_operations: int
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,14 @@ class Program:
         instructions = list(self.instructions())
         matmuls = [each for each in instructions if isinstance(each, Matmul)]
         transfers = [each for phase in self.phases for each in phase.dma_in + phase.dma_out]
+        dma_bytes = sum(each.target.size_bytes for each in transfers)
+        moves = [each for each in instructions if isinstance(each, Copy | Gather)]
+        vectors = [each for each in instructions if isinstance(each, Vector)]
         return Totals(
             instructions=len(instructions),
             macs=sum(each.macs for each in matmuls),
             fp16_macs=sum(m.macs for m in matmuls if m.left.dtype is m.right.dtype is DType.FP16),
-            dma_bytes=sum(each.target.size_bytes for each in transfers),
+            dma_bytes=dma_bytes,
+            mte_bytes=sum(each.target.size_bytes for each in moves) - dma_bytes,
+            vme_operations=sum(math.prod(v.shape) * max(len(v.steps), 1) for v in vectors),
         )

@@ -10,6 +10,7 @@ from functools import cache
 from npu.hardware.holder import HeldCluster, Reservation
 from npu.isa.dtypes import Array
 from npu.isa.memory import Memory, allocate
+from npu.runtime.watchdog import fault_error
 
 
 class _Turns:
@@ -19,10 +20,10 @@ class _Turns:
 
     @contextmanager
     def take(self, clusters: Sequence[HeldCluster]) -> Iterator[HeldCluster]:
-        """The first that is free, so that a lone caller finds its memory in the CPU's cache."""
+        """Wait for a cluster that works. Raises CardFaultError if all of them are dead."""
         with self._freed:
-            self._freed.wait_for(lambda: not self._busy.issuperset(clusters))
-            cluster = next(each for each in clusters if each not in self._busy)
+            while (cluster := self._first_free(clusters)) is None:
+                self._freed.wait()
             self._busy.add(cluster)
         try:
             yield cluster
@@ -30,6 +31,15 @@ class _Turns:
             with self._freed:
                 self._busy.remove(cluster)
                 self._freed.notify_all()
+
+    def _first_free(self, clusters: Sequence[HeldCluster]) -> HeldCluster | None:
+        """The first, so that a lone caller finds its memory in the CPU's cache."""
+        for cluster in clusters:
+            if cluster not in self._busy and not cluster.health().problem:
+                return cluster
+        if self._busy.isdisjoint(clusters):
+            raise fault_error(clusters[0], clusters[0].health().problem)
+        return None
 
 
 turns = _Turns()

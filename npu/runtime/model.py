@@ -16,13 +16,15 @@ from npu.emulator.reference import ReferenceExecutor
 from npu.errors import DeviceError, InputError, quoted
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.isa.dtypes import Array
+from npu.isa.memory import Memory
 from npu.isa.program import Program
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import Outcome, Status
 from npu.runtime.clusters import Residence, turns
 from npu.runtime.loading import ModelSource, open_model
-from npu.runtime.programs import Executor, ProgramCache
+from npu.runtime.programs import Executable, Executor, ProgramCache
 from npu.runtime.signature import Signature
 from npu.runtime.threads import run_on_threads, usable_cores
+from npu.runtime.watchdog import watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +78,10 @@ class LoadedModel:
         clusters = held_clusters(os.environ)
         compiled = open_model(model, precision)
         return cls(compiled, clusters, ProgramCache(compiled, executors[executor]))
+
+    def working_clusters(self) -> int:
+        """How many of its clusters are free of faults now."""
+        return sum(not cluster.health().problem for cluster in self._clusters)
 
     def check(self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None) -> None:
         """Raise InputError for a wrong name, type or shape, without compiling or running."""
@@ -131,19 +137,9 @@ class LoadedModel:
             for info, tile in zip(self.inputs, program.inputs, strict=True):
                 tile.array(memory.ddr)[...] = feeds[info.name]
 
-            start_ns = time.perf_counter_ns()
-            outcome = executable.executor.run(memory, StatusWord())
-            busy_ns = time.perf_counter_ns() - start_ns
+            outcome = _execute(executable, memory, cluster)
             if outcome.status is not Status.OK:
-                cluster.record(busy_ns=busy_ns, instructions=0, macs=0, ddr_bytes=0)
                 return outcome, {}
-            totals = program.totals
-            cluster.record(
-                busy_ns=busy_ns,
-                instructions=totals.instructions,
-                macs=totals.macs,
-                ddr_bytes=totals.dma_bytes,
-            )
             tiles = {
                 info.name: tile for info, tile in zip(self.outputs, program.outputs, strict=True)
             }
@@ -157,6 +153,27 @@ class LoadedModel:
                 "node %s overflows FP16, so this model's activations are FP32 from now on",
                 quoted(origin),
             )
+
+
+def _execute(executable: Executable, memory: Memory, cluster: HeldCluster) -> Outcome:
+    """Run a program under the watchdog, and count its time and, if it ends, its work."""
+    work = {}
+    start_ns = time.perf_counter_ns()
+    try:
+        with watchdog.watching(cluster) as word:
+            outcome = executable.executor.run(memory, word)
+        if outcome.status is Status.OK:
+            totals = executable.program.totals
+            work = {
+                "instructions": totals.instructions,
+                "macs": totals.macs,
+                "ddr_bytes": totals.dma_bytes,
+                "mte_bytes": totals.mte_bytes,
+                "vme_operations": totals.vme_operations,
+            }
+        return outcome
+    finally:
+        cluster.record(busy_ns=time.perf_counter_ns() - start_ns, **work)
 
 
 def _release(residences: dict[HeldCluster, Residence]) -> None:

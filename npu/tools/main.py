@@ -8,8 +8,8 @@ import typer
 
 from npu.errors import NpuError
 
-# Each entry point of this group is a function with typer's annotations. Its module must import
-# heavy packages inside the function, since `stc --help` loads them all.
+# Each entry point of this group is a function with typer's annotations, or a Typer of subcommands.
+# Its module must import heavy packages inside the function, since `stc --help` loads them all.
 COMMAND_GROUP = "stream_npu.commands"
 
 
@@ -27,7 +27,11 @@ def _run(arguments: list[str]) -> None:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for entry in called or commands:
-        app.command(entry.name)(entry.load())
+        command = entry.load()
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=entry.name)
+        else:
+            app.command(entry.name)(command)
     try:
         app(arguments, prog_name="stc")
     except NpuError as error:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import grpc
 from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2_grpc
 
 from npu.errors import InputError, NpuError
 from npu.hardware.spec import MIB
@@ -16,6 +17,7 @@ from serving.address import Address
 from serving.core import Core
 from serving.errors import Outcome, outcome_of
 from serving.grpc_api.codec import decode_request, encode_tensors
+from serving.grpc_api.health import HealthService
 from serving.grpc_api.protocol import CALLS, SERVICE, Call, Fields, Message
 from serving.tensors import DATATYPES
 
@@ -56,6 +58,7 @@ _log = logging.getLogger(__name__)
 async def serve_grpc(core: Core, address: Address) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     server = grpc.aio.server(handlers=[_Service(core).handlers()], options=_OPTIONS)
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(core), server)
     port = server.add_insecure_port(str(address))
     await server.start()
     try:

@@ -7,6 +7,7 @@ import pytest
 from npu.errors import DeviceError, DeviceMemoryError
 from npu.hardware import slots
 from npu.hardware.holder import held_clusters
+from npu.hardware.slots import Counters
 from npu.hardware.spec import MIB
 from tests.hardware.cards import (
     ONE_RUN,
@@ -93,7 +94,7 @@ def test_threads_lose_no_count_and_no_release(tmp_path, cluster):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(400)))
-    assert usage(tmp_path).counters == tuple(400 * amount for amount in ONE_RUN.values())
+    assert usage(tmp_path).counters == Counters(**{k: 400 * n for k, n in ONE_RUN.items()})
     assert usage(tmp_path).reserved_bytes == 0
 
 

@@ -1,0 +1,61 @@
+"""Makes a cluster's faults real for the program that runs on it."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from npu.errors import CardFaultError
+from npu.hardware.faults import Kind
+from npu.hardware.holder import HeldCluster
+from npu.isa.status import Status, StatusWord
+
+_POLL_S = 0.05
+
+
+def fault_error(cluster: HeldCluster, problem: str | None) -> CardFaultError:
+    return CardFaultError(f"{cluster.id} is dead: {problem or 'it had a fault during the run'}")
+
+
+class _Watchdog:
+    """Its thread looks at the clusters that are running programs, and sleeps when none is."""
+
+    def __init__(self) -> None:
+        self._runs: dict[HeldCluster, StatusWord] = {}
+        self._awake = threading.Event()
+        self._start_lock = threading.Lock()
+
+    @contextmanager
+    def watching(self, cluster: HeldCluster) -> Iterator[StatusWord]:
+        """Give a run its status word. Raises CardFaultError if the cluster dies before it ends."""
+        word = self._runs[cluster] = StatusWord()
+        try:
+            if not self._awake.is_set():
+                self._wake()
+            yield word
+        finally:
+            del self._runs[cluster]
+        # A hung NPC never reaches the last barrier: the run ends only when the hang is noticed.
+        while not (health := cluster.health()).problem and Kind.HANG in health.active:
+            time.sleep(_POLL_S)
+        if health.problem or word.status is Status.CARD_FAULT:
+            raise fault_error(cluster, health.problem)
+
+    def _wake(self) -> None:
+        if self._start_lock.acquire(blocking=False):  # Never released: there is one thread.
+            threading.Thread(target=self._watch, name="npu-watchdog", daemon=True).start()
+        self._awake.set()
+
+    def _watch(self) -> None:
+        while self._awake.wait():
+            time.sleep(_POLL_S)
+            self._awake.clear()
+            for cluster, word in self._runs.copy().items():
+                self._awake.set()
+                if cluster.health().problem:
+                    word.stop(Status.CARD_FAULT)
+
+
+watchdog = _Watchdog()
+os.register_at_fork(after_in_child=watchdog.__init__)  # type: ignore[misc]

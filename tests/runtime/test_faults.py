@@ -1,0 +1,79 @@
+"""What faults do to runs."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import npu
+from npu.hardware.faults import TRAITS, Kind
+from npu.hardware.health import read_health
+from npu.hardware.holder import held_clusters
+from npu.hardware.ids import ClusterId
+from npu.hardware.injection import HealthPolicy, clear, inject, reset_card, write_policy
+from npu.hardware.node import read_cluster
+from npu.hardware.spec import STCP920
+from npu.hardware.usage import read_usage
+from npu.isa.status import Status
+from npu.runtime.watchdog import watchdog
+from tests.daemons import wait_until
+from tests.onnx_models import embedding
+
+FEEDS = {"ids": np.array([1, 2])}
+
+
+@pytest.fixture
+def node(use_card):
+    state_dir = use_card(STCP920)
+    write_policy(state_dir, HealthPolicy(hold_s=0, ecc_threshold=1))
+    return state_dir
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_work_on_a_faulty_card_fails_with_a_typed_error_and_resumes_after_recovery(node, kind):
+    session = npu.InferenceSession(embedding())
+    expected = session.run(None, FEEDS)
+    inject(node, kind, 0, time.time_ns())
+    with pytest.raises(
+        npu.CardFaultError, match=f"cluster 0 of card 0 is dead: {TRAITS[kind].symptom}"
+    ):
+        session.run(None, FEEDS)
+    if TRAITS[kind].needs_reset:
+        reset_card(node, 0)
+    else:
+        clear(node, 0, time.time_ns())
+    np.testing.assert_array_equal(session.run(None, FEEDS), expected)
+
+
+def test_runs_go_to_the_clusters_that_still_work(node):
+    session = npu.InferenceSession(embedding())
+    for index in (0, 1, 3):
+        inject(node, Kind.ECC_UNCORRECTABLE, ClusterId(0, index), time.time_ns())
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(lambda _: session.run(None, FEEDS), range(40)))) == 40
+    usages = [read_usage(read_cluster(node, ClusterId(0, index)), 0) for index in range(4)]
+    assert [each.counters.instructions > 0 for each in usages] == [False, False, True, False]
+
+
+def test_the_watchdog_stops_a_program_whose_cluster_dies_under_it(node):
+    cluster = held_clusters({"STC_STATE_DIR": str(node)})[0]
+
+    def endless_program():
+        with watchdog.watching(cluster) as word:
+            inject(node, Kind.LOST, 0, time.time_ns())
+            wait_until(lambda: word.status is Status.CARD_FAULT)
+            reset_card(node, 0)  # Too late for this run.
+
+    with pytest.raises(npu.CardFaultError):
+        endless_program()
+
+
+def test_bad_models_and_requests_never_change_health(node):
+    session = npu.InferenceSession(embedding())
+    for _ in range(10):
+        with pytest.raises(npu.NpuError, match="out of range"):
+            session.run(None, {"ids": np.array([99])})
+        with pytest.raises(npu.NpuError, match="not an ONNX"):
+            npu.InferenceSession(b"rubbish")
+    assert read_health(read_cluster(node, ClusterId(0, 0)), time.time_ns()).problem is None
