@@ -22,6 +22,10 @@ class CardSpec:
     im_bytes: int = 256 * KIB
     mme_macs_per_cycle: int = 64 * 32
     mte_bytes_per_cycle: int = 64
+    idle_power_w: int = 30
+    max_power_w: int = 160
+    idle_temperature_c: int = 30
+    shutdown_temperature_c: int = 90
 
     @property
     def l1_bytes(self) -> int:

@@ -1,0 +1,116 @@
+"""Which containers hold which clusters, according to the kubelet's pod-resources API.
+
+A scrape never waits for the kubelet: it takes the latest answer, unless that has grown stale.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from deviceplugin.descriptors import Descriptors
+from deviceplugin.device_ids import clusters_of
+from deviceplugin.protocol import KUBELET_SOCKET, address
+from npu.errors import quoted
+from npu.hardware.ids import ClusterId
+from npu.hardware.spec import MIB
+
+logger = logging.getLogger(__name__)
+
+POD_RESOURCES = Descriptors(files("deviceplugin.exporter") / "podresources.binpb")
+POLL_INTERVAL_S = 5.0
+MAX_BACKOFF_S = 30.0
+STALE_AFTER_S = 60.0
+# The reply lists every pod's CPUs, memory and devices, and has outgrown gRPC's default of 4 MiB.
+MAX_REPLY_BYTES = 16 * MIB
+
+_CALL_TIMEOUT_S = 10.0
+_RESOURCES = ("npu", "npu-cluster", "npu-shared")
+_ListResponse = POD_RESOURCES.message("ListPodResourcesResponse")
+
+
+@dataclass(frozen=True, order=True)
+class Allocation:
+    cluster: ClusterId
+    resource: str
+    namespace: str
+    pod: str
+    container: str
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """`age_s` is that of the kubelet's last answer, and None before its first."""
+
+    allocations: frozenset[Allocation]
+    age_s: float | None
+    failing: bool
+
+
+class PodResourcesPoller:
+    """One thread polls, and any may ask for the latest."""
+
+    def __init__(self, folder: Path, resource_prefix: str, clock: Callable[[], float]) -> None:
+        self._socket = folder / KUBELET_SOCKET
+        self._resources = {f"{resource_prefix}/{name}" for name in _RESOURCES}
+        self._clock = clock
+        self._answer: tuple[frozenset[Allocation], float] | None = None
+        self._backoff_s: float | None = None
+
+    def poll(self) -> float:
+        """Ask the kubelet once, and return the seconds to wait before asking again."""
+        try:
+            reply = self._list()
+        except grpc.RpcError as error:
+            if self._backoff_s is None:
+                logger.warning(
+                    "cannot ask %s which pods hold the cards, and will keep trying: %s %s",
+                    *(self._socket, error.code().name, quoted(error.details())),
+                )
+            # All of a node's callers share the kubelet's rate limit, so a refusal slows us down.
+            self._backoff_s = min(2 * (self._backoff_s or POLL_INTERVAL_S), MAX_BACKOFF_S)
+            return self._backoff_s
+        self._answer = (frozenset(self._allocations(reply)), self._clock())
+        if self._backoff_s is not None:
+            logger.info("%s answers again", self._socket)
+        self._backoff_s = None
+        return POLL_INTERVAL_S
+
+    def latest(self) -> Attribution:
+        failing = self._backoff_s is not None
+        if self._answer is None:
+            return Attribution(frozenset(), None, failing)
+        allocations, answered_s = self._answer
+        age_s = self._clock() - answered_s
+        return Attribution(allocations if age_s <= STALE_AFTER_S else frozenset(), age_s, failing)
+
+    def _list(self) -> Any:
+        # A channel for each call finds a restarted kubelet's new socket with no back-off but ours.
+        options = [
+            ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
+            ("grpc.default_authority", "localhost"),
+        ]
+        with grpc.insecure_channel(address(self._socket), options) as channel:
+            call: grpc.UnaryUnaryMultiCallable[bytes, Any] = channel.unary_unary(
+                "/v1.PodResourcesLister/List", response_deserializer=_ListResponse.FromString
+            )
+            return call(b"", timeout=_CALL_TIMEOUT_S)
+
+    def _allocations(self, reply: Any) -> Iterator[Allocation]:
+        for pod in reply.pod_resources:
+            for container in pod.containers:
+                for resource, cluster in self._clusters(container):
+                    yield Allocation(cluster, resource, pod.namespace, pod.name, container.name)
+
+    def _clusters(self, container: Any) -> Iterator[tuple[str, ClusterId]]:
+        return (
+            (devices.resource_name, cluster)
+            for devices in container.devices
+            if devices.resource_name in self._resources
+            for device_id in devices.device_ids
+            for cluster in clusters_of(device_id) or ()
+        )

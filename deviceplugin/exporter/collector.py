@@ -1,0 +1,65 @@
+"""What a scrape does. It reads the cards afresh, so their figures cannot freeze."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from deviceplugin.exporter import metrics
+from deviceplugin.exporter.attribution import Attribution
+from npu.hardware.ids import ClusterId
+from npu.hardware.node import find_clusters
+from npu.hardware.slots import Counters
+from npu.hardware.telemetry import ClusterReading, read_cards
+
+logger = logging.getLogger(__name__)
+
+
+class NodeCollector(Collector):
+    def __init__(self, state_dir: Path, attribution: Callable[[], Attribution]) -> None:
+        self._state_dir = state_dir
+        self._attribution = attribution
+        self._lock = threading.Lock()
+        self._highest: dict[ClusterId, Counters] = {}
+        self._problem: str | None = None
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            cards = read_cards(self._state_dir, self._find_clusters(), time.time_ns())
+            clusters = [cluster for card in cards for cluster in card.clusters]
+            counters = self._rising_counters(clusters)
+        return [
+            *metrics.card_metrics(cards),
+            *metrics.cluster_metrics(clusters),
+            *metrics.counter_metrics(counters),
+            *metrics.attribution_metrics(self._attribution()),
+        ]
+
+    def _find_clusters(self) -> list[ClusterId]:
+        try:
+            found = find_clusters(self._state_dir)
+            problem = None if found else "the device plugin has made none there"
+        except OSError as error:
+            found, problem = [], error.strerror
+        if problem and problem != self._problem:
+            logger.warning("no NPU card in %s: %s", self._state_dir, problem)
+        self._problem = problem
+        return found
+
+    def _rising_counters(self, clusters: Sequence[ClusterReading]) -> dict[ClusterId, Counters]:
+        """A spoiled slot loses the work since the plugin last kept its totals.
+
+        Prometheus would take that dip for a restart from zero, and count all earlier work again.
+        """
+        floors = {cluster.id: self._highest.get(cluster.id, Counters()) for cluster in clusters}
+        counters = {
+            cluster.id: cluster.usage.counters.at_least(floors[cluster.id])
+            for cluster in clusters
+            if cluster.usage
+        }
+        self._highest = floors | counters
+        return counters

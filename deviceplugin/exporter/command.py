@@ -1,0 +1,49 @@
+"""`stc exporter`: its flags, environment and signals."""
+
+import logging
+import os
+import re
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu.errors import InputError, quoted
+from npu.hardware.node import NODE_STATE_DIR
+from npu.hardware.visibility import configured_state_dir
+
+
+def exporter(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 9836,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    pod_resources_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
+    ] = Path("/var/lib/kubelet/pod-resources"),
+    resource_prefix: Annotated[
+        str, typer.Option(metavar="DOMAIN", help="The device plugin's resource prefix.")
+    ] = "stream.com",
+) -> None:
+    """Serve Prometheus metrics of this node's cards, and of which pods hold them."""
+    from prometheus_client import CollectorRegistry
+
+    from deviceplugin.exporter.attribution import PodResourcesPoller
+    from deviceplugin.exporter.collector import NodeCollector
+    from deviceplugin.exporter.server import serve_http
+
+    if not re.fullmatch("[a-z0-9]([-.a-z0-9]*[a-z0-9])?", resource_prefix):
+        given = quoted(resource_prefix)
+        raise InputError(f"--resource-prefix: expected a domain such as stream.com, got {given}")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
+    poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
+    registry = CollectorRegistry()
+    registry.register(NodeCollector(state_dir, poller.latest))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Polling has the main thread, so that it cannot die and leave the listener serving old answers.
+    with suppress(KeyboardInterrupt), serve_http(host, port, registry) as url:
+        print(f"metrics  {url}", flush=True)
+        while True:
+            time.sleep(poller.poll())

@@ -1,0 +1,208 @@
+"""The exporter's metrics. Dashboards and alerts depend on these names, so they never change.
+
+No series of a card or a cluster names a pod: it would break in two whenever the holder changed.
+Queries join with `stc_npu_allocation_info` instead.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from deviceplugin.exporter.attribution import Attribution
+from npu.hardware.faults import Kind
+from npu.hardware.ids import ClusterId
+from npu.hardware.slots import Counters
+from npu.hardware.telemetry import CardReading, ClusterReading
+
+_Subject = TypeVar("_Subject")
+_Labels = tuple[str, ...]
+_CLUSTER_LABELS = ("card", "npc_cluster")
+_HOLDER_LABELS = ("resource", "holder_namespace", "holder_pod", "holder_container")
+
+
+class _Figure(NamedTuple, Generic[_Subject]):
+    """A metric with a series for each subject whose value is not None."""
+
+    name: str
+    help: str
+    value: Callable[[_Subject], float | None]
+
+
+_OF_CARDS: Sequence[_Figure[CardReading]] = (
+    _Figure(
+        "stc_npu_healthy",
+        "1 if all of the card's NPC clusters work, otherwise 0.",
+        lambda card: card.healthy,
+    ),
+    _Figure(
+        "stc_npu_quarantined",
+        "1 if the card has failed so often that it needs a reset, otherwise 0.",
+        lambda card: card.quarantined,
+    ),
+    _Figure(
+        "stc_npu_host_utilisation_ratio",
+        "Measured share of about the last second of host time spent busy, as the clusters' mean.",
+        lambda card: card.host_utilisation,
+    ),
+    _Figure(
+        "stc_npu_memory_used_bytes",
+        "The card's DDR that living processes have reserved.",
+        lambda card: card.memory_used_bytes,
+    ),
+    _Figure(
+        "stc_npu_memory_capacity_bytes",
+        "All of the card's DDR.",
+        lambda card: card.memory_total_bytes,
+    ),
+    _Figure(
+        "stc_npu_modelled_power_watts",
+        "Power draw, modelled from the utilisation.",
+        lambda card: card.modelled_power_w,
+    ),
+    _Figure(
+        "stc_npu_modelled_temperature_celsius",
+        "Temperature, modelled from the utilisation and any overheating.",
+        lambda card: card.modelled_temperature_c,
+    ),
+)
+
+_OF_CLUSTERS: Sequence[_Figure[ClusterReading]] = (
+    _Figure(
+        "stc_npu_cluster_healthy",
+        "1 if the NPC cluster works, otherwise 0.",
+        lambda cluster: cluster.healthy,
+    ),
+    _Figure(
+        "stc_npu_cluster_host_utilisation_ratio",
+        "Measured share of about the last second of host time spent running programs.",
+        lambda cluster: cluster.host_utilisation,
+    ),
+    _Figure(
+        "stc_npu_cluster_memory_used_bytes",
+        "The cluster's DDR that living processes have reserved.",
+        lambda cluster: cluster.memory_used_bytes,
+    ),
+    _Figure(
+        "stc_npu_cluster_memory_capacity_bytes",
+        "All of the cluster's DDR.",
+        lambda cluster: cluster.memory_total_bytes,
+    ),
+)
+
+_OF_COUNTERS: Sequence[_Figure[Counters]] = (
+    _Figure(
+        "stc_npu_cluster_host_busy_seconds_total",
+        "Measured host time spent running programs.",
+        lambda counters: counters.busy_ns / 1e9,
+    ),
+    _Figure(
+        "stc_npu_cluster_instructions_total",
+        "Instructions of the programs that ran.",
+        lambda counters: counters.instructions,
+    ),
+    _Figure(
+        "stc_npu_cluster_mme_macs_total",
+        "Multiply-accumulates by the matrix engines, counted from the instructions.",
+        lambda counters: counters.macs,
+    ),
+    _Figure(
+        "stc_npu_cluster_vme_operations_total",
+        "Operations by the vector engines, counted from the instructions.",
+        lambda counters: counters.vme_operations,
+    ),
+    _Figure(
+        "stc_npu_cluster_mte_bytes_total",
+        "Bytes moved to and from L1, counted from the instructions.",
+        lambda counters: counters.mte_bytes,
+    ),
+    _Figure(
+        "stc_npu_cluster_sysdma_bytes_total",
+        "Bytes moved to and from DDR, counted from the instructions.",
+        lambda counters: counters.ddr_bytes,
+    ),
+)
+
+
+def card_metrics(cards: Sequence[CardReading]) -> Iterator[Metric]:
+    yield _family("stc_npu_cards", "Cards on the node, healthy or not.", (), {(): len(cards)})
+    yield _family(
+        "stc_npu_info",
+        "Always 1: what the card is.",
+        ("card", "product", "serial", "bus_id"),
+        {(str(card.index), card.product or "", card.serial, card.bus_id): 1 for card in cards},
+    )
+    yield from _families(_OF_CARDS, ("card",), {(str(card.index),): card for card in cards})
+
+
+def cluster_metrics(clusters: Sequence[ClusterReading]) -> Iterator[Metric]:
+    yield from _families(_OF_CLUSTERS, _CLUSTER_LABELS, {_labels(c.id): c for c in clusters})
+    kinds: dict[_Labels, tuple[ClusterReading, Kind]] = {
+        (*_labels(cluster.id), kind): (cluster, kind)
+        for cluster in clusters
+        for kind in cluster.fault_totals
+    }
+    yield _family(
+        "stc_npu_cluster_fault_active",
+        "1 while the fault is in effect, otherwise 0.",
+        (*_CLUSTER_LABELS, "kind"),
+        {labels: kind in cluster.health.active for labels, (cluster, kind) in kinds.items()},
+    )
+    yield _family(
+        "stc_npu_cluster_faults_total",
+        "Faults so far. One of the whole card counts on each of its clusters.",
+        (*_CLUSTER_LABELS, "kind"),
+        {labels: cluster.fault_totals[kind] for labels, (cluster, kind) in kinds.items()},
+    )
+
+
+def counter_metrics(counters: Mapping[ClusterId, Counters]) -> Iterator[Metric]:
+    by_labels = {_labels(cluster_id): counts for cluster_id, counts in counters.items()}
+    return _families(_OF_COUNTERS, _CLUSTER_LABELS, by_labels)
+
+
+def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
+    yield _family(
+        "stc_npu_allocation_info",
+        "Always 1: the kubelet has given this NPC cluster to this container.",
+        (*_CLUSTER_LABELS, *_HOLDER_LABELS),
+        {
+            (*_labels(each.cluster), each.resource, each.namespace, each.pod, each.container): 1
+            for each in sorted(attribution.allocations)
+        },
+    )
+    yield _family(
+        "stc_npu_attribution_error",
+        "1 if the last call to the kubelet's pod-resources API failed, otherwise 0.",
+        (),
+        {(): attribution.failing},
+    )
+    yield _family(
+        "stc_npu_attribution_age_seconds",
+        "Measured host time since the kubelet last answered.",
+        (),
+        {(): attribution.age_s},
+    )
+
+
+def _labels(cluster_id: ClusterId) -> _Labels:
+    return str(cluster_id.card), str(int(cluster_id))
+
+
+def _families(
+    figures: Sequence[_Figure[_Subject]], label_names: _Labels, subjects: Mapping[_Labels, _Subject]
+) -> Iterator[Metric]:
+    for figure in figures:
+        values = {labels: figure.value(subject) for labels, subject in subjects.items()}
+        yield _family(figure.name, figure.help, label_names, values)
+
+
+def _family(
+    name: str, help_text: str, label_names: _Labels, values: Mapping[_Labels, float | None]
+) -> Metric:
+    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = family_type(name, help_text, labels=label_names)
+    for labels, value in values.items():
+        if value is not None:
+            family.add_metric(labels, float(value))
+    return family
