@@ -16,7 +16,8 @@ class ReferenceExecutor:
         verify(program)
         self._program = program
 
-    def run(self, memory: Memory, word: StatusWord) -> Outcome:
+    def run(self, memory: Memory, word: StatusWord, team: object = None) -> Outcome:
+        """Always on the caller's thread alone, whatever `team` offers."""
         for phase in self._program.phases:
             # The verifier has shown that the order of a phase's lists cannot matter.
             for owner in phase.lists:

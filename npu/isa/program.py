@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -70,6 +70,11 @@ class Program:
     literals: tuple[Literal, ...] = ()
     ddr_bytes: int = 0
     weights_bytes: int = 0
+
+    @property
+    def frame(self) -> "Program":
+        """All that the host needs around a run. The instructions are far larger, as objects."""
+        return replace(self, phases=())
 
     def size_of(self, space: Space) -> int:
         """How many bytes of a memory the program may address."""

@@ -11,17 +11,15 @@ from functools import partial
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
-from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.reference import ReferenceExecutor
+from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, InputError, quoted
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import Memory
-from npu.isa.program import Program
 from npu.isa.status import Outcome, Status
 from npu.runtime.clusters import Residence, turns
 from npu.runtime.loading import ModelSource, open_model
-from npu.runtime.programs import Executable, Executor, ProgramCache
+from npu.runtime.programs import EXECUTORS, Executable, ProgramCache, Variant, make_executable
 from npu.runtime.signature import Signature
 from npu.runtime.threads import run_on_threads, usable_cores
 from npu.runtime.watchdog import watchdog
@@ -36,14 +34,19 @@ class LoadedModel:
     """Safe to use from several threads; each run takes one free cluster."""
 
     def __init__(
-        self, compiled: CompiledModel, clusters: Sequence[HeldCluster], programs: ProgramCache
+        self,
+        compiled: CompiledModel,
+        clusters: Sequence[HeldCluster],
+        threads: int | None,
+        make: Callable[[Variant], Executable],
     ) -> None:
         self._signature = Signature(compiled.graph)
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
         self._clusters = clusters
-        self._programs = programs
+        self._team = partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
+        self._programs = ProgramCache(make)
         self._stored_shapes = [[tile.shape for tile in each.inputs] for each in compiled.programs]
         self._half = True
         self._lock = threading.Lock()
@@ -68,16 +71,11 @@ class LoadedModel:
         """Load a model on every cluster that the environment makes visible."""
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads must be a positive number, not {threads!r}")
-        team = partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
-        executors: dict[str, Callable[[Program], Executor]] = {
-            "jit": partial(JitExecutor, team=team),
-            "reference": ReferenceExecutor,
-        }
-        if executor not in executors:
-            raise InputError(f"executor must be {' or '.join(executors)}, not {quoted(executor)}")
+        if executor not in EXECUTORS:
+            raise InputError(f"executor must be {' or '.join(EXECUTORS)}, not {quoted(executor)}")
         clusters = held_clusters(os.environ)
         compiled = open_model(model, precision)
-        return cls(compiled, clusters, ProgramCache(compiled, executors[executor]))
+        return cls(compiled, clusters, threads, partial(make_executable, compiled, executor))
 
     def working_clusters(self) -> int:
         """How many of its clusters are free of faults now."""
@@ -95,18 +93,17 @@ class LoadedModel:
         if len(fixed := self._signature.fixed_shapes()) == len(names):
             known.append(fixed)
         for shapes in known:
-            self._programs.get(self._signature.check_shapes(shapes), self._clusters[0].spec, True)
+            self._programs.get(self._variant(self._signature.check_shapes(shapes)))
 
     def run(
         self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None
     ) -> dict[str, Array]:
         wanted = self._signature.check_outputs(output_names)
-        sizes = self._signature.check_tensors(feeds)
-        half = self._half
-        outcome, outputs = self._attempt(feeds, sizes, wanted, half)
-        if outcome.status is Status.OVERFLOW and half:
+        variant = self._variant(self._signature.check_tensors(feeds))
+        outcome, outputs = self._attempt(feeds, variant, wanted)
+        if outcome.status is Status.OVERFLOW and variant.half:
             self._give_up_fp16(outcome.origin)
-            outcome, outputs = self._attempt(feeds, sizes, wanted, False)
+            outcome, outputs = self._attempt(feeds, variant._replace(half=False), wanted)
         if outcome.status is Status.BAD_INDEX:
             raise InputError(
                 f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "
@@ -120,15 +117,18 @@ class LoadedModel:
         """Give back the model's DDR. That also happens when nothing refers to it any more."""
         self._release()
 
+    def _variant(self, sizes: Mapping[str, int]) -> Variant:
+        return Variant(tuple(sizes.items()), self._clusters[0].spec, self._half)
+
     def _attempt(
-        self, feeds: Mapping[str, Array], sizes: dict[str, int], wanted: Sequence[str], half: bool
+        self, feeds: Mapping[str, Array], variant: Variant, wanted: Sequence[str]
     ) -> tuple[Outcome, dict[str, Array]]:
         # Compile before taking a cluster, which other runs can use meanwhile.
-        executable = self._programs.get(sizes, self._clusters[0].spec, half)
+        executable = self._programs.get(variant)
         with turns.take(self._clusters) as cluster:
-            if cluster.spec != executable.program.spec:
-                executable = self._programs.get(sizes, cluster.spec, half)
-            program = executable.program
+            if cluster.spec != variant.spec:
+                executable = self._programs.get(variant._replace(spec=cluster.spec))
+            program = executable.frame
             if (residence := self._residences.get(cluster)) is None:
                 raise DeviceError("the model has been unloaded")
             memory = residence.memory(program.ddr_bytes)
@@ -137,7 +137,7 @@ class LoadedModel:
             for info, tile in zip(self.inputs, program.inputs, strict=True):
                 tile.array(memory.ddr)[...] = feeds[info.name]
 
-            outcome = _execute(executable, memory, cluster)
+            outcome = _execute(executable, memory, cluster, self._team)
             if outcome.status is not Status.OK:
                 return outcome, {}
             tiles = {
@@ -155,15 +155,15 @@ class LoadedModel:
             )
 
 
-def _execute(executable: Executable, memory: Memory, cluster: HeldCluster) -> Outcome:
+def _execute(executable: Executable, memory: Memory, cluster: HeldCluster, team: Team) -> Outcome:
     """Run a program under the watchdog, and count its time and, if it ends, its work."""
     work = {}
     start_ns = time.perf_counter_ns()
     try:
         with watchdog.watching(cluster) as word:
-            outcome = executable.executor.run(memory, word)
+            outcome = executable.executor.run(memory, word, team)
         if outcome.status is Status.OK:
-            totals = executable.program.totals
+            totals = executable.totals
             work = {
                 "instructions": totals.instructions,
                 "macs": totals.macs,

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from npu.compiler import dims
@@ -10,60 +10,72 @@ from npu.compiler.compiled import CompiledModel
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
 from npu.hardware.spec import CardSpec
-from npu.isa.program import Program
+from npu.isa.program import Program, Totals
 
 MAX_PROGRAMS = 32
 
 Executor = JitExecutor | ReferenceExecutor
+EXECUTORS: dict[str, type[Executor]] = {"jit": JitExecutor, "reference": ReferenceExecutor}
+
+
+class Variant(NamedTuple):
+    """What a program is for: each symbol's value, the card, and whether activations are FP16."""
+
+    sizes: tuple[tuple[str, int], ...]
+    spec: CardSpec
+    half: bool
 
 
 class Executable(NamedTuple):
-    program: Program
+    frame: Program
+    totals: Totals
     executor: Executor
+
+
+def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
+    sizes, spec, half = variant
+    program = _stored(compiled, variant) or compiled.lower(dict(sizes), spec, half)
+    return Executable(program.frame, program.totals, EXECUTORS[executor](program))
+
+
+def _stored(compiled: CompiledModel, variant: Variant) -> Program | None:
+    """The program that came with the model for this variant, if one did."""
+    graph, sizes = compiled.graph, dict(variant.sizes)
+    inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
+    outputs = [node.dtype for node in graph.outputs.values()]
+    for program in compiled.programs:
+        if (
+            variant.half
+            and program.spec == variant.spec
+            and [(tile.dtype, tile.shape) for tile in program.inputs] == inputs
+            and [tile.dtype for tile in program.outputs] == outputs
+        ):
+            return program
+    return None
 
 
 class ProgramCache:
     """Keeps the MAX_PROGRAMS that were used last. Making one does not hold up users of the rest."""
 
-    def __init__(self, compiled: CompiledModel, prepare: Callable[[Program], Executor]) -> None:
-        self._compiled = compiled
-        self._prepare = prepare
-        self._entries: OrderedDict[Hashable, Executable] = OrderedDict()
+    def __init__(self, make: Callable[[Variant], Executable]) -> None:
+        self._make = make
+        self._entries: OrderedDict[Variant, Executable] = OrderedDict()
         self._entries_lock = threading.Lock()
         self._making_lock = threading.Lock()
 
-    def get(self, sizes: Mapping[str, int], spec: CardSpec, half: bool) -> Executable:
-        key = (tuple(sizes.values()), spec, half)
-        if found := self._find(key):
+    def get(self, variant: Variant) -> Executable:
+        if found := self.find(variant):
             return found
         with self._making_lock:
-            if found := self._find(key):
-                return found
-            stored = self._stored(sizes, spec) if half else None
-            program = stored or self._compiled.lower(sizes, spec, half)
-            made = Executable(program, self._prepare(program))
+            found = self.find(variant) or self._make(variant)
             with self._entries_lock:
-                self._entries[key] = made
+                self._entries[variant] = found
                 if len(self._entries) > MAX_PROGRAMS:
                     self._entries.popitem(last=False)
-            return made
-
-    def _find(self, key: Hashable) -> Executable | None:
-        with self._entries_lock:
-            if found := self._entries.get(key):
-                self._entries.move_to_end(key)
             return found
 
-    def _stored(self, sizes: Mapping[str, int], spec: CardSpec) -> Program | None:
-        """The program that came with the model for this card and these shapes, if one did."""
-        graph = self._compiled.graph
-        inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
-        outputs = [node.dtype for node in graph.outputs.values()]
-        for program in self._compiled.programs:
-            if (
-                program.spec == spec
-                and [(tile.dtype, tile.shape) for tile in program.inputs] == inputs
-                and [tile.dtype for tile in program.outputs] == outputs
-            ):
-                return program
-        return None
+    def find(self, variant: Variant) -> Executable | None:
+        with self._entries_lock:
+            if found := self._entries.get(variant):
+                self._entries.move_to_end(variant)
+            return found

@@ -1,7 +1,7 @@
 """`stc inspect`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -28,10 +28,12 @@ def inspect(
     if graph + program + as_json > 1:
         raise InputError("give only one of --graph, --program and --json")
     compiled = npu.compile(model, precision, parse_shapes(shape))
-    if as_json:
-        print(json.dumps(_summary(compiled), indent=2))
-        return
-    lines = compiled.graph.lines() if graph else _listing(compiled) if program else _text(compiled)
+    lines: Iterable[str]
+    if graph or program:
+        lines = compiled.graph.lines() if graph else _listing(compiled)
+    else:
+        summary = _summary(compiled)
+        lines = [json.dumps(summary, indent=2)] if as_json else _text(summary)
     for line in lines:
         print(line)
 
@@ -72,19 +74,17 @@ def _program_summary(program: "Program") -> dict[str, Any]:
     }
 
 
-def _text(compiled: "CompiledModel") -> Iterator[str]:
-    from npu.runtime.signature import Signature
-
-    signature = Signature(compiled.graph)
-    yield f"precision   {compiled.precision}"
-    yield from (f"input       {quoted(each.name)}: {each}" for each in signature.inputs)
-    yield from (f"output      {quoted(each.name)}: {each}" for each in signature.outputs)
-    yield f"graph       {len(compiled.graph.nodes):,} primitives"
-    yield f"weights     {format_size(len(compiled.weights))}"
-    for program in compiled.programs:
-        totals = program.totals
-        share = f", {totals.fp16_macs / totals.macs:.1%} in FP16" if totals.macs else ""
-        yield f"program     for {', '.join(str(list(tile.shape)) for tile in program.inputs)}"
-        yield f"            {totals.instructions:,} instructions in {len(program.phases):,} phases"
-        yield f"            {totals.macs:,} multiply-adds on the MME{share}"
-        yield f"            {format_size(program.ddr_bytes)} of DDR for tensors"
+def _text(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"precision   {summary['precision']}"
+    for role in ("input", "output"):
+        for each in summary[f"{role}s"]:
+            shape = ",".join("?" if size is None else str(size) for size in each["shape"])
+            yield f"{role:12}{quoted(each['name'])}: {each['type']} [{shape}]"
+    yield f"graph       {summary['primitives']:,} primitives"
+    yield f"weights     {format_size(summary['weights_bytes'])}"
+    for each in summary["programs"]:
+        share = f", {each['fp16_macs'] / each['macs']:.1%} in FP16" if each["macs"] else ""
+        yield f"program     for {', '.join(map(str, each['input_shapes']))}"
+        yield f"            {each['instructions']:,} instructions in {each['phases']:,} phases"
+        yield f"            {each['macs']:,} multiply-adds on the MME{share}"
+        yield f"            {format_size(each['tensors_ddr_bytes'])} of DDR for tensors"

@@ -76,11 +76,11 @@ def test_any_number_of_threads_give_the_same_bits():
                 helper.join()
             team_sizes.append(count)
 
-        executor = JitExecutor(layered, team)
+        executor = JitExecutor(layered)
         for _ in range(5):
             memory = Memory.for_cluster(layered.spec, compiled.weights, layered.ddr_bytes)
             elements(memory, layered.inputs[0])[:] = normal(200, 300)
-            assert executor.run(memory, StatusWord()) == Outcome()
+            assert executor.run(memory, StatusWord(), team) == Outcome()
             results.add(elements(memory, layered.outputs[0]).tobytes())
     assert (len(results), set(team_sizes)) == (1, {1, 2, 5})
 

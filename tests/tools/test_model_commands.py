@@ -56,7 +56,7 @@ def test_a_compiled_file_runs_on_npy_and_npz():
 
 def test_inspect_shows_a_summary_the_graph_and_the_program():
     npu.compile("m.onnx", shapes={"x": (1, 3, 8, 8)}).save("m.stcm")
-    assert 'input       "x": FP32 [batch,3,8,8]' in printed("inspect", "m.stcm")
+    assert 'input       "x": float32 [batch,3,8,8]' in printed("inspect", "m.stcm")
     summary = json.loads(printed("inspect", "m.stcm", "--json"))
     assert summary["outputs"] == [{"name": "y:0", "type": "float32", "shape": ["batch", 10]}]
     # Both layers are padded to one panel of 32 columns.

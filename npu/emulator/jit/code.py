@@ -1,6 +1,5 @@
 """A small typed layer over llvmlite, so that kernels read like the loops that they generate."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,13 +7,12 @@ from typing import TypeAlias
 
 from llvmlite import ir
 
-from npu.emulator.jit.target import Target, compile_function
+from npu.emulator.jit.target import MachineCode, Target, compile_function
 from npu.isa.dtypes import DType
 
 Operand: TypeAlias = "Value | float"
 
 _FLOAT_TYPES = {DType.FP16: ir.HalfType(), DType.FP32: ir.FloatType(), DType.FP64: ir.DoubleType()}
-_serial = itertools.count()
 
 
 def llvm_type(dtype: DType, lanes: int = 0) -> ir.Type:
@@ -37,14 +35,14 @@ class Code:
         word = llvm_type(DType.INT64)
         signature = ir.FunctionType(word, [word] * argument_count)
         self.target = target
-        self._function = ir.Function(ir.Module(), signature, f"{name}_{next(_serial)}")
+        self._function = ir.Function(ir.Module(), signature, name)
         self._variables = ir.IRBuilder(self._function.append_basic_block())
         self._body = self._function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
         self.arguments = [Value(self, each, DType.INT64) for each in self._function.args]
 
-    def finish(self, result: Operand) -> int:
-        """Return `result`, compile the function and give its address."""
+    def finish(self, result: Operand) -> MachineCode:
+        """Return `result`, and compile the function."""
         self.builder.ret(self.word(result).raw)
         self._variables.branch(self._body)
         return compile_function(self._function, self.target)

@@ -4,7 +4,7 @@ The table is 64-bit words:
 
     the number of lists
     for each list: where its calls start, where they end, how many lists precede its phase
-    for each call: the kernel, the count of operands, the count of parameters,
+    for each call: the kernel's number, the count of operands, the count of parameters, a label,
                    (memory, offset) for each operand, the parameters
 
 Lists are taken in order and only once all earlier phases are done, so two counters are the whole
@@ -13,40 +13,41 @@ a status.
 """
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 
 from llvmlite import ir
 
 from npu.emulator.jit.code import Code, Value, llvm_type
 from npu.emulator.jit.pointers import Pointer, words
-from npu.emulator.jit.target import Target
+from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import MAX_VECTOR_INPUTS
 from npu.isa.tile import Space
 
-# A call's operands name a memory by number: one of the card's, or the thread's own scratch.
+# A call's operands name a memory by number: one of the card's, the list of the kernels' addresses,
+# or the thread's own scratch.
 MEMORIES = {space: number for number, space in enumerate(Space)}
-SCRATCH = len(MEMORIES)
+KERNELS, SCRATCH = len(MEMORIES), len(MEMORIES) + 1
 
 # The words of one run's state. The counters have a cache line each.
-_TAKEN, _DONE, FAILED_CALL, FAILURE_DETAIL, BASES = 0, 16, 32, 33, 34
-STATE_WORDS = BASES + len(MEMORIES)
+_TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, BASES = 0, 16, 32, 33, 34
+STATE_WORDS = BASES + SCRATCH
 
 # A wait between phases is microseconds. A longer one means that threads outnumber cores.
 _SPINS, _YIELDS, _SLEEP_US = 500, 5000, 100
 
 # (table, state, status word, scratch, whether to stay until the last list is done)
-Dispatcher = Callable[[int, int, int, int, int], int]
+# ctypes releases the GIL for the length of the call.
+Dispatcher = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
 
 @cache
-def dispatcher(target: Target) -> Dispatcher:
+def dispatcher(target: Target) -> MachineCode:
     code = Code(target, "dispatch", 5)
     table, state, status = map(words, code.arguments[:3])
     scratch, stays = code.arguments[3:]
     bases = words(code.local_words(SCRATCH + 1))
-    for number in MEMORIES.values():
+    for number in range(SCRATCH):
         bases[number] = state[BASES + number]
     bases[SCRATCH] = scratch
     list_count = table[0]
@@ -67,8 +68,7 @@ def dispatcher(target: Target) -> Dispatcher:
         _wait(waits.get())
         waits.set(waits.get() + 1)
 
-    # ctypes releases the GIL for the length of the call.
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.finish(0))
+    return code.finish(0)
 
 
 def _run_list(
@@ -81,16 +81,16 @@ def _run_list(
     with code.repeat() as loop:
         call = position.get()
         loop.leave_if((call >= end) | (status.load_atomic() > 0))
-        kernel, operand_count, parameter_count = (table + call).first(3)
-        operands = table + call + 3
+        number, operand_count, parameter_count, label = (table + call).first(4)
+        kernel, operands = words(bases[KERNELS])[number], table + call + 4
         with code.count(operand_count) as index:
             addresses[index] = bases[operands[index * 2]] + operands[index * 2 + 1]
         parameters = operands + operand_count * 2
         result = code.call_address(kernel, addresses.address, parameters.address, detail)
         with code.when(result > 0), code.when(status.replace_atomic(code.word(0), result)):
-            state[FAILED_CALL] = call
+            state[FAILED_LABEL] = label
             state[FAILURE_DETAIL] = words(detail).load()
-        position.set(call + 3 + operand_count * 2 + parameter_count)
+        position.set(call + 4 + operand_count * 2 + parameter_count)
 
 
 def _wait(waits: Value) -> None:

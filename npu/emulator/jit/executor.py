@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from npu.emulator.jit import dispatcher
 from npu.emulator.jit.table import encode
-from npu.emulator.jit.target import Target, host_target
-from npu.isa.instructions import Gather
+from npu.emulator.jit.target import Target, host_target, load
+from npu.isa.dtypes import Array
 from npu.isa.memory import Memory, allocate
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
@@ -45,35 +46,43 @@ _scratch = _Scratch()
 
 
 class JitExecutor:
-    def __init__(self, program: Program, team: Team = alone, target: Target | None = None) -> None:
+    """Until its first run it is plain data, which one process can make for another."""
+
+    def __init__(self, program: Program, target: Target | None = None) -> None:
         verify(program)
         target = target or host_target()
-        self._program = program
+        self._frame = program.frame
         self._table = encode(program, target)
-        self._dispatch = dispatcher.dispatcher(target)
+        self._dispatcher = dispatcher.dispatcher(target)
         totals = program.totals
-        large = totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
-        self._team = team if large else alone
+        self._worth_help = (
+            totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
+        )
 
-    def run(self, memory: Memory, word: StatusWord) -> Outcome:
-        memory.check_holds(self._program)
-        table = self._table
+    @cached_property
+    def _loaded(self) -> tuple[Callable[..., int], Array]:
+        """The dispatcher, and the address of each kernel."""
+        addresses = np.array([load(kernel) for kernel in self._table.kernels], np.int64)
+        return dispatcher.Dispatcher(load(self._dispatcher)), addresses
+
+    def run(self, memory: Memory, word: StatusWord, team: Team = alone) -> Outcome:
+        memory.check_holds(self._frame)
+        table, (dispatch, kernels) = self._table, self._loaded
         state = np.zeros(dispatcher.STATE_WORDS, np.int64)
-        state[dispatcher.BASES :] = [getattr(memory, s).ctypes.data for s in dispatcher.MEMORIES]
+        memories = [getattr(memory, space) for space in dispatcher.MEMORIES]
+        state[dispatcher.BASES :] = [each.ctypes.data for each in (*memories, kernels)]
 
         # A helper that comes late finds no list to take, but still reads these arrays: the
         # closure keeps them alive.
         def work(leads: bool) -> None:
             scratch = _scratch.address(table.scratch_bytes)
             words, status = table.words.ctypes.data, word.cell.ctypes.data
-            self._dispatch(words, state.ctypes.data, status, scratch, leads)
+            dispatch(words, state.ctypes.data, status, scratch, leads)
 
-        self._team(work)
+        (team if self._worth_help else alone)(work)
         status = word.status
         if status not in (Status.OVERFLOW, Status.BAD_INDEX):
             return Outcome(status)
-        failed = table.instructions[state[dispatcher.FAILED_CALL]]
-        if isinstance(failed, Gather):
-            index = int(state[dispatcher.FAILURE_DETAIL])
-            return Outcome(status, failed.origin, index, failed.table.shape[0])
-        return Outcome(status, failed.origin)
+        origin, table_rows = table.labels[state[dispatcher.FAILED_LABEL]]
+        index = int(state[dispatcher.FAILURE_DETAIL]) if status is Status.BAD_INDEX else 0
+        return Outcome(status, origin, index, table_rows)

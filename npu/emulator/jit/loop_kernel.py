@@ -13,7 +13,7 @@ from npu.emulator.jit import arithmetic
 from npu.emulator.jit.code import Code, Value
 from npu.emulator.jit.conversions import cast
 from npu.emulator.jit.pointers import Pointer, words
-from npu.emulator.jit.target import Target
+from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 from npu.isa.instructions import Step, varies_along_row
@@ -49,7 +49,7 @@ class _Position:
 
 
 @cache
-def loop_kernel(target: Target, form: LoopForm) -> int:
+def loop_kernel(target: Target, form: LoopForm) -> MachineCode:
     return _LoopNest(target, form).compile()
 
 
@@ -76,7 +76,7 @@ class _LoopNest:
         self._row_axes = [axis for axis in range(rank) if form.in_row[axis]]
         self._overflowed = code.variable(code.constant(0, DType.BOOL, self._lanes))
 
-    def compile(self) -> int:
+    def compile(self) -> MachineCode:
         other_axes = [axis for axis, in_row in enumerate(self._form.in_row) if not in_row]
         self._nest(other_axes, self._start, self._row)
         overflowed = arithmetic.reduce_lanes("or", self._overflowed.get()).lane(0)

@@ -12,7 +12,7 @@ from functools import cache
 
 from npu.emulator.jit.code import Code, Value
 from npu.emulator.jit.pointers import Pointer, words
-from npu.emulator.jit.target import Target
+from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL
 
@@ -20,7 +20,7 @@ _BLOCK_VECTORS = 2
 
 
 @cache
-def matmul_kernel(target: Target, panel_type: DType) -> int:
+def matmul_kernel(target: Target, panel_type: DType) -> MachineCode:
     code = Code(target, "matmul", 3)
     addresses, parameters = words(code.arguments[0]), words(code.arguments[1])
     left, out = Pointer.to(DType.FP32, addresses[0]), Pointer.to(DType.FP32, addresses[2])

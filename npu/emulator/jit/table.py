@@ -3,40 +3,53 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from npu.emulator.jit.dispatcher import MEMORIES, SCRATCH
+from npu.emulator.jit.dispatcher import KERNELS, MEMORIES, SCRATCH
 from npu.emulator.jit.forwarding import Forwarded, forward_weights
 from npu.emulator.jit.gather_kernel import gather_kernel
 from npu.emulator.jit.loop_kernel import LoopForm, OperandForm, loop_kernel
 from npu.emulator.jit.matmul_kernel import matmul_kernel
-from npu.emulator.jit.target import Target
+from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import Array, DType
-from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scalar, Step, Vector
+from npu.isa.instructions import Copy, Gather, Matmul, Scalar, Step, Vector
 from npu.isa.program import Program
 from npu.isa.tile import Shape, Space, Tile, dense_strides, merge_axes
 
 _BITS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 _SCRATCH_PLACE = (SCRATCH, 0)
 
+_Key = TypeVar("_Key")
 _Layout = tuple[DType, Shape, tuple[int, ...]]
+_Place = tuple[int, int]  # A memory's number, and an offset in it.
+
+
+class Label(NamedTuple):
+    """What a message needs to know of a call that failed."""
+
+    origin: str
+    table_rows: int
 
 
 @dataclass(frozen=True)
 class Table:
+    """It holds no address and no instruction, so it is small and any process can run it."""
+
     words: Array
-    instructions: dict[int, Instruction]  # By the position of each call in `words`.
+    kernels: tuple[MachineCode, ...]
+    labels: tuple[Label, ...]
     scratch_bytes: int
 
 
 class _Call(NamedTuple):
-    kernel: int
+    kernel: MachineCode
     parameters: tuple[int, ...]
 
 
-def encode(program: Program, target: Target) -> Table:
+def encode(program: Program, cpu: Target) -> Table:
     pending = iter(forward_weights(program))
     lists: list[tuple[int, int | None, list[Forwarded]]] = []
     for phase in program.phases:
@@ -45,27 +58,30 @@ def encode(program: Program, target: Target) -> Table:
 
     header = [len(lists)]
     words = [0] * (1 + 3 * len(lists))
-    instructions: dict[int, Instruction] = {}
+    kernels: dict[MachineCode, int] = {}
+    labels: dict[Label, int] = {}
     for earlier, npc, entries in lists:
         start = len(words)
         for entry in entries:
-            places = [
-                _place(tile, npc, program) for tile in (*entry.reads, entry.instruction.target)
-            ]
-            for (kernel, parameters), operands in _calls(target, entry, places):
-                instructions[len(words)] = entry.instruction
-                words += (kernel, len(operands), len(parameters))
-                for place in operands:
-                    words += place
-                words += parameters
+            instruction = entry.instruction
+            rows = instruction.table.shape[0] if isinstance(instruction, Gather) else 0
+            label = _number(labels, Label(instruction.origin, rows))
+            places = [_place(tile, npc, program) for tile in (*entry.reads, instruction.target)]
+            for (kernel, parameters), operands in _calls(cpu, entry, places, kernels):
+                words += (_number(kernels, kernel), len(operands), len(parameters), label)
+                words += chain(*operands, parameters)
         header += (start, len(words), earlier)
     words[: len(header)] = header
-    lefts = [each.left for each in instructions.values() if isinstance(each, Matmul)]
-    scratch_bytes = max((left.size for left in lefts), default=0) * DType.FP32.size_bytes
-    return Table(np.array(words, np.int64), instructions, scratch_bytes)
+    lefts = (each.left.size for each in program.instructions() if isinstance(each, Matmul))
+    scratch_bytes = max(lefts, default=0) * DType.FP32.size_bytes
+    return Table(np.array(words, np.int64), tuple(kernels), tuple(labels), scratch_bytes)
 
 
-def _place(tile: Tile, npc: int | None, program: Program) -> tuple[int, int]:
+def _number(numbers: dict[_Key, int], key: _Key) -> int:
+    return numbers.setdefault(key, len(numbers))
+
+
+def _place(tile: Tile, npc: int | None, program: Program) -> _Place:
     start = npc * program.size_of(tile.space) if npc and tile.space in (Space.L1, Space.IM) else 0
     return MEMORIES[tile.space], start + tile.address
 
@@ -75,14 +91,17 @@ def _layout(tile: Tile) -> _Layout:
 
 
 def _calls(
-    cpu: Target, entry: Forwarded, places: list[tuple[int, int]]
-) -> Iterator[tuple[_Call, Sequence[tuple[int, int]]]]:
+    cpu: Target, entry: Forwarded, places: list[_Place], kernels: dict[MachineCode, int]
+) -> Iterator[tuple[_Call, Sequence[_Place]]]:
     instruction, target = entry.instruction, entry.instruction.target
     match instruction:
         case Copy():
             yield _copy(cpu, entry.reads[0], target), places
         case Gather():
-            yield _gather(cpu, entry.reads[0], entry.reads[1], target), places
+            table, indices = entry.reads
+            copy = _copy(cpu, table.along(0, range(1)), target.along(0, range(1)))
+            copier = (KERNELS, _number(kernels, copy.kernel) * DType.INT64.size_bytes)
+            yield _gather(cpu, table, indices, target, copy), (*places, copier)
         case Matmul():
             # Widening the left operand into dense rows also unfolds a convolution's windows.
             left, right = entry.reads
@@ -99,10 +118,9 @@ def _copy(cpu: Target, source: Tile, target: Tile) -> _Call:
     return _loop(cpu, shape, ((bits, shape, source.strides), (bits, shape, target.strides)))
 
 
-def _gather(cpu: Target, table: Tile, indices: Tile, target: Tile) -> _Call:
-    copy = _copy(cpu, table.along(0, range(1)), target.along(0, range(1)))
+def _gather(cpu: Target, table: Tile, indices: Tile, target: Tile, copy: _Call) -> _Call:
     steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (table, target)]
-    parameters = (*indices.shape, *indices.strides, table.shape[0], *steps, copy.kernel)
+    parameters = (*indices.shape, *indices.strides, table.shape[0], *steps)
     return _Call(gather_kernel(cpu, indices.dtype), parameters + copy.parameters)
 
 

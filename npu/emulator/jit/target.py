@@ -1,8 +1,10 @@
 """The CPU that kernels are compiled for, and the step from LLVM IR to machine code."""
 
+import hashlib
 import threading
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -39,14 +41,25 @@ def host_target() -> Target:
     return Target(llvm.get_host_cpu_name(), frozenset(name for name in features if features[name]))
 
 
+class MachineCode(NamedTuple):
+    """An object file with one function, whose name is a digest of what it was made from."""
+
+    name: str
+    object_file: bytes
+
+
 _lock = threading.Lock()
+_addresses: dict[str, int] = {}
 
 
-def compile_function(function: ir.Function, target: Target) -> int:
-    """The address of machine code that stays for the life of the process."""
+def compile_function(function: ir.Function, target: Target) -> MachineCode:
+    text = str(function.module)
+    digest = hashlib.sha256(repr((text, target.cpu, sorted(target.features))).encode())
+    name = f"{function.name}_{digest.hexdigest()[:32]}"
     with _lock:
-        machine, engine = _engine(target)
-        module = llvm.parse_assembly(str(function.module))
+        machine = _machine(target)
+        module = llvm.parse_assembly(text)
+        module.get_function(function.name).name = name
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         # Kernels arrive vectorised and unrolled, so a few cheap passes do as well as -O2.
@@ -56,19 +69,32 @@ def compile_function(function: ir.Function, target: Target) -> int:
         passes.add_loop_rotate_pass()
         passes.add_new_gvn_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        engine.add_module(module)
-        engine.finalize_object()
-        return int(engine.get_function_address(function.name))
+        return MachineCode(name, machine.emit_object(module))
+
+
+def load(code: MachineCode) -> int:
+    """The function's address, where it stays for the life of the process."""
+    with _lock:
+        if code.name not in _addresses:
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+            engine.finalize_object()
+            _addresses[code.name] = engine.get_function_address(code.name)
+        return _addresses[code.name]
 
 
 @cache
-def _engine(target: Target) -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
+def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # A virtual machine may hide features that its CPU's name implies, so each is set on or off.
     names = sorted(target.features.union(llvm.get_host_cpu_features()))
     features = ",".join(("+" if name in target.features else "-") + name for name in names)
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=target.cpu, features=features, opt=2, jit=True
     )
-    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
