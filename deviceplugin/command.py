@@ -11,26 +11,60 @@ from typing import Annotated
 
 import typer
 
+from deviceplugin.resources import MAX_CARDS, check_dns_name
+from npu.errors import InputError
 from npu.hardware.node import NODE_STATE_DIR
 from npu.hardware.visibility import configured_state_dir
-
-MAX_CARDS = 64
 
 
 def plugin(
     cards: Annotated[
-        int, typer.Option(min=0, max=MAX_CARDS, help="How many cards this node has.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=0, max=MAX_CARDS, show_default="1", help="How many whole cards this node has."
+        ),
+    ] = None,
+    config_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--config", metavar="FILE", help="A YAML file of cards, modes and health settings."
+        ),
+    ] = None,
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder that holds kubelet.sock.")
     ] = Path("/var/lib/kubelet/device-plugins"),
+    node_name: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Label this Node, and post events about its cards."),
+    ] = None,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Only check that the running plugin answers.")
+    ] = False,
 ) -> None:
-    """Make this node's cards and offer them to the kubelet as stream.com/npu."""
+    """Make this node's cards and offer them to the kubelet."""
+    if probe:
+        import deviceplugin.probe
+
+        deviceplugin.probe.probe(kubelet_dir.absolute())
+        return
+    if cards is not None and config_file is not None:
+        raise InputError("give --cards or --config, not both")
+    if node_name is not None:
+        try:
+            check_dns_name(node_name)
+        except ValueError as error:
+            raise InputError(f"--node-name: {error}") from error
+
+    from deviceplugin.config import CardGroup, Config, load_config
     from deviceplugin.plugin import run
 
+    if config_file is not None:
+        config = load_config(config_file)
+    else:
+        config = Config() if cards is None else Config(cards=[CardGroup(count=cards)])
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
-    asyncio.run(_until_signalled(run(state_dir, cards, kubelet_dir.absolute())))
+    asyncio.run(_until_signalled(run(config, state_dir, kubelet_dir.absolute(), node_name)))
 
 
 async def _until_signalled(work: Coroutine[None, None, None]) -> None:

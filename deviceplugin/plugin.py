@@ -1,4 +1,4 @@
-"""The whole plugin, wired together: the cards, their health and the kubelet."""
+"""The whole plugin, wired together: the cards, their health, the kubelet and the API server."""
 
 import asyncio
 import fcntl
@@ -6,31 +6,62 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+from deviceplugin.config import Config
 from deviceplugin.inventory import Inventory
-from deviceplugin.registration import stay_registered
+from deviceplugin.registration import clear_stale_sockets, stay_registered
+from deviceplugin.reporter import NodeReporter
+from deviceplugin.resources import Mode, node_labels
+from deviceplugin.service import PluginService
 from npu.errors import NpuError
+from npu.hardware.injection import write_policy
 from npu.hardware.visibility import STATE_DIR_VARIABLE
 
 logger = logging.getLogger(__name__)
 
-_POLLS_PER_TOTALS = 15
+_POLLS_PER_TOTALS = 30
 
 
-async def run(state_dir: Path, cards: int, kubelet_dir: Path, poll_s: float = 1.0) -> None:
-    """Run until cancelled. The cards stay, so that running pods go on computing."""
+async def run(
+    config: Config,
+    state_dir: Path,
+    kubelet_dir: Path,
+    node_name: str | None = None,
+    poll_s: float = 0.5,
+) -> None:
+    """Run until cancelled. The cards and labels stay, so that running pods go on computing."""
     with _sole_manager(state_dir):
-        inventory = Inventory(state_dir, cards)
-        if not cards:
-            logger.warning("--cards is 0, so the device list is empty")
+        clear_stale_sockets(kubelet_dir)
+        try:
+            write_policy(state_dir, config.health.policy())
+        except NpuError as error:  # A holder may have filled the disk, and the cards still work.
+            logger.error("the health settings are not in effect: %s", error)
+        inventory = Inventory(state_dir, config)
+        modes = {device.mode for device in inventory.devices}
+        if not modes:
+            logger.warning("this node is configured with no cards, so the device list is empty")
+        labels = node_labels(config.resource_prefix, len(config.group_of_each_card()), modes)
+        reporter = NodeReporter(node_name, labels) if node_name else None
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(stay_registered(inventory, kubelet_dir, poll_s))
+                for mode in sorted(modes) or [Mode.WHOLE]:
+                    resource = mode.resource(config.resource_prefix)
+                    new_service = partial(PluginService, inventory, mode, config.placement)
+                    tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))
+                tasks.create_task(_announce_health(inventory, reporter))
                 tasks.create_task(_every(poll_s, inventory.refresh))
                 tasks.create_task(_every(poll_s * _POLLS_PER_TOTALS, inventory.keep_totals))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+async def _announce_health(inventory: Inventory, reporter: NodeReporter | None) -> None:
+    async for change in inventory.health_changes():
+        logger.log(logging.WARNING if change.problem else logging.INFO, "%s", change)
+        if reporter:
+            reporter.report(change)
 
 
 async def _every(interval_s: float, action: Callable[[], Awaitable[None]]) -> None:

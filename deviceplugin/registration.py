@@ -6,23 +6,22 @@ The sockets are polled, since a node can run out of inotify watches.
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import grpc
 
 from deviceplugin import protocol
-from deviceplugin.inventory import Inventory
 from deviceplugin.service import PluginService
 from npu.errors import NpuError
-from npu.hardware.visibility import RESOURCE_NAME
 
 logger = logging.getLogger(__name__)
 
-_SOCKET_PATTERN = "stc-{}.sock"
 _MAX_SOCKET_PATH_BYTES = 107
 _REGISTER_TIMEOUT_S = 15  # The kubelet spends up to 10 s of it dialling back.
+_FIRST_WATCH_TIMEOUT_S = 15
 _UNREACHABLE = {
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -30,33 +29,40 @@ _UNREACHABLE = {
 }
 
 
-async def stay_registered(inventory: Inventory, kubelet_dir: Path, poll_s: float) -> None:
-    """Offer the inventory until cancelled. Raises NpuError if the kubelet refuses it."""
+def clear_stale_sockets(kubelet_dir: Path) -> None:
+    """Remove what a killed plugin left. Raises NpuError if the folder can hold no socket."""
     if len(os.fsencode(_fresh_socket(kubelet_dir))) > _MAX_SOCKET_PATH_BYTES:
         raise NpuError(
             f"a socket in {kubelet_dir} would pass the limit of {_MAX_SOCKET_PATH_BYTES} bytes "
             "for its path; give a shorter --kubelet-dir"
         )
     with suppress(OSError):
-        for stale in kubelet_dir.glob(_SOCKET_PATTERN.format("*")):
+        for stale in kubelet_dir.glob(protocol.PLUGIN_SOCKET.format("*")):
             stale.unlink()
+
+
+async def stay_registered(
+    resource: str, new_service: Callable[[], PluginService], kubelet_dir: Path, poll_s: float
+) -> None:
+    """Offer one resource until cancelled. Raises NpuError if the kubelet refuses it."""
     last_outcome = None
     while True:
-        outcome = await _serve_one_registration(inventory, kubelet_dir, poll_s)
+        outcome = await _serve_one_registration(resource, new_service(), kubelet_dir, poll_s)
         if outcome != last_outcome:
-            logger.warning("not registered: %s; trying again", outcome)
+            logger.warning("%s is not registered: %s; trying again", resource, outcome)
         last_outcome = outcome
         await asyncio.sleep(poll_s)
 
 
-async def _serve_one_registration(inventory: Inventory, kubelet_dir: Path, poll_s: float) -> str:
+async def _serve_one_registration(
+    resource: str, service: PluginService, kubelet_dir: Path, poll_s: float
+) -> str:
     """Register, serve for as long as that lasts, and return why it ended or never began."""
     kubelet_socket = kubelet_dir / protocol.KUBELET_SOCKET
     kubelet_identity = _identity(kubelet_socket)
     if kubelet_identity is None:
         return f"there is no kubelet at {kubelet_socket}"
     socket = _fresh_socket(kubelet_dir)
-    service = PluginService(inventory)
 
     def interruption() -> str | None:
         if _identity(kubelet_socket) != kubelet_identity:
@@ -68,13 +74,16 @@ async def _serve_one_registration(inventory: Inventory, kubelet_dir: Path, poll_
     # Serve first: the kubelet dials back before it answers Register.
     async with _serving(service, socket):
         try:
-            await _register(kubelet_socket, socket)
+            await _register(resource, kubelet_socket, socket)
         except grpc.aio.AioRpcError as error:
             if error.code() in _UNREACHABLE or interruption():
                 return f"the kubelet at {kubelet_socket} does not answer"
-            raise NpuError(f"the kubelet refused {RESOURCE_NAME}: {error.details()}") from error
-        logger.info("registered %s with the kubelet, on %s", RESOURCE_NAME, socket)
+            raise NpuError(f"the kubelet refused {resource}: {error.details()}") from error
+        logger.info("registered %s with the kubelet, on %s", resource, socket)
+        watch_due = time.monotonic() + _FIRST_WATCH_TIMEOUT_S
         while not (reason := interruption()):
+            if not service.ever_watched and time.monotonic() > watch_due:
+                return "the kubelet never asked for the devices"
             await asyncio.sleep(poll_s)
         return reason
 
@@ -95,17 +104,12 @@ async def _serving(service: PluginService, socket: Path) -> AsyncIterator[None]:
         await server.stop(grace=None)
 
 
-async def _register(kubelet_socket: Path, socket: Path) -> None:
-    options = [
-        # Otherwise grpcio sends the escaped path, which some servers refuse as an authority.
-        ("grpc.default_authority", "localhost"),
-        # Otherwise a new channel inherits the last one's back-off, which grows to two minutes.
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
+async def _register(resource: str, kubelet_socket: Path, socket: Path) -> None:
     request = protocol.RegisterRequest(
-        version=protocol.API_VERSION, endpoint=socket.name, resource_name=RESOURCE_NAME
+        version=protocol.API_VERSION, endpoint=socket.name, resource_name=resource
     )
-    async with grpc.aio.insecure_channel(protocol.address(kubelet_socket), options) as channel:
+    target = protocol.address(kubelet_socket)
+    async with grpc.aio.insecure_channel(target, protocol.CHANNEL_OPTIONS) as channel:
         register = channel.unary_unary(
             protocol.REGISTER_METHOD,
             protocol.RegisterRequest.SerializeToString,
@@ -116,7 +120,7 @@ async def _register(kubelet_socket: Path, socket: Path) -> None:
 
 def _fresh_socket(kubelet_dir: Path) -> Path:
     """A kubelet refuses a path that it thinks is still connected, so none is used twice."""
-    return kubelet_dir / _SOCKET_PATTERN.format(os.urandom(4).hex())
+    return kubelet_dir / protocol.PLUGIN_SOCKET.format(os.urandom(4).hex())
 
 
 def _identity(socket: Path) -> tuple[int, int] | None:

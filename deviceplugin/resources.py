@@ -1,0 +1,58 @@
+"""The names that Kubernetes knows the cards by: extended resources and node labels."""
+
+import re
+from collections.abc import Collection
+from enum import StrEnum, auto
+
+from npu.errors import quoted
+from npu.hardware.spec import MIB, STCP920
+from npu.hardware.visibility import RESOURCE_NAME
+
+DEFAULT_PREFIX = RESOURCE_NAME.partition("/")[0]
+MAX_CARDS = 64
+
+_DNS_PART = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_MAX_DNS_NAME = 253
+_QUOTA_PREFIX = "requests."  # A resource's name must still be valid with this before it.
+
+
+class Mode(StrEnum):
+    """How a card is offered. The kubelet keeps separate books per resource, so it has only one."""
+
+    WHOLE = auto()
+    CLUSTER = auto()
+    SHARED = auto()
+
+    def resource(self, prefix: str) -> str:
+        return f"{prefix}/npu" if self is Mode.WHOLE else f"{prefix}/npu-{self}"
+
+
+def node_labels(prefix: str, cards: int, offered: Collection[Mode]) -> dict[str, str | None]:
+    """Every label of ours. None is for one that the node must not have."""
+    return {
+        f"{prefix}/npu.product": STCP920.product,
+        f"{prefix}/npu.count": str(cards),
+        f"{prefix}/npu.memory-mib": str(STCP920.clusters * STCP920.ddr_bytes // MIB),
+        **{f"{m.resource(prefix)}.offered": "true" if m in offered else None for m in Mode},
+    }
+
+
+def label_names(prefix: str) -> list[str]:
+    return list(node_labels(prefix, 0, ()))
+
+
+def check_dns_name(name: str, max_length: int = _MAX_DNS_NAME) -> str:
+    """Raises ValueError, for the caller to say which setting it was."""
+    if len(name) > max_length or not re.fullmatch(rf"{_DNS_PART}(\.{_DNS_PART})*", name):
+        raise ValueError(
+            f"expected a lower-case DNS name of at most {max_length} characters, got {quoted(name)}"
+        )
+    return name
+
+
+def check_prefix(prefix: str) -> str:
+    """Raises ValueError for a prefix that the kubelet would refuse."""
+    check_dns_name(prefix, _MAX_DNS_NAME - len(_QUOTA_PREFIX))
+    if prefix.endswith("kubernetes.io") or prefix.startswith(_QUOTA_PREFIX):
+        raise ValueError(f"Kubernetes reserves {quoted(prefix)}; use a domain of your own")
+    return prefix
