@@ -53,7 +53,7 @@ _OF_CARDS: Sequence[_Figure[CardReading]] = (
     _Figure(
         "stc_npu_memory_capacity_bytes",
         "All of the card's DDR.",
-        lambda card: card.memory_total_bytes,
+        lambda card: card.memory_capacity_bytes,
     ),
     _Figure(
         "stc_npu_modelled_power_watts",
@@ -86,7 +86,7 @@ _OF_CLUSTERS: Sequence[_Figure[ClusterReading]] = (
     _Figure(
         "stc_npu_cluster_memory_capacity_bytes",
         "All of the cluster's DDR.",
-        lambda cluster: cluster.memory_total_bytes,
+        lambda cluster: cluster.memory_capacity_bytes,
     ),
 )
 

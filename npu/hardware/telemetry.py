@@ -38,7 +38,7 @@ class ClusterReading:
         return self.health.problem is None
 
     @property
-    def memory_total_bytes(self) -> int | None:
+    def memory_capacity_bytes(self) -> int | None:
         return self.spec.ddr_bytes if self.spec and self.usage else None
 
     @property
@@ -84,8 +84,8 @@ class CardReading:
         return any(cluster.quarantined for cluster in self.clusters)
 
     @property
-    def memory_total_bytes(self) -> int | None:
-        return _sum_of_known(cluster.memory_total_bytes for cluster in self.clusters)
+    def memory_capacity_bytes(self) -> int | None:
+        return _sum_of_known(cluster.memory_capacity_bytes for cluster in self.clusters)
 
     @property
     def memory_used_bytes(self) -> int | None:
