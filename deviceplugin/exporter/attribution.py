@@ -14,7 +14,8 @@ import grpc
 
 from deviceplugin.descriptors import Descriptors
 from deviceplugin.device_ids import clusters_of
-from deviceplugin.protocol import KUBELET_SOCKET, address
+from deviceplugin.protocol import CHANNEL_OPTIONS, KUBELET_SOCKET, address
+from deviceplugin.resources import Mode
 from npu.errors import quoted
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
@@ -29,7 +30,6 @@ STALE_AFTER_S = 60.0
 MAX_REPLY_BYTES = 16 * MIB
 
 _CALL_TIMEOUT_S = 10.0
-_RESOURCES = ("npu", "npu-cluster", "npu-shared")
 _ListResponse = POD_RESOURCES.message("ListPodResourcesResponse")
 
 
@@ -56,7 +56,7 @@ class PodResourcesPoller:
 
     def __init__(self, folder: Path, resource_prefix: str, clock: Callable[[], float]) -> None:
         self._socket = folder / KUBELET_SOCKET
-        self._resources = {f"{resource_prefix}/{name}" for name in _RESOURCES}
+        self._resources = {mode.resource(resource_prefix) for mode in Mode}
         self._clock = clock
         self._answer: tuple[frozenset[Allocation], float] | None = None
         self._backoff_s: float | None = None
@@ -90,10 +90,7 @@ class PodResourcesPoller:
 
     def _list(self) -> Any:
         # A channel for each call finds a restarted kubelet's new socket with no back-off but ours.
-        options = [
-            ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
-            ("grpc.default_authority", "localhost"),
-        ]
+        options = [*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", MAX_REPLY_BYTES)]
         with grpc.insecure_channel(address(self._socket), options) as channel:
             call: grpc.UnaryUnaryMultiCallable[bytes, Any] = channel.unary_unary(
                 "/v1.PodResourcesLister/List", response_deserializer=_ListResponse.FromString

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import time
 from contextlib import suppress
@@ -11,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from npu.errors import InputError, quoted
+from deviceplugin.resources import DEFAULT_PREFIX, check_prefix
+from npu.errors import InputError
 from npu.hardware.node import NODE_STATE_DIR
 from npu.hardware.visibility import configured_state_dir
 
@@ -24,7 +24,7 @@ def exporter(
     ] = Path("/var/lib/kubelet/pod-resources"),
     resource_prefix: Annotated[
         str, typer.Option(metavar="DOMAIN", help="The device plugin's resource prefix.")
-    ] = "stream.com",
+    ] = DEFAULT_PREFIX,
 ) -> None:
     """Serve Prometheus metrics of this node's cards, and of which pods hold them."""
     from prometheus_client import CollectorRegistry
@@ -33,9 +33,10 @@ def exporter(
     from deviceplugin.exporter.collector import NodeCollector
     from deviceplugin.exporter.server import serve_http
 
-    if not re.fullmatch("[a-z0-9]([-.a-z0-9]*[a-z0-9])?", resource_prefix):
-        given = quoted(resource_prefix)
-        raise InputError(f"--resource-prefix: expected a domain such as stream.com, got {given}")
+    try:
+        check_prefix(resource_prefix)
+    except ValueError as error:
+        raise InputError(f"--resource-prefix: {error}") from error
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
     poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
