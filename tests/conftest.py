@@ -7,6 +7,8 @@ from npu.hardware.node import create_cards
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+collect_ignore = ["cluster"]  # Those need a Kubernetes cluster, and run only when they are named.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _one_card(tmp_path_factory):
