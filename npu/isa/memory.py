@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu.errors import ProgramError
-from npu.hardware.spec import MIB, CardSpec
+from npu.errors import DeviceMemoryError, ProgramError
+from npu.hardware.spec import MIB, CardSpec, format_size
 from npu.isa.dtypes import Array
 from npu.isa.program import Program
 from npu.isa.tile import Space
@@ -21,7 +21,11 @@ def aligned(size_bytes: int) -> int:
 
 def allocate(size_bytes: int) -> Array:
     """Zeroed, page-aligned bytes that cost no RAM until they are touched."""
-    pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        message = f"the host cannot give {format_size(size_bytes)} to the card: {error.strerror}"
+        raise DeviceMemoryError(message) from error
     if size_bytes >= 16 * MIB:
         with suppress(AttributeError, OSError):  # Only some kernels have huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)

@@ -38,7 +38,10 @@ def test_all_unsupported_operators_are_listed_at_once_with_their_nodes():
         (lambda m, x: m.Reshape(x, [4, 2], name="n"), "cannot reshape FP32 [2,3] to [4, 2]"),
         (lambda m, x: m.Softmax(x, axis=2, name="n"), "axis 2 is out of range"),
         (lambda m, x: m.Gather(x, 2, name="n"), "index 2 is out of range"),
-        (lambda m, x: m.Relu(x, slope=2.0, name="n"), 'the attribute "slope" is not supported'),
+        (lambda m, x: m.Relu(x, slope=2.0, name="n"), 'does not have the attribute "slope"'),
+        (lambda m, x: m.Softmax(x, axis=1.0, name="n"), 'the attribute "axis" must be INT'),
+        (lambda m, x: m.Gelu(x, name="n"), "opset 17 does not have this operator"),
+        (lambda m, x: m.Constant(value_int=1, value_string="a", name="n"), "is not supported"),
         (lambda m, x: m.Relu("ghost", name="n"), 'nothing before it defines "ghost"'),
         (lambda m, x: m.Cast(x, to=8, name="n"), "the element type STRING is not supported"),
         (lambda m, x: m.Expand(x, m.Cast(x, to=7), name="n"), "do not depend on the inputs' data"),
@@ -50,6 +53,12 @@ def test_a_node_that_cannot_be_compiled_is_named(write, message):
     text = refusal(m.build(write(m, m.input("x", [2, 3]))))
     assert text.startswith('node "n" (')
     assert message in text
+
+
+def test_a_name_that_is_not_text_is_refused():
+    m = ModelBuilder()
+    data = m.build(m.Relu(m.input("input", [2]))).SerializeToString()
+    assert "not UTF-8" in refusal(data.replace(b"input", b"in\xffut"))
 
 
 def test_an_old_opset_is_refused():

@@ -34,6 +34,8 @@ def import_model(model: onnx.ModelProto) -> Graph:
     graph = model.graph
     opset = _opset(model)
     _refuse_unsupported(graph)
+    if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
+        raise ModelError("the name of an input or output is not UTF-8")
     outside = Context(onnx.NodeProto(), "", opset)
     values: dict[str, Node] = {}
     for tensor in graph.initializer:
@@ -134,7 +136,20 @@ def _value(values: dict[str, Node], name: str) -> Node:
     return values[name]
 
 
+def _check_attribute_types(node: onnx.NodeProto, opset: int) -> None:
+    try:
+        declared = onnx.defs.get_schema(node.op_type, opset).attributes
+    except onnx.defs.SchemaError:
+        raise ValueError(f"opset {opset} does not have this operator") from None
+    for each in node.attribute:
+        if each.name not in declared:
+            raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
+        if each.type != (kind := declared[each.name].type).value:
+            raise ValueError(f"the attribute {quoted(each.name)} must be {kind.name}")
+
+
 def _convert(node: onnx.NodeProto, context: Context, values: dict[str, Node]) -> None:
+    _check_attribute_types(node, context.opset)
     operands = [_value(values, name) if name else None for name in node.input]
     while operands and operands[-1] is None:
         operands.pop()

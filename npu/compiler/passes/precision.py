@@ -100,4 +100,5 @@ def _is_idle_bound(operand: Node, node: Node) -> bool:
     """A clamp such as min(x, 3.4e38), which cannot make anything larger."""
     if operand.data is None or node.function not in ("min", "max"):
         return False
-    return bool((operand.data * (1 if node.function == "min" else -1) > _FP16.max).all())
+    beyond = operand.data > _FP16.max if node.function == "min" else operand.data < _FP16.min
+    return bool(beyond.all())
