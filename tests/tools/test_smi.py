@@ -184,6 +184,13 @@ def test_csv_can_be_bare_and_keeps_a_name_in_one_cell(tmp_path):
     assert list(csv.reader(text.splitlines())) == [["16384", 'a,"b"?']]
 
 
+def test_the_list_has_a_line_for_each_card(environ):
+    assert smi(environ, "-l").splitlines() == [
+        "NPU 0: STCP920 (serial EMU0000000000000, bus 0000:01:00.0)",
+        "NPU 1: STCP920 (serial EMU0000000000001, bus 0000:02:00.0)",
+    ]
+
+
 def test_a_reset_revives_the_named_card_alone(tmp_path, environ):
     for index in (0, 1):
         inject(tmp_path, Kind.ECC_UNCORRECTABLE, ClusterId(index, 0), time.time_ns())
@@ -199,7 +206,7 @@ def test_a_reset_revives_the_named_card_alone(tmp_path, environ):
         ("-r -i 1", "no card 1 here"),
         ("-r", "-r needs the card"),
         ("-q --json", "choose one of"),
-        ("-r -i 0 -l", "-l goes with any but -r"),
+        ("-r -i 0 --live", "--live goes with any but -r"),
         ("--format=csv", "--format needs --query-npu"),
         ("--query-npu=index,colour", '"colour" is unknown; choose from index, name'),
         ("--query-npu=index --format=xml", '--format: "xml" is unknown'),
@@ -211,7 +218,15 @@ def test_bad_flags_and_cards_out_of_sight_are_refused(environ, flags, message):
 
 
 def test_a_live_view_appends_fresh_rows_to_a_pipe_under_one_header(tmp_path, environ):
-    command = [STC, "smi", "-l", "-i", "0", "--query-npu=temperature.npu", "--format=csv,nounits"]
+    command = [
+        STC,
+        "smi",
+        "--live",
+        "-i",
+        "0",
+        "--query-npu=temperature.npu",
+        "--format=csv,nounits",
+    ]
     with subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True) as process:
         try:
             lines = iter(process.stdout)
@@ -226,7 +241,7 @@ def test_a_live_view_redraws_a_terminal_and_gives_its_cursor_back(environ):
     erase_line, show_cursor = b"\x1b[2K", b"\x1b[?25h"
     controller, terminal = pty.openpty()
     environ |= {"TERM": "xterm", "COLUMNS": "80", "LINES": "50"}
-    with subprocess.Popen([STC, "smi", "-l"], env=environ, stdout=terminal) as process:
+    with subprocess.Popen([STC, "smi", "--live"], env=environ, stdout=terminal) as process:
         os.close(terminal)
         try:
             screen = b""

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -29,6 +29,7 @@ def smi(
     card: Annotated[
         int | None, typer.Option("-i", "--id", metavar="CARD", help="Only this card.")
     ] = None,
+    listing: Annotated[bool, typer.Option("-l", "--list", help="A line for each card.")] = False,
     query: Annotated[
         bool, typer.Option("-q", "--query", help="Every reading, with counters and faults.")
     ] = False,
@@ -42,7 +43,7 @@ def smi(
         typer.Option("--format", metavar="csv,...", help="csv, then noheader or nounits, or both."),
     ] = None,
     live: Annotated[
-        bool, typer.Option("-l", "--live", help="Read again every second, until Ctrl-C.")
+        bool, typer.Option("--live", help="Read again every second, until Ctrl-C.")
     ] = False,
     reset: Annotated[
         bool, typer.Option("-r", "--reset", help="End the faults of the card that -i names.")
@@ -52,14 +53,16 @@ def smi(
 
     Utilisation is measured in host time. Power and temperature are modelled from it.
     """
-    if query + json + reset + (fields is not None) > 1 or (reset and live):
-        raise InputError("choose one of -q, --json, --query-npu and -r; -l goes with any but -r")
+    if listing + query + json + reset + (fields is not None) > 1 or (reset and live):
+        raise InputError(
+            "choose one of -l, -q, --json, --query-npu and -r; --live goes with any but -r"
+        )
     if csv_format is not None and fields is None:
         raise InputError("--format needs --query-npu, such as --query-npu=index,name")
     if reset:
         _reset(os.environ, card)
         return
-    heading, view = "", as_json if json else as_text if query else tables
+    heading, view = "", as_json if json else as_text if query else _listing if listing else tables
     if fields is not None:
         csv_query = CsvQuery.parse(fields, csv_format or "csv")
         heading, view = csv_query.heading, csv_query.rows
@@ -77,6 +80,13 @@ def smi(
 def summary(environ: Mapping[str, str]) -> str:
     """The tables as plain text, with no final newline. Reading them holds no cluster."""
     return tables(_read(environ, card=None))
+
+
+def _listing(cards: Sequence[CardReading]) -> str:
+    return "\n".join(
+        f"NPU {card.index}: {card.product or 'N/A'} (serial {card.serial}, bus {card.bus_id})"
+        for card in cards
+    )
 
 
 def _read(environ: Mapping[str, str], card: int | None) -> list[CardReading]:
