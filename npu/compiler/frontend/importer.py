@@ -144,8 +144,9 @@ def _check_attribute_types(node: onnx.NodeProto, opset: int) -> None:
     for each in node.attribute:
         if each.name not in declared:
             raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
-        if each.type != (kind := declared[each.name].type).value:
-            raise ValueError(f"the attribute {quoted(each.name)} must be {kind.name}")
+        expected = str(declared[each.name].type).removeprefix("AttrType.")
+        if onnx.AttributeProto.AttributeType.Name(each.type) != expected:
+            raise ValueError(f"the attribute {quoted(each.name)} must be {expected}")
 
 
 def _convert(node: onnx.NodeProto, context: Context, values: dict[str, Node]) -> None:
