@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench protos
+.PHONY: demo test cluster-test lint bench protos
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -11,6 +11,14 @@ demo: $(VENV)/.installed
 # `make test ARGS='-m "not model"'` leaves out the tests that download models.
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+# Needs root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
+cluster-test: CLUSTER := deploy/local-cluster
+cluster-test: $(VENV)/.installed-dev
+	$(CLUSTER)/build-images $(BIN)/python
+	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
+		$(BIN)/pytest tests/cluster --on-node=$(CLUSTER)/on-node \
+		--restart-kubelet='pkill --pidfile /run/kubelet.pid' $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check --no-cache .
@@ -21,6 +29,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.plugin
 
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev
