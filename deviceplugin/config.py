@@ -1,5 +1,6 @@
 """The plugin's configuration, and reading it from a YAML file."""
 
+from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any
@@ -91,9 +92,9 @@ class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        for key in keys:
-            if keys.count(key) > 1:
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        for key, times in keys.items():
+            if times > 1:
                 raise ValueError(f"{quoted(key)} is given twice")
         return super().construct_mapping(node, deep)
 
@@ -108,8 +109,7 @@ def _read_yaml(path: Path) -> object:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES} bytes, too long for a configuration")
     try:
         return yaml.load(text, _Loader)
-    # PyYAML lets Python's own errors through for a value that does not suit its tag.
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+    except Exception as error:  # A value that does not suit its tag raises errors of every kind.
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 

@@ -33,8 +33,13 @@ def _look(kubelet_dir: Path, deadline: float) -> str | None:
         return f"the kubelet is up, but the plugin has no socket in {kubelet_dir}"
     for path in sockets:
         with grpc.insecure_channel(protocol.address(path), protocol.CHANNEL_OPTIONS) as channel:
+            get_options = channel.unary_unary(
+                protocol.OPTIONS_METHOD,
+                protocol.Empty.SerializeToString,
+                protocol.DevicePluginOptions.FromString,
+            )
             try:
-                channel.unary_unary(protocol.OPTIONS_METHOD)(b"", deadline - time.monotonic())
+                get_options(protocol.Empty(), timeout=deadline - time.monotonic())
             except grpc.RpcError:
                 return f"the plugin does not answer on {path}"
     return None

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.deviceplugin.kubelet import FakeKubelet
+from tests.deviceplugin.plugins import ALL_HEALTHY, running_plugin
 
 
 @pytest.fixture
@@ -19,3 +20,12 @@ def stopped_kubelet():
 def kubelet(stopped_kubelet):
     stopped_kubelet.start()
     return stopped_kubelet
+
+
+@pytest.fixture
+def connection(tmp_path, kubelet):
+    """A plugin with two whole cards, which has registered and sent its first list."""
+    with running_plugin(tmp_path, kubelet):
+        connection = kubelet.next_registration()
+        assert connection.next_listing() == ALL_HEALTHY
+        yield connection

@@ -1,9 +1,7 @@
 """The real `stc plugin` process."""
 
 import signal
-import subprocess
 import time
-from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -15,29 +13,17 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.node import read_cluster
 from npu.hardware.spec import MIB
 from npu.hardware.usage import read_usage
-from tests.daemons import STC
+from tests.daemons import STC, only_error, stc
 from tests.deviceplugin.container import run_in_container
-from tests.deviceplugin.kubelet import PATIENCE_S
+from tests.deviceplugin.plugins import final_log, stc_plugin
 from tests.hardware.cards import ONE_RUN, python_command, usage
 from tests.onnx_models import assert_close, normal, oracle, small_classifier
 
 
-@contextmanager
-def stc_plugin(state_dir, kubelet_dir, cards=2):
-    command = [STC, "plugin", "--cards", str(cards), "--kubelet-dir", kubelet_dir]
-    environ = {"STC_STATE_DIR": str(state_dir)}
-    with subprocess.Popen(command, env=environ, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
 def failure(*arguments):
     with stc_plugin(*arguments) as process:
-        _, log = process.communicate(timeout=PATIENCE_S)
+        log = final_log(process)
     assert process.returncode != 0
-    assert "Traceback" not in log
     return log
 
 
@@ -49,9 +35,8 @@ def test_a_signal_ends_the_stream_removes_the_socket_and_leaves_the_cards(
         connection = kubelet.next_registration()
         assert connection.next_listing() == {"card-0": "Healthy", "card-1": "Healthy"}
         process.send_signal(stop_signal)
-        _, log = process.communicate(timeout=PATIENCE_S)
+        final_log(process)
     assert process.returncode == 0
-    assert "Traceback" not in log
     assert connection.next_listing() is None
     assert not connection.socket.exists()
     assert len(held_clusters({"STC_STATE_DIR": str(tmp_path)})) == 8
@@ -115,6 +100,31 @@ def test_an_unusable_state_dir_is_refused(tmp_path, kubelet):
     assert "set STC_STATE_DIR" in failure(tmp_path / "file", kubelet.folder)
 
 
-@pytest.mark.parametrize("cards", [-1, 65])
-def test_an_absurd_number_of_cards_is_refused(tmp_path, kubelet, cards):
-    assert "--cards" in failure(tmp_path, kubelet.folder, cards)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--cards", "-1"),
+        ("--cards", "65"),
+        ("--cards", "1", "--config", "any.yaml"),
+        ("--node-name", ""),
+        ("--node-name", "a/b"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(tmp_path, kubelet, flags):
+    assert flags[0] in failure(tmp_path, kubelet.folder, *flags)
+
+
+def test_a_bad_configuration_is_refused_before_any_card_is_made(tmp_path, kubelet):
+    (tmp_path / "config.yaml").write_text("cards: [{mode: half}]")
+    log = failure(tmp_path / "node", kubelet.folder, "--config", tmp_path / "config.yaml")
+    assert "cards[0].mode" in log
+    assert not (tmp_path / "node").exists()
+
+
+def test_the_probe_passes_while_the_plugin_runs_and_fails_when_it_hangs(tmp_path, kubelet):
+    probe = ("plugin", "--probe", "--kubelet-dir", kubelet.folder)
+    with stc_plugin(tmp_path, kubelet.folder) as process:
+        kubelet.next_registration()
+        assert stc(*probe).returncode == 0
+        process.send_signal(signal.SIGSTOP)
+        assert "the plugin does not answer" in only_error(stc(*probe))

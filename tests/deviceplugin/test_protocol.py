@@ -29,7 +29,11 @@ def field(number, *parts):
 def test_messages_have_the_kubelets_field_numbers():
     """The fake kubelet shares the plugin's descriptors, so it cannot notice a wrong number."""
     mount = {"container_path": "c", "host_path": "h", "read_only": True}
+    wish = {"available_deviceIDs": ["a"], "must_include_deviceIDs": ["m"], "allocation_size": 5}
     messages = [
+        protocol.DevicePluginOptions(get_preferred_allocation_available=True),
+        protocol.PreferredAllocationRequest(container_requests=[wish]),
+        protocol.PreferredAllocationResponse(container_responses=[{"deviceIDs": ["i"]}]),
         protocol.RegisterRequest(version="v", endpoint="e", resource_name="r"),
         protocol.ListAndWatchResponse(devices=[{"ID": "i", "health": "h"}]),
         protocol.AllocateRequest(container_requests=[{"devices_ids": ["i"]}]),
@@ -37,6 +41,9 @@ def test_messages_have_the_kubelets_field_numbers():
     ]
     environment = field(1, field(1, b"k"), field(2, b"v"))
     assert [message.SerializeToString() for message in messages] == [
+        b"\x10\x01",
+        field(1, field(1, b"a"), field(2, b"m"), b"\x18\x05"),
+        field(1, field(1, b"i")),
         field(1, b"v") + field(2, b"e") + field(3, b"r"),
         field(1, field(1, b"i"), field(2, b"h")),
         field(1, field(1, b"i")),

@@ -1,0 +1,68 @@
+"""Running the plugin: on a thread, where it polls fast, or as the real command."""
+
+import asyncio
+import subprocess
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from deviceplugin.config import Config
+from deviceplugin.plugin import run
+from tests.daemons import STC
+from tests.deviceplugin.kubelet import PATIENCE_S
+
+WHOLE, CLUSTER, SHARED = (f"stream.com/npu{suffix}" for suffix in ("", "-cluster", "-shared"))
+TWO_CARDS = [{"count": 2}]
+ALL_HEALTHY = {"card-0": "Healthy", "card-1": "Healthy"}
+SECOND_BROKEN = {"card-0": "Healthy", "card-1": "Unhealthy"}
+EVERY_MODE = [
+    {"count": 1, "mode": "whole"},
+    {"count": 2, "mode": "cluster"},
+    {"count": 2, "mode": "shared", "replicas": 2},
+]
+
+
+@contextmanager
+def running_plugin(state_dir, kubelet, cards=TWO_CARDS, **settings):
+    config = Config.model_validate({"cards": cards, **settings})
+    started = Future()
+
+    async def main():
+        started.set_result(asyncio.current_task())
+        with suppress(asyncio.CancelledError):
+            await run(config, state_dir, kubelet.folder, poll_s=0.01)
+
+    with ThreadPoolExecutor(1) as pool:
+        finished = pool.submit(asyncio.run, main())
+        try:
+            yield
+        finally:
+            task = started.result()
+            if not task.done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            finished.result()
+
+
+def first_connections(kubelet):
+    """For EVERY_MODE: each resource's connection, once it has sent its first list."""
+    connections = [kubelet.next_registration(resource) for resource in (WHOLE, CLUSTER, SHARED)]
+    for connection in connections:
+        connection.next_listing()
+    return connections
+
+
+@contextmanager
+def stc_plugin(state_dir, kubelet_dir, *flags, stderr=subprocess.PIPE, **environ):
+    """Two cards, unless there are flags. It inherits no variable, so it finds no real cluster."""
+    command = [STC, "plugin", "--kubelet-dir", kubelet_dir, *(flags or ("--cards", "2"))]
+    environ["STC_STATE_DIR"] = str(state_dir)
+    with subprocess.Popen(command, env=environ, stderr=stderr, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def final_log(process):
+    _, log = process.communicate(timeout=PATIENCE_S)
+    assert "Traceback" not in log
+    return log

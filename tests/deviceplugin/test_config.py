@@ -1,0 +1,81 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from deviceplugin.config import Config, load_config
+from npu.errors import InputError
+from npu.hardware.injection import HealthPolicy
+
+MANUAL = Path(__file__).parents[2] / "docs/plugin.md"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "config.yaml")
+
+    return from_text
+
+
+def test_an_empty_file_means_one_whole_card(load):
+    assert [group.mode for group in load("").group_of_each_card()] == ["whole"]
+
+
+def test_the_manuals_example_loads_and_shows_the_defaults(load):
+    config = load(re.search(r"```yaml\n(resourcePrefix.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+    modes = [group.mode for group in config.group_of_each_card()]
+    assert modes == ["whole", "whole", "cluster", "shared"]
+    assert config.model_dump(exclude={"cards"}) == Config().model_dump(exclude={"cards"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_loads(load, encoding):
+    assert load("placement: spread\r\ncards: []\r\n", encoding).placement == "spread"
+
+
+def test_the_health_settings_become_the_policy(load):
+    config = load(
+        "health: {holdSeconds: 0.5, eccThreshold: 2, quarantineFailures: 3, "
+        "quarantineWindowSeconds: 4}"
+    )
+    assert config.health.policy() == HealthPolicy(0.5, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("card: []", "card: no such field"),
+        ('"a\\nb": 1', '"a\\nb": no such field'),
+        ("placement: tight", "placement: Input should be 'pack' or 'spread'"),
+        ("cards: 2", "cards: Input should be a valid list"),
+        ("cards: [2]", "cards[0]: expected a mapping"),
+        ("cards: [{}, {count: yes}]", "cards[1].count:"),
+        ("cards: [{count: -1}]", "cards[0].count:"),
+        ("cards: [{count: 40}, {count: 40}]", "cards: a node has at most 64 cards, not 80"),
+        ("cards: [{replicas: 2}]", "cards[0].replicas: only a group with `mode: shared`"),
+        ("cards: [{mode: shared, replicas: 16384}]", "cards[0].replicas:"),
+        ("health: {holdSeconds: .nan}", "health.holdSeconds:"),
+        ("health: {eccThreshold: 0}", "health.eccThreshold:"),
+        ("resourcePrefix: Stream.com/npu", "resourcePrefix: expected a lower-case DNS name"),
+        ("resourcePrefix: npu.kubernetes.io", "resourcePrefix: Kubernetes reserves"),
+        ("cards: []\ncards: []", '"cards" is given twice'),
+        ("- a list", "the top level: expected a mapping"),
+        ("cards: [", "not valid YAML"),
+        ("cards: !!bool x", "not valid YAML"),
+        ("cards: !!map x", "not valid YAML"),
+        ("cards: !!set [x]", "not valid YAML"),
+        ("\0", "not valid YAML"),
+        pytest.param("[" * 600, "not valid YAML", id="deep"),
+        pytest.param("#" * 100_000, "too long", id="long"),
+    ],
+)
+def test_bad_configuration_is_refused_naming_the_field(load, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text)
+
+
+def test_a_missing_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"cannot read .*absent\.yaml"):
+        load_config(tmp_path / "absent.yaml")
