@@ -1,0 +1,43 @@
+{{- if .Values.exporter.enabled }}
+{{- $component := list . "exporter" }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "stream-npu.metadata" $component | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "stream-npu.selector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "stream-npu.selector" $component | nindent 8 }}
+    spec:
+      {{- include "stream-npu.pod" . | nindent 6 }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      priorityClassName: {{ quote .Values.priorityClassName }}
+      automountServiceAccountToken: false
+      containers:
+        - name: exporter
+          # Only root may open the pod-resources socket.
+          {{- include "stream-npu.container" (list . 0) | nindent 10 }}
+          args: [exporter, --host, 0.0.0.0, --resource-prefix, {{ quote .Values.resourcePrefix }}]
+          ports:
+            - {name: metrics, containerPort: 9836}
+          resources: {{ toJson .Values.exporter.resources }}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: cards, mountPath: /var/lib/stream-npu, readOnly: true}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+      volumes:
+        - name: cards
+          hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
+        - name: pod-resources
+          hostPath: {path: {{ quote .Values.kubelet.podResourcesDir }}, type: Directory}
+{{- end }}

@@ -1,0 +1,42 @@
+# docs/kubernetes.md describes each value.
+
+image:
+  repository: localhost/stream-npu
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nodeSelector: {}
+tolerations: []
+priorityClassName: system-node-critical
+
+resourcePrefix: stream.com
+stateDir: /var/lib/stream-npu
+kubelet:
+  devicePluginDir: /var/lib/kubelet/device-plugins
+  podResourcesDir: /var/lib/kubelet/pod-resources
+
+plugin:
+  cards:
+    - {count: 2, mode: whole}
+    - {count: 1, mode: cluster}
+    - {count: 1, mode: shared, replicas: 4}
+  placement: pack
+  health: {}
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 384Mi}
+
+exporter:
+  enabled: true
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {memory: 256Mi}
+
+serving:
+  enabled: true
+  models: [builtin://digits]
+  devices: {count: 1, mode: whole}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 4Gi}
