@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# Sourced by every script here: where things are, and how to stop or wait.
+set -euo pipefail
+
+scripts=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+export CLUSTER_CACHE=${CLUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/stream-npu-cluster}
+conda_dir=$CLUSTER_CACHE/conda
+debian_dir=$CLUSTER_CACHE/debian
+images_dir=$CLUSTER_CACHE/images
+PATH=$conda_dir/bin:$debian_dir/usr/bin:$debian_dir/usr/sbin:$PATH:/usr/sbin:/sbin
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+require() {
+    local program
+    for program; do
+        command -v "$program" >/dev/null || fail "$program is missing: run $scripts/install"
+    done
+}
+
+wait_until() {
+    local deadline=$((SECONDS + 180))
+    until "$@" &>/dev/null; do
+        ((SECONDS < deadline)) || fail "timed out waiting for: $*"
+        sleep 0.2
+    done
+}
+
+((EUID == 0)) || fail "the local cluster needs root; docs/kubernetes.md shows how to test on another"
