@@ -30,3 +30,6 @@ wait_until() {
 }
 
 ((EUID == 0)) || fail "the local cluster needs root; docs/kubernetes.md shows how to test on another"
+for folder in "$scripts" "$CLUSTER_CACHE" "${TMPDIR:-/tmp}"; do
+    [[ ! $folder =~ ^/(run|var/lib|var/log)/ ]] || fail "move $folder: the cluster hides that place"
+done
