@@ -17,7 +17,7 @@ cluster-test: CLUSTER := deploy/local-cluster
 cluster-test: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
-		$(BIN)/pytest tests/cluster --on-node=$(CLUSTER)/on-node \
+		$(BIN)/pytest tests/cluster --exitfirst --on-node=$(CLUSTER)/on-node \
 		--restart-kubelet='pkill --pidfile /run/kubelet.pid' $(ARGS)
 
 lint: $(VENV)/.installed-dev
