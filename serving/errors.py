@@ -3,7 +3,7 @@
 import asyncio
 from enum import StrEnum, auto
 
-from npu.errors import DeviceError, DeviceMemoryError, InputError, NpuError
+from npu.errors import DeviceError, DeviceMemoryError, InputError, ModelError, NpuError
 
 
 class UnknownModelError(NpuError):
@@ -22,12 +22,38 @@ class ShuttingDownError(NpuError):
     """The daemon is finishing the requests it has, and takes no more."""
 
 
+class QueueTimeoutError(NpuError):
+    """The request waited longer than its `timeout`, or the model's."""
+
+
+class UnavailableModelError(NpuError):
+    """The model is in the repository, but is not loaded or cannot be."""
+
+
+class TooLargeError(NpuError):
+    """The request is over the size limit."""
+
+
+class UnauthenticatedError(NpuError):
+    """The request lacks a valid token."""
+
+
+class ForbiddenError(NpuError):
+    """Model control is off, or the token does not allow it."""
+
+
 class Outcome(StrEnum):
     OK = auto()
     INVALID_INPUT = auto()
     UNKNOWN_MODEL = auto()
     UNSUPPORTED = auto()
     QUEUE_FULL = auto()
+    QUEUE_TIMEOUT = auto()
+    MODEL_UNAVAILABLE = auto()
+    BAD_MODEL = auto()
+    TOO_LARGE = auto()
+    UNAUTHENTICATED = auto()
+    FORBIDDEN = auto()
     SHUTTING_DOWN = auto()
     OUT_OF_MEMORY = auto()
     DEVICE_ERROR = auto()
@@ -40,6 +66,12 @@ _OUTCOMES: dict[type[BaseException], Outcome] = {
     UnknownModelError: Outcome.UNKNOWN_MODEL,
     UnsupportedError: Outcome.UNSUPPORTED,
     QueueFullError: Outcome.QUEUE_FULL,
+    QueueTimeoutError: Outcome.QUEUE_TIMEOUT,
+    UnavailableModelError: Outcome.MODEL_UNAVAILABLE,
+    ModelError: Outcome.BAD_MODEL,
+    TooLargeError: Outcome.TOO_LARGE,
+    UnauthenticatedError: Outcome.UNAUTHENTICATED,
+    ForbiddenError: Outcome.FORBIDDEN,
     ShuttingDownError: Outcome.SHUTTING_DOWN,
     DeviceMemoryError: Outcome.OUT_OF_MEMORY,
     DeviceError: Outcome.DEVICE_ERROR,

@@ -1,0 +1,1 @@
+"""Where models come from: Triton's folder layout, its configuration files, and remote sources."""
