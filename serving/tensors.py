@@ -29,6 +29,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 
+# An array of `bytes` objects. The card has no strings, so only a classification is one.
+BYTES = "BYTES"
+
 _MAX_RANK = 64  # NumPy's own limit.
 
 
@@ -41,7 +44,7 @@ class TensorHeader:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if self.datatype not in DTYPES:
+        if self.datatype not in DTYPES and self.datatype != BYTES:
             raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(self.datatype)}")
         if len(self.shape) > _MAX_RANK:
             raise self.error(f"expected at most {_MAX_RANK} dimensions, got {len(self.shape)}")
@@ -53,11 +56,19 @@ class TensorHeader:
 
     @classmethod
     def of(cls, name: str, tensor: NDArray[Any]) -> Self:
-        return cls(name, DATATYPES.get(tensor.dtype, str(tensor.dtype)), tensor.shape)
+        datatype = BYTES if tensor.dtype.hasobject else DATATYPES.get(tensor.dtype)
+        return cls(name, datatype or str(tensor.dtype), tensor.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that an input with this header is read as."""
+        if self.datatype == BYTES:
+            raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(BYTES)}")
+        return DTYPES[self.datatype]
 
     def read_bytes(self, data: bytes) -> NDArray[Any]:
         """The tensor held, row-major and unpadded, in `data`, which is not copied."""
-        dtype = DTYPES[self.datatype]
+        dtype = self.dtype
         self._expect(math.prod(self.shape) * dtype.itemsize, len(data), "bytes")
         if dtype == np.bool_:  # Any byte but 0 means true, and the card takes only 1.
             return self._shaped(np.frombuffer(data, np.uint8) != 0)
@@ -67,7 +78,7 @@ class TensorHeader:
         """The tensor whose elements, in row-major order, are `values`."""
         self._expect(math.prod(self.shape), len(values), "values")
         try:
-            return self._shaped(np.fromiter(values, DTYPES[self.datatype], len(values)))
+            return self._shaped(np.fromiter(values, self.dtype, len(values)))
         except OverflowError:
             raise self.error(
                 f"expected values that fit {self.datatype}, got {min(values)} to {max(values)}"
@@ -85,3 +96,10 @@ class TensorHeader:
             return flat.reshape(self.shape)
         except ValueError:  # A size of 0 lets the others be anything and still match the data.
             raise self.error(f"{self} is too large") from None
+
+
+def raw_bytes(tensor: NDArray[Any]) -> bytes:
+    """Row-major and unpadded. Each element of a BYTES tensor follows its 32-bit length."""
+    if tensor.dtype.hasobject:
+        return b"".join(len(each).to_bytes(4, "little") + each for each in tensor.flat)
+    return tensor.tobytes()
