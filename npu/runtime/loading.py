@@ -12,7 +12,8 @@ from npu.errors import InputError, ModelError, quoted
 from npu.isa import stcm
 from npu.isa.dtypes import Array
 from npu.isa.memory import allocate
-from npu.runtime import sources
+from npu.runtime.external_data import load_external_data
+from npu.runtime.sources import blaming, fetched
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel
 
@@ -21,29 +22,27 @@ DEFAULT_PRECISION = "fp16"
 
 def open_model(model: ModelSource, precision: str | None = None) -> CompiledModel:
     """Without a `precision`, ONNX gets the default and a compiled model keeps its own."""
-    if isinstance(model, CompiledModel):
-        compiled = model
-    elif isinstance(model, onnx.ModelProto):
-        compiled = compile_onnx(model, precision or DEFAULT_PRECISION)
-    elif isinstance(model, bytes):
-        compiled = _open_bytes(np.frombuffer(model, np.uint8), None, precision)
-    elif isinstance(model, str | os.PathLike):
-        path = sources.resolve(model)
-        try:
-            compiled = _open_bytes(_read(path), path.parent, precision)
-        except ModelError as error:
-            raise ModelError(f"{os.fspath(model)}: {error}") from error
-    else:
+    if isinstance(model, str | os.PathLike):
+        with fetched(model) as path, blaming(model):
+            parsed = parse_model(read_file(path))
+            if isinstance(parsed, onnx.ModelProto):
+                load_external_data(parsed, path.parent)
+            return open_model(parsed, precision)
+    if isinstance(model, bytes):
+        return open_model(parse_model(np.frombuffer(model, np.uint8)), precision)
+    if isinstance(model, onnx.ModelProto):
+        return compile_onnx(model, DEFAULT_PRECISION if precision is None else precision)
+    if not isinstance(model, CompiledModel):
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
-    if precision not in (None, compiled.precision):
+    if precision not in (None, model.precision):
         raise InputError(
-            f"the model was compiled for {compiled.precision}, not {quoted(precision)}; "
+            f"the model was compiled for {model.precision}, not {quoted(precision)}; "
             "leave the precision out, or compile its ONNX file again"
         )
-    return compiled
+    return model
 
 
-def _read(path: Path) -> Array:
+def read_file(path: Path) -> Array:
     # A copy: if the file were mapped, overwriting it would crash the process or change the answers.
     try:
         with path.open("rb") as file:
@@ -55,14 +54,11 @@ def _read(path: Path) -> Array:
     return data
 
 
-def _open_bytes(data: Array, folder: Path | None, precision: str | None) -> CompiledModel:
+def parse_model(data: Array) -> onnx.ModelProto | CompiledModel:
+    """Its first bytes tell which kind a file is. External data is not read."""
     start = data[: len(stcm.MAGIC)].tobytes()
     if start and stcm.MAGIC.startswith(start):
         return open_stcm(data)
-    return compile_onnx(_parse_onnx(data, folder), precision or DEFAULT_PRECISION)
-
-
-def _parse_onnx(data: Array, folder: Path | None) -> onnx.ModelProto:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data.data)  # type: ignore[arg-type]
@@ -71,9 +67,4 @@ def _parse_onnx(data: Array, folder: Path | None) -> onnx.ModelProto:
     # The opsets come after the graph, so a file that was cut between the two has none.
     if not model.graph.output or not model.opset_import:
         raise ModelError("it is not an ONNX or .stcm model, or it is truncated")
-    if folder is not None:
-        try:
-            onnx.load_external_data_for_model(model, str(folder))
-        except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
-            raise ModelError(f"cannot read its external data: {error}") from error
     return model

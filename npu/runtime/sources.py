@@ -1,29 +1,57 @@
-"""Where a model comes from: a file, or `hf://owner/repo[/path/file.onnx]` on Hugging Face."""
+"""Where a model comes from: a file, Hugging Face (`hf://`), `https://` or `s3://`."""
 
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from urllib.parse import unquote
 
-import onnx
-from google.protobuf.message import DecodeError, Message
-
-from npu.errors import ModelError, quoted
+from npu.errors import ModelError, NpuError
+from npu.runtime.downloads import download_model
+from npu.runtime.external_data import external_files
 
 _HUB_SCHEME = "hf://"
+_DOWNLOAD_SCHEMES = ("https://", "s3://")
 _USUAL_HUB_FILES = ("onnx/model.onnx", "model.onnx")
 
 
+@contextmanager
+def fetched(source: str | os.PathLike[str], scratch_dir: Path | None = None) -> Iterator[Path]:
+    """A local file that holds the model. A download lasts only as long as the block."""
+    text = os.fspath(source)
+    if not text.startswith(_DOWNLOAD_SCHEMES):
+        yield resolve(text)
+        return
+    with _scratch_folder(scratch_dir) as folder:
+        with blaming(text):
+            if re.match("https://[^/?]*@", text):
+                raise ModelError("a user name or password in the address is not supported")
+            path = download_model(text, Path(folder))
+        yield path
+
+
 def resolve(source: str | os.PathLike[str]) -> Path:
-    """The local file that holds the model, downloaded first if need be."""
+    """The file of a source that has a lasting one: on this machine, or in the Hub's cache."""
     text = os.fspath(source)
     if text.startswith(_HUB_SCHEME):
         return _fetch_from_hub(text)
+    if text.startswith("http://"):
+        raise ModelError(f"{without_secrets(text)}: http:// can be tampered with; use https://")
     if "://" in text:
-        raise ModelError(f"{text}: unknown kind of source; give a file or hf://owner/repo")
+        raise ModelError(
+            f"{text}: unknown kind of source; give a file, or an hf://, https:// or s3:// address"
+        )
     try:
         Path(text).open("rb").close()
     except OSError as error:
         raise ModelError(f"cannot read {text}: {error.strerror}") from error
     return Path(text)
+
+
+def is_remote(source: str) -> bool:
+    return source.startswith((_HUB_SCHEME, *_DOWNLOAD_SCHEMES))
 
 
 def model_name(source: str | os.PathLike[str]) -> str:
@@ -32,19 +60,41 @@ def model_name(source: str | os.PathLike[str]) -> str:
     if text.startswith(_HUB_SCHEME):
         repository, _ = _split_hub_source(text)
         return repository.partition("/")[2]
-    return Path(text).stem
+    if text.startswith("https://"):
+        text = unquote(without_secrets(text))
+    return PurePosixPath(text).stem
+
+
+def without_secrets(source: str) -> str:
+    """A source as messages show it. The query of a signed address is a credential."""
+    if web := re.match("(https?://)(?:[^/?]*@)?([^?#]*)", source):
+        return web[1] + web[2]
+    return source
+
+
+@contextmanager
+def blaming(source: str | os.PathLike[str]) -> Iterator[None]:
+    """Make an error say which model it is about."""
+    try:
+        yield
+    except NpuError as error:
+        raise type(error)(f"{without_secrets(os.fspath(source))}: {error}") from error
+
+
+def _scratch_folder(parent: Path | None) -> TemporaryDirectory[str]:
+    try:
+        return TemporaryDirectory(prefix=".stc-", suffix=".partial", dir=parent)
+    except OSError as error:
+        where = parent or "the temporary directory"
+        raise NpuError(f"cannot download to {where}: {error.strerror}") from error
 
 
 def _split_hub_source(source: str) -> tuple[str, str]:
     """The repository, and the file in it, which is empty if the source names none."""
     parts = source.removeprefix(_HUB_SCHEME).rstrip("/").split("/")
-    if len(parts) < 2 or not _stays_inside(parts):
+    if len(parts) < 2 or not {"", ".."}.isdisjoint(parts):
         raise ModelError(f"{source}: expected hf://owner/repo or hf://owner/repo/path/file.onnx")
     return "/".join(parts[:2]), "/".join(parts[2:])
-
-
-def _stays_inside(parts: list[str]) -> bool:
-    return {"", ".."}.isdisjoint(parts)
 
 
 def _fetch_from_hub(source: str) -> Path:
@@ -66,33 +116,15 @@ def _with_external_data(repository: str, file: str, cached: Path) -> Path:
     """The model's file in a folder that also holds the weights that it keeps in other files."""
     from huggingface_hub import cached_assets_path
 
-    try:
-        locations = _external_locations(onnx.ModelProto.FromString(cached.read_bytes()))
-    except DecodeError:
-        return cached  # Not ONNX. Whoever loads it knows best what it is, or what is wrong.
+    with blaming(f"hf://{repository}/{file}"):
+        locations = external_files(cached)
     if not locations:
         return cached
-    # The Hub's cache is made of links, which onnx refuses to follow to external data.
+    # The Hub's cache is made of links, which lead outside the model's folder.
     folder = cached_assets_path("stream-npu", *repository.split("/"))
-    for location in sorted(locations):
-        if not _stays_inside(location.split("/")):
-            raise ModelError(
-                f"hf://{repository}/{file}: external data {quoted(location)} is outside its folder"
-            )
+    for location in locations:
         _download(repository, (Path(file).parent / location).as_posix(), folder)
     return _download(repository, file, folder)
-
-
-def _external_locations(message: Message) -> set[str]:
-    """The files that tensors name, at any depth: initializers, attributes, subgraphs, functions."""
-    if isinstance(message, onnx.TensorProto):
-        return {entry.value for entry in message.external_data if entry.key == "location"}
-    locations: set[str] = set()
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                locations |= _external_locations(child)
-    return locations
 
 
 def _download(repository: str, file: str, folder: Path | None = None) -> Path:

@@ -1,0 +1,30 @@
+"""Models that are named on the command line."""
+
+import re
+
+from npu.errors import ModelError, quoted
+from npu.runtime.sources import model_name, without_secrets
+from serving.digits import MODEL_PATH
+from serving.repository.spec import ModelSpec, Source
+
+_BUILTIN = "builtin://digits"
+
+
+def spec_of_argument(text: str) -> ModelSpec:
+    """`SOURCE` or `SOURCE#sha256=HEX`, served as version 1 with all else inferred."""
+    location, pinned, sha256 = text.partition("#sha256=")
+    if location == _BUILTIN:
+        location = str(MODEL_PATH)
+    elif location.startswith("builtin://"):
+        raise ModelError(f"{location}: the only built-in model is {_BUILTIN}")
+    source = checked_source(location, sha256 if pinned else None)
+    return ModelSpec(model_name(location), {1: source})
+
+
+def checked_source(location: str, sha256: str | None) -> Source:
+    if sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise ModelError(
+            f"{without_secrets(location)}: expected a sha256 of 64 hexadecimal digits, "
+            f"got {quoted(sha256)}"
+        )
+    return Source(location, sha256 and sha256.lower())

@@ -1,0 +1,172 @@
+"""Compiled models on disk, named after all that went into them. Processes may share the folder.
+
+An entry appears whole or not at all, and two that have one name are alike, so there are no locks.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import npu.compiler
+from npu.compiler.compiled import CompiledModel, open_stcm
+from npu.errors import ModelError, NpuError
+from npu.isa.tile import Shape
+from npu.runtime.external_data import load_external_data
+from npu.runtime.loading import DEFAULT_PRECISION, open_model, parse_model, read_file
+from npu.runtime.signature import Signature
+from npu.runtime.sources import blaming, fetched, is_remote
+from serving.repository.spec import Source
+
+MAX_CACHE_BYTES = 8 << 30
+
+_ENTRY_PATTERN = "[0-9a-f]" * 64 + ".stcm"
+# Whoever was just given an entry has this long to open it, however full the cache is.
+_GRACE_S = 60
+# No download or write takes so long, so the process that began it has died.
+_ABANDONED_S = 2 * 3600
+
+
+@dataclass(frozen=True)
+class CompiledFile:
+    """A .stcm with no programs. `shapes` are the inputs of those that a .stcm source had."""
+
+    path: Path
+    shapes: tuple[dict[str, Shape], ...] = ()
+
+
+def compiled_file(
+    source: Source, precision: str | None, cache_dir: Path, max_bytes: int = MAX_CACHE_BYTES
+) -> CompiledFile:
+    """Fetch and check the source, and compile it unless the cache has the result."""
+    try:
+        cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise NpuError(f"cannot make the cache folder {cache_dir}: {error.strerror}") from error
+    if source.sha256 and is_remote(source.location):
+        # If the model is one ONNX file, its checksum says all that a download would.
+        entry = _entry(cache_dir, [source.sha256], precision or DEFAULT_PRECISION)
+        if _claim(entry):
+            return CompiledFile(entry)
+    with fetched(source.location, cache_dir) as path, blaming(source.location):
+        compiled = _compile(path, source.sha256, precision, cache_dir)
+    _trim(cache_dir, max_bytes)
+    return compiled
+
+
+def default_cache_dir(environ: Mapping[str, str]) -> Path:
+    """The user's cache folder or, where that is read-only as in many pods, a temporary one."""
+    for variable, below in (("XDG_CACHE_HOME", ""), ("HOME", ".cache")):
+        if (base := Path(environ.get(variable, ""))).is_absolute():
+            folder = base / below / "stream-npu" / "compiled"
+            with suppress(OSError):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if os.access(folder, os.W_OK):
+                    return folder
+            break
+    return _private_temporary_dir(environ)
+
+
+def _private_temporary_dir(environ: Mapping[str, str]) -> Path:
+    advice = "set XDG_CACHE_HOME to a folder that can be written to"
+    try:
+        temporary = Path(environ.get("TMPDIR") or tempfile.gettempdir())
+        folder = temporary / f"stream-npu-compiled-{os.getuid()}"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    except OSError as error:
+        raise NpuError(f"no folder for compiled models: {error.strerror}; {advice}") from error
+    # Anyone could have made it first, to plant models in it. A pod's fsGroup may add group rights.
+    shared = status.st_uid != os.getuid() or status.st_mode & stat.S_IRWXO
+    if shared or not stat.S_ISDIR(status.st_mode):
+        raise NpuError(f"{folder} is not private to this user; remove it, or {advice}")
+    return folder
+
+
+def _compile(
+    path: Path, sha256: str | None, precision: str | None, cache_dir: Path
+) -> CompiledFile:
+    # Each file is read once, so what is compiled is what was hashed even if it is being replaced.
+    data = read_file(path)
+    digest = hashlib.sha256(data.data).hexdigest()
+    if sha256 not in (None, digest):
+        raise ModelError(f"expected the sha256 {sha256}, got {digest}")
+    model = parse_model(data)
+    if isinstance(model, CompiledModel):
+        model = open_model(model, precision)
+        result = CompiledFile(_entry(cache_dir, [digest], "as compiled"), _stored_shapes(model))
+    else:
+        tensors = load_external_data(model, path.parent)
+        digests = [digest, *(hashlib.sha256(each.raw_data).hexdigest() for each in tensors)]
+        result = CompiledFile(_entry(cache_dir, digests, precision or DEFAULT_PRECISION))
+    if not _claim(result.path):
+        replace(open_model(model, precision), programs=()).save(result.path)
+    return result
+
+
+def _stored_shapes(model: CompiledModel) -> tuple[dict[str, Shape], ...]:
+    names = [info.name for info in Signature(model.graph).inputs]
+    distinct = dict.fromkeys(tuple(tile.shape for tile in each.inputs) for each in model.programs)
+    return tuple(dict(zip(names, shapes, strict=False)) for shapes in distinct)
+
+
+def _entry(cache_dir: Path, digests: Sequence[str], precision: str) -> Path:
+    key = hashlib.sha256(repr((_release(), precision, *digests)).encode())
+    return cache_dir / f"{key.hexdigest()}.stcm"
+
+
+@cache
+def _release() -> str:
+    """In a checkout the compiler changes while the version stays, so its code counts too."""
+    code = hashlib.sha256()
+    for path in sorted(Path(npu.compiler.__file__).parent.rglob("*.py")):
+        code.update(path.read_bytes())
+    return f"{version('stream-npu')}+{code.hexdigest()}"
+
+
+def _claim(entry: Path) -> bool:
+    """Mark an entry as just used, and tell whether it is there and intact."""
+    with suppress(OSError):
+        os.utime(entry)
+    try:
+        open_stcm(read_file(entry))
+    except ModelError:
+        return False
+    return True
+
+
+def _trim(cache_dir: Path, max_bytes: int) -> None:
+    """Remove the least recently used entries. Another process may be doing the same."""
+    now = time.time()
+    total_bytes = 0
+    for path, status in _newest_first(cache_dir, _ENTRY_PATTERN):
+        total_bytes += status.st_size
+        if total_bytes > max_bytes and now - status.st_mtime > _GRACE_S:
+            _remove(path)
+    for path, status in _newest_first(cache_dir, ".stc-*.partial"):
+        if now - status.st_mtime > _ABANDONED_S:
+            _remove(path)
+
+
+def _newest_first(folder: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
+    found = {}
+    for path in folder.glob(pattern):
+        with suppress(OSError):
+            found[path] = path.stat()
+    return sorted(found.items(), key=lambda item: item[1].st_mtime, reverse=True)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

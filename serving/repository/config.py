@@ -1,0 +1,205 @@
+"""What a configuration means: from the fields of its file to the daemon's vocabulary."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from npu.compiler.compiled import PRECISIONS
+from npu.errors import ModelError, quoted
+from npu.isa.tile import Shape
+from npu.runtime.sources import is_remote
+from serving.repository.arguments import checked_source
+from serving.repository.config_file import ConfigFile, Message
+from serving.repository.spec import Batching, ModelConfig, QueuePolicy, Source, TensorConfig
+from serving.tensors import DTYPES
+
+PARAMETERS = ("precision", "source", "sha256")
+
+_ENGINES = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
+_MICROSECONDS_PER_S = 1e6
+
+ReadLabels = Callable[[str], tuple[str, ...]]
+
+
+def model_config(file: ConfigFile, name: str, read_labels: ReadLabels) -> ModelConfig:
+    _check_identity(file, name)
+    max_batch_size = _max_batch_size(file)
+    return ModelConfig(
+        max_batch_size=max_batch_size,
+        inputs=_tensors(file, "input", read_labels),
+        outputs=_tensors(file, "output", read_labels),
+        batching=_batching(file, max_batch_size),
+        queue=_queue_policy(file),
+        precision=_precision(file),
+        warmup_shapes=tuple(
+            _warmup_shapes(file, sample, max_batch_size) for sample in file.fields.model_warmup
+        ),
+    )
+
+
+def warnings(file: ConfigFile) -> tuple[str, ...]:
+    unknown_parameters = [
+        file.warning(f"parameter {quoted(key)} is ignored", "parameters", key)
+        for key in sorted(file.fields.parameters)
+        if key not in PARAMETERS
+    ]
+    return (*file.ignored_fields(), *unknown_parameters)
+
+
+def remote_source(file: ConfigFile) -> Source | None:
+    """The model that stands in for version folders, if the parameters name one."""
+    location, sha256 = _parameter(file, "source"), _parameter(file, "sha256")
+    if location is None:
+        if sha256 is not None:
+            raise file.error('parameter "sha256" needs a "source"', "parameters", "sha256")
+        return None
+    if not is_remote(location):
+        cause = 'parameter "source": expected an hf://, https:// or s3:// address'
+        raise file.error(cause, "parameters", "source")
+    try:
+        return checked_source(location, sha256)
+    except ModelError as error:
+        raise file.error(str(error), "parameters", "sha256") from error
+
+
+def served_versions(file: ConfigFile, available: Collection[int]) -> list[int]:
+    policy, oldest_first = file.fields.version_policy, sorted(available)
+    match policy.WhichOneof("choice"):
+        case "all":
+            return oldest_first
+        case "latest":
+            count = policy.latest.num_versions
+            chosen = oldest_first[-count:] if count else []
+        case "specific":
+            chosen = sorted(set(policy.specific.versions))
+        case _:
+            return oldest_first[-1:]
+    if not chosen:
+        raise file.error("version_policy chooses no version", "version_policy")
+    if missing := [version for version in chosen if version not in available]:
+        cause = f"version_policy names version {missing[0]}, but there is only {oldest_first}"
+        raise file.error(cause, "version_policy")
+    return chosen
+
+
+def _check_identity(file: ConfigFile, name: str) -> None:
+    if file.fields.name not in ("", name):
+        cause = f"name: expected {quoted(name)}, like its folder, got {quoted(file.fields.name)}"
+        raise file.error(cause, "name")
+    for field, expected in _ENGINES.items():
+        if (engine := getattr(file.fields, field)) not in ("", expected):
+            cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
+            raise file.error(cause, field)
+
+
+def _max_batch_size(file: ConfigFile) -> int | None:
+    fields = file.fields
+    if not (fields.HasField("max_batch_size") or fields.input or fields.output):
+        return None
+    if fields.max_batch_size < 0:
+        cause = f"max_batch_size: expected 0 or more, got {fields.max_batch_size}"
+        raise file.error(cause, "max_batch_size")
+    return int(fields.max_batch_size)
+
+
+def _tensors(file: ConfigFile, role: str, read_labels: ReadLabels) -> tuple[TensorConfig, ...]:
+    tensors: dict[str, TensorConfig] = {}
+    for fields in getattr(file.fields, role):
+        try:
+            if fields.name in tensors:
+                raise ModelError("it is listed twice")
+            tensors[fields.name] = _tensor(fields, read_labels)
+        except ModelError as error:
+            name = quoted(fields.name)
+            raise file.error(f"{role} {name}: {error}", role, name) from error
+    return tuple(tensors.values())
+
+
+def _tensor(fields: Message, read_labels: ReadLabels) -> TensorConfig:
+    if not fields.name:
+        raise ModelError("it has no name")
+    datatype, dims = _datatype(fields), _shape("dims", fields.dims)
+    reshape = _shape("reshape", fields.reshape.shape) if fields.HasField("reshape") else None
+    if reshape is not None and _extent(reshape) != _extent(dims):
+        raise ModelError(f"dims {list(dims)} and reshape {list(reshape)} differ in size")
+    label_file = getattr(fields, "label_filename", "")
+    labels = read_labels(label_file) if label_file else ()
+    return TensorConfig(fields.name, datatype, dims, reshape, labels)
+
+
+def _datatype(fields: Message) -> str:
+    if not fields.data_type:
+        raise ModelError("it has no data_type")
+    known = fields.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+    name = str(known[fields.data_type].name if fields.data_type in known else fields.data_type)
+    if (datatype := name.removeprefix("TYPE_")) not in DTYPES:
+        raise ModelError(f"data_type {name} is not supported: the card has no such type")
+    return datatype
+
+
+def _shape(field: str, sizes: Sequence[int]) -> Shape:
+    if any(size < 1 and size != -1 for size in sizes):
+        raise ModelError(f"{field}: expected positive sizes or -1, got {list(sizes)}")
+    return tuple(sizes)
+
+
+def _extent(shape: Shape) -> tuple[int, int]:
+    """What a reshape must keep: how many lengths are free, and the product of the others."""
+    return shape.count(-1), abs(math.prod(shape))
+
+
+def _batching(file: ConfigFile, max_batch_size: int | None) -> Batching | None:
+    if not file.fields.HasField("dynamic_batching") or max_batch_size == 0:
+        return None
+    fields = file.fields.dynamic_batching
+    sizes = sorted(set(fields.preferred_batch_size))
+    if not all(1 <= size <= (max_batch_size or size) for size in sizes):
+        cause = f"preferred_batch_size: expected sizes from 1 to max_batch_size, got {sizes}"
+        raise file.error(cause, "preferred_batch_size")
+    return Batching(tuple(sizes), fields.max_queue_delay_microseconds / _MICROSECONDS_PER_S)
+
+
+def _queue_policy(file: ConfigFile) -> QueuePolicy:
+    fields = file.fields.dynamic_batching
+    levels, default = fields.priority_levels, fields.default_priority_level
+    if default > levels or (levels and not default):
+        cause = f"default_priority_level: expected 1 to priority_levels ({levels}), got {default}"
+        raise file.error(cause, "dynamic_batching", "default_priority_level")
+    policy = fields.default_queue_policy
+    rejects = policy.timeout_action == policy.REJECT
+    timeout_s = policy.default_timeout_microseconds / _MICROSECONDS_PER_S
+    overridable = policy.allow_timeout_override or not fields.HasField("default_queue_policy")
+    return QueuePolicy(
+        max_requests=policy.max_queue_size or None,
+        timeout_s=timeout_s if timeout_s and rejects else None,
+        callers_set_timeout=overridable and rejects,
+        priority_levels=levels or None,
+        default_priority=default or None,
+    )
+
+
+def _precision(file: ConfigFile) -> str | None:
+    precision = _parameter(file, "precision")
+    if precision not in (None, *PRECISIONS):
+        cause = f"precision: expected {' or '.join(PRECISIONS)}, got {quoted(precision)}"
+        raise file.error(cause, "parameters", "precision")
+    return precision
+
+
+def _parameter(file: ConfigFile, key: str) -> str | None:
+    parameters = file.fields.parameters
+    return parameters[key].string_value if key in parameters else None
+
+
+def _warmup_shapes(
+    file: ConfigFile, sample: Message, max_batch_size: int | None
+) -> dict[str, Shape]:
+    rows = max(sample.batch_size, 1)
+    if max_batch_size is not None and rows > max(max_batch_size, 1):
+        cause = f"model_warmup: batch_size {rows} is over max_batch_size {max_batch_size}"
+        raise file.error(cause, "model_warmup", "batch_size")
+    batched = sample.batch_size if max_batch_size is None else max_batch_size
+    batch_axis = (rows,) if batched else ()
+    shapes = {name: (*batch_axis, *sample.inputs[name].dims) for name in sorted(sample.inputs)}
+    if not shapes or any(size < 1 for shape in shapes.values() for size in shape):
+        raise file.error("model_warmup: expected inputs with positive dims", "model_warmup")
+    return shapes

@@ -1,0 +1,128 @@
+"""The syntax of a model's configuration, as config.pbtxt or as JSON, and the fields it may have."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any, Self, TypeAlias
+
+from google.protobuf import json_format, text_format
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.message_factory import GetMessages
+
+from npu.errors import ModelError, quoted
+
+# The classes are made at run time, so a type checker cannot know their fields.
+Message: TypeAlias = Any
+
+_SCHEMA = files("serving.repository").joinpath("model_config.binpb").read_bytes()
+_MODEL_CONFIG = GetMessages(FileDescriptorSet.FromString(_SCHEMA).file)["repository.ModelConfig"]
+
+# Without these the model would give other answers than its author meant.
+REFUSED_FIELDS = {
+    "sequence_batching": "no state is kept between requests",
+    "ensemble_scheduling": "serve each step as a model of its own",
+    "decoupled": "each request has exactly one response",
+    "batch_input": "a batch holds only requests of equal shapes",
+    "batch_output": "a batch holds only requests of equal shapes",
+    "allow_ragged_batch": "a batch holds only requests of equal shapes",
+    "optional": "a request must have every input",
+    "is_shape_tensor": "it is a notion of TensorRT",
+    "is_non_linear_format_io": "it is a notion of TensorRT",
+    "model_operations": "the card runs no custom operators",
+    "model_repository_agents": "models are loaded as they are",
+    "runtime": "every model runs on the card",
+}
+
+IGNORED_FIELDS = {
+    "instance_group": "the model runs on every cluster that the daemon holds",
+    "optimization": "the card's compiler has no such settings",
+    "cc_model_filenames": "it chooses between GPUs",
+    "response_cache": "every request is run",
+    "metric_tags": "all models have the same metrics",
+    "model_metrics": "all models have the same metrics",
+    "format": "dims alone give the layout",
+    "preserve_ordering": "each response is sent when it is ready",
+    "priority_queue_policy": "default_queue_policy holds for every priority",
+    "timeout_action": "rather than be delayed, requests wait in order with no time limit",
+}
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """`origin` is what messages call it."""
+
+    origin: str
+    text: str
+    fields: Message = field(default_factory=_MODEL_CONFIG)
+
+    @classmethod
+    def from_pbtxt(cls, origin: str, text: str) -> Self:
+        file = cls(origin, text)
+        try:
+            text_format.Parse(text, file.fields)
+        except text_format.ParseError as error:
+            file._check_supported()
+            line = f":{error.GetLine()}" if error.GetLine() else ""  # type: ignore[no-untyped-call]
+            raise ModelError(f"{origin}{line}: {_cause(error)}") from error
+        file._check_supported()
+        return file
+
+    @classmethod
+    def from_json(cls, origin: str, text: str) -> Self:
+        file = cls(origin, text)
+        if not text.lstrip().startswith("{"):
+            raise ModelError(f"{origin}: expected a JSON object")
+        try:
+            json_format.Parse(text, file.fields)
+        except json_format.ParseError as error:
+            file._check_supported()
+            raise ModelError(f"{origin}: {_cause(error)}") from error
+        file._check_supported()
+        return file
+
+    def error(self, cause: str, *words: str) -> ModelError:
+        """An error at the line that the words lead to, each one looked for after the last."""
+        return ModelError(f"{self._place(*words)}: {cause}")
+
+    def warning(self, cause: str, *words: str) -> str:
+        return f"{self._place(*words)}: {cause}"
+
+    def ignored_fields(self) -> list[str]:
+        return [
+            self.warning(f"{name} is ignored: {IGNORED_FIELDS[name]}", name)
+            for name in dict.fromkeys(_names_in_use(self.fields))
+            if name in IGNORED_FIELDS
+        ]
+
+    def _check_supported(self) -> None:
+        for name in _names_in_use(self.fields):
+            if name in REFUSED_FIELDS:
+                raise self.error(f"{name} is not supported: {REFUSED_FIELDS[name]}", name)
+
+    def _place(self, *words: str) -> str:
+        # Protobuf's parsers keep no positions.
+        code = re.sub(r"#.*", "", self.text)
+        position = 0
+        for word in words:
+            if found := re.compile(rf"(?<!\w){re.escape(word)}(?!\w)").search(code, position):
+                position = found.end()
+        line = code.count("\n", 0, position) + 1
+        return f"{self.origin}:{line}" if position else self.origin
+
+
+def _names_in_use(message: Message) -> Iterator[str]:
+    """The fields that are set, at any depth but within maps and ignored fields."""
+    for descriptor, value in message.ListFields():
+        yield descriptor.name
+        kind = descriptor.message_type
+        if kind and not kind.GetOptions().map_entry and descriptor.name not in IGNORED_FIELDS:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _names_in_use(child)
+
+
+def _cause(error: Exception) -> str:
+    """Protobuf's complaint, without its position and the names of our own message types."""
+    if unknown := re.search(r'has no field named "?([^"\s]+?)(?:"|\.?$)', str(error)):
+        return f"unknown field {quoted(unknown[1])}"
+    return re.sub(r"^\d+:\d+ : |repository\.", "", str(error)).partition("\n")[0]

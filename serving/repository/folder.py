@@ -1,0 +1,123 @@
+"""A model repository in Triton's layout: `MODEL/config.pbtxt` and `MODEL/VERSION/model.onnx`."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from npu.errors import ModelError, quoted
+from npu.runtime.paths import stays_inside
+from serving.errors import UnknownModelError
+from serving.repository import config
+from serving.repository.config_file import ConfigFile
+from serving.repository.spec import ModelConfig, ModelSpec, Source
+
+_CONFIG_FILE = "config.pbtxt"
+_MODEL_FILES = ("model.onnx", "model.stcm")
+_VERSION = re.compile("[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
+
+
+class Repository:
+    """Each call looks at the folder afresh. No model file is opened."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.names()
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(path.name for path in self.root.iterdir() if self._is_model(path.name))
+        except OSError as error:
+            raise ModelError(
+                f"cannot read the model repository {self.root}: {error.strerror}; "
+                "expected a folder with a folder for each model"
+            ) from error
+
+    def read(self, name: str, config_json: str | None = None) -> ModelSpec:
+        """What to serve under `name`. `config_json` takes the place of its config.pbtxt."""
+        if not self._is_model(name):
+            raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        try:
+            return _read_model(self.root / name, config_json)
+        except OSError as error:
+            raise ModelError(f"cannot read {error.filename or name}: {error.strerror}") from error
+
+    def _is_model(self, name: str) -> bool:
+        # Every ext4 volume has a lost+found at its root.
+        if not re.fullmatch(r"[^./][^/]*", name) or not name.isprintable() or name == "lost+found":
+            return False
+        # Unlike Path.is_dir, this is false of a name that is too long, rather than an error.
+        return stays_inside(self.root, name) and os.path.isdir(self.root / name)  # noqa: PTH112
+
+
+def _read_model(folder: Path, config_json: str | None) -> ModelSpec:
+    if config_json is not None:
+        file = ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
+    elif os.path.lexists(folder / _CONFIG_FILE):
+        file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), _read_text(folder, _CONFIG_FILE))
+    else:
+        return ModelSpec(folder.name, _versions(folder, ConfigFile(str(folder), "")), ModelConfig())
+    settings = config.model_config(file, folder.name, partial(_read_labels, folder))
+    return ModelSpec(folder.name, _versions(folder, file), settings, config.warnings(file))
+
+
+def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
+    available = [
+        int(path.name)
+        for path in folder.iterdir()
+        if _VERSION.fullmatch(path.name) and path.is_dir()
+    ]
+    if remote := config.remote_source(file):
+        if available:
+            cause = 'expected a "source" or version folders, got both; remove one'
+            raise file.error(cause, "parameters", "source")
+        return dict.fromkeys(config.served_versions(file, [1]), remote)
+    if not available:
+        raise ModelError(f"{folder} has no versions: expected a file such as 1/model.onnx in it")
+    named = file.fields.default_model_filename
+    return {
+        version: _source(_inside(folder, str(version)), (named,) if named else _MODEL_FILES)
+        for version in config.served_versions(file, available)
+    }
+
+
+def _source(version_folder: Path, file_names: tuple[str, ...]) -> Source:
+    for name in file_names:
+        if (path := _inside(version_folder, name)).is_file():
+            return Source(str(path), stamp=_stamp(version_folder))
+    raise ModelError(f"{version_folder} has no file {' or '.join(map(quoted, file_names))}")
+
+
+def _stamp(version_folder: Path) -> str:
+    """Any file may be external data. The inode and ctime show a copy that keeps its mtime."""
+    stamp = hashlib.sha256()
+    for path in sorted(version_folder.rglob("*")):
+        with suppress(OSError):  # A link to nothing, or a file that has just been removed.
+            status = path.stat()
+            facts = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamp.update(repr(facts).encode())
+    return stamp.hexdigest()
+
+
+def _read_labels(folder: Path, name: str) -> tuple[str, ...]:
+    text = _read_text(folder, name)
+    return tuple(text.removesuffix("\n").split("\n")) if text else ()
+
+
+def _read_text(folder: Path, name: str) -> str:
+    path = _inside(folder, name)
+    if not path.is_file():
+        raise ModelError(f"{folder} has no file {quoted(name)}")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ModelError(f"{path}:{line}: expected UTF-8 text") from error
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if not stays_inside(folder, name):
+        raise ModelError(f"{quoted(name)} leads outside its folder, {folder}")
+    return folder / name
