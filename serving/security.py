@@ -29,7 +29,7 @@ class Tls:
         def refuse_password() -> NoReturn:  # OpenSSL would ask for one at the terminal.
             raise NpuError(f"{key}: expected a private key without a password")
 
-        chain, private_key = read_file(cert), read_file(key)
+        chain, private_key = _read(cert), _read(key)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(cert, key, refuse_password)
@@ -73,6 +73,10 @@ class Security:
         return cls(tls, inference, control)
 
     @property
+    def has_inference_token(self) -> bool:
+        return bool(self.inference_digests)
+
+    @property
     def has_control_token(self) -> bool:
         return bool(self.control_digests)
 
@@ -81,7 +85,7 @@ class Security:
 
     def check(self, authorization: str | None, *, control: bool = False) -> None:
         """Raise unless this Authorization header allows a call. A control token allows any."""
-        if not self.inference_digests and not (control and self.control_digests):
+        if not self.has_inference_token and not (control and self.has_control_token):
             return
         scheme, _, token = (authorization or "").partition(" ")
         if scheme.lower() != "bearer":
@@ -97,7 +101,7 @@ class Security:
 
 def read_tokens(path: Path) -> list[str]:
     """One a line, and at least one: an empty file must not leave the daemon open."""
-    lines = [line.strip() for line in read_file(path).splitlines()]
+    lines = [line.strip() for line in _read(path).splitlines()]
     for number, line in enumerate(lines, start=1):
         if line and not _TOKEN.fullmatch(line):
             raise NpuError(f"{path}, line {number}: expected a token of ASCII without spaces")
@@ -108,7 +112,7 @@ def read_tokens(path: Path) -> list[str]:
 
 def trust(context: ssl.SSLContext, authorities: Path) -> bytes:
     """Make the context accept what these authorities signed, and return their certificates."""
-    certificates = read_file(authorities)
+    certificates = _read(authorities)
     try:
         context.load_verify_locations(authorities)
     except ssl.SSLError as error:
@@ -116,7 +120,7 @@ def trust(context: ssl.SSLContext, authorities: Path) -> bytes:
     return certificates
 
 
-def read_file(path: Path) -> bytes:
+def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -1,6 +1,7 @@
 """`stc infer`"""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,12 +14,20 @@ def infer(
     inputs: Inputs = None,
     output: Output = None,
     server: Annotated[str, typer.Option(help="The daemon's gRPC HOST:PORT.")] = "127.0.0.1:8001",
+    token_file: Annotated[
+        Path | None, typer.Option(help="Send the bearer token on this file's first line.")
+    ] = None,
+    tls_ca: Annotated[
+        Path | None, typer.Option(help="Use TLS, and trust the authorities in this PEM file.")
+    ] = None,
 ) -> None:
     """Send one request to a running daemon."""
     from npu.runtime.tensor_files import describe, read_inputs, write_outputs
     from serving.grpc_api.client import Client
+    from serving.security import read_tokens
 
-    with closing(Client(server)) as client:
+    token = read_tokens(token_file)[0] if token_file else None
+    with closing(Client(server, token, tls_ca)) as client:
         outputs = client.infer(model, read_inputs(inputs or [], client.input_names(model)))
     if output is not None:
         write_outputs(output, outputs)

@@ -1,10 +1,14 @@
 """The small blocking client behind `stc infer` and `stc demo`."""
 
+import ssl
+from pathlib import Path
+
 import grpc
 
 from npu.errors import NpuError
 from serving.grpc_api.codec import decode_tensors, encode_tensors
 from serving.grpc_api.protocol import CALLS, Fields, Message
+from serving.security import trust
 from serving.tensors import Tensors
 
 _OPTIONS = (
@@ -20,9 +24,15 @@ _METADATA_TIMEOUT_S = 10
 class Client:
     """Talks to the daemon at `HOST:PORT`. Whatever goes wrong there is an NpuError here."""
 
-    def __init__(self, server: str) -> None:
+    def __init__(self, server: str, token: str | None = None, tls_ca: Path | None = None) -> None:
         self._server = server
-        self._channel = grpc.insecure_channel(server, _OPTIONS)
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        if tls_ca is None:
+            self._channel = grpc.insecure_channel(server, _OPTIONS)
+        else:  # gRPC would not say what is wrong with the file, so Python reads it first.
+            authorities = trust(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), tls_ca)
+            credentials = grpc.ssl_channel_credentials(authorities)
+            self._channel = grpc.secure_channel(server, credentials, _OPTIONS)
 
     def input_names(self, model: str) -> list[str]:
         metadata = self._call("ModelMetadata", {"name": model}, _METADATA_TIMEOUT_S)
@@ -43,11 +53,13 @@ class Client:
             call.path, call.request.SerializeToString, call.response.FromString
         )
         try:
-            return send(call.request(**request), timeout=timeout_s)
+            return send(call.request(**request), timeout=timeout_s, metadata=self._metadata)
         except grpc.RpcError as error:
             raise NpuError(self._explain(error)) from error
 
     def _explain(self, error: grpc.RpcError) -> str:
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             return f"no daemon is available at {self._server}: {error.details()}"
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            return f"{error.details()}; give one of the daemon's tokens with --token-file"
         return error.details() or error.code().name

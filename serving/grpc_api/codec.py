@@ -1,14 +1,14 @@
-"""Between the tensors of ModelInfer's messages and arrays."""
+"""Between the tensors and parameters of gRPC messages and those of the core."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from npu.errors import InputError, quoted
-from serving.errors import UnsupportedError
+from npu.errors import InputError
 from serving.grpc_api.protocol import Fields, Message
-from serving.tensors import TensorHeader, Tensors
+from serving.request import InferRequest, Parameters, refuse_unsupported
+from serving.tensors import DATATYPES, TensorHeader, Tensors, raw_bytes
 
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
@@ -24,24 +24,35 @@ _CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
 }
 
-# To ignore a parameter that starts like this would be to answer another question.
-_UNSUPPORTED_PARAMETERS = ("sequence_", "shared_memory_", "classification")
-
-# Requests are decoded on the event loop, and one message has room for millions of empty tensors.
+# Requests are decoded on the event loop, and one message has room for millions of either.
 _MAX_TENSORS = 4096
+_MAX_PARAMETERS = 128
 
 
-def decode_request(request: Message) -> tuple[Tensors, list[str] | None]:
-    """The inputs, and the names of the outputs that are wanted, or None for all."""
-    tensor_count = len(request.inputs) + len(request.outputs)
+def decode_request(request: Message) -> InferRequest:
+    inputs, outputs = request.inputs, request.outputs
+    tensor_count = len(inputs) + len(outputs)
     if tensor_count > _MAX_TENSORS:
         raise InputError(f"expected at most {_MAX_TENSORS} tensors, got {tensor_count}")
-    for part in (request, *request.inputs, *request.outputs):
-        for key in part.parameters:
-            if key.startswith(_UNSUPPORTED_PARAMETERS):
-                raise UnsupportedError(f"parameter {quoted(key)} is not supported")
-    inputs = decode_tensors(request.inputs, request.raw_input_contents)
-    return inputs, [output.name for output in request.outputs] or None
+    for entry in inputs:
+        refuse_unsupported(decode_parameters(entry.parameters))
+    return InferRequest.of(
+        decode_tensors(inputs, request.raw_input_contents),
+        decode_parameters(request.parameters),
+        [(entry.name, decode_parameters(entry.parameters)) for entry in outputs],
+    )
+
+
+def decode_parameters(parameters: Mapping[str, Message]) -> Parameters:
+    """Each parameter's value, in whichever field it came, or None if it has none."""
+    if not parameters:
+        return {}
+    if len(parameters) > _MAX_PARAMETERS:
+        raise InputError(f"expected at most {_MAX_PARAMETERS} parameters, got {len(parameters)}")
+    return {
+        key: next((value for _, value in parameter.ListFields()), None)
+        for key, parameter in parameters.items()
+    }
 
 
 def decode_tensors(entries: Sequence[Message], raw_contents: Sequence[bytes]) -> Tensors:
@@ -57,7 +68,7 @@ def decode_tensors(entries: Sequence[Message], raw_contents: Sequence[bytes]) ->
             raise header.error("given twice")
         if not raw_contents:
             tensors[header.name] = _decode_typed(header, entry.contents)
-        elif entry.contents.ListFields():
+        elif entry.HasField("contents") and entry.contents.ListFields():
             raise header.error("expected raw or typed contents, got both")
         else:
             tensors[header.name] = header.read_bytes(raw_contents[index])
@@ -67,11 +78,11 @@ def decode_tensors(entries: Sequence[Message], raw_contents: Sequence[bytes]) ->
 def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[bytes]]:
     """Entries and their raw contents. Never typed values, which tritonclient cannot read."""
     entries = [vars(TensorHeader.of(name, tensor)) for name, tensor in tensors.items()]
-    return entries, [tensor.tobytes() for tensor in tensors.values()]
+    return entries, [raw_bytes(tensor) for tensor in tensors.values()]
 
 
 def _decode_typed(header: TensorHeader, contents: Message) -> NDArray[Any]:
-    expected = _CONTENTS_FIELDS.get(header.datatype)
+    expected = _CONTENTS_FIELDS.get(DATATYPES[header.dtype])
     if expected is None:
         raise header.error(f"{header.datatype} can only be sent in raw_input_contents")
     for field, _ in contents.ListFields():

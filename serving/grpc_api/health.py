@@ -16,8 +16,9 @@ _WATCH_INTERVAL_S = 0.2
 class HealthService:
     """The empty name and the inference service's own mean readiness; `liveness` is always up."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, closing: asyncio.Event) -> None:
         self._core = core
+        self._closing = closing
 
     def _status(self, service: str) -> Any:
         if service not in ("", SERVICE.full_name, "liveness"):
@@ -33,7 +34,7 @@ class HealthService:
 
     async def Watch(self, request: Message, _: Any) -> AsyncIterator[Message]:  # noqa: N802
         sent = None
-        while True:
+        while not self._closing.is_set():
             if (status := self._status(request.service)) != sent:
                 yield HealthCheckResponse(status=(sent := status))
             await asyncio.sleep(_WATCH_INTERVAL_S)

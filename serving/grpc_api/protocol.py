@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, TypeAlias
 
-from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health_pb2
+
+from npu.errors import InputError
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any
@@ -27,15 +30,25 @@ class Call:
     response: type[Message]
 
 
-def _load_service() -> ServiceDescriptor:
+def parse(kind: type[Message], data: bytes) -> Message:
+    """Left to gRPC, a message that does not parse would count as the daemon's fault."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"the request is not a {kind.__name__}") from None
+
+
+def _load_pool() -> DescriptorPool:
     serialized = files("serving.grpc_api").joinpath("inference.binpb").read_bytes()
     pool = DescriptorPool()
     for file in FileDescriptorSet.FromString(serialized).file:
         pool.Add(file)
-    return pool.FindServiceByName("inference.GRPCInferenceService")
+    pool.AddSerializedFile(health_pb2.DESCRIPTOR.serialized_pb)  # For reflection to describe.
+    return pool
 
 
-SERVICE = _load_service()
+POOL = _load_pool()
+SERVICE = POOL.FindServiceByName("inference.GRPCInferenceService")
 
 CALLS = {
     method.name: Call(

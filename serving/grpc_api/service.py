@@ -1,25 +1,25 @@
-"""The gRPC adapter: turns messages into calls of the core, and errors into status codes."""
+"""The gRPC server: admits each call, hands it to the core, and turns errors into status codes."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2_grpc
 
-from npu.errors import InputError, NpuError
-from npu.hardware.spec import MIB
-from npu.runtime.signature import TensorInfo
+from npu.errors import NpuError
 from serving.address import Address
 from serving.core import Core
-from serving.errors import Outcome, outcome_of
-from serving.grpc_api.codec import decode_request, encode_tensors
+from serving.errors import Outcome, TooLargeError, outcome_of
+from serving.grpc_api.calls import UNARY_CALLS, Access, Translation, model_infer
 from serving.grpc_api.health import HealthService
-from serving.grpc_api.protocol import CALLS, SERVICE, Call, Fields, Message
-from serving.tensors import DATATYPES
+from serving.grpc_api.protocol import CALLS, SERVICE, Call, Fields, Message, parse
+from serving.grpc_api.reflection import REFLECTION_SERVICES, reflect
+from serving.grpc_api.stream import Answer, answer_stream
+from serving.security import Security, Tls
 
 STATUS_CODES = {
     Outcome.OK: grpc.StatusCode.OK,
@@ -27,18 +27,18 @@ STATUS_CODES = {
     Outcome.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
     Outcome.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
     Outcome.QUEUE_FULL: grpc.StatusCode.UNAVAILABLE,  # The only code that KServe's client retries.
+    Outcome.QUEUE_TIMEOUT: grpc.StatusCode.UNAVAILABLE,
+    Outcome.MODEL_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Outcome.BAD_MODEL: grpc.StatusCode.INVALID_ARGUMENT,
+    Outcome.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Outcome.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Outcome.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
     Outcome.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Outcome.OUT_OF_MEMORY: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Outcome.DEVICE_ERROR: grpc.StatusCode.UNAVAILABLE,
     Outcome.CANCELLED: grpc.StatusCode.CANCELLED,
     Outcome.INTERNAL_ERROR: grpc.StatusCode.INTERNAL,
 }
-
-_OPTIONS = (
-    ("grpc.max_receive_message_length", 64 * MIB),
-    # Otherwise a second daemon on the same port would quietly take half of the connections.
-    ("grpc.so_reuseport", 0),
-)
 
 # Clients drop a status of over 8 KiB, and percent-encoding may triple the message.
 _MAX_DETAILS_BYTES = 2000
@@ -50,110 +50,143 @@ _LINGER_S = 0.5
 # How long a slow client then has to read its answer.
 _SEND_GRACE_S = 10
 
-_DISTRIBUTION = "stream-npu"
+_MAX_MESSAGE_BYTES = 2**31 - 1  # gRPC's options are C integers.
+_STREAM = CALLS["ModelStreamInfer"]
 _log = logging.getLogger(__name__)
+
+_Handler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
+_Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 
 @asynccontextmanager
-async def serve_grpc(core: Core, address: Address) -> AsyncIterator[Address]:
+async def serve_grpc(
+    core: Core, address: Address, *, security: Security, max_request_bytes: int
+) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
-    server = grpc.aio.server(handlers=[_Service(core).handlers()], options=_OPTIONS)
-    health_pb2_grpc.add_HealthServicer_to_server(HealthService(core), server)
-    port = server.add_insecure_port(str(address))
+    options = (
+        # gRPC refuses a message over this without telling us. The margin lets a request that is
+        # merely too large be explained and counted, and still bounds memory.
+        ("grpc.max_receive_message_length", min(2 * max_request_bytes, _MAX_MESSAGE_BYTES)),
+        # Otherwise a second daemon on the same port would quietly take half of the connections.
+        ("grpc.so_reuseport", 0),
+    )
+    closing = asyncio.Event()
+    service = _Service(core, security, max_request_bytes, closing)
+    server = grpc.aio.server(handlers=service.handlers(), options=options)
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(core, closing), server)
+    if security.tls is None:
+        port = server.add_insecure_port(str(address))
+    else:
+        port = server.add_secure_port(str(address), _credentials(security.tls))
     await server.start()
     try:
         yield Address(address.host, port)
     finally:
         await asyncio.sleep(_LINGER_S)
+        closing.set()
         await server.stop(_SEND_GRACE_S)
 
 
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    return grpc.ssl_server_credentials(
+        [(tls.private_key, tls.certificate_chain)],
+        root_certificates=tls.client_ca,
+        require_client_auth=tls.client_ca is not None,
+    )
+
+
+@dataclass(frozen=True)
 class _Service:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._release = version(_DISTRIBUTION)
+    core: Core
+    security: Security
+    max_request_bytes: int
+    closing: asyncio.Event
 
-    def handlers(self) -> grpc.GenericRpcHandler:
-        answers = {
-            "ServerLive": self._server_live,
-            "ServerReady": self._server_ready,
-            "ModelReady": self._model_ready,
-            "ServerMetadata": self._server_metadata,
-            "ModelMetadata": self._model_metadata,
-            "ModelInfer": self._model_infer,
-        }
-        handlers = {name: _handler(call, answers[name]) for name, call in CALLS.items()}
-        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        inference = {name: self._unary(CALLS[name], *how) for name, how in UNARY_CALLS.items()}
+        inference["ModelStreamInfer"] = self._stream(Access.INFER, self._infer_in_stream)
+        reflection = {"ServerReflectionInfo": self._stream(Access.READ, reflect)}
+        services = {SERVICE.full_name: inference} | dict.fromkeys(REFLECTION_SERVICES, reflection)
+        return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    async def _server_live(self, _: Message) -> Fields:
-        return {"live": True}
+    def _unary(self, call: Call, access: Access, translate: Translation) -> _Handler:
+        async def handle(data: bytes, context: _Context) -> bytes:
+            try:
+                self._authorize(access, context)
+                request = self._parse(access, call, data)
+                return _serialized(call, await translate(self.core, request))
+            except Exception as error:
+                _fail(context, error)
+                return b""
 
-    async def _server_ready(self, _: Message) -> Fields:
-        return {"ready": self._core.ready}
+        return grpc.unary_unary_rpc_method_handler(handle)
 
-    async def _model_ready(self, request: Message) -> Fields:
-        return {"ready": self._core.model_ready(request.name, request.version)}
+    def _stream(self, access: Access, answer: Answer) -> _Handler:
+        async def handle(_: Any, context: _Context) -> None:
+            try:
+                self._authorize(access, context)
+                await answer_stream(context, answer, self.closing)
+            except NpuError as error:
+                _fail(context, error)
 
-    async def _server_metadata(self, _: Message) -> Fields:
-        return {"name": _DISTRIBUTION, "version": self._release}
+        return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _model_metadata(self, request: Message) -> Fields:
-        model = self._core.find(request.name, request.version)
-        return {
-            "name": model.name,
-            "versions": [model.version],
-            "platform": "onnx_onnxv1",
-            "inputs": [_tensor_metadata(info) for info in model.inputs],
-            "outputs": [_tensor_metadata(info) for info in model.outputs],
-        }
-
-    async def _model_infer(self, request: Message) -> Fields:
-        with self._core.request(request.model_name, request.model_version) as model:
-            inputs, output_names = decode_request(request)
-            entries, raw_contents = encode_tensors(await model.scheduler.run(inputs, output_names))
-        return {
-            "model_name": model.name,
-            "model_version": model.version,
-            "id": request.id,
-            "outputs": entries,
-            "raw_output_contents": raw_contents,
-        }
-
-
-def _tensor_metadata(info: TensorInfo) -> Fields:
-    shape = [size if isinstance(size, int) else -1 for size in info.shape]
-    return {"name": info.name, "datatype": DATATYPES[info.dtype], "shape": shape}
-
-
-def _handler(
-    call: Call, answer: Callable[[Message], Awaitable[Fields]]
-) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def handle(data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+    async def _infer_in_stream(self, data: bytes) -> bytes:
+        """An error answers its own request, and the stream goes on."""
+        request_id = ""
         try:
-            response: bytes = call.response(**await answer(_parse(call, data))).SerializeToString()
-            return response
+            request = self._parse(Access.INFER, _STREAM, data)
+            request_id = request.id
+            response, problem = await model_infer(self.core, request), ""
+        except Exception as error:
+            response, problem = {"id": request_id}, _explain(error)
+        # Clients written for models that give several answers wait for this mark.
+        response["parameters"] = {"triton_final_response": {"bool_param": True}}
+        return _serialized(_STREAM, {"error_message": problem, "infer_response": response})
+
+    def _authorize(self, access: Access, context: _Context) -> None:
+        control = access is Access.CONTROL
+        if access is Access.PROBE or not (control or self.security.has_inference_token):
+            return
+        header = dict(context.invocation_metadata() or ()).get("authorization", "")
+        try:
+            self.security.check(str(header), control=control)
         except NpuError as error:
-            context.set_code(STATUS_CODES[outcome_of(error)])
-            context.set_details(_shortened(str(error)))
-        except Exception:
-            _log.exception("%s failed", call.path)
-            context.set_code(grpc.StatusCode.INTERNAL)
-            context.set_details("internal error; see the daemon's log")
-        return b""
+            self._count(access, error)
+            raise
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    def _parse(self, access: Access, call: Call, data: bytes) -> Message:
+        try:
+            if len(data) > self.max_request_bytes:
+                raise TooLargeError(
+                    f"expected a request of at most {self.max_request_bytes} bytes, "
+                    f"got {len(data)}; see --max-request-bytes"
+                )
+            return parse(call.request, data)
+        except NpuError as error:
+            self._count(access, error)
+            raise
+
+    def _count(self, access: Access, refusal: NpuError) -> None:
+        if access is Access.INFER:
+            self.core.count_refusal(outcome_of(refusal))
 
 
-def _parse(call: Call, data: bytes) -> Message:
-    """Left to gRPC, a message that does not parse would count as the daemon's fault."""
-    try:
-        return call.request.FromString(data)
-    except DecodeError:
-        raise InputError(f"the request is not a {call.request.__name__}") from None
+def _serialized(call: Call, response: Fields) -> bytes:
+    data: bytes = call.response(**response).SerializeToString()
+    return data
 
 
-def _shortened(details: str) -> str:
-    encoded = details.encode(errors="replace")
-    if len(encoded) <= _MAX_DETAILS_BYTES:
-        return details
-    return encoded[:_MAX_DETAILS_BYTES].decode(errors="ignore") + "..."
+def _fail(context: _Context, error: Exception) -> None:
+    context.set_code(STATUS_CODES[outcome_of(error)])
+    context.set_details(_explain(error))
+
+
+def _explain(error: Exception) -> str:
+    """What the caller is told. The daemon's own faults go to the log instead."""
+    if not isinstance(error, NpuError):
+        _log.error("a gRPC call failed", exc_info=error)
+        return "internal error; see the daemon's log"
+    encoded = str(error).encode(errors="replace")
+    ellipsis = "..." if len(encoded) > _MAX_DETAILS_BYTES else ""
+    return encoded[:_MAX_DETAILS_BYTES].decode(errors="ignore") + ellipsis
