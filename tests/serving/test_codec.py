@@ -7,11 +7,12 @@ from npu.errors import InputError
 from serving.errors import UnsupportedError
 from serving.grpc_api.codec import decode_request, encode_tensors
 from serving.grpc_api.protocol import CALLS
+from serving.request import InferRequest
 
 
 def decode(*inputs, raw=()):
     request = CALLS["ModelInfer"].request(inputs=inputs, raw_input_contents=raw)
-    return decode_request(request)[0]
+    return decode_request(request).inputs
 
 
 def entry(datatype, shape, **contents):
@@ -56,6 +57,7 @@ def test_any_byte_but_zero_becomes_a_proper_true():
     ("inputs", "raw", "message"),
     [
         ([entry("BYTES", [1])], [b"a"], 'FP32, FP64, got "BYTES"'),
+        ([entry("BYTES", [1], bytes_contents=[b"a"])], [], 'FP32, FP64, got "BYTES"'),
         ([entry("INT8", [-1])], [b"a"], "expected no negative size, got INT8 [-1]"),
         ([entry("INT8", [1] * 65)], [b"a"], "expected at most 64 dimensions, got 65"),
         ([entry("INT8", [2**32, 2**32])], [b""], f"expected {2**64} bytes"),
@@ -80,3 +82,32 @@ def test_an_input_in_shared_memory_is_refused_by_name():
     parameters = {"shared_memory_region": {"string_param": "images"}}
     with pytest.raises(UnsupportedError, match="shared_memory_region"):
         decode(entry("INT8", [1]) | {"parameters": parameters})
+
+
+@pytest.mark.parametrize("field", ["int64_param", "uint64_param"])
+def test_priority_timeout_and_classification_may_be_either_kind_of_integer(field):
+    request = CALLS["ModelInfer"].request(
+        parameters={"priority": {field: 2}, "timeout": {field: 1500}, "own": {"bool_param": True}},
+        outputs=[{"name": "y", "parameters": {"classification": {field: 3}}}, {"name": "z"}],
+    )
+    assert decode_request(request) == InferRequest({}, {"y": 3, "z": 0}, 2, timeout_s=0.0015)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"priority": {"string_param": "high"}}, 'expected a count, got "high"'),
+        ({"timeout": {"int64_param": -1}}, 'expected a count, got "-1"'),
+        ({"timeout": {}}, '"timeout": expected a count'),
+        ({str(key): {} for key in range(200)}, "expected at most 128 parameters, got 200"),
+    ],
+)
+def test_a_malformed_parameter_is_refused(parameters, message):
+    with pytest.raises(InputError, match=message):
+        decode_request(CALLS["ModelInfer"].request(parameters=parameters))
+
+
+def test_each_element_of_a_bytes_tensor_follows_its_length():
+    entries, raw = encode_tensors({"x": np.array([[b"ab", b""]], object)})
+    assert entries == [{"name": "x", "datatype": "BYTES", "shape": (1, 2)}]
+    assert raw == [b"\2\0\0\0ab\0\0\0\0"]

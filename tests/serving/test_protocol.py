@@ -1,5 +1,6 @@
-"""Our descriptors against their source, and against tritonclient's in the same process."""
+"""Our descriptors against their source, tritonclient's in the same process, and the manual."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,23 +9,31 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
+from serving.errors import Outcome
 from serving.grpc_api import protocol
+from serving.grpc_api.service import STATUS_CODES as GRPC_CODES
+from serving.http_api.service import STATUS_CODES as HTTP_CODES
 
 FOLDER = Path(protocol.__file__).parent
+MANUAL = Path(__file__).parents[2] / "docs" / "protocol.md"
 
 
-def layout(message):
-    """All that the wire and a client's code can see of a message, and of those inside it."""
-    return message.full_name, {
-        field.number: (
-            field.name,
-            field.type,
-            field.is_repeated,
-            field.containing_oneof and field.containing_oneof.name,
-            field.message_type and layout(field.message_type),
-        )
-        for field in message.fields
-    }
+def declaration(field):
+    """All that the wire and a client's code can see of a field."""
+    inner = field.message_type or field.enum_type
+    oneof = field.containing_oneof
+    return field.number, field.type, field.is_repeated, oneof and oneof.name, inner and inner.name
+
+
+def assert_part_of(ours, theirs):
+    assert ours.full_name == theirs.full_name
+    for field in ours.fields:
+        their_field = theirs.fields_by_name[field.name]
+        assert declaration(field) == declaration(their_field), field.full_name
+        if field.message_type:
+            assert_part_of(field.message_type, their_field.message_type)
+        for value in field.enum_type.values if field.enum_type else ():
+            assert value.number == their_field.enum_type.values_by_name[value.name].number
 
 
 def test_the_shipped_descriptors_are_those_of_the_proto_file(tmp_path):
@@ -38,5 +47,19 @@ def test_the_shipped_descriptors_are_those_of_the_proto_file(tmp_path):
 @pytest.mark.parametrize("ours", [*protocol.SERVICE.methods], ids=lambda method: method.name)
 def test_every_field_of_a_call_is_as_tritonclient_has_it(ours):
     theirs = service_pb2.DESCRIPTOR.pool.FindMethodByName(ours.full_name)
-    assert layout(ours.input_type) == layout(theirs.input_type)
-    assert layout(ours.output_type) == layout(theirs.output_type)
+    assert ours.client_streaming == theirs.client_streaming
+    assert ours.server_streaming == theirs.server_streaming
+    assert_part_of(ours.input_type, theirs.input_type)
+    assert_part_of(ours.output_type, theirs.output_type)
+    assert len(ours.input_type.fields) == len(theirs.input_type.fields), "a field would be ignored"
+
+
+def test_the_manual_gives_the_status_of_every_outcome_on_both_transports():
+    rows = re.findall(r"^\| `(\w+)` \| ([A-Z_]+) \| (\d+) \|", MANUAL.read_text(), re.MULTILINE)
+    assert sorted(rows) == sorted(
+        (outcome, GRPC_CODES[outcome].name, str(HTTP_CODES[outcome])) for outcome in Outcome
+    )
+
+
+def test_the_manual_lists_every_call():
+    assert [name for name in protocol.CALLS if f"`{name}`" not in MANUAL.read_text()] == []

@@ -1,4 +1,4 @@
-"""The six calls, made to a real daemon with unmodified tritonclient."""
+"""The unary calls, made to a real daemon with unmodified tritonclient."""
 
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -7,12 +7,13 @@ import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from tritonclient.grpc.service_pb2 import ModelInferRequest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
+from tritonclient.grpc.model_config_pb2 import TYPE_FP32
+from tritonclient.grpc.service_pb2 import ModelInferRequest, RepositoryIndexRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from serving.errors import Outcome
-from serving.grpc_api.service import STATUS_CODES
 from serving.tensors import DTYPES
 from tests.daemons import triton_inputs
 from tests.serving.models import TABLE
@@ -50,8 +51,9 @@ def extremes(dtype):
 def test_the_daemon_is_live_ready_and_says_what_it_is(daemon):
     assert daemon.client.is_server_live()
     assert daemon.client.is_server_ready()
-    metadata = daemon.client.get_server_metadata(as_json=True)
-    assert metadata == {"name": "stream-npu", "version": version("stream-npu")}
+    metadata = daemon.client.get_server_metadata()
+    assert (metadata.name, metadata.version) == ("stream-npu", version("stream-npu"))
+    assert {"classification", "model_configuration", "statistics"} <= set(metadata.extensions)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +110,7 @@ def test_a_request_over_64_mib_is_refused(daemon, send):
     with pytest.raises(grpc.RpcError) as refusal:
         send(model_name="lookup", inputs=[IDS], raw_input_contents=[bytes(64 << 20)])
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert f"at most {64 << 20} bytes" in refusal.value.details()
     assert_still_answers(daemon)
 
 
@@ -140,17 +143,10 @@ def test_concurrent_callers_each_get_their_own_answer(daemon):
         ("é" * 100_000, {"a": A}, {}, "NOT_FOUND", ['unknown model "éé']),
         ("lookup", {"a": A}, {"model_version": "2"}, "NOT_FOUND", ['version "1", got "2"']),
         ("lookup", {"a": A}, {"sequence_id": 9}, "UNIMPLEMENTED", ["sequence_"]),
-        (
-            "lookup",
-            {"ids": np.array([1])},
-            {"outputs": [triton.InferRequestedOutput("rows", class_count=2)]},
-            "UNIMPLEMENTED",
-            ["classification"],
-        ),
     ],
     ids=[
         *("input name", "missing input", "type", "rank", "size", "index out of range"),
-        *("output name", "model", "endless name", "version", "sequence", "classification"),
+        *("output name", "model", "endless name", "version", "sequence"),
     ],
 )
 def test_a_callers_mistake_is_explained(daemon, model, feeds, options, status, words):
@@ -171,21 +167,96 @@ def test_a_wrong_byte_length_is_explained(daemon, send):
 
 
 def test_bytes_that_are_no_message_are_the_callers_mistake(daemon, channel):
+    before = daemon.metric("stc_serving_requests_total", outcome="invalid_input")
     with pytest.raises(grpc.RpcError) as refusal:
         channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff\xff")
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert daemon.metric("stc_serving_requests_total", outcome="invalid_input") == before + 1
     assert_still_answers(daemon)
 
 
-def test_metadata_of_an_unknown_model_is_not_found(daemon):
+@pytest.mark.parametrize(
+    "call", ["get_model_metadata", "get_model_config", "get_inference_statistics"]
+)
+def test_a_question_about_an_unknown_model_is_not_found(daemon, call):
     with pytest.raises(InferenceServerException, match="NOT_FOUND"):
-        daemon.client.get_model_metadata("absent")
+        getattr(daemon.client, call)("absent")
 
 
-def test_a_call_beyond_the_core_is_unimplemented(daemon):
+def test_shared_memory_is_unimplemented(daemon):
     with pytest.raises(InferenceServerException, match="UNIMPLEMENTED"):
         daemon.client.get_system_shared_memory_status()
 
 
-def test_every_outcome_has_a_status_code():
-    assert set(STATUS_CODES) == set(Outcome)
+def test_a_classification_gives_the_largest_values_with_their_indices(daemon):
+    top_two = [triton.InferRequestedOutput("logits", class_count=2)]
+    feeds = {"image": np.ones((1, 1, 8, 8), np.float32)}
+    logits = daemon.infer("digits", feeds)["logits"][0]
+    classes = daemon.infer("digits", feeds, outputs=top_two)["logits"]
+    values, indices = zip(*(each.split(b":") for each in classes.flat), strict=True)
+    assert [int(index) for index in indices] == list(np.argsort(-logits)[:2])
+    assert float(values[0]) == pytest.approx(logits.max(), rel=1e-4)
+
+
+def test_a_request_may_have_a_priority_and_a_timeout(daemon):
+    outputs = daemon.infer("lookup", {"ids": np.array([2])}, priority=1, timeout=600_000_000)
+    np.testing.assert_array_equal(outputs["rows"], TABLE[[2]])
+
+
+def test_the_configuration_agrees_with_the_metadata(daemon):
+    config = daemon.client.get_model_config("lookup").config
+    (output,) = config.output
+    batch_axis = [-1] if config.max_batch_size else []
+    assert (config.name, output.name, output.data_type) == ("lookup", "rows", TYPE_FP32)
+    assert [*batch_axis, *output.dims] == [-1, 4]
+
+
+def test_statistics_count_each_answer(daemon):
+    def successes():
+        (statistics,) = daemon.client.get_inference_statistics("lookup").model_stats
+        return statistics.inference_stats.success.count
+
+    before = successes()
+    assert_still_answers(daemon)
+    assert successes() == before + 1
+    everything = daemon.client.get_inference_statistics().model_stats
+    assert {"lookup", "echo"} <= {statistics.name for statistics in everything}
+
+
+def test_the_index_lists_what_is_served(daemon):
+    index = daemon.client.get_model_repository_index().models
+    assert ("lookup", "1", "READY") in [(each.name, each.version, each.state) for each in index]
+
+
+def test_there_is_no_second_repository(channel):
+    with pytest.raises(grpc.RpcError, match="expected an empty repository_name"):
+        GRPCInferenceServiceStub(channel).RepositoryIndex(
+            RepositoryIndexRequest(repository_name="other")
+        )
+
+
+@pytest.mark.parametrize("call", ["load_model", "unload_model"])
+def test_model_control_is_off_by_default(daemon, call):
+    with pytest.raises(InferenceServerException, match="PERMISSION_DENIED"):
+        getattr(daemon.client, call)("lookup")
+    assert_still_answers(daemon)
+
+
+@pytest.mark.parametrize("release", ["v1", "v1alpha"])
+def test_reflection_describes_every_service_that_it_lists(channel, release):
+    path = f"/grpc.reflection.{release}.ServerReflection/ServerReflectionInfo"
+    call = channel.stream_stream(
+        path, ServerReflectionRequest.SerializeToString, ServerReflectionResponse.FromString
+    )
+
+    def ask(**question):
+        (answer,) = call(iter([ServerReflectionRequest(**question)]))
+        return answer
+
+    names = [each.name for each in ask(list_services="").list_services_response.service]
+    assert names == ["grpc.health.v1.Health", "inference.GRPCInferenceService"]
+    pool = DescriptorPool()
+    for name in names:
+        (file,) = ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto
+        pool.AddSerializedFile(file)
+        assert pool.FindServiceByName(name).methods
