@@ -15,14 +15,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.tensors import DTYPES, TensorHeader
+from serving.tensors import TensorHeader
 
 _PIECE_BYTES = 64 * 1024
 _PIECE_VALUES = 4096
 _SHOWN_CHARACTERS = 40
 
 _Float = float | Literal["NaN", "Infinity", "-Infinity"]
-_ELEMENTS: dict[str, object] = {"b": bool, "i": int, "u": int, "f": _Float}  # By dtype.kind.
+# By the kind of the dtype.
 _DECODERS: dict[str, msgspec.json.Decoder[list[float]]] = {
     "b": msgspec.json.Decoder(list[bool]),
     "i": msgspec.json.Decoder(list[int]),
@@ -34,7 +34,7 @@ _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
     """The tensor in `data`: well-formed JSON, either a flat array or nested as the shape is."""
-    parts, outline = [], b""
+    parts, outline = [], bytearray()
     for piece in _pieces(data):
         parts.append(_read_values(header, piece))
         outline += piece.translate(None, _ALL_BUT_PUNCTUATION)
@@ -64,11 +64,11 @@ def _pieces(data: bytes) -> Iterator[bytes]:
 
 def _read_values(header: TensorHeader, piece: bytes) -> NDArray[Any]:
     flat = b"[%b]" % piece.translate(None, b"[]").strip(b", \t\r\n")
-    kind = DTYPES[header.datatype].kind
+    decoder = _DECODERS[header.dtype.kind]
     try:
-        values = _DECODERS[kind].decode(flat)
+        values = decoder.decode(flat)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        culprit = _shown(_first_misfit(flat, _ELEMENTS[kind]) or piece)
+        culprit = _shown(_first_misfit(flat, decoder) or piece)
         raise header.error(f"expected {header.datatype} values, got {culprit}") from None
     try:
         with np.errstate(over="raise"):
@@ -78,17 +78,17 @@ def _read_values(header: TensorHeader, piece: bytes) -> NDArray[Any]:
         raise header.error(f"expected values that fit {header.datatype}, got {largest}") from None
 
 
-def _first_misfit(flat: bytes, element: object) -> bytes:
-    """The text of the first value that is no `element`. Empty where a value is missing."""
+def _first_misfit(flat: bytes, decoder: msgspec.json.Decoder[list[float]]) -> bytes:
+    """The text of the first value that the decoder refuses. Empty where a value is missing."""
     for text in flat[1:-1].split(b","):
         try:
-            msgspec.json.decode(text, type=element)
+            decoder.decode(b"[%b]" % text)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return text.strip()
     return b""
 
 
-def _outlines(outline: bytes, shape: tuple[int, ...]) -> bool:
+def _outlines(outline: bytearray, shape: tuple[int, ...]) -> bool:
     """Whether these are the brackets and commas of the shape, as `[[,,],[,,]]` are of (2, 3)."""
     # Counted first, as a shape may call for far more text than the caller sent.
     if outline.count(b"[") != sum(accumulate((1, *shape)[:-1], mul)):

@@ -1,0 +1,120 @@
+"""Bodies of the HTTP protocol, with no daemon."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis.extra.numpy import array_shapes, arrays
+from hypothesis.strategies import sampled_from
+
+from npu.errors import InputError
+from serving.errors import Outcome, TooLargeError
+from serving.http_api.codec import decode_bare_request, decode_request
+from serving.http_api.compression import inflate
+from serving.http_api.json_data import read_data, write_data
+from serving.http_api.service import STATUS_CODES
+from serving.tensors import DATATYPES, TensorHeader
+
+
+def decode(datatype, shape, data, request_id=""):
+    entry = f'{{"name": "x", "datatype": "{datatype}", "shape": {shape}, "data": {data}}}'
+    body = f'{{"id": {json.dumps(request_id)}, "inputs": [{entry}]}}'.encode()
+    return decode_request(body, len(body))
+
+
+def test_every_outcome_has_a_status_code():
+    assert set(STATUS_CODES) == set(Outcome)
+
+
+@settings(deadline=None)
+@given(arrays(sampled_from(list(DATATYPES)), array_shapes(min_dims=0, min_side=0, max_side=3)))
+def test_any_tensor_survives_json_flat_or_nested(tensor):
+    for data in (write_data(tensor).decode(), json.dumps(tensor.tolist(), indent=1)):
+        request, _ = decode(DATATYPES[tensor.dtype], list(tensor.shape), data)
+        np.testing.assert_array_equal(request.inputs["x"], tensor, strict=True)
+
+
+def test_a_tensor_of_many_pieces_survives_json():
+    tensor = np.random.default_rng(0).normal(size=(3000, 5, 2)).astype(np.float32)
+    for data in (write_data(tensor), json.dumps(tensor.tolist()).encode()):
+        np.testing.assert_array_equal(read_data(TensorHeader.of("x", tensor), data), tensor)
+
+
+def test_the_word_nan_is_a_number_only_outside_strings():
+    request, form = decode("FP32", [2], '[NaN, "-Infinity"]', 'a \\" NaN')
+    np.testing.assert_array_equal(request.inputs["x"], [np.nan, -np.inf])
+    assert form.id == 'a \\" NaN'
+
+
+@pytest.mark.parametrize(
+    ("datatype", "shape", "data", "problem"),
+    [
+        ("INT32", [2], "[1, 1.5]", "expected INT32 values, got 1.5"),
+        ("INT32", [1], "[true]", "expected INT32 values, got true"),
+        ("INT64", [1], "[NaN]", 'expected INT64 values, got "NaN"'),
+        ("BOOL", [1], "[1]", "expected BOOL values, got 1"),
+        ("FP32", [1], '["1"]', 'expected FP32 values, got "1"'),
+        ("FP32", [1], "[null]", "expected FP32 values, got null"),
+        ("FP32", [1], '[{"a": 1}]', 'expected FP32 values, got {"a": 1}'),
+        ("UINT8", [2], "[-1, 256]", "expected values that fit UINT8, got -1 to 256"),
+        ("UINT64", [1], f"[{2**64}]", f"{2**64}"),
+        ("FP16", [2], "[1, 70000]", "expected values that fit FP16, got 70000"),
+        ("FP32", [1], "[1e39]", "expected values that fit FP32, got 1e+39"),
+        ("FP64", [1], "[1e999]", "expected FP64 values, got 1e999"),
+        ("FP32", [2, 2], "[1, 2, 3]", "expected 4 values for FP32 [2,2], got 3"),
+        ("FP32", [2**40, 2**40], "[1]", f"expected {2**80} values"),
+        ("FP32", [2, 2], "[[1, 2, 3], [4]]", "nested as FP32 [2,2], got [[1, 2, 3], [4]]"),
+        ("FP32", [2, 1], "[[1], []]", "expected 2 values for FP32 [2,1], got 1"),
+        ("FP32", [3, 1], "[[1], [], [2, 3]]", "got [[1], [], [2, 3]]"),
+        ("FP32", [2**40, 0], "[[]]", "nested as"),
+        ("FP32", [1], "[[[1]]]", "nested as FP32 [1], got [[[1]]]"),
+        pytest.param("FP32", [1], "[" * 100_000 + "]" * 100_000, "too deeply", id="deep"),
+        ("FP32", [1.5], "[1]", "Expected `int`, got `float` - at `$.inputs[0].shape[0]`"),
+        ("BYTES", [1], '["a"]', 'got "BYTES"'),
+    ],
+)
+def test_json_data_is_refused_with_what_was_expected_and_what_came(datatype, shape, data, problem):
+    with pytest.raises(InputError) as refusal:
+        decode(datatype, shape, data)
+    assert problem in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("fields", "blob", "problem"),
+    [
+        ({}, b"", "got neither"),
+        ({"data": [1], "parameters": {"binary_data_size": 1}}, b"a", "got both"),
+        ({"parameters": {"binary_data_size": -1}}, b"a", 'got "-1"'),
+        ({"parameters": {"binary_data_size": 2}}, b"a", "expected 2 bytes after the JSON, got 1"),
+        ({"parameters": {"binary_data_size": 2}}, b"ab", r"expected 1 bytes for INT8 \[1\], got 2"),
+        ({"parameters": {"binary_data_size": 1}}, b"abc", "got 2 more bytes"),
+    ],
+)
+def test_binary_data_must_add_up(fields, blob, problem):
+    text = json.dumps({"inputs": [{"name": "x", "datatype": "INT8", "shape": [1], **fields}]})
+    with pytest.raises(InputError, match=problem):
+        decode_request(text.encode() + blob, len(text))
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"), [([2, 3], (2, 3)), ([-1, 3], (2, 3)), ([-1, -1], (1, 6))]
+)
+def test_a_bare_body_takes_its_shape_from_the_model(declared, shape):
+    metadata = {"inputs": [{"name": "x", "datatype": "FP32", "shape": declared}]}
+    request, _ = decode_bare_request(bytes(24), metadata)
+    assert request.inputs["x"].shape == shape
+
+
+def test_inflation_stops_exactly_at_the_limit():
+    body = gzip.compress(bytes(1000))
+    assert inflate(body, "gzip", 1000) == bytes(1000)
+    with pytest.raises(TooLargeError):
+        inflate(body, "gzip", 999)
+
+
+@pytest.mark.parametrize("body", [b"plain", gzip.compress(b"a")[:-1], gzip.compress(b"a") + b"b"])
+def test_a_damaged_stream_is_the_callers_mistake(body):
+    with pytest.raises(InputError, match="gzip"):
+        inflate(body, "gzip", 1000)
