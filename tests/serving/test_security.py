@@ -24,8 +24,6 @@ from serving.security import Security
 from tests.daemons import only_error, serve, stc
 from tests.serving import models
 
-USER = {"authorization": "Bearer user-2"}
-ADMIN = {"authorization": "Bearer admin"}
 UNAUTHENTICATED = r"^\[(StatusCode.UNAUTHENTICATED|401)\]"
 FORBIDDEN = r"^\[(StatusCode.PERMISSION_DENIED|403)\]"
 
@@ -177,6 +175,11 @@ def client(transport, guarded, secrets):
         yield connected
 
 
+def bearer(token):
+    """New each time, since tritonclient.http adds its own headers to the dictionary."""
+    return {"authorization": f"Bearer {token}"}
+
+
 def look_up(transport, client, headers=None, count=1):
     ids = getattr(tritonclient, transport).InferInput("ids", [count], "INT64")
     ids.set_data_from_numpy(np.full(count, 3))
@@ -187,11 +190,11 @@ def look_up(transport, client, headers=None, count=1):
 @both_transports
 def test_inference_needs_a_token_and_each_refusal_is_counted(transport, client, guarded):
     before = guarded.metric("stc_serving_requests_total", outcome="unauthenticated")
-    for headers in (None, {"authorization": "Bearer guess"}):
+    for headers in (None, bearer("guess")):
         with pytest.raises(InferenceServerException, match=UNAUTHENTICATED):
             look_up(transport, client, headers)
     assert guarded.metric("stc_serving_requests_total", outcome="unauthenticated") == before + 2
-    look_up(transport, client, USER)
+    look_up(transport, client, bearer("user-2"))
 
 
 @both_transports
@@ -208,7 +211,7 @@ def test_only_probes_need_no_token(client):
     ):
         with pytest.raises(InferenceServerException, match=UNAUTHENTICATED):
             call(*arguments)
-        call(*arguments, headers=USER)
+        call(*arguments, headers=bearer("user-2"))
 
 
 @both_transports
@@ -217,9 +220,9 @@ def test_only_the_control_token_loads_and_unloads(client):
         with pytest.raises(InferenceServerException, match=UNAUTHENTICATED):
             call("arithmetic")
         with pytest.raises(InferenceServerException, match=FORBIDDEN):
-            call("arithmetic", headers=USER)
+            call("arithmetic", headers=bearer("user-2"))
         assert client.is_model_ready("arithmetic") is not ready_after
-        call("arithmetic", headers=ADMIN)
+        call("arithmetic", headers=bearer("admin"))
         assert client.is_model_ready("arithmetic") is ready_after
 
 
@@ -227,8 +230,16 @@ def test_only_the_control_token_loads_and_unloads(client):
 def test_a_request_over_the_size_limit_is_refused_and_counted(transport, client, guarded):
     before = guarded.metric("stc_serving_requests_total", outcome="too_large")
     with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED|413"):
-        look_up(transport, client, USER, count=600)
+        look_up(transport, client, bearer("user-2"), count=600)
     assert guarded.metric("stc_serving_requests_total", outcome="too_large") == before + 1
+
+
+def test_grpc_itself_refuses_a_request_far_over_the_size_limit(guarded, secrets):
+    with (
+        connect("grpc", guarded, secrets) as client,
+        pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*larger than max"),
+    ):
+        look_up("grpc", client, bearer("user-2"), count=6000)
 
 
 def test_a_stream_needs_a_token(guarded, secrets):
