@@ -41,8 +41,14 @@ class Load(Struct):
 
 _Message = TypeVar("_Message", bound=Struct)
 
-# Strings are matched too, so that the words are left alone inside them.
-_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity|-Infinity', re.DOTALL)
+_TOKEN = re.compile(
+    rb"""
+      (?P<word> NaN | -?Infinity )
+    | " (?: [^"\\]++ | \\. )*+ "?  # A string, in which the words are left alone.
+    | , [^"NI]{0,65536} ,          # A run of numbers. Between matches, other threads get the GIL.
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def parse(kind: type[_Message], text: bytes) -> _Message:
@@ -61,6 +67,4 @@ def _quote_non_finite(text: bytes) -> bytes:
     """Python's clients write NaN and Infinity as bare words, which are not JSON."""
     if b"NaN" not in text and b"Infinity" not in text:
         return text
-    return _STRING_OR_NON_FINITE.sub(
-        lambda match: match[0] if match[0].startswith(b'"') else b'"%b"' % match[0], text
-    )
+    return _TOKEN.sub(lambda match: b'"%b"' % match[0] if match["word"] else match[0], text)
