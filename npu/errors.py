@@ -33,5 +33,9 @@ class DeviceMemoryError(DeviceError):
     """A cluster's DDR cannot hold what was asked of it."""
 
 
+class DeviceFullError(DeviceMemoryError):
+    """It would fit in the cluster's DDR, but for what is there already."""
+
+
 class CardFaultError(DeviceError):
     """The cluster that was to do the work has a fault. The request itself may be fine."""

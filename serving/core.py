@@ -1,121 +1,142 @@
-"""The daemon without a transport: which models it serves, and the life of a request."""
+"""The daemon without a transport: what every adapter calls. Replies are in the protocol's JSON."""
 
-import asyncio
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from importlib.metadata import version as release_of
+from typing import Any
 
-from npu.errors import quoted
-from npu.runtime.model import LoadedModel
-from npu.runtime.signature import TensorInfo
-from serving.errors import Outcome, ShuttingDownError, UnknownModelError, outcome_of
-from serving.metrics import Metrics, ModelMetrics
-from serving.scheduler import QueueLimits, Scheduler
+from npu.errors import InputError, quoted
+from serving.catalog import Catalog
+from serving.control import Control, Mode
+from serving.errors import (
+    Outcome,
+    QueueFullError,
+    ShuttingDownError,
+    UnavailableModelError,
+    UnknownModelError,
+    UnsupportedError,
+    outcome_of,
+)
+from serving.metrics import Metrics
+from serving.served import ServedModel
 
-_ONLY_VERSION = "1"
+Json = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    version: str
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
-    scheduler: Scheduler
-    metrics: ModelMetrics
+_DISTRIBUTION = "stream-npu"
+_PLATFORM = "onnx_onnxv1"
+_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "schedule_policy")
+# Each holds its whole request in memory while its model loads.
+_MAX_WAITING_FOR_LOADS = 256
 
 
 class Core:
-    """What every adapter calls. Use it from one event loop."""
+    """Use it from one event loop."""
 
-    def __init__(
-        self, models: Mapping[str, LoadedModel], metrics: Metrics, limits: QueueLimits
-    ) -> None:
-        self._metrics = metrics
-        self._loaded = list(models.values())
-        self._models = {
-            name: _serve(name, model, metrics, limits) for name, model in models.items()
-        }
-        for served in self._models.values():
-            served.metrics.ready.set_function(lambda: self.ready)
-        self._draining = False
-        self._in_flight = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
+    def __init__(self, catalog: Catalog, control: Control, metrics: Metrics) -> None:
+        self._catalog, self._control, self._metrics = catalog, control, metrics
+        self._release = release_of(_DISTRIBUTION)
+        self._started = self._leaving = self._draining = False
+        self._waiting_for_loads = 0
+
+    async def start(self) -> None:
+        """Load the models that readiness needs. Later loads leave readiness alone."""
+        await self._control.start()
+        self._started = True
+
+    def turn_unready(self) -> None:
+        """Send traffic elsewhere, but answer what still comes."""
+        self._leaving = True
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return when the accepted ones have ended."""
+        self._leaving = self._draining = True
+        await self._control.finish_loads()
+        await self._catalog.drain()
 
     @property
     def ready(self) -> bool:
-        return not self._draining and all(model.working_clusters() for model in self._loaded)
+        return self._started and not self._leaving and self._catalog.has_working_cluster()
+
+    def served(self) -> list[ServedModel]:
+        return self._catalog.served()
 
     def model_ready(self, name: str, version: str) -> bool:
         try:
-            self.find(name, version)
+            self._catalog.find(name, version)
         except UnknownModelError:
             return False
         return self.ready
 
-    def find(self, name: str, version: str) -> ServedModel:
-        """An empty version means the newest."""
-        model = self._models.get(name)
-        if model is None:
-            served = ", ".join(map(quoted, self._models))
-            raise UnknownModelError(f"unknown model {quoted(name)}: the daemon serves {served}")
-        if version not in ("", model.version):
-            raise UnknownModelError(
-                f'model {quoted(name)}: expected version "{model.version}", got {quoted(version)}'
-            )
-        return model
+    def server_metadata(self) -> Json:
+        control = ["model_repository"] if self._control.mode is Mode.EXPLICIT else []
+        extensions = sorted([*_EXTENSIONS, "statistics", *control])
+        return {"name": _DISTRIBUTION, "version": self._release, "extensions": extensions}
 
-    @contextmanager
-    def request(self, name: str, version: str) -> Iterator[ServedModel]:
+    async def metadata(self, name: str, version: str) -> Json:
+        model = await self._find(name, version)
+        versions = [model.version] if version else [m.version for m in self._catalog.served(name)]
+        described = model.interface.metadata()
+        return {"name": name, "versions": versions, "platform": _PLATFORM, **described}
+
+    async def config(self, name: str, version: str) -> Json:
+        described = (await self._find(name, version)).interface.configuration()
+        return {"name": name, "platform": _PLATFORM, "backend": _DISTRIBUTION, **described}
+
+    def statistics(self, name: str, version: str) -> list[Json]:
+        """Of one version, of every version of a model or, with no name, of all."""
+        found = [self._catalog.find(name, version)] if name else []
+        models = found if name and version else self._catalog.served(name or None)
+        return [{"name": m.name, "version": m.version, **m.statistics.report()} for m in models]
+
+    async def index(self, ready_only: bool) -> list[Json]:
+        entries = await self._control.index()
+        return [each for each in entries if each["state"] == "READY" or not ready_only]
+
+    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
+        self._check_open()
+        for key in parameters.keys() - {"config"}:
+            raise UnsupportedError(f"parameter {quoted(key)} is not supported, nor is any upload")
+        config = parameters.get("config")
+        if not isinstance(config, str | None):
+            raise InputError(f'parameter "config": expected text, got {type(config).__name__}')
+        await self._control.load(name, config or None)
+
+    async def unload(self, name: str) -> None:
+        self._check_open()
+        await self._control.unload(name)
+
+    def count_refusal(self, outcome: Outcome) -> None:
+        """Count an inference request that reaches no model."""
+        self._metrics.refusals[outcome].inc()
+
+    @asynccontextmanager
+    async def request(self, name: str, version: str) -> AsyncIterator[ServedModel]:
         """The span of one inference request, in which an adapter decodes, runs and encodes it.
 
-        However the block ends, the request is counted, and `drain` waits for it.
+        However the block ends, the request is counted, and its model stays until then.
         """
         try:
-            model = self.find(name, version)
-        except UnknownModelError:
-            self._metrics.unknown_model.inc()
+            model = await self._find(name, version)
+        except BaseException as error:
+            self.count_refusal(outcome_of(error))
             raise
-        with _counted(model.metrics), self._admitted():
+        with model.in_use():
             yield model
 
-    async def drain(self) -> None:
-        """Refuse new requests, and return when the accepted ones have ended."""
-        self._draining = True
-        await self._idle.wait()
-        for model in self._models.values():
-            await model.scheduler.close()
-
-    @contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def _check_open(self) -> None:
         if self._draining:
             raise ShuttingDownError("the daemon is shutting down; try another one")
-        self._in_flight += 1
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self._in_flight -= 1
-            if not self._in_flight:
-                self._idle.set()
+        if not self._started:
+            raise UnavailableModelError("the daemon is still loading its models; try again later")
 
-
-def _serve(name: str, model: LoadedModel, metrics: Metrics, limits: QueueLimits) -> ServedModel:
-    series = ModelMetrics(metrics, name, _ONLY_VERSION)
-    scheduler = Scheduler(model, limits, series)
-    return ServedModel(name, _ONLY_VERSION, model.inputs, model.outputs, scheduler, series)
-
-
-@contextmanager
-def _counted(metrics: ModelMetrics) -> Iterator[None]:
-    started = time.perf_counter()
-    try:
-        yield
-    except BaseException as error:
-        metrics.requests[outcome_of(error)].inc()
-        raise
-    metrics.requests[Outcome.OK].inc()
-    # Only answers are timed: refusals are instant, and would make an overload look fast.
-    metrics.total_seconds.observe(time.perf_counter() - started)
+    async def _find(self, name: str, version: str) -> ServedModel:
+        self._check_open()
+        if name not in self._catalog:
+            if self._waiting_for_loads >= _MAX_WAITING_FOR_LOADS:
+                raise QueueFullError("too many requests wait for models to load; try again later")
+            self._waiting_for_loads += 1
+            try:
+                await self._control.demand(name)
+            finally:
+                self._waiting_for_loads -= 1
+        return self._catalog.find(name, version)

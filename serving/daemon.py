@@ -1,47 +1,94 @@
-"""Wires the core to its listeners, and takes them down in the order that loses no request."""
+"""Wires the daemon together, and takes it down in the order that loses no request."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, start_http_server
 
-from npu.runtime.model import LoadedModel
+from npu.hardware.holder import HeldCluster
+from npu.hardware.spec import MIB
 from serving.address import Address, free_address
+from serving.catalog import Catalog
+from serving.collectors import StateCollector, TritonCollector
+from serving.control import Control, Plan
 from serving.core import Core
 from serving.grpc_api.service import serve_grpc
+from serving.http_api.service import serve_http
+from serving.loader import Loader
 from serving.metrics import Metrics
-from serving.scheduler import QueueLimits
+from serving.queue import QueueLimits
+from serving.security import Security
+from serving.worker import Workers
 
 
 @dataclass(frozen=True)
 class Settings:
     """Port 0 picks a free one."""
 
+    plan: Plan
+    cache_dir: Path
     host: str = "127.0.0.1"
+    http_port: int = 0
     grpc_port: int = 0
     metrics_port: int = 0
+    precision: str | None = None
+    threads: int | None = None
     queue_limits: QueueLimits = field(default_factory=QueueLimits)
+    max_request_bytes: int = 64 * MIB
+    security: Security = field(default_factory=Security)
+    triton_metrics: bool = False
+    shutdown_delay_s: float = 0.0
 
 
 @dataclass(frozen=True)
-class Endpoints:
+class Daemon:
+    core: Core
+    http: Address
     grpc: Address
     metrics: Address
 
 
 @asynccontextmanager
 async def run_daemon(
-    models: Mapping[str, LoadedModel], settings: Settings, registry: CollectorRegistry
-) -> AsyncIterator[Endpoints]:
-    """Serve the models during the block. At its end, answer what was accepted and then stop."""
-    core = Core(models, Metrics(registry), settings.queue_limits)
-    with _serve_metrics(registry, free_address(settings.host, settings.metrics_port)) as metrics:
-        async with serve_grpc(core, free_address(settings.host, settings.grpc_port)) as grpc:
-            try:
-                yield Endpoints(grpc, metrics)
-            finally:
-                await core.drain()
+    settings: Settings, clusters: Sequence[HeldCluster], registry: CollectorRegistry
+) -> AsyncIterator[Daemon]:
+    """Listen, load, and serve during the block. At its end, answer what was accepted and stop."""
+    async with AsyncExitStack() as stack:
+        workers = stack.enter_context(closing(Workers()))
+        loader = Loader(clusters, workers, settings.cache_dir, settings.precision, settings.threads)
+        metrics = Metrics(registry)
+        catalog = Catalog(loader, metrics, settings.queue_limits)
+        stack.push_async_callback(catalog.close)
+        control = Control(catalog, settings.plan)
+        core = Core(catalog, control, metrics)
+        registry.register(StateCollector(core))
+        if settings.triton_metrics:
+            registry.register(TritonCollector(core))
+
+        host = settings.host
+        page = stack.enter_context(
+            _serve_metrics(registry, free_address(host, settings.metrics_port))
+        )
+        http, grpc = [
+            await stack.enter_async_context(
+                serve(
+                    core,
+                    free_address(host, port),
+                    security=settings.security,
+                    max_request_bytes=settings.max_request_bytes,
+                )
+            )
+            for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
+        ]
+        await core.start()
+        stack.push_async_callback(core.drain)
+        stack.callback(asyncio.create_task(control.follow_repository()).cancel)
+        yield Daemon(core, http, grpc, page)
+        core.turn_unready()
+        await asyncio.sleep(settings.shutdown_delay_s)
 
 
 @contextmanager

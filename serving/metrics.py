@@ -1,6 +1,8 @@
 """The daemon's Prometheus metrics. Labels name only served models, never what a caller wrote."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+import collections
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from serving.errors import Outcome
 
@@ -26,32 +28,43 @@ class Metrics:
             buckets=_BUCKETS_S,
             registry=registry,
         )
-        self.queued_requests = Gauge(
-            "stc_serving_queued_requests",
-            "Inference requests that wait for a free NPC cluster.",
+        self.batch_rows = Histogram(
+            "stc_serving_batch_rows",
+            "Rows in one run of the model, after requests have been joined.",
             ["model", "version"],
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128),
             registry=registry,
         )
-        self.model_ready = Gauge(
-            "stc_serving_model_ready",
-            "1 while the model takes requests, otherwise 0.",
-            ["model", "version"],
+        self.loads = Counter(
+            "stc_serving_model_loads_total",
+            "Attempts to load or reload a model, by result: ok or failed.",
+            ["result"],
             registry=registry,
         )
-        self.unknown_model = self.requests.labels("", "", Outcome.UNKNOWN_MODEL)
+        for result in ("ok", "failed"):
+            self.loads.labels(result)
+        # The refusals of requests that reach no model.
+        self.refusals = {outcome: self.requests.labels("", "", outcome) for outcome in Outcome}
+        # While a model is reloaded, the old one and the new share their series.
+        self._users: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def add_model(self, model: str, version: str) -> "ModelMetrics":
+        self._users[model, version] += 1
+        return ModelMetrics(self, model, version)
+
+    def remove_model(self, model: str, version: str) -> None:
+        self._users -= collections.Counter([(model, version)])
+        if (model, version) not in self._users:
+            for family in (self.requests, self.host_seconds, self.batch_rows):
+                family.remove_by_labels({"model": model, "version": version})
 
 
 class ModelMetrics:
     """The series of one model. All start at zero, since `rate()` misses a series' first event."""
 
     def __init__(self, metrics: Metrics, model: str, version: str) -> None:
-        self.requests: dict[Outcome, Counter] = {
-            outcome: metrics.requests.labels(model, version, outcome)
-            for outcome in Outcome
-            if outcome is not Outcome.UNKNOWN_MODEL
-        }
+        self.requests = {each: metrics.requests.labels(model, version, each) for each in Outcome}
         self.queue_seconds = metrics.host_seconds.labels(model, version, "queue")
         self.compute_seconds = metrics.host_seconds.labels(model, version, "compute")
         self.total_seconds = metrics.host_seconds.labels(model, version, "total")
-        self.queued_requests = metrics.queued_requests.labels(model, version)
-        self.ready = metrics.model_ready.labels(model, version)
+        self.batch_rows = metrics.batch_rows.labels(model, version)

@@ -1,75 +1,92 @@
-"""A model's bounded queue, and the threads that run its requests off the event loop."""
+"""Shares the clusters between the models' queues."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from npu.hardware.spec import MIB
-from npu.runtime.model import LoadedModel
-from serving.errors import QueueFullError
-from serving.metrics import ModelMetrics
-from serving.tensors import Tensors
+from serving.batch import Answer, Execution, Job, run_batch
+from serving.queue import ModelQueue
 
 
-@dataclass(frozen=True)
-class QueueLimits:
-    """How much may wait for one model. An empty queue takes a request of any size."""
-
-    requests: int = 1024
-    input_bytes: int = 256 * MIB
+@dataclass(eq=False)
+class _Account:
+    on_execution: Callable[[Execution], None]
+    running: int = 0
+    used_ns: int = 0
 
 
 class Scheduler:
-    """Runs requests in order of arrival, one on each cluster. Use it from one event loop."""
+    """Use it from one event loop, which it wakes once for each batch.
 
-    def __init__(self, model: LoadedModel, limits: QueueLimits, metrics: ModelMetrics) -> None:
-        self._model = model
-        self._limits = limits
-        self._metrics = metrics
-        self._queued_requests = 0
-        self._queued_bytes = 0
-        # Requests wait here, not in the executor, where a cancelled one would keep its tensors.
-        self._free_clusters = asyncio.Semaphore(model.cluster_count)
-        self._threads = ThreadPoolExecutor(model.cluster_count, thread_name_prefix="inference")
+    A free cluster goes to the waiting model that has the fewest, and then to the one that has had
+    the least time. So a model with slow requests cannot starve one with quick ones.
+    """
 
-    async def run(self, inputs: Tensors, output_names: Sequence[str] | None) -> Tensors:
-        """Check, queue and run a request. One that is cancelled while it waits never runs."""
-        self._model.check(inputs, output_names)
-        with self._place_in_queue(sum(tensor.nbytes for tensor in inputs.values())):
-            await self._free_clusters.acquire()
-        loop = asyncio.get_running_loop()
-        running = loop.run_in_executor(self._threads, self._compute, inputs, output_names)
-        running.add_done_callback(lambda _: self._free_clusters.release())
-        # The cluster stays busy until the run ends, whether or not the caller still listens.
-        return await asyncio.shield(running)
+    def __init__(self, clusters: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._free = clusters
+        self._threads = ThreadPoolExecutor(clusters, thread_name_prefix="inference")
+        self._accounts: dict[ModelQueue, _Account] = {}
+        self._waiting: dict[ModelQueue, _Account] = {}
+        self._floor_ns = 0
+        self._batch_ended = asyncio.Event()
 
-    async def close(self) -> None:
-        """Wait for any run that outlived its caller, and end the threads."""
-        await asyncio.to_thread(self._threads.shutdown)
+    def add(self, queue: ModelQueue, on_execution: Callable[[Execution], None]) -> None:
+        self._accounts[queue] = _Account(on_execution)
 
-    @contextmanager
-    def _place_in_queue(self, size_bytes: int) -> Iterator[None]:
-        too_many = self._queued_requests >= self._limits.requests
-        too_large = self._queued_bytes + size_bytes > self._limits.input_bytes
-        if too_many or (too_large and self._queued_requests):
-            raise QueueFullError(
-                f"the model's queue is full, with {self._queued_requests} requests and "
-                f"{self._queued_bytes / MIB:.0f} MiB waiting; try again later"
-            )
-        self._queued_requests += 1
-        self._queued_bytes += size_bytes
-        try:
-            with (
-                self._metrics.queued_requests.track_inprogress(),
-                self._metrics.queue_seconds.time(),
-            ):
-                yield
-        finally:
-            self._queued_requests -= 1
-            self._queued_bytes -= size_bytes
+    async def remove(self, queue: ModelQueue) -> None:
+        """Wait for any run of this empty queue that has outlived its callers."""
+        while self._accounts[queue].running:
+            self._batch_ended.clear()
+            await self._batch_ended.wait()
+        del self._accounts[queue]
+        self._waiting.pop(queue, None)
 
-    def _compute(self, inputs: Tensors, output_names: Sequence[str] | None) -> Tensors:
-        with self._metrics.compute_seconds.time():
-            return self._model.run(inputs, output_names)
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    def wake(self, queue: ModelQueue) -> None:
+        if account := self._accounts.get(queue):
+            # Time spent idle is no credit to be spent all at once.
+            account.used_ns = max(account.used_ns, self._floor_ns)
+            self._waiting[queue] = account
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._free and self._waiting:
+            queue, account = min(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns))
+            if jobs := queue.take():
+                self._free -= 1
+                account.running += 1
+                self._floor_ns = max(self._floor_ns, account.used_ns)
+                self._threads.submit(self._run, queue, jobs)
+            else:
+                del self._waiting[queue]
+
+    def _run(self, queue: ModelQueue, jobs: list[Job]) -> None:
+        started_ns = time.monotonic_ns()
+        results = run_batch(queue.model, jobs)
+        used_ns = time.monotonic_ns() - started_ns
+        self._loop.call_soon_threadsafe(self._finish, queue, jobs, results, used_ns)
+
+    def _finish(
+        self, queue: ModelQueue, jobs: list[Job], results: list[Answer | Exception], used_ns: int
+    ) -> None:
+        account = self._accounts[queue]
+        account.running -= 1
+        account.used_ns += used_ns
+        self._free += 1
+        self._batch_ended.set()
+        self._dispatch()
+        executions = {id(r.execution): r.execution for r in results if isinstance(r, Answer)}
+        for execution in executions.values():
+            account.on_execution(execution)
+        for job, result in zip(jobs, results, strict=True):
+            if job.future.done():  # Its caller has left.
+                continue
+            if isinstance(result, Exception):
+                job.future.set_exception(result)
+            else:
+                job.future.set_result(result)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -14,13 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 STC = Path(sys.executable).with_name("stc")
-FREE_PORTS = ("--grpc-port", "0", "--metrics-port", "0")
+FREE_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 
 
 @dataclass(frozen=True)
 class Daemon:
     process: subprocess.Popen
     address: str
+    http_address: str
     metrics_url: str
     client: triton.InferenceServerClient
 
@@ -46,14 +48,20 @@ class Daemon:
 @contextmanager
 def serve(*arguments, **environment):
     """`stc serve` on free ports."""
-    command = [STC, "serve", *FREE_PORTS, *arguments]
-    with subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
-    ) as process:
+    cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    command = [STC, "serve", *FREE_PORTS, "--cache-dir", cache.name, *arguments]
+    with (
+        cache,
+        subprocess.Popen(
+            command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+        ) as process,
+    ):
         try:
-            metrics_url, address = _announced(process, "metrics"), _announced(process, "gRPC")
+            metrics_url, http, address = (
+                _announced(process, x) for x in ("metrics", "HTTP", "gRPC")
+            )
             with triton.InferenceServerClient(address) as client:
-                yield Daemon(process, address, metrics_url, client)
+                yield Daemon(process, address, http, metrics_url, client)
         finally:
             process.kill()
 

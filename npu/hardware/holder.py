@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from npu.errors import DeviceError, DeviceMemoryError
+from npu.errors import DeviceError, DeviceFullError, DeviceMemoryError
 from npu.hardware.health import Health, HealthReader
 from npu.hardware.node import Cluster, read_cluster
 from npu.hardware.slots import Counters, Process, Record, claim_slot, exclusive, read_slots
@@ -116,12 +116,12 @@ class HeldCluster:
         return sum(slot.record.reserved_bytes for slot in others)
 
     def _out_of_memory(self, size_bytes: int, purpose: str, free_bytes: int) -> DeviceMemoryError:
-        advice = (
-            "use a smaller model or batch"
+        kind, advice = (
+            (DeviceMemoryError, "use a smaller model or batch")
             if size_bytes > self.spec.ddr_bytes
-            else "unload a model, or end one of the processes that `stc smi` lists"
+            else (DeviceFullError, "unload a model, or end a process that `stc smi` lists")
         )
-        return DeviceMemoryError(
+        return kind(
             f"{self.id} is out of DDR: {format_size(size_bytes)} needed for {purpose}, "
             f"{format_size(free_bytes)} of {format_size(self.spec.ddr_bytes)} free; {advice}"
         )

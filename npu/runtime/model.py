@@ -17,6 +17,7 @@ from npu.hardware.holder import HeldCluster, held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import Memory
 from npu.isa.status import Outcome, Status
+from npu.isa.tile import Shape
 from npu.runtime.clusters import Residence, turns
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.programs import EXECUTORS, Executable, ProgramCache, Variant, make_executable
@@ -40,8 +41,8 @@ class LoadedModel:
         threads: int | None,
         make: Callable[[Variant], Executable],
     ) -> None:
-        self._signature = Signature(compiled.graph)
-        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+        self.signature = Signature(compiled.graph)
+        self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
         self._clusters = clusters
@@ -81,25 +82,27 @@ class LoadedModel:
         """How many of its clusters are free of faults now."""
         return sum(not cluster.health().problem for cluster in self._clusters)
 
-    def check(self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None) -> None:
-        """Raise InputError for a wrong name, type or shape, without compiling or running."""
-        self._signature.check_outputs(output_names)
-        self._signature.check_tensors(feeds)
+    def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether a run at these input shapes, which must be right, needs no compiling."""
+        return self._programs.find(self._variant(self.signature.bind(shapes))) is not None
+
+    def prepare(self, shapes: Mapping[str, Shape]) -> None:
+        self._programs.get(self._variant(self.signature.check_shapes(shapes)))
 
     def warm(self) -> None:
         """Prepare now for the shapes that are known: fixed ones, and those a .stcm was made for."""
         names = [info.name for info in self.inputs]
         known = [dict(zip(names, shapes, strict=False)) for shapes in self._stored_shapes]
-        if len(fixed := self._signature.fixed_shapes()) == len(names):
+        if len(fixed := self.signature.fixed_shapes()) == len(names):
             known.append(fixed)
         for shapes in known:
-            self._programs.get(self._variant(self._signature.check_shapes(shapes)))
+            self.prepare(shapes)
 
     def run(
         self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None
     ) -> dict[str, Array]:
-        wanted = self._signature.check_outputs(output_names)
-        variant = self._variant(self._signature.check_tensors(feeds))
+        wanted = self.signature.check_outputs(output_names)
+        variant = self._variant(self.signature.check_tensors(feeds))
         outcome, outputs = self._attempt(feeds, variant, wanted)
         if outcome.status is Status.OVERFLOW and variant.half:
             self._give_up_fp16(outcome.origin)

@@ -68,7 +68,7 @@ class Signature:
             if (tensor := feeds[info.name]).dtype != info.dtype:
                 kind = _TYPE_NAMES.get(tensor.dtype, tensor.dtype)
                 raise _mismatch(info, f"{kind} [{','.join(map(str, tensor.shape))}]")
-        return self._bind({name: tensor.shape for name, tensor in feeds.items()})
+        return self.bind({name: tensor.shape for name, tensor in feeds.items()})
 
     def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """As `check_tensors`. Inputs with a fixed shape may be left out."""
@@ -77,7 +77,7 @@ class Signature:
         for name, shape in complete.items():
             if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
                 raise InputError(f"input {quoted(name)}: {list(shape)} is not a shape")
-        return self._bind({name: tuple(map(int, shape)) for name, shape in complete.items()})
+        return self.bind({name: tuple(map(int, shape)) for name, shape in complete.items()})
 
     def _check_names(self, given: Collection[str]) -> None:
         unknown = [name for name in given if name not in self._nodes]
@@ -90,7 +90,8 @@ class Signature:
             )
             raise InputError(f"{problem}: the model takes {_listed(self._nodes) or 'none'}")
 
-    def _bind(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    def bind(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """As `check_shapes`, given a shape for each input."""
         sizes: dict[str, int] = {}
         for info, node in zip(self.inputs, self._nodes.values(), strict=True):
             shape = shapes[info.name]

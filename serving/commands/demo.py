@@ -12,20 +12,23 @@ def demo() -> None:
     """Start a card and the daemon, and classify handwritten digits over gRPC."""
     from prometheus_client import CollectorRegistry
 
+    from npu.hardware.holder import held_clusters
     from npu.tools.smi import summary
+    from serving.control import Plan
     from serving.daemon import Settings, run_daemon
     from serving.digits import MODEL_PATH
     from serving.digits.trial import classify_held_out
-    from serving.loading import load_models
+    from serving.repository.arguments import spec_of_argument
 
-    async def serve_and_classify() -> None:
-        async with run_daemon(models, Settings(), CollectorRegistry()) as endpoints:
-            print(f"Serving {MODEL_PATH.name} over gRPC at {endpoints.grpc}\n", flush=True)
-            trial = await asyncio.to_thread(classify_held_out, str(endpoints.grpc))
+    async def serve_and_classify(cache_dir: Path) -> None:
+        settings = Settings(Plan([spec_of_argument(str(MODEL_PATH))]), cache_dir)
+        async with run_daemon(settings, held_clusters(os.environ), CollectorRegistry()) as daemon:
+            print(f"Serving {MODEL_PATH.name} over gRPC at {daemon.grpc}\n", flush=True)
+            trial = await asyncio.to_thread(classify_held_out, str(daemon.grpc))
             print(trial, summary(os.environ), sep="\n\n")
 
-    with _card(), load_models([str(MODEL_PATH)]) as models:
-        asyncio.run(serve_and_classify())
+    with _card(), tempfile.TemporaryDirectory(prefix="stc-demo-") as cache_dir:
+        asyncio.run(serve_and_classify(Path(cache_dir)))
 
 
 @contextmanager

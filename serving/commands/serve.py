@@ -1,72 +1,183 @@
 """`stc serve`"""
 
 import asyncio
+import ipaddress
 import logging
+import os
 import signal
-from typing import Annotated
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from npu.errors import InputError
+from npu.hardware.spec import MIB
 from npu.tools.options import Precision, Threads
+
+if TYPE_CHECKING:
+    from serving.daemon import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+def _option(panel: str, text: str, **limits: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **limits)
+
+
+def _port(purpose: str) -> Any:
+    return _option("Listening", f"For {purpose}. 0 picks a free port.", min=0, max=65535)
+
+
 def serve(
     sources: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
-            metavar="MODEL",
-            help="An .onnx or .stcm file, served under its stem, or hf://owner/repo, under repo.",
+            metavar="[MODEL]...",
+            help="An .onnx or .stcm file, served under its stem; or hf://, https:// or s3://.",
         ),
-    ],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    grpc_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="For inference. 0 picks a free port.")
-    ] = 8001,
-    metrics_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="For Prometheus. 0 picks a free port.")
-    ] = 8002,
+    ] = None,
+    model_repository: Annotated[
+        Path | None, _option("Models", "A folder of models in Triton's layout.")
+    ] = None,
+    model_control: Annotated[
+        Literal["none", "poll", "explicit", "on-demand"],
+        _option("Models", "How the repository's models come and go."),
+    ] = "none",
+    load_model: Annotated[
+        list[str] | None, _option("Models", "Load this at the start, if explicit or on-demand.")
+    ] = None,
+    poll_interval: Annotated[
+        float, _option("Models", "Seconds between looks at the repository.", min=0.01)
+    ] = 5.0,
+    cache_dir: Annotated[Path | None, _option("Models", "Where compiled models are kept.")] = None,
     precision: Precision = None,
     threads: Threads = None,
+    host: Annotated[str, _option("Listening", "The address to listen on.")] = "127.0.0.1",
+    http_port: Annotated[int, _port("inference over HTTP")] = 8000,
+    grpc_port: Annotated[int, _port("inference over gRPC")] = 8001,
+    metrics_port: Annotated[int, _port("Prometheus")] = 8002,
+    max_request_bytes: Annotated[
+        int, _option("Limits", "The largest request, after inflation.", min=1, max=2**31 - 1)
+    ] = 64 * MIB,
+    max_queue_requests: Annotated[
+        int, _option("Limits", "Requests that may wait for one model.", min=1)
+    ] = 1024,
+    max_queue_bytes: Annotated[
+        int, _option("Limits", "Bytes of inputs that may wait for one model.", min=1)
+    ] = 256 * MIB,
+    shutdown_delay: Annotated[
+        float, _option("Limits", "Seconds to go on serving, unready, after SIGTERM.", min=0)
+    ] = 0.0,
+    tls_cert: Annotated[Path | None, _option("Security", "The server's certificate.")] = None,
+    tls_key: Annotated[Path | None, _option("Security", "Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("Security", "Admit only clients that this authority has signed.")
+    ] = None,
+    token_file: Annotated[Path | None, _option("Security", "Bearer tokens, one a line.")] = None,
+    control_token_file: Annotated[
+        Path | None, _option("Security", "The tokens that may load and unload models.")
+    ] = None,
+    triton_metrics: Annotated[
+        bool, typer.Option("--triton-metrics", help="Export Triton's nv_inference_* names too.")
+    ] = False,
+    log_level: Annotated[
+        Literal["info", "warning", "error"], typer.Option(help="The least that is logged.")
+    ] = "warning",
 ) -> None:
-    """Serve models over gRPC with the Open Inference Protocol."""
+    """Serve models over gRPC and HTTP with the Open Inference Protocol."""
+    from serving.control import Mode, Plan
+    from serving.daemon import Settings
+    from serving.logs import JsonFormatter
+    from serving.queue import QueueLimits
+    from serving.repository.arguments import spec_of_argument
+    from serving.repository.cache import default_cache_dir
+    from serving.repository.folder import Repository
+    from serving.security import Security
+
+    mode = Mode(model_control)
+    if not model_repository and (not sources or mode is not Mode.NONE):
+        raise InputError("give --model-repository DIR, or a MODEL and no --model-control")
+    if load_model and mode in (Mode.NONE, Mode.POLL):
+        raise InputError("--load-model needs --model-control explicit or on-demand")
+    if threads is not None and threads < 1:
+        raise InputError(f"--threads must be a positive number, not {threads}")
+    if mode is Mode.EXPLICIT and not control_token_file and (token_file or not _is_loopback(host)):
+        raise InputError("--model-control explicit needs --control-token-file on this daemon")
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=log_level.upper(), handlers=[handler])
+    logging.captureWarnings(True)
+
+    fixed = [spec_of_argument(source) for source in sources or ()]
+    repository = Repository(model_repository) if model_repository else None
+    settings = Settings(
+        Plan(fixed, repository, mode, load_model or (), poll_interval),
+        cache_dir or default_cache_dir(os.environ),
+        host=host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        metrics_port=metrics_port,
+        precision=precision,
+        threads=threads,
+        queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),
+        max_request_bytes=max_request_bytes,
+        security=Security.load(
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_client_ca=tls_client_ca,
+            token_file=token_file,
+            control_token_file=control_token_file,
+        ),
+        triton_metrics=triton_metrics,
+        shutdown_delay_s=shutdown_delay,
+    )
+    asyncio.run(_serve_until_stopped(settings))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def _serve_until_stopped(settings: "Settings") -> None:
+    """The first SIGTERM or Ctrl-C drains, or abandons the start. A second ends the process."""
     from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
-    from serving.daemon import Settings, run_daemon
-    from serving.loading import load_models
+    from npu.hardware.holder import held_clusters
+    from serving.daemon import run_daemon
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     # A `_created` series for every counter and histogram would only fill Prometheus.
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    settings = Settings(host, grpc_port, metrics_port)
-
-    async def serve_until_stopped() -> None:
-        stopped = _catch_stop_signal()
-        async with run_daemon(models, settings, registry) as endpoints:
-            for name, model in models.items():
-                print(f"model    {name} ({model.precision}, NPC clusters: {model.cluster_count})")
-            print(f"metrics  http://{endpoints.metrics}/metrics")
-            print(f"gRPC     {endpoints.grpc}", flush=True)
-            await stopped.wait()
-
-    with load_models(sources, precision=precision, threads=threads) as models:
-        asyncio.run(serve_until_stopped())
-
-
-def _catch_stop_signal() -> asyncio.Event:
-    """An event that the first SIGTERM or Ctrl-C sets. A second one ends the process at once."""
-    stopped = asyncio.Event()
+    clusters = held_clusters(os.environ)
     loop = asyncio.get_running_loop()
+    started, stopped = asyncio.Event(), asyncio.Event()
+
+    async def run() -> None:
+        async with run_daemon(settings, clusters, registry) as daemon:
+            for each in daemon.core.served():
+                details = f"{each.model.precision}, NPC clusters: {len(clusters)}"
+                print(f"model    {each.name} ({details})")
+            print(f"metrics  http://{daemon.metrics}/metrics")
+            print(f"HTTP     {daemon.http}")
+            print(f"gRPC     {daemon.grpc}", flush=True)
+            started.set()
+            await stopped.wait()
 
     def stop() -> None:
         stopped.set()
+        if not started.is_set():
+            running.cancel()
         for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
 
+    running = asyncio.create_task(run())
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
-    return stopped
+    with suppress(asyncio.CancelledError):
+        await running

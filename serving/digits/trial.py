@@ -18,13 +18,11 @@ class Trial:
 
     def __str__(self) -> str:
         total = len(self.latencies_s)
-        first_s, *later_s = self.latencies_s
-        median_ms = 1000 * statistics.median(later_s)
-        p99_ms = 1000 * statistics.quantiles(later_s, n=100)[-1]
+        median_ms = 1000 * statistics.median(self.latencies_s)
+        p99_ms = 1000 * statistics.quantiles(self.latencies_s, n=100)[-1]
         return (
             f"Accuracy  {self.correct / total:.1%} ({self.correct} of {total} held-out digits)\n"
-            f"Latency   {median_ms:.2f} ms median, {p99_ms:.2f} ms p99 (host time, round trip)\n"
-            f"          {first_s:.2f} s for the first request, which compiles the model"
+            f"Latency   {median_ms:.2f} ms median, {p99_ms:.2f} ms p99 (host time, round trip)"
         )
 
 

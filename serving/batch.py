@@ -1,0 +1,96 @@
+"""Running several requests as one. This is all that happens off the event loop."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu.errors import CardFaultError, DeviceMemoryError, InputError
+from npu.isa.tile import Shape
+from npu.runtime.model import LoadedModel
+from serving.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One run of a model, and the host time of joining, computing and splitting."""
+
+    rows: int
+    input_ns: int
+    infer_ns: int
+    output_ns: int
+
+    @property
+    def total_ns(self) -> int:
+        return self.input_ns + self.infer_ns + self.output_ns
+
+
+@dataclass(frozen=True)
+class Answer:
+    outputs: Tensors
+    queue_ns: int
+    execution: Execution
+
+
+@dataclass(eq=False)
+class Job:
+    """A request whose tensors have passed their checks."""
+
+    inputs: Tensors
+    output_names: Sequence[str]
+    rows: int
+    priority: int
+    future: "asyncio.Future[Answer]"
+    queued_ns: int = field(default_factory=time.monotonic_ns)
+
+    def __post_init__(self) -> None:
+        self.size_bytes = sum(tensor.nbytes for tensor in self.inputs.values())
+        self.shapes = {name: tensor.shape for name, tensor in self.inputs.items()}
+        self.row_shapes = {name: shape[1:] for name, shape in self.shapes.items()}
+
+    def shapes_at(self, rows: int) -> dict[str, Shape]:
+        return {name: (rows, *shape) for name, shape in self.row_shapes.items()}
+
+
+def run_batch(model: LoadedModel, jobs: Sequence[Job]) -> list[Answer | Exception]:
+    """A result for each job. A batch that fails is taken apart, so that only the culprit does."""
+    try:
+        return list(_run(model, jobs))
+    except (InputError, DeviceMemoryError) as error:
+        if len(jobs) > 1:
+            return [result for job in jobs for result in run_batch(model, [job])]
+        return [error]
+    except Exception as error:  # Whatever it is, each caller must hear of it.
+        return [error] * len(jobs)
+
+
+def _run(model: LoadedModel, jobs: Sequence[Job]) -> list[Answer]:
+    started_ns = time.monotonic_ns()
+    feeds = jobs[0].inputs
+    if len(jobs) > 1:
+        feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
+    names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
+    joined_ns = time.monotonic_ns()
+    outputs = _run_on_a_working_cluster(model, feeds, names)
+    computed_ns = time.monotonic_ns()
+    parts, row = [], 0
+    for job in jobs:
+        own = slice(row, row + job.rows) if len(jobs) > 1 else ...
+        parts.append({name: outputs[name][own] for name in job.output_names})
+        row += job.rows
+    split_ns = time.monotonic_ns() - computed_ns
+    execution = Execution(row, joined_ns - started_ns, computed_ns - joined_ns, split_ns)
+    pairs = zip(jobs, parts, strict=True)
+    return [Answer(part, started_ns - job.queued_ns, execution) for job, part in pairs]
+
+
+def _run_on_a_working_cluster(model: LoadedModel, feeds: Tensors, names: Sequence[str]) -> Tensors:
+    for _ in range(model.cluster_count):
+        try:
+            return model.run(feeds, names)
+        except CardFaultError:
+            if not model.working_clusters():
+                raise
+    return model.run(feeds, names)

@@ -1,0 +1,156 @@
+"""The models that are served now, and the change from one spec to the next."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from npu.errors import DeviceFullError, NpuError, quoted
+from serving.errors import UnknownModelError
+from serving.interface import Interface
+from serving.loader import Loaded, Loader
+from serving.metrics import Metrics
+from serving.queue import QueueLimits
+from serving.repository.spec import ModelSpec
+from serving.scheduler import Scheduler
+from serving.served import ServedModel, Services, warm
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    spec: ModelSpec
+    versions: dict[str, ServedModel]  # Oldest first.
+    evictable: bool
+
+
+class Catalog:
+    """Use it from one event loop. Loads take turns, and never hold up a request."""
+
+    def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
+        self._loader = loader
+        self._metrics = metrics
+        self._services = Services(Scheduler(len(loader.clusters)), metrics, limits, self._make_room)
+        self._entries: dict[str, _Entry] = {}
+        self._loading = asyncio.Lock()
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def has_working_cluster(self) -> bool:
+        return any(not cluster.health().problem for cluster in self._loader.clusters)
+
+    def served(self, name: str | None = None) -> list[ServedModel]:
+        """Every version of one model, or of all. Other threads may call this too."""
+        entries = (entry for key, entry in self._entries.copy().items() if name in (None, key))
+        return [model for entry in entries for model in entry.versions.values()]
+
+    def find(self, name: str, version: str) -> ServedModel:
+        """An empty version means the newest."""
+        if (entry := self._entries.get(name)) is None:
+            served = ", ".join(map(quoted, self._entries)) or "none"
+            raise UnknownModelError(f"unknown model {quoted(name)}: the daemon serves {served}")
+        if (model := entry.versions.get(version or next(reversed(entry.versions)))) is None:
+            expected = " or ".join(map(quoted, entry.versions))
+            raise UnknownModelError(
+                f"model {quoted(name)}: expected version {expected}, got {quoted(version)}"
+            )
+        return model
+
+    async def apply(self, spec: ModelSpec, evictable: bool = False) -> None:
+        """Load and warm what is new, switch, and drain the old. If that fails, nothing changes."""
+        async with self._loading:
+            old = self._entries.get(spec.name)
+            if old and old.spec == spec:
+                return
+            for warning in spec.warnings:
+                _log.warning("model %s: %s", quoted(spec.name), warning)
+            kept = _unchanged(old, spec) if old else {}
+            fresh = await self._load_all(spec, [n for n in spec.versions if str(n) not in kept])
+            versions = {
+                str(n): kept.get(str(n)) or ServedModel(spec, n, *fresh[n], self._services)
+                for n in sorted(spec.versions)
+            }
+            replaced = [each for each in self.served(spec.name) if each not in versions.values()]
+            self._entries[spec.name] = _Entry(spec, versions, evictable)
+            _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
+        await self._retire(replaced)
+
+    async def remove(self, name: str) -> None:
+        """Answer the requests that the model has, and unload it."""
+        models = self.served(name)
+        if self._entries.pop(name, None):
+            _log.info("model %s: unloading", quoted(name))
+            await self._retire(models)
+
+    async def drain(self) -> None:
+        """Wait until no model has a request."""
+        for model in self.served():
+            await model.until_unused()
+        await asyncio.gather(*self._retiring)
+
+    async def close(self) -> None:
+        models, self._entries = self.served(), {}
+        await self._retire(models)
+        self._services.scheduler.close()
+
+    async def _load_all(
+        self, spec: ModelSpec, numbers: Iterable[int]
+    ) -> dict[int, tuple[Loaded, Interface]]:
+        fresh: dict[int, tuple[Loaded, Interface]] = {}
+        try:
+            for number in numbers:
+                while number not in fresh:
+                    try:
+                        fresh[number] = await asyncio.to_thread(self._load, spec, number)
+                    except DeviceFullError:
+                        if not await self._make_room(spec.name):
+                            raise
+        except BaseException:
+            for loaded, _ in fresh.values():
+                loaded.model.close()
+            self._metrics.loads.labels("failed").inc()
+            raise
+        self._metrics.loads.labels("ok").inc()
+        return fresh
+
+    def _load(self, spec: ModelSpec, number: int) -> tuple[Loaded, Interface]:
+        source, loaded = spec.versions[number], None
+        try:
+            loaded = self._loader.load(source, spec.config.precision)
+            return loaded, warm(loaded, spec.name, spec.config)
+        except NpuError as error:
+            if loaded:
+                loaded.model.close()
+            if source.location in str(error):
+                raise
+            raise type(error)(f"{source.location}: {error}") from error
+
+    async def _make_room(self, spared: str) -> bool:
+        """Unload the evictable model that was used longest ago, and say whether there was one."""
+        names = [
+            name for name, entry in self._entries.items() if entry.evictable and name != spared
+        ]
+        if names:
+            await self.remove(min(names, key=self._last_used_ns))
+        return bool(names)
+
+    def _last_used_ns(self, name: str) -> int:
+        return max(model.last_used_ns for model in self.served(name))
+
+    async def _retire(self, models: list[ServedModel]) -> None:
+        tasks = [asyncio.create_task(model.retire()) for model in models]
+        for task in tasks:
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+        # Shielded, or a caller who leaves would leave the model on the card.
+        await asyncio.shield(asyncio.gather(*tasks))
+
+
+def _unchanged(old: _Entry, spec: ModelSpec) -> dict[str, ServedModel]:
+    if old.spec.config != spec.config:
+        return {}
+    same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
+    return {str(number): old.versions[str(number)] for number in same}

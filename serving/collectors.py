@@ -1,0 +1,73 @@
+"""The metrics that are read off the served models at each scrape."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
+
+from serving.core import Core
+from serving.errors import Outcome
+from serving.statistics import COMPUTE_STAGES
+
+_LABELS = ["model", "version"]
+_TRITON_REASONS = {
+    Outcome.QUEUE_FULL: "REJECTED",
+    Outcome.QUEUE_TIMEOUT: "REJECTED",
+    Outcome.CANCELLED: "CANCELED",
+    Outcome.DEVICE_ERROR: "BACKEND",
+    Outcome.OUT_OF_MEMORY: "BACKEND",
+}
+
+
+class StateCollector:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        queued = GaugeMetricFamily(
+            "stc_serving_queued_requests",
+            "Inference requests that wait for a free NPC cluster.",
+            labels=_LABELS,
+        )
+        ready = GaugeMetricFamily(
+            "stc_serving_model_ready",
+            "1 while the model takes requests, otherwise 0.",
+            labels=_LABELS,
+        )
+        is_ready = self._core.ready
+        for model in self._core.served():
+            queued.add_metric([model.name, model.version], len(model.queue))
+            ready.add_metric([model.name, model.version], is_ready)
+        yield from (queued, ready)
+
+
+class TritonCollector:
+    """Triton's names, for dashboards that exist. They are untyped: a counter would gain `_total`."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, UnknownMetricFamily] = {}
+
+        def add(name: str, value: float, **labels: str) -> None:
+            name = f"nv_inference_{name}"
+            text = "As in Triton. Durations are measured host time."
+            family = families.setdefault(name, UnknownMetricFamily(name, text))
+            family.add_sample(name, labels, value)
+
+        for model in self._core.served():
+            totals, labels = model.statistics, {"model": model.name, "version": model.version}
+            add("request_success", totals.stages["success"].count, **labels)
+            add("count", totals.rows, **labels)
+            add("exec_count", totals.executions, **labels)
+            add("pending_request_count", len(model.queue), **labels)
+            add("request_duration_us", totals.stages["success"].ns // 1000, **labels)
+            for stage in ("queue", *COMPUTE_STAGES):
+                add(f"{stage}_duration_us", totals.stages[stage].ns // 1000, **labels)
+            failures = Counter(dict.fromkeys([*_TRITON_REASONS.values(), "OTHER"], 0))
+            for outcome, count in totals.failures.copy().items():
+                failures[_TRITON_REASONS.get(outcome, "OTHER")] += count
+            for reason, count in failures.items():
+                add("request_failure", count, reason=reason, **labels)
+        yield from families.values()

@@ -1,0 +1,167 @@
+"""Decides which of a repository's models the catalog serves."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
+
+from npu.errors import DeviceFullError, InputError, ModelError, NpuError, quoted
+from serving.catalog import Catalog
+from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelError
+from serving.repository.folder import Repository
+from serving.repository.spec import ModelSpec
+
+_log = logging.getLogger(__name__)
+
+
+class Mode(StrEnum):
+    NONE = auto()  # All at the start, and no change after.
+    POLL = auto()  # Whatever the repository holds now.
+    EXPLICIT = auto()  # What callers ask to load.
+    ON_DEMAND = "on-demand"  # What requests name, for as long as DDR has room.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`fixed` models are from outside the repository, and stay. `preloaded` ones are from it."""
+
+    fixed: Sequence[ModelSpec] = ()
+    repository: Repository | None = None
+    mode: Mode = Mode.NONE
+    preloaded: Sequence[str] = ()
+    poll_interval_s: float = 5.0
+
+
+class Control:
+    """Use it from one event loop."""
+
+    def __init__(self, catalog: Catalog, plan: Plan) -> None:
+        self._catalog, self._plan = catalog, plan
+        self._fixed = {spec.name for spec in plan.fixed}
+        self._problems: dict[str, str] = {}
+        self._refused: dict[str, tuple[ModelSpec, NpuError]] = {}
+        self._loading: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def mode(self) -> Mode:
+        return self._plan.mode
+
+    async def start(self) -> None:
+        """Load every model that readiness needs, or raise."""
+        in_repository = await self._names()
+        sources: dict[str, str] = dict.fromkeys(in_repository, "the repository's model")
+        for spec in self._plan.fixed:
+            location = spec.versions[1].location
+            if spec.name in sources:
+                raise ModelError(
+                    f"{sources[spec.name]} and {location} would both be served as "
+                    f"{quoted(spec.name)}; rename one"
+                )
+            sources[spec.name] = location
+        for spec in self._plan.fixed:
+            await self._catalog.apply(spec)
+        everything = self.mode in (Mode.NONE, Mode.POLL)
+        for name in in_repository if everything else self._plan.preloaded:
+            await self._load(name)
+
+    async def follow_repository(self) -> None:
+        """In poll mode, for as long as it runs. A model that breaks goes on serving as it was."""
+        while self.mode is Mode.POLL:
+            await asyncio.sleep(self._plan.poll_interval_s)
+            try:
+                names = [name for name in await self._names() if name not in self._fixed]
+            except NpuError as error:
+                self._report("", error)
+                continue
+            for name in names:
+                try:
+                    await self._load(name)
+                except NpuError as error:
+                    self._report(name, error)
+            for name in {model.name for model in self._catalog.served()} - {*names, *self._fixed}:
+                await self._catalog.remove(name)
+
+    async def load(self, name: str, config_json: str | None) -> None:
+        self._check_may_change(name)
+        self._refused.pop(name, None)
+        await self._load(name, config_json)
+
+    async def unload(self, name: str) -> None:
+        self._check_may_change(name)
+        if name not in self._catalog and name not in await self._names():
+            raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        await self._catalog.remove(name)
+
+    async def demand(self, name: str) -> None:
+        """A request names a model that is not loaded. Load it, if that is the mode."""
+        while self.mode is Mode.ON_DEMAND and name not in self._catalog:
+            if name not in self._loading:
+                self._loading[name] = asyncio.create_task(self._load(name))
+                self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
+            try:
+                await asyncio.shield(self._loading[name])
+            except ModelError as error:
+                self._report(name, error)
+                raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
+
+    async def finish_loads(self) -> None:
+        """Wait until the requests that demanded a model have found it."""
+        await asyncio.gather(*self._loading.values(), return_exceptions=True)
+        await asyncio.sleep(0)
+
+    async def index(self) -> list[dict[str, Any]]:
+        """Each served version, and each of the repository's models that has none."""
+        served = self._catalog.served()
+        entries = [(model.name, model.version, "READY") for model in served]
+        with suppress(NpuError):
+            entries += [
+                (n, "", "UNAVAILABLE") for n in await self._names() if n not in self._catalog
+            ]
+        return [
+            {"name": name, "version": version, "state": state, "reason": self._reason(name)}
+            for name, version, state in sorted(entries)
+        ]
+
+    def _reason(self, name: str) -> str:
+        return self._problems.get(name, "" if name in self._catalog else "not loaded")
+
+    def _check_may_change(self, name: str) -> None:
+        if self.mode is not Mode.EXPLICIT:
+            raise ForbiddenError("model control is off; start with --model-control explicit")
+        if name in self._fixed:
+            raise InputError(f"model {quoted(name)} is from the command line, so it stays as it is")
+
+    async def _names(self) -> list[str]:
+        repository = self._plan.repository
+        return await asyncio.to_thread(repository.names) if repository else []
+
+    async def _load(self, name: str, config_json: str | None = None) -> None:
+        """A spec that the compiler has refused is not tried again until it changes."""
+        if (repository := self._plan.repository) is None:
+            raise UnknownModelError(f"there is no repository to load {quoted(name)} from")
+        spec = None
+        try:
+            spec = await asyncio.to_thread(repository.read, name, config_json)
+            if (refused := self._refused.get(name)) and refused[0] == spec:
+                raise refused[1].with_traceback(None)
+            await self._catalog.apply(spec, evictable=self.mode is Mode.ON_DEMAND)
+        except UnknownModelError:
+            raise
+        except NpuError as error:
+            # A full card or a remote source may do better next time.
+            local = spec and all(source.stamp for source in spec.versions.values())
+            if spec and local and not isinstance(error, DeviceFullError):
+                self._refused[name] = (spec, error)
+            if self.mode is Mode.EXPLICIT:
+                self._problems[name] = str(error)
+            raise
+        self._problems.pop(name, None)
+        self._refused.pop(name, None)
+
+    def _report(self, name: str, error: NpuError) -> None:
+        if self._problems.get(name) != str(error):
+            self._problems[name] = str(error)
+            _log.error("%s", error)
