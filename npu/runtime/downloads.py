@@ -1,6 +1,7 @@
 """Copies a model, and its external data, from an https:// or s3:// address."""
 
 import posixpath
+import re
 import time
 import urllib.request
 from collections.abc import Generator
@@ -73,7 +74,7 @@ class _Download:
 
 
 class _HttpsRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:  # type: ignore[override]
+    def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
         _, response, *_, target = arguments
         response.close()  # Or else urllib reads its body, however long.
         if not target.startswith("https://"):
@@ -82,6 +83,10 @@ class _HttpsRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def _read_https(address: str, silence_s: float) -> Generator[bytes, None, None]:
+    if re.match("https://[^/?]*@", address):
+        raise ModelError("a user name or password in the address is not supported")
+    if re.search("[^!-~]", address):
+        raise ModelError("spaces and special characters in the address must be percent-encoded")
     opener = urllib.request.build_opener(_HttpsRedirects)
     try:
         with opener.open(address, timeout=silence_s) as response:

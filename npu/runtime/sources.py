@@ -19,35 +19,17 @@ _USUAL_HUB_FILES = ("onnx/model.onnx", "model.onnx")
 
 @contextmanager
 def fetched(source: str | os.PathLike[str], scratch_dir: Path | None = None) -> Iterator[Path]:
-    """A local file that holds the model. A download lasts only as long as the block."""
-    text = os.fspath(source)
-    if not text.startswith(_DOWNLOAD_SCHEMES):
-        yield resolve(text)
-        return
-    with _scratch_folder(scratch_dir) as folder:
-        with blaming(text):
-            if re.match("https://[^/?]*@", text):
-                raise ModelError("a user name or password in the address is not supported")
-            path = download_model(text, Path(folder))
-        yield path
-
-
-def resolve(source: str | os.PathLike[str]) -> Path:
-    """The file of a source that has a lasting one: on this machine, or in the Hub's cache."""
+    """A local file that holds the model. One from https:// or s3:// goes when the block ends."""
     text = os.fspath(source)
     if text.startswith(_HUB_SCHEME):
-        return _fetch_from_hub(text)
-    if text.startswith("http://"):
-        raise ModelError(f"{without_secrets(text)}: http:// can be tampered with; use https://")
-    if "://" in text:
-        raise ModelError(
-            f"{text}: unknown kind of source; give a file, or an hf://, https:// or s3:// address"
-        )
-    try:
-        Path(text).open("rb").close()
-    except OSError as error:
-        raise ModelError(f"cannot read {text}: {error.strerror}") from error
-    return Path(text)
+        yield _fetch_from_hub(text)
+    elif text.startswith(_DOWNLOAD_SCHEMES):
+        with _scratch_folder(scratch_dir) as folder:
+            with blaming(text):
+                path = download_model(text, Path(folder))
+            yield path
+    else:
+        yield _local_file(text)
 
 
 def is_remote(source: str) -> bool:
@@ -79,6 +61,20 @@ def blaming(source: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except NpuError as error:
         raise type(error)(f"{without_secrets(os.fspath(source))}: {error}") from error
+
+
+def _local_file(source: str) -> Path:
+    if source.startswith("http://"):
+        raise ModelError(f"{without_secrets(source)}: http:// can be tampered with; use https://")
+    if "://" in source:
+        raise ModelError(
+            f"{source}: unknown kind of source; give a file, or an hf://, https:// or s3:// address"
+        )
+    try:
+        Path(source).open("rb").close()
+    except OSError as error:
+        raise ModelError(f"cannot read {source}: {error.strerror}") from error
+    return Path(source)
 
 
 def _scratch_folder(parent: Path | None) -> TemporaryDirectory[str]:

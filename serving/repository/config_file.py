@@ -63,7 +63,7 @@ class ConfigFile:
             text_format.Parse(text, file.fields)
         except text_format.ParseError as error:
             file._check_supported()
-            line = f":{error.GetLine()}" if error.GetLine() else ""  # type: ignore[no-untyped-call]
+            line = f":{error.GetLine()}" if error.GetLine() else ""
             raise ModelError(f"{origin}{line}: {_cause(error)}") from error
         file._check_supported()
         return file

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from onnx import helper, numpy_helper
 
 from npu.errors import ModelError
-from npu.runtime.sources import model_name, resolve
+from npu.runtime.sources import fetched, model_name
 
 WEIGHTS = np.arange(4, dtype=np.float32)
 
@@ -51,6 +51,11 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+def resolve(source):
+    with fetched(source) as path:
+        return path
+
+
 def model_file(weights_location=None):
     weights = numpy_helper.from_array(WEIGHTS, "w")
     if weights_location:
@@ -69,6 +74,8 @@ def weights_of(path):
         ("models/resnet.v2.onnx", "resnet.v2"),
         ("hf://acme/tiny-1.5", "tiny-1.5"),
         ("hf://acme/tiny/onnx/model_fp16.onnx", "tiny"),
+        ("https://localhost/models/my%2Dnet.onnx?signature=a/b.c", "my-net"),
+        ("s3://bucket/models/net.stcm", "net"),
     ],
 )
 def test_a_model_is_named_after_its_file_or_repository(source, name):
@@ -119,6 +126,7 @@ def test_external_data_may_not_leave_the_models_folder(hub, location):
         ("absent.onnx", "cannot read absent.onnx: No such file"),
         (".", "Is a directory"),
         ("ftp://localhost/m.onnx", "unknown kind of source"),
+        ("http://localhost/m.onnx", "use https://"),
         ("hf://tiny", "expected hf://owner/repo"),
         ("hf://acme/tiny/../m.onnx", "expected hf://owner/repo"),
         ("hf://acme/tiny", "not found; name another file as hf://acme/tiny/path/file.onnx"),

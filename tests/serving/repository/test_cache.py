@@ -1,0 +1,141 @@
+import hashlib
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from npu.errors import ModelError, NpuError
+from npu.hardware.spec import CardSpec
+from npu.runtime.loading import open_model
+from serving.repository.cache import compiled_file, default_cache_dir
+from serving.repository.spec import Source
+from tests.file_servers import https_server
+from tests.serving import models
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    return models.save(tmp_path, models.lookup())[0]
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def get(cache_dir):
+    def get_file(location, precision=None, sha256=None, **options):
+        return compiled_file(Source(str(location), sha256), precision, cache_dir, **options)
+
+    return get_file
+
+
+def sha256_of(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_the_same_content_is_not_compiled_twice(get, model_file, monkeypatch):
+    first = get(model_file)
+    monkeypatch.delattr("npu.runtime.loading.compile_onnx")
+    assert get(model_file.rename(model_file.with_name("moved.onnx")), "fp16") == first
+
+
+def test_each_precision_and_release_has_its_own_entry(get, model_file, monkeypatch):
+    half, full = get(model_file), get(model_file, "fp32")
+    assert [open_model(each.path).precision for each in (half, full)] == ["fp16", "fp32"]
+    monkeypatch.setattr("serving.repository.cache._release", lambda: "next")
+    assert get(model_file) != half
+
+
+def test_a_change_to_external_data_alone_is_compiled(get, model_file):
+    onnx.save(
+        models.lookup(), model_file, save_as_external_data=True, location="table", size_threshold=0
+    )
+    before = get(model_file)
+    model_file.with_name("table").write_bytes((models.TABLE + 1).tobytes())
+    assert get(model_file).path.read_bytes() != before.path.read_bytes()
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1] + b"?"])
+def test_a_corrupt_entry_is_made_again(get, model_file, damage):
+    entry = get(model_file).path
+    intact = entry.read_bytes()
+    entry.write_bytes(damage(intact))
+    assert get(model_file).path.read_bytes() == intact
+
+
+def test_a_compiled_source_gives_up_its_programs_for_their_shapes(get, model_file, tmp_path):
+    model = open_model(model_file, "fp32")
+    programs = tuple(model.lower({"n": rows}, CardSpec()) for rows in (2, 5))
+    replace(model, programs=programs).save(tmp_path / "m.stcm")
+    miss, hit = get(tmp_path / "m.stcm"), get(tmp_path / "m.stcm")
+    assert pickle.loads(pickle.dumps(miss)) == hit
+    assert hit.shapes == ({"ids": (2,)}, {"ids": (5,)})
+    assert open_model(hit.path, "fp32").programs == ()
+    with pytest.raises(NpuError, match=r"m.stcm: the model was compiled for fp32"):
+        get(tmp_path / "m.stcm", "fp16")
+
+
+def test_a_wrong_checksum_is_refused_even_when_the_model_is_cached(get, model_file):
+    get(model_file, sha256=sha256_of(model_file))
+    with pytest.raises(
+        ModelError, match=f"lookup.onnx: expected the sha256 0+, got {sha256_of(model_file)}"
+    ):
+        get(model_file, sha256="0" * 64)
+
+
+def test_only_a_pinned_address_is_spared_a_second_download(get, model_file, tmp_path, monkeypatch):
+    with https_server(tmp_path, monkeypatch) as web:
+        web.files["/m.onnx"] = model_file.read_bytes()
+        first = get(f"{web.url}/m.onnx")
+        web.files["/m.onnx"] = b"no model"
+        assert get(f"{web.url}/m.onnx", sha256=sha256_of(model_file)) == first
+        with pytest.raises(ModelError, match=f"^{web.url}/m.onnx: it is not an ONNX"):
+            get(f"{web.url}/m.onnx")
+    assert list(first.path.parent.iterdir()) == [first.path]
+
+
+def test_many_may_fill_the_cache_at_once(get, model_file, cache_dir):
+    with ThreadPoolExecutor(4) as threads:
+        paths = set(threads.map(lambda _: get(model_file, max_bytes=0).path, range(8)))
+    assert paths == set(cache_dir.iterdir())
+    open_model(paths.pop())
+
+
+def test_a_full_cache_drops_the_least_recently_used_and_what_was_abandoned(
+    get, model_file, tmp_path, cache_dir
+):
+    others = models.save(tmp_path, models.cube(), models.arithmetic())
+    reused, oldest, newer = (get(path).path for path in (model_file, *others))
+    abandoned, foreign = cache_dir / ".stc-1.partial", cache_dir / "mine.stcm"
+    abandoned.mkdir()
+    foreign.write_bytes(b"not the cache's")
+    for used_at, path in enumerate((abandoned, foreign, reused, oldest, newer)):
+        os.utime(path, (used_at, used_at))
+    get(model_file, max_bytes=reused.stat().st_size + newer.stat().st_size)
+    assert set(cache_dir.iterdir()) == {reused, newer, foreign}
+
+
+def test_a_cache_folder_that_cannot_be_made_is_explained(model_file):
+    with pytest.raises(NpuError, match="cannot make the cache folder"):
+        compiled_file(Source(str(model_file)), None, model_file / "cache")
+
+
+def test_the_default_folder_is_the_users(tmp_path):
+    home = {"HOME": str(tmp_path)}
+    assert default_cache_dir(home) == tmp_path / ".cache/stream-npu/compiled"
+    xdg = {"XDG_CACHE_HOME": str(tmp_path / "xdg")}
+    assert default_cache_dir(home | xdg) == tmp_path / "xdg/stream-npu/compiled"
+
+
+def test_without_a_writable_home_a_temporary_folder_is_used_if_it_is_private(tmp_path):
+    environ = {"HOME": os.devnull, "TMPDIR": str(tmp_path)}
+    folder = default_cache_dir(environ)
+    assert (folder.parent, folder.stat().st_mode & 0o777) == (tmp_path, 0o700)
+    folder.chmod(0o777)
+    with pytest.raises(NpuError, match="is not private"):
+        default_cache_dir(environ)
