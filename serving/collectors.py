@@ -42,7 +42,7 @@ class StateCollector:
 
 
 class TritonCollector:
-    """Triton's names, for dashboards that exist. They are untyped: a counter would gain `_total`."""
+    """Triton's names, for existing dashboards. Untyped, since a counter would gain `_total`."""
 
     def __init__(self, core: Core) -> None:
         self._core = core

@@ -59,7 +59,8 @@ class Interface:
         for info in infos:
             shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
             ports[info.name] = _Port(info.name, DATATYPES[info.dtype], shape, shape)
-            if batch and shape[:1] != (-1,) and shape[:1] + (self.max_batch_size,) != (1, 1):
+            takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
+            if batch and not takes_batch:
                 raise ModelError(
                     f"max_batch_size is {self.max_batch_size}, but the {role} "
                     f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"

@@ -25,10 +25,13 @@ def keeps_rows_independent(graph: Graph) -> bool:
     def uses_batch(dim: Dim) -> bool:
         return bool(mention.search(repr(dim)))
 
+    def is_whole_rows(dim: Dim) -> bool:
+        return not uses_batch(dim // batch) and dim // batch * batch == dim
+
     axis_of: dict[Node, int] = {}
     for node in graph.nodes:
         axes = [axis for axis, size in enumerate(node.shape) if uses_batch(size)]
-        if len(axes) > 1 or any(uses_batch(node.shape[axis] // batch) for axis in axes):
+        if len(axes) > 1 or not all(is_whole_rows(node.shape[axis]) for axis in axes):
             return False
         if axes:
             axis_of[node] = axes[0]
@@ -39,8 +42,6 @@ def keeps_rows_independent(graph: Graph) -> bool:
                 return False
             case Slice(_, start) if uses_batch(start):
                 return False
-        if axes and (node.shape[axes[0]] // batch * batch != node.shape[axes[0]]):
-            return False
         if axes and _moves_rows(node, axis_of):
             return False
     return True

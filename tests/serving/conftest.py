@@ -1,9 +1,6 @@
-from contextlib import closing
-
 import pytest
 
 from npu.hardware.node import create_cards
-from npu.runtime.model import LoadedModel
 from serving.digits import MODEL_PATH
 from tests.daemons import serve
 from tests.serving import models
@@ -20,7 +17,5 @@ def daemon(tmp_path_factory):
 
 
 @pytest.fixture
-def lookup():
-    """The lookup model, loaded in this process."""
-    with closing(LoadedModel.load(models.lookup())) as model:
-        yield model
+def anyio_backend():
+    return "asyncio"

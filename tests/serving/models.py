@@ -28,6 +28,11 @@ def lookup():
     return model(graph, table=TABLE)
 
 
+def times(factor, length=1):
+    graph = f"times (float[{length}] x) => (float[{length}] y) {{ y = Mul (x, factor) }}"
+    return model(graph, factor=np.array(factor, np.float32))
+
+
 def echo():
     """For each datatype, such as INT8, an input `in_INT8` that comes back as `out_INT8`."""
     nodes, inputs, outputs = [], [], []

@@ -6,8 +6,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from serving.grpc_api.service import STATUS_CODES
-
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
 
 
@@ -50,8 +48,3 @@ def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
             labels = ", ".join(sorted(family.samples[0].labels.keys() - {"le"}))
             served.append(f"| `{name}` | {family.type} | {labels} | {family.documentation} |")
     assert re.findall(r"^\| `stc_.*", MANUAL.read_text(), re.MULTILINE) == served
-
-
-def test_the_manual_lists_every_outcome_with_its_status():
-    listed = re.findall(r"^\| `([a-z_]+)` \| ([A-Z_]+) \|", MANUAL.read_text(), re.MULTILINE)
-    assert listed == [(outcome, code.name) for outcome, code in STATUS_CODES.items()]

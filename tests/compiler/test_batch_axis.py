@@ -1,0 +1,58 @@
+import pytest
+
+import npu
+from npu.compiler.batch_axis import keeps_rows_independent
+from tests import published
+from tests.onnx_models import ModelBuilder, normal, small_classifier
+
+
+def independent(write):
+    m = ModelBuilder()
+    model = m.build(write(m, m.input("x", ["n", 4])))
+    return keeps_rows_independent(npu.compile(model).graph)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m, x: m.Softmax(m.MatMul(x, normal(4, 3))),
+        lambda m, x: m.Transpose(m.Tanh(m.MatMul(normal(3, 4), m.Transpose(x)))),
+        lambda m, x: m.Reshape(m.Softmax(m.Reshape(x, [-1, 2])), [-1, 4]),
+        lambda m, x: m.Concat(x, m.Expand(1.0, m.Shape(x)), axis=1),
+        lambda m, x: m.Gather(normal(9, 2), m.ArgMax(x, axis=1)),
+    ],
+)
+def test_rows_that_stay_apart(write):
+    assert independent(write)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m, x: m.Div(x, m.ReduceMax(x)),  # As dynamic quantisation scales.
+        lambda m, x: m.Softmax(x, axis=0),
+        lambda m, x: m.MatMul(m.MatMul(x, m.Transpose(x)), x),
+        lambda m, x: m.Slice(x, [-1], [-(2**62)], [0], [-1]),
+        lambda m, x: m.Gather(x, m.ArgMax(x, axis=1, keepdims=0)),
+        lambda m, x: m.Reshape(m.Transpose(x), [-1, 4]),
+        lambda m, x: m.Transpose(m.Reshape(x, [4, -1])),
+        lambda m, x: m.Mul(x, m.Cast(m.Size(x), to=1)),
+        lambda m, x: m.Range(0, m.Gather(m.Shape(x), 0), 1),
+        lambda m, x: m.Slice(m.Concat(x, x, axis=0), [0], [2**62], [0], [2]),
+        lambda m, x: m.Reshape(x, [-1]),
+        lambda m, x: m.Add(x, m.input("y", ["m", 4])),
+    ],
+)
+def test_rows_that_may_mix(write):
+    assert not independent(write)
+
+
+def test_a_fixed_batch_cannot_be_joined():
+    assert keeps_rows_independent(npu.compile(small_classifier()).graph)
+    assert not keeps_rows_independent(npu.compile(small_classifier(batch=1)).graph)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("path", [published.minilm_path, published.resnet50_path])
+def test_published_models_can_be_batched(path):
+    assert keeps_rows_independent(npu.compile(path()).graph)

@@ -1,0 +1,24 @@
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from npu.errors import ModelError
+from npu.runtime.loading import open_model
+from serving.worker import Workers
+
+
+def test_work_is_done_in_another_process_which_is_replaced_if_it_dies():
+    with closing(Workers()) as workers:
+        first = workers.call(os.getpid)
+        assert os.getpid() != first == workers.call(os.getpid)
+        with pytest.raises(ModelError, match="No such file"):
+            workers.call(open_model, "/no/such.onnx")
+        os.kill(first, signal.SIGKILL)
+        assert workers.call(os.getpid) != first
+        with pytest.raises(ModelError, match="process died"):
+            workers.call(os._exit, 1)
+        last = workers.call(os.getpid)
+    with pytest.raises(ProcessLookupError):
+        os.kill(last, 0)
