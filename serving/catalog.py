@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from npu.errors import DeviceFullError, NpuError, quoted
+from npu.runtime.sources import without_secrets
 from serving.errors import UnknownModelError
 from serving.interface import Interface
 from serving.loader import Loaded, Loader
@@ -124,9 +125,9 @@ class Catalog:
         except NpuError as error:
             if loaded:
                 loaded.model.close()
-            if source.location in str(error):
+            if (location := without_secrets(source.location)) in str(error):
                 raise
-            raise type(error)(f"{source.location}: {error}") from error
+            raise type(error)(f"{location}: {error}") from error
 
     async def _make_room(self, spared: str) -> bool:
         """Unload the evictable model that was used longest ago, and say whether there was one."""

@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 from npu.errors import DeviceFullError, InputError, ModelError, NpuError, quoted
+from npu.runtime.sources import without_secrets
 from serving.catalog import Catalog
 from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelError
 from serving.repository.folder import Repository
@@ -54,7 +55,7 @@ class Control:
         in_repository = await self._names()
         sources: dict[str, str] = dict.fromkeys(in_repository, "the repository's model")
         for spec in self._plan.fixed:
-            location = spec.versions[1].location
+            location = without_secrets(spec.versions[1].location)
             if spec.name in sources:
                 raise ModelError(
                     f"{sources[spec.name]} and {location} would both be served as "

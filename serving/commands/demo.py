@@ -3,8 +3,6 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -13,12 +11,15 @@ def demo() -> None:
     from prometheus_client import CollectorRegistry
 
     from npu.hardware.holder import held_clusters
+    from npu.hardware.node import create_cards
+    from npu.hardware.visibility import STATE_DIR_VARIABLE
     from npu.tools.smi import summary
     from serving.control import Plan
     from serving.daemon import Settings, run_daemon
     from serving.digits import MODEL_PATH
     from serving.digits.trial import classify_held_out
     from serving.repository.arguments import spec_of_argument
+    from serving.repository.cache import temporary_root
 
     async def serve_and_classify(cache_dir: Path) -> None:
         settings = Settings(Plan([spec_of_argument(str(MODEL_PATH))]), cache_dir)
@@ -27,20 +28,8 @@ def demo() -> None:
             trial = await asyncio.to_thread(classify_held_out, str(daemon.grpc))
             print(trial, summary(os.environ), sep="\n\n")
 
-    with _card(), tempfile.TemporaryDirectory(prefix="stc-demo-") as cache_dir:
-        asyncio.run(serve_and_classify(Path(cache_dir)))
-
-
-@contextmanager
-def _card() -> Iterator[None]:
-    """The user's cards, if they have named any, or else one that lasts as long as the block."""
-    from npu.hardware.node import create_cards
-    from npu.hardware.visibility import STATE_DIR_VARIABLE
-
-    if STATE_DIR_VARIABLE in os.environ:
-        yield
-        return
-    with tempfile.TemporaryDirectory(prefix="stc-demo-") as state_dir:
-        create_cards(Path(state_dir), 1)
-        os.environ[STATE_DIR_VARIABLE] = state_dir
-        yield
+    with tempfile.TemporaryDirectory(prefix="stc-demo-", dir=temporary_root(os.environ)) as folder:
+        if STATE_DIR_VARIABLE not in os.environ:
+            create_cards(Path(folder), 1)
+            os.environ[STATE_DIR_VARIABLE] = folder
+        asyncio.run(serve_and_classify(Path(folder, "compiled")))

@@ -75,11 +75,18 @@ def default_cache_dir(environ: Mapping[str, str]) -> Path:
     return _private_temporary_dir(environ)
 
 
+def temporary_root(environ: Mapping[str, str]) -> Path:
+    """A container with a read-only root and no volume can still write to its shared memory."""
+    try:
+        return Path(environ.get("TMPDIR") or tempfile.gettempdir())
+    except FileNotFoundError:
+        return Path("/dev/shm")
+
+
 def _private_temporary_dir(environ: Mapping[str, str]) -> Path:
     advice = "set XDG_CACHE_HOME to a folder that can be written to"
     try:
-        temporary = Path(environ.get("TMPDIR") or tempfile.gettempdir())
-        folder = temporary / f"stream-npu-compiled-{os.getuid()}"
+        folder = temporary_root(environ) / f"stream-npu-compiled-{os.getuid()}"
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()
     except OSError as error:

@@ -34,6 +34,7 @@ spec:
             - {{ include "stream-npu.literal" . }}
             {{- end }}
           ports:
+            - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           # It asks for its cards as any pod does, so that none is booked twice.
@@ -41,7 +42,7 @@ spec:
           startupProbe:
             grpc: {port: 8001, service: liveness}
             periodSeconds: 2
-            failureThreshold: 450 # It listens only once its models are downloaded and compiled.
+            failureThreshold: 60
           livenessProbe:
             grpc: {port: 8001, service: liveness}
             timeoutSeconds: 5
@@ -64,4 +65,5 @@ spec:
     {{- include "stream-npu.selector" $component | nindent 4 }}
   ports:
     - {name: grpc, port: 8001, targetPort: grpc, appProtocol: grpc}
+    - {name: http, port: 8000, targetPort: http, appProtocol: http}
 {{- end }}
