@@ -115,6 +115,7 @@ def _error(status: int, message: str) -> web.Response:
     if len(message) > _MAX_ERROR_CHARACTERS:
         message = message[:_MAX_ERROR_CHARACTERS] + "..."
     response = web.json_response({"error": message}, status=status)
+    response.charset = None  # KServe's client drops the message if the content type has a charset.
     if status == HTTPStatus.UNAUTHORIZED:
         response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
     return response
