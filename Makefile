@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/stc demo
 
 # `make test ARGS='-m "not model"'` leaves out the tests that download models.
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 	$(BIN)/pytest $(ARGS)
 
 # Needs root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
@@ -26,10 +26,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.installed-dev
+bench: $(VENV)/.installed-dev $(VENV)-kserve/.installed $(VENV)-mlserver/.installed
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.plugin
+	$(BIN)/python -m benchmarks.serving
 
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev
@@ -48,3 +49,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP_INSTALL) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# KServe and MLServer each need an environment of their own: their protobuf names collide with
+# each other's and with tritonclient's.
+$(VENV)-%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
