@@ -1,0 +1,25 @@
+"""The real `stc serve`: its CPU per request, its throughput, and how it bears overload."""
+
+import onnxruntime
+
+from benchmarks.cases import cases
+from benchmarks.serving_cpu import report_cpu
+from benchmarks.serving_overload import report_overload
+from benchmarks.serving_rig import repository_of
+from benchmarks.serving_throughput import report_throughput
+
+
+def main():
+    minilm, _ = cases()
+    (hidden_state,) = onnxruntime.InferenceSession(minilm.path).run(None, minilm.feeds)
+    expected = {"last_hidden_state": hidden_state}
+    report_cpu()
+    with repository_of(minilm=minilm.path.read_bytes()) as repository:
+        print()
+        capacity_per_s = report_throughput(minilm, repository, expected)
+        print()
+        report_overload(minilm, repository, expected, capacity_per_s)
+
+
+if __name__ == "__main__":
+    main()

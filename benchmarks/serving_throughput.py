@@ -1,0 +1,58 @@
+"""MiniLM's throughput through the daemon, over the best that the same cores give in process."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+import npu
+from benchmarks.latency import spread
+from benchmarks.serving_rig import daemon_of, keep_busy
+
+ROUNDS, SENTENCES_PER_ROUND = 5, 64
+BATCH_SIZES = (1, 8)
+CORES = len(os.sched_getaffinity(0))
+
+
+def run_in_process(session, feeds, batch_size, callers):
+    batch = {name: np.repeat(tensor, batch_size, axis=0) for name, tensor in feeds.items()}
+    with ThreadPoolExecutor(callers) as pool:
+        for _ in pool.map(
+            partial(session.run, None), [batch] * (SENTENCES_PER_ROUND // batch_size)
+        ):
+            pass
+
+
+def sentences_per_s(run_round):
+    start = time.perf_counter()
+    run_round()
+    return SENTENCES_PER_ROUND / (time.perf_counter() - start)
+
+
+def report_throughput(case, repository, expected):
+    """Gives the daemon's capacity, in requests a second."""
+    in_process, served = {}, {}
+    with ExitStack() as stack:
+        for threads in sorted({1, CORES}):
+            session = npu.InferenceSession(case.path, threads=threads)
+            for size in BATCH_SIZES:
+                in_process[f"In process, batches of {size}", threads] = partial(
+                    run_in_process, session, case.feeds, size, callers=CORES // threads
+                )
+            daemon = stack.enter_context(daemon_of(repository, "--threads", str(threads)))
+            served["Through the daemon", threads] = partial(
+                keep_busy, daemon.client, "minilm", case.feeds, expected, range(SENTENCES_PER_ROUND)
+            )
+        ways = in_process | served
+        _warm_up, *rounds = [list(map(sentences_per_s, ways.values())) for _ in range(1 + ROUNDS)]
+
+    rates = dict(zip(ways, np.transpose(rounds), strict=True))
+    best = max(np.median(rates[way]) for way in in_process)
+    print(f"| {case.name} | Threads a run | Sentences a second | Of the best in process |")
+    print("|---|---|---|---|")
+    for (title, threads), found in rates.items():
+        print(f"| {title} | {threads} | {spread(found)} | {np.median(found) / best:.0%} |")
+    return max(np.median(rates[way]) for way in served)
