@@ -1,4 +1,4 @@
-"""What the daemon is asked to serve, whoever asks. Equal specs mean that nothing needs reloading."""
+"""What the daemon is asked to serve, whoever asks. With an equal spec, nothing is reloaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
