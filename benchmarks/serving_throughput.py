@@ -12,23 +12,22 @@ import npu
 from benchmarks.latency import spread
 from benchmarks.serving_rig import daemon_of, keep_busy
 
-ROUNDS, SENTENCES_PER_ROUND = 5, 64
+# Rounds are long, since cores fall idle as the last batches of each one end.
+ROUNDS, SENTENCES_PER_ROUND, WARM_UP_SENTENCES = 3, 128, 32
 BATCH_SIZES = (1, 8)
 CORES = len(os.sched_getaffinity(0))
 
 
-def run_in_process(session, feeds, batch_size, callers):
+def run_in_process(session, feeds, batch_size, callers, sentences):
     batch = {name: np.repeat(tensor, batch_size, axis=0) for name, tensor in feeds.items()}
     with ThreadPoolExecutor(callers) as pool:
-        for _ in pool.map(
-            partial(session.run, None), [batch] * (SENTENCES_PER_ROUND // batch_size)
-        ):
+        for _ in pool.map(lambda _: session.run(None, batch), sentences[::batch_size]):
             pass
 
 
 def sentences_per_s(run_round):
     start = time.perf_counter()
-    run_round()
+    run_round(range(SENTENCES_PER_ROUND))
     return SENTENCES_PER_ROUND / (time.perf_counter() - start)
 
 
@@ -40,14 +39,16 @@ def report_throughput(case, repository, expected):
             session = npu.InferenceSession(case.path, threads=threads)
             for size in BATCH_SIZES:
                 in_process[f"In process, batches of {size}", threads] = partial(
-                    run_in_process, session, case.feeds, size, callers=CORES // threads
+                    run_in_process, session, case.feeds, size, CORES // threads
                 )
             daemon = stack.enter_context(daemon_of(repository, "--threads", str(threads)))
             served["Through the daemon", threads] = partial(
-                keep_busy, daemon.client, "minilm", case.feeds, expected, range(SENTENCES_PER_ROUND)
+                keep_busy, daemon.client, "minilm", case.feeds, expected
             )
         ways = in_process | served
-        _warm_up, *rounds = [list(map(sentences_per_s, ways.values())) for _ in range(1 + ROUNDS)]
+        for run_round in ways.values():
+            run_round(range(WARM_UP_SENTENCES))
+        rounds = [list(map(sentences_per_s, ways.values())) for _ in range(ROUNDS)]
 
     rates = dict(zip(ways, np.transpose(rounds), strict=True))
     best = max(np.median(rates[way]) for way in in_process)
