@@ -6,9 +6,10 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from npu.hardware.node import create_cards
 from tests.daemons import serve, triton_inputs
-from tests.onnx_models import relative_error
 
 CONCURRENCY = 16
 TOLERANCE = 5e-3
@@ -36,8 +37,12 @@ def daemon_of(repository, *flags):
 
 
 def check(result, expected):
+    """By relative L2, but without `np.linalg`: its threads would spin on the server's cores."""
     for name, tensor in expected.items():
-        assert relative_error(result.as_numpy(name), tensor) < TOLERANCE, f"{name} is wrong"
+        found = result.as_numpy(name)
+        assert found.shape == tensor.shape, f"{name} has the shape {found.shape}"
+        error = np.sqrt(np.square(found - tensor).sum() / np.square(tensor).sum())
+        assert error < TOLERANCE, f"{name} is off by {error:.1e}"
 
 
 def keep_busy(client, model, feeds, expected, requests):
