@@ -1,4 +1,4 @@
-"""Running several requests as one. This is all that happens off the event loop."""
+"""Running several requests as one."""
 
 import asyncio
 import time
@@ -52,6 +52,10 @@ class Job:
 
     def shapes_at(self, rows: int) -> dict[str, Shape]:
         return {name: (rows, *shape) for name, shape in self.row_shapes.items()}
+
+
+def joined_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
+    return jobs[0].shapes_at(sum(job.rows for job in jobs)) if len(jobs) > 1 else jobs[0].shapes
 
 
 def run_batch(model: LoadedModel, jobs: Sequence[Job]) -> list[Answer | Exception]:

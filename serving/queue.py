@@ -1,11 +1,11 @@
 """One model's waiting requests: bounded, in order of priority, and joined into batches."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, islice
 
 from npu.errors import NpuError
 from npu.hardware.spec import MIB
@@ -16,6 +16,10 @@ from serving.errors import QueueFullError, QueueTimeoutError
 
 # How far down the queue a batch looks for requests of its shape.
 _SEARCH_DEPTH = 256
+# Callers who came together last time are probably about to again, and are worth this short wait.
+# Now and then a batch waits for one more, in case there are more. A lone caller never waits.
+_COMPANY_WAIT_NS, _BATCHES_BETWEEN_TRIES = 3_000_000, 8
+_TIMER_TICK_S = 0.001  # A shorter timer fires at once.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class ModelQueue:
         self._ready: dict[int, dict[Job, None]] = {}  # By priority; each in order of arrival.
         self._cold: dict[Job, None] = {}
         self._count = self._bytes = 0
+        self._company = 1  # How many requests the next batch expects.
+        self._batch_numbers = itertools.count()
         self._wished: dict[str, Shape] | None = None  # A batch that would have been useful.
         self._wishes_fail = False
         self._compiling: asyncio.Task[None] | None = None
@@ -96,20 +102,18 @@ class ModelQueue:
     def _batch(self, first: Job, others: Iterator[Job]) -> list[Job]:
         largest = self._batch_sizes[-1]
         jobs, rows = [first], first.rows
-        for job in islice(others, _SEARCH_DEPTH):
+        for job in itertools.islice(others, _SEARCH_DEPTH):
             if rows >= largest:
                 break
             if job.row_shapes == first.row_shapes and rows + job.rows <= largest:
                 jobs.append(job)
                 rows += job.rows
-        wait_ns = first.queued_ns + self._max_delay_ns - time.monotonic_ns()
-        if rows < largest and wait_ns > 0:
-            if self._delay_timer:
-                self._delay_timer.cancel()
-            loop = asyncio.get_running_loop()
-            self._delay_timer = loop.call_later(wait_ns / 1e9, self._wake, self)
+        patience_ns = max(self._max_delay_ns, _COMPANY_WAIT_NS if len(jobs) < self._company else 0)
+        if rows < largest and self._wait_until(first.queued_ns + patience_ns):
             return []
-        totals = list(accumulate(job.rows for job in jobs))
+        tries_for_more = len(jobs) > 1 and next(self._batch_numbers) % _BATCHES_BETWEEN_TRIES == 0
+        self._company = len(jobs) + tries_for_more
+        totals = list(itertools.accumulate(job.rows for job in jobs))
         for count in range(len(jobs), 1, -1):
             if totals[count - 1] in self._batch_sizes:
                 shapes = first.shapes_at(totals[count - 1])
@@ -119,6 +123,16 @@ class ModelQueue:
                     self._wished = shapes
                     self._start_compiling()
         return [first]
+
+    def _wait_until(self, due_ns: int) -> bool:
+        """Arrange to be asked again then, unless that time has come."""
+        wait_ns = due_ns - time.monotonic_ns()
+        if self._delay_timer:
+            self._delay_timer.cancel()
+        if wait_ns > 0:
+            loop = asyncio.get_running_loop()
+            self._delay_timer = loop.call_later(max(wait_ns / 1e9, _TIMER_TICK_S), self._wake, self)
+        return wait_ns > 0
 
     def _make_ready(self, job: Job) -> None:
         self._cold.pop(job, None)

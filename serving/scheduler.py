@@ -1,13 +1,17 @@
 """Shares the clusters between the models' queues."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from serving.batch import Answer, Execution, Job, run_batch
+from npu.runtime.threads import usable_cores
+from serving.batch import Answer, Execution, Job, joined_shapes, run_batch
 from serving.queue import ModelQueue
+
+_NICENESS = 5
 
 
 @dataclass(eq=False)
@@ -26,8 +30,11 @@ class Scheduler:
 
     def __init__(self, clusters: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._free = clusters
-        self._threads = ThreadPoolExecutor(clusters, thread_name_prefix="inference")
+        self._clusters, self._running = clusters, 0
+        # More runs of one model than cores would only evict each other from the CPU's caches.
+        self._most_for_one_model = max(2, usable_cores())
+        self._threads = ThreadPoolExecutor(clusters, "inference", _yield_to_the_event_loop)
+        self._dispatch_is_due = False
         self._accounts: dict[ModelQueue, _Account] = {}
         self._waiting: dict[ModelQueue, _Account] = {}
         self._floor_ns = 0
@@ -52,24 +59,34 @@ class Scheduler:
             # Time spent idle is no credit to be spent all at once.
             account.used_ns = max(account.used_ns, self._floor_ns)
             self._waiting[queue] = account
-            self._dispatch()
+            self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """After the requests that have arrived together are all queued, so that they can join."""
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        while self._free and self._waiting:
+        self._dispatch_is_due = False
+        while self._running < self._clusters and self._waiting:
             queue, account = min(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns))
-            if jobs := queue.take():
-                self._free -= 1
-                account.running += 1
-                self._floor_ns = max(self._floor_ns, account.used_ns)
-                self._threads.submit(self._run, queue, jobs)
-            else:
+            if account.running >= self._most_for_one_model:
+                return
+            if not (jobs := queue.take()):
                 del self._waiting[queue]
+                continue
+            self._running += 1
+            account.running += 1
+            self._floor_ns = max(self._floor_ns, account.used_ns)
+            # Handing a small run to a thread, and the GIL to and fro, costs more than the run.
+            if self._running == 1 and queue.model.is_quick(joined_shapes(jobs)):
+                self._finish(queue, jobs, *_timed_run(queue, jobs))
+                return
+            self._threads.submit(self._run_on_thread, queue, jobs)
 
-    def _run(self, queue: ModelQueue, jobs: list[Job]) -> None:
-        started_ns = time.monotonic_ns()
-        results = run_batch(queue.model, jobs)
-        used_ns = time.monotonic_ns() - started_ns
-        self._loop.call_soon_threadsafe(self._finish, queue, jobs, results, used_ns)
+    def _run_on_thread(self, queue: ModelQueue, jobs: list[Job]) -> None:
+        self._loop.call_soon_threadsafe(self._finish, queue, jobs, *_timed_run(queue, jobs))
 
     def _finish(
         self, queue: ModelQueue, jobs: list[Job], results: list[Answer | Exception], used_ns: int
@@ -77,9 +94,9 @@ class Scheduler:
         account = self._accounts[queue]
         account.running -= 1
         account.used_ns += used_ns
-        self._free += 1
+        self._running -= 1
         self._batch_ended.set()
-        self._dispatch()
+        self._dispatch_soon()
         executions = {id(r.execution): r.execution for r in results if isinstance(r, Answer)}
         for execution in executions.values():
             account.on_execution(execution)
@@ -90,3 +107,13 @@ class Scheduler:
                 job.future.set_exception(result)
             else:
                 job.future.set_result(result)
+
+
+def _timed_run(queue: ModelQueue, jobs: list[Job]) -> tuple[list[Answer | Exception], int]:
+    started_ns = time.monotonic_ns()
+    return run_batch(queue.model, jobs), time.monotonic_ns() - started_ns
+
+
+def _yield_to_the_event_loop() -> None:
+    """So that probes and refusals stay quick when runs fill the cores. Linux nices one thread."""
+    os.nice(_NICENESS)

@@ -66,7 +66,7 @@ class TensorHeader:
             raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(BYTES)}")
         return DTYPES[self.datatype]
 
-    def read_bytes(self, data: bytes) -> NDArray[Any]:
+    def read_bytes(self, data: bytes | memoryview) -> NDArray[Any]:
         """The tensor held, row-major and unpadded, in `data`, which is not copied."""
         dtype = self.dtype
         self._expect(math.prod(self.shape) * dtype.itemsize, len(data), "bytes")

@@ -1,5 +1,6 @@
 """Whether a cluster works, worked out afresh from its record of faults and the clock."""
 
+import os
 from dataclasses import dataclass
 
 from npu.errors import DeviceError
@@ -18,7 +19,7 @@ class Health:
     active: frozenset[Kind] = frozenset()
 
 
-_HEALTHY = Health()
+HEALTHY = Health()
 
 
 def read_health(cluster: Cluster, now_ns: int) -> Health:
@@ -27,7 +28,7 @@ def read_health(cluster: Cluster, now_ns: int) -> Health:
 
 def health_at(log: FaultLog, card: int, now_ns: int) -> Health:
     if not log.faults and not log.quarantined:
-        return _HEALTHY
+        return HEALTHY
     active = frozenset(fault.kind for fault in log.faults if fault.is_active(now_ns))
     fatal = [f.kind for f in log.faults if now_ns >= f.noticed_ns and not f.is_over(now_ns)]
     reasons = [TRAITS[kind].symptom for kind in dict.fromkeys(fatal)]
@@ -47,10 +48,12 @@ class HealthReader:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._path = cluster.folder / FAULTS_FILE
+        self._path = str(cluster.folder / FAULTS_FILE)
         self._cached: tuple[tuple[int, int, int] | None, FaultLog] = (None, FaultLog())
 
     def at(self, now_ns: int) -> Health:
+        if not os.access(self._path, os.F_OK):  # The usual case, which every run pays for.
+            return HEALTHY
         card = self._cluster.id.card
         try:
             return health_at(self._log(), card, now_ns)
@@ -59,9 +62,7 @@ class HealthReader:
 
     def _log(self) -> FaultLog:
         try:
-            status = self._path.stat()
-        except FileNotFoundError:
-            return FaultLog()
+            status = os.stat(self._path)  # noqa: PTH116 (a Path would double the cost)
         except OSError as error:
             raise DeviceError(f"cannot read {self._path}: {error.strerror}") from error
         stamp = (status.st_ino, status.st_ctime_ns, status.st_size)

@@ -3,6 +3,7 @@
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -48,6 +49,11 @@ class Memory:
         l1 = allocate(npcs * spec.l1_bytes).reshape(npcs, -1)
         im = allocate(npcs * spec.im_bytes).reshape(npcs, -1)
         return cls(weights, allocate(ddr_bytes), allocate(spec.llb_bytes), l1, im)
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        """Where each memory starts in the host's, in the order of `Space`."""
+        return [getattr(self, space).ctypes.data for space in Space]
 
     def of(self, space: Space, npc: int | None) -> Array:
         """The bytes that `space` means in a list of that NPC."""

@@ -1,9 +1,8 @@
 """The status word: why a program stopped before its end."""
 
+import ctypes
 from dataclasses import dataclass
 from enum import IntEnum
-
-import numpy as np
 
 
 class Status(IntEnum):
@@ -18,15 +17,15 @@ class StatusWord:
     """One run's status, in memory that native code reads before every instruction."""
 
     def __init__(self) -> None:
-        self.cell = np.zeros(1, np.int64)
+        self.cell = ctypes.c_int64()
 
     @property
     def status(self) -> Status:
-        return Status(self.cell.item())
+        return Status(self.cell.value)
 
     def stop(self, reason: Status) -> None:
         """Stop the run, from any thread, once the instructions in flight have ended."""
-        self.cell[0] = reason
+        self.cell.value = reason
 
 
 @dataclass(frozen=True)

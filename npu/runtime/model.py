@@ -13,6 +13,7 @@ import numpy as np
 from npu.compiler.compiled import CompiledModel
 from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, InputError, quoted
+from npu.hardware.health import HEALTHY
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import Memory
@@ -21,7 +22,7 @@ from npu.isa.tile import Shape
 from npu.runtime.clusters import Residence, turns
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.programs import EXECUTORS, Executable, ProgramCache, Variant, make_executable
-from npu.runtime.signature import Signature
+from npu.runtime.signature import Signature, Sizes
 from npu.runtime.threads import run_on_threads, usable_cores
 from npu.runtime.watchdog import watchdog
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # A phase has no more lists than this for threads to take.
 MAX_THREADS = 10
+_QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
 
 
 class LoadedModel:
@@ -86,6 +88,15 @@ class LoadedModel:
         """Whether a run at these input shapes, which must be right, needs no compiling."""
         return self._programs.find(self._variant(self.signature.bind(shapes))) is not None
 
+    def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
+        found = self._programs.find(self._variant(self.signature.bind(shapes)))
+        if found is None or self._clusters[0].health() != HEALTHY:
+            return False
+        work = found.totals
+        moved = work.dma_bytes + work.mte_bytes + work.vme_operations
+        return work.macs <= _QUICK_MACS and moved <= _QUICK_BYTES
+
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
         self._programs.get(self._variant(self.signature.check_shapes(shapes)))
 
@@ -120,8 +131,8 @@ class LoadedModel:
         """Give back the model's DDR. That also happens when nothing refers to it any more."""
         self._release()
 
-    def _variant(self, sizes: Mapping[str, int]) -> Variant:
-        return Variant(tuple(sizes.items()), self._clusters[0].spec, self._half)
+    def _variant(self, sizes: Sizes) -> Variant:
+        return Variant(sizes, self._clusters[0].spec, self._half)
 
     def _attempt(
         self, feeds: Mapping[str, Array], variant: Variant, wanted: Sequence[str]

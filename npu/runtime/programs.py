@@ -11,6 +11,7 @@ from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
 from npu.hardware.spec import CardSpec
 from npu.isa.program import Program, Totals
+from npu.runtime.signature import Sizes
 
 MAX_PROGRAMS = 32
 
@@ -21,7 +22,7 @@ EXECUTORS: dict[str, type[Executor]] = {"jit": JitExecutor, "reference": Referen
 class Variant(NamedTuple):
     """What a program is for: each symbol's value, the card, and whether activations are FP16."""
 
-    sizes: tuple[tuple[str, int], ...]
+    sizes: Sizes
     spec: CardSpec
     half: bool
 

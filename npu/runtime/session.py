@@ -88,7 +88,7 @@ def compile(
     signature = Signature(compiled.graph)
     if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled
-    program = compiled.lower(signature.check_shapes(shapes or {}), STCP920)
+    program = compiled.lower(dict(signature.check_shapes(shapes or {})), STCP920)
     verify(program)
     others = (each for each in compiled.programs if each.inputs != program.inputs)
     return replace(compiled, programs=(*others, program))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from npu.compiler.primitives import Input
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.tile import Shape
+
+Sizes = tuple[tuple[str, int], ...]  # Each symbol, with its value.
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 _TYPE_NAMES = {dtype.numpy: dtype.name for dtype in DType}
@@ -46,6 +49,7 @@ class Signature:
         self.inputs = tuple(_info(name, node) for name, node in self._nodes.items())
         self.outputs = tuple(_info(name, node) for name, node in graph.outputs.items())
         self._output_names = list(graph.outputs)
+        self._bind = lru_cache(maxsize=256)(partial(_bind, self.inputs, graph.inputs))
 
     def fixed_shapes(self) -> dict[str, Shape]:
         """Those of the inputs that have only one."""
@@ -61,7 +65,7 @@ class Signature:
                 )
         return names or self._output_names
 
-    def check_tensors(self, feeds: Mapping[str, Array]) -> dict[str, int]:
+    def check_tensors(self, feeds: Mapping[str, Array]) -> Sizes:
         """The value that these tensors give each symbol."""
         self._check_names(feeds)
         for info in self.inputs:
@@ -70,7 +74,7 @@ class Signature:
                 raise _mismatch(info, f"{kind} [{','.join(map(str, tensor.shape))}]")
         return self.bind({name: tensor.shape for name, tensor in feeds.items()})
 
-    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes:
         """As `check_tensors`. Inputs with a fixed shape may be left out."""
         complete = self.fixed_shapes() | {name: tuple(shape) for name, shape in shapes.items()}
         self._check_names(complete)
@@ -79,29 +83,31 @@ class Signature:
                 raise InputError(f"input {quoted(name)}: {list(shape)} is not a shape")
         return self.bind({name: tuple(map(int, shape)) for name, shape in complete.items()})
 
-    def _check_names(self, given: Collection[str]) -> None:
+    def _check_names(self, given: Mapping[str, object]) -> None:
+        if given.keys() == self._nodes.keys():
+            return
         unknown = [name for name in given if name not in self._nodes]
         missing = [name for name in self._nodes if name not in given]
-        if unknown or missing:
-            problem = (
-                f"unknown input {_listed(unknown)}"
-                if unknown
-                else f"missing input {_listed(missing)}"
-            )
-            raise InputError(f"{problem}: the model takes {_listed(self._nodes) or 'none'}")
+        problem = (
+            f"unknown input {_listed(unknown)}" if unknown else f"missing input {_listed(missing)}"
+        )
+        raise InputError(f"{problem}: the model takes {_listed(self._nodes) or 'none'}")
 
-    def bind(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    def bind(self, shapes: Mapping[str, Shape]) -> Sizes:
         """As `check_shapes`, given a shape for each input."""
-        sizes: dict[str, int] = {}
-        for info, node in zip(self.inputs, self._nodes.values(), strict=True):
-            shape = shapes[info.name]
-            if len(shape) != node.rank or any(map(dims.differ, shape, node.shape)):
-                raise _mismatch(info, tensor_type(node.dtype, shape))
-            for size, dim in zip(shape, node.shape, strict=True):
-                if (name := dims.symbol_name(dim)) and sizes.setdefault(name, size) != size:
-                    got = tensor_type(node.dtype, shape)
-                    raise _mismatch(info, f"{got}, but an earlier input has {name}={sizes[name]}")
-        return sizes
+        return self._bind(*[shapes[name] for name in self._nodes])
+
+
+def _bind(infos: Sequence[TensorInfo], nodes: Sequence[Node], *shapes: Shape) -> Sizes:
+    sizes: dict[str, int] = {}
+    for info, node, shape in zip(infos, nodes, shapes, strict=True):
+        if len(shape) != node.rank or any(map(dims.differ, shape, node.shape)):
+            raise _mismatch(info, tensor_type(node.dtype, shape))
+        for size, dim in zip(shape, node.shape, strict=True):
+            if (name := dims.symbol_name(dim)) and sizes.setdefault(name, size) != size:
+                got = tensor_type(node.dtype, shape)
+                raise _mismatch(info, f"{got}, but an earlier input has {name}={sizes[name]}")
+    return tuple(sizes.items())
 
 
 def _listed(names: Collection[str]) -> str:

@@ -1,6 +1,8 @@
 """`stc serve`"""
 
 import asyncio
+import ctypes
+import gc
 import ipaddress
 import logging
 import os
@@ -86,6 +88,8 @@ def serve(
     ] = "warning",
 ) -> None:
     """Serve models over gRPC and HTTP with the Open Inference Protocol."""
+    import uvloop
+
     from serving.control import Mode, Plan
     from serving.daemon import Settings
     from serving.logs import JsonFormatter
@@ -132,7 +136,17 @@ def serve(
         triton_metrics=triton_metrics,
         shutdown_delay_s=shutdown_delay,
     )
-    asyncio.run(_serve_until_stopped(settings))
+    _keep_freed_memory()
+    uvloop.run(_serve_until_stopped(settings))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give a request's buffers back to the kernel, and fault them in for the next."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # Other C libraries have no such setting.
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(mmap_threshold, 8 * MIB)
+        set_option(trim_threshold, 64 * MIB)
 
 
 def _is_loopback(host: str) -> bool:
@@ -154,6 +168,7 @@ async def _serve_until_stopped(settings: "Settings") -> None:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     clusters = held_clusters(os.environ)
+    gc.freeze()  # Or each full collection would walk every imported module, and stall the loop.
     loop = asyncio.get_running_loop()
     started, stopped = asyncio.Event(), asyncio.Event()
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from npu.errors import quoted
 from serving.core import Core
 from serving.errors import UnsupportedError
-from serving.grpc_api.codec import decode_parameters, decode_request, encode_tensors
+from serving.grpc_api.codec import InferMessage, decode_parameters, decode_request, encode_tensors
 from serving.grpc_api.protocol import Fields, Message
 
 Translation = Callable[[Core, Message], Awaitable[Fields]]
@@ -19,9 +19,10 @@ class Access(Enum):
     CONTROL = auto()
 
 
-async def model_infer(core: Core, request: Message) -> Fields:
+async def model_infer(core: Core, message: InferMessage) -> Fields:
+    request = message.fields
     async with core.request(request.model_name, request.model_version) as model:
-        entries, raw_contents = encode_tensors(await model.infer(decode_request(request)))
+        entries, raw_contents = encode_tensors(await model.infer(decode_request(*message)))
         return {
             "model_name": model.name,
             "model_version": model.version,

@@ -1,12 +1,13 @@
 """Between the tensors and parameters of gRPC messages and those of the core."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from npu.errors import InputError
-from serving.grpc_api.protocol import Fields, Message
+from serving.grpc_api.protocol import CALLS, Fields, Message, parse
+from serving.grpc_api.wire import split_raw_contents
 from serving.request import InferRequest, Parameters, refuse_unsupported
 from serving.tensors import DATATYPES, TensorHeader, Tensors, raw_bytes
 
@@ -29,7 +30,19 @@ _MAX_TENSORS = 4096
 _MAX_PARAMETERS = 128
 
 
-def decode_request(request: Message) -> InferRequest:
+class InferMessage(NamedTuple):
+    """A ModelInferRequest, and any raw contents that were taken out of it."""
+
+    fields: Message
+    raw_contents: Sequence[memoryview]
+
+    @classmethod
+    def parse(cls, data: bytes) -> "InferMessage":
+        rest, raw_contents = split_raw_contents(data)
+        return cls(parse(CALLS["ModelInfer"].request, rest), raw_contents)
+
+
+def decode_request(request: Message, raw_contents: Sequence[memoryview] = ()) -> InferRequest:
     inputs, outputs = request.inputs, request.outputs
     tensor_count = len(inputs) + len(outputs)
     if tensor_count > _MAX_TENSORS:
@@ -37,7 +50,7 @@ def decode_request(request: Message) -> InferRequest:
     for entry in inputs:
         refuse_unsupported(decode_parameters(entry.parameters))
     return InferRequest.of(
-        decode_tensors(inputs, request.raw_input_contents),
+        decode_tensors(inputs, raw_contents or request.raw_input_contents),
         decode_parameters(request.parameters),
         [(entry.name, decode_parameters(entry.parameters)) for entry in outputs],
     )
@@ -55,7 +68,9 @@ def decode_parameters(parameters: Mapping[str, Message]) -> Parameters:
     }
 
 
-def decode_tensors(entries: Sequence[Message], raw_contents: Sequence[bytes]) -> Tensors:
+def decode_tensors(
+    entries: Sequence[Message], raw_contents: Sequence[bytes | memoryview]
+) -> Tensors:
     """Either every tensor has raw contents, or each carries its own typed values."""
     if raw_contents and len(raw_contents) != len(entries):
         raise InputError(

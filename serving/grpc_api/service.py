@@ -15,6 +15,7 @@ from serving.address import Address
 from serving.core import Core
 from serving.errors import Outcome, TooLargeError, outcome_of
 from serving.grpc_api.calls import UNARY_CALLS, Access, Translation, model_infer
+from serving.grpc_api.codec import InferMessage
 from serving.grpc_api.health import HealthService
 from serving.grpc_api.protocol import CALLS, SERVICE, Call, Fields, Message, parse
 from serving.grpc_api.reflection import REFLECTION_SERVICES, reflect
@@ -136,7 +137,7 @@ class _Service:
         request_id = ""
         try:
             request = self._parse(Access.INFER, _STREAM, data)
-            request_id = request.id
+            request_id = request.fields.id
             response, problem = await model_infer(self.core, request), ""
         except Exception as error:
             response, problem = {"id": request_id}, _explain(error)
@@ -162,7 +163,7 @@ class _Service:
                     f"expected a request of at most {self.max_request_bytes} bytes, "
                     f"got {len(data)}; see --max-request-bytes"
                 )
-            return parse(call.request, data)
+            return InferMessage.parse(data) if access is Access.INFER else parse(call.request, data)
         except NpuError as error:
             self._count(access, error)
             raise

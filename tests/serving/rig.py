@@ -53,7 +53,7 @@ class Rig:
         return outputs
 
     async def start(self, *requests):
-        """These all reach their queues before any run can be seen to end."""
+        """These all reach their queues before any is run."""
         tasks = [asyncio.create_task(each) for each in requests]
         await asyncio.sleep(0)
         return tasks

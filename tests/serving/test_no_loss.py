@@ -67,10 +67,22 @@ def test_twenty_version_swaps_and_a_broken_one(tmp_path, capfd):
     assert any("not an ONNX" in entry["message"] for entry in log)
 
 
+def slow_identity():
+    """Enough work that runs go to threads, and so to both clusters."""
+    graph = """m (float[n] x) => (float[n] y) {
+        shape = Constant <value_ints=[512, 256, 1]> ()
+        spread = Expand (x, shape)
+        rows = Transpose (spread)
+        means = MatMul (rows, weights)
+        y = ReduceMax <axes=[1, 2], keepdims=0> (means)
+    }"""
+    return models.model(graph, weights=np.full((512, 512), 1 / 512, np.float32))
+
+
 @pytest.mark.parametrize("kind", [Kind.ECC_UNCORRECTABLE, Kind.HANG])
 def test_one_of_two_clusters_dies(tmp_path, use_card, kind):
     node = use_card(STCP920)
-    put_model(tmp_path, "m", models.times(1, "n"))
+    put_model(tmp_path, "m", slow_identity(), config="max_batch_size: 1")
 
     def work(index):
         return read_usage(read_cluster(node, ClusterId(0, index)), 0).counters.instructions
@@ -82,5 +94,5 @@ def test_one_of_two_clusters_dies(tmp_path, use_card, kind):
         wait_until(lambda: work(0) and work(1))
         inject(node, kind, ClusterId(0, 0), time.time_ns())
         answered = len(versions)
-        wait_until(lambda: len(versions) > answered + 500)
+        wait_until(lambda: len(versions) > answered + 200)
         assert daemon.client.is_server_ready()

@@ -1,4 +1,4 @@
-"""Queueing, batching and draining, on one cluster: the first request runs and the rest wait."""
+"""Queueing, batching and draining, on one cluster."""
 
 import asyncio
 import threading
@@ -41,18 +41,18 @@ async def assert_answered(tasks):
 )
 async def test_a_full_queue_refuses_the_excess_and_then_recovers(root, limits, room):
     async with running_core(root, **limits) as rig:
-        accepted = await lookups(rig, 1 + room)
+        accepted = await lookups(rig, room)
         assert rig.metric("stc_serving_queued_requests", "lookup") == room
         with pytest.raises(QueueFullError):
             await rig.infer("lookup", IDS)
         with pytest.raises(InputError):
             await rig.infer("lookup", {"ids": np.array([1.0])})
         await assert_answered(accepted)
-        await assert_answered(await lookups(rig, 1 + room))
+        await assert_answered(await lookups(rig, room))
         assert rig.metric("stc_serving_queued_requests", "lookup") == 0
         assert rig.metric("stc_serving_requests_total", "lookup", outcome="queue_full") == 1
         assert rig.metric("nv_inference_request_failure", "lookup", reason="REJECTED") == 1
-        assert rig.metric("nv_inference_count", "lookup") == 4 * (1 + room)
+        assert rig.metric("nv_inference_count", "lookup") == 4 * room
 
 
 async def test_cancelled_requests_that_wait_never_run(root):
@@ -61,7 +61,7 @@ async def test_cancelled_requests_that_wait_never_run(root):
             task.cancel()
         await assert_answered([rig.infer("lookup", IDS)])
         assert rig.metric("stc_serving_requests_total", "lookup", outcome="cancelled") == 6
-        assert rig.batches("lookup") == {2: 2}
+        assert rig.batches("lookup") == {2: 1}
 
 
 async def test_a_request_that_outwaits_its_timeout_never_runs(root):
@@ -87,7 +87,7 @@ async def test_draining_answers_what_was_accepted_and_refuses_the_rest(root):
 
 async def test_each_caller_in_a_batch_gets_its_own_rows_and_outputs(tmp_path):
     put_model(tmp_path, "m", models.arithmetic())
-    feeds = [np.full((rows, 3), number, np.float32) for number, rows in enumerate([1, 1, 3, 2, 2])]
+    feeds = [np.full((rows, 3), number, np.float32) for number, rows in enumerate([1, 2, 2, 1, 2])]
     wanted = [{}, {"sum": 0}, {"product": 0, "sum": 0}, {}, {"product": 0}]
     async with running_core(tmp_path) as rig:
         pairs = zip(feeds, wanted, strict=True)
@@ -97,7 +97,7 @@ async def test_each_caller_in_a_batch_gets_its_own_rows_and_outputs(tmp_path):
             assert list(outputs) == list(names or expected)
             for name, tensor in outputs.items():
                 np.testing.assert_array_equal(tensor, expected[name], strict=True)
-        assert rig.batches("m") == {1: 1, 8: 1}
+        assert rig.batches("m") == {8: 1}
 
 
 async def test_one_bad_request_does_not_fail_its_batch_mates(tmp_path):
@@ -134,7 +134,7 @@ async def test_a_higher_priority_goes_first(tmp_path):
     async with running_core(tmp_path) as rig:
         feeds = {"ids": np.array([1])}
         await asyncio.gather(*(rig.infer("m", feeds, tag=p, priority=p) for p in (7, 0, 3, 1, 2)))
-        assert rig.answered == [7, 1, 2, 3, 0]
+        assert rig.answered == [1, 2, 3, 7, 0]
 
 
 async def test_a_long_queue_does_not_starve_another_model(tmp_path):

@@ -1,8 +1,9 @@
 """Runs a program as native code, with no Python between its first instruction and its last."""
 
+import ctypes
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+_State = ctypes.c_int64 * dispatcher.STATE_WORDS
 
 
 class JitExecutor:
@@ -60,24 +62,23 @@ class JitExecutor:
         )
 
     @cached_property
-    def _loaded(self) -> tuple[Callable[..., int], Array]:
-        """The dispatcher, and the address of each kernel."""
-        addresses = np.array([load(kernel) for kernel in self._table.kernels], np.int64)
-        return dispatcher.Dispatcher(load(self._dispatcher)), addresses
+    def _loaded(self) -> tuple[Callable[..., int], Array, int]:
+        """The dispatcher, given the table; the address of each kernel; and that list's own."""
+        kernels = np.array([load(kernel) for kernel in self._table.kernels], np.int64)
+        dispatch = dispatcher.Dispatcher(load(self._dispatcher))
+        return partial(dispatch, self._table.words.ctypes.data), kernels, kernels.ctypes.data
 
     def run(self, memory: Memory, word: StatusWord, team: Team = alone) -> Outcome:
         memory.check_holds(self._frame)
-        table, (dispatch, kernels) = self._table, self._loaded
-        state = np.zeros(dispatcher.STATE_WORDS, np.int64)
-        memories = [getattr(memory, space) for space in dispatcher.MEMORIES]
-        state[dispatcher.BASES :] = [each.ctypes.data for each in (*memories, kernels)]
+        table, (dispatch, _, kernels) = self._table, self._loaded
+        state = _State()
+        state[dispatcher.BASES :] = [*memory.addresses, kernels]
 
-        # A helper that comes late finds no list to take, but still reads these arrays: the
-        # closure keeps them alive.
+        # A helper that comes late finds no list to take, but still reads the table and the state:
+        # the closure keeps them alive.
         def work(leads: bool) -> None:
             scratch = _scratch.address(table.scratch_bytes)
-            words, status = table.words.ctypes.data, word.cell.ctypes.data
-            dispatch(words, state.ctypes.data, status, scratch, leads)
+            dispatch(ctypes.addressof(state), ctypes.addressof(word.cell), scratch, leads)
 
         (team if self._worth_help else alone)(work)
         status = word.status
