@@ -32,7 +32,8 @@ class Catalog:
     def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
         self._loader = loader
         self._metrics = metrics
-        self._services = Services(Scheduler(len(loader.clusters)), metrics, limits, self._make_room)
+        scheduler = Scheduler(len(loader.clusters))
+        self._services = Services(scheduler, metrics, limits, self._make_room_to_run)
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -129,8 +130,15 @@ class Catalog:
                 raise
             raise type(error)(f"{location}: {error}") from error
 
+    async def _make_room_to_run(self, model: ServedModel) -> bool:
+        """Not for a model that is leaving: two could each wait for the other's requests."""
+        return model in self.served(model.name) and await self._make_room(model.name)
+
     async def _make_room(self, spared: str) -> bool:
-        """Unload the evictable model that was used longest ago, and say whether there was one."""
+        """Let a model leave: one that already is, or else the evictable one used longest ago."""
+        if self._retiring:
+            await asyncio.wait(self._retiring)
+            return True
         names = [
             name for name, entry in self._entries.items() if entry.evictable and name != spared
         ]

@@ -74,13 +74,13 @@ class Control:
             await asyncio.sleep(self._plan.poll_interval_s)
             try:
                 names = [name for name in await self._names() if name not in self._fixed]
-            except NpuError as error:
+            except (NpuError, OSError) as error:
                 self._report("", error)
                 continue
             for name in names:
                 try:
                     await self._load(name)
-                except NpuError as error:
+                except Exception as error:  # Nothing in one model's folder may end the polling.
                     self._report(name, error)
             for name in {model.name for model in self._catalog.served()} - {*names, *self._fixed}:
                 await self._catalog.remove(name)
@@ -162,7 +162,7 @@ class Control:
         self._problems.pop(name, None)
         self._refused.pop(name, None)
 
-    def _report(self, name: str, error: NpuError) -> None:
+    def _report(self, name: str, error: Exception) -> None:
         if self._problems.get(name) != str(error):
             self._problems[name] = str(error)
             _log.error("%s", error)

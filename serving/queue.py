@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from npu.errors import NpuError
 from npu.hardware.spec import MIB
 from npu.isa.tile import Shape
 from npu.runtime.model import LoadedModel
@@ -165,7 +164,7 @@ class ModelQueue:
             error: Exception | None = None
             try:
                 await asyncio.to_thread(self.model.prepare, shapes)
-            except (NpuError, OSError) as failure:
+            except Exception as failure:  # Whatever it is, its callers must hear of it.
                 error = failure
             if shapes is self._wished:
                 self._wished, self._wishes_fail = None, error is not None

@@ -28,12 +28,12 @@ _LOWEST_PRIORITY = 2**64
 
 @dataclass(frozen=True)
 class Services:
-    """What all models share. `make_room` unloads a model but the named one, if it may."""
+    """What all models share. `make_room` frees DDR for a model's run, and says if it could."""
 
     scheduler: Scheduler
     metrics: Metrics
     limits: QueueLimits
-    make_room: Callable[[str], Awaitable[bool]]
+    make_room: Callable[["ServedModel"], Awaitable[bool]]
 
 
 def warm(loaded: Loaded, name: str, config: ModelConfig) -> Interface:
@@ -120,7 +120,7 @@ class ServedModel:
                 answer = await self._answer(request)
                 break
             except DeviceFullError:
-                if not await self._services.make_room(self.name):
+                if not await self._services.make_room(self):
                     raise
         self.statistics.count_answer(answer)
         self._series.queue_seconds.observe(answer.queue_ns / 1e9)

@@ -83,3 +83,11 @@ def test_an_overflow_gets_a_right_answer_and_one_warning_that_names_the_node(cap
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert '"grows" overflows FP16' in record.getMessage()
+
+
+def test_an_input_that_overflows_is_named(caplog):
+    m = ModelBuilder()
+    model = m.build(m.Neg(stored(m, m.input("pixels", [8]))))
+    feeds = {"pixels": normal(8, scale=1e6)}
+    assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))
+    assert '"pixels" overflows FP16' in caplog.text

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from npu.errors import InputError, ModelError, NpuError
+from npu.errors import DeviceMemoryError, InputError, ModelError, NpuError
 from npu.hardware.spec import KIB, STCP920
 from serving.control import Mode
 from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelError
@@ -93,6 +93,23 @@ async def test_models_load_on_demand_and_the_least_recently_used_makes_room(tmp_
         with pytest.raises(UnknownModelError):
             await rig.infer("../a", ids)
         assert [model.name for model in rig.core.served()] == ["a", "c"]
+
+
+async def test_two_models_that_each_need_the_other_s_memory_do_not_wait_for_ever(
+    tmp_path, use_card
+):
+    use_card(replace(STCP920, ddr_bytes=300 * KIB))
+    for name in "ab":
+        put_model(tmp_path, name, table(1024))
+    many = {"ids": np.zeros(400, np.int64)}
+    async with running_core(tmp_path, Mode.ON_DEMAND) as rig, asyncio.timeout(60):
+        for name in "ab":
+            await rig.infer(name, {"ids": np.array([1])})
+            rig.catalog.find(name, "").model.prepare({"ids": (400,)})
+        results = await asyncio.gather(*(rig.infer(n, many) for n in "aab"), return_exceptions=True)
+    answered = [each["rows"].shape for each in results if isinstance(each, dict)]
+    assert (400, 64) in answered
+    assert all(isinstance(each, dict | DeviceMemoryError) for each in results)
 
 
 async def test_a_configuration_restates_shapes_limits_batches_and_names_classes(tmp_path):

@@ -9,6 +9,7 @@ from itertools import count
 import onnx
 
 from npu.compiler import dims
+from npu.compiler.builder import Builder
 from npu.compiler.dims import Dims
 
 # Importing these modules fills the table of operators.
@@ -48,8 +49,9 @@ def import_model(model: onnx.ModelProto) -> Graph:
         if info.name not in values:
             with _blaming(f"input {quoted(info.name)}"):
                 dtype = element_type(_tensor_type(info).elem_type)
-                inputs.append(Node.make(Input(info.name, dtype, _input_shape(info, anonymous))))
-                values[info.name] = outside.cast(inputs[-1], dtype.in_registers)
+                op = Input(info.name, dtype, _input_shape(info, anonymous))
+                inputs.append(Node.make(op, origin=info.name))
+                values[info.name] = Builder(info.name).cast(inputs[-1], dtype.in_registers)
 
     for number, node in enumerate(graph.node):
         context = Context(node, _node_name(node, number), opset)
