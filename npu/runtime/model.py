@@ -50,7 +50,7 @@ class LoadedModel:
         self._clusters = clusters
         self._team = partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
         self._programs = ProgramCache(make)
-        self._stored_shapes = [[tile.shape for tile in each.inputs] for each in compiled.programs]
+        self._stored_shapes = self.signature.shapes_of(compiled.programs)
         self._half = True
         self._lock = threading.Lock()
         self._residences: dict[HeldCluster, Residence] = {}
@@ -86,11 +86,11 @@ class LoadedModel:
 
     def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these input shapes, which must be right, needs no compiling."""
-        return self._programs.find(self._variant(self.signature.bind(shapes))) is not None
+        return self._prepared(shapes) is not None
 
     def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
-        found = self._programs.find(self._variant(self.signature.bind(shapes)))
+        found = self._prepared(shapes)
         if found is None or self._clusters[0].health() != HEALTHY:
             return False
         work = found.totals
@@ -102,9 +102,8 @@ class LoadedModel:
 
     def warm(self) -> None:
         """Prepare now for the shapes that are known: fixed ones, and those a .stcm was made for."""
-        names = [info.name for info in self.inputs]
-        known = [dict(zip(names, shapes, strict=False)) for shapes in self._stored_shapes]
-        if len(fixed := self.signature.fixed_shapes()) == len(names):
+        known = list(self._stored_shapes)
+        if len(fixed := self.signature.fixed_shapes()) == len(self.inputs):
             known.append(fixed)
         for shapes in known:
             self.prepare(shapes)
@@ -130,6 +129,9 @@ class LoadedModel:
     def close(self) -> None:
         """Give back the model's DDR. That also happens when nothing refers to it any more."""
         self._release()
+
+    def _prepared(self, shapes: Mapping[str, Shape]) -> Executable | None:
+        return self._programs.find(self._variant(self.signature.bind(shapes)))
 
     def _variant(self, sizes: Sizes) -> Variant:
         return Variant(sizes, self._clusters[0].spec, self._half)

@@ -12,6 +12,7 @@ from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Input
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.program import Program
 from npu.isa.tile import Shape
 
 Sizes = tuple[tuple[str, int], ...]  # Each symbol, with its value.
@@ -55,6 +56,11 @@ class Signature:
         """Those of the inputs that have only one."""
         known = {info.name: [n for n in info.shape if isinstance(n, int)] for info in self.inputs}
         return {k: tuple(v) for k, v in known.items() if len(v) == self._nodes[k].rank}
+
+    def shapes_of(self, programs: Sequence[Program]) -> tuple[dict[str, Shape], ...]:
+        """The distinct input shapes that these programs were made for."""
+        distinct = dict.fromkeys(tuple(tile.shape for tile in each.inputs) for each in programs)
+        return tuple(dict(zip(self._nodes, shapes, strict=False)) for shapes in distinct)
 
     def check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         """The outputs to give: all of them, if `names` has none."""

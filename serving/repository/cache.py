@@ -109,7 +109,8 @@ def _compile(
     model = parse_model(data)
     if isinstance(model, CompiledModel):
         model = open_model(model, precision)
-        result = CompiledFile(_entry(cache_dir, [digest], "as compiled"), _stored_shapes(model))
+        shapes = Signature(model.graph).shapes_of(model.programs)
+        result = CompiledFile(_entry(cache_dir, [digest], "as compiled"), shapes)
     else:
         tensors = load_external_data(model, path.parent)
         digests = [digest, *(hashlib.sha256(each.raw_data).hexdigest() for each in tensors)]
@@ -117,12 +118,6 @@ def _compile(
     if not _claim(result.path):
         replace(open_model(model, precision), programs=()).save(result.path)
     return result
-
-
-def _stored_shapes(model: CompiledModel) -> tuple[dict[str, Shape], ...]:
-    names = [info.name for info in Signature(model.graph).inputs]
-    distinct = dict.fromkeys(tuple(tile.shape for tile in each.inputs) for each in model.programs)
-    return tuple(dict(zip(names, shapes, strict=False)) for shapes in distinct)
 
 
 def _entry(cache_dir: Path, digests: Sequence[str], precision: str) -> Path:
