@@ -17,6 +17,7 @@ from serving.errors import (
     UnsupportedError,
     outcome_of,
 )
+from serving.forwarding.holders import Holders
 from serving.metrics import Metrics
 from serving.served import ServedModel
 
@@ -32,8 +33,11 @@ _MAX_WAITING_FOR_LOADS = 256
 class Core:
     """Use it from one event loop."""
 
-    def __init__(self, catalog: Catalog, control: Control, metrics: Metrics) -> None:
+    def __init__(
+        self, catalog: Catalog, control: Control, metrics: Metrics, holders: Holders | None = None
+    ) -> None:
         self._catalog, self._control, self._metrics = catalog, control, metrics
+        self._holders = holders
         self._release = release_of(_DISTRIBUTION)
         self._started = self._leaving = self._draining = False
         self._waiting_for_loads = 0
