@@ -40,3 +40,15 @@ serving:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 4Gi}
+
+monitoring:
+  scrapeAnnotations: true
+  serviceMonitor:
+    enabled: false
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  dashboards:
+    enabled: true
+    labels: {grafana_dashboard: "1"}
