@@ -18,7 +18,8 @@ cluster-test: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
 		$(BIN)/pytest tests/cluster --exitfirst --on-node=$(CLUSTER)/on-node \
-		--restart-kubelet='pkill --pidfile /run/kubelet.pid' $(ARGS)
+		--restart-kubelet='pkill --pidfile /run/kubelet.pid' --own-address=10.200.0.1 \
+		--restart-api-server='pkill -KILL --pidfile /run/kube-apiserver.pid' $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check --no-cache .

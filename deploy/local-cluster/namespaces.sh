@@ -65,3 +65,12 @@ protect_kernel_settings() {
 daemon() {
     setsid "$@" </dev/null &>>"$CLUSTER_DIR/logs/$(hostname)-$(basename "$1").log" &
 }
+
+# supervise COMMAND...: as an init system would, starts the daemon again whenever it ends.
+supervise() {
+    while true; do
+        daemon "$@"
+        echo $! >"/run/$1.pid"
+        wait $! || sleep 1
+    done
+}

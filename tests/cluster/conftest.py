@@ -28,6 +28,19 @@ def pytest_addoption(parser):
         default="systemctl restart kubelet",
         help="What restarts the kubelet, on a node. Default: %(default)s.",
     )
+    group.addoption(
+        "--own-address",
+        help="This machine's address on the cluster's network, if it and the pods reach each other."
+        " Without it, the tests that run a file server, a client and Prometheus here are skipped.",
+    )
+    group.addoption(
+        "--restart-api-server",
+        help="What restarts the API server, run here. Without it, the drill is skipped.",
+    )
+
+
+def needed(config, option):
+    return config.getoption(option) or pytest.skip(f"needs {option}")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -152,6 +165,16 @@ def break_card(release):
 @pytest.fixture(scope="session")
 def on_node(pytestconfig):
     """`on_node(node, command)` runs a command as root on the node itself."""
-    if not (prefix := pytestconfig.getoption("on_node")):
-        pytest.skip("needs --on-node")
+    prefix = needed(pytestconfig, "--on-node")
     return lambda node, command: run(*shlex.split(prefix), node.name, *shlex.split(command))
+
+
+@pytest.fixture(scope="session")
+def own_address(pytestconfig):
+    return needed(pytestconfig, "--own-address")
+
+
+@pytest.fixture(scope="session")
+def restart_api_server(pytestconfig):
+    command = needed(pytestconfig, "--restart-api-server")
+    return lambda: run(*shlex.split(command))
