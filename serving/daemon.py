@@ -12,6 +12,7 @@ from npu.hardware.holder import HeldCluster
 from npu.hardware.spec import MIB
 from serving.address import Address, free_address
 from serving.catalog import Catalog
+from serving.cluster.membership import Membership
 from serving.collectors import StateCollector, TritonCollector
 from serving.control import Control, Plan
 from serving.core import Core
@@ -41,6 +42,7 @@ class Settings:
     security: Security = field(default_factory=Security)
     triton_metrics: bool = False
     shutdown_delay_s: float = 0.0
+    membership: Membership | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,14 @@ async def run_daemon(
         catalog = Catalog(loader, metrics, settings.queue_limits)
         stack.push_async_callback(catalog.close)
         control = Control(catalog, settings.plan)
-        core = Core(catalog, control, metrics)
+        member = None
+        if settings.membership:
+            from serving.cluster.member import Member  # The Kubernetes client is slow to import.
+
+            member = await stack.enter_async_context(
+                Member.joined(settings.membership, catalog, control)
+            )
+        core = Core(catalog, control, metrics, member.holders if member else None)
         registry.register(StateCollector(core))
         if settings.triton_metrics:
             registry.register(TritonCollector(core))
@@ -83,11 +92,15 @@ async def run_daemon(
             )
             for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
+        if member:
+            await member.start(grpc.port, http.port, lambda: core.ready)
         await core.start()
         stack.push_async_callback(core.drain)
         stack.callback(asyncio.create_task(control.follow_repository()).cancel)
         yield Daemon(core, http, grpc, page)
         core.turn_unready()
+        if member:
+            member.withdraw()
         await asyncio.sleep(settings.shutdown_delay_s)
 
 

@@ -33,6 +33,18 @@ exporter:
     requests: {cpu: 10m, memory: 96Mi}
     limits: {memory: 256Mi}
 
+npuModels:
+  enabled: true
+  allowedSources: ["builtin://"]
+  credentialsSecret: ""
+  certificateAuthority: ""
+
+controller:
+  replaceAfterSeconds: 60
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {memory: 512Mi}
+
 serving:
   enabled: true
   models: [builtin://digits]

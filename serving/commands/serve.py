@@ -52,6 +52,16 @@ def serve(
     poll_interval: Annotated[
         float, _option("Models", "Seconds between looks at the repository.", min=0.01)
     ] = 5.0,
+    kubernetes: Annotated[
+        bool,
+        typer.Option(
+            "--kubernetes", help="Serve this pod's NPUModels too.", rich_help_panel="Models"
+        ),
+    ] = False,
+    allow_source: Annotated[
+        list[str] | None,
+        _option("Models", "Where NPUModels may come from; builtin:// if none.", metavar="PREFIX"),
+    ] = None,
     cache_dir: Annotated[Path | None, _option("Models", "Where compiled models are kept.")] = None,
     precision: Precision = None,
     threads: Threads = None,
@@ -90,6 +100,7 @@ def serve(
     """Serve models over gRPC and HTTP with the Open Inference Protocol."""
     import uvloop
 
+    from serving.cluster.membership import Membership
     from serving.control import Mode, Plan
     from serving.daemon import Settings
     from serving.logs import JsonFormatter
@@ -100,8 +111,10 @@ def serve(
     from serving.security import Security
 
     mode = Mode(model_control)
-    if not model_repository and (not sources or mode is not Mode.NONE):
+    if not model_repository and (not (sources or kubernetes) or mode is not Mode.NONE):
         raise InputError("give --model-repository DIR, or a MODEL and no --model-control")
+    if allow_source and not kubernetes:
+        raise InputError("--allow-source limits NPUModels, so it needs --kubernetes")
     if load_model and mode in (Mode.NONE, Mode.POLL):
         raise InputError("--load-model needs --model-control explicit or on-demand")
     if threads is not None and threads < 1:
@@ -115,6 +128,7 @@ def serve(
 
     fixed = [spec_of_argument(source) for source in sources or ()]
     repository = Repository(model_repository) if model_repository else None
+    allowed = allow_source or ["builtin://"]
     settings = Settings(
         Plan(fixed, repository, mode, load_model or (), poll_interval),
         cache_dir or default_cache_dir(os.environ),
@@ -135,6 +149,7 @@ def serve(
         ),
         triton_metrics=triton_metrics,
         shutdown_delay_s=shutdown_delay,
+        membership=Membership.of_pod(os.environ, allowed) if kubernetes else None,
     )
     _keep_freed_memory()
     uvloop.run(_serve_until_stopped(settings))

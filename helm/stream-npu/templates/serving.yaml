@@ -22,13 +22,16 @@ spec:
     spec:
       {{- include "stream-npu.pod" . | nindent 6 }}
       nodeSelector: {{ merge (dict (print $resource ".offered") "true") .Values.nodeSelector | toJson }}
-      automountServiceAccountToken: false
+      serviceAccountName: {{ include "stream-npu.name" $component }}
+      automountServiceAccountToken: {{ .Values.npuModels.enabled }}
       containers:
         - name: serving
           {{- include "stream-npu.container" (list . 65532) | nindent 10 }}
+          {{- include "stream-npu.npuModels.env" . | nindent 10 }}
           args:
             - serve
             - --host=0.0.0.0
+            {{- include "stream-npu.npuModels.args" . | nindent 12 }}
             - --
             {{- range .Values.serving.models }}
             - {{ include "stream-npu.literal" . }}

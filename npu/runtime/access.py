@@ -1,0 +1,109 @@
+"""Which sources may be read, and what is shown to the servers that hold them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from npu.errors import InputError, ModelError, quoted
+from npu.runtime.paths import real_path
+
+_SCHEMES = ("builtin", "hf", "https", "s3")
+_HTTPS_PORT = 443
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The start of an address, in whole parts: `hf://acme` covers `hf://acme/m`, not `hf://acme2`."""
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Prefix":
+        parts = _parts(text)
+        if parts is None or "?" in text or "#" in text:
+            raise InputError(
+                "expected an absolute path, or the start of a builtin://, hf://, https:// or "
+                f's3:// address with no "..", user name or query, got {quoted(without_secrets(text))}'
+            )
+        while not parts[-1]:
+            parts.pop()
+        return cls(tuple(parts))
+
+    def covers(self, source: str) -> bool:
+        return tuple((_parts(source) or ())[: len(self.parts)]) == self.parts
+
+
+@dataclass(frozen=True)
+class Access:
+    """With `allowed` None, any source is. `authority` is PEM, trusted beside the system's."""
+
+    allowed: Sequence[Prefix] | None = None
+    tokens: Sequence[tuple[Prefix, str]] = field(default=(), repr=False)
+    authority: str = field(default="", repr=False)
+
+    def check(self, source: str) -> None:
+        if self.allowed is not None and not any(each.covers(source) for each in self.allowed):
+            raise ModelError(
+                f"{without_secrets(source)} is not an allowed source; the operator can add it "
+                "with --allow-source, which is the chart's npuModels.allowedSources"
+            )
+
+    def token_for(self, address: str) -> str | None:
+        """That of the longest prefix."""
+        fitting = [(len(at.parts), token) for at, token in self.tokens if at.covers(address)]
+        return max(fitting)[1] if fitting else None
+
+
+UNRESTRICTED = Access()
+
+
+def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
+    """Lines of `https://HOST/PATH TOKEN`. No error repeats a line, which may hold a token."""
+    tokens = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if found := re.fullmatch(r"\s*(https://[^/\s@?#][^\s@?#]*)\s+([!-~]+)\s*", line):
+            tokens.append((Prefix.parse(found[1]), found[2]))
+        elif line.strip():
+            raise InputError(f"line {number}: expected https://HOST/PATH, a space and a token")
+    return tuple(tokens)
+
+
+def without_secrets(source: str) -> str:
+    """A source as messages show it. The query of a signed address is a credential."""
+    if web := re.match("(https?://)(?:[^/?]*@)?([^?#]*)", source):
+        return web[1] + web[2]
+    return source
+
+
+def _parts(source: str) -> list[str] | None:
+    """The kind of source, then its host and folders. None if a server might read it otherwise."""
+    if not source.isprintable():
+        return None
+    if source.startswith("/"):
+        return list(real_path(Path(source)).parts)
+    scheme, separator, rest = source.partition("://")
+    if not separator or scheme not in _SCHEMES:
+        return None
+    if scheme == "https" and rest:
+        return _web_parts(source)
+    return None if _climbs(rest) else [scheme, *rest.split("/")]
+
+
+def _web_parts(address: str) -> list[str] | None:
+    try:
+        split = urlsplit(address)
+        port = _HTTPS_PORT if split.port is None else split.port
+    except ValueError:
+        return None
+    if not re.fullmatch(r"[\w.:\[\]-]+", split.netloc, re.ASCII) or _climbs(split.path):
+        return None
+    return ["https", f"{split.hostname}:{port}", *map(unquote, split.path.split("/")[1:])]
+
+
+def _climbs(path: str) -> bool:
+    """Some servers decode twice, take a backslash for a slash, or drop what follows a semicolon."""
+    while (decoded := unquote(path)) != path:
+        path = decoded
+    return ".." in (part.strip() for part in re.split(r"[/\\;?#\0]", path))
