@@ -1,9 +1,11 @@
 """What a scrape does. It reads the cards afresh, so their figures cannot freeze."""
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from prometheus_client.core import Metric
@@ -11,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from deviceplugin.exporter import metrics
 from deviceplugin.exporter.attribution import Attribution
+from deviceplugin.protocol import PLUGIN_SOCKET
 from npu.hardware.ids import ClusterId
 from npu.hardware.node import find_clusters
 from npu.hardware.slots import Counters
@@ -20,8 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 class NodeCollector(Collector):
-    def __init__(self, state_dir: Path, attribution: Callable[[], Attribution]) -> None:
+    def __init__(
+        self, state_dir: Path, kubelet_dir: Path, attribution: Callable[[], Attribution]
+    ) -> None:
         self._state_dir = state_dir
+        self._kubelet_dir = kubelet_dir
         self._attribution = attribution
         self._lock = threading.Lock()
         self._highest: dict[ClusterId, Counters] = {}
@@ -37,7 +43,18 @@ class NodeCollector(Collector):
             *metrics.cluster_metrics(clusters),
             *metrics.counter_metrics(counters),
             *metrics.attribution_metrics(self._attribution()),
+            metrics.plugin_metric(self._plugin_listens()),
         ]
+
+    def _plugin_listens(self) -> bool:
+        """A plugin that was killed leaves its sockets behind, so only a connection tells."""
+        with suppress(OSError):
+            for path in self._kubelet_dir.glob(PLUGIN_SOCKET.format("*")):
+                with socket.socket(socket.AF_UNIX) as client:
+                    client.setblocking(False)
+                    if client.connect_ex(str(path)) == 0:
+                        return True
+        return False
 
     def _find_clusters(self) -> list[ClusterId]:
         try:

@@ -22,6 +22,9 @@ def exporter(
     pod_resources_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
     ] = Path("/var/lib/kubelet/pod-resources"),
+    kubelet_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of the device plugin's sockets.")
+    ] = Path("/var/lib/kubelet/device-plugins"),
     resource_prefix: Annotated[
         str, typer.Option(metavar="DOMAIN", help="The device plugin's resource prefix.")
     ] = DEFAULT_PREFIX,
@@ -41,7 +44,7 @@ def exporter(
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
     poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
     registry = CollectorRegistry()
-    registry.register(NodeCollector(state_dir, poller.latest))
+    registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Polling has the main thread, so that it cannot die and leave the listener serving old answers.
     with suppress(KeyboardInterrupt), serve_http(host, port, registry) as url:

@@ -185,6 +185,11 @@ def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
     )
 
 
+def plugin_metric(listens: bool) -> Metric:
+    help_text = "1 if the device plugin listens for the kubelet, otherwise 0."
+    return _family("stc_npu_plugin_up", help_text, (), {(): listens})
+
+
 def _labels(cluster_id: ClusterId) -> _Labels:
     return str(cluster_id.card), str(int(cluster_id))
 

@@ -12,6 +12,8 @@ spec:
     metadata:
       labels:
         {{- include "stream-npu.selector" $component | nindent 8 }}
+      annotations:
+        {{- include "stream-npu.scrape" (list . 9836) | nindent 8 }}
     spec:
       {{- include "stream-npu.pod" . | nindent 6 }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -35,9 +37,12 @@ spec:
           volumeMounts:
             - {name: cards, mountPath: /var/lib/stream-npu, readOnly: true}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
         - name: cards
           hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
         - name: pod-resources
           hostPath: {path: {{ quote .Values.kubelet.podResourcesDir }}, type: Directory}
+        - name: device-plugins
+          hostPath: {path: {{ quote .Values.kubelet.devicePluginDir }}, type: Directory}
 {{- end }}

@@ -14,12 +14,12 @@ from tests.hardware.cards import make_cards
 class Exporter:
     """An exporter that polls when it is told to, and whose clock is `now_s`."""
 
-    def __init__(self, state_dir, pod_resources_dir):
+    def __init__(self, state_dir, pod_resources_dir, kubelet_dir):
         self.now_s = 1000.0
         poller = PodResourcesPoller(pod_resources_dir, "stream.com", lambda: self.now_s)
         self.poll = poller.poll
         self._registry = CollectorRegistry()
-        self._registry.register(NodeCollector(state_dir, poller.latest))
+        self._registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
 
     def scrape(self):
         return Page(generate_latest(self._registry).decode())
@@ -42,5 +42,5 @@ def environ(tmp_path):
 
 
 @pytest.fixture
-def exporter(tmp_path, environ, pod_resources):
-    return Exporter(tmp_path, pod_resources.folder)
+def exporter(tmp_path, environ, pod_resources, kubelet):
+    return Exporter(tmp_path, pod_resources.folder, kubelet.folder)

@@ -9,7 +9,9 @@ from npu.hardware.holder import held_clusters
 from npu.hardware.ids import ClusterId
 from npu.hardware.injection import HealthPolicy, inject, reset_card, write_policy
 from npu.hardware.spec import MIB
+from tests.daemons import wait_until
 from tests.deviceplugin.exporter.kubelet import pod, reply
+from tests.deviceplugin.plugins import stc_plugin
 from tests.hardware.cards import make_cards, run_python
 
 MANUAL = Path(__file__).parents[3] / "docs/monitoring.md"
@@ -112,6 +114,19 @@ def test_rubbish_in_one_cards_files_leaves_the_other_cards_series_alone(tmp_path
     assert page.values("stc_npu_info", card=0, product='?"?') == [1]
     assert page.values("stc_npu_cluster_healthy", card=0) == [1, 0, 0, 0]
     assert second_card(page) == second_card(before)
+
+
+def test_a_plugin_is_up_only_while_it_lives(tmp_path, exporter, kubelet):
+    def plugin_up():
+        return exporter.scrape().values("stc_npu_plugin_up")
+
+    assert plugin_up() == [0]
+    with stc_plugin(tmp_path / "other-cards", kubelet.folder) as plugin:
+        wait_until(lambda: plugin_up() == [1])
+        plugin.kill()
+        plugin.wait()
+    assert len(list(kubelet.folder.glob("*.sock"))) == 2  # The kubelet's, and the one left behind.
+    assert plugin_up() == [0]
 
 
 def test_the_manual_lists_every_metric_with_its_labels_and_help(exporter, pod_resources):

@@ -18,6 +18,7 @@ from tests.deviceplugin.exporter.pages import Page
 def running(state_dir, pod_resources_dir, *flags):
     """`stc exporter` on a free port: its process, and a function that fetches a path."""
     command = [STC, "exporter", "--port", "0", "--pod-resources-dir", pod_resources_dir, *flags]
+    command += ["--kubelet-dir", state_dir / "no-plugin"]
     environ, pipe = {"STC_STATE_DIR": str(state_dir)}, subprocess.PIPE
     with subprocess.Popen(command, env=environ, stdout=pipe, stderr=pipe, text=True) as process:
         try:
@@ -50,6 +51,7 @@ def test_it_stays_up_with_no_cards_and_no_kubelet_and_finds_cards_made_later(tmp
     with running(state_dir, tmp_path / "no-kubelet") as (process, get):
         wait_until(lambda: Page(get("/metrics")).values("stc_npu_attribution_error") == [1])
         assert Page(get("/metrics")).values("stc_npu_cards") == [0]
+        assert Page(get("/metrics")).values("stc_npu_plugin_up") == [0]
         assert get("/healthz") == "ok\n"
         assert not state_dir.exists()
         create_cards(state_dir, 1)
