@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test cluster-test lint bench protos
+.PHONY: demo test cluster-test lint bench protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -39,6 +39,10 @@ protos: $(VENV)/.installed-dev
 		$(BIN)/python -m grpc_tools.protoc -I $$(dirname $$proto) \
 			--descriptor_set_out=$${proto%.proto}.binpb $$(basename $$proto) || exit; \
 	done
+
+# Run this after editing helm/dashboards.
+dashboards: $(VENV)/.installed-dev
+	$(BIN)/python -m helm.dashboards
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

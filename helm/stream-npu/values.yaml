@@ -61,6 +61,8 @@ monitoring:
   prometheusRule:
     enabled: false
     labels: {}
+    errorRatio: 0.05
+    latencySeconds: 1
   dashboards:
     enabled: true
     labels: {grafana_dashboard: "1"}

@@ -71,7 +71,8 @@ def test_nothing_is_privileged_and_only_the_node_side_is_root():
 
 
 def test_the_exporter_and_the_daemon_can_be_left_out():
-    manifests = render({"exporter": {"enabled": False}, "serving": {"enabled": False}})
+    off = {"enabled": False}
+    manifests = render({"exporter": off, "serving": off, "monitoring": {"dashboards": off}})
     assert {name for _, name in manifests} == {"npu-plugin", "npu-unlabel", "npu-test"}
 
 
