@@ -61,6 +61,13 @@ class Core:
     def ready(self) -> bool:
         return self._started and not self._leaving and self._catalog.has_working_cluster()
 
+    @property
+    def leaving(self) -> bool:
+        return self._leaving
+
+    def can_run(self, name: str) -> bool:
+        return name in self._catalog and not self._draining and self._catalog.has_working_cluster()
+
     def served(self) -> list[ServedModel]:
         return self._catalog.served()
 
@@ -88,7 +95,7 @@ class Core:
 
     def statistics(self, name: str, version: str) -> list[Json]:
         """Of one version, of every version of a model or, with no name, of all."""
-        found = [self._catalog.find(name, version)] if name else []
+        found = [self._loaded(name, version)] if name else []
         models = found if name and version else self._catalog.served(name or None)
         return [{"name": m.name, "version": m.version, **m.statistics.report()} for m in models]
 
@@ -135,7 +142,7 @@ class Core:
 
     async def _find(self, name: str, version: str) -> ServedModel:
         self._check_open()
-        if name not in self._catalog:
+        if name not in self._catalog and not self._is_declared(name):
             if self._waiting_for_loads >= _MAX_WAITING_FOR_LOADS:
                 raise QueueFullError("too many requests wait for models to load; try again later")
             self._waiting_for_loads += 1
@@ -143,4 +150,15 @@ class Core:
                 await self._control.demand(name)
             finally:
                 self._waiting_for_loads -= 1
+        return self._loaded(name, version)
+
+    def _is_declared(self, name: str) -> bool:
+        return self._holders is not None and self._holders.declares(name)
+
+    def _loaded(self, name: str, version: str) -> ServedModel:
+        if name not in self._catalog and self._is_declared(name):
+            raise UnavailableModelError(
+                f"model {quoted(name)} is not ready on any daemon that can be reached; "
+                "try again later, or see `kubectl get npumodels`"
+            )
         return self._catalog.find(name, version)

@@ -1,12 +1,12 @@
 """Wires the daemon together, and takes it down in the order that loses no request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry
 
 from npu.hardware.holder import HeldCluster
 from npu.hardware.spec import MIB
@@ -16,10 +16,12 @@ from serving.cluster.membership import Membership
 from serving.collectors import StateCollector, TritonCollector
 from serving.control import Control, Plan
 from serving.core import Core
+from serving.forwarding.forwarder import Forwarder
 from serving.grpc_api.service import serve_grpc
 from serving.http_api.service import serve_http
 from serving.loader import Loader
 from serving.metrics import Metrics
+from serving.metrics_port import serve_metrics
 from serving.queue import QueueLimits
 from serving.security import Security
 from serving.worker import Workers
@@ -42,6 +44,7 @@ class Settings:
     security: Security = field(default_factory=Security)
     triton_metrics: bool = False
     shutdown_delay_s: float = 0.0
+    max_connection_age_s: float = 0.0
     membership: Membership | None = None
 
 
@@ -73,25 +76,34 @@ async def run_daemon(
                 Member.joined(settings.membership, catalog, control)
             )
         core = Core(catalog, control, metrics, member.holders if member else None)
+        security, forwarder = settings.security, None
+        stack.callback(asyncio.create_task(security.follow_files()).cancel)
+        if member:
+            forwarder = Forwarder(member.holders, metrics, security, settings.queue_limits)
+            stack.callback(asyncio.create_task(forwarder.keep_tidy()).cancel)
         registry.register(StateCollector(core))
         if settings.triton_metrics:
             registry.register(TritonCollector(core))
 
         host = settings.host
         page = stack.enter_context(
-            _serve_metrics(registry, free_address(host, settings.metrics_port))
+            serve_metrics(core, registry, free_address(host, settings.metrics_port))
         )
         http, grpc = [
             await stack.enter_async_context(
                 serve(
                     core,
                     free_address(host, port),
-                    security=settings.security,
+                    forwarder=forwarder,
+                    security=security,
                     max_request_bytes=settings.max_request_bytes,
+                    max_connection_age_s=settings.max_connection_age_s,
                 )
             )
             for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
+        if forwarder:
+            stack.push_async_callback(forwarder.drain)
         if member:
             await member.start(grpc.port, http.port, lambda: core.ready)
         await core.start()
@@ -102,13 +114,3 @@ async def run_daemon(
         if member:
             member.withdraw()
         await asyncio.sleep(settings.shutdown_delay_s)
-
-
-@contextmanager
-def _serve_metrics(registry: CollectorRegistry, address: Address) -> Iterator[Address]:
-    server, _ = start_http_server(address.port, address.host, registry)
-    with server:
-        try:
-            yield Address(address.host, server.server_port)
-        finally:
-            server.shutdown()

@@ -27,7 +27,7 @@ class QueueTimeoutError(NpuError):
 
 
 class UnavailableModelError(NpuError):
-    """The model is in the repository, but is not loaded or cannot be."""
+    """The model is in the repository or is declared, but is not loaded or cannot be."""
 
 
 class TooLargeError(NpuError):
@@ -61,6 +61,14 @@ class Outcome(StrEnum):
     INTERNAL_ERROR = auto()
 
 
+class RelayedError(NpuError):
+    """Another daemon's refusal of a forwarded request, to be passed on as it came."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
 _OUTCOMES: dict[type[BaseException], Outcome] = {
     InputError: Outcome.INVALID_INPUT,
     UnknownModelError: Outcome.UNKNOWN_MODEL,
@@ -82,4 +90,6 @@ _OUTCOMES: dict[type[BaseException], Outcome] = {
 
 def outcome_of(error: BaseException) -> Outcome:
     """The outcome of the most specific class that the error belongs to."""
+    if isinstance(error, RelayedError):
+        return error.outcome
     return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)

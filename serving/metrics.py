@@ -1,4 +1,4 @@
-"""The daemon's Prometheus metrics. Labels name only served models, never what a caller wrote."""
+"""The daemon's Prometheus metrics. Labels name only known models, never what a caller wrote."""
 
 import collections
 
@@ -19,6 +19,12 @@ class Metrics:
             "stc_serving_requests_total",
             "Inference requests that have ended, by outcome.",
             ["model", "version", "outcome"],
+            registry=registry,
+        )
+        self.forwards = Counter(
+            "stc_serving_forwarded_requests_total",
+            "Inference requests that were meant for another daemon, by outcome.",
+            ["model", "outcome"],
             registry=registry,
         )
         self.host_seconds = Histogram(
@@ -43,6 +49,7 @@ class Metrics:
         )
         for result in ("ok", "failed"):
             self.loads.labels(result)
+        self.forwards.labels("", Outcome.OK)  # So that a sum is 0, not absent, before the first.
         # The refusals of requests that reach no model.
         self.refusals = {outcome: self.requests.labels("", "", outcome) for outcome in Outcome}
         # While a model is reloaded, the old one and the new share their series.

@@ -1,11 +1,14 @@
 """Who may call the daemon: TLS, client certificates and bearer tokens, for every transport."""
 
+import asyncio
 import hashlib
 import hmac
+import logging
 import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
+from stat import S_ISREG
 from typing import NoReturn, Self
 
 from npu.errors import NpuError
@@ -15,7 +18,21 @@ from serving.errors import ForbiddenError, UnauthenticatedError
 _TOKEN = re.compile(rb"[!-~]+")
 
 
+_RELOAD_INTERVAL_S = 1
+
+_log = logging.getLogger(__name__)
+
+
 @dataclass(frozen=True)
+class Peers:
+    """How other daemons are verified. By default: by the system's authorities, and by address."""
+
+    name: str | None
+    authorities: bytes | None
+    context: ssl.SSLContext
+
+
+@dataclass(frozen=True, eq=False)
 class Tls:
     """The PEM files as gRPC takes them, and the same as a context for HTTP."""
 
@@ -23,65 +40,99 @@ class Tls:
     private_key: bytes = field(repr=False)
     client_ca: bytes | None
     context: ssl.SSLContext
+    peers: Peers
 
     @classmethod
-    def load(cls, cert: Path, key: Path, client_ca: Path | None) -> Self:
+    def load(
+        cls, cert: Path, key: Path, client_ca: Path | None, peer_ca: Path | None, name: str | None
+    ) -> Self:
         def refuse_password() -> NoReturn:  # OpenSSL would ask for one at the terminal.
             raise NpuError(f"{key}: expected a private key without a password")
 
         chain, private_key = _read(cert), _read(key)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            context.load_cert_chain(cert, key, refuse_password)
-        except ssl.SSLError as error:
+            for context in (server, client):
+                context.load_cert_chain(cert, key, refuse_password)
+        except OSError as error:
             raise NpuError(f"{cert}, {key}: expected a PEM certificate and its key") from error
-        if client_ca is None:
-            return cls(chain, private_key, None, context)
-        context.verify_mode = ssl.CERT_REQUIRED
-        return cls(chain, private_key, trust(context, client_ca), context)
+        if client_ca:
+            server.verify_mode = ssl.CERT_REQUIRED
+        if not peer_ca:
+            client.load_default_certs()
+        peers = Peers(name, trust(client, peer_ca) if peer_ca else None, client)
+        clients = trust(server, client_ca) if client_ca else None
+        return cls(chain, private_key, clients, server, peers)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Security:
-    """By default, plain text and open to all. Tokens are kept only as their SHA-256 digests."""
+    """By default, plain text and open to all. Tokens are kept only as their SHA-256 digests.
 
-    tls: Tls | None = None
-    inference_digests: tuple[bytes, ...] = field(default=(), repr=False)
-    control_digests: tuple[bytes, ...] = field(default=(), repr=False)
+    Every file is read and checked at once, so that a mistake stops the daemon before it listens.
+    """
 
-    @classmethod
-    def load(
-        cls,
-        *,
-        tls_cert: Path | None = None,
-        tls_key: Path | None = None,
-        tls_client_ca: Path | None = None,
-        token_file: Path | None = None,
-        control_token_file: Path | None = None,
-    ) -> Self:
-        """Read and check every file now, so that a mistake stops the daemon before it listens."""
-        tls = None
-        if tls_cert and tls_key:
-            tls = Tls.load(tls_cert, tls_key, tls_client_ca)
-        elif tls_cert or tls_key or tls_client_ca:
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    tls_peer_ca: Path | None = None
+    tls_peer_name: str | None = None
+    token_file: Path | None = None
+    control_token_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        self._load()
+
+    async def follow_files(self) -> None:
+        """Take up renewed certificates and tokens. While a file is wrong, the old ones hold."""
+        while self._stamps:
+            await asyncio.sleep(_RELOAD_INTERVAL_S)
+            if self._stamp_files() != self._stamps:
+                try:
+                    await asyncio.to_thread(self._load)
+                except NpuError as error:
+                    _log.error("keeping the old certificates and tokens: %s", error)
+                else:
+                    _log.info("read the certificates and tokens again")
+
+    def _stamp_files(self) -> list[tuple[int, int, int] | None]:
+        return [_stamp(each) for each in vars(self).values() if isinstance(each, Path)]
+
+    def _load(self) -> None:
+        self._stamps = self._stamp_files()
+        tls, others = None, (self.tls_client_ca, self.tls_peer_ca, self.tls_peer_name)
+        if self.tls_cert and self.tls_key:
+            tls = Tls.load(self.tls_cert, self.tls_key, *others)
+        elif self.tls_cert or self.tls_key or any(others):
             raise NpuError("TLS needs both --tls-cert and --tls-key")
-        inference, control = _digests(token_file), _digests(control_token_file)
+        inference, control = _digests(self.token_file), _digests(self.control_token_file)
         if set(inference) & set(control):
             raise NpuError(
-                f"{token_file} and {control_token_file} share a token; model control needs its own"
+                f"{self.token_file} and {self.control_token_file} share a token; "
+                "model control needs its own"
             )
-        return cls(tls, inference, control)
+        self.tls, self._inference_digests, self._control_digests = tls, inference, control
 
     @property
     def has_inference_token(self) -> bool:
-        return bool(self.inference_digests)
+        return bool(self._inference_digests)
 
     @property
     def has_control_token(self) -> bool:
-        return bool(self.control_digests)
+        return bool(self._control_digests)
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        return self.tls.context if self.tls else None
+        """For a listener. Each new connection gets the certificates of its moment."""
+
+        def renew(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            if self.tls:
+                connection.context = self.tls.context
+
+        if self.tls is None:
+            return None
+        self.tls.context.sni_callback = renew
+        return self.tls.context
 
     def check(self, authorization: str | None, *, control: bool = False) -> None:
         """Raise unless this Authorization header allows a call. A control token allows any."""
@@ -91,9 +142,9 @@ class Security:
         if scheme.lower() != "bearer":
             raise UnauthenticatedError('expected the header "authorization: Bearer TOKEN"')
         digest = _digest(token.strip())
-        if _among(digest, self.control_digests):
+        if _among(digest, self._control_digests):
             return
-        if not _among(digest, self.inference_digests):
+        if not _among(digest, self._inference_digests):
             raise UnauthenticatedError("the token is not valid")
         if control:
             raise ForbiddenError("model control needs a token from --control-token-file")
@@ -115,7 +166,7 @@ def trust(context: ssl.SSLContext, authorities: Path) -> bytes:
     certificates = _read(authorities)
     try:
         context.load_verify_locations(authorities)
-    except ssl.SSLError as error:
+    except OSError as error:
         raise NpuError(f"{authorities}: expected PEM certificates") from error
     return certificates
 
@@ -125,6 +176,15 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise NpuError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """A pipe, such as the shell's `<(...)`, has none: it cannot be read twice."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_ino, status.st_ctime_ns, status.st_size) if S_ISREG(status.st_mode) else None
 
 
 def _digests(token_file: Path | None) -> tuple[bytes, ...]:

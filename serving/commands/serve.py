@@ -68,7 +68,7 @@ def serve(
     host: Annotated[str, _option("Listening", "The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, _port("inference over HTTP")] = 8000,
     grpc_port: Annotated[int, _port("inference over gRPC")] = 8001,
-    metrics_port: Annotated[int, _port("Prometheus")] = 8002,
+    metrics_port: Annotated[int, _port("Prometheus and probes")] = 8002,
     max_request_bytes: Annotated[
         int, _option("Limits", "The largest request, after inflation.", min=1, max=2**31 - 1)
     ] = 64 * MIB,
@@ -81,10 +81,19 @@ def serve(
     shutdown_delay: Annotated[
         float, _option("Limits", "Seconds to go on serving, unready, after SIGTERM.", min=0)
     ] = 0.0,
+    max_connection_age: Annotated[
+        float, _option("Limits", "Seconds until a client must connect anew. 0 is never.", min=0)
+    ] = 0.0,
     tls_cert: Annotated[Path | None, _option("Security", "The server's certificate.")] = None,
     tls_key: Annotated[Path | None, _option("Security", "Its private key.")] = None,
     tls_client_ca: Annotated[
         Path | None, _option("Security", "Admit only clients that this authority has signed.")
+    ] = None,
+    tls_peer_ca: Annotated[
+        Path | None, _option("Security", "Forward only to daemons that this authority has signed.")
+    ] = None,
+    tls_peer_name: Annotated[
+        str | None, _option("Security", "The name in those daemons' certificates.")
     ] = None,
     token_file: Annotated[Path | None, _option("Security", "Bearer tokens, one a line.")] = None,
     control_token_file: Annotated[
@@ -140,15 +149,18 @@ def serve(
         threads=threads,
         queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),
         max_request_bytes=max_request_bytes,
-        security=Security.load(
+        security=Security(
             tls_cert=tls_cert,
             tls_key=tls_key,
             tls_client_ca=tls_client_ca,
+            tls_peer_ca=tls_peer_ca,
+            tls_peer_name=tls_peer_name,
             token_file=token_file,
             control_token_file=control_token_file,
         ),
         triton_metrics=triton_metrics,
         shutdown_delay_s=shutdown_delay,
+        max_connection_age_s=max_connection_age,
         membership=Membership.of_pod(os.environ, allowed) if kubernetes else None,
     )
     _keep_freed_memory()

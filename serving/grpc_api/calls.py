@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from operator import attrgetter
 
 from npu.errors import quoted
 from serving.core import Core
@@ -94,4 +95,13 @@ UNARY_CALLS: dict[str, tuple[Access, Translation]] = {
     "ModelInfer": (Access.INFER, model_infer),
     "RepositoryModelLoad": (Access.CONTROL, _load),
     "RepositoryModelUnload": (Access.CONTROL, _unload),
+}
+
+# The calls that another daemon may answer, and the model that a request is about.
+MODEL_OF: dict[str, Callable[[Message], str]] = {
+    "ModelInfer": attrgetter("fields.model_name"),
+    "ModelReady": attrgetter("name"),
+    "ModelMetadata": attrgetter("name"),
+    "ModelConfig": attrgetter("name"),
+    "ModelStatistics": attrgetter("name"),
 }

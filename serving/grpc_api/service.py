@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -14,12 +17,22 @@ from npu.errors import NpuError
 from serving.address import Address
 from serving.core import Core
 from serving.errors import Outcome, TooLargeError, outcome_of
-from serving.grpc_api.calls import UNARY_CALLS, Access, Translation, model_infer
+from serving.forwarding.forwarder import Forwarder
+from serving.forwarding.links import (
+    FORWARDED_HEADER,
+    OUTCOME_HEADER,
+    PING_INTERVAL_S,
+    GrpcLink,
+    Reply,
+    Request,
+)
+from serving.grpc_api.calls import MODEL_OF, UNARY_CALLS, Access, model_infer
 from serving.grpc_api.codec import InferMessage
 from serving.grpc_api.health import HealthService
 from serving.grpc_api.protocol import CALLS, SERVICE, Call, Fields, Message, parse
 from serving.grpc_api.reflection import REFLECTION_SERVICES, reflect
-from serving.grpc_api.stream import Answer, answer_stream
+from serving.grpc_api.sockets import hang_up
+from serving.grpc_api.stream import answer_stream
 from serving.security import Security, Tls
 
 STATUS_CODES = {
@@ -44,14 +57,13 @@ STATUS_CODES = {
 # Clients drop a status of over 8 KiB, and percent-encoding may triple the message.
 _MAX_DETAILS_BYTES = 2000
 
-# When it stops, gRPC ends the calls it has not yet handed to us with CANCELLED, which no client
-# retries: 14 of 16 busy callers got that. This pause lets the drained core refuse them instead.
+# When the daemon stops: how long a slow client has to take its answer, and then to read the end.
+_SEND_GRACE_S = 10
 _LINGER_S = 0.5
 
-# How long a slow client then has to read its answer.
-_SEND_GRACE_S = 10
-
-_MAX_MESSAGE_BYTES = 2**31 - 1  # gRPC's options are C integers.
+_MAX_OPTION = 2**31 - 1  # gRPC's options are C integers.
+_PASSED_ON = ("authorization", FORWARDED_HEADER)
+_INFER = "ModelInfer"
 _STREAM = CALLS["ModelStreamInfer"]
 _log = logging.getLogger(__name__)
 
@@ -61,60 +73,94 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 @asynccontextmanager
 async def serve_grpc(
-    core: Core, address: Address, *, security: Security, max_request_bytes: int
+    core: Core,
+    address: Address,
+    *,
+    forwarder: Forwarder | None,
+    security: Security,
+    max_request_bytes: int,
+    max_connection_age_s: float,
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
-    options = (
+    options = [
         # gRPC refuses a message over this without telling us. The margin lets a request that is
         # merely too large be explained and counted, and still bounds memory.
-        ("grpc.max_receive_message_length", min(2 * max_request_bytes, _MAX_MESSAGE_BYTES)),
+        ("grpc.max_receive_message_length", min(2 * max_request_bytes, _MAX_OPTION)),
         # Otherwise a second daemon on the same port would quietly take half of the connections.
         ("grpc.so_reuseport", 0),
-    )
+        # Daemons that forward ask this often whether we are still there.
+        ("grpc.http2.min_ping_interval_without_data_ms", PING_INTERVAL_S * 1000 // 2),
+    ]
+    if max_connection_age_s:  # gRPC's grace is endless by default, so that no call is cut.
+        age_ms = math.ceil(min(max_connection_age_s * 1000, _MAX_OPTION))
+        options.append(("grpc.max_connection_age_ms", age_ms))
     closing = asyncio.Event()
-    service = _Service(core, security, max_request_bytes, closing)
+    service = _Service(core, forwarder, security, max_request_bytes, closing)
     server = grpc.aio.server(handlers=service.handlers(), options=options)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(core, closing), server)
     if security.tls is None:
         port = server.add_insecure_port(str(address))
     else:
-        port = server.add_secure_port(str(address), _credentials(security.tls))
+        port = server.add_secure_port(str(address), _credentials(security, security.tls))
     await server.start()
     try:
         yield Address(address.host, port)
     finally:
-        await asyncio.sleep(_LINGER_S)
         closing.set()
-        await server.stop(_SEND_GRACE_S)
+        if calls := [each for each in service.calls if each]:
+            await asyncio.wait(calls, timeout=_SEND_GRACE_S)
+        await asyncio.sleep(_LINGER_S)
+        hang_up(port)
+        await server.stop(_LINGER_S)
 
 
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
-    return grpc.ssl_server_credentials(
-        [(tls.private_key, tls.certificate_chain)],
-        root_certificates=tls.client_ca,
-        require_client_auth=tls.client_ca is not None,
+def _credentials(security: Security, first: Tls) -> grpc.ServerCredentials:
+    """gRPC asks before each handshake whether there are new ones."""
+    in_use = first
+
+    def configuration(tls: Tls) -> grpc.ServerCertificateConfiguration:
+        pair = (tls.private_key, tls.certificate_chain)
+        return grpc.ssl_server_certificate_configuration([pair], tls.client_ca)
+
+    def renewed() -> Any:
+        nonlocal in_use
+        if (tls := security.tls) is None or tls is in_use:
+            return None
+        return configuration(in_use := tls)
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(first), renewed, require_client_authentication=first.client_ca is not None
     )
 
 
 @dataclass(frozen=True)
 class _Service:
     core: Core
+    forwarder: Forwarder | None
     security: Security
     max_request_bytes: int
     closing: asyncio.Event
+    # A call's task outlives its handler, until the answer is sent.
+    calls: WeakSet[Any] = field(default_factory=WeakSet)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
-        inference = {name: self._unary(CALLS[name], *how) for name, how in UNARY_CALLS.items()}
+        inference = {name: self._unary(name) for name in UNARY_CALLS}
         inference["ModelStreamInfer"] = self._stream(Access.INFER, self._infer_in_stream)
-        reflection = {"ServerReflectionInfo": self._stream(Access.READ, reflect)}
+        reflection = {"ServerReflectionInfo": self._stream(Access.READ, lambda _, x: reflect(x))}
         services = {SERVICE.full_name: inference} | dict.fromkeys(REFLECTION_SERVICES, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    def _unary(self, call: Call, access: Access, translate: Translation) -> _Handler:
+    def _unary(self, name: str) -> _Handler:
+        call, (access, translate) = CALLS[name], UNARY_CALLS[name]
+        may_forward = self.forwarder is not None and name in MODEL_OF
+
         async def handle(data: bytes, context: _Context) -> bytes:
+            self.calls.add(asyncio.current_task())
             try:
                 self._authorize(access, context)
                 request = self._parse(access, call, data)
+                if may_forward and (reply := await self._forward(name, request, data, context)):
+                    return reply.body
                 return _serialized(call, await translate(self.core, request))
             except Exception as error:
                 _fail(context, error)
@@ -122,34 +168,52 @@ class _Service:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _stream(self, access: Access, answer: Answer) -> _Handler:
+    def _stream(
+        self, access: Access, answer: Callable[[_Context, bytes], Coroutine[Any, Any, bytes]]
+    ) -> _Handler:
         async def handle(_: Any, context: _Context) -> None:
+            self.calls.add(asyncio.current_task())
             try:
                 self._authorize(access, context)
-                await answer_stream(context, answer, self.closing)
+                await answer_stream(context, partial(answer, context), self.closing)
             except NpuError as error:
                 _fail(context, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _infer_in_stream(self, data: bytes) -> bytes:
+    async def _infer_in_stream(self, context: _Context, data: bytes) -> bytes:
         """An error answers its own request, and the stream goes on."""
-        request_id = ""
+        request_id, stream_reply = "", _STREAM.response
         try:
             request = self._parse(Access.INFER, _STREAM, data)
             request_id = request.fields.id
-            response, problem = await model_infer(self.core, request), ""
+            if self.forwarder and (reply := await self._forward(_INFER, request, data, context)):
+                message = stream_reply()
+                message.infer_response.ParseFromString(reply.body)
+            else:
+                message = stream_reply(infer_response=await model_infer(self.core, request))
         except Exception as error:
-            response, problem = {"id": request_id}, _explain(error)
+            message = stream_reply(error_message=_explain(error), infer_response={"id": request_id})
         # Clients written for models that give several answers wait for this mark.
-        response["parameters"] = {"triton_final_response": {"bool_param": True}}
-        return _serialized(_STREAM, {"error_message": problem, "infer_response": response})
+        message.infer_response.parameters["triton_final_response"].bool_param = True
+        serialized: bytes = message.SerializeToString()
+        return serialized
+
+    async def _forward(
+        self, name: str, request: Message, data: bytes, context: _Context
+    ) -> Reply | None:
+        """Another daemon's answer, if this one cannot run the model and that one can."""
+        if self.forwarder is None or self.core.can_run(model := MODEL_OF[name](request)):
+            return None
+        headers = {key: str(value) for key, value in _headers(context).items() if key in _PASSED_ON}
+        onward = Request(model, CALLS[name].path, data, headers, is_inference=name == _INFER)
+        return await self.forwarder.forward(GrpcLink, onward)
 
     def _authorize(self, access: Access, context: _Context) -> None:
         control = access is Access.CONTROL
         if access is Access.PROBE or not (control or self.security.has_inference_token):
             return
-        header = dict(context.invocation_metadata() or ()).get("authorization", "")
+        header = _headers(context).get("authorization", "")
         try:
             self.security.check(str(header), control=control)
         except NpuError as error:
@@ -178,9 +242,16 @@ def _serialized(call: Call, response: Fields) -> bytes:
     return data
 
 
+def _headers(context: _Context) -> dict[str, str | bytes]:
+    return dict(context.invocation_metadata() or ())
+
+
 def _fail(context: _Context, error: Exception) -> None:
-    context.set_code(STATUS_CODES[outcome_of(error)])
+    outcome = outcome_of(error)
+    context.set_code(STATUS_CODES[outcome])
     context.set_details(_explain(error))
+    if FORWARDED_HEADER in _headers(context):
+        context.set_trailing_metadata(((OUTCOME_HEADER, outcome.value),))
 
 
 def _explain(error: Exception) -> str:

@@ -11,12 +11,23 @@ from aiohttp import hdrs, web
 from npu.errors import NpuError
 from serving.core import Core
 from serving.errors import TooLargeError, outcome_of
+from serving.forwarding.forwarder import Forwarder
+from serving.forwarding.links import FORWARDED_HEADER, HttpLink, Request
 from serving.http_api import codec, compression, messages
 from serving.security import Security
 
 # Below these, the work takes about as long as handing it to a thread.
 _INLINE_TEXT_BYTES = 32 * 1024
 _INLINE_VALUES = 2048
+
+# The headers that go to another daemon with a request, and those that come back with its reply.
+_PASSED_ON = (
+    "authorization",
+    "accept-encoding",
+    codec.JSON_LENGTH_HEADER.lower(),
+    FORWARDED_HEADER,
+)
+_PASSED_BACK = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, codec.JSON_LENGTH_HEADER)
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -26,9 +37,15 @@ class Routes:
     """`worker` takes the conversions that are long enough to hold up other callers."""
 
     def __init__(
-        self, core: Core, security: Security, max_request_bytes: int, worker: Executor
+        self,
+        core: Core,
+        forwarder: Forwarder | None,
+        security: Security,
+        max_request_bytes: int,
+        worker: Executor,
     ) -> None:
         self._core = core
+        self._forwarder = forwarder
         self._security = security
         self._max_request_bytes = max_request_bytes
         self._worker = worker
@@ -60,6 +77,8 @@ class Routes:
         return _readiness(self._core.ready)
 
     async def _model_ready(self, request: web.Request) -> web.Response:
+        if (forwarded := await self._forward(request)) is not None:
+            return forwarded
         name, version = _model(request)
         return _readiness(self._core.model_ready(name, version), name=name)
 
@@ -69,14 +88,20 @@ class Routes:
 
     async def _metadata(self, request: web.Request) -> web.Response:
         self._authorize(request)
+        if (forwarded := await self._forward(request)) is not None:
+            return forwarded
         return web.json_response(await self._core.metadata(*_model(request)))
 
     async def _config(self, request: web.Request) -> web.Response:
         self._authorize(request)
+        if (forwarded := await self._forward(request)) is not None:
+            return forwarded
         return web.json_response(await self._core.config(*_model(request)))
 
     async def _statistics(self, request: web.Request) -> web.Response:
         self._authorize(request)
+        if (forwarded := await self._forward(request)) is not None:
+            return forwarded
         return web.json_response({"model_stats": self._core.statistics(*_model(request))})
 
     async def _index(self, request: web.Request) -> web.Response:
@@ -104,6 +129,8 @@ class Routes:
         except NpuError as error:
             self._core.count_refusal(outcome_of(error))
             raise
+        if self._forwarder and (forwarded := await self._forward(request, body)) is not None:
+            return forwarded
         async with self._core.request(*_model(request)) as model:
             json_bytes = codec.json_length(request.headers.get(codec.JSON_LENGTH_HEADER), body)
             if body and not json_bytes:
@@ -130,6 +157,18 @@ class Routes:
                 reply = await self._convert(_is_long(reply), compression.compress, reply, coding)
                 headers[hdrs.CONTENT_ENCODING] = coding
         return web.Response(body=reply, headers=headers)
+
+    async def _forward(self, request: web.Request, body: bytes = b"") -> web.Response | None:
+        """Another daemon's answer, if this one cannot run the model and that one can."""
+        if self._forwarder is None or self._core.can_run(model := _model(request)[0]):
+            return None
+        headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+        is_inference = request.method == hdrs.METH_POST
+        onward = Request(model, request.rel_url.raw_path, body, headers, is_inference)
+        if (reply := await self._forwarder.forward(HttpLink, onward)) is None:
+            return None
+        described = {name: reply.headers[name] for name in _PASSED_BACK if name in reply.headers}
+        return web.Response(body=reply.body, status=reply.status, headers=described)
 
     def _authorize(self, request: web.Request, *, control: bool = False) -> None:
         self._security.check(request.headers.get(hdrs.AUTHORIZATION), control=control)

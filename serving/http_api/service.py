@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
+import random
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
+from weakref import WeakKeyDictionary
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from npu.errors import NpuError, quoted
 from serving.address import Address
 from serving.core import Core
 from serving.errors import Outcome, outcome_of
+from serving.forwarding.forwarder import Forwarder
+from serving.forwarding.links import FORWARDED_HEADER, OUTCOME_HEADER
 from serving.http_api.routes import Routes
 from serving.security import Security
 
@@ -52,14 +57,23 @@ _log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_http(
-    core: Core, address: Address, *, security: Security, max_request_bytes: int
+    core: Core,
+    address: Address,
+    *,
+    forwarder: Forwarder | None,
+    security: Security,
+    max_request_bytes: int,
+    max_connection_age_s: float,
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     _log.addFilter(_is_our_fault)
     # One thread, as more would only take turns at the GIL, and the event loop's turns with it.
     with ThreadPoolExecutor(1, "http-codec") as worker:
-        application = web.Application(middlewares=[_errors_as_json])
-        application.add_routes(Routes(core, security, max_request_bytes, worker).table())
+        ageing = (
+            [_close_old_connections(core, max_connection_age_s)] if max_connection_age_s else []
+        )
+        application = web.Application(middlewares=[*ageing, _errors_as_json])
+        application.add_routes(Routes(core, forwarder, security, max_request_bytes, worker).table())
         runner = web.AppRunner(
             application,
             access_log=None,
@@ -91,12 +105,29 @@ async def _stop(runner: web.AppRunner) -> None:
                 await asyncio.sleep(_SEND_POLL_S)
 
 
+def _close_old_connections(core: Core, max_age_s: float) -> Middleware:
+    """Only with a reply that says so: a close between requests could cross the next one."""
+    ends_s: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (end_s := ends_s.get(connection := request.task)) is None:
+            # Connections that were made together should not all come back together.
+            end_s = ends_s[connection] = time.monotonic() + max_age_s * random.uniform(0.9, 1.1)
+        response = await handler(request)
+        if core.leaving or time.monotonic() >= end_s:
+            response.force_close()
+        return response
+
+    return middleware
+
+
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except NpuError as error:
-        return _error(STATUS_CODES[outcome_of(error)], str(error))
+        return _refusal(request, outcome_of(error), str(error))
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers[hdrs.ALLOW]
         response = _error(error.status, f"expected the method {allowed}, got {request.method}")
@@ -108,7 +139,14 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return _error(HTTPStatus.BAD_REQUEST, "expected a whole body, got a broken one")
     except Exception:
         _log.exception("%s %s failed", request.method, quoted(request.path))
-        return _error(HTTPStatus.INTERNAL_SERVER_ERROR, "internal error; see the daemon's log")
+        return _refusal(request, Outcome.INTERNAL_ERROR, "internal error; see the daemon's log")
+
+
+def _refusal(request: web.Request, outcome: Outcome, message: str) -> web.Response:
+    response = _error(STATUS_CODES[outcome], message)
+    if FORWARDED_HEADER in request.headers:
+        response.headers[OUTCOME_HEADER] = outcome.value
+    return response
 
 
 def _error(status: int, message: str) -> web.Response:

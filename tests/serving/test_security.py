@@ -58,7 +58,7 @@ def secrets(tmp_path_factory):
 
 
 def load(secrets, **names):
-    return Security.load(**{option: secrets / name for option, name in names.items()})
+    return Security(**{option: secrets / name for option, name in names.items()})
 
 
 @pytest.mark.parametrize(
