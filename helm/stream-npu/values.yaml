@@ -52,6 +52,19 @@ serving:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 4Gi}
+  maxConnectionAgeSeconds: 120
+  shutdownDelaySeconds: 5
+  drainSeconds: 60
+  maxUnavailable: 1
+  tls:
+    secret: ""
+    serverName: ""
+    requireClientCertificate: false
+  tokenSecret: ""
+  networkPolicy:
+    enabled: false
+    clients: [{podSelector: {}}]
+    scrapers: [{namespaceSelector: {}}]
 
 monitoring:
   scrapeAnnotations: true
