@@ -46,10 +46,10 @@ class Daemon:
 
 
 @contextmanager
-def serve(*arguments, **environment):
+def serve(*arguments, program=(STC,), **environment):
     """`stc serve` on free ports."""
     cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    command = [STC, "serve", *FREE_PORTS, "--cache-dir", cache.name, *arguments]
+    command = [*program, "serve", *FREE_PORTS, "--cache-dir", cache.name, *arguments]
     with (
         cache,
         subprocess.Popen(

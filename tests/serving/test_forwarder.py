@@ -1,0 +1,96 @@
+"""The choice of a holder, and what is kept for it, with links that answer as they are told."""
+
+import asyncio
+import time
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from serving.errors import Outcome, QueueFullError, RelayedError
+from serving.forwarding.forwarder import Forwarder
+from serving.forwarding.holders import Holder
+from serving.forwarding.links import Reply, Request, UnreachableError
+from serving.metrics import Metrics
+from serving.queue import QueueLimits
+from serving.security import Security
+from tests.serving.peers import Listing
+
+pytestmark = pytest.mark.anyio
+
+
+class Rig:
+    """A holder's host says how it answers: `dead`, an outcome, or anything else for well."""
+
+    def __init__(self, folder):
+        self.listing, self.registry = Listing(folder / "holders.json"), CollectorRegistry()
+        metrics = Metrics(self.registry)
+        self.forwarder = Forwarder(self.listing, metrics, Security(), QueueLimits(requests=4))
+        self.asked, self.closed = asked, closed = [], []
+
+        class Link:
+            def __init__(self, holder, _):
+                self.host = holder.host
+
+            async def send(self, _):
+                asked.append(self.host)
+                await asyncio.sleep(0)
+                if self.host == "dead":
+                    raise UnreachableError
+                if self.host in set(Outcome):
+                    raise RelayedError(Outcome(self.host), "refused")
+                return Reply(self.host.encode())
+
+            async def close(self):
+                closed.append(self.host)
+
+        self._link = Link
+
+    def declare(self, *lists):
+        self.listing.declare(["m"], *([Holder(x, 1, 2) for x in each.split()] for each in lists))
+
+    def forward(self):
+        return self.forwarder.forward(self._link, Request("m", "/", b"", {}, is_inference=True))
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+@pytest.mark.parametrize("bad", ["dead", "model_unavailable", "shutting_down", "device_error"])
+async def test_a_holder_that_failed_is_avoided_unless_there_is_no_other(rig, bad):
+    rig.declare(bad, f"{bad} a")
+    for _ in range(5):
+        assert (await rig.forward()).body == b"a"
+    assert rig.asked == [bad, *"aaaaa"]
+    rig.declare(bad)
+    assert await rig.forward() is None
+    assert rig.asked[6:] == [bad]
+
+
+async def test_a_full_queue_is_not_passed_on_to_the_next_holder(rig):
+    rig.declare("queue_full", "a")
+    with pytest.raises(RelayedError):
+        await rig.forward()
+    assert rig.asked == ["queue_full"]
+
+
+async def test_requests_are_spread_evenly_and_bounded_in_number(rig):
+    rig.declare("a b")
+    *_, last = await asyncio.gather(*(rig.forward() for _ in range(5)), return_exceptions=True)
+    assert sorted(rig.asked) == [*"aabb"]
+    assert isinstance(last, QueueFullError)
+
+
+async def test_nothing_is_kept_for_a_holder_or_a_model_that_has_left(rig):
+    def count():
+        labels = {"model": "m", "outcome": "ok"}
+        return rig.registry.get_sample_value("stc_serving_forwarded_requests_total", labels)
+
+    rig.declare("a")
+    await rig.forward()
+    await rig.forwarder.tidy(time.monotonic())
+    assert (rig.closed, count()) == ([], 1)
+    rig.listing.declare([], [])
+    await rig.forwarder.tidy(time.monotonic() + 60)
+    assert (rig.closed, count()) == (["a"], None)
