@@ -1,5 +1,6 @@
 """Every card: health, allocation, utilisation, memory and power, by node and by pod."""
 
+from grafana_foundation_sdk.builders.common import TableSortByFieldState
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models import units
 
@@ -63,10 +64,7 @@ def _totals() -> Line:
 
 
 def _cards() -> Panel:
-    meaning = (
-        "Click a card's number for its dashboard. Utilisation is measured in host time, and power"
-        " is modelled. A lost card has neither. Of the other columns, each is:"
-    )
+    meaning = "Click a card's number for its dashboard. A lost card has only health and allocation."
     healthy = Figure("Healthy", units.BoolYesNo, Origin.STATE, "Whether all its clusters work.")
     columns = [
         (healthy, f"min by (node, card) ({_HEALTHY})"),
@@ -75,9 +73,13 @@ def _cards() -> Panel:
         (_RESERVED, f"sum by (node, card) ({_MEMORY})"),
         (_DRAW, f"sum by (node, card) ({_POWER})"),
     ]
-    figure = Figure("Each card", units.NoUnit, Origin.STATE, meaning)
+    figure = Figure("Each card", units.NoUnit, Origin.MIXED, meaning)
     link = models.DynamicConfigValue("links", [{"title": "Show this card", "url": _CARD_URL}])
-    return table(figure, {"node": "Node", "card": "Card"}, columns).override_by_name("Card", [link])
+    return (
+        table(figure, {"node": "Node", "card": "Card"}, columns)
+        .override_by_name("Card", [link])
+        .sort_by([TableSortByFieldState().display_name(healthy.title)])
+    )
 
 
 def _by_node() -> list[Line]:

@@ -25,6 +25,7 @@ class Origin(StrEnum):
     MODELLED = "A modelled card figure, not a measurement."
     COUNTED = "Counted from the instructions, per second of host time."
     STATE = "A count or a state: neither host time nor modelled."
+    MIXED = "Utilisation is measured in host time, and power is a modelled card figure."
 
 
 @dataclass(frozen=True)

@@ -90,5 +90,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A full queue keeps refusing requests for model {{ $labels.model }}.
+          summary: >-
+            A full queue keeps refusing requests
+            {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }}.
           runbook: docs/runbook.md#npuqueuefull
