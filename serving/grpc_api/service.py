@@ -92,7 +92,7 @@ async def serve_grpc(
         ("grpc.http2.min_ping_interval_without_data_ms", PING_INTERVAL_S * 1000 // 2),
     ]
     if max_connection_age_s:  # gRPC's grace is endless by default, so that no call is cut.
-        age_ms = math.ceil(min(max_connection_age_s * 1000, _MAX_OPTION))
+        age_ms = math.ceil(min(_MAX_OPTION, max_connection_age_s * 1000))
         options.append(("grpc.max_connection_age_ms", age_ms))
     closing = asyncio.Event()
     service = _Service(core, forwarder, security, max_request_bytes, closing)

@@ -5,6 +5,7 @@ import os
 import ssl
 import subprocess
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -18,6 +19,9 @@ import tritonclient.grpc as triton
 import yaml
 from tritonclient.utils import InferenceServerException
 
+from npu.hardware.faults import Kind
+from npu.hardware.injection import inject
+from npu.hardware.node import create_cards
 from serving.forwarding.links import GrpcLink, HttpLink, Request, UnreachableError
 from serving.security import Security
 from tests.daemons import serve, triton_inputs, wait_until
@@ -81,15 +85,23 @@ def client_ports(address):
     return {row[2] for row in rows if row[1].endswith(ending) and row[3] == "01"}
 
 
-def test_old_connections_and_holders_are_replaced_under_load(tmp_path):
+def test_a_card_then_connections_and_holders_go_under_load(tmp_path):
+    create_cards(cards := tmp_path / "cards", 1)
     listing, age = Listing(tmp_path / "holders.json"), "--max-connection-age=0.2"
     arguments = (listing, age, *models.save(tmp_path, models.lookup()))
     with (
-        serve_peer(listing, age) as front,
+        serve_peer(*arguments, STC_STATE_DIR=str(cards)) as front,
         serve_peer(*arguments) as stopped,
         serve_peer(*arguments) as killed,
     ):
         listing.declare(["lookup"], [holder(stopped)], refreshed=[holder(killed)])
+        with under_load(front.client) as ends:
+            wait_for_more(ends)
+            inject(cards, Kind.LOST, 0, time.time_ns())
+            wait_for_more(ends)
+        assert ends.keys() <= {"ok", UNAVAILABLE}
+        assert probes(front) == [200, 503]
+
         answers, seen = SimpleQueue(), set()
         front.client.start_stream(lambda result, error: answers.put(error))
         with under_load(front.client) as ends:
