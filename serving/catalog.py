@@ -2,17 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from npu.errors import DeviceFullError, NpuError, quoted
-from npu.runtime.sources import without_secrets
+from npu.runtime.access import without_secrets
 from serving.errors import UnknownModelError
 from serving.interface import Interface
 from serving.loader import Loaded, Loader
 from serving.metrics import Metrics
 from serving.queue import QueueLimits
-from serving.repository.spec import ModelSpec
+from serving.repository.cache import CompiledFile
+from serving.repository.spec import ModelSpec, Source
 from serving.scheduler import Scheduler
 from serving.served import ServedModel, Services, warm
 
@@ -27,7 +32,7 @@ class _Entry:
 
 
 class Catalog:
-    """Use it from one event loop. Loads take turns, and never hold up a request."""
+    """Use it from one event loop. Loads never hold up a request, nor downloads another load."""
 
     def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
         self._loader = loader
@@ -36,6 +41,7 @@ class Catalog:
         self._services = Services(scheduler, metrics, limits, self._make_room_to_run)
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
+        self._applying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._retiring: set[asyncio.Task[None]] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -61,23 +67,26 @@ class Catalog:
             )
         return model
 
-    async def apply(self, spec: ModelSpec, evictable: bool = False) -> None:
-        """Load and warm what is new, switch, and drain the old. If that fails, nothing changes."""
-        async with self._loading:
+    async def apply(
+        self, spec: ModelSpec, evictable: bool = False, on_switch: Callable[[], None] = lambda: None
+    ) -> None:
+        """Load and warm what is new, switch, and drain the old.
+
+        If it fails or is cancelled before it calls `on_switch`, nothing changes.
+        """
+        replaced = []
+        async with self._applying.setdefault(spec.name, asyncio.Lock()):
             old = self._entries.get(spec.name)
-            if old and old.spec == spec:
-                return
-            for warning in spec.warnings:
-                _log.warning("model %s: %s", quoted(spec.name), warning)
-            kept = _unchanged(old, spec) if old else {}
-            fresh = await self._load_all(spec, [n for n in spec.versions if str(n) not in kept])
-            versions = {
-                str(n): kept.get(str(n)) or ServedModel(spec, n, *fresh[n], self._services)
-                for n in sorted(spec.versions)
-            }
-            replaced = [each for each in self.served(spec.name) if each not in versions.values()]
-            self._entries[spec.name] = _Entry(spec, versions, evictable)
-            _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
+            if not old or old.spec != spec:
+                for warning in spec.warnings:
+                    _log.warning("model %s: %s", quoted(spec.name), warning)
+                try:
+                    replaced = await self._switch(spec, evictable)
+                except Exception:
+                    self._metrics.loads.labels("failed").inc()
+                    raise
+                self._metrics.loads.labels("ok").inc()
+            on_switch()
         await self._retire(replaced)
 
     async def remove(self, name: str) -> None:
@@ -98,37 +107,68 @@ class Catalog:
         await self._retire(models)
         self._services.scheduler.close()
 
-    async def _load_all(
-        self, spec: ModelSpec, numbers: Iterable[int]
-    ) -> dict[int, tuple[Loaded, Interface]]:
+    async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
+        """Returns the versions that it has replaced."""
         fresh: dict[int, tuple[Loaded, Interface]] = {}
         try:
-            for number in numbers:
-                while number not in fresh:
-                    try:
-                        fresh[number] = await asyncio.to_thread(self._load, spec, number)
-                    except DeviceFullError:
-                        if not await self._make_room(spec.name):
-                            raise
+            # A version that was to be kept may be unloaded while the others load.
+            while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
+                files = {number: await self._compile(spec, number) for number in missing}
+                async with self._loading:
+                    for number, file in files.items():
+                        fresh[number] = await self._load_making_room(spec, number, file)
         except BaseException:
             for loaded, _ in fresh.values():
                 loaded.model.close()
-            self._metrics.loads.labels("failed").inc()
             raise
-        self._metrics.loads.labels("ok").inc()
-        return fresh
+        kept = self._kept(spec)
+        versions = {
+            str(n): kept.get(n) or ServedModel(spec, n, *fresh[n], self._services)
+            for n in sorted(spec.versions)
+        }
+        replaced = [each for each in self.served(spec.name) if each not in versions.values()]
+        self._entries[spec.name] = _Entry(spec, versions, evictable)
+        _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
+        return replaced
 
-    def _load(self, spec: ModelSpec, number: int) -> tuple[Loaded, Interface]:
-        source, loaded = spec.versions[number], None
+    def _kept(self, spec: ModelSpec) -> dict[int, ServedModel]:
+        old = self._entries.get(spec.name)
+        if not old or old.spec.config != spec.config:
+            return {}
+        same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
+        return {number: old.versions[str(number)] for number in same}
+
+    async def _compile(self, spec: ModelSpec, number: int) -> CompiledFile:
+        """On a thread of its own, or a few slow downloads would take all that the loop has."""
+        source, abandoned, thread = spec.versions[number], threading.Event(), ThreadPoolExecutor(1)
         try:
-            loaded = self._loader.load(source, spec.config.precision)
-            return loaded, warm(loaded, spec.name, spec.config)
-        except NpuError as error:
-            if loaded:
+            with _naming(source):
+                return await asyncio.wrap_future(
+                    thread.submit(self._loader.compile, source, spec.config.precision, abandoned)
+                )
+        finally:
+            abandoned.set()
+            thread.shutdown(wait=False)
+
+    async def _load_making_room(
+        self, spec: ModelSpec, number: int, file: CompiledFile
+    ) -> tuple[Loaded, Interface]:
+        while True:
+            try:
+                with _naming(spec.versions[number]):
+                    return await asyncio.to_thread(self._load, spec, file)
+            except DeviceFullError:
+                if not await self._make_room(spec.name):
+                    raise
+
+    def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[Loaded, Interface]:
+        with self._loader.turn:
+            loaded = self._loader.load(file)
+            try:
+                return loaded, warm(loaded, spec.name, spec.config)
+            except BaseException:
                 loaded.model.close()
-            if (location := without_secrets(source.location)) in str(error):
                 raise
-            raise type(error)(f"{location}: {error}") from error
 
     async def _make_room_to_run(self, model: ServedModel) -> bool:
         """Not for a model that is leaving: two could each wait for the other's requests."""
@@ -158,8 +198,12 @@ class Catalog:
         await asyncio.shield(asyncio.gather(*tasks))
 
 
-def _unchanged(old: _Entry, spec: ModelSpec) -> dict[str, ServedModel]:
-    if old.spec.config != spec.config:
-        return {}
-    same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
-    return {str(number): old.versions[str(number)] for number in same}
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    """Make an error name the source, unless it does."""
+    try:
+        yield
+    except NpuError as error:
+        if (location := without_secrets(source.location)) in str(error):
+            raise
+        raise type(error)(f"{location}: {error}") from error

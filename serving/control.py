@@ -9,7 +9,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 from npu.errors import DeviceFullError, InputError, ModelError, NpuError, quoted
-from npu.runtime.sources import without_secrets
+from npu.runtime.access import without_secrets
 from serving.catalog import Catalog
 from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelError
 from serving.repository.folder import Repository
@@ -67,6 +67,10 @@ class Control:
         everything = self.mode in (Mode.NONE, Mode.POLL)
         for name in in_repository if everything else self._plan.preloaded:
             await self._load(name)
+
+    async def own_names(self) -> set[str]:
+        """Those of the models on the command line and in the repository."""
+        return {*self._fixed, *await self._names()}
 
     async def follow_repository(self) -> None:
         """In poll mode, for as long as it runs. A model that breaks goes on serving as it was."""

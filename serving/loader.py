@@ -1,9 +1,11 @@
 """Puts a source on the card, with all the compiling done in worker processes. Every call blocks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from npu.compiler.batch_axis import keeps_rows_independent
 from npu.hardware.holder import HeldCluster
@@ -11,7 +13,7 @@ from npu.isa.tile import Shape
 from npu.runtime.loading import open_model
 from npu.runtime.model import LoadedModel
 from npu.runtime.outline import Outline
-from serving.repository.cache import compiled_file
+from serving.repository.cache import CompiledFile, compiled_file
 from serving.repository.spec import Source
 from serving.worker import Workers
 
@@ -25,16 +27,35 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Loader:
-    """`precision` is for the models whose configuration has none."""
+    """`precision` is for the models whose configuration has none.
+
+    Whoever compiles for a load holds `turn`, which leaves a worker for requests of a new shape.
+    """
 
     clusters: Sequence[HeldCluster]
     workers: Workers
     cache_dir: Path
     precision: str | None = None
     threads: int | None = None
+    turn: threading.Lock = field(default_factory=threading.Lock)
 
-    def load(self, source: Source, precision: str | None) -> Loaded:
-        file = self.workers.call(compiled_file, source, precision or self.precision, self.cache_dir)
+    def compile(
+        self, source: Source, precision: str | None, abandoned: threading.Event
+    ) -> CompiledFile:
+        """Setting `abandoned` ends a download with an error."""
+        return compiled_file(
+            source,
+            precision or self.precision,
+            self.cache_dir,
+            download=partial(self.workers.download, abandoned),
+            compute=self._in_turn,
+        )
+
+    def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.turn:
+            return self.workers.call(function, *arguments)
+
+    def load(self, file: CompiledFile) -> Loaded:
         compiled = open_model(file.path)
         make = partial(self.workers.call, Outline.of(compiled).make_executable)
         model = LoadedModel(compiled, self.clusters, self.threads, make)

@@ -15,6 +15,9 @@ _T = TypeVar("_T")
 
 # One for the model being loaded, and one so that a new shape need not wait for it.
 _MAX_WORKERS = 2
+# These mostly wait, so they have turns of their own and hold up no compiling.
+_MAX_DOWNLOADS = 8
+_ABANDON_POLL_S = 0.2
 # A worker holds over 100 MiB, and takes about a second to start again.
 _IDLE_EXIT_S = 120
 _NICENESS = 5
@@ -33,9 +36,14 @@ class _Worker:
                 start_new_session=True,
             )
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """The result or the exception. Raises EOFError or OSError if the process is gone."""
+    def call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], abandoned: threading.Event
+    ) -> Any:
+        """The result or the exception. Raises EOFError or OSError if the process is of no use."""
         self._pipe.send((function, arguments))
+        while not self._pipe.poll(_ABANDON_POLL_S):
+            if abandoned.is_set():
+                raise EOFError
         return self._pipe.recv()
 
     def stop(self) -> None:
@@ -48,6 +56,7 @@ class Workers:
 
     def __init__(self) -> None:
         self._turns = threading.Semaphore(_MAX_WORKERS)
+        self._download_turns = threading.Semaphore(_MAX_DOWNLOADS)
         self._idle: list[_Worker] = []
         self._alive: set[_Worker] = set()
         self._closed = False
@@ -55,26 +64,44 @@ class Workers:
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Block until `function(*arguments)` has run in a worker."""
         with self._turns:
-            with suppress(IndexError, EOFError):  # None is idle, or that one has ended meanwhile.
-                return self._call_on(self._idle.pop(), function, arguments)
-            try:
-                return self._call_on(_Worker(), function, arguments)
-            except EOFError:
-                raise ModelError("the compiler's process died; it may be out of memory") from None
+            return self._call(function, arguments, threading.Event())
+
+    def download(
+        self, abandoned: threading.Event, function: Callable[..., _T], *arguments: Any
+    ) -> _T:
+        """Like `call`, for a function that waits for the network until it is `abandoned`."""
+        with self._download_turns:
+            return self._call(function, arguments, abandoned)
 
     def close(self) -> None:
         self._closed = True
         for worker in list(self._alive):
             worker.stop()
 
+    def _call(
+        self, function: Callable[..., _T], arguments: tuple[Any, ...], abandoned: threading.Event
+    ) -> _T:
+        with suppress(IndexError, EOFError):  # None is idle, or that one has ended meanwhile.
+            return self._call_on(self._idle.pop(), function, arguments, abandoned)
+        if abandoned.is_set() or self._closed:
+            raise ModelError("the load was given up")
+        try:
+            return self._call_on(_Worker(), function, arguments, abandoned)
+        except EOFError:
+            raise ModelError("the compiler's process died; it may be out of memory") from None
+
     def _call_on(
-        self, worker: _Worker, function: Callable[..., _T], arguments: tuple[Any, ...]
+        self,
+        worker: _Worker,
+        function: Callable[..., _T],
+        arguments: tuple[Any, ...],
+        abandoned: threading.Event,
     ) -> _T:
         self._alive.add(worker)
         try:
             if self._closed:
                 raise EOFError
-            result: _T = worker.call(function, arguments)
+            result: _T = worker.call(function, arguments, abandoned)
         except (EOFError, OSError) as error:
             worker.stop()
             self._alive.discard(worker)

@@ -15,7 +15,7 @@ _HTTPS_PORT = 443
 
 @dataclass(frozen=True)
 class Prefix:
-    """The start of an address, in whole parts: `hf://acme` covers `hf://acme/m`, not `hf://acme2`."""
+    """The start of an address, in whole parts: `hf://a` covers `hf://a/m`, but not `hf://ab`."""
 
     parts: tuple[str, ...]
 

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import ssl
 import time
 import urllib.request
 from collections.abc import Generator
@@ -15,6 +16,7 @@ from urllib.parse import quote, urljoin
 
 from npu.errors import ModelError, quoted
 from npu.files import atomic_write
+from npu.runtime.access import UNRESTRICTED, Access
 from npu.runtime.external_data import external_files
 
 _CHUNK_BYTES = 1 << 20
@@ -29,12 +31,14 @@ class Limits:
     silence_s: float = 30
 
 
-_DEFAULT_LIMITS = Limits()
+DEFAULT_LIMITS = Limits()
 
 
-def download_model(address: str, folder: Path, limits: Limits = _DEFAULT_LIMITS) -> Path:
+def download_model(
+    address: str, folder: Path, limits: Limits = DEFAULT_LIMITS, access: Access = UNRESTRICTED
+) -> Path:
     """The model's file, in a folder that was empty."""
-    download = _Download(limits)
+    download = _Download(limits, access)
     model_file = folder / ".model"
     download.copy(address, model_file)
     for location in external_files(model_file):
@@ -52,18 +56,22 @@ def _beside(address: str, location: str) -> str:
 
 
 class _Download:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, access: Access) -> None:
+        self._limits, self._access = limits, access
         self._deadline = time.monotonic() + limits.total_s
         self._received_bytes = 0
 
     def copy(self, address: str, path: Path) -> None:
-        read = _read_s3 if address.startswith("s3://") else _read_https
+        self._access.check(address)
+        if address.startswith("s3://"):
+            chunks = _read_s3(address, self._limits.silence_s)
+        else:
+            chunks = _read_https(address, self._limits.silence_s, self._access)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ModelError(f"cannot make a folder for it: {error.strerror}") from error
-        with atomic_write(path) as file, closing(read(address, self._limits.silence_s)) as chunks:
+        with atomic_write(path) as file, closing(chunks):
             for chunk in chunks:
                 self._received_bytes += len(chunk)
                 if self._received_bytes > self._limits.size_bytes:
@@ -74,20 +82,44 @@ class _Download:
 
 
 class _HttpsRedirects(urllib.request.HTTPRedirectHandler):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
     def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
         _, response, *_, target = arguments
         response.close()  # Or else urllib reads its body, however long.
         if not target.startswith("https://"):
             raise _failure("it redirects to an address that is not https://")
+        try:
+            self._access.check(target)
+        except ModelError as error:
+            raise _failure(f"it redirects, and {error}") from error
         return super().redirect_request(*arguments)
 
 
-def _read_https(address: str, silence_s: float) -> Generator[bytes, None, None]:
+class _Tokens(urllib.request.BaseHandler):
+    """Gives each request, a redirected one too, the token for its own address and no other."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def https_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if token := self._access.token_for(request.full_url):
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        return request
+
+
+def _read_https(address: str, silence_s: float, access: Access) -> Generator[bytes, None, None]:
     if re.match("https://[^/?]*@", address):
         raise ModelError("a user name or password in the address is not supported")
     if re.search("[^!-~]", address):
         raise ModelError("spaces and special characters in the address must be percent-encoded")
-    opener = urllib.request.build_opener(_HttpsRedirects)
+    tls = ssl.create_default_context()
+    if access.authority:
+        tls.load_verify_locations(cadata=access.authority)
+    opener = urllib.request.build_opener(
+        urllib.request.HTTPSHandler(context=tls), _HttpsRedirects(access), _Tokens(access)
+    )
     try:
         with opener.open(address, timeout=silence_s) as response:
             while chunk := response.read1(_CHUNK_BYTES):

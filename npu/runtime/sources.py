@@ -1,15 +1,16 @@
 """Where a model comes from: a file, Hugging Face (`hf://`), `https://` or `s3://`."""
 
+import operator
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 
 from npu.errors import ModelError, NpuError
-from npu.runtime.downloads import download_model
+from npu.runtime.access import UNRESTRICTED, Access, without_secrets
+from npu.runtime.downloads import DEFAULT_LIMITS, download_model
 from npu.runtime.external_data import external_files
 
 _HUB_SCHEME = "hf://"
@@ -18,15 +19,24 @@ _USUAL_HUB_FILES = ("onnx/model.onnx", "model.onnx")
 
 
 @contextmanager
-def fetched(source: str | os.PathLike[str], scratch_dir: Path | None = None) -> Iterator[Path]:
-    """A local file that holds the model. One from https:// or s3:// goes when the block ends."""
+def fetched(
+    source: str | os.PathLike[str],
+    scratch_dir: Path | None = None,
+    access: Access = UNRESTRICTED,
+    call: Callable[..., Path] = operator.call,
+) -> Iterator[Path]:
+    """A local file that holds the model. One from https:// or s3:// goes when the block ends.
+
+    A download is done by `call(function, *arguments)`, which may use another process.
+    """
     text = os.fspath(source)
+    access.check(text)
     if text.startswith(_HUB_SCHEME):
-        yield _fetch_from_hub(text)
+        yield call(_fetch_from_hub, text, access)
     elif text.startswith(_DOWNLOAD_SCHEMES):
         with _scratch_folder(scratch_dir) as folder:
             with blaming(text):
-                path = download_model(text, Path(folder))
+                path = call(download_model, text, Path(folder), DEFAULT_LIMITS, access)
             yield path
     else:
         yield _local_file(text)
@@ -45,13 +55,6 @@ def model_name(source: str | os.PathLike[str]) -> str:
     if text.startswith("https://"):
         text = unquote(without_secrets(text))
     return PurePosixPath(text).stem
-
-
-def without_secrets(source: str) -> str:
-    """A source as messages show it. The query of a signed address is a credential."""
-    if web := re.match("(https?://)(?:[^/?]*@)?([^?#]*)", source):
-        return web[1] + web[2]
-    return source
 
 
 @contextmanager
@@ -93,7 +96,7 @@ def _split_hub_source(source: str) -> tuple[str, str]:
     return "/".join(parts[:2]), "/".join(parts[2:])
 
 
-def _fetch_from_hub(source: str) -> Path:
+def _fetch_from_hub(source: str, access: Access) -> Path:
     repository, named_file = _split_hub_source(source)
     candidates = (named_file,) if named_file else _USUAL_HUB_FILES
     failures = []
@@ -103,12 +106,12 @@ def _fetch_from_hub(source: str) -> Path:
         except ModelError as failure:
             failures.append(failure)
         else:
-            return _with_external_data(repository, file, path)
+            return _with_external_data(repository, file, path, access)
     advice = "" if named_file else f"; name another file as hf://{repository}/path/file.onnx"
     raise ModelError("; ".join(map(str, failures)) + advice)
 
 
-def _with_external_data(repository: str, file: str, cached: Path) -> Path:
+def _with_external_data(repository: str, file: str, cached: Path, access: Access) -> Path:
     """The model's file in a folder that also holds the weights that it keeps in other files."""
     from huggingface_hub import cached_assets_path
 
@@ -119,7 +122,9 @@ def _with_external_data(repository: str, file: str, cached: Path) -> Path:
     # The Hub's cache is made of links, which lead outside the model's folder.
     folder = cached_assets_path("stream-npu", *repository.split("/"))
     for location in locations:
-        _download(repository, (Path(file).parent / location).as_posix(), folder)
+        beside = (Path(file).parent / location).as_posix()
+        access.check(f"hf://{repository}/{beside}")
+        _download(repository, beside, folder)
     return _download(repository, file, folder)
 
 

@@ -3,7 +3,8 @@
 import re
 
 from npu.errors import ModelError, quoted
-from npu.runtime.sources import model_name, without_secrets
+from npu.runtime.access import without_secrets
+from npu.runtime.sources import model_name
 from serving.digits import MODEL_PATH
 from serving.repository.spec import ModelSpec, Source
 
@@ -13,12 +14,17 @@ _BUILTIN = "builtin://digits"
 def spec_of_argument(text: str) -> ModelSpec:
     """`SOURCE` or `SOURCE#sha256=HEX`, served as version 1 with all else inferred."""
     location, pinned, sha256 = text.partition("#sha256=")
+    source = checked_source(located(location), sha256 if pinned else None)
+    return ModelSpec(model_name(source.location), {1: source})
+
+
+def located(location: str) -> str:
+    """The file of a built-in model. Any other source stays as it is."""
     if location == _BUILTIN:
-        location = str(MODEL_PATH)
-    elif location.startswith("builtin://"):
+        return str(MODEL_PATH)
+    if location.startswith("builtin://"):
         raise ModelError(f"{location}: the only built-in model is {_BUILTIN}")
-    source = checked_source(location, sha256 if pinned else None)
-    return ModelSpec(model_name(location), {1: source})
+    return location
 
 
 def checked_source(location: str, sha256: str | None) -> Source:

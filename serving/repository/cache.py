@@ -4,17 +4,19 @@ An entry appears whole or not at all, and two that have one name are alike, so t
 """
 
 import hashlib
+import operator
 import os
 import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import npu.compiler
 from npu.compiler.compiled import CompiledModel, open_stcm
@@ -44,9 +46,18 @@ class CompiledFile:
 
 
 def compiled_file(
-    source: Source, precision: str | None, cache_dir: Path, max_bytes: int = MAX_CACHE_BYTES
+    source: Source,
+    precision: str | None,
+    cache_dir: Path,
+    max_bytes: int = MAX_CACHE_BYTES,
+    download: Callable[..., Any] = operator.call,
+    compute: Callable[..., Any] = operator.call,
 ) -> CompiledFile:
-    """Fetch and check the source, and compile it unless the cache has the result."""
+    """Fetch and check the source, and compile it unless the cache has the result.
+
+    The slow steps are done by `download(function, *arguments)`, and likewise by `compute`.
+    """
+    source.access.check(source.location)
     try:
         cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -54,10 +65,13 @@ def compiled_file(
     if source.sha256 and is_remote(source.location):
         # If the model is one ONNX file, its checksum says all that a download would.
         entry = _entry(cache_dir, [source.sha256], precision or DEFAULT_PRECISION)
-        if _claim(entry):
+        if entry.exists() and compute(_claim, entry):
             return CompiledFile(entry)
-    with fetched(source.location, cache_dir) as path, blaming(source.location):
-        compiled = _compile(path, source.sha256, precision, cache_dir)
+    with (
+        fetched(source.location, cache_dir, source.access, download) as path,
+        blaming(source.location),
+    ):
+        compiled: CompiledFile = compute(_compile, path, source.sha256, precision, cache_dir)
     _trim(cache_dir, max_bytes)
     return compiled
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from npu.isa.tile import Shape
+from npu.runtime.access import UNRESTRICTED, Access
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Source:
     location: str
     sha256: str | None = None
     stamp: str = ""
+    access: Access = UNRESTRICTED
 
 
 @dataclass(frozen=True)

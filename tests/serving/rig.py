@@ -23,6 +23,9 @@ class InlineWorkers:
     def call(self, function, *arguments):
         return function(*arguments)
 
+    def download(self, _abandoned, function, *arguments):
+        return function(*arguments)
+
 
 def put_model(root, name, model, version=1, config=None):
     """Add a version to a repository, all at once."""

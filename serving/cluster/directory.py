@@ -1,0 +1,95 @@
+"""Finds the other daemons that hold a model, by short lists of their reports."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from serving.cluster.api import Api, ApiError
+from serving.cluster.membership import Membership
+from serving.cluster.npu_model import NpuModel
+from serving.cluster.report import Report, holding, in_some_shard, keeping, reports_path
+from serving.forwarding.holders import Holder
+
+_log = logging.getLogger(__name__)
+
+_FEW = 4
+_MAX_AGE_S = 30
+# However many requests fail, a model is looked up no more often than this.
+_MIN_AGE_S = 1
+# A request waits no longer for the API server.
+_PATIENCE_S = 2
+
+
+@dataclass
+class _Entry:
+    holders: Sequence[Holder] = ()
+    asked_s: float = -math.inf
+    lookup: asyncio.Task[None] | None = None
+
+
+class Directory:
+    """The `Holders` of a daemon in Kubernetes. Use it from one event loop."""
+
+    def __init__(self, api: Api, membership: Membership, declares: Callable[[str], bool]) -> None:
+        self._api, self._membership, self._declares = api, membership, declares
+        self._entries: dict[str, _Entry] = {}
+
+    def declares(self, model: str) -> bool:
+        return self._declares(model)
+
+    async def find(self, model: str, refresh: bool = False) -> Sequence[Holder]:
+        if not self.declares(model):
+            return ()
+        entry = self._entries.setdefault(model, _Entry())
+        needed = refresh or not entry.holders
+        max_age_s = _MIN_AGE_S if needed else _MAX_AGE_S
+        if not entry.lookup and time.monotonic() - entry.asked_s > max_age_s:
+            entry.lookup = asyncio.create_task(self._look_up(model, entry))
+        if needed and entry.lookup:
+            await asyncio.wait([entry.lookup], timeout=_PATIENCE_S)
+        return entry.holders
+
+    async def has_keeper(self, model: NpuModel) -> bool:
+        """Whether a daemon that the model is meant for is known to answer for it."""
+        try:
+            return bool(await self._list(keeping(model.name, model.generation)))
+        except ApiError:
+            return False
+
+    def forget_undeclared(self) -> None:
+        self._entries = {name: each for name, each in self._entries.items() if self.declares(name)}
+
+    async def close(self) -> None:
+        lookups = [entry.lookup for entry in self._entries.values() if entry.lookup]
+        for lookup in lookups:
+            lookup.cancel()
+        await asyncio.gather(*lookups, return_exceptions=True)
+
+    async def _look_up(self, model: str, entry: _Entry) -> None:
+        try:
+            holders = await self._list(in_some_shard(holding(model)))
+            if len(holders) < _FEW:
+                holders += await self._list(holding(model))
+            entry.holders = tuple(dict.fromkeys(holders))
+        except ApiError as error:
+            _log.warning("cannot look for other daemons: %s", error)
+        finally:
+            entry.asked_s, entry.lookup = time.monotonic(), None
+
+    async def _list(self, selector: str) -> list[Holder]:
+        query = {
+            "labelSelector": selector,
+            "fieldSelector": f"metadata.name!={self._membership.pod}",
+            "limit": _FEW,
+        }
+        page = await self._api.page(reports_path(self._membership.namespace), query)
+        holders = []
+        for manifest in page.get("items", ()):
+            with suppress(KeyError, ValueError):  # The controller logs a malformed report.
+                report = Report.read(manifest)
+                holders.append(Holder(report.host, report.grpc_port, report.http_port))
+        return holders

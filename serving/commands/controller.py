@@ -1,0 +1,68 @@
+"""`stc controller`"""
+
+import asyncio
+import logging
+import os
+import signal
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from npu.errors import InputError
+
+
+def controller(
+    daemonset: Annotated[str, typer.Option(metavar="NAME", help="The daemons' DaemonSet.")],
+    replace_after: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            help="Delete a daemon's pod after this long with no healthy cluster. 0 never does.",
+        ),
+    ] = 60.0,
+    host: Annotated[
+        str, typer.Option(help="The address that metrics are served on.")
+    ] = "127.0.0.1",
+    metrics_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For Prometheus. 0 picks a free port.")
+    ] = 8002,
+) -> None:
+    """Keep the status of the NPUModels in the Kubernetes namespace POD_NAMESPACE."""
+    from prometheus_client import (
+        CollectorRegistry,
+        ProcessCollector,
+        disable_created_metrics,
+        start_http_server,
+    )
+
+    from serving.address import Address, free_address
+    from serving.cluster.api import connected
+    from serving.cluster.controller import Controller
+    from serving.logs import JsonFormatter
+
+    if not (namespace := os.environ.get("POD_NAMESPACE")):
+        raise InputError("set POD_NAMESPACE to the namespace of the NPUModels")
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler])
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    address = free_address(host, metrics_port)
+
+    async def run() -> None:
+        async with connected() as api:
+            work = Controller(api, namespace, daemonset, replace_after, registry)
+            server, _ = start_http_server(address.port, address.host, registry)
+            print(
+                f"metrics  http://{Address(address.host, server.server_port)}/metrics", flush=True
+            )
+            running = asyncio.create_task(work.run())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+            with suppress(asyncio.CancelledError):
+                await running
+
+    asyncio.run(run())
