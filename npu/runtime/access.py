@@ -25,7 +25,8 @@ class Prefix:
         if parts is None or "?" in text or "#" in text:
             raise InputError(
                 "expected an absolute path, or the start of a builtin://, hf://, https:// or "
-                f's3:// address with no "..", user name or query, got {quoted(without_secrets(text))}'
+                's3:// address with no "..", user name or query, '
+                f"got {quoted(without_secrets(text))}"
             )
         while not parts[-1]:
             parts.pop()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 from npu.errors import ModelError, NpuError, quoted
@@ -52,7 +52,7 @@ class Keeper:
         self._changed.set()
 
     async def until_all_tried(self) -> None:
-        while not self._changed.is_set() or self._is_loading():
+        while any(state.phase is Phase.LOADING for state in self.states.values()):
             self._changed.clear()
             await self._changed.wait()
 
@@ -60,9 +60,6 @@ class Keeper:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-
-    def _is_loading(self) -> bool:
-        return any(state.phase is Phase.LOADING for state in self.states.values())
 
     def _start(self, name: str, model: NpuModel | None, meant: bool = False) -> None:
         """What was being done for the name is given up, even in the middle of a download."""
@@ -100,7 +97,8 @@ class Keeper:
                 await self._catalog.apply(model.model_spec(self._access), on_switch=switched)
                 return
             except Exception as error:  # Nothing in one model may end its retries.
-                message = self._fit_to_publish(error)
+                text = str(error) if isinstance(error, NpuError) else repr(error)
+                message = fit_to_publish(text, (token for _, token in self._access.tokens))
                 _log.error("model %s: %s", quoted(model.name), message)
                 self._note(model, Phase.FAILED, message)
             await asyncio.sleep(backoff.next_s())
@@ -126,14 +124,15 @@ class Keeper:
         self.states[model.name] = ModelState(model.uid, model.generation, phase, serving, message)
         self._changed.set()
 
-    def _fit_to_publish(self, error: Exception) -> str:
-        """One short line. Libraries and servers quote addresses and headers in their errors."""
-        text = str(error) if isinstance(error, NpuError) else repr(error)
-        for _, token in self._access.tokens:
-            text = text.replace(token, "...")
-        text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s=]*=\S*[^\s:,;'\")]", "", text)
-        text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-        if len(text) <= _MAX_MESSAGE_CHARACTERS:
-            return text
-        half = _MAX_MESSAGE_CHARACTERS // 2 - 3  # The reason comes last, after a long address.
-        return f"{text[:half]} ... {text[-half:]}"
+
+def fit_to_publish(text: str, secrets: Iterable[str]) -> str:
+    """One short line. Libraries and servers quote addresses and headers in their errors."""
+    for secret in secrets:
+        text = text.replace(secret, "...")
+    text = re.sub(r"(?<=Bearer )[^\s'\"]+", "...", text)
+    text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s=]*=\S*[^\s:,;'\")]", "", text)
+    text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    if len(text) <= _MAX_MESSAGE_CHARACTERS:
+        return text
+    half = _MAX_MESSAGE_CHARACTERS // 2 - 3  # The reason comes last, after a long address.
+    return f"{text[:half]} ... {text[-half:]}"

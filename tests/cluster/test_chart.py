@@ -76,6 +76,23 @@ def test_the_exporter_and_the_daemon_can_be_left_out():
     assert {name for _, name in manifests} == {"npu-plugin", "npu-unlabel", "npu-test"}
 
 
+def test_npumodels_can_be_the_only_models_and_come_from_private_sources():
+    authority = "-----BEGIN CERTIFICATE-----\nAA==\n-----END CERTIFICATE-----\n"
+    sources = {"allowedSources": ["hf://a"], "credentialsSecret": "keys"}
+    values = {"npuModels": sources | {"certificateAuthority": authority}, "serving": {"models": []}}
+    (daemon,) = pod_specs(render(values))["npu-serving"]["containers"]
+    assert {"--kubernetes", "--allow-source=hf://a"} <= set(daemon["args"])
+    assert {"name": "STC_SOURCE_AUTHORITY", "value": authority} in daemon["env"]
+    assert daemon["envFrom"] == [{"secretRef": {"name": "keys"}}]
+
+
+def test_without_npumodels_the_daemon_has_no_rights_and_no_controller():
+    manifests = render({"npuModels": {"enabled": False}})
+    assert not any("controller" in name or "npumodel" in name for _, name in manifests)
+    assert not any("Role" in kind for kind, name in manifests if name == "npu-serving")
+    assert not pod_specs(manifests)["npu-serving"]["automountServiceAccountToken"]
+
+
 @pytest.mark.parametrize("text", ["true", "1e3", "--help", "a: b, #c\n- {{ 'd' }} \"e\""])
 def test_values_stay_text(text):
     values = {
@@ -110,7 +127,8 @@ def test_the_kubelet_expands_no_variable_in_a_value():
         ({"plugin": {"cards": [{"count": 1, "mode": "whole", "replicas": 2}]}}, "mode"),
         ({"plugin": {"health": {"holdSeconds": -1}}}, "holdSeconds"),
         ({"plugin": {"cards": [{"count": 1, "mode": "shared"}]}}, "serving.devices.mode"),
-        ({"serving": {"models": []}}, "models"),
+        ({"serving": {"models": []}, "npuModels": {"enabled": False}}, "models"),
+        ({"npuModels": {"allowedSources": ["files.example"]}}, "allowedSources"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, field):

@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 from contextlib import closing
 
 import pytest
@@ -22,3 +23,13 @@ def test_work_is_done_in_another_process_which_is_replaced_if_it_dies():
         last = workers.call(os.getpid)
     with pytest.raises(ProcessLookupError):
         os.kill(last, 0)
+
+
+def test_an_abandoned_download_ends_its_process():
+    with closing(Workers()) as workers:
+        worker, abandoned = workers.call(os.getpid), threading.Event()
+        abandoned.set()
+        with pytest.raises(ModelError, match="given up"):
+            workers.download(abandoned, signal.pause)
+        with pytest.raises(ProcessLookupError):
+            os.kill(worker, 0)
