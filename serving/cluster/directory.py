@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from msgspec import ValidationError
+
 from serving.cluster.api import Api, ApiError
 from serving.cluster.membership import Membership
 from serving.cluster.npu_model import NpuModel
@@ -89,7 +91,7 @@ class Directory:
         page = await self._api.page(reports_path(self._membership.namespace), query)
         holders = []
         for manifest in page.get("items", ()):
-            with suppress(KeyError, ValueError):  # The controller logs a malformed report.
+            with suppress(KeyError, ValidationError):  # The controller logs a malformed report.
                 report = Report.read(manifest)
                 holders.append(Holder(report.host, report.grpc_port, report.http_port))
         return holders

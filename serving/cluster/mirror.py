@@ -96,7 +96,7 @@ class Mirror(Generic[_T]):
         name = manifest["metadata"]["name"]
         try:
             objects[name] = self._read(manifest)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except Exception as error:  # However it is malformed, the others must still be read.
             _log.error("ignoring %s in %s: %r", quoted(name), self._path, error)
             if name in self.objects:
                 objects[name] = self.objects[name]
