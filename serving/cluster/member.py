@@ -82,7 +82,7 @@ class Member:
 
     def _pursue(self) -> None:
         """While the node's object is missing its labels are unknown, which unloads nothing."""
-        self.holders.forget_undeclared()
+        self.holders.note_change()
         labels = self._nodes.objects.get(self._membership.node)
         if self._models.listed and labels is not None:
             self._keeper.pursue(self._models.objects, labels)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -357,3 +358,12 @@ def test_models_outlive_the_chart_and_a_new_release_adopts_them(cluster):
     assert cluster.api.run("helm", "uninstall", "npu", "--no-hooks").returncode == 0
     cluster.api.install_chart()
     assert cluster.api.answers(f"{MODELS}/kept")
+
+
+def test_an_upgrade_brings_its_definition(cluster, tmp_path):
+    chart = shutil.copytree(REPOSITORY / "helm/stream-npu", tmp_path / "chart")
+    template = chart / "templates/crd-npumodels.yaml"
+    template.write_text(template.read_text().replace("maxItems: 32", "maxItems: 33"))
+    assert cluster.api.run("helm", "upgrade", "npu", chart).returncode == 0
+    stored = cluster.api.run("kubectl", "get", "crd", "npumodels.stream.com", "--output=yaml")
+    assert "maxItems: 33" in stored.stdout
