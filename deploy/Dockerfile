@@ -13,7 +13,7 @@ ARG PIP_NO_INDEX
 COPY . /source
 RUN python3 -m venv /opt/stream-npu \
     && /opt/stream-npu/bin/pip install --quiet --no-cache-dir \
-        --constraint /source/constraints.txt /source \
+        --constraint /source/constraints.txt '/source[s3]' \
     && /opt/stream-npu/bin/pip uninstall --quiet --yes pip setuptools
 
 FROM ${BASE_IMAGE}

@@ -71,6 +71,6 @@ supervise() {
     while true; do
         daemon "$@"
         echo $! >"/run/$1.pid"
-        wait $! || sleep 1
+        wait $! 2>/dev/null || sleep 1
     done
 }
