@@ -1,4 +1,4 @@
-"""Servers on loopback that hand out files, as a web server and as S3 do."""
+"""Servers that hand out files, as a web server and as S3 do."""
 
 import os
 import ssl
@@ -33,12 +33,12 @@ class FileHandler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def https_server(folder, monkeypatch):
+def https_server(folder, monkeypatch, host="127.0.0.1"):
     """A server whose certificate this process trusts. Its address is `url`."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes "
-        "-subj /CN=files -addext subjectAltName=IP:127.0.0.1"
+        f"-subj /CN=files -addext subjectAltName=IP:{host}"
     )
     subprocess.run(
         [*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
@@ -46,8 +46,8 @@ def https_server(folder, monkeypatch):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    with _serving(monkeypatch, context) as server:
-        server.url = f"https://127.0.0.1:{server.server_port}"
+    with _serving(monkeypatch, context, host) as server:
+        server.url = f"https://{host}:{server.server_port}"
         yield server
 
 
@@ -73,9 +73,9 @@ def s3_server(monkeypatch):
 
 
 @contextmanager
-def _serving(monkeypatch, tls=None):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), FileHandler) as server:
+def _serving(monkeypatch, tls=None, host="127.0.0.1"):
+    monkeypatch.setenv("no_proxy", host)
+    with ThreadingHTTPServer((host, 0), FileHandler) as server:
         server.files, server.requests = {}, []
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)

@@ -53,11 +53,24 @@ class Release:
 
         wait_for("every DaemonSet to be ready on every node", rolled_out)
 
+    def address(self):
+        """The Service's, for gRPC."""
+        return f"{self.namespace.get('service', f'{NAME}-serving')['spec']['clusterIP']}:8001"
+
+    def declare(self, name, **spec):
+        kind = {"apiVersion": "stream.com/v1alpha1", "kind": "NPUModel"}
+        self.namespace.apply(kind | {"metadata": {"name": name}, "spec": spec})
+        return name
+
+    def wait_for_model(self, *names):
+        options = ("--for=condition=Ready", f"--timeout={TIMEOUT_S}s")
+        self.namespace.kubectl("wait", *options, "npumodel", *names)
+
     def pods(self, component):
         return self.namespace.pods(f"app.kubernetes.io/component={component}")
 
     def nodes(self):
-        return [Node(self, pod.node) for pod in self.pods("plugin")]
+        return [Node(self, name) for name in sorted(pod.node for pod in self.pods("plugin"))]
 
 
 @dataclass(frozen=True)

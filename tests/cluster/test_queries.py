@@ -5,37 +5,24 @@ and the controller's page are made up.
 """
 
 import os
-import shutil
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-import yaml
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from deviceplugin.exporter.server import serve_http
 from npu.hardware.node import create_cards
 from serving.digits import HELD_OUT_PATH
-from tests.cluster.examples import EXAMPLES
 from tests.cluster.kubectl import wait_for
+from tests.cluster.prometheus import example_config, process, run_prometheus
 from tests.daemons import STC, serve, stc
 from tests.deviceplugin.exporter.kubelet import FakePodResources, pod, reply
-from tests.monitoring.queries import CHART, Prometheus, Query, queries
+from tests.monitoring.queries import Query, queries
 
 NODE = "node-1"
-
-
-@contextmanager
-def process(*command, **options):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as started:
-        try:
-            yield started
-        finally:
-            started.kill()
 
 
 def controller_registry():
@@ -62,20 +49,13 @@ def discovered(name, url, other_address):
     return {"targets": [other_address], "labels": labels}
 
 
-@contextmanager
-def run_prometheus(folder, targets):
-    config = yaml.safe_load((EXAMPLES / "prometheus.yml").read_text())
+def config_for(targets):
+    config = example_config()
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     (job,) = config["scrape_configs"]
     del job["kubernetes_sd_configs"]
     job["static_configs"] = targets
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    shutil.copy(CHART / "alerts.yaml", folder)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
-    with process("prometheus", *flags, f"--web.listen-address={address}", cwd=folder):
-        yield Prometheus(f"http://{address}")
+    return config
 
 
 @pytest.fixture(scope="module")
@@ -98,19 +78,18 @@ def prometheus(tmp_path_factory):
             "controller": stack.enter_context(serve_http("127.0.0.1", 0, controller_registry())),
         }
         targets = [discovered(name, url, daemon.http_address) for name, url in urls.items()]
-        prometheus = stack.enter_context(run_prometheus(folder, targets))
+        prometheus = stack.enter_context(run_prometheus(folder, config_for(targets)))
         stc("fault", "inject", "lost", "--card", "1", env=os.environ | environ).check_returncode()
         with np.load(HELD_OUT_PATH) as held_out:
             feeds = {"image": held_out["images"][:1]}
 
         def has_seen_work():
             daemon.infer("digits", feeds)
-            with suppress(OSError):  # It is still starting.
-                return now(
-                    prometheus,
-                    "sum(rate(stc_npu_cluster_mme_macs_total[1m])) > 0"
-                    " and sum(rate(stc_serving_batch_rows_count[1m])) > 0 and sum(up) == 3",
-                )
+            return now(
+                prometheus,
+                "sum(rate(stc_npu_cluster_mme_macs_total[1m])) > 0"
+                " and sum(rate(stc_serving_batch_rows_count[1m])) > 0 and sum(up) == 3",
+            )
 
         wait_for("Prometheus to see the work", has_seen_work)
         yield prometheus
