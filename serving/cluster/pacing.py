@@ -11,17 +11,21 @@ _MIN_STATUS_INTERVAL_S = 1
 _STATUS_INTERVAL_PER_NODE_S = 0.1
 _REPLACEMENT_INTERVAL_S = 10
 _MAX_NODE_INTERVAL_S = 3600
+# What people and daemons wait for. The other reasons come and go in a rollout.
+_VERDICTS = {"Ready", "LoadFailed", "NoMatchingNodes"}
 
 
 class StatusPacer:
-    """A new verdict is written soon, and a new count the more seldom the more nodes there are.
+    """News is written soon, and anything else the more seldom the more nodes there are.
 
     A rollout takes a time that grows with the nodes, and every write goes to all of them. At a
-    fixed rate, its traffic would grow with their square.
+    fixed rate, its traffic would grow with their square. So a model that turns Ready again after
+    each node is no news: only a new generation is, or a verdict that this one has not had.
     """
 
     def __init__(self) -> None:
         self._written_s: dict[str, float] = {}
+        self._told: dict[str, set[str]] = {}
 
     def due(self, changes: dict[str, tuple[Json, Json]], nodes: int, now_s: float) -> list[str]:
         """Of the models whose status is to change from one to another, longest waiting first."""
@@ -30,7 +34,7 @@ class StatusPacer:
             name
             for name, (old, new) in changes.items()
             if now_s - self._last_s(name)
-            >= (patient_s if _verdict(old) == _verdict(new) else _MIN_STATUS_INTERVAL_S)
+            >= (_MIN_STATUS_INTERVAL_S if self._is_news(name, old, new) else patient_s)
         ]
         return sorted(names, key=self._last_s)
 
@@ -39,6 +43,15 @@ class StatusPacer:
 
     def keep_only(self, names: Collection[str]) -> None:
         self._written_s = {name: at for name, at in self._written_s.items() if name in names}
+        self._told = {name: told for name, told in self._told.items() if name in names}
+
+    def _is_news(self, name: str, old: Json, new: Json) -> bool:
+        if old.get("observedGeneration") != new["observedGeneration"]:
+            self._told.pop(name, None)
+            return True
+        told = self._told.setdefault(name, set())
+        told.add(ready_condition(old).get("reason", ""))
+        return ready_condition(new)["reason"] in _VERDICTS - told
 
     def _last_s(self, name: str) -> float:
         return self._written_s.get(name, -math.inf)
@@ -74,10 +87,3 @@ class ReplacementPacer:
         wait_s = min(2 * last_s, _MAX_NODE_INTERVAL_S)
         self._holds[pod.node] = (wait_s, now_s + wait_s)
         self._next_s = now_s + _REPLACEMENT_INTERVAL_S
-
-
-def _verdict(status: Json) -> tuple[object, ...]:
-    """What people and daemons wait for. The reasons that come and go in a rollout count as one."""
-    condition = ready_condition(status)
-    lasting = condition.get("reason") in ("Ready", "LoadFailed", "NoMatchingNodes")
-    return status.get("observedGeneration"), lasting and condition["reason"]

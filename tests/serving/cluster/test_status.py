@@ -100,6 +100,22 @@ def test_in_a_large_cluster_a_count_waits_but_a_verdict_does_not():
     assert pacer.due(changes, nodes=1000, now_s=100) == ["count", "verdict"]
 
 
+def test_a_rollouts_status_writes_have_one_bound_whatever_the_nodes():
+    ready, short = status_of([LOADED]), status([node("a")], [], [])
+
+    def writes(nodes):
+        pacer, stored, count = StatusPacer(), ready, 0
+        for now_s in range(30 * nodes):  # Each node is away for 25 s, and the next goes 5 s later.
+            wanted = short if now_s % 30 < 25 else ready
+            if wanted != stored and pacer.due({"m": (stored, wanted)}, nodes, now_s):
+                pacer.note_write("m", now_s)
+                stored, count = wanted, count + 1
+        return count
+
+    # 30 s for each node, and a write at most every 0.1 s for each node.
+    assert all(0 < writes(nodes) <= 300 for nodes in (300, 3000))
+
+
 def test_replacements_wait_are_spaced_and_slow_down_where_they_do_not_help():
     pacer, replaced = ReplacementPacer(after_s=60), []
     sick = posts(
