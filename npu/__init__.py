@@ -1,4 +1,4 @@
-"""An emulated STCP920 NPU card. The names in `__all__` are public; all submodules are private."""
+"""An emulated STCP920 NPU card. The names in `__all__` are public; other submodules are private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 from npu.errors import CardFaultError, NpuError
 
 if TYPE_CHECKING:
+    from npu import onnx_backend
     from npu.runtime.session import InferenceSession, compile
 
-__all__ = ["CardFaultError", "InferenceSession", "NpuError", "compile"]
+__all__ = ["CardFaultError", "InferenceSession", "NpuError", "compile", "onnx_backend"]
 
 
 def __getattr__(name: str) -> object:
     # On demand, so that the device plugin and `stc smi` load neither onnx nor LLVM.
+    if name == "onnx_backend":
+        return import_module("npu.onnx_backend")
     if name in __all__:
         return getattr(import_module("npu.runtime.session"), name)
     raise AttributeError(f"module 'npu' has no attribute {name!r}")

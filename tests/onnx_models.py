@@ -1,16 +1,20 @@
 """Small ONNX models for tests, and ONNX Runtime's answers to them."""
 
+from itertools import count
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+_SUBGRAPHS = count()
+
 
 class ModelBuilder:
     """`m.Relu(m.input("x", [2, 3]))` adds a node. Arrays given as operands become initializers."""
 
-    def __init__(self, opset=17):
-        self.opset = opset
+    def __init__(self, opset=17, prefix=""):
+        self.opset, self._prefix = opset, prefix
         self._inputs, self._nodes, self._initializers = [], [], []
 
     def input(self, name, shape, dtype=np.float32):
@@ -19,7 +23,7 @@ class ModelBuilder:
         return name
 
     def node(self, op_type, *operands, outputs=1, name=None, **attributes):
-        name = name or f"{op_type.lower()}{len(self._nodes)}"
+        name = name or f"{self._prefix}{op_type.lower()}{len(self._nodes)}"
         results = [f"{name}:{number}" for number in range(outputs)]
         operands = [each if isinstance(each, str) else self._constant(each) for each in operands]
         self._nodes.append(helper.make_node(op_type, operands, results, name, **attributes))
@@ -33,8 +37,15 @@ class ModelBuilder:
         array = np.asarray(value)
         if not hasattr(value, "dtype") and array.dtype.kind == "f":
             array = array.astype(np.float32)
-        self._initializers.append(numpy_helper.from_array(array, f"c{len(self._initializers)}"))
-        return self._initializers[-1].name
+        name = f"{self._prefix}c{len(self._initializers)}"
+        self._initializers.append(numpy_helper.from_array(array, name))
+        return name
+
+    def subgraph(self, write, *parameters):
+        """`write(builder, *names)` gives its outputs. Each parameter is a (shape, dtype)."""
+        inner = ModelBuilder(self.opset, f"g{next(_SUBGRAPHS)}.")
+        names = [inner.input(f"{inner._prefix}p{n}", *each) for n, each in enumerate(parameters)]
+        return inner.build(*map(inner.Identity, write(inner, *names))).graph
 
     def build(self, *outputs):
         infos = [onnx.ValueInfoProto(name=name) for name in outputs]

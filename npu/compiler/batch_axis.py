@@ -15,7 +15,7 @@ def keeps_rows_independent(graph: Graph) -> bool:
     elements together and in order. Reducing or contracting that axis would lose it.
     """
     first_axes = {node.shape[:1] for node in (*graph.inputs, *graph.outputs.values())}
-    if not graph.inputs or len(first_axes) > 1 or not graph.inputs[0].shape:
+    if not (graph.is_static and graph.inputs and graph.inputs[0].shape) or len(first_axes) > 1:
         return False
     batch = graph.inputs[0].shape[0]
     if dims.symbol_name(batch) is None:

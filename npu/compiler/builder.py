@@ -8,12 +8,11 @@ from numpy.typing import ArrayLike
 from npu.compiler import dims
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import fold, literal
-from npu.compiler.graph import Node
+from npu.compiler.graph import Node, Op
 from npu.compiler.primitives import (
     Broadcast,
     Concat,
     Elementwise,
-    Primitive,
     Reduce,
     Reshape,
     Slice,
@@ -28,7 +27,7 @@ class Builder:
     def __init__(self, origin: str) -> None:
         self.origin = origin
 
-    def emit(self, op: Primitive, *inputs: Node) -> Node:
+    def emit(self, op: Op, *inputs: Node) -> Node:
         return fold(Node.make(op, inputs, self.origin))
 
     def constant(self, value: ArrayLike, dtype: DType) -> Node:

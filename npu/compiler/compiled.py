@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -17,6 +18,7 @@ from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.precision import store_in_fp16
 from npu.compiler.passes.sink_views import sink_views
+from npu.compiler.stages import Stages, find_stages
 from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa import stcm
@@ -52,8 +54,14 @@ class CompiledModel:
         }
         stcm.write(Path(path), sections)
 
-    def lower(self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True) -> Program:
-        return lower(self.graph, sizes, spec, len(self.weights), half)
+    @cached_property
+    def stages(self) -> Stages:
+        return find_stages(self.graph)
+
+    def lower(
+        self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
+    ) -> Program:
+        return lower(self.stages.segments[segment].graph, sizes, spec, len(self.weights), half)
 
     def __repr__(self) -> str:
         return f"<compiled {self.precision} model of {len(self.graph.nodes)} primitives>"

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 _MAX_TEXT = 20_000
+_SIGNED = "_i"
 _LONGER_THAN_ANY_AXIS = 2**31 - 1  # Exporters write "to the end" as this, or larger.
 
 
@@ -75,7 +76,25 @@ Dims = tuple[Dim, ...]
 
 def symbol(name: str) -> Dim:
     """`name` must be a Python identifier."""
-    return Symbolic((((_Atom(name),), 1),))
+    return Symbolic((((_Atom(name, never_negative=not name.startswith(_SIGNED)),), 1),))
+
+
+def private_name(number: int, signed: bool) -> str:
+    """For a symbol that a run's data gives. A `signed` one is any integer, and not a length."""
+    return f"{_SIGNED if signed else '_n'}{number}"
+
+
+def symbols(dim: Dim) -> set[str]:
+    found: set[str] = set()
+    for atoms, _ in _terms(dim):
+        for atom in atoms:
+            found.update(*map(symbols, atom.operands) if atom.function else [[atom.text]])
+    return found
+
+
+def may_be_anything(dim: Dim) -> bool:
+    """Whether it depends on a signed symbol: then a -1 or a 0 may mean what ONNX says of them."""
+    return any(name.startswith(_SIGNED) for name in symbols(dim))
 
 
 def symbol_name(dim: Dim) -> str | None:
@@ -118,6 +137,11 @@ def less(a: Dim, b: Dim) -> Dim:
     return 1 if _at_most(a + 1, b) else minimum(maximum(b - a, 0), 1)
 
 
+def equal(a: Dim, b: Dim) -> Dim:
+    """One if a == b, else zero."""
+    return 1 - less(a, b) - less(b, a)
+
+
 def broadcast(*dims: Dim) -> Dim:
     """The length that NumPy's broadcasting gives these. Raises ValueError if it cannot."""
     found: set[Dim] = set()
@@ -144,15 +168,15 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return sum(c * math.prod(map(value, atoms)) for atoms, c in _terms(dim))
 
 
-def parse(text: str, symbols: Iterable[str] | None = None) -> Dim:
-    """The inverse of `repr`. With `symbols`, any other name is refused."""
+def parse(text: str) -> Dim:
+    """The inverse of `repr`."""
     operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
     def walk(node: ast.expr) -> Dim:
         match node:
             case ast.Constant(int(value)):
                 return int(value)
-            case ast.Name(name) if symbols is None or name in symbols:
+            case ast.Name(name):
                 return symbol(name)
             case ast.UnaryOp(ast.USub(), operand):
                 return -walk(operand)
@@ -198,7 +222,7 @@ def _call(function: str, operands: list[Dim], is_never_negative: bool) -> Dim:
 def _at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is certain."""
     if isinstance(a, Symbolic) and isinstance(b, int) and b >= _LONGER_THAN_ANY_AXIS:
-        return symbol_name(a) is not None
+        return symbol_name(a) is not None and never_negative(a)
     return never_negative(b - a)
 
 

@@ -1,15 +1,19 @@
 """Graphs of primitives. A graph is whatever its outputs reach, so it never holds dead code."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 
-from npu.compiler.dims import Dims
+from npu.compiler import dims
+from npu.compiler.control import Control
+from npu.compiler.dims import Dims, Symbolic
 from npu.compiler.primitives import Constant, Elementwise, Primitive, Type
 from npu.isa.dtypes import Array, DType
 
 MAX_RANK = 24
+
+Op = Primitive | Control
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -19,7 +23,7 @@ class Node:
     An FP32 tensor that is `half` is stored as FP16, if it has to be stored at all.
     """
 
-    op: Primitive
+    op: Op
     inputs: tuple["Node", ...] = field(repr=False)
     dtype: DType
     shape: Dims
@@ -28,7 +32,7 @@ class Node:
 
     @classmethod
     def make(
-        cls, op: Primitive, inputs: tuple["Node", ...] = (), origin: str = "", half: bool = False
+        cls, op: Op, inputs: tuple["Node", ...] = (), origin: str = "", half: bool = False
     ) -> "Node":
         """Raises ValueError if the operands do not suit the primitive."""
         dtype, shape = op.infer(*(each.type for each in inputs))
@@ -57,25 +61,57 @@ class Node:
         """Its elements, if it is a constant."""
         return self.op.data if isinstance(self.op, Constant) else None
 
+    @property
+    def symbols(self) -> set[str]:
+        """Those that its primitive mentions. Its operands may bring others."""
+        values = (getattr(self.op, each.name) for each in fields(self.op))
+        flat = (x for value in values for x in (value if isinstance(value, tuple) else [value]))
+        return {name for each in flat if isinstance(each, Symbolic) for name in dims.symbols(each)}
+
+
+def in_order(
+    roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]], skipped: Container[Node] = ()
+) -> list[Node]:
+    """The roots and all that they need, each after its needs. Raises ValueError on a cycle."""
+    order: dict[Node, None] = {}
+    opened: set[Node] = set()
+    stack = [(node, False) for node in reversed(list(roots))]
+    while stack:
+        node, needs_done = stack.pop()
+        if needs_done:
+            order[node] = None
+        elif node not in order and node not in skipped:
+            if node in opened:
+                raise ValueError("a node depends on itself")
+            opened.add(node)
+            stack.append((node, True))
+            stack += [(each, False) for each in reversed(needs(node))]
+    return list(order)
+
 
 @dataclass(frozen=True)
 class Graph:
+    """`definitions` has the node that gives each symbol its value, but for those of the inputs."""
+
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
+    definitions: Mapping[str, Node] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Every node, after its operands. The inputs come first, used or not."""
-        order = dict.fromkeys(self.inputs)
-        stack = [(node, False) for node in reversed(list(self.outputs.values()))]
-        while stack:
-            node, operands_done = stack.pop()
-            if operands_done:
-                order[node] = None
-            elif node not in order:
-                stack.append((node, True))
-                stack += [(each, False) for each in reversed(node.inputs)]
-        return tuple(order)
+        roots = (*self.inputs, *self.definitions.values(), *self.outputs.values())
+        return tuple(in_order(roots, lambda node: node.inputs))
+
+    @cached_property
+    def is_static(self) -> bool:
+        """Whether the shapes of its inputs decide all that it does."""
+        return not any(isinstance(node.op, Control) for node in self.nodes)
+
+    def definitions_for(self, node: Node) -> list[Node]:
+        """The other nodes that define symbols which it mentions."""
+        names = sorted(node.symbols) if self.definitions else ()
+        return [x for name in names if (x := self.definitions.get(name, node)) is not node]
 
     @cached_property
     def use_counts(self) -> Counter[Node]:
@@ -89,7 +125,8 @@ class Graph:
         for node in self.nodes:
             new[node] = rule(node, tuple(new[each] for each in node.inputs))
         outputs = {name: new[node] for name, node in self.outputs.items()}
-        return Graph(tuple(new[node] for node in self.inputs), outputs)
+        definitions = {name: new[node] for name, node in self.definitions.items()}
+        return Graph(tuple(new[node] for node in self.inputs), outputs, definitions)
 
     def lines(self) -> Iterator[str]:
         """A listing, such as `%4: FP16 [batch,10] = max(%2, %3)  ; 'relu'`."""

@@ -9,22 +9,23 @@ are part of the format too.
 """
 
 import json
-from collections.abc import Collection
 from dataclasses import fields
 from functools import cache
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
-from npu.compiler import dims, primitives
+from npu.compiler import control, dims, primitives
+from npu.compiler.control import Measure, Parameter, Result
 from npu.compiler.dims import Dim, Dims
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Input, Primitive
+from npu.compiler.graph import Graph, Node, Op
+from npu.compiler.primitives import Constant, Input
+from npu.compiler.stages import find_stages
 from npu.isa import stcm
 from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Space, Tile
 
-_CLASSES: dict[str, type[Primitive]] = {
+_CLASSES: dict[str, type[Op]] = {
     "input": primitives.Input,
     "constant": primitives.Constant,
     "sizes": primitives.Sizes,
@@ -39,6 +40,12 @@ _CLASSES: dict[str, type[Primitive]] = {
     "broadcast": primitives.Broadcast,
     "slice": primitives.Slice,
     "window": primitives.Window,
+    "measure": control.Measure,
+    "parameter": control.Parameter,
+    "result": control.Result,
+    "refusal": control.Refusal,
+    "branch": control.Branch,
+    "loop": control.Loop,
 }
 _NAMES = {cls: name for name, cls in _CLASSES.items()}
 
@@ -83,7 +90,7 @@ def encode(graph: Graph) -> bytes:
     return json.dumps({"nodes": nodes, "inputs": inputs, "outputs": outputs}, default=repr).encode()
 
 
-def _attributes(op: Primitive) -> dict[str, object]:
+def _attributes(op: Op) -> dict[str, object]:
     if isinstance(op, Constant):
         stored, shape = DType.of(op.data), op.data.shape
         return {"dtype": op.dtype, "stored": stored, "shape": shape, "address": op.address}
@@ -100,22 +107,29 @@ def decode(data: bytes, weights: Array) -> Graph:
 def _decode(record: _GraphRecord, weights: Array) -> Graph:
     nodes: list[Node] = []
     symbols: set[str] = set()
+    definitions: dict[str, Node] = {}
     for each in record.nodes:
         cls = _CLASSES[each.op]
-        op: Primitive
+        op: Op
         if cls is Constant:
             op = _constant(_ConstantRecord(**each.attributes), weights)
         else:
             types = {field.name: field.type for field in fields(cls)}
-            allowed = None if cls is Input else symbols
-            op = cls(**{k: _value(v, types[k], allowed) for k, v in each.attributes.items()})
+            op = cls(**{k: _value(v, types[k]) for k, v in each.attributes.items()})
         if isinstance(op, Input):
             symbols.update(_symbol(dim) for dim in op.shape if not isinstance(dim, int))
         nodes.append(Node.make(op, tuple(nodes[i] for i in each.inputs), each.origin, each.half))
+        if isinstance(op, Measure | Parameter | Result):
+            definitions.update(dict.fromkeys(op.symbols, nodes[-1]))
+    if any(node.symbols - symbols - definitions.keys() for node in nodes):
+        raise ValueError("a symbol has no definition")
     inputs = tuple(nodes[number] for number in record.inputs)
     if inputs != tuple(node for node in nodes if isinstance(node.op, Input)):
         raise ValueError("the inputs are not the input nodes")
-    return Graph(inputs, {name: nodes[number] for name, number in record.outputs.items()})
+    outputs = {name: nodes[number] for name, number in record.outputs.items()}
+    graph = Graph(inputs, outputs, definitions)
+    find_stages(graph)  # It checks how the control flow is nested.
+    return graph
 
 
 def _symbol(dim: Dim) -> str:
@@ -129,11 +143,11 @@ def _constant(record: _ConstantRecord, weights: Array) -> Constant:
     return Constant(tile.array(weights), record.dtype, record.address)
 
 
-def _value(value: Any, kind: Any, symbols: Collection[str] | None) -> Any:
+def _value(value: Any, kind: Any) -> Any:
     if kind == Dims:
-        return tuple(_value(each, Dim, symbols) for each in value)
+        return tuple(_value(each, Dim) for each in value)
     if kind == Dim:
-        return dims.parse(str(value), symbols)
+        return dims.parse(str(value))
     return _adapter(kind).validate_python(value)
 
 

@@ -29,7 +29,7 @@ def fixed(shape: Dims) -> Shape:
     return cast(Shape, shape)
 
 
-def _require(condition: object, problem: str, *types: object) -> None:
+def require(condition: object, problem: str, *types: object) -> None:
     if not condition:
         raise ValueError(problem.format(*types))
 
@@ -61,7 +61,7 @@ class Constant:
     address: int | None = None
 
     def infer(self) -> Type:
-        _require(self.dtype in (stored := DType.of(self.data), stored.in_registers), "a wrong type")
+        require(self.dtype in (stored := DType.of(self.data), stored.in_registers), "a wrong type")
         return Type(self.dtype, self.data.shape)
 
 
@@ -74,7 +74,7 @@ class Sizes:
     shape: Shape
 
     def infer(self) -> Type:
-        _require(len(self.values) == dims.product(self.shape), "a wrong count of values")
+        require(len(self.values) == dims.product(self.shape), "a wrong count of values")
         return Type(self.dtype, self.shape)
 
 
@@ -96,8 +96,8 @@ class Elementwise:
     to: DType | None = None
 
     def infer(self, *operands: Type) -> Type:
-        _require((self.function == "cast") == (self.to is not None), "only a cast names a type")
-        _require(self.to is None or len(operands) == 1, "a cast has one operand")
+        require((self.function == "cast") == (self.to is not None), "only a cast names a type")
+        require(self.to is None or len(operands) == 1, "a cast has one operand")
         dtype = self.to or functions.result_type(self.function, [each.dtype for each in operands])
         try:
             axes = list(zip(*(each.shape for each in operands), strict=True))
@@ -115,7 +115,7 @@ class Reduce:
 
     def infer(self, x: Type) -> Type:
         valid = sorted(set(self.axes).intersection(range(len(x.shape))))
-        _require(list(self.axes) == valid, "cannot reduce axes {} of {}", self.axes, x)
+        require(list(self.axes) == valid, "cannot reduce axes {} of {}", self.axes, x)
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return Type(functions.reduction_type(self.function, x.dtype), shape)
 
@@ -134,8 +134,8 @@ class Contract:
     def infer(self, left: Type, right: Type) -> Type:
         batch, first_depth = self.batch_rank, len(left.shape) - self.depth_rank
         problem = ("cannot multiply {} by {}", left, right)
-        _require(left.dtype is right.dtype is DType.FP32, *problem)
-        _require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
+        require(left.dtype is right.dtype is DType.FP32, *problem)
+        require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
         depth = dims.product(left.shape[first_depth:])
         columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
         matrix = (
@@ -143,7 +143,7 @@ class Contract:
             if self.packed_columns is None
             else (-(-columns // PANEL), depth, PANEL)
         )
-        _require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
+        require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
         return Type(DType.FP32, (*left.shape[:first_depth], columns))
 
 
@@ -154,9 +154,9 @@ class Gather:
     def infer(self, table: Type, indices: Type) -> Type:
         usable = table.shape and len(indices.shape) == 1
         usable = usable and indices.dtype in (DType.INT32, DType.INT64)
-        _require(usable, "cannot index {} with {}", table, indices)
+        require(usable, "cannot index {} with {}", table, indices)
         empty = table.shape[0] == 0 and differ(indices.shape[0], 0)
-        _require(not empty, "cannot index {}, which is empty", table)
+        require(not empty, "cannot index {}, which is empty", table)
         return Type(table.dtype, indices.shape + table.shape[1:])
 
 
@@ -168,9 +168,9 @@ class Concat:
         axis, total = self.axis, first.shape[self.axis]
         for other in others:
             alike = _agree(_replaced(first.shape, axis, 1), _replaced(other.shape, axis, 1))
-            _require(alike and first.dtype is other.dtype, "cannot join {} and {}", first, other)
+            require(alike and first.dtype is other.dtype, "cannot join {} and {}", first, other)
             total += other.shape[axis]
-        _require(axis >= 0, "a negative axis")
+        require(axis >= 0, "a negative axis")
         return Type(first.dtype, _replaced(first.shape, axis, total))
 
 
@@ -180,7 +180,7 @@ class Reshape:
 
     def infer(self, x: Type) -> Type:
         same = not differ(dims.product(x.shape), dims.product(self.shape))
-        _require(same, "cannot reshape {} to {}", x, list(self.shape))
+        require(same, "cannot reshape {} to {}", x, list(self.shape))
         return Type(x.dtype, self.shape)
 
     def view(self, tile: Tile) -> Tile | None:
@@ -197,7 +197,7 @@ class Transpose:
 
     def infer(self, x: Type) -> Type:
         valid = sorted(self.order) == list(range(len(x.shape)))
-        _require(valid, "cannot put the axes of {} in the order {}", x, list(self.order))
+        require(valid, "cannot put the axes of {} in the order {}", x, list(self.order))
         return Type(x.dtype, tuple(x.shape[axis] for axis in self.order))
 
     def view(self, tile: Tile) -> Tile:
@@ -212,7 +212,7 @@ class Broadcast:
         pairs = zip(x.shape, self.shape, strict=False)
         valid = len(x.shape) == len(self.shape)
         valid = valid and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
-        _require(valid, "cannot broadcast {} to {}", x, list(self.shape))
+        require(valid, "cannot broadcast {} to {}", x, list(self.shape))
         return Type(x.dtype, self.shape)
 
     def view(self, tile: Tile) -> Tile:
@@ -227,12 +227,12 @@ class Slice:
     step: int = 1
 
     def infer(self, x: Type) -> Type:
-        _require(self.axis >= 0 and self.step != 0, "a negative axis, or a step of zero")
+        require(self.axis >= 0 and self.step != 0, "a negative axis, or a step of zero")
         length = x.shape[self.axis]
         if isinstance(length, int) and isinstance(self.size, int) and self.size > 0:
             for index in (self.start, self.start + (self.size - 1) * self.step):
                 inside = not isinstance(index, int) or 0 <= index < length
-                _require(inside, "index {} is out of range on axis {} of {}", index, self.axis, x)
+                require(inside, "index {} is out of range on axis {} of {}", index, self.axis, x)
         return Type(x.dtype, _replaced(x.shape, self.axis, self.size))
 
     def view(self, tile: Tile) -> Tile:
@@ -254,10 +254,10 @@ class Window:
         return tuple((n - (size - 1) * gap - 1) // step + 1 for n, size, step, gap in axes)
 
     def infer(self, x: Type) -> Type:
-        _require(min(self.sizes + self.steps + self.dilations) > 0, "a window that is not positive")
+        require(min(self.sizes + self.steps + self.dilations) > 0, "a window that is not positive")
         places = self._places(x.shape[1:-1])
         fits = all(not isinstance(count, int) or count > 0 for count in places)
-        _require(fits, "a window of {} does not fit in {}", list(self.sizes), list(x.shape[1:-1]))
+        require(fits, "a window of {} does not fit in {}", list(self.sizes), list(x.shape[1:-1]))
         return Type(x.dtype, (x.shape[0], *places, *self.sizes, x.shape[-1]))
 
     def view(self, tile: Tile) -> Tile:

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.stages import Segment
 from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, InputError, quoted
 from npu.hardware.health import HEALTHY
@@ -20,6 +21,7 @@ from npu.isa.memory import Memory
 from npu.isa.status import Outcome, Status
 from npu.isa.tile import Shape
 from npu.runtime.clusters import Residence, turns
+from npu.runtime.flow import Flow
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.programs import EXECUTORS, Executable, ProgramCache, Variant, make_executable
 from npu.runtime.signature import Signature, Sizes
@@ -45,11 +47,13 @@ class LoadedModel:
     ) -> None:
         self.signature = Signature(compiled.graph)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
+        self._output_positions = {info.name: n for n, info in enumerate(self.outputs)}
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
         self._clusters = clusters
         self._team = partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
-        self._programs = ProgramCache(make)
+        self._programs = ProgramCache(make, len(compiled.stages.segments))
+        self._graph, self._stages = compiled.graph, compiled.stages
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
         self._half = True
         self._lock = threading.Lock()
@@ -85,12 +89,12 @@ class LoadedModel:
         return sum(not cluster.health().problem for cluster in self._clusters)
 
     def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
-        """Whether a run at these input shapes, which must be right, needs no compiling."""
-        return self._prepared(shapes) is not None
+        """Whether a run at these input shapes, which must be right, has nothing to `prepare`."""
+        return not self._graph.is_static or self._prepared(shapes) is not None
 
     def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
-        found = self._prepared(shapes)
+        found = self._prepared(shapes) if self._graph.is_static else None
         if found is None or self._clusters[0].health() != HEALTHY:
             return False
         work = found.totals
@@ -98,7 +102,10 @@ class LoadedModel:
         return work.macs <= _QUICK_MACS and moved <= _QUICK_BYTES
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
-        self._programs.get(self._variant(self.signature.check_shapes(shapes)))
+        """Make the program for these shapes, unless only a run's data can tell which it needs."""
+        sizes = self.signature.check_shapes(shapes)
+        if self._graph.is_static:
+            self._programs.get(self._variant(sizes))
 
     def warm(self) -> None:
         """Prepare now for the shapes that are known: fixed ones, and those a .stcm was made for."""
@@ -112,11 +119,33 @@ class LoadedModel:
         self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None
     ) -> dict[str, Array]:
         wanted = self.signature.check_outputs(output_names)
-        variant = self._variant(self.signature.check_tensors(feeds))
-        outcome, outputs = self._attempt(feeds, variant, wanted)
+        sizes = self.signature.check_tensors(feeds)
+        inputs = [feeds[info.name] for info in self.inputs]
+        if self._graph.is_static:
+            positions = [self._output_positions[name] for name in wanted]
+            results = self._run_segment(self._stages.segments[0], sizes, inputs, positions)
+            return dict(zip(wanted, results, strict=True))
+        flow = Flow(self._run_segment, sizes, self._clusters[0].spec.ddr_bytes)
+        outputs = flow.run(self._graph, self._stages.main, inputs)
+        return {name: outputs[name] for name in wanted}
+
+    def close(self) -> None:
+        """Give back the model's DDR. That also happens when nothing refers to it any more."""
+        self._release()
+
+    def _run_segment(
+        self,
+        segment: Segment,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+        wanted: Sequence[int] | None = None,
+    ) -> list[Array]:
+        """The outputs at these positions, or all of them."""
+        variant = self._variant(sizes, segment.number)
+        outcome, outputs = self._attempt(inputs, variant, wanted)
         if outcome.status is Status.OVERFLOW and variant.half:
             self._give_up_fp16(outcome.origin)
-            outcome, outputs = self._attempt(feeds, variant._replace(half=False), wanted)
+            outcome, outputs = self._attempt(inputs, variant._replace(half=False), wanted)
         if outcome.status is Status.BAD_INDEX:
             raise InputError(
                 f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "
@@ -126,19 +155,15 @@ class LoadedModel:
             raise DeviceError(f"the run stopped with the status {outcome.status.name}")
         return outputs
 
-    def close(self) -> None:
-        """Give back the model's DDR. That also happens when nothing refers to it any more."""
-        self._release()
-
     def _prepared(self, shapes: Mapping[str, Shape]) -> Executable | None:
         return self._programs.find(self._variant(self.signature.bind(shapes)))
 
-    def _variant(self, sizes: Sizes) -> Variant:
-        return Variant(sizes, self._clusters[0].spec, self._half)
+    def _variant(self, sizes: Sizes, segment: int = 0) -> Variant:
+        return Variant(sizes, self._clusters[0].spec, self._half, segment)
 
     def _attempt(
-        self, feeds: Mapping[str, Array], variant: Variant, wanted: Sequence[str]
-    ) -> tuple[Outcome, dict[str, Array]]:
+        self, inputs: Sequence[Array], variant: Variant, wanted: Sequence[int] | None
+    ) -> tuple[Outcome, list[Array]]:
         # Compile before taking a cluster, which other runs can use meanwhile.
         executable = self._programs.get(variant)
         with turns.take(self._clusters) as cluster:
@@ -150,16 +175,19 @@ class LoadedModel:
             memory = residence.memory(program.ddr_bytes)
             for address, data in program.literals:
                 memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-            for info, tile in zip(self.inputs, program.inputs, strict=True):
-                tile.array(memory.ddr)[...] = feeds[info.name]
+            for tensor, tile in zip(inputs, program.inputs, strict=True):
+                if tensor.shape != tile.shape:  # Only what an earlier segment gave can differ.
+                    raise InputError(
+                        f"the model cannot take these inputs: a tensor that should have the shape "
+                        f"{list(tile.shape)} has {list(tensor.shape)}"
+                    )
+                tile.array(memory.ddr)[...] = tensor
 
             outcome = _execute(executable, memory, cluster, self._team)
             if outcome.status is not Status.OK:
-                return outcome, {}
-            tiles = {
-                info.name: tile for info, tile in zip(self.outputs, program.outputs, strict=True)
-            }
-            return outcome, {name: tiles[name].array(memory.ddr).copy() for name in wanted}
+                return outcome, []
+            tiles = program.outputs if wanted is None else (program.outputs[n] for n in wanted)
+            return outcome, [tile.array(memory.ddr).copy() for tile in tiles]
 
     def _give_up_fp16(self, origin: str) -> None:
         with self._lock:

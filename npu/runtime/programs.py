@@ -14,6 +14,8 @@ from npu.isa.program import Program, Totals
 from npu.runtime.signature import Sizes
 
 MAX_PROGRAMS = 32
+# A model of many segments needs a program for each in every run.
+_PROGRAMS_PER_SEGMENT = 4
 
 Executor = JitExecutor | ReferenceExecutor
 EXECUTORS: dict[str, type[Executor]] = {"jit": JitExecutor, "reference": ReferenceExecutor}
@@ -25,6 +27,7 @@ class Variant(NamedTuple):
     sizes: Sizes
     spec: CardSpec
     half: bool
+    segment: int = 0
 
 
 class Executable(NamedTuple):
@@ -34,8 +37,9 @@ class Executable(NamedTuple):
 
 
 def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
-    sizes, spec, half = variant
-    program = _stored(compiled, variant) or compiled.lower(dict(sizes), spec, half)
+    sizes, spec, half, segment = variant
+    stored = _stored(compiled, variant) if compiled.graph.is_static else None
+    program = stored or compiled.lower(dict(sizes), spec, half, segment)
     return Executable(program.frame, program.totals, EXECUTORS[executor](program))
 
 
@@ -56,10 +60,11 @@ def _stored(compiled: CompiledModel, variant: Variant) -> Program | None:
 
 
 class ProgramCache:
-    """Keeps the MAX_PROGRAMS that were used last. Making one does not hold up users of the rest."""
+    """Keeps the programs that were used last. Making one does not hold up users of the rest."""
 
-    def __init__(self, make: Callable[[Variant], Executable]) -> None:
+    def __init__(self, make: Callable[[Variant], Executable], segments: int = 1) -> None:
         self._make = make
+        self._capacity = max(MAX_PROGRAMS, _PROGRAMS_PER_SEGMENT * segments)
         self._entries: OrderedDict[Variant, Executable] = OrderedDict()
         self._entries_lock = threading.Lock()
         self._making_lock = threading.Lock()
@@ -71,7 +76,7 @@ class ProgramCache:
             found = self.find(variant) or self._make(variant)
             with self._entries_lock:
                 self._entries[variant] = found
-                if len(self._entries) > MAX_PROGRAMS:
+                if len(self._entries) > self._capacity:
                     self._entries.popitem(last=False)
             return found
 

@@ -88,7 +88,10 @@ def compile(
     signature = Signature(compiled.graph)
     if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled
-    program = compiled.lower(dict(signature.check_shapes(shapes or {})), STCP920)
+    sizes = signature.check_shapes(shapes or {})
+    if not compiled.graph.is_static:  # Its data decides which programs it needs.
+        return compiled
+    program = compiled.lower(dict(sizes), STCP920)
     verify(program)
     others = (each for each in compiled.programs if each.inputs != program.inputs)
     return replace(compiled, programs=(*others, program))

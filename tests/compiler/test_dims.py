@@ -47,7 +47,7 @@ def test_the_formulas_of_real_models_simplify():
     assert dims.broadcast(A, 1, dims.minimum(A, 512)) == A
 
 
-@pytest.mark.parametrize("text", ["__import__('os')", "a.b", "a ** 2", "c", "1.5"])
-def test_only_formulas_of_known_symbols_parse(text):
+@pytest.mark.parametrize("text", ["__import__('os')", "a.b", "a ** 2", "1.5"])
+def test_only_formulas_parse(text):
     with pytest.raises(ValueError, match="is not a length"):
-        dims.parse(text, {"a", "b"})
+        dims.parse(text)

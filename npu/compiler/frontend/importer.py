@@ -1,69 +1,50 @@
 """From an ONNX model to a graph of primitives."""
 
-import keyword
-from collections import defaultdict
-from collections.abc import Iterator
+import pkgutil
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import count
 
 import onnx
 
-from npu.compiler import dims
-from npu.compiler.builder import Builder
-from npu.compiler.dims import Dims
-
-# Importing these modules fills the table of operators.
-from npu.compiler.frontend import (  # noqa: F401
-    elementwise,
-    indexing,
-    linear,
-    reductions,
-    shapes,
-    windows,
-)
-from npu.compiler.frontend.operator import OPERATORS, Context, element_type
+from npu.compiler import frontend
+from npu.compiler.flow_builder import FlowBuilder, Workspace
+from npu.compiler.frontend import catalogue, functions
+from npu.compiler.frontend.inputs import model_inputs
+from npu.compiler.frontend.operator import OPERATORS, Context, Value, element_type, tensor_data
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Input
 from npu.errors import ModelError, quoted
+from npu.isa.tile import Shape
 
-OLDEST_OPSET = 7
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_NAMES_SHOWN = 5
+# With functions expanded, and a loop's body counted each time that it is read.
+MAX_NODES = 1_000_000
+MAX_NESTING = 32
+
+for _module in pkgutil.iter_modules(frontend.__path__):  # Each adds its operators to the table.
+    import_module(f"{frontend.__name__}.{_module.name}")
 
 
-def import_model(model: onnx.ModelProto) -> Graph:
+def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape] | None = None) -> Graph:
+    """`shapes` gives a rank to the inputs that declare none."""
     graph = model.graph
-    opset = _opset(model)
-    _refuse_unsupported(graph)
+    catalogue.refuse_unsupported(model)
     if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
         raise ModelError("the name of an input or output is not UTF-8")
-    outside = Context(onnx.NodeProto(), "", opset)
-    values: dict[str, Node] = {}
-    for tensor in graph.initializer:
-        with _blaming(f"initializer {quoted(tensor.name)}"):
-            values[tensor.name] = outside.tensor(tensor)
-
-    inputs = []
-    anonymous = (f"_{number}" for number in count())
-    for info in graph.input:
-        if info.name not in values:
-            with _blaming(f"input {quoted(info.name)}"):
-                dtype = element_type(_tensor_type(info).elem_type)
-                op = Input(info.name, dtype, _input_shape(info, anonymous))
-                inputs.append(Node.make(op, origin=info.name))
-                values[info.name] = Builder(info.name).cast(inputs[-1], dtype.in_registers)
-
-    for number, node in enumerate(graph.node):
-        context = Context(node, _node_name(node, number), opset)
-        with _blaming(f"node {quoted(context.origin)} ({node.op_type})"):
-            _convert(node, context, values)
-
-    outputs = {}
-    for info in graph.output:
-        with _blaming(f"output {quoted(info.name)}"):
-            value, declared = _value(values, info.name), info.type.tensor_type.elem_type
-            outputs[info.name] = outside.cast(value, element_type(declared)) if declared else value
-    return Graph(tuple(inputs), outputs)
+    workspace = Workspace()
+    opset = catalogue.opset_of(model.opset_import)
+    scope = Scope(functions.local_functions(model), workspace, count(), opset, ChainMap())
+    try:
+        inputs = model_inputs(graph, shapes or {})
+        for name, node in inputs.items():
+            scope.values[name] = FlowBuilder(name, workspace).cast(node, node.dtype.in_registers)
+        scope.convert_graph(graph)
+        outputs = {info.name: scope.output(info) for info in graph.output}
+    except ValueError as error:
+        raise ModelError(str(error)) from error
+    return workspace.graph(list(inputs.values()), outputs)
 
 
 @contextmanager
@@ -71,97 +52,113 @@ def _blaming(culprit: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ModelError(f"{culprit}: {error}") from error
+        raise ValueError(f"{culprit}: {error}") from error
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
         # What operands of the wrong count or rank, or attributes of the wrong kind, lead to.
-        raise ModelError(f"{culprit} is malformed: {error}") from error
+        raise ValueError(f"{culprit} is malformed: {error}") from error
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in _DEFAULT_DOMAINS]
-    newest = onnx.defs.onnx_opset_version()
-    if versions and not OLDEST_OPSET <= max(versions) <= newest:
-        raise ModelError(
-            f"the model has opset {max(versions)}; export it with one of {OLDEST_OPSET} to {newest}"
-        )
-    return int(max(versions, default=newest))
+@dataclass(frozen=True)
+class Scope:
+    """The names of one graph or function. In one of ONNX's own, all nodes have one `origin`."""
 
+    functions: Mapping[functions.Key, onnx.FunctionProto]
+    workspace: Workspace
+    converted: "count[int]"
+    opset: int
+    values: "ChainMap[str, Value | None]"
+    prefix: str = ""
+    origin: str = ""
+    depth: int = 0
 
-def _node_name(node: onnx.NodeProto, number: int) -> str:
-    return str(node.name or f"{node.op_type}#{number}")
+    def convert_graph(self, graph: onnx.GraphProto) -> None:
+        if graph.sparse_initializer:
+            raise ValueError("sparse initializers are not supported")
+        builder = FlowBuilder("", self.workspace)
+        for tensor in graph.initializer:
+            with _blaming(f"initializer {quoted(tensor.name)}"):
+                self.values[tensor.name] = builder.constant(*tensor_data(tensor))
+        self._convert_nodes(graph.node)
 
+    def output(self, info: onnx.ValueInfoProto) -> Node:
+        with _blaming(f"output {quoted(info.name)}"):
+            value, declared = self._value(info.name), info.type.tensor_type.elem_type
+            if not isinstance(value, Node):
+                raise ValueError("only tensors are supported")
+            builder = FlowBuilder("", self.workspace)
+            return builder.cast(value, element_type(declared)) if declared else value
 
-def _refuse_unsupported(graph: onnx.GraphProto) -> None:
-    unsupported = defaultdict(list)
-    for number, node in enumerate(graph.node):
-        kind = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
-        if kind not in OPERATORS:
-            unsupported[kind].append(quoted(_node_name(node, number)))
-    entries = []
-    for kind, names in unsupported.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        entries.append(f"{quoted(kind)[1:-1]} at {', '.join(names[:_NAMES_SHOWN])}{more}")
-    if entries:
-        raise ModelError(f"unsupported operators: {'; '.join(entries)}")
+    def _value(self, name: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            raise ValueError(f"nothing before it defines {quoted(name)}")
+        return value
 
+    def _convert_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        for number, node in enumerate(nodes):
+            if next(self.converted) > MAX_NODES or self.depth > MAX_NESTING:
+                raise ModelError(
+                    f"the model has over {MAX_NODES} nodes with its functions expanded, "
+                    f"or over {MAX_NESTING} levels of functions and subgraphs"
+                )
+            origin = self.origin or self.prefix + catalogue.node_name(node, number)
+            culprit = f"its {node.op_type}" if self.origin else f"node {quoted(origin)}"
+            with _blaming(culprit if self.origin else f"{culprit} ({node.op_type})"):
+                results = self.results(node, origin, self._operands(node))
+                for position, name in enumerate(node.output):
+                    if name and (position >= len(results) or results[position] is None):
+                        raise ValueError(f"its output {quoted(name)} is not supported")
+                    if name:
+                        self.values[name] = results[position]
 
-def _tensor_type(info: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
-    if not info.type.HasField("tensor_type"):
-        raise ValueError("only tensors are supported")
-    return info.type.tensor_type
+    def _operands(self, node: onnx.NodeProto) -> list[Value | None]:
+        """A function's parameter that its caller left out has a name, but no value."""
+        operands = [
+            self.values.get(name) if not name or name in self.values else self._value(name)
+            for name in node.input
+        ]
+        while operands and operands[-1] is None:
+            operands.pop()
+        return operands
 
+    @property
+    def newest(self) -> "Scope":
+        return replace(self, opset=catalogue.NEWEST_OPSET, functions={})
 
-def _input_shape(info: onnx.ValueInfoProto, anonymous: Iterator[str]) -> Dims:
-    """Axes with one name have one length, unless that name is a way to spell "unknown"."""
-    if not info.type.tensor_type.HasField("shape"):
-        raise ValueError("its rank is not declared; export the model with input shapes")
-    shape: Dims = ()
-    for dim in info.type.tensor_type.shape.dim:
-        name = dim.dim_param
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape += (dim.dim_value,)
-        elif _is_real_name(name) and dims.symbol(name) not in shape:
-            shape += (dims.symbol(name),)
-        else:
-            shape += (dims.symbol(next(anonymous)),)
-    return shape
+    def results(
+        self, node: onnx.NodeProto, origin: str, given: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        if local := self.functions.get(functions.key_of(node)):
+            inner = replace(self, prefix=f"{origin}/")
+            return inner._call(local, node, given)
+        schema = catalogue.checked_schema(node, self.opset)
+        if node.op_type not in OPERATORS:
+            body = functions.standard_body(schema, self.opset, node, given)
+            return replace(self, origin=origin)._call(body, node, given)
+        context = Context(node, origin, self)
+        result = OPERATORS[node.op_type](context, *given)
+        if unread := context.unread_attributes:
+            raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
+        return [result] if isinstance(result, Value) else result
 
+    def _call(
+        self, function: onnx.FunctionProto, call: onnx.NodeProto, operands: Sequence[Value | None]
+    ) -> list[Value | None]:
+        if len(operands) > len(function.input):
+            raise ValueError(f"it takes {len(function.input)} inputs, not {len(operands)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
+        opset = catalogue.opset_of(function.opset_import, self.opset)
+        inner = replace(self, opset=opset, values=ChainMap(values), depth=self.depth + 1)
+        inner._convert_nodes(functions.with_attributes(function, call))
+        return [inner.values.get(name) for name in function.output]
 
-def _is_real_name(name: str) -> bool:
-    usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    return usable and name[0] != "_" and name.lower() not in ("unk", "unknown", "dynamic")
-
-
-def _value(values: dict[str, Node], name: str) -> Node:
-    if name not in values:
-        raise ValueError(f"nothing before it defines {quoted(name)}")
-    return values[name]
-
-
-def _check_attribute_types(node: onnx.NodeProto, opset: int) -> None:
-    try:
-        declared = onnx.defs.get_schema(node.op_type, opset).attributes
-    except onnx.defs.SchemaError:
-        raise ValueError(f"opset {opset} does not have this operator") from None
-    for each in node.attribute:
-        if each.name not in declared:
-            raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
-        expected = str(declared[each.name].type).removeprefix("AttrType.")
-        if onnx.AttributeProto.AttributeType.Name(each.type) != expected:
-            raise ValueError(f"the attribute {quoted(each.name)} must be {expected}")
-
-
-def _convert(node: onnx.NodeProto, context: Context, values: dict[str, Node]) -> None:
-    _check_attribute_types(node, context.opset)
-    operands = [_value(values, name) if name else None for name in node.input]
-    while operands and operands[-1] is None:
-        operands.pop()
-    result = OPERATORS[node.op_type](context, *operands)
-    results = [result] if isinstance(result, Node) else result
-    if context.unread_attributes:
-        raise ValueError(f"the attribute {quoted(min(context.unread_attributes))} is not supported")
-    for number, name in enumerate(node.output):
-        if name and number >= len(results):
-            raise ValueError(f"its output {quoted(name)} is not supported")
-        if name:
-            values[name] = results[number]
+    def subgraph(
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node]
+    ) -> list[Value]:
+        constants = {tensor.name for tensor in graph.initializer}
+        names = [info.name for info in graph.input if info.name not in constants]
+        if len(names) != len(arguments):
+            raise ValueError(f"its graph takes {len(names)} inputs, not {len(arguments)}")
+        values = self.values.new_child(dict(zip(names, arguments, strict=True)))
+        inner = replace(self, values=values, prefix=f"{origin}/", depth=self.depth + 1)
+        inner.convert_graph(graph)
+        return [inner._value(info.name) for info in graph.output]

@@ -5,18 +5,29 @@ out), and returns its output or outputs. It raises ValueError for what it cannot
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import onnx
 
-from npu.compiler.builder import Builder
-from npu.compiler.dims import Dim
-from npu.compiler.folding import known_value
+from npu.compiler.flow_builder import FlowBuilder
 from npu.compiler.graph import Node
-from npu.isa.dtypes import DType
+from npu.isa.dtypes import Array, DType
 
-Converter = Callable[..., Node | Sequence[Node]]
+if TYPE_CHECKING:
+    from npu.compiler.frontend.importer import Scope
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """One of ONNX's sequences. The compiler must know its length, so no run ever sees one."""
+
+    items: tuple[Node, ...]
+
+
+Value = Node | TensorList
+Converter = Callable[..., Value | Sequence[Value]]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
@@ -40,16 +51,37 @@ def element_type(code: int) -> DType:
         raise ValueError(f"the element type {name} is not supported") from None
 
 
-class Context(Builder):
+def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
+    """Its elements, and the type that the graph holds them in."""
+    dtype = element_type(proto.data_type)
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError("its data is in another file; give the model by its path")
+    return onnx.numpy_helper.to_array(proto), dtype.in_registers
+
+
+class Context(FlowBuilder):
     """One ONNX node, being converted."""
 
-    def __init__(self, node: onnx.NodeProto, origin: str, opset: int) -> None:
-        super().__init__(origin)
+    def __init__(self, node: onnx.NodeProto, origin: str, scope: "Scope") -> None:
+        super().__init__(origin, scope.workspace)
         self.op_type: str = node.op_type
-        self.opset = opset
+        self.opset = scope.opset
         self.output_count = len(node.output)
+        self._scope = scope
         self._attributes = {each.name: each for each in node.attribute}
         self.unread_attributes = set(self._attributes)
+
+    def import_graph(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Value]:
+        """The outputs of a graph that is one of its attributes."""
+        return self._scope.subgraph(self.origin, graph, arguments)
+
+    def call(self, op_type: str, *operands: Node | None, **attributes: Any) -> Node:
+        """The first output of another operator, as the newest opset has it."""
+        names = [f"x{number}" if each else "" for number, each in enumerate(operands)]
+        node = onnx.helper.make_node(op_type, names, ["y"], **attributes)
+        result = self._scope.newest.results(node, self.origin, operands)[0]
+        assert isinstance(result, Node)
+        return result
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread_attributes.discard(name)
@@ -68,21 +100,11 @@ class Context(Builder):
         self.unread_attributes.difference_update(names)
 
     def tensor(self, proto: onnx.TensorProto) -> Node:
-        dtype = element_type(proto.data_type)
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            raise ValueError("its data is in another file; give the model by its path")
-        return self.constant(onnx.numpy_helper.to_array(proto), dtype.in_registers)
+        return self.constant(*tensor_data(proto))
 
     def convert(self, x: Node, dtype: DType) -> Node:
         """A cast. A model's own FP16 tensors are rounded, then held as FP32 like any float."""
         return self.cast(self.cast(x, dtype), dtype.in_registers)
-
-    def dims(self, x: Node, role: str) -> list[Dim]:
-        """The integers in `x`, which may depend on the input shapes but not on their data."""
-        value = known_value(x)
-        if value is None or x.dtype.kind == "f":
-            raise ValueError(f"{role} must be integers that do not depend on the inputs' data")
-        return list(value.ravel().tolist())
 
     def integers(self, x: Node, role: str) -> list[int]:
         if x.data is None or x.dtype.kind == "f":

@@ -8,8 +8,8 @@ import numpy as np
 
 from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Contract, Iota, Primitive, Reduce, Sizes, fixed
+from npu.compiler.graph import Graph, Node, Op
+from npu.compiler.primitives import Constant, Contract, Iota, Reduce, Sizes, fixed
 from npu.errors import InputError, quoted
 from npu.isa.functions import reduction_identity
 
@@ -34,7 +34,7 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     return graph.rewrite(rule)
 
 
-def _fixed(op: Primitive, sizes: Mapping[str, int]) -> Primitive:
+def _fixed(op: Op, sizes: Mapping[str, int]) -> Op:
     changes: dict[str, object] = {}
     for field in fields(op):
         value = getattr(op, field.name)

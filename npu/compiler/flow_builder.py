@@ -1,0 +1,222 @@
+"""Builds what depends on a run's data: lengths, branches and loops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from npu.compiler import dims
+from npu.compiler.builder import Builder
+from npu.compiler.control import Branch, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.dims import Dim, Dims
+from npu.compiler.folding import known_value
+from npu.compiler.graph import Graph, Node, Op, in_order
+from npu.compiler.primitives import Concat, View
+from npu.isa.dtypes import DType
+
+# No operator takes more lengths than a few for each axis, but for the parts of a split.
+_MAX_MEASURED = 1024
+
+
+@dataclass
+class Workspace:
+    """What the builders of one graph share."""
+
+    definitions: dict[str, Node] = field(default_factory=dict)
+    measured: dict[tuple[Node, bool], Node] = field(default_factory=dict)
+    ages: dict[Node | str, int] = field(default_factory=dict)  # Of computed nodes, and of symbols.
+    _numbers: "count[int]" = field(default_factory=count)
+
+    def now(self) -> int:
+        return next(self._numbers)
+
+    def new_symbol(self, signed: bool = False) -> str:
+        name = dims.private_name(age := self.now(), signed)
+        self.ages[name] = age
+        return name
+
+    def graph(self, inputs: Sequence[Node], outputs: Mapping[str, Node]) -> Graph:
+        """With only the definitions that its outputs need."""
+        every = Graph(tuple(inputs), outputs, self.definitions)
+        needed = set(in_order(outputs.values(), lambda x: (*x.inputs, *every.definitions_for(x))))
+        kept = {name: node for name, node in self.definitions.items() if node in needed}
+        return Graph(tuple(inputs), outputs, kept)
+
+
+class Trip(NamedTuple):
+    """What a loop's body gives. Without `goes_on`, only the limit ends the loop."""
+
+    state: Sequence[Node]
+    collected: Sequence[Node] = ()
+    goes_on: Node | None = None
+
+
+# (the trip's number, the state, an item of each scanned tensor)
+Body = Callable[[Node, Sequence[Node], Sequence[Node]], Trip]
+Arm = Callable[[], Sequence[Node]]
+
+
+class FlowBuilder(Builder):
+    def __init__(self, origin: str, workspace: Workspace) -> None:
+        super().__init__(origin)
+        self._workspace = workspace
+
+    def emit(self, op: Op, *inputs: Node) -> Node:
+        node = super().emit(op, *inputs)
+        if node.inputs:
+            self._workspace.ages[node] = self._workspace.now()
+        if isinstance(op, Measure | Parameter | Result):
+            self._workspace.definitions.update(dict.fromkeys(op.symbols, node))
+        return node
+
+    def dims(self, x: Node, role: str) -> list[Dim]:
+        """The integers in `x`. Those that depend on data become symbols, which may be negative."""
+        return self._as_dims(x, role, signed=True)
+
+    def lengths(self, x: Node, role: str) -> list[Dim]:
+        """As `dims`, but a run in which data makes one negative fails."""
+        return self._as_dims(x, role, signed=False)
+
+    def _as_dims(self, x: Node, role: str, signed: bool) -> list[Dim]:
+        size = dims.product(x.shape)
+        if x.dtype.kind == "f":
+            raise ValueError(f"{role} must be integers, not {x.type}")
+        if not isinstance(size, int) or (size > _MAX_MEASURED and known_value(x) is None):
+            raise ValueError(f"{role} must be a fixed and small number of integers, not {x.type}")
+        value = known_value(self._measured(self.cast(x, DType.INT64), signed))
+        assert value is not None
+        return list(value.ravel().tolist())
+
+    def _measured(self, x: Node, signed: bool) -> Node:
+        """A node whose value is known. The known parts of a shape that is put together stay so."""
+        if known_value(x) is not None:
+            return x
+        size = dims.product(x.shape)
+        assert isinstance(size, int)
+        whole = [dims.product(each.shape) for each in x.inputs]
+        if isinstance(x.op, Concat | View) and all(isinstance(n, int) and n <= size for n in whole):
+            return self.emit(x.op, *(self._measured(each, signed) for each in x.inputs))
+        if (x, signed) not in self._workspace.measured:
+            names = tuple(self._workspace.new_symbol(signed) for _ in range(size))
+            self.emit(Measure(names), self.reshape(x, (size,)))
+            values = self.sizes([dims.symbol(name) for name in names])
+            self._workspace.measured[x, signed] = self.reshape(values, x.shape)
+        return self._workspace.measured[x, signed]
+
+    def branch(self, condition: Node, if_true: Arm, if_false: Arm) -> list[Node]:
+        """An arm that cannot be built, or gives other ranks than the first, fails when it is taken.
+
+        Exporters write a squeeze that they are unsure of in that way, and the first arm is the one.
+        """
+        condition = self.reshape(condition, ())
+        if condition.data is not None:
+            return list(if_true() if condition.data else if_false())
+        start = self._workspace.now()
+        arms = [self._attempt(arm) for arm in (if_true, if_false)]
+        built = [arm for arm in arms if not isinstance(arm, ValueError)]
+        if not built:
+            raise ValueError(str(arms[0]))
+        first, second = (self._like(built[0], arm) for arm in arms)
+        source = self.emit(
+            Branch(len(first)), condition, *first, *second, *self._captured(first + second, start)
+        )
+        results = []
+        for position, pair in enumerate(zip(first, second, strict=True)):
+            live = [each for each in pair if not isinstance(each.op, Refusal)]
+            shapes = zip(*(each.shape for each in live), strict=True)
+            shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in shapes]
+            results.append(self._result(source, position, live[0].dtype, shape, start))
+        return results
+
+    def _attempt(self, arm: Arm) -> list[Node] | ValueError:
+        try:
+            return list(arm())
+        except ValueError as error:
+            return error
+
+    def _like(self, model: list[Node], arm: list[Node] | ValueError) -> list[Node]:
+        if isinstance(arm, ValueError):
+            problem = str(arm)
+        elif [x.rank for x in arm] == [x.rank for x in model]:
+            return arm
+        else:
+            problem = f"it gives {_listed(arm)}, and the other {_listed(model)}"
+        reason = f"these inputs take a branch that cannot be compiled: {problem}"
+        return [self.emit(Refusal(reason, x.dtype, (0,) * x.rank)) for x in model]
+
+    def loop(
+        self,
+        limit: Node,
+        initial: Sequence[Node],
+        body: Body,
+        scanned: Sequence[Node] = (),
+        starts: Node | None = None,
+    ) -> tuple[list[Node], list[Node]]:
+        """The last state, and the stack of each collected tensor. `body` may be called again."""
+        start, always = self._workspace.now(), self.constant(True, DType.BOOL)
+        limit = self.reshape(limit, ())
+        initial = [self.reshape(starts or always, ()), *initial]
+        # A length is kept if a trip keeps it. If not it gets a symbol, which may unsettle others.
+        shapes: list[list[Dim | None]] = [list(each.shape) for each in initial]
+        while True:
+            number = self._parameter(DType.INT64, ())
+            state = [self._parameter(x.dtype, s) for x, s in zip(initial, shapes, strict=True)]
+            items = [self._parameter(each.dtype, each.shape[1:]) for each in scanned]
+            trip = body(number, state[1:], items)
+            following = [self.reshape(trip.goes_on or always, ()), *trip.state]
+            if (kept := _kept_lengths(shapes, following)) == shapes:
+                break
+            shapes = kept
+        source = self.emit(
+            Loop(len(state), len(items), len(trip.collected)),
+            *(limit, number, *initial, *state, *following, *scanned, *items, *trip.collected),
+            *self._captured([*following, *trip.collected], start),
+        )
+        counted = known_value(limit)
+        never_ends = all(x.data is not None and x.data for x in (initial[0], following[0]))
+        trips = dims.maximum(counted.item(), 0) if counted is not None and never_ends else None
+        types = [(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
+        types += [(x.dtype, [trips, *x.shape]) for x in trip.collected]
+        results = [self._result(source, n, *each, start) for n, each in enumerate(types)]
+        return results[1 : len(state)], results[len(state) :]
+
+    def _parameter(self, dtype: DType, shape: Sequence[Dim | None]) -> Node:
+        return self.emit(Parameter(str(self._workspace.now()), dtype, *self._completed(shape)))
+
+    def _result(
+        self, source: Node, position: int, dtype: DType, shape: Sequence[Dim | None], start: int
+    ) -> Node:
+        """Symbols that were made since `start` mean nothing outside the arm or the body."""
+
+        def outlives(size: Dim) -> bool:
+            return all(self._workspace.ages.get(name, -1) < start for name in dims.symbols(size))
+
+        shape = [size if size is not None and outlives(size) else None for size in shape]
+        return self.emit(Result(position, dtype, *self._completed(shape)), source)
+
+    def _completed(self, shape: Sequence[Dim | None]) -> tuple[Dims, tuple[str, ...]]:
+        """The shape with a new symbol for each None, and those symbols."""
+        names = {n: self._workspace.new_symbol() for n, size in enumerate(shape) if size is None}
+        sizes = (dims.symbol(names[n]) if size is None else size for n, size in enumerate(shape))
+        return tuple(sizes), tuple(names.values())
+
+    def _captured(self, outputs: Sequence[Node], start: int) -> list[Node]:
+        def is_outer(node: Node) -> bool:
+            return self._workspace.ages.get(node, start) < start
+
+        return list(filter(is_outer, in_order(outputs, lambda x: () if is_outer(x) else x.inputs)))
+
+
+def _kept_lengths(
+    shapes: Sequence[Sequence[Dim | None]], following: Sequence[Node]
+) -> list[list[Dim | None]]:
+    if [len(shape) for shape in shapes] != [each.rank for each in following]:
+        raise ValueError(f"its state must keep its ranks, but becomes {_listed(following[1:])}")
+    return [
+        [size if size == new else None for size, new in zip(shape, node.shape, strict=True)]
+        for shape, node in zip(shapes, following, strict=True)
+    ]
+
+
+def _listed(nodes: Sequence[Node]) -> str:
+    return ", ".join(str(each.type) for each in nodes)

@@ -1,0 +1,94 @@
+"""Which operators and opsets can be compiled, and the checks of a node against ONNX's schema."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import onnx
+
+from npu.compiler.frontend import functions
+from npu.compiler.frontend.operator import OPERATORS
+from npu.errors import ModelError, quoted
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_NAMES_SHOWN = 5
+
+
+def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_OPSET) -> int:
+    """Imports of other domains count only if a node uses them."""
+    opset = max((x.version for x in imports if x.domain in _DEFAULT_DOMAINS), default=default)
+    if not 0 < opset <= NEWEST_OPSET:
+        raise _wrong_opset(opset)
+    return int(opset)
+
+
+def node_name(node: onnx.NodeProto, number: int) -> str:
+    return str(node.name or f"{node.op_type}#{number}")
+
+
+@cache
+def expandable() -> frozenset[str]:
+    """The operators that have no function of ours, but a body of ONNX's that needs only ours.
+
+    A body that depends on its node is taken on trust: what it lacks is refused when it is expanded.
+    """
+    bodies = {
+        schema.name: {node.op_type for node in schema.function_body.node}
+        for schema in onnx.defs.get_all_schemas()
+        if not schema.domain and schema.name not in OPERATORS and functions.has_body(schema)
+    }
+    return frozenset(name for name, used in bodies.items() if used <= {*OPERATORS, *bodies})
+
+
+def refuse_unsupported(model: onnx.ModelProto) -> None:
+    """All at once, so that a user need not find them one by one."""
+    unsupported = defaultdict(list)
+    for node, name in _operator_nodes(model):
+        kind = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+        if kind not in OPERATORS and kind not in expandable():
+            unsupported[kind].append(quoted(name))
+    entries = []
+    for kind, names in unsupported.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        entries.append(f"{quoted(kind)[1:-1]} at {', '.join(names[:_NAMES_SHOWN])}{more}")
+    if entries:
+        raise ModelError(f"unsupported operators: {'; '.join(entries)}")
+
+
+def _operator_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, str]]:
+    """With their names, in subgraphs too, and in each local function that is called."""
+    local = functions.local_functions(model)
+    unread, bodies = dict(local), [model.graph.node]
+    for body in bodies:
+        for number, node in enumerate(body):
+            bodies += [each.g.node for each in node.attribute if each.HasField("g")]
+            if (key := functions.key_of(node)) not in local:
+                yield node, node_name(node, number)
+            elif key in unread:
+                bodies.append(unread.pop(key).node)
+
+
+def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
+    """An opset before the oldest will do for the operators that did not change until then."""
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+    except onnx.defs.SchemaError:
+        raise ValueError(f"opset {opset} does not have this operator") from None
+    if onnx.defs.get_schema(node.op_type, max(opset, OLDEST_OPSET)).since_version > opset:
+        raise _wrong_opset(opset)
+    declared = schema.attributes
+    for each in node.attribute:
+        if each.name not in declared:
+            raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
+        expected = str(declared[each.name].type).removeprefix("AttrType.")
+        if onnx.AttributeProto.AttributeType.Name(each.type) != expected:
+            raise ValueError(f"the attribute {quoted(each.name)} must be {expected}")
+    return schema
+
+
+def _wrong_opset(opset: int) -> ModelError:
+    return ModelError(
+        f"the model has opset {opset}; export it with one of {OLDEST_OPSET} to {NEWEST_OPSET}"
+    )

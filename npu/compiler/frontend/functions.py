@@ -1,0 +1,86 @@
+"""Functions: a model's own, and the bodies by which ONNX defines some of its operators."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from npu.compiler.frontend.operator import Value
+from npu.compiler.graph import Node
+
+Key = tuple[str, str, str]  # A domain, a name and an overload.
+
+
+def local_functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
+    return {(each.domain, each.name, each.overload): each for each in model.functions}
+
+
+def key_of(node: onnx.NodeProto) -> Key:
+    return node.domain, node.op_type, node.overload
+
+
+def has_body(schema: onnx.defs.OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def standard_body(
+    schema: onnx.defs.OpSchema, opset: int, node: onnx.NodeProto, operands: Sequence[Value | None]
+) -> onnx.FunctionProto:
+    """Of its bodies for several opsets, the one for `opset`, or else the oldest."""
+    if not has_body(schema):
+        raise ValueError("this operator is not supported")
+    fixed = schema.function_opset_versions  # type: ignore[attr-defined]
+    versions = fixed or schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    try:
+        if fixed:
+            data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        else:
+            padded = [*operands, *[None] * (len(node.input) - len(operands))]
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version, _naming_only(node, padded), [_type(each) for each in padded]
+            )
+    except RuntimeError as error:
+        raise ValueError(f"ONNX cannot expand it: {error}") from error
+    body = onnx.FunctionProto.FromString(data)
+    if not body.node:
+        raise ValueError("ONNX does not define it for these operands and attributes")
+    defaults = (each.default_value for each in schema.attributes.values())
+    body.attribute_proto.extend(each for each in defaults if each.name)
+    return body
+
+
+def _naming_only(node: onnx.NodeProto, operands: Sequence[Value | None]) -> bytes:
+    """The node, without the names of inputs that an enclosing function was not given."""
+    copy = onnx.NodeProto.FromString(node.SerializeToString())
+    copy.input[:] = [name if x else "" for name, x in zip(node.input, operands, strict=True)]
+    return bytes(copy.SerializeToString())
+
+
+def _type(operand: Value | None) -> bytes:
+    if not isinstance(operand, Node):
+        return b""
+    code = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype.numpy)
+    shape = [size if isinstance(size, int) else None for size in operand.shape]
+    return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())
+
+
+def with_attributes(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
+    """Its nodes, with the caller's attributes or the defaults in place of references to them."""
+    given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    body = onnx.GraphProto(node=function.node)
+    _substitute(body, given)
+    return body.node
+
+
+def _substitute(graph: onnx.GraphProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+    for node in graph.node:
+        for position, attribute in reversed(list(enumerate(node.attribute))):
+            if not (reference := attribute.ref_attr_name):
+                if attribute.HasField("g"):
+                    _substitute(attribute.g, given)
+            elif reference in given:
+                name = attribute.name
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            else:
+                del node.attribute[position]

@@ -1,0 +1,122 @@
+"""The host's part in a run that takes several programs: branches, loops, and lengths from data.
+
+It moves tensors and reads scalars. All arithmetic is the card's.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from npu.compiler import dims
+from npu.compiler.control import Branch, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.graph import Graph, Node
+from npu.compiler.stages import HostStage, Region, Segment
+from npu.errors import DeviceMemoryError, InputError, quoted
+from npu.hardware.spec import format_size
+from npu.isa.dtypes import Array, tensor_type
+from npu.runtime.signature import Sizes
+
+# For all the loops of one run together. A scan is bounded by its input, and does not count.
+MAX_TRIPS = 100_000
+
+RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
+
+
+class Flow:
+    """One run. What a loop collects must fit in `ddr_bytes`, as it would have to on the card."""
+
+    def __init__(self, run_segment: RunSegment, sizes: Sizes, ddr_bytes: int) -> None:
+        self._run_segment, self._ddr_bytes = run_segment, ddr_bytes
+        self._sizes = dict(sizes)
+        self._values: dict[Node, Array] = {}
+        self._results: dict[Node, Sequence[Array | None]] = {}  # None is a stack of no trips.
+        self._trips = 0
+
+    def run(self, graph: Graph, main: Region, inputs: Sequence[Array]) -> Mapping[str, Array]:
+        self._values.update(zip(graph.inputs, inputs, strict=True))
+        outputs = self._region(main, list(graph.outputs.values()))
+        return {name: each.copy() for name, each in zip(graph.outputs, outputs, strict=True)}
+
+    def _region(self, region: Region, outputs: Sequence[Node]) -> list[Array]:
+        for stage in region:
+            if isinstance(stage, HostStage):
+                self._on_host(stage)
+            elif stage.outputs:
+                sizes = tuple((name, self._sizes[name]) for name in stage.symbols)
+                results = self._run_segment(stage, sizes, self._read(stage.inputs))
+                self._values.update(zip(stage.outputs, results, strict=True))
+        return self._read(outputs)
+
+    def _read(self, nodes: Sequence[Node]) -> list[Array]:
+        return [self._values[node] for node in nodes]
+
+    def _on_host(self, stage: HostStage) -> None:
+        node = stage.node
+        match node.op:
+            case Measure(symbols):
+                for name, value in zip(symbols, self._values[node.inputs[0]].tolist(), strict=True):
+                    if value < 0 and dims.never_negative(dims.symbol(name)):
+                        raise _error(node, f"{value} is not a length")
+                    self._sizes[name] = value
+            case Branch():
+                parts = node.op.parts(node.inputs)
+                side = 0 if self._values[parts.condition] else 1
+                arm = (parts.if_true, parts.if_false)[side]
+                self._results[node] = self._region(stage.regions[side], arm)
+            case Loop():
+                self._results[node] = self._loop(node, node.op, stage.regions[0])
+            case Result(position):
+                self._bind(node, self._results[node.inputs[0]][position])
+            case Refusal(reason):
+                raise _error(node, reason)
+
+    def _loop(self, node: Node, op: Loop, body: Region) -> list[Array | None]:
+        parts = op.parts(node.inputs)
+        limit = int(self._values[parts.limit])
+        state, scanned = self._read(parts.initial), self._read(parts.scanned)
+        if wrong := {len(each) for each in scanned} - {limit}:
+            raise _error(node, f"cannot scan sequences of {limit} and {min(wrong)} items together")
+        parameters = (parts.trip, *parts.state, *parts.items)
+        outputs = (*parts.following, *parts.collected)
+        stacks: list[list[Array]] = [[] for _ in parts.collected]
+        trip = collected_bytes = 0
+        while trip < limit and state[0]:
+            self._trips += not scanned
+            if self._trips > MAX_TRIPS:
+                raise _error(node, f"the loop has not ended after {MAX_TRIPS} trips")
+            arguments = (np.array(trip, np.int64), *state, *(each[trip, ...] for each in scanned))
+            for parameter, value in zip(parameters, arguments, strict=True):
+                self._bind(parameter, value)
+            results = self._region(body, outputs)
+            state = results[: op.carried]
+            for stack, item in zip(stacks, results[op.carried :], strict=True):
+                if stack and item.shape != stack[0].shape:
+                    shapes = f"{list(stack[0].shape)} and {list(item.shape)}"
+                    raise _error(node, f"cannot stack outputs of the shapes {shapes}")
+                stack.append(item)
+                collected_bytes += item.nbytes
+            if collected_bytes > self._ddr_bytes:
+                raise DeviceMemoryError(
+                    f"node {quoted(node.origin)}: the loop's outputs have outgrown a cluster's "
+                    f"{format_size(self._ddr_bytes)} of DDR"
+                )
+            trip += 1
+        return [*state, *(np.stack(stack) if stack else None for stack in stacks)]
+
+    def _bind(self, node: Node, value: Array | None) -> None:
+        """Give a parameter or a result its value, and so its symbols theirs."""
+        assert isinstance(node.op, Parameter | Result)
+        if value is None:
+            self._sizes.update(dict.fromkeys(node.op.symbols, 0))
+            shape = [dims.evaluate(each, self._sizes) for each in node.shape[1:]]
+            value = np.empty((0, *shape), node.dtype.numpy)
+        if node.op.symbols:
+            named = zip(map(dims.symbol_name, node.shape), value.shape, strict=False)
+            self._sizes.update((name, size) for name, size in named if name in node.op.symbols)
+        if value.ndim != node.rank or value.dtype != node.dtype.numpy:
+            raise _error(node, f"expected {node.type}, got {tensor_type(node.dtype, value.shape)}")
+        self._values[node] = value
+
+
+def _error(node: Node, problem: str) -> InputError:
+    return InputError(f"node {quoted(node.origin)}: {problem}")
