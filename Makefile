@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLUSTER := deploy/local-cluster
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test cluster-test lint bench protos dashboards
+.PHONY: demo test cluster-test lint bench cluster-bench protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -13,7 +14,6 @@ test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 	$(BIN)/pytest $(ARGS)
 
 # Needs root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
-cluster-test: CLUSTER := deploy/local-cluster
 cluster-test: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
@@ -32,6 +32,10 @@ bench: $(VENV)/.installed-dev $(VENV)-kserve/.installed $(VENV)-mlserver/.instal
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.plugin
 	$(BIN)/python -m benchmarks.serving
+
+cluster-bench: $(VENV)/.installed-dev
+	$(CLUSTER)/build-images $(BIN)/python
+	$(CLUSTER)/run $(BIN)/python -m benchmarks.cluster
 
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev

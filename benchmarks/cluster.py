@@ -1,7 +1,4 @@
-"""What the chart asks of the API server and of Prometheus, by the API server's own counters.
-
-deploy/local-cluster/run .venv/bin/python -m benchmarks.cluster
-"""
+"""What the chart asks of the API server, by that server's own counters, and of Prometheus."""
 
 import json
 import os
@@ -18,6 +15,7 @@ from tests.cluster.release import NAME, Release, samples
 MODELS = 100
 IDLE_S = 90
 SETTLE_S = 5
+POLL_S = 2  # A list of all models takes CPU that the daemons need.
 RESOURCES = ("npumodels", "npumodelreports")
 PORTS = {"exporter": 9836, "serving": 8002, "controller": 8002}
 
@@ -68,7 +66,11 @@ def wait_until_ready(namespace):
         current = status.get("observedGeneration") == model["metadata"]["generation"]
         return current and status["conditions"][0]["status"] == "True"
 
-    wait_for("every model", lambda: all(map(is_ready, namespace.get("npumodels"))))
+    def all_are_ready():
+        time.sleep(POLL_S)
+        return all(map(is_ready, namespace.get("npumodels")))
+
+    wait_for("every model", all_are_ready)
 
 
 def main():
