@@ -1,8 +1,8 @@
 """Published models and real inputs, for tests and benchmarks. All are cached outside the repo."""
 
-import os
+import io
 import subprocess
-import sys
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,14 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
 
-from npu.files import atomic_write
+from tests.exports import exported
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 RESNET50 = "microsoft/resnet-50"
+BERT = "google-bert/bert-base-uncased"
+VIT = "google/vit-base-patch16-224"
+DISTILGPT2 = "distilbert/distilgpt2"
+WHISPER = "openai/whisper-tiny"
 
 SENTENCES = (
     "The train to Lisbon leaves at seven.",
@@ -46,30 +50,7 @@ def minilm_inputs(sentences=SENTENCES, length=None):
 
 def resnet50_path():
     """ResNet-50 as torch exports it: `pixel_values` [batch,3,224,224] to `logits` [batch,1000]."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "stream-npu-tests" / "resnet-50.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # In a process of its own, since torch's threads and memory would disturb a benchmark.
-        command = [sys.executable, "-m", "tests.published", path.absolute()]
-        subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
-    return path
-
-
-def _export_resnet50(path):
-    import torch
-    from transformers import ResNetForImageClassification
-
-    exported = torch.onnx.export(
-        ResNetForImageClassification.from_pretrained(RESNET50).eval(),
-        (torch.zeros(2, 3, 224, 224),),
-        input_names=["pixel_values"],
-        output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),
-        verbose=False,
-    )
-    with atomic_write(path) as file:
-        file.write(exported.model_proto.SerializeToString())
+    return exported("resnet_50")
 
 
 def photographs():
@@ -90,5 +71,24 @@ def _centre_crop(picture):
     return np.asarray(Image.fromarray(picture).resize((224, 224), Image.Resampling.BICUBIC, box))
 
 
-if __name__ == "__main__":
-    _export_resnet50(Path(sys.argv[1]))
+def digit_rows(held_out):
+    """scikit-learn's handwritten digits and their labels: the last 360, or all the others."""
+    from sklearn.datasets import load_digits
+
+    digits, part = load_digits(), slice(-360, None) if held_out else slice(-360)
+    return np.float32(digits.images[part] / 16), digits.target[part]
+
+
+def speech(sentences):
+    """Whisper's log-mel features of these sentences, as espeak-ng speaks them."""
+    from scipy.signal import resample_poly
+    from transformers import WhisperFeatureExtractor
+
+    def spoken(sentence):
+        sound = subprocess.run(["espeak-ng", "--stdout", sentence], check=True, capture_output=True)
+        with wave.open(io.BytesIO(sound.stdout)) as file:
+            samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
+            return resample_poly(samples, 16_000, file.getframerate())
+
+    extract = WhisperFeatureExtractor.from_pretrained(WHISPER)
+    return np.float32(extract(list(map(spoken, sentences)), sampling_rate=16_000).input_features)

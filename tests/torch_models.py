@@ -1,0 +1,135 @@
+"""What `tests.exports` exports. Both of torch's exporters are used, at several opsets."""
+
+import io
+import warnings
+
+import torch
+import transformers
+from torch import nn
+
+from tests import published
+
+
+class _Calling(nn.Module):
+    """A model with tensors for its arguments and results."""
+
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self._function = model, function
+
+    def forward(self, *tensors):
+        return self._function(self.model, *tensors)
+
+
+def export(model, function, inputs, outputs):
+    """With torch.export. `inputs` has an example of each, and the names of its free axes."""
+    program = torch.onnx.export(
+        _Calling(model, function).eval(),
+        tuple(example for example, _ in inputs.values()),
+        input_names=list(inputs),
+        output_names=outputs,
+        dynamic_shapes=(tuple(axes for _, axes in inputs.values()),),
+        verbose=False,
+    )
+    return program.model_proto.SerializeToString()
+
+
+def trace(model, function, inputs, outputs, opset):
+    """The same with the older exporter, which leaves arithmetic on shapes in the graph."""
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            _Calling(model, function).eval(),
+            tuple(example for example, _ in inputs.values()),
+            file,
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_axes={name: axes for name, (_, axes) in inputs.items()},
+            opset_version=opset,
+            dynamo=False,
+        )
+    return file.getvalue()
+
+
+def _images(size=224, **more_axes):
+    axes = {0: "batch"} | {axis: name for name, axis in more_axes.items()}
+    return {"pixel_values": (torch.zeros(2, 3, size, size), axes)}
+
+
+def _tokens(*names):
+    return {x: (torch.ones(2, 5, dtype=torch.int64), {0: "batch", 1: "tokens"}) for x in names}
+
+
+def _logits(model, *tensors):
+    return model(*tensors).logits
+
+
+def resnet_50():
+    model = transformers.ResNetForImageClassification.from_pretrained(published.RESNET50)
+    return export(model, _logits, _images(), ["logits"])
+
+
+def bert_base():
+    model = transformers.BertModel.from_pretrained(published.BERT)
+    inputs = _tokens("input_ids", "attention_mask", "token_type_ids")
+    return export(model, lambda m, *x: m(*x)[:2], inputs, ["last_hidden_state", "pooler_output"])
+
+
+def vit_base():
+    model = transformers.ViTForImageClassification.from_pretrained(published.VIT)
+    return trace(model, _logits, _images(), ["logits"], opset=14)
+
+
+def whisper_tiny_encoder():
+    model = transformers.WhisperModel.from_pretrained(published.WHISPER).encoder
+    inputs = {"input_features": (torch.zeros(2, 80, 3000), {0: "batch"})}
+    return trace(model, lambda m, x: m(x)[0], inputs, ["last_hidden_state"], opset=17)
+
+
+def distilgpt2():
+    """`past` is (layers * 2, batch, heads, tokens so far, 64), and `present` the same with these."""
+
+    def step(model, input_ids, past):
+        cache = transformers.DynamicCache()
+        for layer in range(model.config.n_layer):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(input_ids, past_key_values=cache, use_cache=True).logits
+        return logits, torch.stack([x for each in cache.layers for x in (each.keys, each.values)])
+
+    model = transformers.GPT2LMHeadModel.from_pretrained(published.DISTILGPT2)
+    past = (torch.zeros(12, 2, 12, 3, 64), {1: "batch", 3: "earlier"})
+    return export(model, step, _tokens("input_ids") | {"past": past}, ["logits", "present"])
+
+
+def mobilenet_v2():
+    """Its weights are seeded, not trained. Its batch norms have the statistics of photographs."""
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    )
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.from_numpy(published.photographs()))
+    return trace(model, _logits, _images(height=2, width=3), ["logits"], opset=11)
+
+
+def digits_lstm():
+    """Two bidirectional layers, trained here to read scikit-learn's digits row by row."""
+
+    def logits(model, rows):
+        return model["dense"](model["lstm"](rows)[0].mean(1))
+
+    torch.manual_seed(0)
+    lstm = nn.LSTM(8, 48, num_layers=2, batch_first=True, bidirectional=True)
+    model = nn.ModuleDict({"lstm": lstm, "dense": nn.Linear(96, 10)})
+    images, labels = map(torch.from_numpy, published.digit_rows(held_out=False))
+    optimiser = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(200):
+        batch = torch.randint(len(images), (64,))
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(logits(model, images[batch]), labels[batch]).backward()
+        optimiser.step()
+    inputs = {"rows": (images[:1], {0: "batch", 1: "steps"})}
+    return trace(model, logits, inputs, ["logits"], opset=12)
