@@ -144,7 +144,7 @@ class Catalog:
         try:
             with _naming(source):
                 return await asyncio.wrap_future(
-                    thread.submit(self._loader.compile, source, spec.config.precision, abandoned)
+                    thread.submit(self._loader.compile, source, spec.config, abandoned)
                 )
         finally:
             abandoned.set()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.options import CompileOptions
 from npu.hardware.holder import HeldCluster
 from npu.isa.tile import Shape
 from npu.runtime.loading import open_model
 from npu.runtime.model import LoadedModel
 from npu.runtime.outline import Outline
 from serving.repository.cache import CompiledFile, compiled_file
-from serving.repository.spec import Source
+from serving.repository.spec import ModelConfig, Source
 from serving.worker import Workers
 
 
@@ -40,12 +41,12 @@ class Loader:
     turn: threading.Lock = field(default_factory=threading.Lock)
 
     def compile(
-        self, source: Source, precision: str | None, abandoned: threading.Event
+        self, source: Source, config: ModelConfig, abandoned: threading.Event
     ) -> CompiledFile:
         """Setting `abandoned` ends a download with an error."""
         return compiled_file(
             source,
-            precision or self.precision,
+            CompileOptions(config.precision or self.precision),
             self.cache_dir,
             download=partial(self.workers.download, abandoned),
             compute=self._in_turn,

@@ -13,19 +13,17 @@ from npu.compiler import graph_format
 from npu.compiler.frontend.importer import import_model
 from npu.compiler.graph import Graph
 from npu.compiler.lowering import lower
+from npu.compiler.options import PRECISIONS, CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.precision import store_in_fp16
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.stages import Stages, find_stages
-from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa import stcm
 from npu.isa.dtypes import Array
 from npu.isa.program import Program
-
-PRECISIONS = ("fp16", "fp32")
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
@@ -67,10 +65,9 @@ class CompiledModel:
         return f"<compiled {self.precision} model of {len(self.graph.nodes)} primitives>"
 
 
-def compile_onnx(model: onnx.ModelProto, precision: str) -> CompiledModel:
-    if precision not in PRECISIONS:
-        raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {quoted(precision)}")
-    graph = merge_common_subexpressions(import_model(model))
+def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledModel:
+    precision = options.chosen_precision
+    graph = merge_common_subexpressions(import_model(model, options.shapes))
     graph = merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
     if precision == "fp16":
         graph = store_in_fp16(graph)

@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from npu.compiler.compiled import CompiledModel, compile_onnx, open_stcm
+from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.errors import InputError, ModelError, quoted
 from npu.isa import stcm
 from npu.isa.dtypes import Array
@@ -17,26 +18,23 @@ from npu.runtime.sources import blaming, fetched
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel
 
-DEFAULT_PRECISION = "fp16"
 
-
-def open_model(model: ModelSource, precision: str | None = None) -> CompiledModel:
-    """Without a `precision`, ONNX gets the default and a compiled model keeps its own."""
+def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) -> CompiledModel:
     if isinstance(model, str | os.PathLike):
         with fetched(model) as path, blaming(model):
             parsed = parse_model(read_file(path))
             if isinstance(parsed, onnx.ModelProto):
                 load_external_data(parsed, path.parent)
-            return open_model(parsed, precision)
+            return open_model(parsed, options)
     if isinstance(model, bytes):
-        return open_model(parse_model(np.frombuffer(model, np.uint8)), precision)
+        return open_model(parse_model(np.frombuffer(model, np.uint8)), options)
     if isinstance(model, onnx.ModelProto):
-        return compile_onnx(model, DEFAULT_PRECISION if precision is None else precision)
+        return compile_onnx(model, options)
     if not isinstance(model, CompiledModel):
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
-    if precision not in (None, model.precision):
+    if options.precision not in (None, model.precision):
         raise InputError(
-            f"the model was compiled for {model.precision}, not {quoted(precision)}; "
+            f"the model was compiled for {model.precision}, not {quoted(options.precision)}; "
             "leave the precision out, or compile its ONNX file again"
         )
     return model

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.compiler.stages import Segment
 from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, InputError, quoted
@@ -70,8 +71,8 @@ class LoadedModel:
     def load(
         cls,
         model: ModelSource,
+        options: CompileOptions = DEFAULT_OPTIONS,
         *,
-        precision: str | None = None,
         threads: int | None = None,
         executor: str = "jit",
     ) -> "LoadedModel":
@@ -81,7 +82,7 @@ class LoadedModel:
         if executor not in EXECUTORS:
             raise InputError(f"executor must be {' or '.join(EXECUTORS)}, not {quoted(executor)}")
         clusters = held_clusters(os.environ)
-        compiled = open_model(model, precision)
+        compiled = open_model(model, options)
         return cls(compiled, clusters, threads, partial(make_executable, compiled, executor))
 
     def working_clusters(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.options import CompileOptions
 from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import Array
@@ -36,9 +37,8 @@ class InferenceSession:
         threads: int | None = None,
         executor: str = "jit",
     ) -> None:
-        self._model = LoadedModel.load(
-            model, precision=precision, threads=threads, executor=executor
-        )
+        options = CompileOptions(precision)
+        self._model = LoadedModel.load(model, options, threads=threads, executor=executor)
         self._model.warm()
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -84,11 +84,12 @@ def compile(
     The result takes every shape that the model does. It comes with a ready program for `shapes`,
     or for the model's own if those are fixed.
     """
-    compiled = open_model(model, precision)
+    examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
+    compiled = open_model(model, CompileOptions(precision, shapes=examples))
     signature = Signature(compiled.graph)
     if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled
-    sizes = signature.check_shapes(shapes or {})
+    sizes = signature.check_shapes(examples)
     if not compiled.graph.is_static:  # Its data decides which programs it needs.
         return compiled
     program = compiled.lower(dict(sizes), STCP920)

@@ -16,10 +16,12 @@ def run(
     executor: Annotated[str, typer.Option(help="jit, or the slow reference interpreter.")] = "jit",
 ) -> None:
     """Run a model once on the card, on tensors from NumPy files."""
+    from npu.compiler.options import CompileOptions
     from npu.runtime.model import LoadedModel
     from npu.runtime.tensor_files import describe, read_inputs, write_outputs
 
-    loaded = LoadedModel.load(model, precision=precision, threads=threads, executor=executor)
+    options = CompileOptions(precision)
+    loaded = LoadedModel.load(model, options, threads=threads, executor=executor)
     outputs = loaded.run(read_inputs(inputs or [], [info.name for info in loaded.inputs]))
     if output is not None:
         write_outputs(output, outputs)

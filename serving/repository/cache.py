@@ -20,10 +20,11 @@ from typing import Any
 
 import npu.compiler
 from npu.compiler.compiled import CompiledModel, open_stcm
+from npu.compiler.options import CompileOptions
 from npu.errors import ModelError, NpuError
 from npu.isa.tile import Shape
 from npu.runtime.external_data import load_external_data
-from npu.runtime.loading import DEFAULT_PRECISION, open_model, parse_model, read_file
+from npu.runtime.loading import open_model, parse_model, read_file
 from npu.runtime.signature import Signature
 from npu.runtime.sources import blaming, fetched, is_remote
 from serving.repository.spec import Source
@@ -47,7 +48,7 @@ class CompiledFile:
 
 def compiled_file(
     source: Source,
-    precision: str | None,
+    options: CompileOptions,
     cache_dir: Path,
     max_bytes: int = MAX_CACHE_BYTES,
     download: Callable[..., Any] = operator.call,
@@ -64,14 +65,14 @@ def compiled_file(
         raise NpuError(f"cannot make the cache folder {cache_dir}: {error.strerror}") from error
     if source.sha256 and is_remote(source.location):
         # If the model is one ONNX file, its checksum says all that a download would.
-        entry = _entry(cache_dir, [source.sha256], precision or DEFAULT_PRECISION)
+        entry = _entry(cache_dir, [source.sha256], options.key)
         if entry.exists() and compute(_claim, entry):
             return CompiledFile(entry)
     with (
         fetched(source.location, cache_dir, source.access, download) as path,
         blaming(source.location),
     ):
-        compiled: CompiledFile = compute(_compile, path, source.sha256, precision, cache_dir)
+        compiled: CompiledFile = compute(_compile, path, source.sha256, options, cache_dir)
     _trim(cache_dir, max_bytes)
     return compiled
 
@@ -113,7 +114,7 @@ def _private_temporary_dir(environ: Mapping[str, str]) -> Path:
 
 
 def _compile(
-    path: Path, sha256: str | None, precision: str | None, cache_dir: Path
+    path: Path, sha256: str | None, options: CompileOptions, cache_dir: Path
 ) -> CompiledFile:
     # Each file is read once, so what is compiled is what was hashed even if it is being replaced.
     data = read_file(path)
@@ -122,20 +123,20 @@ def _compile(
         raise ModelError(f"expected the sha256 {sha256}, got {digest}")
     model = parse_model(data)
     if isinstance(model, CompiledModel):
-        model = open_model(model, precision)
+        model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
         result = CompiledFile(_entry(cache_dir, [digest], "as compiled"), shapes)
     else:
         tensors = load_external_data(model, path.parent)
         digests = [digest, *(hashlib.sha256(each.raw_data).hexdigest() for each in tensors)]
-        result = CompiledFile(_entry(cache_dir, digests, precision or DEFAULT_PRECISION))
+        result = CompiledFile(_entry(cache_dir, digests, options.key))
     if not _claim(result.path):
-        replace(open_model(model, precision), programs=()).save(result.path)
+        replace(open_model(model, options), programs=()).save(result.path)
     return result
 
 
-def _entry(cache_dir: Path, digests: Sequence[str], precision: str) -> Path:
-    key = hashlib.sha256(repr((_release(), precision, *digests)).encode())
+def _entry(cache_dir: Path, digests: Sequence[str], options_key: str) -> Path:
+    key = hashlib.sha256(repr((_release(), options_key, *digests)).encode())
     return cache_dir / f"{key.hexdigest()}.stcm"
 
 

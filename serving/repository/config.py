@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from npu.compiler.compiled import PRECISIONS
+from npu.compiler.options import PRECISIONS
 from npu.errors import ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.sources import is_remote

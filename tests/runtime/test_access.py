@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npu.compiler.options import CompileOptions
 from npu.errors import InputError, ModelError
 from npu.runtime.access import Access, Prefix, parse_tokens
 from npu.runtime.sources import fetched
@@ -120,6 +121,6 @@ def test_a_private_authority_is_trusted_only_if_given(web, monkeypatch):
 def test_the_cache_does_not_answer_for_a_source_that_is_not_allowed(web, tmp_path):
     web.files["/m"] = MODEL
     source = Source(f"{web.url}/m", hashlib.sha256(MODEL).hexdigest())
-    compiled_file(source, None, tmp_path)
+    compiled_file(source, CompileOptions(), tmp_path)
     with pytest.raises(ModelError, match="not an allowed source"):
-        compiled_file(replace(source, access=allowing("builtin://")), None, tmp_path)
+        compiled_file(replace(source, access=allowing("builtin://")), CompileOptions(), tmp_path)

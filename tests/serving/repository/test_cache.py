@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx
 import pytest
 
+from npu.compiler.options import CompileOptions
 from npu.errors import ModelError, NpuError
 from npu.hardware.spec import CardSpec
 from npu.runtime.loading import open_model
@@ -29,7 +30,8 @@ def cache_dir(tmp_path):
 @pytest.fixture
 def get(cache_dir):
     def get_file(location, precision=None, sha256=None, **options):
-        return compiled_file(Source(str(location), sha256), precision, cache_dir, **options)
+        source = Source(str(location), sha256)
+        return compiled_file(source, CompileOptions(precision), cache_dir, **options)
 
     return get_file
 
@@ -69,13 +71,13 @@ def test_a_corrupt_entry_is_made_again(get, model_file, damage):
 
 
 def test_a_compiled_source_gives_up_its_programs_for_their_shapes(get, model_file, tmp_path):
-    model = open_model(model_file, "fp32")
+    model = open_model(model_file, CompileOptions("fp32"))
     programs = tuple(model.lower({"n": rows}, CardSpec()) for rows in (2, 5))
     replace(model, programs=programs).save(tmp_path / "m.stcm")
     miss, hit = get(tmp_path / "m.stcm"), get(tmp_path / "m.stcm")
     assert pickle.loads(pickle.dumps(miss)) == hit
     assert hit.shapes == ({"ids": (2,)}, {"ids": (5,)})
-    assert open_model(hit.path, "fp32").programs == ()
+    assert open_model(hit.path, CompileOptions("fp32")).programs == ()
     with pytest.raises(NpuError, match=r"m.stcm: the model was compiled for fp32"):
         get(tmp_path / "m.stcm", "fp16")
 
@@ -122,7 +124,7 @@ def test_a_full_cache_drops_the_least_recently_used_and_what_was_abandoned(
 
 def test_a_cache_folder_that_cannot_be_made_is_explained(model_file):
     with pytest.raises(NpuError, match="cannot make the cache folder"):
-        compiled_file(Source(str(model_file)), None, model_file / "cache")
+        compiled_file(Source(str(model_file)), CompileOptions(), model_file / "cache")
 
 
 def test_the_default_folder_is_the_users(tmp_path):

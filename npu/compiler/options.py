@@ -1,0 +1,38 @@
+"""All that decides a compilation, besides the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from npu.errors import InputError, quoted
+from npu.isa.tile import Shape
+
+PRECISIONS = ("fp16", "fp32")
+DEFAULT_PRECISION = "fp16"
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Without a `precision`, ONNX gets the default and a compiled model keeps its own."""
+
+    precision: str | None = None
+    keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
+    watch: tuple[str, ...] = ()  # Tensors that become further outputs.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # For inputs that declare no rank.
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            expected = " or ".join(PRECISIONS)
+            raise InputError(f"precision must be {expected}, not {quoted(self.precision)}")
+
+    @property
+    def chosen_precision(self) -> str:
+        return self.precision or DEFAULT_PRECISION
+
+    @property
+    def key(self) -> str:
+        """The same for options that compile a model alike, in any process."""
+        kept = tuple(sorted(set(self.keep_fp32)))
+        return repr(replace(self, precision=self.chosen_precision, keep_fp32=kept))
+
+
+DEFAULT_OPTIONS = CompileOptions()
