@@ -61,6 +61,9 @@ class Builder:
     def cast(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype is dtype else self.emit(Elementwise("cast", dtype), x)
 
+    def bitcast(self, x: Node, dtype: DType) -> Node:
+        return self.emit(Elementwise("bitcast", dtype), x)
+
     def reduce(self, function: str, x: Node, axes: Sequence[int]) -> Node:
         return self.emit(Reduce(function, tuple(sorted(axes))), x) if axes else x
 

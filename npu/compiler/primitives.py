@@ -90,15 +90,19 @@ class Iota:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """A function of the VME. Operands have one rank, and broadcast. Only `cast` has `to`."""
+    """A function of the VME. Operands have one rank, and broadcast. Conversions have `to`."""
 
     function: str
     to: DType | None = None
 
     def infer(self, *operands: Type) -> Type:
-        require((self.function == "cast") == (self.to is not None), "only a cast names a type")
+        converts = self.function in functions.CONVERSIONS
+        require(converts == (self.to is not None), "only a cast names a type")
         require(self.to is None or len(operands) == 1, "a cast has one operand")
-        dtype = self.to or functions.result_type(self.function, [each.dtype for each in operands])
+        if self.to is None:
+            dtype = functions.result_type(self.function, [each.dtype for each in operands])
+        else:
+            dtype = functions.conversion_type(self.function, operands[0].dtype, self.to)
         try:
             axes = list(zip(*(each.shape for each in operands), strict=True))
             return Type(dtype, tuple(dims.broadcast(*lengths) for lengths in axes))

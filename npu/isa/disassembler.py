@@ -35,6 +35,8 @@ def _format_expression(vector: Vector) -> str:
     values += [f"{scalar.dtype.name} {scalar.value}" for scalar in vector.scalars]
     for step in vector.steps:
         name = step.dtype.name if step.function == "cast" else step.function
+        if step.function == "bitcast":
+            name = f"bitcast_{step.dtype.name}"
         if step.reduces:
             name = f"reduce_{name}{list(vector.row_axes)}"
         values.append(f"{name}({', '.join(f'v{each}' for each in step.operands)})")

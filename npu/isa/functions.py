@@ -11,7 +11,7 @@ import numpy as np
 
 from npu.isa.dtypes import Array, DType
 
-_FLOATS, _NUMBERS, _BITS, _ANY = "f", "iuf", "biu", "biuf"
+_FLOATS, _INTEGERS, _NUMBERS, _BITS, _ANY = "f", "iu", "iuf", "biu", "biuf"
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,22 @@ FUNCTIONS = {
     "sqrt": Function(1, _FLOATS, np.sqrt),
     "exp": Function(1, _FLOATS, np.exp),
     "log": Function(1, _FLOATS, np.log),
+    "log1p": Function(1, _FLOATS, np.log1p),
+    "expm1": Function(1, _FLOATS, np.expm1),
+    "logaddexp": Function(2, _FLOATS, np.logaddexp),
     "erf": Function(1, _FLOATS, _erf),
     "tanh": Function(1, _FLOATS, np.tanh),
     "sin": Function(1, _FLOATS, np.sin),
     "cos": Function(1, _FLOATS, np.cos),
+    "tan": Function(1, _FLOATS, np.tan),
+    "asin": Function(1, _FLOATS, np.arcsin),
+    "acos": Function(1, _FLOATS, np.arccos),
+    "atan": Function(1, _FLOATS, np.arctan),
+    "sinh": Function(1, _FLOATS, np.sinh),
+    "cosh": Function(1, _FLOATS, np.cosh),
+    "asinh": Function(1, _FLOATS, np.arcsinh),
+    "acosh": Function(1, _FLOATS, np.arccosh),
+    "atanh": Function(1, _FLOATS, np.arctanh),
     "floor": Function(1, _FLOATS, np.floor),
     "ceil": Function(1, _FLOATS, np.ceil),
     "round": Function(1, _FLOATS, np.rint),
@@ -61,8 +73,12 @@ FUNCTIONS = {
     "or": Function(2, _BITS, np.bitwise_or),
     "xor": Function(2, _BITS, np.bitwise_xor),
     "not": Function(1, _BITS, np.invert),
+    # A distance that is negative, or the type's width or more, shifts every bit out.
+    "shl": Function(2, _INTEGERS, np.left_shift),
+    "shr": Function(2, _INTEGERS, np.right_shift),
 }
-# Two more have typing rules of their own: select(condition, a, b), and cast(x) to any type.
+# These have typing rules of their own: select(condition, a, b), and the two that name a type.
+CONVERSIONS = ("cast", "bitcast")
 
 REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -73,7 +89,7 @@ REDUCTIONS: dict[str, np.ufunc] = {
 
 
 def result_type(function: str, operands: Sequence[DType]) -> DType:
-    """The type that any function but `cast` gives. Raises ValueError if it cannot be applied."""
+    """The type that it gives, unless it is a conversion. Raises ValueError if it cannot apply."""
     if function == "select":
         if len(operands) == 3 and operands[0] is DType.BOOL and operands[1] is operands[2]:
             return operands[1]
@@ -82,6 +98,15 @@ def result_type(function: str, operands: Sequence[DType]) -> DType:
         if first.kind in known.kinds and all(operand is first for operand in operands):
             return DType.BOOL if known.compares else first
     raise ValueError(f"cannot apply {function} to {', '.join(each.name for each in operands)}")
+
+
+def conversion_type(function: str, operand: DType, to: DType) -> DType:
+    """Registers hold FP16 as FP32, so the 16 bits of an FP32 are those of the nearest FP16."""
+    widths = (2, 4) if operand is DType.FP32 else (operand.size_bytes,)
+    crosses = DType.BOOL not in (operand, to) and operand.kind != to.kind
+    if function == "bitcast" and not (crosses and to.size_bytes in widths):
+        raise ValueError(f"cannot read the bits of {operand.name} as {to.name}")
+    return to
 
 
 def reduction_type(function: str, operand: DType) -> DType:
@@ -106,6 +131,11 @@ def apply(function: str, dtype: DType, operands: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):
         if function == "cast":
             return _cast(operands[0], dtype)
+        if function == "bitcast":
+            narrows = dtype.size_bytes < operands[0].itemsize
+            return (
+                operands[0].astype(np.float16 if narrows else operands[0].dtype).view(dtype.numpy)
+            )
         compute = np.where if function == "select" else FUNCTIONS[function].compute
         return np.asarray(compute(*operands))
 

@@ -178,12 +178,12 @@ def _check_steps(
     for step in steps:
         _require(all(0 <= each < len(types) for each in step.operands), "an undefined value")
         operands = [types[each] for each in step.operands]
-        if step.reduces or step.function == "cast":
+        if step.reduces or step.function in functions.CONVERSIONS:
             _require(len(operands) == 1, "a wrong number of operands")
         if step.reduces:
             dtype = functions.reduction_type(step.function, operands[0])
-        elif step.function == "cast":
-            dtype = step.dtype
+        elif step.function in functions.CONVERSIONS:
+            dtype = functions.conversion_type(step.function, operands[0], step.dtype)
         else:
             dtype = functions.result_type(step.function, operands)
         _require(dtype is step.dtype, "a step has the wrong type")

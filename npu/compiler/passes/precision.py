@@ -51,7 +51,7 @@ def _needing_every_digit(graph: Graph) -> set[Node]:
     """Floats on their way to becoming indices or angles, back as far as a contraction."""
     exact: set[Node] = set()
     for node in reversed(graph.nodes):
-        starts = node.function in ("sin", "cos") or (
+        starts = node.function in ("sin", "cos", "tan", "bitcast") or (
             node.function == "cast" and node.dtype.kind in "iu"
         )
         if starts or (

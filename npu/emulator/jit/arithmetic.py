@@ -7,9 +7,10 @@ other transcendental functions, and all of them in FP64, call the C library lane
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from npu.emulator.jit.code import Value, llvm_type
-from npu.emulator.jit.conversions import cast
+from npu.emulator.jit.conversions import cast, from_fp16_bits, to_fp16_bits
 from npu.isa.dtypes import DType
 
 # Coefficients, highest power first.
@@ -36,6 +37,8 @@ def apply(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
     x = operands[0]
     if function == "cast":
         return cast(x, dtype)
+    if function == "bitcast":
+        return _bitcast(x, dtype)
     if x.dtype is DType.FP32 and function in _POLYNOMIALS:
         return _POLYNOMIALS[function](x)
     if function in _FUNCTIONS:
@@ -50,6 +53,13 @@ def reduce_lanes(function: str, x: Value) -> Value:
         x = _FUNCTIONS[function](x, x.shuffled([lane ^ distance for lane in range(x.lanes)]))
         distance //= 2
     return x.shuffled([0] * x.lanes)
+
+
+def _bitcast(x: Value, dtype: DType) -> Value:
+    if dtype is DType.FP16:
+        return from_fp16_bits(x.converted("bitcast", DType.UINT16))
+    narrows = dtype.size_bytes < x.dtype.size_bytes
+    return (to_fp16_bits(x) if narrows else x).converted("bitcast", dtype)
 
 
 def _c_library(function: str, operands: Sequence[Value]) -> Value:
@@ -114,6 +124,20 @@ def _remainder(a: Value, b: Value) -> Value:
     return a % (b if a.dtype.kind == "f" else b.where(~_traps(b), 1))
 
 
+def _shift(function: Callable[[Value, Value | int], Value], x: Value, distance: Value) -> Value:
+    """LLVM leaves a shift by the type's width or more undefined, so that takes two."""
+    last = 8 * x.dtype.size_bytes - 1
+    inside = (distance >= 0) & (distance <= last)
+    shifted = function(x, distance.where(inside, last))
+    return shifted.where(inside, function(shifted, 1))
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    # Equal infinities have no difference.
+    gap = (a - b).intrinsic("fabs").where(~a.equals(b), 0.0)
+    return a.where(a > b, b) + apply("log1p", a.dtype, [apply("exp", a.dtype, [-gap])])
+
+
 def _keep_if(a: Value, b: Value, condition: Value) -> Value:
     """`a` where the condition holds and else `b`, but NaN if either is."""
     chosen = a.where(condition, b)
@@ -142,5 +166,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
+    "shl": partial(_shift, operator.lshift),
+    "shr": partial(_shift, operator.rshift),
+    "logaddexp": _log_add_exp,
     "select": lambda condition, a, b: a.where(condition, b),
 }

@@ -1,0 +1,65 @@
+"""Operators that choose elements by their position."""
+
+from npu.compiler.frontend.operator import Context, normal_axis, operator
+from npu.compiler.frontend.positions import (
+    checked,
+    counting,
+    element_numbers,
+    flattened,
+    row_numbers,
+    rows_at,
+    slice_numbers,
+)
+from npu.compiler.graph import Node
+from npu.isa.dtypes import DType
+
+
+@operator("GatherElements")
+def gather_elements(b: Context, x: Node, indices: Node) -> Node:
+    return rows_at(b, flattened(b, x), element_numbers(b, x.shape, indices, b.axis(0, x.rank)))
+
+
+@operator("GatherND")
+def gather_slices(b: Context, x: Node, indices: Node) -> Node:
+    numbers, rank = slice_numbers(b, x.shape, indices, b.attribute("batch_dims", 0))
+    return rows_at(b, flattened(b, x, rank), numbers)
+
+
+@operator("Trilu")
+def triangle(b: Context, x: Node, k: Node | None = None) -> Node:
+    if x.rank < 2:
+        raise ValueError(f"{x.type} is not a matrix")
+    diagonal = b.sub(counting(b, x.shape[-2:], 1), counting(b, x.shape[-2:], 0))
+    edge = b.reshape(k, ()) if k else 0
+    low, high = (edge, diagonal) if b.attribute("upper", 1) else (diagonal, edge)
+    return b.apply("select", b.apply("le", low, high), x, 0)
+
+
+@operator("OneHot")
+def one_hot(b: Context, indices: Node, depth: Node, values: Node) -> Node:
+    axis = b.axis(-1, indices.rank + 1)
+    (count,) = b.lengths(b.cast(depth, DType.INT64), "the depth")
+    before, after = indices.shape[:axis], indices.shape[axis:]
+    hot = b.reshape(b.cast(indices, DType.INT64), (*before, 1, *after))
+    if b.opset >= 11:
+        hot = b.apply("select", b.apply("lt", hot, 0), b.add(hot, b.sizes(count)), hot)
+    off, on = (b.slice(b.reshape(values, (2,)), 0, each, 1) for each in range(2))
+    return b.apply(
+        "select", b.apply("eq", hot, counting(b, (*before, count, *after), axis)), on, off
+    )
+
+
+@operator("ReverseSequence")
+def reverse_sequence(b: Context, x: Node, lengths: Node) -> Node:
+    batch = normal_axis(b.attribute("batch_axis", 1), 2)
+    time = normal_axis(b.attribute("time_axis", 0), 2)
+    if batch == time:
+        raise ValueError("the batch and time axes must differ")
+    plane = x.shape[:2]
+    lengths = b.reshape(lengths, (plane[0], 1) if time else (1, plane[1]))
+    lengths = checked(b, lengths, plane[time] + 1, from_end=False)
+    coordinates = [counting(b, plane, axis) for axis in range(2)]
+    now = coordinates[time]
+    mirrored = b.sub(b.sub(lengths, 1), now)
+    coordinates[time] = b.apply("select", b.apply("lt", now, lengths), mirrored, now)
+    return rows_at(b, flattened(b, x, 2), row_numbers(b, coordinates, plane))
