@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLUSTER := deploy/local-cluster
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test cluster-test lint bench cluster-bench protos dashboards
+.PHONY: demo test large-test cluster-test lint bench cluster-bench protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -12,6 +12,10 @@ demo: $(VENV)/.installed
 # `make test ARGS='-m "not model"'` leaves out the tests that download models.
 test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 	$(BIN)/pytest $(ARGS)
+
+# BERT, ViT, GPT-2 and Whisper: 3 GB in the cache. Whisper's speech needs espeak-ng.
+large-test: $(VENV)/.installed-dev
+	$(BIN)/pytest -m large $(ARGS)
 
 # Needs root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
 cluster-test: $(VENV)/.installed-dev

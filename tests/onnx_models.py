@@ -59,12 +59,16 @@ def normal(*shape, seed=0, scale=1.0):
 
 
 def oracle(model, feeds):
-    """ONNX Runtime's outputs, with its own graph rewrites off."""
+    return oracle_session(model).run(None, feeds)
+
+
+def oracle_session(model):
+    """ONNX Runtime, with its own graph rewrites off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
 
 
 def relative_error(actual, expected):

@@ -92,3 +92,9 @@ def speech(sentences):
 
     extract = WhisperFeatureExtractor.from_pretrained(WHISPER)
     return np.float32(extract(list(map(spoken, sentences)), sampling_rate=16_000).input_features)
+
+
+def gpt2_inputs(text):
+    """With an empty cache."""
+    ids = Tokenizer.from_file(hf_hub_download(DISTILGPT2, "tokenizer.json")).encode(text).ids
+    return {"input_ids": np.array([ids], np.int64), "past": np.zeros((12, 1, 12, 0, 64), "float32")}

@@ -87,7 +87,7 @@ def whisper_tiny_encoder():
 
 
 def distilgpt2():
-    """`past` is (layers * 2, batch, heads, tokens so far, 64), and `present` the same with these."""
+    """`past` and `present` are (layers * 2, batch, heads, tokens, 64)."""
 
     def step(model, input_ids, past):
         cache = transformers.DynamicCache()

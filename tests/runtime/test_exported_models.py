@@ -1,0 +1,89 @@
+"""Torch's exports on real inputs, at two shapes each, against ONNX Runtime.
+
+Those marked `large` run under `make large-test`, which with `ARGS=-s` shows each error.
+"""
+
+import numpy as np
+import pytest
+
+import npu
+from tests import published
+from tests.exports import exported
+from tests.generation import generate
+from tests.onnx_models import oracle, oracle_session, relative_error
+
+pytestmark = pytest.mark.model
+large = pytest.mark.large
+
+
+def sentences():
+    return [published.minilm_inputs(), published.minilm_inputs(published.SENTENCES[3:4], 128)]
+
+
+def photographs():
+    return [{"pixel_values": published.photographs()[:count]} for count in (1, 4)]
+
+
+def photographs_of_two_sizes():
+    whole = published.photographs()
+    return [{"pixel_values": each} for each in (whole, whole[:1, :, 30:190, 11:212].copy())]
+
+
+def speech():
+    features = published.speech(published.SENTENCES[2:])
+    return [{"input_features": each} for each in (features[:1], features[1:])]
+
+
+def digits():
+    rows, _ = published.digit_rows(held_out=True)
+    return [{"rows": rows}, {"rows": rows[:3].repeat(4, axis=1)}]
+
+
+def worst_error(actual, expected):
+    """Of any item of the batch."""
+    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("digits_lstm", digits),
+        ("mobilenet_v2", photographs_of_two_sizes),
+        pytest.param("bert_base", sentences, marks=large),  # MiniLM has BERT's vocabulary.
+        pytest.param("vit_base", photographs, marks=large),
+        pytest.param("whisper_tiny_encoder", speech, marks=large),
+    ],
+)
+def test_a_model_is_right_in_fp16(name, inputs, caplog):
+    session = npu.InferenceSession(exported(name))
+    for feeds in inputs():
+        error = max(map(worst_error, session.run(None, feeds), oracle(exported(name), feeds)))
+        print(f"{name} {next(iter(feeds.values())).shape}: {error:.1e}")
+        assert error < 1e-2
+    assert not caplog.records
+
+
+def test_the_lstm_has_learnt_its_digits():
+    rows, labels = published.digit_rows(held_out=True)
+    (logits,) = npu.InferenceSession(exported("digits_lstm")).run(None, {"rows": rows})
+    assert np.mean(logits.argmax(1) == labels) > 0.85
+
+
+@large
+def test_distilgpt2s_logits_are_right_in_fp16():
+    session = npu.InferenceSession(exported("distilgpt2"))
+    for sentence in published.SENTENCES[2:4]:
+        feeds = published.gpt2_inputs(sentence)
+        both = session.run(None, feeds)[0], oracle(exported("distilgpt2"), feeds)[0]
+        error = relative_error(*(each - each.mean(-1, keepdims=True) for each in both))
+        print(f"distilgpt2 {feeds['input_ids'].shape}: {error:.1e}")
+        assert error < 2e-2
+
+
+@large
+def test_distilgpt2_writes_the_same_tokens_with_its_cache():
+    path, feeds = exported("distilgpt2"), published.gpt2_inputs("When the rain stopped, we")
+    ours, theirs = npu.InferenceSession(path, "fp32"), oracle_session(path)
+    tokens = generate(ours, feeds, 20)
+    assert tokens == generate(theirs, feeds, 20)
+    assert len(set(tokens)) > 10
