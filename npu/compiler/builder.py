@@ -98,9 +98,13 @@ class Builder:
         x = self.with_rank(x, len(shape))
         return x if x.shape == tuple(shape) else self.emit(Broadcast(tuple(shape)), x)
 
-    def slice(self, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
+    def slice(self, x: Node, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Node:
         whole = (start, size, step) == (0, x.shape[axis], 1)
         return x if whole else self.emit(Slice(axis, start, size, step), x)
+
+    def reverse(self, x: Node, axis: int) -> Node:
+        length = x.shape[axis]
+        return x if length == 1 else self.slice(x, axis, length - 1, length, -1)
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]

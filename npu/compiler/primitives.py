@@ -12,7 +12,7 @@ from npu.compiler import dims
 from npu.compiler.dims import Dim, Dims, differ
 from npu.isa import functions
 from npu.isa.dtypes import Array, DType, tensor_type
-from npu.isa.instructions import PANEL
+from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.tile import Shape, Tile
 
 
@@ -129,6 +129,7 @@ class Contract:
     """(batch..., rows..., depth...) x (batch..., depth, columns) -> (batch..., rows..., columns).
 
     With `packed_columns`, the right operand is (batch..., panels, depth, PANEL) instead.
+    Operands of 8 bits give INT32, and are packed as (batch..., panels, quads, PANEL * QUAD).
     """
 
     batch_rank: int = 0
@@ -138,17 +139,19 @@ class Contract:
     def infer(self, left: Type, right: Type) -> Type:
         batch, first_depth = self.batch_rank, len(left.shape) - self.depth_rank
         problem = ("cannot multiply {} by {}", left, right)
-        require(left.dtype is right.dtype is DType.FP32, *problem)
+        of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
+        require(of_bytes or left.dtype is right.dtype is DType.FP32, *problem)
+        dtype, together = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
         require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
         depth = dims.product(left.shape[first_depth:])
         columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
         matrix = (
             (depth, columns)
             if self.packed_columns is None
-            else (-(-columns // PANEL), depth, PANEL)
+            else (-(-columns // PANEL), (depth + together - 1) // together, PANEL * together)
         )
         require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
-        return Type(DType.FP32, (*left.shape[:first_depth], columns))
+        return Type(dtype, (*left.shape[:first_depth], columns))
 
 
 @dataclass(frozen=True)
@@ -162,6 +165,55 @@ class Gather:
         empty = table.shape[0] == 0 and differ(indices.shape[0], 0)
         require(not empty, "cannot index {}, which is empty", table)
         return Type(table.dtype, indices.shape + table.shape[1:])
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """A copy of a table, in which each update in turn replaces the row that its index names.
+
+    With a `reduction`, it is combined with that row instead.
+    """
+
+    reduction: str | None = None
+
+    def infer(self, table: Type, indices: Type, updates: Type) -> Type:
+        rows = Gather().infer(table, indices)
+        fits = rows.dtype is updates.dtype and _agree(rows.shape, updates.shape)
+        require(fits, "the updates must be {}, not {}", rows, updates)
+        if self.reduction is not None:
+            functions.reduction_type(self.reduction, table.dtype)
+        return table
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Each element combined with all before it on `axis`, in any grouping."""
+
+    function: str
+    axis: int
+
+    def infer(self, x: Type) -> Type:
+        require(self.function in functions.SCANS, "cannot scan with {}", self.function)
+        require(0 <= self.axis < len(x.shape), "cannot scan axis {} of {}", self.axis, x)
+        return Type(functions.result_type(self.function, (x.dtype, x.dtype)), x.shape)
+
+
+@dataclass(frozen=True)
+class Sort:
+    """The positions of the first `count` elements of the last axis, were it sorted.
+
+    Equal elements keep their order, and NaN is greater than all else.
+    """
+
+    count: Dim
+    descending: bool = False
+
+    def infer(self, x: Type) -> Type:
+        require(x.shape and x.dtype is not DType.FP16, "cannot sort {}", x)
+        count, length = self.count, x.shape[-1]
+        enough = not (isinstance(count, int) and isinstance(length, int)) or count <= length
+        require(enough, "cannot take {} of {} elements", count, length)
+        return Type(DType.INT64, (*x.shape[:-1], count))
 
 
 @dataclass(frozen=True)
@@ -228,7 +280,7 @@ class Slice:
     axis: int
     start: Dim
     size: Dim
-    step: int = 1
+    step: Dim = 1
 
     def infer(self, x: Type) -> Type:
         require(self.axis >= 0 and self.step != 0, "a negative axis, or a step of zero")
@@ -240,8 +292,8 @@ class Slice:
         return Type(x.dtype, _replaced(x.shape, self.axis, self.size))
 
     def view(self, tile: Tile) -> Tile:
-        start, size = fixed((self.start, self.size))
-        step = self.step if size > 1 else 1
+        start, size, step = fixed((self.start, self.size, self.step))
+        step = step if size > 1 else 1
         return tile.along(self.axis, range(start, start + size * step, step) if size else range(0))
 
 
@@ -274,5 +326,22 @@ class Window:
 
 View = Reshape | Transpose | Broadcast | Slice | Window
 Primitive = (
-    Input | Constant | Sizes | Iota | Elementwise | Reduce | Contract | Gather | Concat | View
+    Input
+    | Constant
+    | Sizes
+    | Iota
+    | Elementwise
+    | Reduce
+    | Contract
+    | Gather
+    | Scatter
+    | Scan
+    | Sort
+    | Concat
+    | View
 )
+
+
+def accumulates(op: object) -> bool:
+    """Whether it builds each result up from earlier ones, which FP16 would round every time."""
+    return isinstance(op, Scan) or (isinstance(op, Scatter) and op.reduction is not None)

@@ -141,3 +141,36 @@ def gelu(b: Context, x: Node) -> Node:
     else:
         gate = b.apply("erf", b.mul(x, math.sqrt(0.5)))
     return b.mul(b.mul(x, 0.5), b.add(gate, 1))
+
+
+@operator("Mean")
+def mean(b: Context, *operands: Node) -> Node:
+    return b.div(reduce(b.add, operands), len(operands))
+
+
+@operator("Elu")
+def elu(b: Context, x: Node) -> Node:
+    return _exponential_below_zero(b, x, x, b.attribute("alpha", 1.0))
+
+
+@operator("Celu")
+def celu(b: Context, x: Node) -> Node:
+    alpha = b.attribute("alpha", 1.0)
+    return _exponential_below_zero(b, x, b.div(x, alpha), alpha)
+
+
+@operator("Selu")
+def selu(b: Context, x: Node) -> Node:
+    y = _exponential_below_zero(b, x, x, b.attribute("alpha", 1.6732632423543772))
+    return b.mul(y, b.attribute("gamma", 1.0507009873554805))
+
+
+def _exponential_below_zero(b: Context, x: Node, exponent: Node, alpha: float) -> Node:
+    return b.apply("select", b.apply("lt", x, 0), b.mul(b.apply("expm1", exponent), alpha), x)
+
+
+@operator("Softplus")
+def softplus(b: Context, x: Node) -> Node:
+    """In a form whose exponential cannot overflow."""
+    tail = b.apply("log1p", b.apply("exp", b.apply("neg", b.apply("abs", x))))
+    return b.add(b.apply("max", x, 0), tail)

@@ -95,6 +95,11 @@ class Context(FlowBuilder):
             raise ValueError(f"the attribute {name} is missing")
         return self.attribute(name)
 
+    def choice(self, name: str, default: str, *others: str) -> str:
+        if (value := self.attribute(name, default)) not in (default, *others):
+            raise ValueError(f"{name} must be one of {', '.join((default, *others))}")
+        return str(value)
+
     def ignore(self, *names: str) -> None:
         """Mark attributes that cannot change an inference's result. Any other must be read."""
         self.unread_attributes.difference_update(names)
@@ -107,6 +112,8 @@ class Context(FlowBuilder):
         return self.cast(self.cast(x, dtype), dtype.in_registers)
 
     def integers(self, x: Node, role: str) -> list[int]:
+        if 0 in x.shape:
+            return []
         if x.data is None or x.dtype.kind == "f":
             raise ValueError(f"{role} must be constant integers")
         return list(x.data.astype(np.int64).ravel().tolist())

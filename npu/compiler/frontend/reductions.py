@@ -1,24 +1,71 @@
-"""Reductions, and the normalisations that are made of them."""
+"""Reductions, and the softmaxes."""
 
+import math
+from collections.abc import Sequence
+
+from npu.compiler import dims
+from npu.compiler.frontend.axes import are_from_data, axis_flags, count_of, without_flagged
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Iota
 from npu.isa.dtypes import DType
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
+_OF_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
-@operator(*_PLAIN, "ReduceMean", "ReduceL2")
+@operator(*_PLAIN, *_OF_FLOATS, "ReduceMean", "ReduceL1", "ReduceSumSquare")
 def reduction(b: Context, x: Node, given_axes: Node | None = None) -> Node:
-    none_means_none = b.attribute("noop_with_empty_axes", 0)
-    axes = b.axes(given_axes, x.rank) or ([] if none_means_none else list(range(x.rank)))
-    if b.op_type == "ReduceMean":
-        result = b.mean(x, axes)
-    elif b.op_type == "ReduceL2":
-        result = b.apply("sqrt", b.reduce("add", b.mul(x, x), axes))
-    else:
-        result = b.reduce(_PLAIN[b.op_type], x, axes)
-    return result if b.attribute("keepdims", 1) else b.squeeze(result, axes)
+    none_means_none, keeps = b.attribute("noop_with_empty_axes", 0), b.attribute("keepdims", 1)
+    if given_axes is None or not are_from_data(given_axes):
+        axes = b.axes(given_axes, x.rank) or ([] if none_means_none else list(range(x.rank)))
+        result = _reduced(b, x, axes)
+        return result if keeps else b.squeeze(result, axes)
+    # Each axis becomes two, a kept one and a reduced one, of which one has its whole length.
+    flags = axis_flags(b, given_axes, x.rank)
+    halves = [
+        dims.maximum(length * share, 1 - share)
+        for length, flag in zip(x.shape, flags, strict=True)
+        for share in (1 - flag, flag)
+    ]
+    result = b.reshape(_reduced(b, b.reshape(x, halves), range(1, len(halves), 2)), halves[::2])
+    return result if keeps else without_flagged(b, result, flags, count_of(given_axes, "axes"))
+
+
+def _reduced(b: Context, x: Node, axes: Sequence[int]) -> Node:
+    if b.op_type in _OF_FLOATS and x.dtype.kind != "f":
+        return b.cast(_reduced(b, b.cast(x, DType.FP64), axes), x.dtype)
+    match b.op_type:
+        case "ReduceMean":
+            return b.mean(x, axes)
+        case "ReduceL1" | "ReduceL2":
+            return norm(b, x, axes, int(b.op_type[-1]))
+        case "ReduceSumSquare":
+            return b.reduce("add", b.mul(x, x), axes)
+        case "ReduceLogSum":
+            return b.apply("log", b.reduce("add", x, axes))
+        case "ReduceLogSumExp":
+            peak = b.reduce("max", x, axes)
+            shift = b.apply("select", b.apply("lt", b.apply("abs", peak), math.inf), peak, 0)
+            total = b.reduce("add", b.apply("exp", b.sub(x, shift)), axes)
+            return b.add(b.apply("log", total), shift)
+    return b.reduce(_PLAIN[b.op_type], x, axes)
+
+
+def norm(b: Context, x: Node, axes: Sequence[int], p: float) -> Node:
+    if p <= 0:
+        raise ValueError(f"p must be positive, not {p}")
+    if p == 1:
+        return b.reduce("add", b.apply("abs", x), axes)
+    if p == 2:
+        return b.apply("sqrt", b.reduce("add", b.mul(x, x), axes))
+    # High powers overflow long before their root would.
+    sizes = b.cast(b.apply("abs", x), DType.FP64)
+    peak = b.reduce("max", sizes, axes)
+    is_usable = b.apply("and", b.apply("lt", 0, peak), b.apply("lt", peak, math.inf))
+    unit = b.apply("select", is_usable, peak, 1)
+    total = b.reduce("add", b.apply("pow", b.div(sizes, unit), p), axes)
+    return b.cast(b.mul(b.apply("pow", total, 1 / p), unit), x.dtype)
 
 
 @operator("ArgMax", "ArgMin")
@@ -36,8 +83,7 @@ def arg_extreme(b: Context, x: Node) -> Node:
 
 @operator("Softmax", "LogSoftmax")
 def softmax(b: Context, x: Node) -> Node:
-    # Before opset 13, a row is the axis together with all that follow it.
-    axes = [b.axis(-1, x.rank)] if b.opset >= 13 else list(range(b.axis(1, x.rank), x.rank))
+    axes = _row_axes(b, x)
     shifted = b.sub(x, b.reduce("max", x, axes))
     powers = b.apply("exp", shifted)
     total = b.reduce("add", powers, axes)
@@ -46,25 +92,17 @@ def softmax(b: Context, x: Node) -> Node:
     return b.div(powers, total)
 
 
-@operator("LayerNormalization")
-def layer_norm(b: Context, x: Node, scale: Node, bias: Node | None = None) -> tuple[Node, ...]:
-    b.ignore("stash_type")
-    axes = range(b.axis(-1, x.rank), x.rank)
-    mean = b.mean(x, axes)
-    centred = b.sub(x, mean)
-    variance = b.mean(b.mul(centred, centred), axes)
-    deviation = b.apply("sqrt", b.add(variance, b.attribute("epsilon", 1e-5)))
-    y = b.mul(b.div(centred, deviation), scale)
-    statistics = (b.cast(each, DType.FP32) for each in (mean, b.div(1, deviation)))
-    return (b.add(y, bias) if bias else y, *statistics)
+@operator("Hardmax")
+def hardmax(b: Context, x: Node) -> Node:
+    axes = _row_axes(b, x)
+    length = dims.product(x.shape[axis] for axis in axes)
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    rows = b.reshape(x, (*before, length, *after))
+    positions = b.reshape(b.emit(Iota(length)), (length,) + (1,) * len(after))
+    is_first = b.apply("eq", positions, b.call("ArgMax", rows, axis=axes[0]))
+    return b.reshape(b.cast(is_first, x.dtype), x.shape)
 
 
-@operator("BatchNormalization")
-def batch_norm(b: Context, x: Node, *parameters: Node) -> Node:
-    b.ignore("momentum")
-    if b.attribute("training_mode", 0) or not b.attribute("spatial", 1):
-        raise ValueError("only inference with one statistic for each channel is supported")
-    per_channel = (x.shape[1],) + (1,) * (x.rank - 2)
-    scale, bias, mean, variance = (b.reshape(b.cast(p, x.dtype), per_channel) for p in parameters)
-    factor = b.div(scale, b.apply("sqrt", b.add(variance, b.attribute("epsilon", 1e-5))))
-    return b.add(b.mul(x, factor), b.sub(bias, b.mul(mean, factor)))
+def _row_axes(b: Context, x: Node) -> list[int]:
+    """Before opset 13, a row is the axis together with all that follow it."""
+    return [b.axis(-1, x.rank)] if b.opset >= 13 else list(range(b.axis(1, x.rank), x.rank))

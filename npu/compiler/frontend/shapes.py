@@ -1,12 +1,16 @@
 """Operators that make tensors from shapes, or give a tensor's elements another shape."""
 
-import math
-
-import numpy as np
-
 from npu.compiler import dims
 from npu.compiler.dims import Dim
-from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.frontend.axes import (
+    are_from_data,
+    axis_flags,
+    checked,
+    count_of,
+    with_flagged,
+    without_flagged,
+)
+from npu.compiler.frontend.operator import Context, element_type, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Iota
 from npu.isa.dtypes import DType
@@ -24,7 +28,7 @@ def constant(b: Context) -> Node:
 def constant_of_shape(b: Context, shape: Node) -> Node:
     proto = b.attribute("value")
     value = b.constant(0, DType.FP32) if proto is None else b.reshape(b.tensor(proto), ())
-    return b.broadcast(value, b.dims(shape, "the shape"))
+    return b.broadcast(value, b.lengths(shape, "the shape"))
 
 
 @operator("Shape")
@@ -40,25 +44,56 @@ def size_of(b: Context, x: Node) -> Node:
 @operator("Range")
 def arange(b: Context, start: Node, limit: Node, step: Node) -> Node:
     b.ignore("stash_type")
+    start, limit, step = (b.reshape(each, ()) for each in (start, limit, step))
     count: Dim
     if start.dtype.kind != "f":
         (first,), (end,), (delta,) = (b.dims(each, "the bounds") for each in (start, limit, step))
-        count = -((first - end) // delta)
-    elif start.data is None or limit.data is None or step.data is None:
-        raise ValueError("the bounds of a range of floats must be constants")
+        count = dims.maximum(-((first - end) // delta), 0)
     else:
-        count = math.ceil(np.subtract(limit.data, start.data).item() / step.data.item())
-    return b.add(b.mul(b.cast(b.emit(Iota(dims.maximum(count, 0))), start.dtype), step), start)
+        span = b.sub(b.cast(limit, DType.FP64), b.cast(start, DType.FP64))
+        steps = b.div(b.cast(b.cast(span, start.dtype), DType.FP64), b.cast(step, DType.FP64))
+        whole = b.cast(b.apply("max", b.apply("ceil", steps), 0), DType.INT64)
+        is_finite = b.apply("lt", b.apply("abs", steps), float("inf"))
+        (count,) = b.lengths(checked(b, whole, is_finite, "the range has no end"), "the count")
+    return b.add(b.mul(b.cast(b.emit(Iota(count)), start.dtype), step), start)
+
+
+@operator("EyeLike")
+def eye_like(b: Context, x: Node) -> Node:
+    rows, columns = x.shape
+    diagonal = b.add(b.reshape(b.emit(Iota(rows)), (rows, 1)), b.attribute("k", 0))
+    code = b.attribute("dtype")
+    dtype = x.dtype if code is None else element_type(code).in_registers
+    return b.cast(b.apply("eq", diagonal, b.emit(Iota(columns))), dtype)
 
 
 @operator("Reshape")
 def reshape(b: Context, x: Node, shape: Node) -> Node:
     sizes = b.dims(shape, "the shape")
-    if not b.attribute("allowzero", 0):
+    zero_copies = not b.attribute("allowzero", 0)
+    if any(map(dims.may_be_anything, sizes)):
+        found = b.lengths(_resolved(b, x, shape, zero_copies), "the shape")
+        pairs = zip(sizes, found, strict=True)
+        return b.reshape(x, [n if isinstance(n, int) and n > 0 else other for n, other in pairs])
+    if zero_copies:
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if -1 in sizes:
         sizes[sizes.index(-1)] = dims.product(x.shape) // -dims.product(sizes)
     return b.reshape(x, sizes)
+
+
+def _resolved(b: Context, x: Node, shape: Node, zero_copies: bool) -> Node:
+    """A shape from data, with lengths in place of its zeros and its one -1."""
+    count = count_of(shape, "lengths")
+    shape = b.cast(b.reshape(shape, (count,)), DType.INT64)
+    if zero_copies:
+        own = b.sizes([*x.shape, *[-2] * count][:count])
+        shape = b.apply("select", b.apply("eq", shape, 0), own, shape)
+    is_open = b.apply("eq", shape, -1)
+    is_alone = b.apply("eq", b.reduce("add", b.cast(is_open, DType.INT64), [0]), 1)
+    others = b.reduce("mul", b.apply("abs", shape), [0])
+    rest = b.div(b.sizes(dims.product(x.shape)), others)
+    return b.apply("select", b.apply("and", is_open, is_alone), rest, shape)
 
 
 @operator("Flatten")
@@ -69,6 +104,9 @@ def flatten(b: Context, x: Node) -> Node:
 
 @operator("Squeeze")
 def squeeze(b: Context, x: Node, given_axes: Node | None = None) -> Node:
+    if given_axes and are_from_data(given_axes):
+        flags = axis_flags(b, given_axes, x.rank)
+        return without_flagged(b, x, flags, count_of(given_axes, "axes"))
     axes = b.axes(given_axes, x.rank)
     if not axes:
         if not all(isinstance(size, int) for size in x.shape):
@@ -79,7 +117,9 @@ def squeeze(b: Context, x: Node, given_axes: Node | None = None) -> Node:
 
 @operator("Unsqueeze")
 def unsqueeze(b: Context, x: Node, given_axes: Node | None = None) -> Node:
-    rank = x.rank + len(b.integers(given_axes, "axes") if given_axes else b.required("axes"))
+    rank = x.rank + (count_of(given_axes, "axes") if given_axes else len(b.required("axes")))
+    if given_axes and are_from_data(given_axes):
+        return with_flagged(b, x, axis_flags(b, given_axes, rank))
     sizes = list(x.shape)
     for axis in sorted(b.axes(given_axes, rank) or []):
         sizes.insert(axis, 1)
@@ -93,14 +133,14 @@ def transpose(b: Context, x: Node) -> Node:
 
 @operator("Expand")
 def expand(b: Context, x: Node, shape: Node) -> Node:
-    sizes = b.dims(shape, "the shape")
+    sizes = b.lengths(shape, "the shape")
     x = b.with_rank(x, len(sizes))
     return b.broadcast(x, list(map(dims.broadcast, x.shape, [1] * (x.rank - len(sizes)) + sizes)))
 
 
 @operator("Tile")
 def tile(b: Context, x: Node, repeats: Node) -> Node:
-    pairs = list(zip(b.dims(repeats, "the repeats"), x.shape, strict=True))
+    pairs = list(zip(b.lengths(repeats, "the repeats"), x.shape, strict=True))
     spread = b.reshape(x, [each for _, size in pairs for each in (1, size)])
     repeated = b.broadcast(spread, [each for pair in pairs for each in pair])
     return b.reshape(repeated, [count * size for count, size in pairs])

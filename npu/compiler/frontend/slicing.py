@@ -1,9 +1,17 @@
 """Operators that cut a tensor along its axes, or extend it."""
 
+from collections.abc import Sequence
+
 from npu.compiler import dims
 from npu.compiler.dims import Dim
-from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.frontend.axes import are_from_data, axis_matrix, checked, count_of, for_every_axis
+from npu.compiler.frontend.operator import Context, normal_axis, operator
 from npu.compiler.graph import Node
+from npu.compiler.primitives import Iota
+from npu.isa.dtypes import DType
+
+# Longer than any axis, and short enough to calculate with.
+_FAR = 1 << 61
 
 
 def from_start(index: Dim, length: Dim) -> Dim:
@@ -11,26 +19,54 @@ def from_start(index: Dim, length: Dim) -> Dim:
     return index + length * dims.less(index, 0)
 
 
+def _by_axis(
+    b: Context, given_axes: Node | None, rank: int, *lists: tuple[Node, int]
+) -> tuple[Sequence[int], list[Node]]:
+    """Axes that are known, and the values of each list for them. Each list has its idle value."""
+    count = count_of(given_axes or lists[0][0], "axes")
+    if any(count_of(values, "values") != count for values, _ in lists):
+        raise ValueError(f"its operands must each have a value for {count} axes")
+    lists = tuple((b.cast(b.reshape(x, (count,)), DType.INT64), idle) for x, idle in lists)
+    if given_axes and are_from_data(given_axes):
+        matrix = axis_matrix(b, given_axes, rank)
+        return range(rank), [for_every_axis(b, matrix, *each) for each in lists]
+    axes = b.axes(given_axes, rank) or [normal_axis(axis, rank) for axis in range(count)]
+    if len(set(axes)) != count:
+        raise ValueError(f"{axes} are not {count} different axes")
+    return axes, [values for values, _ in lists]
+
+
 @operator("Slice")
 def slice_(
     b: Context,
     x: Node,
-    given_starts: Node | None = None,
-    given_ends: Node | None = None,
+    starts: Node | None = None,
+    ends: Node | None = None,
     given_axes: Node | None = None,
-    given_steps: Node | None = None,
+    steps: Node | None = None,
 ) -> Node:
-    starts = b.dims(given_starts, "starts") if given_starts else b.required("starts")
-    ends = b.dims(given_ends, "ends") if given_ends else b.required("ends")
-    axes = b.axes(given_axes, x.rank) or range(len(starts))
-    steps = b.integers(given_steps, "steps") if given_steps else [1] * len(starts)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length = x.shape[axis]
-        high, lowest_end = (length, 0) if step > 0 else (length - 1, -1)
-        start = dims.minimum(dims.maximum(from_start(start, length), 0), high)
-        end = dims.minimum(dims.maximum(from_start(end, length), lowest_end), high)
-        span = end - start if step > 0 else start - end
-        x = b.slice(x, axis, start, dims.maximum((span + abs(step) - 1) // abs(step), 0), step)
+    starts = starts or b.sizes(b.required("starts"))
+    ends = ends or b.sizes(b.required("ends"))
+    steps = steps or b.sizes([1] * count_of(starts, "starts"))
+    steps = checked(b, steps, b.cast(steps, DType.BOOL), "a step is zero")
+    axes, (starts, ends, steps) = _by_axis(
+        b, given_axes, x.rank, (starts, 0), (ends, _FAR), (steps, 1)
+    )
+    lengths = b.sizes([x.shape[axis] for axis in axes])
+    steps = b.apply("min", b.apply("max", steps, -_FAR), _FAR)
+    backwards = b.cast(b.apply("lt", steps, 0), DType.INT64)
+
+    def clamped(index: Node, lowest: Node | int) -> Node:
+        index = b.add(index, b.mul(lengths, b.cast(b.apply("lt", index, 0), DType.INT64)))
+        return b.apply("min", b.apply("max", index, lowest), b.sub(lengths, backwards))
+
+    starts, ends = clamped(starts, 0), clamped(ends, b.apply("neg", backwards))
+    span = b.mul(b.sub(ends, starts), b.sub(1, b.mul(backwards, 2)))
+    stride = b.apply("abs", steps)
+    sizes = b.div(b.add(b.apply("max", span, 0), b.sub(stride, 1)), stride)
+    cuts = b.dims(starts, "starts"), b.lengths(sizes, "sizes"), b.dims(steps, "steps")
+    for axis, start, size, step in zip(axes, *cuts, strict=True):
+        x = b.slice(x, axis, start, size, step)
     return x
 
 
@@ -39,12 +75,14 @@ def split(b: Context, x: Node, given: Node | None = None) -> list[Node]:
     b.ignore("num_outputs")
     axis, count = b.axis(0, x.rank), b.output_count
     length = x.shape[axis]
-    sizes = b.dims(given, "the split") if given else b.attribute("split")
+    sizes = b.lengths(given, "the split") if given else b.attribute("split")
     if not sizes:
         each = (length + count - 1) // count
         sizes = [each] * (count - 1) + [length - each * (count - 1)]
-    if dims.differ(sum(sizes), length):
-        raise ValueError(f"parts of {sizes} do not make up axis {axis} of {x.type}")
+    if dims.differ(sum(sizes), length) or len(sizes) != count:
+        raise ValueError(f"{count} parts of {sizes} do not make up axis {axis} of {x.type}")
+    # For lengths that only a run knows, this makes the same check then.
+    x = b.reshape(x, (*x.shape[:axis], sum(sizes), *x.shape[axis + 1 :]))
     return [b.slice(x, axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
@@ -52,22 +90,68 @@ def split(b: Context, x: Node, given: Node | None = None) -> list[Node]:
 def pad(
     b: Context,
     x: Node,
-    given: Node | None = None,
+    pads: Node | None = None,
     value: Node | None = None,
     given_axes: Node | None = None,
 ) -> Node:
-    if (mode := b.attribute("mode", "constant")) != "constant":
-        raise ValueError(f"the mode {mode!r} is not supported")
-    pads = b.dims(given, "pads") if given else b.required("pads")
-    axes = b.axes(given_axes, x.rank) or range(x.rank)
-    before: list[Dim] = [0] * x.rank
-    after: list[Dim] = [0] * x.rank
-    for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        before[axis], after[axis] = first, last
-    filler = b.reshape(value, ()) if value else b.constant(b.attribute("value", 0), x.dtype)
-    ahead, behind = (tuple(dims.maximum(size, 0) for size in side) for side in (before, after))
-    y = b.pad(x, ahead, behind, filler)
-    for axis in axes:  # A negative pad crops.
-        size = before[axis] + x.shape[axis] + after[axis]
-        y = b.slice(y, axis, dims.maximum(-before[axis], 0), size)
-    return y
+    mode = b.choice("mode", "constant", "edge", "reflect", "wrap")
+    pads = pads or b.sizes(b.required("pads"))
+    count = count_of(given_axes, "axes") if given_axes else x.rank
+    if pads.shape != (2 * count,):
+        raise ValueError(f"{count} axes need {2 * count} pads, not {pads.type}")
+    if given_axes and are_from_data(given_axes):
+        halves = [(b.slice(pads, 0, start, count), 0) for start in (0, count)]
+        axes, sides = _by_axis(b, given_axes, x.rank, *halves)
+        pads = b.concat(sides, 0)
+    else:
+        axes = b.axes(given_axes, x.rank) or range(count)
+    amounts = b.dims(pads, "pads")
+    filler = b.constant(b.attribute("value", 0), x.dtype)
+    if value and value.shape != (0,):
+        filler = b.reshape(value, ())
+    sides_of = zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True)
+    for axis, before, after in sorted(sides_of, key=lambda each: -each[0]):
+        ahead, behind = dims.maximum(before, 0), dims.maximum(after, 0)
+        size = before + x.shape[axis] + after
+        if mode == "constant":  # A negative pad crops, even into the other side's padding.
+            x = b.slice(padded(b, x, axis, ahead, behind, filler), axis, ahead - before, size)
+        else:
+            x = b.slice(x, axis, ahead - before, size - ahead - behind)
+            x = _continued(b, x, axis, ahead, behind, mode)
+    return x
+
+
+def padded(b: Context, x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
+    sides = (tuple(n if a == axis else 0 for a in range(x.rank)) for n in (before, after))
+    return b.pad(x, next(sides), next(sides), value)
+
+
+def _continued(b: Context, x: Node, axis: int, before: Dim, after: Dim, mode: str) -> Node:
+    """Padded with its own elements: views of them, unless a pad may go round more than once."""
+    length = x.shape[axis]
+    if before == after == 0:
+        return x
+    longest = dims.maximum(before, after)
+    if not isinstance(longest, int) or dims.less(longest, length) == 0:
+        positions = b.sub(b.emit(Iota(before + length + after)), b.sizes(before))
+        return b.call("Gather", x, _source_positions(b, positions, length, mode), axis=axis)
+    if mode == "edge":
+        first, last = (
+            b.broadcast(b.slice(x, axis, at, 1), (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+            for at, size in ((0, before), (length - 1, after))
+        )
+    elif mode == "reflect":
+        first, last = b.slice(x, axis, before, before, -1), b.slice(x, axis, length - 2, after, -1)
+    else:
+        first, last = b.slice(x, axis, length - before, before), b.slice(x, axis, 0, after)
+    return b.concat([first, x, last], axis)
+
+
+def _source_positions(b: Context, positions: Node, length: Dim, mode: str) -> Node:
+    last = b.sizes(length - 1)
+    if mode == "edge":
+        return b.apply("min", b.apply("max", positions, 0), last)
+    if mode == "wrap":
+        return b.call("Mod", positions, b.sizes(length))
+    phase = b.apply("rem", b.apply("abs", positions), b.sizes(dims.maximum(2 * length - 2, 1)))
+    return b.sub(last, b.apply("abs", b.sub(phase, last)))
