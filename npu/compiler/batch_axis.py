@@ -5,7 +5,7 @@ import re
 from npu.compiler import dims
 from npu.compiler.dims import Dim
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Concat, Gather, Iota, Reshape, Sizes, Slice
+from npu.compiler.primitives import Concat, Gather, Iota, Reshape, Scan, Scatter, Sizes, Slice, Sort
 
 
 def keeps_rows_independent(graph: Graph) -> bool:
@@ -52,10 +52,14 @@ def _moves_rows(node: Node, axis_of: dict[Node, int]) -> bool:
     match node.op:
         case Iota():
             return True
-        case Slice(axis) | Concat(axis):
+        case Slice(axis) | Concat(axis) | Scan(_, axis):
             return axis == axis_of[node]
         case Gather():
             return axis_of.get(node.inputs[0]) == 0
+        case Scatter():
+            return axis_of[node] == 0 or node.inputs[1] in axis_of
+        case Sort():
+            return axis_of[node] == node.rank - 1
         case Reshape():
             (x,) = node.inputs
             before = x in axis_of and dims.product(x.shape[: axis_of[x]])

@@ -17,6 +17,8 @@ from npu.compiler.primitives import (
     Gather,
     Iota,
     Reduce,
+    Scan,
+    Scatter,
     Sizes,
     View,
     fixed,
@@ -103,17 +105,30 @@ def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
         case Reduce(function, axes):
             return functions.reduce(function, values[0], axes)
         case Contract(batch_rank=0, depth_rank=1, packed_columns=None):
-            return np.asarray(values[0] @ values[1])
+            return np.asarray(np.matmul(values[0], values[1], dtype=node.dtype.numpy))
         case Concat(axis):
             return np.concatenate(values, axis)
         case Gather() if values[1].dtype != object:
             table, indices = values
-            if (bad := indices[(indices < -len(table)) | (indices >= len(table))]).size:
-                raise ValueError(f"index {bad[0]} is out of range for {len(table)} rows")
-            return np.asarray(table[indices])
+            return np.asarray(table[_checked(indices, len(table))])
+        case Scatter(reduction) if values[1].dtype != object:
+            table, indices, updates = values
+            if reduction and object in (table.dtype, updates.dtype):
+                return None
+            table = table.astype(np.result_type(table, updates))
+            functions.scatter(table, _checked(indices, len(table)), updates, reduction)
+            return table
+        case Scan(function, axis) if values[0].dtype != object:
+            return functions.scan(function, values[0].astype(node.dtype.numpy), axis)
         case _ if isinstance(op, View):
             return _view(op, values[0])
     return None
+
+
+def _checked(indices: Array, rows: int) -> Array:
+    if (bad := functions.first_bad_index(indices, rows)) is not None:
+        raise ValueError(f"index {bad} is out of range for {rows} rows")
+    return indices
 
 
 def _view(op: View, value: Array) -> Array:
@@ -128,7 +143,7 @@ def _view(op: View, value: Array) -> Array:
 
 
 def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:
-    if isinstance(node.op, Gather):
+    if isinstance(node.op, Gather | Scatter | Scan):
         return _evaluate(node, values)
     if any(each.dtype not in _SHAPE_TYPES for each in node.inputs):
         return None

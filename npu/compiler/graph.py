@@ -91,11 +91,16 @@ def in_order(
 
 @dataclass(frozen=True)
 class Graph:
-    """`definitions` has the node that gives each symbol its value, but for those of the inputs."""
+    """`definitions` has the node that gives each symbol its value, but for those of the inputs.
+
+    `tensors` follows some of the model's tensors through the passes. That is not a use of them, so
+    it changes nothing, and one that a pass has done without is no longer among `nodes`.
+    """
 
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
     definitions: Mapping[str, Node] = field(default_factory=dict)
+    tensors: Mapping[str, Node] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -104,9 +109,18 @@ class Graph:
         return tuple(in_order(roots, lambda node: node.inputs))
 
     @cached_property
+    def unused(self) -> list[Node]:
+        """What only `tensors` reaches, after its operands."""
+        used = set(self.nodes) if self.tensors else ()
+        return in_order(self.tensors.values(), lambda node: node.inputs, used)
+
+    @cached_property
     def is_static(self) -> bool:
         """Whether the shapes of its inputs decide all that it does."""
         return not any(isinstance(node.op, Control) for node in self.nodes)
+
+    def has(self, kind: type[Op]) -> bool:
+        return any(isinstance(node.op, kind) for node in self.nodes)
 
     def definitions_for(self, node: Node) -> list[Node]:
         """The other nodes that define symbols which it mentions."""
@@ -122,11 +136,12 @@ class Graph:
     def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node]) -> "Graph":
         """Replace each node, in order, by `rule(node, its operands' replacements)`."""
         new: dict[Node, Node] = {}
-        for node in self.nodes:
+        for node in (*self.nodes, *self.unused):
             new[node] = rule(node, tuple(new[each] for each in node.inputs))
         outputs = {name: new[node] for name, node in self.outputs.items()}
         definitions = {name: new[node] for name, node in self.definitions.items()}
-        return Graph(tuple(new[node] for node in self.inputs), outputs, definitions)
+        tensors = {name: new[node] for name, node in self.tensors.items()}
+        return Graph(tuple(new[node] for node in self.inputs), outputs, definitions, tensors)
 
     def lines(self) -> Iterator[str]:
         """A listing, such as `%4: FP16 [batch,10] = max(%2, %3)  ; 'relu'`."""

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from npu.compiler.graph import Graph
+from npu.compiler.passes.expand_scans import expand_scans
+from npu.compiler.passes.expand_sorts import expand_sorts
 from npu.compiler.passes.specialise import specialise
 from npu.compiler.passes.split_reductions import split_reductions
-from npu.compiler.primitives import Contract
+from npu.compiler.primitives import Contract, Scatter
 from npu.compiler.schedule.budget import Budget, row_bytes
 from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.dataflow import plan_dataflow
@@ -13,6 +15,7 @@ from npu.compiler.schedule.groups import find_groups
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.matmul_tiles import matmul_jobs
 from npu.compiler.schedule.phases import PhaseBuilder
+from npu.compiler.schedule.scatter_tiles import scatter_jobs
 from npu.compiler.schedule.steps import Job
 from npu.compiler.schedule.vector_tiles import vector_jobs
 from npu.errors import DeviceMemoryError, ModelError
@@ -27,7 +30,8 @@ def lower(
     graph: Graph, sizes: Mapping[str, int], spec: CardSpec, weights_bytes: int, half: bool = True
 ) -> Program:
     """`sizes` gives each symbol's value. With `half` false, no activation is stored as FP16."""
-    graph = split_reductions(specialise(graph, sizes), row_bytes(spec))
+    graph = expand_sorts(expand_scans(specialise(graph, sizes)))
+    graph = split_reductions(graph, row_bytes(spec))
     buffers = Buffers(spec)
     dataflow = plan_dataflow(graph, find_groups(graph, row_bytes(spec)), buffers, half)
     kernels = list(buffers.place(dataflow.kernels))
@@ -67,4 +71,6 @@ def lower(
 def _jobs(kernel: Kernel, budget: Budget) -> Iterator[Job]:
     if isinstance(kernel.head, Contract):
         return matmul_jobs(kernel, kernel.head, budget)
+    if isinstance(kernel.head, Scatter):
+        return scatter_jobs(kernel, kernel.head.reduction, budget)
     return vector_jobs(kernel, budget)

@@ -4,7 +4,7 @@ import numpy as np
 
 from npu.isa import functions
 from npu.isa.dtypes import Array, DType
-from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Vector
+from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.memory import Memory
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
@@ -40,12 +40,16 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
                 target[...] = operands[0]
             case Gather():
                 table, indices = operands
-                bad = indices[(indices < -len(table)) | (indices >= len(table))]
-                if bad.size:
-                    return Outcome(Status.BAD_INDEX, instruction.origin, int(bad[0]), len(table))
+                if (bad := functions.first_bad_index(indices, len(table))) is not None:
+                    return Outcome(Status.BAD_INDEX, instruction.origin, bad, len(table))
                 target[...] = table[indices]
+            case Scatter():
+                updates, indices = operands
+                if (bad := functions.first_bad_index(indices, len(target))) is not None:
+                    return Outcome(Status.BAD_INDEX, instruction.origin, bad, len(target))
+                functions.scatter(target, indices, updates, instruction.reduction)
             case Matmul():
-                product = _matmul(*operands)
+                product = _matmul(instruction, *operands)
                 target[...] = target + product if instruction.accumulate else product
             case Vector():
                 result = _evaluate(instruction, operands)
@@ -55,10 +59,16 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
     return None
 
 
-def _matmul(left: Array, right: Array) -> Array:
-    batch, _, depth, _ = right.shape
-    columns = right.transpose(0, 2, 1, 3).astype(np.float32).reshape(batch, depth, -1)
-    return left.astype(np.float32).reshape(batch, -1, depth) @ columns
+def _matmul(matmul: Matmul, left: Array, right: Array) -> Array:
+    batch, panels, words, _ = right.shape
+    by_depth = right.reshape(batch, panels, words, PANEL, -1).transpose(0, 2, 4, 1, 3)
+    columns = by_depth.reshape(batch, -1, panels * PANEL)[:, matmul.lead :][:, : matmul.depth]
+    rows = left.reshape(batch, -1, matmul.depth)
+    if matmul.target.dtype is DType.FP32:
+        return rows.astype(np.float32) @ columns.astype(np.float32)
+    # Doubles hold these sums exactly, and NumPy multiplies them far faster than integers.
+    sums: Array = rows.astype(np.float64) @ columns.astype(np.float64)
+    return sums.astype(np.int64).astype(np.int32)
 
 
 def _evaluate(vector: Vector, inputs: list[Array]) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Vector
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.program import Program
 
 
@@ -22,8 +22,11 @@ def format_instruction(instruction: Instruction) -> str:
             text = f"copy   {target} = {source}"
         case Gather(table, indices, target):
             text = f"gather {target} = {table} at {indices}"
+        case Scatter(updates, indices, target, reduction):
+            text = f"scatter {target} at {indices} {reduction or ''}= {updates}"
         case Matmul(left, right, target, accumulate):
             text = f"matmul {target} {'+=' if accumulate else '='} {left} x {right}"
+            text += f" from {instruction.lead}" if instruction.lead else ""
         case Vector():
             text = f"vector {instruction.target} = {_format_expression(instruction)}"
     return f"{text}  ; {instruction.origin!r}" if instruction.origin else text

@@ -86,6 +86,7 @@ REDUCTIONS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
+SCANS: dict[str, np.ufunc] = {**REDUCTIONS, "logaddexp": np.logaddexp}
 
 
 def result_type(function: str, operands: Sequence[DType]) -> DType:
@@ -149,6 +150,26 @@ def reduce(function: str, operand: Array, axes: tuple[int, ...]) -> Array:
                 operand, axis=axes, dtype=operand.dtype, keepdims=True, initial=identity.item()
             )
         )
+
+
+def scan(function: str, operand: Array, axis: int) -> Array:
+    with np.errstate(all="ignore"):
+        return SCANS[function].accumulate(operand, axis, operand.dtype)
+
+
+def first_bad_index(indices: Array, rows: int) -> int | None:
+    bad = indices[(indices < -rows) | (indices >= rows)]
+    return int(bad[0]) if bad.size else None
+
+
+def scatter(table: Array, indices: Array, updates: Array, reduction: str | None) -> None:
+    """Update these rows of `table`, one after another."""
+    if reduction:
+        with np.errstate(all="ignore"):
+            REDUCTIONS[reduction].at(table, indices, updates)
+    elif len(indices):  # NumPy does not promise which of two writes to a row is the later.
+        rows, from_end = np.unique(indices[::-1].astype(np.int64) % len(table), return_index=True)
+        table[rows] = updates[::-1][from_end]
 
 
 def _cast(x: Array, dtype: DType) -> Array:

@@ -1,4 +1,4 @@
-"""The four instructions. `npu.emulator.reference` defines what each one does.
+"""The five instructions. `npu.emulator.reference` defines what each one does.
 
 Each carries its `origin`: the name of the model's node that it helps to compute.
 """
@@ -13,6 +13,8 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Shape, Tile
 
 PANEL = 32  # The MME gives this many columns at a time.
+QUAD = 4  # It takes this many depths of 8-bit operands at a time.
+BYTE_TYPES = (DType.INT8, DType.UINT8)
 MAX_VECTOR_INPUTS = 15
 MAX_VECTOR_STEPS = 128
 
@@ -45,12 +47,35 @@ class Gather:
 
 
 @dataclass(frozen=True, slots=True)
+class Scatter:
+    """The outgoing sysDMA: `target[indices[i]] = updates[i]`, for each `i` in turn.
+
+    Negative indices count from the end. With a `reduction`, an update is combined with the row
+    that is there.
+    """
+
+    updates: Tile
+    indices: Tile
+    target: Tile
+    reduction: str | None
+    origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (self.updates, self.indices)
+
+
+@dataclass(frozen=True, slots=True)
 class Matmul:
-    """MME: a batch of matrix products, summed in FP32 into IM.
+    """MME: a batch of matrix products, summed into IM in FP32, or for bytes in INT32.
 
     `right` is (batch, panels, depth, PANEL) and `target` is (batch, rows, panels * PANEL). `left`
     has any shape, and is read in row-major order as (batch, rows, depth). So a convolution is
     this instruction on overlapping windows of an image.
+
+    With bytes, `right` is (batch, panels, quads, PANEL * QUAD): a column's four depths lie side by
+    side. The depth of `left` starts `lead` places into the first quad and ends in the last; the
+    other places of those two count for nothing.
     """
 
     left: Tile
@@ -58,14 +83,19 @@ class Matmul:
     target: Tile
     accumulate: bool
     origin: str = ""
+    lead: int = 0
 
     @property
     def reads(self) -> tuple[Tile, ...]:
         return (self.left, self.right)
 
     @property
+    def depth(self) -> int:
+        return self.left.size // (self.target.shape[0] * self.target.shape[1])
+
+    @property
     def macs(self) -> int:
-        return self.target.size * self.right.shape[2]
+        return self.target.size * self.depth
 
 
 class Scalar(NamedTuple):
@@ -116,7 +146,7 @@ class Vector:
         return self.inputs
 
 
-Instruction = Copy | Gather | Matmul | Vector
+Instruction = Copy | Gather | Scatter | Matmul | Vector
 
 
 def varies_along_row(leaves: Sequence[bool], steps: Sequence[Step]) -> list[bool]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
-from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Vector
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.tile import Space, Tile
 
 DMA_IN = "dma.in"
@@ -54,6 +54,7 @@ class Totals:
     instructions: int
     macs: int
     fp16_macs: int
+    int8_macs: int
     dma_bytes: int
     mte_bytes: int
     vme_operations: int
@@ -97,14 +98,19 @@ class Program:
         instructions = list(self.instructions())
         matmuls = [each for each in instructions if isinstance(each, Matmul)]
         transfers = [each for phase in self.phases for each in phase.dma_in + phase.dma_out]
-        dma_bytes = sum(each.target.size_bytes for each in transfers)
-        moves = [each for each in instructions if isinstance(each, Copy | Gather)]
+        dma_bytes = sum(map(_moved_bytes, transfers))
+        moves = [each for each in instructions if isinstance(each, Copy | Gather | Scatter)]
         vectors = [each for each in instructions if isinstance(each, Vector)]
         return Totals(
             instructions=len(instructions),
             macs=sum(each.macs for each in matmuls),
             fp16_macs=sum(m.macs for m in matmuls if m.left.dtype is m.right.dtype is DType.FP16),
+            int8_macs=sum(m.macs for m in matmuls if m.target.dtype is DType.INT32),
             dma_bytes=dma_bytes,
-            mte_bytes=sum(each.target.size_bytes for each in moves) - dma_bytes,
+            mte_bytes=sum(map(_moved_bytes, moves)) - dma_bytes,
             vme_operations=sum(math.prod(v.shape) * max(len(v.steps), 1) for v in vectors),
         )
+
+
+def _moved_bytes(move: Instruction) -> int:
+    return (move.updates if isinstance(move, Scatter) else move.target).size_bytes

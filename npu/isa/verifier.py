@@ -8,14 +8,17 @@ from npu.isa import functions
 from npu.isa.disassembler import format_instruction
 from npu.isa.dtypes import DType
 from npu.isa.instructions import (
+    BYTE_TYPES,
     MAX_VECTOR_INPUTS,
     MAX_VECTOR_STEPS,
     PANEL,
+    QUAD,
     Copy,
     Gather,
     Instruction,
     Matmul,
     Scalar,
+    Scatter,
     Step,
     Vector,
     varies_along_row,
@@ -88,7 +91,7 @@ def _check_instruction(
         apart = tile.space is not target.space or high <= start or end <= low
         _require(apart, "the target overlaps an operand")
 
-    if isinstance(instruction, Copy | Gather):
+    if isinstance(instruction, Copy | Gather | Scatter):
         routes = _DMA_ROUTES.get(owner.name, _MTE_ROUTES)
         for tile in instruction.reads:
             if (tile.space, target.space) not in routes:
@@ -101,15 +104,26 @@ def _check_instruction(
             _require(source.shape == target.shape, "the shapes differ")
             _require(source.dtype is target.dtype, "the types differ")
         case Gather(table, indices):
-            _require(len(indices.shape) == 1 and table.shape, "a wrong rank")
-            _require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
-            _require(target.shape == indices.shape + table.shape[1:], "the shapes differ")
-            _require(table.dtype is target.dtype, "the types differ")
+            _check_rows(table, indices, target)
             _require(table.size <= max(MAX_ELEMENTS, sizes[table.space]), "too many elements")
+        case Scatter(updates, indices, _, reduction):
+            _require(owner.name == DMA_OUT, f"only {DMA_OUT} can scatter")
+            _check_rows(target, indices, updates)
+            _require(updates.size <= MAX_ELEMENTS, "too many elements")
+            if reduction is not None:
+                _require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
+                functions.reduction_type(reduction, target.dtype)
         case Matmul():
             _check_matmul(instruction)
         case Vector():
             _check_vector(instruction)
+
+
+def _check_rows(table: Tile, indices: Tile, rows: Tile) -> None:
+    _require(len(indices.shape) == 1 and table.shape, "a wrong rank")
+    _require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
+    _require(rows.shape == indices.shape + table.shape[1:], "the shapes differ")
+    _require(table.dtype is rows.dtype, "the types differ")
 
 
 def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
@@ -142,14 +156,22 @@ def _is_one_to_one(shape: Shape, strides: tuple[int, ...]) -> bool:
 def _check_matmul(matmul: Matmul) -> None:
     left, right, target = matmul.left, matmul.right, matmul.target
     _require(left.space is right.space is Space.L1, "the MME reads L1")
-    _require(target.space is Space.IM and target.dtype is DType.FP32, "the MME writes FP32 to IM")
-    _require(left.dtype.in_registers is right.dtype.in_registers is DType.FP32, "a wrong type")
+    of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
+    of_floats = left.dtype.in_registers is right.dtype.in_registers is DType.FP32
+    _require(of_bytes or of_floats, "a wrong type")
+    sums, together = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
+    _require(target.space is Space.IM and target.dtype is sums, f"the MME writes {sums.name} to IM")
     _require(len(right.shape) == 4 and len(target.shape) == 3, "a wrong rank")
-    batch, panels, depth, width = right.shape
-    rows = target.shape[1]
-    _require(width == PANEL and right.strides[3] == target.strides[2] == 1, "a broken panel")
+    batch, panels, words, width = right.shape
+    rows, depth = target.shape[1], matmul.depth
+    whole = width == PANEL * together and right.strides[3] == target.strides[2] == 1
+    _require(whole, "a broken panel")
     _require(target.shape == (batch, rows, panels * PANEL), "the shapes differ")
     _require(left.size == batch * rows * depth, "the shapes differ")
+    _require(0 <= matmul.lead < together, "a wrong lead")
+    _require(words == -(-(matmul.lead + depth) // together), "the shapes differ")
+    tails = (math.prod(left.shape[axis:]) for axis in range(len(left.shape) + 1))
+    _require(of_floats or depth in tails, "an axis is part rows and part depth")
     _require(max(left.size, right.size) <= MAX_ELEMENTS, "too many elements")
 
 

@@ -7,7 +7,7 @@ from npu.compiler import dims
 from npu.compiler.builder import Builder
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.graph import Node
-from npu.compiler.primitives import Gather, Iota
+from npu.compiler.primitives import Gather, Iota, Scatter
 from npu.isa.dtypes import DType
 
 
@@ -27,6 +27,14 @@ def rows_at(b: Builder, table: Node, indices: Node) -> Node:
     """`table[indices]`, for indices of any rank."""
     rows = b.emit(Gather(), table, flattened(b, indices))
     return b.reshape(rows, indices.shape + table.shape[1:])
+
+
+def with_rows(
+    b: Builder, table: Node, indices: Node, updates: Node, reduction: str | None = None
+) -> Node:
+    """A copy of `table` after `table[indices] = updates`, for indices of any rank."""
+    rows = flattened(b, b.broadcast(updates, indices.shape + table.shape[1:]), indices.rank)
+    return b.emit(Scatter(reduction), table, flattened(b, indices), rows)
 
 
 def checked(b: Builder, indices: Node, length: Dim, from_end: bool = True) -> Node:

@@ -5,13 +5,24 @@ is computed from them, stay FP32 until an operator bounds the range again. What 
 see, an activation that grows too large, is caught when it is stored.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum, auto
 
 import numpy as np
 
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Contract, Reduce
+from npu.compiler.primitives import (
+    Concat,
+    Constant,
+    Contract,
+    Gather,
+    Reduce,
+    Scatter,
+    Sort,
+    View,
+    accumulates,
+)
 from npu.isa.dtypes import Array, DType
 
 _FP16 = np.finfo(np.float16)
@@ -25,9 +36,12 @@ class _Range(Enum):
     EXTREME = auto()
 
 
-def store_in_fp16(graph: Graph) -> Graph:
-    """s = add(scores, mask); p = softmax(s)  ->  scores and p are FP16; mask and s stay FP32"""
-    exact = _needing_every_digit(graph)
+def store_in_fp16(graph: Graph, kept: Collection[Node] = ()) -> Graph:
+    """s = add(scores, mask); p = softmax(s)  ->  scores and p are FP16; mask and s stay FP32
+
+    So do the nodes that are `kept`, and every copy of their elements.
+    """
+    exact = _needing_every_digit(graph) | _with_copies(graph, kept)
     multiplied = {x for node in graph.nodes if isinstance(node.op, Contract) for x in node.inputs}
     ranges: dict[Node, _Range] = {}
 
@@ -36,7 +50,7 @@ def store_in_fp16(graph: Graph) -> Graph:
         # A sum is small, and may be far larger than what it sums.
         is_sum = isinstance(node.op, Reduce) and node.op.function in ("add", "mul")
         half = node.dtype is DType.FP32 and ranges[node] is _Range.ORDINARY
-        half = half and node not in exact and not is_sum
+        half = half and node not in exact and not is_sum and not accumulates(node.op)
         if node.data is None:
             return replace(node.with_inputs(inputs), half=half)
         # Scalars, biases and gains are too small for FP16 to save anything.
@@ -47,6 +61,19 @@ def store_in_fp16(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def is_copy(node: Node) -> bool:
+    """Whether it only moves its operands' elements."""
+    return isinstance(node.op, View | Concat | Gather | Scatter) and not accumulates(node.op)
+
+
+def _with_copies(graph: Graph, nodes: Collection[Node]) -> set[Node]:
+    found = set(nodes)
+    for node in graph.nodes:
+        if is_copy(node) and any(x in found and x.dtype is node.dtype for x in node.inputs):
+            found.add(node)
+    return found
+
+
 def _needing_every_digit(graph: Graph) -> set[Node]:
     """Floats on their way to becoming indices or angles, back as far as a contraction."""
     exact: set[Node] = set()
@@ -54,6 +81,7 @@ def _needing_every_digit(graph: Graph) -> set[Node]:
         starts = node.function in ("sin", "cos", "tan", "bitcast") or (
             node.function == "cast" and node.dtype.kind in "iu"
         )
+        starts = starts or isinstance(node.op, Sort)
         if starts or (
             node in exact and node.dtype.kind == "f" and not isinstance(node.op, Contract)
         ):

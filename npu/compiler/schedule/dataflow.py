@@ -16,8 +16,10 @@ from npu.compiler.primitives import (
     Gather,
     Reduce,
     Reshape,
+    Scatter,
     Transpose,
     View,
+    accumulates,
     fixed,
 )
 from npu.compiler.schedule.buffers import Buffers
@@ -39,6 +41,7 @@ class Dataflow:
     inputs: list[Tile]
     outputs: list[Tile]
     literals: list[tuple[Tile, Array]]
+    rounded: set[Node]  # The FP32 tensors that are written as FP16.
 
 
 def plan_dataflow(
@@ -57,6 +60,7 @@ class _Planner:
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
         self._literals: list[tuple[Tile, Array]] = []
+        self._rounded: set[Node] = set()
 
     def plan(self) -> Dataflow:
         inputs = [self._for_host(node) for node in self._graph.inputs]
@@ -66,7 +70,7 @@ class _Planner:
         outputs = [self._for_host(node) for node in self._graph.outputs.values()]
         for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
             self._write(node, tile)
-        return Dataflow(self._kernels, inputs, outputs, self._literals)
+        return Dataflow(self._kernels, inputs, outputs, self._literals, self._rounded)
 
     def _for_host(self, node: Node) -> Tile:
         return self._buffers.new(node.dtype, fixed(node.shape), for_host=True)
@@ -76,6 +80,10 @@ class _Planner:
             for each in self._operands(node):
                 self._tile(each)
             depth = 1
+        elif isinstance(node.op, Scatter):
+            for each in node.inputs[1:]:
+                self._tile(each)
+            depth = 1 + self._deferred.get(node.inputs[0], 0)
         elif isinstance(node.op, Concat | View):
             depth = 1 + max(self._deferred.get(each, 0) for each in node.inputs)
             if scalar_value(node) is not None:
@@ -85,6 +93,7 @@ class _Planner:
         self._deferred[node] = depth
         reorders = isinstance(node.op, Transpose | Reshape) and depth > 1
         can_wait = reorders or not isinstance(node.op, View)
+        can_wait = can_wait and not accumulates(node.op)  # Its user may be stored in FP16.
         if not can_wait or self._graph.use_counts[node] > 1 or depth > _MAX_DEFERRED_DEPTH:
             self._tile(node)
 
@@ -116,6 +125,8 @@ class _Planner:
     def _stored(self, node: Node) -> Tile:
         dtype = DType.FP16 if node.half and self._half else node.dtype
         tile = self._buffers.new(dtype, fixed(node.shape))
+        if dtype is not node.dtype:
+            self._rounded.add(node)
         if isinstance(node.op, Reshape):
             source = node.inputs[0]
             self._write(source, Tile.dense(tile.space, tile.address, dtype, fixed(source.shape)))
@@ -128,6 +139,8 @@ class _Planner:
         op = node.op
         if math.prod(target.shape) == 0:
             return
+        if node in self._deferred and target.dtype is not node.dtype:
+            self._rounded.add(node)
         if node not in self._deferred:
             self._copy(node, target)
         elif node in self._groups:
@@ -138,6 +151,13 @@ class _Planner:
                 self._buffers.keep_in_ddr(tile)
             expression = Vector(target.shape, (), (), (), (), target, node.origin)
             self._kernels.append(Kernel(expression, op, (table, indices)))
+        elif isinstance(op, Scatter):
+            self._buffers.keep_in_ddr(target)
+            self._write(node.inputs[0], target)
+            indices, updates = map(self._tile, node.inputs[1:])
+            if updates.size:
+                expression = Vector(updates.shape, (updates,), (), (), (), target, node.origin)
+                self._kernels.append(Kernel(expression, op, (indices,)))
         elif isinstance(op, Concat):
             start = 0
             for part in node.inputs:
@@ -167,11 +187,12 @@ class _Planner:
         numbers = {node: number for number, node in enumerate(order)}
         steps = tuple(_step(node, numbers) for node in reversed(group.steps))
         shape, axes = group.rows or (target.shape, ())
-        origin = (head or group.root).origin
+        origin = group.root.origin
         inputs = tuple(tiles.values())
         expression = Vector(shape, inputs, tuple(scalars.values()), steps, axes, target, origin)
         if head and isinstance(head.op, Contract):
-            self._kernels.append(Kernel(expression, head.op, tuple(map(self._tile, head.inputs))))
+            operands = tuple(map(self._tile, head.inputs))
+            self._kernels.append(Kernel(expression, head.op, operands, head.origin))
         else:
             self._kernels.append(Kernel(expression))
 

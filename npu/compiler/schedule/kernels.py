@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from npu.compiler.primitives import Contract, Gather
+from npu.compiler.primitives import Contract, Gather, Scatter
 from npu.isa.instructions import Vector
 from npu.isa.tile import Space, Tile
 
@@ -13,12 +13,13 @@ class Kernel:
     """A VME instruction of any size, whose operands may be in any memory.
 
     With a `head`, the result of that contraction or gather on `head_operands` comes before the
-    expression's other inputs.
+    expression's other inputs. The expression's origin is that of the tensor that it stores.
     """
 
     expression: Vector
-    head: Contract | Gather | None = None
+    head: Contract | Gather | Scatter | None = None
     head_operands: tuple[Tile, ...] = ()
+    head_origin: str = ""
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
@@ -32,4 +33,5 @@ class Kernel:
     def with_tiles(self, change: Callable[[Tile], Tile]) -> "Kernel":
         inputs, target = tuple(map(change, self.expression.inputs)), change(self.expression.target)
         expression = replace(self.expression, inputs=inputs, target=target)
-        return Kernel(expression, self.head, tuple(map(change, self.head_operands)))
+        operands = tuple(map(change, self.head_operands))
+        return replace(self, expression=expression, head_operands=operands)

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from npu.compiler.schedule.budget import TRANSIT_AREAS, split, weight_areas
 from npu.compiler.schedule.steps import Job, TileStep
 from npu.hardware.spec import CardSpec
-from npu.isa.instructions import Copy, Gather, Instruction
+from npu.isa.instructions import Copy, Gather, Instruction, Scatter
 from npu.isa.memory import aligned
 from npu.isa.program import Phase
 from npu.isa.tile import Space, Tile
@@ -86,7 +86,7 @@ class PhaseBuilder:
         """Where the instruction must stop on its way, if it must."""
         if isinstance(instruction, Gather):
             return self._loads
-        if not isinstance(instruction, Copy):
+        if not isinstance(instruction, Copy | Scatter):
             return None
         if instruction.target.space is Space.DDR:
             return self._stores
@@ -97,7 +97,8 @@ class PhaseBuilder:
         for each in step.instructions:
             if (area := self._area(each)) and each.reads not in area.tiles:
                 free.setdefault(area, len(area.memory) - area.used_bytes)
-                free[area] -= aligned(each.target.size_bytes)
+                stops = each.reads if isinstance(each, Scatter) else (each.target,)
+                free[area] -= sum(aligned(tile.size_bytes) for tile in stops)
         return min(free.values(), default=0) >= 0
 
     def _add_step(self, step: TileStep, npc: int) -> None:
@@ -108,6 +109,13 @@ class PhaseBuilder:
             area = self._area(each)
             if area is None:
                 own.append(each)
+            elif isinstance(each, Scatter):
+                updates, indices = (area.add(tile, tile) for tile in each.reads)
+                own += (
+                    Copy(*pair, each.origin)
+                    for pair in zip(each.reads, (updates, indices), strict=True)
+                )
+                self._outgoing.append(replace(each, updates=updates, indices=indices))
             elif area is self._stores:
                 stop = area.add(each.target, each.target)
                 own.append(replace(each, target=stop))

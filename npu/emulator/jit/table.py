@@ -9,13 +9,25 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from npu.emulator.jit.dispatcher import KERNELS, MEMORIES, SCRATCH
+from npu.emulator.jit.dot_products import SIGN_BIT, flips_rows
 from npu.emulator.jit.forwarding import Forwarded, forward_weights
-from npu.emulator.jit.gather_kernel import gather_kernel
+from npu.emulator.jit.gather_kernel import GatherForm, gather_kernel
 from npu.emulator.jit.loop_kernel import LoopForm, OperandForm, loop_kernel
 from npu.emulator.jit.matmul_kernel import matmul_kernel
 from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import Array, DType
-from npu.isa.instructions import Copy, Gather, Matmul, Scalar, Step, Vector
+from npu.isa.instructions import (
+    BYTE_TYPES,
+    QUAD,
+    Copy,
+    Gather,
+    Instruction,
+    Matmul,
+    Scalar,
+    Scatter,
+    Step,
+    Vector,
+)
 from npu.isa.program import Program
 from npu.isa.tile import Shape, Space, Tile, dense_strides, merge_axes
 
@@ -64,8 +76,7 @@ def encode(program: Program, cpu: Target) -> Table:
         start = len(words)
         for entry in entries:
             instruction = entry.instruction
-            rows = instruction.table.shape[0] if isinstance(instruction, Gather) else 0
-            label = _number(labels, Label(instruction.origin, rows))
+            label = _number(labels, Label(instruction.origin, _table_rows(instruction)))
             places = [_place(tile, npc, program) for tile in (*entry.reads, instruction.target)]
             for (kernel, parameters), operands in _calls(cpu, entry, places, kernels):
                 words += (_number(kernels, kernel), len(operands), len(parameters), label)
@@ -75,6 +86,12 @@ def encode(program: Program, cpu: Target) -> Table:
     lefts = (each.left.size for each in program.instructions() if isinstance(each, Matmul))
     scratch_bytes = max(lefts, default=0) * DType.FP32.size_bytes
     return Table(np.array(words, np.int64), tuple(kernels), tuple(labels), scratch_bytes)
+
+
+def _table_rows(instruction: Instruction) -> int:
+    if isinstance(instruction, Gather):
+        return instruction.table.shape[0]
+    return instruction.target.shape[0] if isinstance(instruction, Scatter) else 0
 
 
 def _number(numbers: dict[_Key, int], key: _Key) -> int:
@@ -97,16 +114,17 @@ def _calls(
     match instruction:
         case Copy():
             yield _copy(cpu, entry.reads[0], target), places
-        case Gather():
-            table, indices = entry.reads
-            copy = _copy(cpu, table.along(0, range(1)), target.along(0, range(1)))
-            copier = (KERNELS, _number(kernels, copy.kernel) * DType.INT64.size_bytes)
-            yield _gather(cpu, table, indices, target, copy), (*places, copier)
+        case Gather() | Scatter():
+            call, mover = _indexed(cpu, instruction, *entry.reads)
+            yield call, (*places, (KERNELS, _number(kernels, mover) * DType.INT64.size_bytes))
         case Matmul():
             # Widening the left operand into dense rows also unfolds a convolution's windows.
             left, right = entry.reads
-            rows = (DType.FP32, left.shape, dense_strides(left.shape))
-            yield _loop(cpu, left.shape, (_layout(left), rows)), (places[0], _SCRATCH_PLACE)
+            if left.dtype in BYTE_TYPES:
+                yield from _byte_rows(cpu, left, places[0], instruction)
+            else:
+                rows = (DType.FP32, left.shape, dense_strides(left.shape))
+                yield _loop(cpu, left.shape, (_layout(left), rows)), (places[0], _SCRATCH_PLACE)
             yield _matmul(cpu, right, instruction), (_SCRATCH_PLACE, *places[1:])
         case Vector(shape, _, scalars, steps, row_axes):
             layouts = tuple(map(_layout, (*entry.reads, target)))
@@ -118,17 +136,45 @@ def _copy(cpu: Target, source: Tile, target: Tile) -> _Call:
     return _loop(cpu, shape, ((bits, shape, source.strides), (bits, shape, target.strides)))
 
 
-def _gather(cpu: Target, table: Tile, indices: Tile, target: Tile, copy: _Call) -> _Call:
-    steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (table, target)]
-    parameters = (*indices.shape, *indices.strides, table.shape[0], *steps)
-    return _Call(gather_kernel(cpu, indices.dtype), parameters + copy.parameters)
+def _indexed(
+    cpu: Target, instruction: Gather | Scatter, source: Tile, indices: Tile
+) -> tuple[_Call, MachineCode]:
+    """The call, and the kernel that it calls for each row."""
+    target, scatters = instruction.target, isinstance(instruction, Scatter)
+    reduction = instruction.reduction if isinstance(instruction, Scatter) else None
+    new, old = (tile.along(0, range(1)) for tile in (source, target))
+    if reduction:
+        dtype, layouts = old.dtype, tuple(map(_layout, (old, new, old)))
+        move = _loop(cpu, old.shape, layouts, (), (Step(reduction, dtype, (0, 1)),))
+    else:
+        dtype, move = _BITS[old.dtype.size_bytes], _copy(cpu, new, old)
+    form = GatherForm(indices.dtype, scatters, reduction, dtype if old.size == 1 else None)
+    steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (source, target)]
+    parameters = (*indices.shape, *indices.strides, _table_rows(instruction), *steps)
+    return _Call(gather_kernel(cpu, form), parameters + move.parameters), move.kernel
+
+
+def _byte_rows(
+    cpu: Target, left: Tile, place: _Place, matmul: Matmul
+) -> Iterator[tuple[_Call, Sequence[_Place]]]:
+    """Unfold the left operand into rows of whole quads, with nought where it has nothing."""
+    depth, pitch = matmul.depth, matmul.right.shape[2] * QUAD
+    flipped = flips_rows(cpu, left.dtype, matmul.right.dtype)
+    nought = (Scalar(DType.UINT8, SIGN_BIT if flipped else 0),)
+    if pitch != depth:
+        size = (left.size // depth * pitch,)
+        yield _loop(cpu, size, ((DType.UINT8, size, (1,)),), nought), (_SCRATCH_PLACE,)
+    strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
+    layouts = ((DType.UINT8, left.shape, left.strides), (DType.UINT8, left.shape, strides))
+    flip = (nought, (Step("xor", DType.UINT8, (0, 1)),)) if flipped else ((), ())
+    yield _loop(cpu, left.shape, layouts, *flip), (place, (SCRATCH, matmul.lead))
 
 
 def _matmul(cpu: Target, right: Tile, matmul: Matmul) -> _Call:
     batch, panels, depth, _ = right.shape
     sizes = (batch, matmul.target.shape[1], depth, panels)
     parameters = (*sizes, *right.strides[:3], *matmul.target.strides[:2], matmul.accumulate)
-    return _Call(matmul_kernel(cpu, right.dtype), parameters)
+    return _Call(matmul_kernel(cpu, matmul.left.dtype.in_registers, right.dtype), parameters)
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,78 @@
+"""Operators that give a copy of a tensor with some of its elements replaced."""
+
+from npu.compiler import dims
+from npu.compiler.dims import Dims
+from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.frontend.positions import (
+    checked,
+    counting,
+    element_numbers,
+    flattened,
+    row_numbers,
+    slice_numbers,
+    with_rows,
+)
+from npu.compiler.graph import Node
+from npu.isa.dtypes import DType
+from npu.isa.functions import REDUCTIONS
+
+_ON_TRUTHS = {"add": "max", "mul": "min"}
+
+
+def _reduction(b: Context, x: Node) -> str | None:
+    name: str = b.attribute("reduction", "none")
+    if name == "none":
+        return None
+    if name not in REDUCTIONS:
+        raise ValueError(f"the reduction {name!r} is not supported")
+    return _ON_TRUTHS.get(name, name) if x.dtype is DType.BOOL else name
+
+
+def _scattered(b: Context, x: Node, rank: int, numbers: Node, updates: Node) -> Node:
+    """`numbers` count through the first `rank` axes of `x`."""
+    table = with_rows(b, flattened(b, x, rank), numbers, updates, _reduction(b, x))
+    return b.reshape(table, x.shape)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(b: Context, x: Node, indices: Node, updates: Node) -> Node:
+    numbers = element_numbers(b, x.shape, indices, b.axis(0, x.rank))
+    return _scattered(b, x, x.rank, numbers, updates)
+
+
+@operator("ScatterND")
+def scatter_slices(b: Context, x: Node, indices: Node, updates: Node) -> Node:
+    numbers, rank = slice_numbers(b, x.shape, indices)
+    return _scattered(b, x, rank, numbers, updates)
+
+
+@operator("TensorScatter")
+def update_cache(b: Context, cache: Node, update: Node, starts: Node | None = None) -> Node:
+    axis, mode = b.axis(-2, cache.rank), b.attribute("mode", "linear")
+    if axis == 0 or mode not in ("linear", "circular"):
+        raise ValueError(f"cannot write along axis {axis} in the mode {mode!r}")
+    room = cache.shape[axis]
+    outer = (*cache.shape[:axis], update.shape[axis])
+    *coordinates, places = (counting(b, outer, each) for each in range(axis + 1))
+    if starts:
+        places = b.add(b.reshape(starts, (outer[0],) + (1,) * axis), places)
+    if mode == "circular":
+        places = b.call("Mod", places, b.sizes(room))
+    coordinates.append(checked(b, places, room, from_end=False))
+    numbers = row_numbers(b, coordinates, cache.shape[: axis + 1])
+    return _scattered(b, cache, axis + 1, numbers, update)
+
+
+@operator("MaxUnpool")
+def max_unpool(b: Context, x: Node, indices: Node, given_shape: Node | None = None) -> Node:
+    """The indices count through the whole output, as MaxPool's do through its input."""
+    window = b.required("kernel_shape")
+    steps = b.attribute("strides", [1] * len(window))
+    pads = b.attribute("pads", [0] * 2 * len(window))
+    axes = zip(x.shape[2:], window, steps, pads[: len(window)], pads[len(window) :], strict=True)
+    space = ((places - 1) * step + size - first - last for places, size, step, first, last in axes)
+    shape: Dims = (*x.shape[:2], *space)
+    if given_shape:
+        shape = tuple(b.lengths(given_shape, "the output shape"))
+    zeros = b.broadcast(b.constant(0, x.dtype), (dims.product(shape),))
+    return b.reshape(with_rows(b, zeros, indices, x), shape)

@@ -1,0 +1,60 @@
+"""Writes scans as slices and elementwise nodes, once their lengths are known."""
+
+import math
+
+from npu.compiler.builder import Builder
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import Scan, fixed
+
+# Below this, another pass over the elements costs less than the kernels that would save it.
+_FEW_ELEMENTS = 8192
+
+
+def expand_scans(graph: Graph) -> Graph:
+    """cumsum(x: [4])  ->  y = concat(x[:1], x[:3] + x[1:]); concat(y[:2], y[:2] + y[2:])
+
+    None of the new nodes is stored in FP16.
+    """
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if not isinstance(node.op, Scan):
+            return node.with_inputs(inputs)
+        return _scan(Builder(node.origin), node.op, inputs[0])
+
+    return graph.rewrite(rule) if graph.has(Scan) else graph
+
+
+def _scan(b: Builder, op: Scan, x: Node) -> Node:
+    shape = fixed(x.shape)
+    halves = math.prod(shape) > _FEW_ELEMENTS and shape[op.axis] > 2
+    return _by_pairs(b, op, x) if halves else _by_doubling(b, op, x)
+
+
+def _by_doubling(b: Builder, op: Scan, x: Node) -> Node:
+    """Each pass doubles how many elements each result covers."""
+    axis, length, covered = op.axis, fixed(x.shape)[op.axis], 1
+    while covered < length:
+        earlier, later = (b.slice(x, axis, start, length - covered) for start in (0, covered))
+        x = b.concat([b.slice(x, axis, 0, covered), b.apply(op.function, earlier, later)], axis)
+        covered *= 2
+    return x
+
+
+def _by_pairs(b: Builder, op: Scan, x: Node) -> Node:
+    """A scan of the pairs gives every second result, and the others are one step from those."""
+    axis, shape = op.axis, fixed(x.shape)
+    pairs, unpaired = divmod(shape[axis], 2)
+    before, after = shape[:axis], shape[axis + 1 :]
+
+    def every_second(start: int, count: int) -> Node:
+        return b.slice(x, axis, start, count, 2)
+
+    odd = _scan(b, op, b.apply(op.function, every_second(0, pairs), every_second(1, pairs)))
+    count = pairs - 1 + unpaired
+    following = b.slice(odd, axis, 0, count)
+    even = b.apply(op.function, following, every_second(2, count))
+    sides = [b.reshape(each, (*before, count, 1, *after)) for each in (following, even)]
+    middle = b.reshape(b.concat(sides, axis + 1), (*before, 2 * count, *after))
+    return b.concat(
+        [b.slice(x, axis, 0, 1), middle, b.slice(odd, axis, count, pairs - count)], axis
+    )
