@@ -9,7 +9,7 @@ import typer
 import npu
 from npu.errors import InputError, quoted
 from npu.hardware.spec import format_size
-from npu.tools.options import Model, Precision, Shapes, parse_shapes
+from npu.tools.options import KeepFp32, Model, Precision, Shapes, parse_shapes
 
 if TYPE_CHECKING:
     from npu.compiler.compiled import CompiledModel
@@ -20,6 +20,7 @@ def inspect(
     model: Model,
     precision: Precision = None,
     shape: Shapes = None,
+    keep_fp32: KeepFp32 = None,
     graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Give the summary as JSON.")] = False,
@@ -27,7 +28,7 @@ def inspect(
     """Show a model as compiled: its inputs and outputs, its graph or its program."""
     if graph + program + as_json > 1:
         raise InputError("give only one of --graph, --program and --json")
-    compiled = npu.compile(model, precision, parse_shapes(shape))
+    compiled = npu.compile(model, precision, parse_shapes(shape), keep_fp32=keep_fp32)
     lines: Iterable[str]
     if graph or program:
         lines = compiled.graph.lines() if graph else _listing(compiled)
@@ -70,6 +71,7 @@ def _program_summary(program: "Program") -> dict[str, Any]:
         "instructions": program.totals.instructions,
         "macs": program.totals.macs,
         "fp16_macs": program.totals.fp16_macs,
+        "int8_macs": program.totals.int8_macs,
         "tensors_ddr_bytes": program.ddr_bytes,
     }
 
@@ -84,6 +86,7 @@ def _text(summary: dict[str, Any]) -> Iterator[str]:
     yield f"weights     {format_size(summary['weights_bytes'])}"
     for each in summary["programs"]:
         share = f", {each['fp16_macs'] / each['macs']:.1%} in FP16" if each["macs"] else ""
+        share += f", {each['int8_macs'] / each['macs']:.1%} in INT8" if each["int8_macs"] else ""
         yield f"program     for {', '.join(map(str, each['input_shapes']))}"
         yield f"            {each['instructions']:,} instructions in {each['phases']:,} phases"
         yield f"            {each['macs']:,} multiply-adds on the MME{share}"

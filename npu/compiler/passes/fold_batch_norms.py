@@ -20,7 +20,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
             node, bias = node.inputs
         if node in shared or not isinstance(node.op, Contract) or node.op.batch_rank:
             return None
-        return (node, bias) if node.inputs[1].data is not None else None
+        return (node, bias) if node.inputs[1].data is not None and node.dtype.kind == "f" else None
 
     def fold(node: Node) -> Node:
         if node.function not in ("mul", "add") or not _is_per_column(node.inputs[1], node):
@@ -28,11 +28,12 @@ def fold_batch_norms(graph: Graph) -> Graph:
         if (found := linear(node.inputs[0])) is None:
             return node
         (product, bias), operand = found, node.inputs[1]
-        b = Builder(product.origin)
+        b = Builder(node.origin)
         if node.function == "add":
             return b.add(product, b.add(bias, operand)) if bias else node
         left, weights = product.inputs
-        product = b.emit(product.op, left, b.mul(weights, b.reshape(operand, operand.shape[-1:])))
+        weights = b.mul(weights, b.reshape(operand, operand.shape[-1:]))
+        product = Builder(product.origin).emit(product.op, left, weights)
         return b.add(product, b.mul(bias, operand)) if bias else product
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:

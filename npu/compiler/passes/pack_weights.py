@@ -7,13 +7,16 @@ import numpy as np
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Constant, Contract
 from npu.isa.dtypes import Array, DType
-from npu.isa.instructions import PANEL
+from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.memory import aligned, allocate
 from npu.isa.tile import Space, Tile
 
 
 def pack_panels(graph: Graph) -> Graph:
-    """contract(x, w: [depth, 70])  ->  contract(x, w: [3, depth, 32], packed_columns=70)"""
+    """contract(x, w: [depth, 70])  ->  contract(x, w: [3, depth, 32], packed_columns=70)
+
+    Bytes also go in quads of depths, as VNNI and NEON's sdot take them: [3, depth / 4, 32 * 4].
+    """
     packed: dict[Node, Node] = {}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -29,9 +32,14 @@ def pack_panels(graph: Graph) -> Graph:
 
 
 def _panels(matrices: Array) -> Array:
-    *outer, columns = matrices.shape
-    padded = np.pad(matrices, [(0, 0)] * len(outer) + [(0, -columns % PANEL)])
-    return padded.reshape(*outer, padded.shape[-1] // PANEL, PANEL).swapaxes(-3, -2)
+    *batch, depth, columns = matrices.shape
+    together = QUAD if DType.of(matrices) in BYTE_TYPES else 1
+    words, panels = -(-depth // together), -(-columns // PANEL)
+    padded = np.pad(
+        matrices, [(0, 0)] * len(batch) + [(0, -depth % together), (0, -columns % PANEL)]
+    )
+    split = padded.reshape(*batch, words, together, panels, PANEL)
+    return np.moveaxis(split, (-2, -3), (-4, -1)).reshape(*batch, panels, words, PANEL * together)
 
 
 def pool_constants(graph: Graph) -> tuple[Graph, Array]:

@@ -10,13 +10,15 @@ from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.steps import Job, TileStep, expression_needs, fits
 from npu.isa.dtypes import DType
-from npu.isa.instructions import PANEL, Matmul
+from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD, Matmul
 from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
 
 # A box must leave room for this much depth in a step, or it would be mostly loads and stores of IM.
 _MIN_STEP_DEPTH = 128
 # An estimate of what it costs to start a step's instructions. The vendor publishes none.
 _STEP_SETUP_CYCLES = 200
+# Each of the MME's units does two INT8 multiply-adds in the time of an FP16 one.
+_INT8_SPEEDUP = 2
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,20 @@ def _with_flat_rows(kernel: Kernel, contract: Contract) -> Kernel:
         tiles.append(reshaped)
     left, target, *inputs = tiles
     expression = replace(expression, shape=target.shape, inputs=tuple(inputs), target=target)
-    return Kernel(expression, contract, (left, right))
+    return replace(kernel, expression=expression, head_operands=(left, right))
 
 
 class _Tiler:
     def __init__(self, kernel: Kernel, contract: Contract, budget: Budget) -> None:
         self._expression, self._budget = kernel.expression, budget
         self._left, self._right = kernel.head_operands
+        self._origin = kernel.head_origin
         self._batch_rank, self._packed = contract.batch_rank, contract.packed_columns is not None
         self._outer, self._columns = self._expression.shape[:-1], self._expression.shape[-1]
         self._depth = self._left.shape[len(self._outer) :]
         self._panels = math.ceil(self._columns / PANEL)
+        self._of_bytes = self._left.dtype in BYTE_TYPES
+        self._sum_type, self._together = (DType.INT32, QUAD) if self._of_bytes else (DType.FP32, 1)
 
     def jobs(self) -> Iterator[Job]:
         tiling = min(self._candidates(), key=self._cycles)
@@ -91,14 +96,15 @@ class _Tiler:
     def _box_fits(self, outer: Shape, panels: int) -> bool:
         box = (*outer, panels * PANEL)
         return (
-            math.prod(box) * DType.FP32.size_bytes <= self._budget.spec.im_bytes
+            math.prod(box) * self._sum_type.size_bytes <= self._budget.spec.im_bytes
             and self._step_fits(outer, panels, min(math.prod(self._depth), _MIN_STEP_DEPTH))
             and fits(self._budget, expression_needs(self._expression, box))
         )
 
     def _step_needs(self, outer: Shape, panels: int, depth: int) -> list[tuple[Tile, int]]:
         columns = math.prod(outer[: self._batch_rank]) * panels * PANEL
-        return [(self._left, math.prod(outer) * depth), (self._right, columns * depth)]
+        slack = 2 * (self._together - 1)  # A step may start and end inside a quad.
+        return [(self._left, math.prod(outer) * depth), (self._right, columns * (depth + slack))]
 
     def _step_fits(self, outer: Shape, panels: int, depth: int) -> bool:
         return fits(self._budget, self._step_needs(outer, panels, depth))
@@ -111,14 +117,15 @@ class _Tiler:
         needs = self._step_needs(tiling.outer, tiling.panels, depth)
         loaded_bytes = sum(tile.dtype.size_bytes * elements for tile, elements in needs)
         setup = (box_count(self._depth, tiling.depth) + 1) * _STEP_SETUP_CYCLES
-        cycles = macs / spec.mme_macs_per_cycle + loaded_bytes / spec.mte_bytes_per_cycle + setup
+        rate = spec.mme_macs_per_cycle * (_INT8_SPEEDUP if self._of_bytes else 1)
+        cycles = macs / rate + loaded_bytes / spec.mte_bytes_per_cycle + setup
         return math.ceil(jobs / spec.npcs_per_cluster) * cycles
 
     def _job(self, outer: Box, panels: range, depth_box: Shape) -> Job:
-        spec, origin = self._budget.spec, self._expression.origin
+        spec, origin = self._budget.spec, self._origin
         sizes, width = tuple(map(len, outer)), len(panels) * PANEL
         batch, rows = math.prod(sizes[: self._batch_rank]), math.prod(sizes[self._batch_rank :])
-        sums = Tile.dense(Space.IM, 0, DType.FP32, (batch, rows, width))
+        sums = Tile.dense(Space.IM, 0, self._sum_type, (batch, rows, width))
         columns = range(panels.start * PANEL, min(panels.stop * PANEL, self._columns))
         job: Job = []
         depth = range(0)
@@ -127,25 +134,31 @@ class _Tiler:
             step = TileStep(spec, origin)
             left = step.load(self._left.part((*outer, *part)))
             right = self._load_right(step, outer[: self._batch_rank], depth, panels, columns)
-            step.instructions.append(Matmul(left, right, sums, depth.start > 0, origin))
+            lead = depth.start % self._together if self._packed else 0
+            step.instructions.append(Matmul(left, right, sums, depth.start > 0, origin, lead))
             job.append(step)
-        result = Tile.dense(Space.IM, 0, DType.FP32, (*sizes, width)).along(-1, range(len(columns)))
-        job.append(TileStep(spec, origin))
+        result = Tile.dense(Space.IM, 0, sums.dtype, (*sizes, width)).along(-1, range(len(columns)))
+        job.append(TileStep(spec, self._expression.origin))
         job[-1].finish(self._expression, (*outer, columns), result)
         return job
 
     def _load_right(
         self, step: TileStep, batch: Box, depth: range, panels: range, columns: range
     ) -> Tile:
-        """Load part of the right operand, and give it as (batch, panels, depth, PANEL)."""
-        right, sizes = self._right, tuple(map(len, batch))
-        shape = (math.prod(sizes), len(panels), len(depth), PANEL)
+        """Load part of the right operand, and give it in the panels that the MME takes."""
+        right, sizes, together = self._right, tuple(map(len, batch)), self._together
         if self._packed:
-            source = right.part((*batch, panels, depth, range(PANEL)))
+            words = range(depth.start // together, math.ceil(depth.stop / together))
+            source = right.part((*batch, panels, words, range(PANEL * together)))
             local = step.room(right.dtype, source.shape, right.space)
             step.copy(source, local)
+            shape = (math.prod(sizes), *source.shape[-3:])
             return local.viewed(shape, dense_strides(shape))
-        width = len(panels) * PANEL
-        local = step.room(right.dtype, (*sizes, len(depth), width), right.space)
-        step.copy(right.part((*batch, depth, columns)), local.along(-1, range(len(columns))))
-        return local.viewed(shape, (len(depth) * width, PANEL, width, 1))
+        count, width = math.ceil(len(depth) / together), len(panels) * PANEL * together
+        local = step.room(right.dtype, (*sizes, count, width), right.space)
+        for place in range(min(together, len(depth))):
+            depths, places = depth[place::together], range(place, len(columns) * together, together)
+            target = local.along(-2, range(len(depths))).along(-1, places)
+            step.copy(right.part((*batch, depths, columns)), target)
+        shape = (math.prod(sizes), len(panels), count, PANEL * together)
+        return local.viewed(shape, (count * width, PANEL * together, width, 1))

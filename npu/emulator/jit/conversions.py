@@ -1,5 +1,7 @@
 """Conversions between element types, for generated code."""
 
+import numpy as np
+
 from npu.emulator.jit.code import Value, llvm_type, type_suffix
 from npu.isa.dtypes import DType
 
@@ -20,6 +22,13 @@ def cast(x: Value, dtype: DType) -> Value:
         return x.converted("fpext" if widens else "fptrunc", dtype)
     if dtype.kind == "f":
         return x.converted("sitofp" if x.dtype.kind == "i" else "uitofp", dtype)
+    if x.dtype.kind == "f" and dtype.size_bytes <= 2:
+        # Quantisation is all such casts, and LLVM saturates a vector one lane at a time.
+        limits = np.iinfo(dtype.numpy)
+        x = x.where(x.equals(x), 0)
+        x = x.where(x > limits.min, limits.min)
+        x = x.where(x < limits.max, limits.max)
+        return x.converted("fptosi", DType.INT32).converted("trunc", dtype)
     if x.dtype.kind == "f":
         types = f"{type_suffix(dtype, x.lanes)}.{type_suffix(x.dtype, x.lanes)}"
         name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{types}"
