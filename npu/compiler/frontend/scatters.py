@@ -9,6 +9,7 @@ from npu.compiler.frontend.positions import (
     element_numbers,
     flattened,
     row_numbers,
+    rows_at,
     slice_numbers,
     with_rows,
 )
@@ -17,21 +18,39 @@ from npu.isa.dtypes import DType
 from npu.isa.functions import REDUCTIONS
 
 _ON_TRUTHS = {"add": "max", "mul": "min"}
-
-
-def _reduction(b: Context, x: Node) -> str | None:
-    name: str = b.attribute("reduction", "none")
-    if name == "none":
-        return None
-    if name not in REDUCTIONS:
-        raise ValueError(f"the reduction {name!r} is not supported")
-    return _ON_TRUTHS.get(name, name) if x.dtype is DType.BOOL else name
+_WIDEST = {"f": DType.FP64, "i": DType.INT64, "u": DType.UINT64}
 
 
 def _scattered(b: Context, x: Node, rank: int, numbers: Node, updates: Node) -> Node:
     """`numbers` count through the first `rank` axes of `x`."""
-    table = with_rows(b, flattened(b, x, rank), numbers, updates, _reduction(b, x))
-    return b.reshape(table, x.shape)
+    table, name = flattened(b, x, rank), b.attribute("reduction", "none")
+    if name == "mean" and x.dtype is not DType.BOOL:
+        return b.reshape(_averaged(b, table, numbers, updates), x.shape)
+    if name not in ("none", *REDUCTIONS):
+        raise ValueError(f"the reduction {name!r} is not supported for {x.dtype.name}")
+    name = _ON_TRUTHS.get(name, name) if x.dtype is DType.BOOL else name
+    return b.reshape(
+        with_rows(b, table, numbers, updates, None if name == "none" else name), x.shape
+    )
+
+
+def _averaged(b: Context, table: Node, numbers: Node, updates: Node) -> Node:
+    """Each term is divided before it is added, so that no sum overflows. Integers round down."""
+    wide = _WIDEST[table.dtype.kind]
+    one = b.constant(1, wide)
+    ones = b.broadcast(one, table.shape[:1] + (1,) * (table.rank - 1))
+    counts = with_rows(b, ones, numbers, one, "add")
+
+    def total(function: str) -> Node:
+        own = b.apply(function, b.cast(table, wide), counts)
+        others = b.apply(function, b.cast(updates, wide), rows_at(b, counts, numbers))
+        return with_rows(b, own, numbers, others, "add")
+
+    mean = total("div")
+    if wide is not DType.FP64:
+        left = total("rem")
+        mean = b.add(mean, b.div(b.sub(left, b.call("Mod", left, counts)), counts))
+    return b.cast(mean, table.dtype)
 
 
 @operator("ScatterElements", "Scatter")

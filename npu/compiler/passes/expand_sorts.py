@@ -24,7 +24,7 @@ _LAST = np.iinfo(np.int64).max
 
 
 def expand_sorts(graph: Graph) -> Graph:
-    """sort(x: [2])  ->  w = key(x) << 32 | [0, 1]; concat(min(w[0], w[1]), max(w[0], w[1])) & mask"""
+    """sort(x: [2])  ->  a, b = key(x) << 32 | [0, 1]; concat(min(a, b), max(a, b)) & 0xFFFFFFFF"""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Sort):
@@ -103,7 +103,7 @@ def _stage(b: Builder, words: _Words, level: int, mirrored: bool) -> _Words:
 
 
 def _exchange(b: Builder, words: _Words, run: int, mirrored: bool) -> tuple[_Words, _Words]:
-    """The lesser and the greater of each pair of [run, 2, rest]. The second run may go backwards."""
+    """The lesser and the greater of each pair of [run, 2, rest]. `mirrored` turns the second."""
     rest = math.prod(fixed(words[0].shape)) // (2 * run)
     pairs = [b.reshape(each, (run, 2, rest)) for each in words]
     ours, theirs = ([b.slice(each, 1, side, 1) for each in pairs] for side in range(2))

@@ -14,6 +14,7 @@ class Kernel:
 
     With a `head`, the result of that contraction or gather on `head_operands` comes before the
     expression's other inputs. The expression's origin is that of the tensor that it stores.
+    A scatter's operand is its indices, and the expression's one input is its updates.
     """
 
     expression: Vector
