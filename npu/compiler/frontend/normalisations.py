@@ -60,7 +60,8 @@ def group_norm(b: Context, x: Node, scale: Node, bias: Node) -> Node:
 
 @operator("MeanVarianceNormalization")
 def mean_variance_norm(b: Context, x: Node) -> Node:
-    _, centred, deviation = _moments(b, x, b.axes(None, x.rank) or (0, 2, 3), 0)
+    axes = b.axes(None, x.rank)
+    _, centred, deviation = _moments(b, x, (0, 2, 3) if axes is None else axes or range(x.rank), 0)
     return b.div(centred, b.add(deviation, b.attribute("epsilon", 1e-9)))
 
 
