@@ -57,6 +57,11 @@ def photographs():
     """A cat, an espresso, a rocket and a motorcycle from scikit-image, prepared for ResNet-50."""
     motorcycle, _, _ = skimage.data.stereo_motorcycle()
     pictures = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket(), motorcycle]
+    return prepared(pictures)
+
+
+def prepared(pictures):
+    """A batch for ResNet-50."""
     pixels = np.stack([_centre_crop(picture) for picture in pictures]) / 255
     normalized = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2), np.float32)
@@ -77,6 +82,11 @@ def digit_rows(held_out):
 
     digits, part = load_digits(), slice(-360, None) if held_out else slice(-360)
     return np.float32(digits.images[part] / 16), digits.target[part]
+
+
+def digit_pictures(rows, height=32, width=32):
+    """Digits as pictures of three channels, enlarged a whole number of times."""
+    return rows[:, None].repeat(3, 1).repeat(height // 8, 2).repeat(width // 8, 3)
 
 
 def speech(sentences):

@@ -101,22 +101,65 @@ def distilgpt2():
     return export(model, step, _tokens("input_ids") | {"past": past}, ["logits", "present"])
 
 
-def mobilenet_v2():
-    """Its weights are seeded, not trained. Its batch norms have the statistics of photographs."""
+def _trained(model, logits, images, steps):
+    """On scikit-learn's digits, as `images` presents them."""
+    rows, labels = published.digit_rows(held_out=False)
+    examples, labels = torch.from_numpy(images(rows)), torch.from_numpy(labels)
+    optimiser = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=steps)
+    for _ in range(steps):
+        batch = torch.randint(len(examples), (32,))
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(logits(model, examples[batch]), labels[batch]).backward()
+        optimiser.step()
+        schedule.step()
+    return model
+
+
+def _convolution(inputs, outputs, size=1, stride=1, groups=1):
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return layer, nn.BatchNorm2d(outputs)
+
+
+class _InvertedResidual(nn.Module):
+    """MobileNetV3's block: expand, filter each channel, squeeze and excite, project."""
+
+    def __init__(self, inputs, outputs, size, stride):
+        super().__init__()
+        wide = 4 * inputs
+        expand, each = _convolution(inputs, wide), _convolution(wide, wide, size, stride, wide)
+        self.filter = nn.Sequential(*expand, nn.ReLU6(), *each, nn.Hardswish())
+        squeeze, excite = nn.Conv2d(wide, inputs, 1), nn.Conv2d(inputs, wide, 1)
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), squeeze, nn.ReLU(), excite, nn.Hardsigmoid()
+        )
+        self.project = nn.Sequential(*_convolution(wide, outputs))
+        self.is_residual = (inputs, stride) == (outputs, 1)
+
+    def forward(self, x):
+        filtered = self.filter(x)
+        y = self.project(filtered * self.gate(filtered))
+        return x + y if self.is_residual else y
+
+
+def digits_mobilenet():
+    """It is trained because a deep network of random weights magnifies any rounding."""
     torch.manual_seed(0)
-    model = transformers.MobileNetV2ForImageClassification(
-        transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    blocks = [(8, 16, 3, 2), (16, 16, 3, 1), (16, 24, 5, 2), (24, 24, 5, 1), (24, 24, 5, 1)]
+    model = nn.Sequential(
+        *_convolution(3, 8, 3, 2),
+        nn.Hardswish(),
+        *(_InvertedResidual(*each) for each in blocks),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(24, 10),
     )
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):
-            norm.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.from_numpy(published.photographs()))
-    return trace(model, _logits, _images(height=2, width=3), ["logits"], opset=11)
+    model = _trained(model, nn.Sequential.__call__, published.digit_pictures, steps=150)
+    return trace(model, nn.Sequential.__call__, _images(32, height=2, width=3), ["logits"], 11)
 
 
 def digits_lstm():
-    """Two bidirectional layers, trained here to read scikit-learn's digits row by row."""
+    """Two bidirectional layers, which read a digit row by row."""
 
     def logits(model, rows):
         return model["dense"](model["lstm"](rows)[0].mean(1))
@@ -124,12 +167,6 @@ def digits_lstm():
     torch.manual_seed(0)
     lstm = nn.LSTM(8, 48, num_layers=2, batch_first=True, bidirectional=True)
     model = nn.ModuleDict({"lstm": lstm, "dense": nn.Linear(96, 10)})
-    images, labels = map(torch.from_numpy, published.digit_rows(held_out=False))
-    optimiser = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(200):
-        batch = torch.randint(len(images), (64,))
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(logits(model, images[batch]), labels[batch]).backward()
-        optimiser.step()
-    inputs = {"rows": (images[:1], {0: "batch", 1: "steps"})}
+    model = _trained(model, logits, lambda rows: rows, steps=300)
+    inputs = {"rows": (torch.zeros(1, 8, 8), {0: "batch", 1: "steps"})}
     return trace(model, logits, inputs, ["logits"], opset=12)

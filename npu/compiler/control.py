@@ -68,6 +68,16 @@ class Refusal:
         return Type(self.dtype, self.shape)
 
 
+@dataclass(frozen=True)
+class Draw:
+    """Random bits, new each time: the seed of a random tensor."""
+
+    name: str
+
+    def infer(self) -> Type:
+        return Type(DType.UINT64, ())
+
+
 class BranchParts(NamedTuple, Generic[_T]):
     condition: _T
     if_true: Sequence[_T]
@@ -94,7 +104,7 @@ class Branch:
 
 class LoopParts(NamedTuple, Generic[_T]):
     limit: _T
-    trip: _T  # This, `state` and `items` are the body's parameters.
+    trip: _T
     initial: Sequence[_T]
     state: Sequence[_T]
     following: Sequence[_T]
@@ -102,6 +112,10 @@ class LoopParts(NamedTuple, Generic[_T]):
     items: Sequence[_T]
     collected: Sequence[_T]
     captured: Sequence[_T]
+
+    @property
+    def parameters(self) -> tuple[_T, ...]:
+        return (self.trip, *self.state, *self.items)
 
 
 @dataclass(frozen=True)
@@ -133,7 +147,7 @@ class Loop:
         return _NO_TENSOR
 
 
-Control = Measure | Parameter | Result | Refusal | Branch | Loop
+Control = Measure | Parameter | Result | Refusal | Draw | Branch | Loop
 
 
 def _defining(dtype: DType, shape: Dims, symbols: Sequence[str]) -> Type:

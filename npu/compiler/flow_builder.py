@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.control import Branch, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.control import Branch, Draw, Loop, Measure, Parameter, Refusal, Result
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import known_value
 from npu.compiler.graph import Graph, Node, Op, in_order
@@ -63,11 +63,15 @@ class FlowBuilder(Builder):
 
     def emit(self, op: Op, *inputs: Node) -> Node:
         node = super().emit(op, *inputs)
-        if node.inputs:
+        if node.inputs or isinstance(op, Draw):
             self._workspace.ages[node] = self._workspace.now()
         if isinstance(op, Measure | Parameter | Result):
             self._workspace.definitions.update(dict.fromkeys(op.symbols, node))
         return node
+
+    def unique_name(self) -> str:
+        """For a primitive that must never be merged with one like it."""
+        return str(self._workspace.now())
 
     def dims(self, x: Node, role: str) -> list[Dim]:
         """The integers in `x`. Those that depend on data become symbols, which may be negative."""
@@ -181,7 +185,7 @@ class FlowBuilder(Builder):
         return results[1 : len(state)], results[len(state) :]
 
     def _parameter(self, dtype: DType, shape: Sequence[Dim | None]) -> Node:
-        return self.emit(Parameter(str(self._workspace.now()), dtype, *self._completed(shape)))
+        return self.emit(Parameter(self.unique_name(), dtype, *self._completed(shape)))
 
     def _result(
         self, source: Node, position: int, dtype: DType, shape: Sequence[Dim | None], start: int

@@ -47,6 +47,7 @@ _CLASSES: dict[str, type[Op]] = {
     "parameter": control.Parameter,
     "result": control.Result,
     "refusal": control.Refusal,
+    "draw": control.Draw,
     "branch": control.Branch,
     "loop": control.Loop,
 }

@@ -42,11 +42,16 @@ class Stages:
 
 
 def find_stages(graph: Graph) -> Stages:
-    """Raises ValueError if a loop's parameter is used outside its body."""
+    """Raises ValueError if the control flow is not properly nested."""
     if graph.is_static:
         whole = Segment(0, graph)
         return Stages([whole], [whole])
     return _Planner(graph).plan()
+
+
+def unconditional_nodes(graph: Graph) -> list[Node]:
+    """Those that every run computes once: all but the insides of branches and loops."""
+    return _Planner(graph).pending(list(graph.outputs.values()))
 
 
 class _Planner:
@@ -76,18 +81,19 @@ class _Planner:
                 operands = (branch.condition, *branch.captured)
             case Loop():
                 loop = node.op.parts(node.inputs)
-                operands = (loop.limit, *loop.initial, *loop.scanned, *loop.captured)
+                lengths = (x for each in loop.parameters for x in self._graph.definitions_for(each))
+                operands = (loop.limit, *loop.initial, *loop.scanned, *loop.captured, *lengths)
             case Parameter():
                 raise ValueError("a loop's parameter is used outside its body")
         return [*operands, *self._graph.definitions_for(node)]
 
-    def _pending(self, targets: Sequence[Node]) -> list[Node]:
+    def pending(self, targets: Sequence[Node]) -> list[Node]:
         return in_order(targets, self._needs, self._ready)
 
     def _region(self, outputs: Sequence[Node], parameters: Sequence[Node] = ()) -> Region:
         self._wanted.update(outputs)
         self._ready.update(parameters)
-        pending = self._pending(outputs)
+        pending = self.pending(outputs)
         region: Region = []
         for wave in self._waves(pending):
             region += self._segment([each for node in wave for each in self._needs(node)])
@@ -110,7 +116,7 @@ class _Planner:
         return (waves[depth] for depth in sorted(waves))
 
     def _segment(self, targets: Sequence[Node]) -> Region:
-        if not (members := self._pending(targets)):
+        if not (members := self.pending(targets)):
             return []
         segment = Segment(len(self._members), Graph((), {}))
         self._members[segment] = members
@@ -127,8 +133,11 @@ class _Planner:
             case Loop():
                 loop = node.op.parts(node.inputs)
                 self._wanted.update((loop.limit, *loop.initial, *loop.scanned))
-                parameters = (loop.trip, *loop.state, *loop.items)
-                body = self._region((*loop.following, *loop.collected), parameters)
+                if any(
+                    not isinstance(x.op, Parameter) or x in self._ready for x in loop.parameters
+                ):
+                    raise ValueError("a loop's parameters are not its own")
+                body = self._region((*loop.following, *loop.collected), loop.parameters)
                 return HostStage(node, (body,))
             case Result(position):
                 source = node.inputs[0].op

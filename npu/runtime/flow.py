@@ -3,12 +3,13 @@
 It moves tensors and reads scalars. All arithmetic is the card's.
 """
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from npu.compiler import dims
-from npu.compiler.control import Branch, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.control import Branch, Draw, Loop, Measure, Parameter, Refusal, Result
 from npu.compiler.graph import Graph, Node
 from npu.compiler.stages import HostStage, Region, Segment
 from npu.errors import DeviceMemoryError, InputError, quoted
@@ -67,6 +68,8 @@ class Flow:
                 self._results[node] = self._loop(node, node.op, stage.regions[0])
             case Result(position):
                 self._bind(node, self._results[node.inputs[0]][position])
+            case Draw():
+                self._values[node] = np.array(secrets.randbits(64), np.uint64)
             case Refusal(reason):
                 raise _error(node, reason)
 
@@ -76,7 +79,6 @@ class Flow:
         state, scanned = self._read(parts.initial), self._read(parts.scanned)
         if wrong := {len(each) for each in scanned} - {limit}:
             raise _error(node, f"cannot scan sequences of {limit} and {min(wrong)} items together")
-        parameters = (parts.trip, *parts.state, *parts.items)
         outputs = (*parts.following, *parts.collected)
         stacks: list[list[Array]] = [[] for _ in parts.collected]
         trip = collected_bytes = 0
@@ -85,7 +87,7 @@ class Flow:
             if self._trips > MAX_TRIPS:
                 raise _error(node, f"the loop has not ended after {MAX_TRIPS} trips")
             arguments = (np.array(trip, np.int64), *state, *(each[trip, ...] for each in scanned))
-            for parameter, value in zip(parameters, arguments, strict=True):
+            for parameter, value in zip(parts.parameters, arguments, strict=True):
                 self._bind(parameter, value)
             results = self._region(body, outputs)
             state = results[: op.carried]

@@ -1,9 +1,14 @@
 """If, Loop, Scan and shapes from data, against ONNX Runtime, and through a .stcm file."""
 
+import json
+from contextlib import suppress
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import npu
+from npu.compiler import graph_format
 from npu.runtime import flow
 from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
 
@@ -205,3 +210,39 @@ def test_sequences_of_different_lengths_cannot_be_scanned():
 def test_an_impossible_shape_in_the_data_is_refused(shape):
     m = ModelBuilder()
     assert failure(m.build(m.ConstantOfShape(m.input("shape", [2], np.int64))), shape=shape)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stored_graph_that_is_rewired_is_refused_or_runs(seed):
+    m = ModelBuilder()
+    x = m.input("x", ["n"])
+
+    def body(g, trip, going, seen):
+        longer = choose(g, g.Less(trip, 1), lambda h: [h.Concat(seen, x, axis=0)], lambda h: [seen])
+        return [going, longer, g.ReduceSum(g.Slice(longer, [0], g.Unsqueeze(trip, [0])))]
+
+    graph = m.subgraph(body, TRIP, GOING, ([None],))
+    compiled = npu.compile(m.build(*m.Loop(3, TRUE, x, body=graph, outputs=2)))
+    random, opened = np.random.default_rng(seed), 0
+    for _ in range(150):
+        record = json.loads(graph_format.encode(compiled.graph))
+        number = random.integers(1, len(record["nodes"]))
+        inputs, attributes = (record["nodes"][number][key] for key in ("inputs", "attributes"))
+        if counts := [key for key, value in attributes.items() if isinstance(value, int)]:
+            attributes[random.choice(counts)] += int(random.integers(-1, 2))
+        if inputs:
+            inputs[random.integers(len(inputs))] = int(random.integers(number))
+        with suppress(npu.NpuError):
+            decoded = graph_format.decode(json.dumps(record).encode(), compiled.weights)
+            opened += 1
+            session = npu.InferenceSession(replace(compiled, graph=decoded), executor="reference")
+            session.run(None, {"x": normal(2)})
+    assert 0 < opened < 150
+
+
+def test_a_stored_length_must_have_a_definition():
+    m = ModelBuilder()
+    compiled = npu.compile(m.build(m.Flatten(m.input("x", ["n", 2]), axis=0)))
+    data = graph_format.encode(compiled.graph).replace(b"2*n", b"2*k")
+    with pytest.raises(npu.NpuError, match="malformed"):
+        graph_format.decode(data, compiled.weights)

@@ -27,6 +27,7 @@ class Verdict(StrEnum):
     PASSED = auto()
     ROUNDING = auto()
     REFUSED = auto()
+    RANDOM = auto()  # Of the right type and shape. No runtime can match its values.
     WRONG = auto()
 
 
@@ -66,6 +67,10 @@ def judge(case, run=npu.onnx_backend.run_model, refusal=npu.NpuError):
                 )
             if _agree(actual, wanted, case.rtol, case.atol):
                 continue
+            if any(
+                node.op_type.startswith(("Random", "Bernoulli")) for node in case.model.graph.node
+            ):
+                return Verdict.RANDOM, ""
             share = FP16_ROUNDING if wanted.dtype == np.float16 else ROUNDING
             scale = float(np.abs(wanted).max(initial=0, where=np.isfinite(wanted)))
             if not _agree(actual, wanted, 0, share * scale):

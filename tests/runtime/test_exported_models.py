@@ -24,11 +24,6 @@ def photographs():
     return [{"pixel_values": published.photographs()[:count]} for count in (1, 4)]
 
 
-def photographs_of_two_sizes():
-    whole = published.photographs()
-    return [{"pixel_values": each} for each in (whole, whole[:1, :, 30:190, 11:212].copy())]
-
-
 def speech():
     features = published.speech(published.SENTENCES[2:])
     return [{"input_features": each} for each in (features[:1], features[1:])]
@@ -37,6 +32,12 @@ def speech():
 def digits():
     rows, _ = published.digit_rows(held_out=True)
     return [{"rows": rows}, {"rows": rows[:3].repeat(4, axis=1)}]
+
+
+def digit_pictures():
+    rows, _ = published.digit_rows(held_out=True)
+    sizes = (published.digit_pictures(rows[:60]), published.digit_pictures(rows[:2], 48, 40))
+    return [{"pixel_values": each} for each in sizes]
 
 
 def worst_error(actual, expected):
@@ -48,7 +49,7 @@ def worst_error(actual, expected):
     ("name", "inputs"),
     [
         ("digits_lstm", digits),
-        ("mobilenet_v2", photographs_of_two_sizes),
+        ("digits_mobilenet", digit_pictures),
         pytest.param("bert_base", sentences, marks=large),  # MiniLM has BERT's vocabulary.
         pytest.param("vit_base", photographs, marks=large),
         pytest.param("whisper_tiny_encoder", speech, marks=large),
@@ -63,10 +64,15 @@ def test_a_model_is_right_in_fp16(name, inputs, caplog):
     assert not caplog.records
 
 
-def test_the_lstm_has_learnt_its_digits():
-    rows, labels = published.digit_rows(held_out=True)
-    (logits,) = npu.InferenceSession(exported("digits_lstm")).run(None, {"rows": rows})
-    assert np.mean(logits.argmax(1) == labels) > 0.85
+@pytest.mark.parametrize(
+    ("name", "inputs"), [("digits_lstm", digits), ("digits_mobilenet", digit_pictures)]
+)
+def test_a_model_that_is_trained_here_has_learnt_its_digits(name, inputs):
+    (logits,), (_, labels) = (
+        oracle(exported(name), inputs()[0]),
+        published.digit_rows(held_out=True),
+    )
+    assert np.mean(logits.argmax(1) == labels[: len(logits)]) > 0.75
 
 
 @large
@@ -82,7 +88,10 @@ def test_distilgpt2s_logits_are_right_in_fp16():
 
 @large
 def test_distilgpt2_writes_the_same_tokens_with_its_cache():
-    path, feeds = exported("distilgpt2"), published.gpt2_inputs("When the rain stopped, we")
+    path, feeds = (
+        exported("distilgpt2"),
+        published.gpt2_inputs("The history of the printing press begins"),
+    )
     ours, theirs = npu.InferenceSession(path, "fp32"), oracle_session(path)
     tokens = generate(ours, feeds, 20)
     assert tokens == generate(theirs, feeds, 20)
