@@ -108,9 +108,9 @@ def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
             return np.asarray(np.matmul(values[0], values[1], dtype=node.dtype.numpy))
         case Concat(axis):
             return np.concatenate(values, axis)
-        case Gather() if values[1].dtype != object:
+        case Gather(from_end) if values[1].dtype != object:
             table, indices = values
-            return np.asarray(table[_checked(indices, len(table))])
+            return np.asarray(table[_checked(indices, len(table), from_end)])
         case Scatter(reduction) if values[1].dtype != object:
             table, indices, updates = values
             if reduction and object in (table.dtype, updates.dtype):
@@ -125,8 +125,9 @@ def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
     return None
 
 
-def _checked(indices: Array, rows: int) -> Array:
-    if (bad := functions.first_bad_index(indices, rows)) is not None:
+def _checked(indices: Array, rows: int, from_end: bool = True) -> Array:
+    bad = functions.first_bad_index(indices, functions.allowed_indices(rows, from_end))
+    if bad is not None:
         raise ValueError(f"index {bad} is out of range for {rows} rows")
     return indices
 

@@ -10,7 +10,7 @@ from npu.compiler.passes.split_reductions import split_reductions
 from npu.compiler.primitives import Contract, Scatter
 from npu.compiler.schedule.budget import Budget, row_bytes
 from npu.compiler.schedule.buffers import Buffers
-from npu.compiler.schedule.dataflow import plan_dataflow
+from npu.compiler.schedule.dataflow import Dataflow, plan_dataflow
 from npu.compiler.schedule.groups import find_groups
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.matmul_tiles import matmul_jobs
@@ -30,10 +30,8 @@ def lower(
     graph: Graph, sizes: Mapping[str, int], spec: CardSpec, weights_bytes: int, half: bool = True
 ) -> Program:
     """`sizes` gives each symbol's value. With `half` false, no activation is stored as FP16."""
-    graph = expand_sorts(expand_scans(specialise(graph, sizes)))
-    graph = split_reductions(graph, row_bytes(spec))
     buffers = Buffers(spec)
-    dataflow = plan_dataflow(graph, find_groups(graph, row_bytes(spec)), buffers, half)
+    dataflow = _dataflow(graph, sizes, spec, buffers, half)
     kernels = list(buffers.place(dataflow.kernels))
     if weights_bytes + buffers.ddr_bytes > spec.ddr_bytes:
         raise DeviceMemoryError(
@@ -66,6 +64,19 @@ def lower(
         ddr_bytes=buffers.ddr_bytes,
         weights_bytes=weights_bytes,
     )
+
+
+def rounded_origins(graph: Graph, sizes: Mapping[str, int], spec: CardSpec) -> set[str]:
+    """Those of the tensors that the program for these sizes writes as FP16."""
+    return {node.origin for node in _dataflow(graph, sizes, spec, Buffers(spec), True).rounded}
+
+
+def _dataflow(
+    graph: Graph, sizes: Mapping[str, int], spec: CardSpec, buffers: Buffers, half: bool
+) -> Dataflow:
+    graph = expand_sorts(expand_scans(specialise(graph, sizes)))
+    graph = split_reductions(graph, row_bytes(spec))
+    return plan_dataflow(graph, find_groups(graph, row_bytes(spec)), buffers, half)
 
 
 def _jobs(kernel: Kernel, budget: Budget) -> Iterator[Job]:

@@ -155,8 +155,26 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Dequantize:
+    """(values - zero) * scale, or with no scale the INT32 difference. It is never folded.
+
+    Only the frontend has it, so that a product can find its integers: see `quantised`.
+    """
+
+    def infer(self, values: Type, zero: Type, scale: Type | None = None) -> Type:
+        for each in (zero, scale or zero):
+            pairs = zip(each.shape, values.shape, strict=False)
+            suits = len(each.shape) == len(values.shape)
+            suits = suits and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
+            require(suits, "a scale or zero point of {} does not suit {}", each, values)
+        return Type((scale or zero).dtype, values.shape)
+
+
+@dataclass(frozen=True)
 class Gather:
-    """The rows of a table that a list of indices names."""
+    """The rows of a table that a list of indices names. Only `from_end` allows negative ones."""
+
+    from_end: bool = True
 
     def infer(self, table: Type, indices: Type) -> Type:
         usable = table.shape and len(indices.shape) == 1
@@ -333,6 +351,7 @@ Primitive = (
     | Elementwise
     | Reduce
     | Contract
+    | Dequantize
     | Gather
     | Scatter
     | Scan

@@ -33,6 +33,10 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
     target, *operands = (
         tile.array(memory.of(tile.space, npc)) for tile in (instruction.target, *instruction.reads)
     )
+    if isinstance(instruction, Gather | Scatter):
+        bad = functions.first_bad_index(operands[1], instruction.allowed)
+        if bad is not None:
+            return Outcome(Status.BAD_INDEX, instruction.origin, bad, instruction.allowed)
     # Padding columns hold whatever was there before, NaN included.
     with np.errstate(all="ignore"):
         match instruction:
@@ -40,13 +44,9 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
                 target[...] = operands[0]
             case Gather():
                 table, indices = operands
-                if (bad := functions.first_bad_index(indices, len(table))) is not None:
-                    return Outcome(Status.BAD_INDEX, instruction.origin, bad, len(table))
                 target[...] = table[indices]
             case Scatter():
                 updates, indices = operands
-                if (bad := functions.first_bad_index(indices, len(target))) is not None:
-                    return Outcome(Status.BAD_INDEX, instruction.origin, bad, len(target))
                 functions.scatter(target, indices, updates, instruction.reduction)
             case Matmul():
                 product = _matmul(instruction, *operands)

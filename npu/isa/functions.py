@@ -157,8 +157,12 @@ def scan(function: str, operand: Array, axis: int) -> Array:
         return SCANS[function].accumulate(operand, axis, operand.dtype)
 
 
-def first_bad_index(indices: Array, rows: int) -> int | None:
-    bad = indices[(indices < -rows) | (indices >= rows)]
+def allowed_indices(rows: int, from_end: bool = True) -> range:
+    return range(-rows if from_end else 0, rows)
+
+
+def first_bad_index(indices: Array, allowed: range) -> int | None:
+    bad = indices[(indices < allowed.start) | (indices >= allowed.stop)]
     return int(bad[0]) if bad.size else None
 
 

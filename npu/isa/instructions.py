@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu.isa.dtypes import Array, DType
+from npu.isa.functions import allowed_indices
 from npu.isa.tile import Shape, Tile
 
 PANEL = 32  # The MME gives this many columns at a time.
@@ -34,16 +35,24 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """sysDMA or MTE: `target[i] = table[indices[i]]`. Negative indices count from the end."""
+    """sysDMA or MTE: `target[i] = table[indices[i]]`.
+
+    Negative indices count from the end or, without `from_end`, are out of range.
+    """
 
     table: Tile
     indices: Tile
     target: Tile
     origin: str = ""
+    from_end: bool = True
 
     @property
     def reads(self) -> tuple[Tile, ...]:
         return (self.table, self.indices)
+
+    @property
+    def allowed(self) -> range:
+        return allowed_indices(self.table.shape[0], self.from_end)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +72,10 @@ class Scatter:
     @property
     def reads(self) -> tuple[Tile, ...]:
         return (self.updates, self.indices)
+
+    @property
+    def allowed(self) -> range:
+        return allowed_indices(self.target.shape[0])
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,5 +34,5 @@ class Outcome:
 
     status: Status = Status.OK
     origin: str = ""
-    index: int = 0  # With BAD_INDEX: the index, and the number of rows that the table has.
-    table_rows: int = 0
+    index: int = 0  # With BAD_INDEX: the index, and those that would have been good.
+    allowed: range = range(0)

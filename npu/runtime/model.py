@@ -14,7 +14,7 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.compiler.stages import Segment
 from npu.emulator.jit.executor import Team
-from npu.errors import DeviceError, InputError, quoted
+from npu.errors import DeviceError, Fp16OverflowError, InputError, quoted
 from npu.hardware.health import HEALTHY
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.isa.dtypes import Array
@@ -34,10 +34,14 @@ logger = logging.getLogger(__name__)
 # A phase has no more lists than this for threads to take.
 MAX_THREADS = 10
 _QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
+_ADVICE = "`stc hpaa --fix` finds the nodes to keep in FP32"
 
 
 class LoadedModel:
-    """Safe to use from several threads; each run takes one free cluster."""
+    """Safe to use from several threads; each run takes one free cluster.
+
+    `overflows` counts the runs that overflowed FP16. With `strict_fp16` they fail.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class LoadedModel:
         clusters: Sequence[HeldCluster],
         threads: int | None,
         make: Callable[[Variant], Executable],
+        strict_fp16: bool = False,
     ) -> None:
         self.signature = Signature(compiled.graph)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
@@ -56,7 +61,9 @@ class LoadedModel:
         self._programs = ProgramCache(make, len(compiled.stages.segments))
         self._graph, self._stages = compiled.graph, compiled.stages
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
-        self._half = True
+        self.overflows = 0
+        self.overflowed_node: str | None = None
+        self._half, self._strict_fp16 = True, strict_fp16
         self._lock = threading.Lock()
         self._residences: dict[HeldCluster, Residence] = {}
         self._release = weakref.finalize(self, _release, self._residences)
@@ -75,6 +82,7 @@ class LoadedModel:
         *,
         threads: int | None = None,
         executor: str = "jit",
+        strict_fp16: bool = False,
     ) -> "LoadedModel":
         """Load a model on every cluster that the environment makes visible."""
         if threads is not None and not (isinstance(threads, int) and threads > 0):
@@ -83,7 +91,8 @@ class LoadedModel:
             raise InputError(f"executor must be {' or '.join(EXECUTORS)}, not {quoted(executor)}")
         clusters = held_clusters(os.environ)
         compiled = open_model(model, options)
-        return cls(compiled, clusters, threads, partial(make_executable, compiled, executor))
+        make = partial(make_executable, compiled, executor)
+        return cls(compiled, clusters, threads, make, strict_fp16)
 
     def working_clusters(self) -> int:
         """How many of its clusters are free of faults now."""
@@ -150,7 +159,7 @@ class LoadedModel:
         if outcome.status is Status.BAD_INDEX:
             raise InputError(
                 f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "
-                f"expected {-outcome.table_rows} to {outcome.table_rows - 1}"
+                f"expected {outcome.allowed.start} to {outcome.allowed.stop - 1}"
             )
         if outcome.status is not Status.OK:
             raise DeviceError(f"the run stopped with the status {outcome.status.name}")
@@ -192,11 +201,18 @@ class LoadedModel:
 
     def _give_up_fp16(self, origin: str) -> None:
         with self._lock:
+            self.overflows += 1
+            self.overflowed_node = origin
+            if self._strict_fp16:
+                raise Fp16OverflowError(
+                    f"node {quoted(origin)} overflows FP16 on these inputs; {_ADVICE}"
+                )
             first, self._half = self._half, False
         if first:
             logger.warning(
-                "node %s overflows FP16, so this model's activations are FP32 from now on",
+                "node %s overflows FP16, so this model's activations are FP32 from now on; %s",
                 quoted(origin),
+                _ADVICE,
             )
 
 

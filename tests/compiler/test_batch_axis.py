@@ -20,6 +20,8 @@ def independent(write):
         lambda m, x: m.Reshape(m.Softmax(m.Reshape(x, [-1, 2])), [-1, 4]),
         lambda m, x: m.Concat(x, m.Expand(1.0, m.Shape(x)), axis=1),
         lambda m, x: m.Gather(normal(9, 2), m.ArgMax(x, axis=1)),
+        lambda m, x: m.CumSum(x, 1, reverse=1),
+        lambda m, x: m.TopK(x, [2], outputs=2)[1],
     ],
 )
 def test_rows_that_stay_apart(write):
@@ -31,6 +33,9 @@ def test_rows_that_stay_apart(write):
     [
         lambda m, x: m.Div(x, m.ReduceMax(x)),  # As dynamic quantisation scales.
         lambda m, x: m.Softmax(x, axis=0),
+        lambda m, x: m.CumSum(x, 0),
+        lambda m, x: m.TopK(x, m.Shape(x, end=1), axis=0, outputs=2)[1],
+        lambda m, x: m.ScatterND(x, m.ArgMax(x, axis=1), x),
         lambda m, x: m.MatMul(m.MatMul(x, m.Transpose(x)), x),
         lambda m, x: m.Slice(x, [-1], [-(2**62)], [0], [-1]),
         lambda m, x: m.Gather(x, m.ArgMax(x, axis=1, keepdims=0)),

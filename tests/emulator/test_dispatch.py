@@ -40,7 +40,7 @@ def test_an_index_out_of_range_stops_the_program(executor, index):
     memory = new_memory()
     elements(memory, INDICES)[:] = [1, index, 2]
     outcome = executor(LOOKUP).run(memory, StatusWord())
-    assert outcome == Outcome(Status.BAD_INDEX, "lookup", index, 5)
+    assert outcome == Outcome(Status.BAD_INDEX, "lookup", index, range(-5, 5))
     assert not elements(memory, RESULT).any()
 
 

@@ -79,6 +79,15 @@ def test_every_cast_agrees_on_edge_values(jit, source):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.parametrize("bits", [np.int16, np.uint32, np.int64])
+def test_a_bit_cast_goes_to_floats_and_back(jit, bits):
+    floats = np.array([0.0, -0.0, 1e-7, -2.5, 65504, math.inf], f"f{bits().itemsize}")
+    for executor in (jit, ReferenceExecutor):
+        for x, y in ((floats, floats.view(bits)), (floats.view(bits), floats)):
+            result, _ = evaluate(executor, [Step("bitcast", DType.of(y), (0,))], [x], DType.of(y))
+            assert result.tobytes() == y.tobytes()
+
+
 def test_integer_division_never_traps(jit):
     lowest = np.iinfo(np.int32).min
     arrays = [np.array([7, -7, 7, lowest], np.int32), np.array([2, 2, 0, -1], np.int32)]

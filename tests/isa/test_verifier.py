@@ -86,6 +86,7 @@ def test_a_tile_may_reach_the_end_of_its_memory_but_not_pass_it(phase, space, si
         (replace(VECTOR, scalars=(Scalar(DType.BOOL, 2),)), "malformed scalar"),
         (steps("exp", DType.FP32, (1,)), "undefined value"),
         (steps("exp", DType.FP64, (0,)), "step has the wrong type"),
+        (steps("bitcast", DType.INT64, (0,)), "cannot read the bits of FP32 as INT64"),
         (steps("system", DType.FP32, (0,)), "cannot apply system"),
         (steps("sub", DType.FP32, (0,), True), "not a reduction"),
     ],

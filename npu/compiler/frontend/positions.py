@@ -23,9 +23,9 @@ def counting(b: Builder, shape: Dims, axis: int) -> Node:
     return b.reshape(b.emit(Iota(shape[axis])), alone)
 
 
-def rows_at(b: Builder, table: Node, indices: Node) -> Node:
+def rows_at(b: Builder, table: Node, indices: Node, from_end: bool = True) -> Node:
     """`table[indices]`, for indices of any rank."""
-    rows = b.emit(Gather(), table, flattened(b, indices))
+    rows = b.emit(Gather(from_end), table, flattened(b, indices))
     return b.reshape(rows, indices.shape + table.shape[1:])
 
 
@@ -41,12 +41,9 @@ def checked(b: Builder, indices: Node, length: Dim, from_end: bool = True) -> No
     """The indices counted from the start. A run fails on one that is outside an axis this long.
 
     Once it is part of a row's number, a bad index could name a good row, or give an error about a
-    number that the user never wrote. So it is first looked up by itself. Without `from_end` a
-    negative one is bad too, and is reported as the first that is out of range.
+    number that the user never wrote. So it is first looked up by itself.
     """
-    if not from_end:
-        indices = b.apply("select", b.apply("lt", indices, 0), b.sizes(-length - 1), indices)
-    return rows_at(b, b.emit(Iota(length)), indices)
+    return rows_at(b, b.emit(Iota(length)), indices, from_end)
 
 
 def row_numbers(b: Builder, coordinates: Sequence[Node], lengths: Dims) -> Node:

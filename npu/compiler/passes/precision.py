@@ -41,7 +41,7 @@ def store_in_fp16(graph: Graph, kept: Collection[Node] = ()) -> Graph:
 
     So do the nodes that are `kept`, and every copy of their elements.
     """
-    exact = _needing_every_digit(graph) | _with_copies(graph, kept)
+    exact = _needing_every_digit(graph) | with_copies(graph, kept)
     multiplied = {x for node in graph.nodes if isinstance(node.op, Contract) for x in node.inputs}
     ranges: dict[Node, _Range] = {}
 
@@ -66,7 +66,7 @@ def is_copy(node: Node) -> bool:
     return isinstance(node.op, View | Concat | Gather | Scatter) and not accumulates(node.op)
 
 
-def _with_copies(graph: Graph, nodes: Collection[Node]) -> set[Node]:
+def with_copies(graph: Graph, nodes: Collection[Node]) -> set[Node]:
     found = set(nodes)
     for node in graph.nodes:
         if is_copy(node) and any(x in found and x.dtype is node.dtype for x in node.inputs):
@@ -82,11 +82,20 @@ def _needing_every_digit(graph: Graph) -> set[Node]:
             node.function == "cast" and node.dtype.kind in "iu"
         )
         starts = starts or isinstance(node.op, Sort)
+        starts = starts or _dequantises(node)
         if starts or (
             node in exact and node.dtype.kind == "f" and not isinstance(node.op, Contract)
         ):
             exact.update(node.inputs)
     return exact
+
+
+def _dequantises(node: Node) -> bool:
+    """Integer sums times their scales: the one is too large for FP16, and the other too small."""
+    return node.function == "mul" and any(
+        x.function == "cast" and x.inputs[0].dtype is DType.INT32 and x.shape == node.shape
+        for x in node.inputs
+    )
 
 
 def _constant_range(data: Array) -> _Range:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from npu.compiler import primitives
 from npu.compiler.schedule.boxes import boxes, largest_box
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
@@ -28,12 +29,13 @@ def vector_jobs(kernel: Kernel, budget: Budget) -> Iterator[Job]:
     whole_rows = [axis for axis in range(len(shape)) if axis not in expression.row_axes]
     for box in boxes(shape, largest_box(shape, whole_rows, has_room)):
         step = TileStep(budget.spec, expression.origin)
-        if kernel.head is None:
+        if not isinstance(kernel.head, primitives.Gather):
             step.finish(expression, box)
         else:
             table, indices = kernel.head_operands
             rows = step.room(table.dtype, tuple(map(len, box)), Space.DDR)
             columns = table.part((range(table.shape[0]), *box[1:]))
-            step.instructions.append(Gather(columns, indices.part(box[:1]), rows, step.origin))
+            listed, from_end = indices.part(box[:1]), kernel.head.from_end
+            step.instructions.append(Gather(columns, listed, rows, step.origin, from_end))
             step.finish(expression, box, rows)
         yield [step]

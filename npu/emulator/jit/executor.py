@@ -84,6 +84,6 @@ class JitExecutor:
         status = word.status
         if status not in (Status.OVERFLOW, Status.BAD_INDEX):
             return Outcome(status)
-        origin, table_rows = table.labels[state[dispatcher.FAILED_LABEL]]
+        origin, allowed = table.labels[state[dispatcher.FAILED_LABEL]]
         index = int(state[dispatcher.FAILURE_DETAIL]) if status is Status.BAD_INDEX else 0
-        return Outcome(status, origin, index, table_rows)
+        return Outcome(status, origin, index, allowed)

@@ -3,8 +3,8 @@
 A loop kernel moves a row, unless rows are single elements, for which a call would cost too much.
 
 Operands: the source, the indices, the target, a word with the loop kernel's address.
-Parameters: the count of indices and their stride; the table's rows; the bytes from row to row in
-the source and in the target; the loop kernel's parameters.
+Parameters: the count of indices and their stride; the lowest good index; the table's rows; the
+bytes from row to row in the source and in the target; the loop kernel's parameters.
 """
 
 from functools import cache
@@ -31,12 +31,12 @@ def gather_kernel(target: Target, form: GatherForm) -> MachineCode:
     code = Code(target, "gather", 3)
     addresses, parameters, detail = map(words, code.arguments)
     source, indices, out = addresses.first(3)
-    count, index_stride, table_rows, source_step, out_step = parameters.first(5)
+    count, index_stride, lowest, table_rows, source_step, out_step = parameters.first(6)
     loop = words(addresses[3]).load()
     row_addresses = words(code.local_words(3))
     with code.count(count) as position:
         index = cast(Pointer.to(form.index_type, indices)[position * index_stride], DType.INT64)
-        with code.when((index < -table_rows) | (index >= table_rows)):
+        with code.when((index < lowest) | (index >= table_rows)):
             detail.store(index)
             code.return_early(int(Status.BAD_INDEX))
         row = index.where(index >= 0, index + table_rows)
@@ -47,7 +47,7 @@ def gather_kernel(target: Target, form: GatherForm) -> MachineCode:
         else:
             for number, address in enumerate((old, new, old) if form.reduction else (new, old)):
                 row_addresses[number] = address
-            code.call_address(loop, row_addresses.address, (parameters + 5).address, detail.address)
+            code.call_address(loop, row_addresses.address, (parameters + 6).address, detail.address)
     return code.finish(0)
 
 

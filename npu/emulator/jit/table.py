@@ -21,7 +21,6 @@ from npu.isa.instructions import (
     QUAD,
     Copy,
     Gather,
-    Instruction,
     Matmul,
     Scalar,
     Scatter,
@@ -43,7 +42,7 @@ class Label(NamedTuple):
     """What a message needs to know of a call that failed."""
 
     origin: str
-    table_rows: int
+    allowed: range
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,8 @@ def encode(program: Program, cpu: Target) -> Table:
         start = len(words)
         for entry in entries:
             instruction = entry.instruction
-            label = _number(labels, Label(instruction.origin, _table_rows(instruction)))
+            allowed = instruction.allowed if isinstance(instruction, Gather | Scatter) else range(0)
+            label = _number(labels, Label(instruction.origin, allowed))
             places = [_place(tile, npc, program) for tile in (*entry.reads, instruction.target)]
             for (kernel, parameters), operands in _calls(cpu, entry, places, kernels):
                 words += (_number(kernels, kernel), len(operands), len(parameters), label)
@@ -86,12 +86,6 @@ def encode(program: Program, cpu: Target) -> Table:
     lefts = (each.left.size for each in program.instructions() if isinstance(each, Matmul))
     scratch_bytes = max(lefts, default=0) * DType.FP32.size_bytes
     return Table(np.array(words, np.int64), tuple(kernels), tuple(labels), scratch_bytes)
-
-
-def _table_rows(instruction: Instruction) -> int:
-    if isinstance(instruction, Gather):
-        return instruction.table.shape[0]
-    return instruction.target.shape[0] if isinstance(instruction, Scatter) else 0
 
 
 def _number(numbers: dict[_Key, int], key: _Key) -> int:
@@ -150,7 +144,8 @@ def _indexed(
         dtype, move = _BITS[old.dtype.size_bytes], _copy(cpu, new, old)
     form = GatherForm(indices.dtype, scatters, reduction, dtype if old.size == 1 else None)
     steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (source, target)]
-    parameters = (*indices.shape, *indices.strides, _table_rows(instruction), *steps)
+    allowed = instruction.allowed
+    parameters = (*indices.shape, *indices.strides, allowed.start, allowed.stop, *steps)
     return _Call(gather_kernel(cpu, form), parameters + move.parameters), move.kernel
 
 
