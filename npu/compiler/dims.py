@@ -14,8 +14,13 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 _MAX_TEXT = 20_000
+_LONG_TEXT = 1000  # A few more operators could take such a formula past the limit.
 _SIGNED = "_i"
 _LONGER_THAN_ANY_AXIS = 2**31 - 1  # Exporters write "to the end" as this, or larger.
+
+
+class TooComplexError(ValueError):
+    pass
 
 
 @dataclass(frozen=True, order=True)
@@ -105,6 +110,11 @@ def symbol_name(dim: Dim) -> str | None:
 def public_text(dim: Dim) -> str | None:
     """Its formula, unless that has a symbol that the model left unnamed: those start with `_`."""
     return None if re.search(r"\b_", repr(dim)) else repr(dim)
+
+
+def is_unwieldy(dim: Dim) -> bool:
+    """Whether its formula is so long that the card had better compute it, and the host name it."""
+    return isinstance(dim, Symbolic) and len(repr(dim)) > _LONG_TEXT
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -203,7 +213,7 @@ def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
         return total[()]
     result = Symbolic(tuple(kept))
     if len(repr(result)) > _MAX_TEXT:
-        raise ValueError("a length depends on the input shapes in too complex a way")
+        raise TooComplexError("a length depends on the input shapes in too complex a way")
     return result
 
 

@@ -11,7 +11,7 @@ from npu.compiler.control import Branch, Draw, Loop, Measure, Parameter, Refusal
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import known_value
 from npu.compiler.graph import Graph, Node, Op, in_order
-from npu.compiler.primitives import Concat, View
+from npu.compiler.primitives import Concat, Reshape, View
 from npu.isa.dtypes import DType
 
 # No operator takes more lengths than a few for each axis, but for the parts of a split.
@@ -24,6 +24,7 @@ class Workspace:
 
     definitions: dict[str, Node] = field(default_factory=dict)
     measured: dict[tuple[Node, bool], Node] = field(default_factory=dict)
+    names: dict[Dim, Dim] = field(default_factory=dict)  # Of unwieldy formulas.
     ages: dict[Node | str, int] = field(default_factory=dict)  # Of computed nodes, and of symbols.
     _numbers: "count[int]" = field(default_factory=count)
 
@@ -67,7 +68,21 @@ class FlowBuilder(Builder):
             self._workspace.ages[node] = self._workspace.now()
         if isinstance(op, Measure | Parameter | Result):
             self._workspace.definitions.update(dict.fromkeys(op.symbols, node))
+        if node.inputs and any(map(dims.is_unwieldy, node.shape)):
+            return self.emit(Reshape(tuple(map(self._shortened, node.shape))), node)
         return node
+
+    def _shortened(self, size: Dim) -> Dim:
+        if not dims.is_unwieldy(size):
+            return size
+        if size not in self._workspace.names:
+            (self._workspace.names[size],) = self._measure(self.sizes([size]), 1, signed=False)
+        return self._workspace.names[size]
+
+    def _measure(self, x: Node, count: int, signed: bool) -> list[Dim]:
+        names = tuple(self._workspace.new_symbol(signed) for _ in range(count))
+        self.emit(Measure(names), self.reshape(x, (count,)))
+        return [dims.symbol(name) for name in names]
 
     def unique_name(self) -> str:
         """For a primitive that must never be merged with one like it."""
@@ -101,9 +116,7 @@ class FlowBuilder(Builder):
         if isinstance(x.op, Concat | View) and all(isinstance(n, int) and n <= size for n in whole):
             return self.emit(x.op, *(self._measured(each, signed) for each in x.inputs))
         if (x, signed) not in self._workspace.measured:
-            names = tuple(self._workspace.new_symbol(signed) for _ in range(size))
-            self.emit(Measure(names), self.reshape(x, (size,)))
-            values = self.sizes([dims.symbol(name) for name in names])
+            values = self.sizes(self._measure(x, size, signed))
             self._workspace.measured[x, signed] = self.reshape(values, x.shape)
         return self._workspace.measured[x, signed]
 

@@ -90,7 +90,7 @@ def fold(node: Node) -> Node:
     if math.prod(fixed(node.shape)) > max(_MAX_GROWTH_ELEMENTS, sum(each.size for each in values)):
         return node
     if any(value.dtype == object for value in values):
-        result = _evaluate_dims(node, values) if node.dtype in _SHAPE_TYPES else None
+        result = _short_formulas(node, values) if node.dtype in _SHAPE_TYPES else None
     else:
         result = _evaluate(node, values)
     return node if result is None else literal(np.asarray(result), node.dtype, node.origin)
@@ -141,6 +141,15 @@ def _view(op: View, value: Array) -> Array:
     if tile.size == 0:
         return np.empty(tile.shape, value.dtype)
     return tile.array(value.ravel().view(np.uint8))
+
+
+def _short_formulas(node: Node, values: Sequence[Array]) -> Array | None:
+    try:
+        result = _evaluate_dims(node, values)
+    except dims.TooComplexError:
+        return None
+    is_long = result is not None and node.function and any(map(dims.is_unwieldy, result.flat))
+    return None if is_long else result
 
 
 def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:

@@ -168,6 +168,14 @@ def test_a_shape_computed_through_floats_leaves_the_network_whole(check):
     assert (len(measuring.inputs), len(network.inputs)) == (0, 1)
 
 
+def test_lengths_whose_formulas_would_double_at_each_layer_compile(check):
+    m = ModelBuilder()
+    x = m.input("x", ["n"])
+    for _ in range(14):
+        x = m.Concat(m.Slice(x, [-5], [1000]), m.Slice(x, [1], [-2], [0], [2]), axis=0)
+    check(m.build(x), {"x": normal(9)}, {"x": normal(40)})
+
+
 def test_an_overflow_inside_a_loop_is_repeated_in_fp32(caplog):
     m = ModelBuilder()
     ones = np.ones((4, 4), np.float32)
