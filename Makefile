@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLUSTER := deploy/local-cluster
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test large-test cluster-test lint bench cluster-bench protos dashboards
+.PHONY: demo test large-test cluster-test lint bench cluster-bench operators protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -34,12 +34,17 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev $(VENV)-kserve/.installed $(VENV)-mlserver/.installed
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.plugin
 	$(BIN)/python -m benchmarks.serving
 
 cluster-bench: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 	$(CLUSTER)/run $(BIN)/python -m benchmarks.cluster
+
+# Run this after adding an operator.
+operators: $(VENV)/.installed-dev
+	$(BIN)/python -m scripts.operator_table
 
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev
