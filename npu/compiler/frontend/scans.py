@@ -13,7 +13,7 @@ _FUNCTIONS = {"CumSum": "add", "CumProd": "mul"}
 def cumulative(b: Context, x: Node, axis: Node) -> Node:
     axis = b.reshape(axis, ())
     if axis.data is not None:
-        return _along(b, x, normal_axis(*b.integers(axis, "the axis"), rank=x.rank))
+        return _along(b, x, normal_axis(b.integers(axis, "the axis")[0], x.rank))
     # An axis from data becomes the middle one of three.
     beyond = b.sub(b.emit(Iota(x.rank)), checked(b, axis, x.rank))
     sides = b.apply("lt", beyond, 0), b.apply("eq", beyond, 0), b.apply("lt", 0, beyond)

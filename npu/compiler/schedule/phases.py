@@ -86,10 +86,10 @@ class PhaseBuilder:
         """Where the instruction must stop on its way, if it must."""
         if isinstance(instruction, Gather):
             return self._loads
-        if not isinstance(instruction, Copy | Scatter):
-            return None
         if instruction.target.space is Space.DDR:
             return self._stores
+        if not isinstance(instruction, Copy):
+            return None
         return {Space.WEIGHTS: self._weights, Space.DDR: self._loads}.get(instruction.source.space)
 
     def _has_room(self, step: TileStep) -> bool:
