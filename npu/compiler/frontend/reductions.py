@@ -86,10 +86,13 @@ def softmax(b: Context, x: Node) -> Node:
     axes = _row_axes(b, x)
     shifted = b.sub(x, b.reduce("max", x, axes))
     powers = b.apply("exp", shifted)
-    total = b.reduce("add", powers, axes)
-    if b.op_type == "LogSoftmax":
-        return b.sub(shifted, b.apply("log", total))
-    return b.div(powers, total)
+    if b.op_type == "Softmax":
+        return b.div(powers, b.reduce("add", powers, axes))
+    # The peak's own 1 is kept out of the sum, where it would swallow what the others add.
+    is_peak = b.apply("eq", shifted, 0)
+    ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), axes), 1)
+    others = b.reduce("add", b.apply("select", is_peak, 0, powers), axes)
+    return b.sub(shifted, b.apply("log1p", b.add(others, ties)))
 
 
 @operator("Hardmax")

@@ -2,6 +2,7 @@
 
 from npu.compiler import dims
 from npu.compiler.dims import Dim
+from npu.compiler.folding import known_value
 from npu.compiler.frontend.axes import (
     are_from_data,
     axis_flags,
@@ -109,8 +110,9 @@ def squeeze(b: Context, x: Node, given_axes: Node | None = None) -> Node:
         return without_flagged(b, x, flags, count_of(given_axes, "axes"))
     axes = b.axes(given_axes, x.rank)
     if not axes:
-        if not all(isinstance(size, int) for size in x.shape):
-            raise ValueError(f"without axes, the rank would depend on the size of {x.type}")
+        stays = b.apply("not", b.apply("eq", b.sizes([n for n in x.shape if n != 1]), 1))
+        problem = "without axes, a length of one would change the rank; export it with axes"
+        x = checked(b, x, stays, problem)
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     return b.squeeze(x, axes)
 
@@ -135,7 +137,13 @@ def transpose(b: Context, x: Node) -> Node:
 def expand(b: Context, x: Node, shape: Node) -> Node:
     sizes = b.lengths(shape, "the shape")
     x = b.with_rank(x, len(sizes))
-    return b.broadcast(x, list(map(dims.broadcast, x.shape, [1] * (x.rank - len(sizes)) + sizes)))
+    sizes = [1] * (x.rank - len(sizes)) + sizes
+    result = list(map(dims.broadcast, x.shape, sizes))
+    if known_value(shape) is None:  # Beside a fixed length, one from data would go unread.
+        asked = b.sizes(sizes)
+        fits = b.apply("or", b.apply("eq", asked, 1), b.apply("eq", asked, b.sizes(result)))
+        x = checked(b, x, fits, f"cannot expand {x.type} to the shape that it is given")
+    return b.broadcast(x, result)
 
 
 @operator("Tile")
@@ -144,3 +152,24 @@ def tile(b: Context, x: Node, repeats: Node) -> Node:
     spread = b.reshape(x, [each for _, size in pairs for each in (1, size)])
     repeated = b.broadcast(spread, [each for pair in pairs for each in pair])
     return b.reshape(repeated, [count * size for count, size in pairs])
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Context, x: Node) -> Node:
+    (batch, channels, height, width), block = x.shape, b.required("blocksize")
+    depth = channels // (block * block)
+    if b.choice("mode", "DCR", "CRD") == "DCR":
+        parts, order = (block, block, depth), (0, 4, 1, 5, 2, 3)
+    else:
+        parts, order = (depth, block, block), (0, 4, 2, 5, 3, 1)
+    y = b.transpose(b.reshape(x, (batch, *parts, height, width)), order)
+    return b.move_axis(b.reshape(y, (batch, height * block, width * block, depth)), -1, 1)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Context, x: Node) -> Node:
+    (batch, channels, height, width), block = x.shape, b.required("blocksize")
+    rows, columns = height // block, width // block
+    order = (0, 2, 4, 3, 5, 1) if b.choice("mode", "DCR", "CRD") == "DCR" else (0, 2, 4, 1, 3, 5)
+    y = b.transpose(b.reshape(x, (batch, channels, rows, block, columns, block)), order)
+    return b.move_axis(b.reshape(y, (batch, rows, columns, channels * block * block)), -1, 1)

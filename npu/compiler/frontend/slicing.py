@@ -121,6 +121,16 @@ def pad(
     return x
 
 
+@operator("CenterCropPad")
+def crop_or_pad(b: Context, x: Node, shape: Node) -> Node:
+    axes = b.axes(None, x.rank) or range(x.rank)
+    for axis, size in zip(axes, b.lengths(shape, "the shape"), strict=True):
+        excess, lack = (dims.maximum(n, 0) for n in (x.shape[axis] - size, size - x.shape[axis]))
+        x = padded(b, x, axis, lack // 2, lack - lack // 2, b.constant(0, x.dtype))
+        x = b.slice(x, axis, excess // 2, size)
+    return x
+
+
 def padded(b: Context, x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
     sides = (tuple(n if a == axis else 0 for a in range(x.rank)) for n in (before, after))
     return b.pad(x, next(sides), next(sides), value)

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from npu.compiler.graph import Graph, Node
+from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.primitives import (
     Concat,
     Constant,
@@ -81,13 +81,30 @@ def _needing_every_digit(graph: Graph) -> set[Node]:
         starts = node.function in ("sin", "cos", "tan", "bitcast") or (
             node.function == "cast" and node.dtype.kind in "iu"
         )
-        starts = starts or isinstance(node.op, Sort)
+        starts = starts or isinstance(node.op, Sort) or _looks_for_extreme(node)
         starts = starts or _dequantises(node)
         if starts or (
             node in exact and node.dtype.kind == "f" and not isinstance(node.op, Contract)
         ):
             exact.update(node.inputs)
     return exact
+
+
+def before_byte_products(graph: Graph) -> list[Node]:
+    """All that a quantised model computes on the way to its 8-bit products.
+
+    A quantisation makes whole steps of the smallest errors. With attention in FP16, a sentence's
+    embedding from the quantised MiniLM fell from a cosine of 0.9999 with ONNX Runtime's to 0.94.
+    """
+    products = [x for x in graph.nodes if isinstance(x.op, Contract) and x.dtype is DType.INT32]
+    return in_order(products, lambda node: node.inputs)
+
+
+def _looks_for_extreme(node: Node) -> bool:
+    """x == max(x), which holds nowhere if only one of the two is rounded."""
+    return node.function == "eq" and any(
+        isinstance(x.op, Reduce) and x.op.function in ("max", "min") for x in node.inputs
+    )
 
 
 def _dequantises(node: Node) -> bool:

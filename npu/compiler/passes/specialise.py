@@ -15,6 +15,8 @@ from npu.isa.functions import reduction_identity
 
 # Iotas are stored in the program.
 _MAX_IOTA = 1 << 26
+# Beyond any card's memory, and short of where offsets in bytes would overflow.
+_MAX_ELEMENTS = 1 << 56
 
 
 def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
@@ -47,6 +49,8 @@ def _fixed(op: Op, sizes: Mapping[str, int]) -> Op:
 
 def _simplified(node: Node) -> Node:
     """What depends on shapes alone becomes a constant, and so does a reduction of nothing."""
+    if math.prod(size or 1 for size in fixed(node.shape)) > _MAX_ELEMENTS:
+        raise ValueError(f"{node.type} is too large")
     match node.op:
         case Sizes(values, dtype, shape):
             data = np.array(values, np.int64).astype(dtype.numpy).reshape(shape)
