@@ -1,8 +1,8 @@
 """A compiled model: the graph and weights that every shape shares, and some programs."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +13,17 @@ from npu.compiler import graph_format
 from npu.compiler.frontend.importer import import_model
 from npu.compiler.graph import Graph
 from npu.compiler.lowering import lower
+from npu.compiler.names import check_tensors, kept_in_fp32, results_of
 from npu.compiler.options import PRECISIONS, CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
+from npu.compiler.passes.dequantise import expand_dequantisations
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
-from npu.compiler.passes.precision import store_in_fp16
+from npu.compiler.passes.precision import before_byte_products, store_in_fp16
+from npu.compiler.passes.quantise import quantise_products
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.stages import Stages, find_stages
+from npu.errors import InputError
 from npu.hardware.spec import CardSpec
 from npu.isa import stcm
 from npu.isa.dtypes import Array
@@ -67,11 +71,33 @@ class CompiledModel:
 
 def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledModel:
     precision = options.chosen_precision
-    graph = merge_common_subexpressions(import_model(model, options.shapes))
-    graph = merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
+    if precision == "int8" and not options.calibration:
+        raise InputError(
+            "int8 needs samples: make a .stcm file with `stc compile --precision int8 "
+            "--calibration samples.npz`, and use that. An ONNX file that is quantised already "
+            "runs in INT8 as it is: leave the precision out"
+        )
+    graph = optimised_graph(model, options, results_of(model, set(options.keep_fp32)))
+    if options.calibration:
+        in_floats = kept_in_fp32(model, graph, replace(options, watch=()))
+        graph = quantise_products(graph, options.calibration, in_floats)
+    kept = kept_in_fp32(model, graph, options)
+    graph = replace(graph, tensors={})
     if precision == "fp16":
-        graph = store_in_fp16(graph)
+        kept.update(before_byte_products(graph))
+    if precision != "fp32":
+        graph = store_in_fp16(graph, kept)
     return CompiledModel(*pool_constants(pack_panels(graph)), precision)
+
+
+def optimised_graph(
+    model: onnx.ModelProto, options: CompileOptions, followed: Sequence[str] = ()
+) -> Graph:
+    """Before its precision is chosen. Its `tensors` are those `followed`."""
+    check_tensors(model, options.watch)
+    graph = import_model(model, options.shapes, options.watch, followed)
+    graph = merge_common_subexpressions(expand_dequantisations(graph))
+    return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
 
 
 def open_stcm(data: Array) -> CompiledModel:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from npu.compiler.passes.quantise import Calibration
 from npu.errors import InputError, quoted
 from npu.isa.tile import Shape
 
-PRECISIONS = ("fp16", "fp32")
+PRECISIONS = ("fp16", "fp32", "int8")
+ANY_PRECISION = f"{', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}"
 DEFAULT_PRECISION = "fp16"
 
 
@@ -18,11 +20,13 @@ class CompileOptions:
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
     watch: tuple[str, ...] = ()  # Tensors that become further outputs.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # For inputs that declare no rank.
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
-            expected = " or ".join(PRECISIONS)
-            raise InputError(f"precision must be {expected}, not {quoted(self.precision)}")
+            raise InputError(f"precision must be {ANY_PRECISION}, not {quoted(self.precision)}")
+        if self.calibration and self.precision != "int8":
+            raise InputError("calibration is for the precision int8: ask for that, or leave it out")
 
     @property
     def chosen_precision(self) -> str:

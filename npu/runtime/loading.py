@@ -21,10 +21,8 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel
 
 def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) -> CompiledModel:
     if isinstance(model, str | os.PathLike):
-        with fetched(model) as path, blaming(model):
-            parsed = parse_model(read_file(path))
-            if isinstance(parsed, onnx.ModelProto):
-                load_external_data(parsed, path.parent)
+        parsed = read_model(model)
+        with blaming(model):
             return open_model(parsed, options)
     if isinstance(model, bytes):
         return open_model(parse_model(np.frombuffer(model, np.uint8)), options)
@@ -37,7 +35,23 @@ def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) ->
             f"the model was compiled for {model.precision}, not {quoted(options.precision)}; "
             "leave the precision out, or compile its ONNX file again"
         )
+    if options.calibration:
+        raise InputError("the model is compiled already; to calibrate it, give its ONNX file")
+    if options.keep_fp32 or options.watch:
+        raise InputError(
+            "the model is compiled already; to keep nodes in FP32 or watch tensors, "
+            "give its ONNX file"
+        )
     return model
+
+
+def read_model(source: str | os.PathLike[str]) -> onnx.ModelProto | CompiledModel:
+    """A file or an address, with its external data."""
+    with fetched(source) as path, blaming(source):
+        parsed = parse_model(read_file(path))
+        if isinstance(parsed, onnx.ModelProto):
+            load_external_data(parsed, path.parent)
+        return parsed
 
 
 def read_file(path: Path) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +13,10 @@ from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import Array
 from npu.isa.verifier import verify
+from npu.runtime.calibration import Samples, observe_ranges
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.model import LoadedModel
+from npu.runtime.node_lists import NodeList, node_names
 from npu.runtime.signature import Signature, TensorInfo
 
 
@@ -28,6 +31,9 @@ class InferenceSession:
         precision: "fp16" or "fp32". By default "fp16", or whatever a compiled model has.
         threads: host threads for one run. By default, as many as the process may use.
         executor: "jit", or "reference" for the slow interpreter that defines the instructions.
+        keep_fp32: names of nodes to keep in FP32, or the path of what `stc hpaa --fix` wrote.
+        watch: names of the model's tensors, which become further outputs.
+        strict_fp16: fail a run that overflows FP16, instead of repeating it in FP32.
     """
 
     def __init__(
@@ -36,9 +42,15 @@ class InferenceSession:
         precision: str | None = None,
         threads: int | None = None,
         executor: str = "jit",
+        *,
+        keep_fp32: NodeList | None = None,
+        watch: Sequence[str] = (),
+        strict_fp16: bool = False,
     ) -> None:
-        options = CompileOptions(precision)
-        self._model = LoadedModel.load(model, options, threads=threads, executor=executor)
+        options = CompileOptions(precision, node_names(keep_fp32), _tensor_names(watch))
+        self._model = LoadedModel.load(
+            model, options, threads=threads, executor=executor, strict_fp16=strict_fp16
+        )
         self._model.warm()
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -74,18 +86,30 @@ class InferenceSession:
 _FITS = {"b": "", "i": "iu", "u": "iu", "f": "iuf"}
 
 
+def _tensor_names(watch: Sequence[str]) -> tuple[str, ...]:
+    return (watch,) if isinstance(watch, str) else tuple(map(str, watch))
+
+
 def compile(
     model: ModelSource,
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    keep_fp32: NodeList | None = None,
+    watch: Sequence[str] = (),
+    calibration: Samples | None = None,
 ) -> CompiledModel:
-    """Compile a model, to `save` as a .stcm file. This needs no card.
+    """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
     The result takes every shape that the model does. It comes with a ready program for `shapes`,
-    or for the model's own if those are fixed.
+    or for the model's own if those are fixed. The precision "int8" needs `calibration`: samples of
+    the inputs, as an .npz file, a dict of arrays or a list of such dicts.
     """
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-    compiled = open_model(model, CompileOptions(precision, shapes=examples))
+    observe = None if calibration is None else partial(observe_ranges, calibration)
+    kept, watched = node_names(keep_fp32), _tensor_names(watch)
+    options = CompileOptions(precision, kept, watched, examples, observe)
+    compiled = open_model(model, options)
     signature = Signature(compiled.graph)
     if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled

@@ -8,7 +8,7 @@ import typer
 import npu
 from npu.errors import InputError
 from npu.hardware.spec import format_size
-from npu.tools.options import Model, Precision, Shapes, parse_shapes
+from npu.tools.options import KeepFp32, Model, Precision, Shapes, Watch, parse_shapes
 
 
 def compile_model(
@@ -16,10 +16,23 @@ def compile_model(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .stcm file to write.")],
     precision: Precision = None,
     shape: Shapes = None,
+    keep_fp32: KeepFp32 = None,
+    watch: Watch = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.npz", help="Samples of the inputs, for --precision int8."),
+    ] = None,
 ) -> None:
     """Compile a model into a .stcm file. It takes any shape, and starts fastest at --shape."""
     if output.suffix == ".onnx":
         raise InputError(f"cannot write {output}: a compiled model is not ONNX; name it .stcm")
-    compiled = npu.compile(model, precision, parse_shapes(shape))
+    compiled = npu.compile(
+        model,
+        precision,
+        parse_shapes(shape),
+        keep_fp32=keep_fp32,
+        watch=watch or (),
+        calibration=calibration,
+    )
     compiled.save(output)
     print(f"wrote {output}: {compiled.precision}, {format_size(output.stat().st_size)}")

@@ -14,8 +14,20 @@ Model = Annotated[
 Precision = Annotated[
     str | None,
     typer.Option(
-        help="fp16 or fp32. By default fp16, or what a .stcm file has.", show_default=False
+        help="fp16, fp32 or int8. By default fp16, or what a .stcm file has.", show_default=False
     ),
+]
+KeepFp32 = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Nodes to keep in FP32, as `stc hpaa --fix` writes them."),
+]
+StrictFp16 = Annotated[
+    bool,
+    typer.Option("--strict-fp16", help="Fail a run that overflows FP16, instead of repeating it."),
+]
+Watch = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TENSOR", help="Make this tensor a further output. Repeatable."),
 ]
 Threads = Annotated[
     int | None,

@@ -3,33 +3,36 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from npu.compiler.options import PRECISIONS
-from npu.errors import ModelError, quoted
+from npu.compiler.options import ANY_PRECISION, PRECISIONS
+from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
+from npu.runtime.node_lists import parse_node_list
 from npu.runtime.sources import is_remote
 from serving.repository.arguments import checked_source
 from serving.repository.config_file import ConfigFile, Message
 from serving.repository.spec import Batching, ModelConfig, QueuePolicy, Source, TensorConfig
 from serving.tensors import DTYPES
 
-PARAMETERS = ("precision", "source", "sha256")
+PARAMETERS = ("precision", "keep_fp32", "strict_fp16", "source", "sha256")
 
 _ENGINES = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
 _MICROSECONDS_PER_S = 1e6
 
-ReadLabels = Callable[[str], tuple[str, ...]]
+ReadLines = Callable[[str], tuple[str, ...]]
 
 
-def model_config(file: ConfigFile, name: str, read_labels: ReadLabels) -> ModelConfig:
+def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelConfig:
     _check_identity(file, name)
     max_batch_size = _max_batch_size(file)
     return ModelConfig(
         max_batch_size=max_batch_size,
-        inputs=_tensors(file, "input", read_labels),
-        outputs=_tensors(file, "output", read_labels),
+        inputs=_tensors(file, "input", read_lines),
+        outputs=_tensors(file, "output", read_lines),
         batching=_batching(file, max_batch_size),
         queue=_queue_policy(file),
         precision=_precision(file),
+        keep_fp32=_nodes_to_keep(file, read_lines),
+        strict_fp16=_strict_fp16(file),
         warmup_shapes=tuple(
             _warmup_shapes(file, sample, max_batch_size) for sample in file.fields.model_warmup
         ),
@@ -101,20 +104,20 @@ def _max_batch_size(file: ConfigFile) -> int | None:
     return int(fields.max_batch_size)
 
 
-def _tensors(file: ConfigFile, role: str, read_labels: ReadLabels) -> tuple[TensorConfig, ...]:
+def _tensors(file: ConfigFile, role: str, read_lines: ReadLines) -> tuple[TensorConfig, ...]:
     tensors: dict[str, TensorConfig] = {}
     for fields in getattr(file.fields, role):
         try:
             if fields.name in tensors:
                 raise ModelError("it is listed twice")
-            tensors[fields.name] = _tensor(fields, read_labels)
+            tensors[fields.name] = _tensor(fields, read_lines)
         except ModelError as error:
             name = quoted(fields.name)
             raise file.error(f"{role} {name}: {error}", role, name) from error
     return tuple(tensors.values())
 
 
-def _tensor(fields: Message, read_labels: ReadLabels) -> TensorConfig:
+def _tensor(fields: Message, read_lines: ReadLines) -> TensorConfig:
     if not fields.name:
         raise ModelError("it has no name")
     datatype, dims = _datatype(fields), _shape("dims", fields.dims)
@@ -122,7 +125,7 @@ def _tensor(fields: Message, read_labels: ReadLabels) -> TensorConfig:
     if reshape is not None and _extent(reshape) != _extent(dims):
         raise ModelError(f"dims {list(dims)} and reshape {list(reshape)} differ in size")
     label_file = getattr(fields, "label_filename", "")
-    labels = read_labels(label_file) if label_file else ()
+    labels = read_lines(label_file) if label_file else ()
     return TensorConfig(fields.name, datatype, dims, reshape, labels)
 
 
@@ -180,9 +183,25 @@ def _queue_policy(file: ConfigFile) -> QueuePolicy:
 def _precision(file: ConfigFile) -> str | None:
     precision = _parameter(file, "precision")
     if precision not in (None, *PRECISIONS):
-        cause = f"precision: expected {' or '.join(PRECISIONS)}, got {quoted(precision)}"
+        cause = f"precision: expected {ANY_PRECISION}, got {quoted(precision)}"
         raise file.error(cause, "parameters", "precision")
     return precision
+
+
+def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...]:
+    if (name := _parameter(file, "keep_fp32")) is None:
+        return ()
+    try:
+        return parse_node_list(read_lines(name), name)
+    except (ModelError, InputError) as error:
+        raise file.error(f"keep_fp32: {error}", "parameters", "keep_fp32") from error
+
+
+def _strict_fp16(file: ConfigFile) -> bool | None:
+    if (text := _parameter(file, "strict_fp16")) not in (None, "true", "false"):
+        cause = f"strict_fp16: expected true or false, got {quoted(text)}"
+        raise file.error(cause, "parameters", "strict_fp16")
+    return None if text is None else text == "true"
 
 
 def _parameter(file: ConfigFile, key: str) -> str | None:

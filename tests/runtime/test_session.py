@@ -116,7 +116,7 @@ def test_an_index_out_of_range_is_named_and_the_next_run_works():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "fp8"}, 'precision must be fp16 or fp32, not "fp8"'),
+        ({"precision": "fp8"}, 'precision must be fp16, fp32 or int8, not "fp8"'),
         ({"threads": 0}, "threads must be a positive number"),
         ({"executor": "gpu"}, "executor must be jit or reference"),
     ],

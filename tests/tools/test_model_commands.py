@@ -54,6 +54,14 @@ def test_a_compiled_file_runs_on_npy_and_npz():
     assert_close([np.load("y.npy"), np.load("y.npz")["y:0"]], expected * 2)
 
 
+def test_a_model_is_calibrated_and_inspect_shows_its_share_of_int8(folder):
+    np.savez("samples.npz", x=normal(8, 3, 8, 8))
+    command = ("compile", "m.onnx", "-o", "m.stcm", "--precision", "int8")
+    assert "--calibration samples.npz" in refusal(folder, *command)
+    assert ": int8, " in printed(*command, "--calibration", "samples.npz")
+    assert "100.0% in INT8" in printed("inspect", "m.stcm", "--shape", "x=1x3x8x8")
+
+
 def test_inspect_shows_a_summary_the_graph_and_the_program():
     npu.compile("m.onnx", shapes={"x": (1, 3, 8, 8)}).save("m.stcm")
     assert 'input       "x": float32 [batch,3,8,8]' in printed("inspect", "m.stcm")

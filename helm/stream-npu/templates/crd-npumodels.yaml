@@ -52,9 +52,17 @@ spec:
                   type: string
                   pattern: ^[0-9a-fA-F]{64}$
                 precision:
-                  description: By default fp16, or a .stcm file's own.
+                  description: By default fp16, or a .stcm file's own. int8 is for a .stcm file that was compiled so.
                   type: string
-                  enum: [fp16, fp32]
+                  enum: [fp16, fp32, int8]
+                keepFp32:
+                  description: Names of nodes to keep in FP32, as `stc hpaa --fix` lists them.
+                  type: array
+                  maxItems: 4096
+                  items: {type: string, maxLength: 4096}
+                strictFp16:
+                  description: Refuse a request that overflows FP16, instead of repeating it in FP32.
+                  type: boolean
                 batching:
                   description: How requests are joined.
                   type: object

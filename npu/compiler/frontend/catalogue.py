@@ -24,6 +24,11 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_O
     return int(opset)
 
 
+def operator_name(node: onnx.NodeProto) -> str:
+    """As the table of operators has it: `Conv`, or with another domain `com.microsoft.QGemm`."""
+    return str(node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}")
+
+
 def node_name(node: onnx.NodeProto, number: int) -> str:
     return str(node.name or f"{node.op_type}#{number}")
 
@@ -46,7 +51,7 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
     """All at once, so that a user need not find them one by one."""
     unsupported = defaultdict(list)
     for node, name in _operator_nodes(model):
-        kind = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+        kind = operator_name(node)
         if kind not in OPERATORS and kind not in expandable():
             unsupported[kind].append(quoted(name))
     entries = []

@@ -27,8 +27,16 @@ for _module in pkgutil.iter_modules(frontend.__path__):  # Each adds its operato
     import_module(f"{frontend.__name__}.{_module.name}")
 
 
-def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape] | None = None) -> Graph:
-    """`shapes` gives a rank to the inputs that declare none."""
+def import_model(
+    model: onnx.ModelProto,
+    shapes: Mapping[str, Shape] | None = None,
+    watched: Sequence[str] = (),
+    followed: Sequence[str] = (),
+) -> Graph:
+    """`shapes` gives a rank to the inputs that declare none.
+
+    The tensors that are `watched` become further outputs, and those `followed` its `tensors`.
+    """
     graph = model.graph
     catalogue.refuse_unsupported(model)
     if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
@@ -42,9 +50,12 @@ def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape] | None = No
             scope.values[name] = FlowBuilder(name, workspace).cast(node, node.dtype.in_registers)
         scope.convert_graph(graph)
         outputs = {info.name: scope.output(info) for info in graph.output}
+        for name in watched:
+            outputs.setdefault(name, scope.output(onnx.ValueInfoProto(name=name)))
     except ValueError as error:
         raise ModelError(str(error)) from error
-    return workspace.graph(list(inputs.values()), outputs)
+    tensors = {name: x for name in followed if isinstance(x := scope.values.get(name), Node)}
+    return replace(workspace.graph(list(inputs.values()), outputs), tensors=tensors)
 
 
 @contextmanager
@@ -130,12 +141,13 @@ class Scope:
         if local := self.functions.get(functions.key_of(node)):
             inner = replace(self, prefix=f"{origin}/")
             return inner._call(local, node, given)
-        schema = catalogue.checked_schema(node, self.opset)
-        if node.op_type not in OPERATORS:
-            body = functions.standard_body(schema, self.opset, node, given)
-            return replace(self, origin=origin)._call(body, node, given)
+        if (name := catalogue.operator_name(node)) == node.op_type:  # Other domains have no schema.
+            schema = catalogue.checked_schema(node, self.opset)
+            if name not in OPERATORS:
+                body = functions.standard_body(schema, self.opset, node, given)
+                return replace(self, origin=origin)._call(body, node, given)
         context = Context(node, origin, self)
-        result = OPERATORS[node.op_type](context, *given)
+        result = OPERATORS[name](context, *given)
         if unread := context.unread_attributes:
             raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
         return [result] if isinstance(result, Value) else result

@@ -4,13 +4,17 @@ from npu.compiler import dims
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Contract
+from npu.compiler.quantised import as_quantised, integer_product
 from npu.isa.dtypes import DType
 
 
 def contract(b: Context, left: Node, right: Node, batch_rank: int, depth_rank: int = 1) -> Node:
-    """As the primitive. The MME has only floats of up to 32 bits, so the VME does other types."""
+    """As the primitive. The MME takes FP32 and quantised bytes, and the VME other types."""
+    op = Contract(batch_rank, depth_rank)
+    if product := integer_product(b, op, as_quantised(b, left), as_quantised(b, right)):
+        return product
     if left.dtype is DType.FP32:
-        return b.emit(Contract(batch_rank, depth_rank), left, right)
+        return b.emit(op, left, right)
     outer = left.shape[:-depth_rank]
     depth = dims.product(left.shape[-depth_rank:])
     if dims.differ(depth, right.shape[-2]):

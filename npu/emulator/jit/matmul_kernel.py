@@ -1,4 +1,4 @@
-"""The kernel for the MME: rows of FP32 values or of bytes times panels, a block of registers at a time.
+"""The kernel for the MME: FP32 or 8-bit rows times panels, a block of registers at a time.
 
 Panels are widened as they are loaded, so FP16 weights are never copied. Each sum runs along the
 depth in order, whatever block it falls in.

@@ -191,7 +191,7 @@ def _no_models(cluster):
         ({"source": "s3://bucket/a/../m.onnx"}, "must not contain"),
         ({"source": "s3://bucket/m.onnx#sha256=00"}, "as spec.sha256"),
         ({"sha256": "abc"}, "spec.sha256"),
-        ({"precision": "int8"}, "spec.precision"),
+        ({"precision": "fp8"}, "spec.precision"),
         ({"batching": {"maxBatchSize": -1}}, "maxBatchSize"),
         ({"batching": {"maxBatchSize": 4, "preferredBatchSizes": [8]}}, "none of them exceeds"),
         ({"warmupShapes": [{"x": [0]}]}, "warmupShapes"),

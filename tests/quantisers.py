@@ -1,0 +1,36 @@
+"""ONNX Runtime's quantisers, and its answers to what they write."""
+
+import onnx
+import onnxruntime
+from onnxruntime import quantization
+
+import npu
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, runs):
+        self._runs = iter(runs)
+
+    def get_next(self):
+        return next(self._runs, None)
+
+
+def quantise_statically(source, target, runs, **settings):
+    quantization.quantize_static(source, target, _Reader(runs), **settings)
+    return target
+
+
+def int8_oracle(model, feeds):
+    """With sums that do not saturate, as they would by default on AVX2."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.log_severity_level = 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def int8_share(model, feeds):
+    """Of the MME's multiply-adds."""
+    shapes = {name: x.shape for name, x in feeds.items()}
+    totals = npu.compile(model, shapes=shapes).programs[-1].totals
+    return totals.int8_macs / totals.macs
