@@ -95,12 +95,14 @@ def test_integer_division_never_traps(jit):
     assert quotients.tolist() == [3, -3, 0, lowest]
 
 
-@pytest.mark.parametrize(
-    ("name", "exact"), [("exp", math.exp), ("erf", math.erf), ("tanh", math.tanh)]
-)
-def test_polynomials_are_within_four_units_in_the_last_place(jit, name, exact):
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "erf", "tanh"])
+def test_polynomials_are_within_four_units_in_the_last_place(jit, name):
     ranges = np.linspace(-87, 88, 20_000), np.linspace(-5, 5, 30_000), np.logspace(-30, 0, 2000)
-    x = np.concatenate(ranges).astype(np.float32)
+    x, exact = np.concatenate(ranges).astype(np.float32), getattr(math, name)
+    if name.startswith("log"):
+        x = np.append(
+            x[x > (0 if name == "log" else -1)], np.logspace(-45, 38, 5000, dtype=x.dtype)
+        )
     actual, _ = evaluate(jit, [Step(name, DType.FP32, (0,))], [x], DType.FP32)
     expected = np.array([exact(each) for each in x.tolist()])
     assert (np.abs(actual - expected) / np.spacing(np.abs(expected).astype(np.float32))).max() <= 4

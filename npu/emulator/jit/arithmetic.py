@@ -1,7 +1,7 @@
 """Vector code for the functions that `npu.isa.functions` defines.
 
-In FP32, exp, erf and tanh are minimax polynomials, good to a few units in the last place. The
-other transcendental functions, and all of them in FP64, call the C library lane by lane.
+In FP32, exponentials, logarithms, erf and tanh are polynomials, good to a few units in the last
+place. The other transcendental functions, and all in FP64, call the C library lane by lane.
 """
 
 import math
@@ -28,7 +28,12 @@ _LOG_ERFC = (
 )
 # (tanh(x) / x - 1) / x^2 in powers of x^2, for |x| <= 0.625:
 _TANH = (-0.00571750141, 0.0206510489, -0.0537436625, 0.133314937, -0.33333284)
+# (exp(x) - 1) / x, from Taylor's series, for |x| <= 0.7:
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(9, 0, -1))
+# 2 (atanh(s) / s - 1) / s^2 in powers of s^2, likewise, for |s| <= 0.172:
+_ATANH = tuple(2 / n for n in (9, 7, 5, 3))
 
+_SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 355 / 512  # So few bits that its product with an exponent is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in an FP32's low bits.
 
@@ -95,6 +100,31 @@ def _exp(x: Value) -> Value:
     return x.matching(0.0).where(vanishes, result)
 
 
+def _expm1(x: Value) -> Value:
+    return (x * _polynomial(x, _EXPM1)).where(x.intrinsic("fabs") < 0.7, _exp(x) - 1.0)
+
+
+def _log(x: Value) -> Value:
+    """log(2^n (1 + f)) = n ln(2) + 2 atanh(s), where s = f / (2 + f), so that 2 s = f - s f."""
+    subnormal = x < 2.0**-126
+    bits = (x * 2.0**24).where(subnormal, x).converted("bitcast", DType.INT32)
+    exponent = (bits - _SQRT_HALF_BITS) >> 23
+    f = (bits - (exponent << 23)).converted("bitcast", DType.FP32) - 1.0
+    n = cast((exponent - 24).where(subnormal, exponent), DType.FP32)
+    s = f / (f + 2.0)
+    near = f - s * (f - s * s * _polynomial(s * s, _ATANH))
+    result = n.multiply_add(_LN2_HIGH, n.multiply_add(math.log(2) - _LN2_HIGH, near))
+    undefined = x.matching(-math.inf).where(x.equals(0.0), math.nan)
+    return result.where(x < math.inf, x).where(x > 0.0, undefined)
+
+
+def _log1p(x: Value) -> Value:
+    """The logarithm of the rounded sum, and to first order of what rounding took from it."""
+    total = x + 1.0
+    lost = ((x - (total - 1.0)) / total).where((total > 0.0) & (total < math.inf), 0.0)
+    return x.where(total.equals(1.0), _log(total) + lost)
+
+
 def _erf(x: Value) -> Value:
     size = x.intrinsic("fabs")
     tail = _exp(_polynomial(size.where(size < 4.0, 4.0), _LOG_ERFC))
@@ -144,7 +174,14 @@ def _keep_if(a: Value, b: Value, condition: Value) -> Value:
     return chosen.where(a.equals(a), a) if a.dtype.kind == "f" else chosen
 
 
-_POLYNOMIALS = {"exp": _exp, "erf": _erf, "tanh": _tanh}
+_POLYNOMIALS = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "erf": _erf,
+    "tanh": _tanh,
+}
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
