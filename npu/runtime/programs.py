@@ -1,8 +1,10 @@
 """The programs of one model: made on the first use of each set of input shapes, and kept."""
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from npu.compiler import dims
@@ -36,6 +38,19 @@ class Executable(NamedTuple):
     executor: Executor
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large program is a million objects with no cycles. Searching them took 30% of the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
     sizes, spec, half, segment = variant
     stored = _stored(compiled, variant) if compiled.graph.is_static else None

@@ -7,6 +7,7 @@ them from where they started, and a copy whose readers all do so need not be mad
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from npu.isa.instructions import Copy, Instruction
@@ -29,6 +30,9 @@ class _Span(NamedTuple):
     start: int
     end: int
     copy: Forwarded
+
+
+_START, _END = attrgetter("start"), attrgetter("end")
 
 
 def forward_weights(program: Program) -> list[list[Forwarded]]:
@@ -57,8 +61,8 @@ class _Copies:
         self._spans: list[_Span] = []
 
     def _touching(self, start: int, end: int) -> slice:
-        first = bisect_right(self._spans, start, key=lambda span: span.end)
-        return slice(first, bisect_left(self._spans, end, first, key=lambda span: span.start))
+        first = bisect_right(self._spans, start, key=_END)
+        return slice(first, bisect_left(self._spans, end, first, key=_START))
 
     def read(self, tile: Tile) -> Tile:
         if not self._spans:
