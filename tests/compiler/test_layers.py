@@ -48,7 +48,9 @@ def test_a_wrong_equation_is_refused(equation):
 @pytest.mark.parametrize("opset", [23, 24])
 def test_grouped_attention_with_a_cache_is_one_program(opset):
     m = ModelBuilder(opset)
-    q, k, v = (m.input(x, ["batch", "n", width]) for x, width in zip("qkv", (64, 32, 32)))
+    q, k, v = (
+        m.input(x, ["batch", "n", width]) for x, width in zip("qkv", (64, 32, 32), strict=True)
+    )
     past = [m.input(name, ["batch", 2, "past", 16]) for name in ("keys", "values")]
     angles = normal(200, 8)
     turn = np.cos(angles), np.sin(angles), m.input("at", ["batch", "n"], np.int64)

@@ -54,6 +54,13 @@ def test_antialiasing(mode):
     agree(m.build(y), {"x": normal(1, 3, 40, 21)}, {"x": normal(2, 3, 9, 50)})
 
 
+def test_a_crop_that_reaches_outside():
+    m, region = ModelBuilder(19), [0.2, -0.3, 0.7, 1.2]
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 3.0}
+    y = m.Resize(m.input("x", IMAGE), region, "", [5, 14], axes=[2, 3], mode="linear", **options)
+    agree(m.build(y), {"x": normal(2, 3, 9, 11)})
+
+
 def test_whole_number_upsampling_is_a_view():
     m = ModelBuilder()
     graph = npu.compile(m.build(m.Resize(m.input("x", IMAGE), "", [1.0, 1.0, 2.0, 3.0]))).graph
@@ -101,6 +108,14 @@ def test_regions_of_interest(opset, ratio):
     agree(m.build(y), feeds, feeds | {"boxes": boxes[:0], "items": feeds["items"][:0]})
 
 
+def test_the_maxima_of_regions():
+    m = ModelBuilder()
+    operands = m.input("x", IMAGE), m.input("boxes", ["n", 5])
+    y = m.MaxRoiPool(*operands, pooled_shape=[3, 2], spatial_scale=0.5)
+    boxes = np.float32([[1, 0, 0, 19, 23], [0, 5, 1, 6, 15], [1, -9, -3, 40, 9], [0, 50, 8, 60, 8]])
+    agree(m.build(y), {"x": normal(2, 3, 12, 10), "boxes": boxes})
+
+
 def test_deformable_convolution_in_groups():
     m = ModelBuilder(22)
     feeds = {"x": normal(2, 12, 9, 8), "by": normal(2, 36, 5, 6), "mask": normal(2, 18, 5, 6)}
@@ -108,3 +123,12 @@ def test_deformable_convolution_in_groups():
     options = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 0]}
     y = m.DeformConv(x, normal(4, 6, 3, 2), by, normal(4), mask, group=2, offset_group=3, **options)
     agree(m.build(y), feeds)
+
+
+def test_sizes_that_an_exporter_computes_in_floats():
+    m = ModelBuilder(11)
+    x, nothing = m.input("x", IMAGE), np.float32([])
+    space = m.Mul(m.Cast(m.Slice(m.Shape(x), [2], [4]), to=1), 1.3)
+    sizes = m.Concat(m.Slice(m.Shape(x), [0], [2]), m.Cast(m.Floor(space), to=7), axis=0)
+    model = m.build(m.Resize(x, nothing, nothing, sizes, mode="linear"))
+    agree(model, {"x": normal(2, 3, 10, 7)}, {"x": normal(1, 3, 5, 30)}, precision="fp16")

@@ -14,6 +14,7 @@ from npu.compiler.frontend.interpolation import (
 )
 from npu.compiler.frontend.linear import contract
 from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.frontend.windows import window_layout
 from npu.compiler.graph import Node
 from npu.isa.dtypes import DType
 
@@ -104,12 +105,7 @@ def roi_align(b: Context, x: Node, regions: Node, items: Node) -> Node:
         weights = b.apply("select", b.apply("and", is_near, is_taken), weights, 0)
         axes.append(Taps(clamped(b, positions, length), weights))
         counts.append((count, is_taken))
-    is_item = b.apply("eq", items, clamped(b, items, x.shape[0]))
-    # An index beyond the batch is caught by the gather. A negative one would count from the end.
-    items = b.apply("select", is_item, items, b.cast(b.sizes(x.shape[0]), items.dtype))
-    values = weighted_taps(
-        b, b.move_axis(x, 1, -1), b.reshape(items, (1, 1, items.shape[0], 1, 1)), axes
-    )
+    values = weighted_taps(b, b.move_axis(x, 1, -1), _owners(b, items, x), axes)
     (down, taken_down), (across, taken_across) = counts
     total = b.mul(down, across)
     total = b.reshape(total, (*total.shape, 1))
@@ -120,6 +116,44 @@ def roi_align(b: Context, x: Node, regions: Node, items: Node) -> Node:
         values = b.apply("select", b.reshape(taken, (*taken.shape, 1)), values, float("-inf"))
         y = b.apply("select", b.apply("eq", total, 0), 0, b.reduce("max", values, (0, 1, 2)))
     return b.move_axis(b.squeeze(y, (0, 1, 2)), -1, 1)
+
+
+def _owners(b: Context, items: Node, x: Node) -> Node:
+    """Each region's image. A negative one goes beyond the batch, where the gather catches it."""
+    items = b.reshape(b.cast(items, DType.INT64), (1, 1, dims.product(items.shape), 1, 1))
+    is_item = b.apply("eq", items, clamped(b, items, x.shape[0]))
+    return b.apply("select", is_item, items, b.sizes(x.shape[0]))
+
+
+@operator("MaxRoiPool")
+def roi_pool(b: Context, x: Node, regions: Node) -> Node:
+    """The places are RoiAlign's. A bin smaller than the largest repeats its last element."""
+    regions = b.reshape(regions, (regions.shape[0], 1, 1, 5))
+    scaled = b.mul(regions, b.attribute("spatial_scale", 1.0))
+    away = b.apply("floor", b.add(b.apply("abs", scaled), 0.5))  # Halves round away from zero.
+    corners = b.apply("select", b.apply("lt", scaled, 0), b.apply("neg", away), away)
+    axes, is_empty = [], b.constant(False, DType.BOOL)
+    for axis, (length, bins) in enumerate(
+        zip(x.shape[2:], b.required("pooled_shape"), strict=True)
+    ):
+        start, end = (_item(b, corners, 3, at - axis) for at in (2, 4))
+        pitch = b.div(b.apply("max", b.add(b.sub(end, start), 1), 1), bins)
+        numbers = counting(b, bins, regions.dtype, 1 - axis)
+        edges = (
+            b.apply("floor", b.mul(numbers, pitch)),
+            b.apply("ceil", b.mul(b.add(numbers, 1), pitch)),
+        )
+        low, high = (clamped(b, b.cast(b.add(start, e), DType.INT64), length + 1) for e in edges)
+        widest = b.apply("max", b.reduce("max", b.sub(high, low), range(3)), 1)
+        (most,) = b.lengths(widest, "the size of a bin")
+        at = b.apply("min", b.add(low, counting(b, most, DType.INT64, 4 - axis)), b.sub(high, 1))
+        positions = b.with_rank(clamped(b, at, length), 6)
+        axes.append(Taps(positions, b.with_rank(b.constant(1, x.dtype), 6)))
+        is_empty = b.apply("or", is_empty, b.apply("le", high, low))
+    items = _owners(b, _item(b, regions, 3, 0), x)
+    values = weighted_taps(b, b.move_axis(x, 1, -1), items, axes)
+    peaks = b.move_axis(b.squeeze(b.reduce("max", values, range(3)), range(3)), -1, 0)
+    return b.move_axis(b.apply("select", is_empty, 0, peaks), 0, 1)
 
 
 @operator("DeformConv")
@@ -134,12 +168,8 @@ def deformable_convolution(
     b.ignore("kernel_shape")
     (batch, channels, *space), (filters, depth, *sizes) = x.shape, weights.shape
     rank, groups, bands = len(space), b.attribute("group", 1), b.attribute("offset_group", 1)
-    steps, gaps = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = b.attribute("pads") or [0] * (2 * rank)
-    places = [
-        (n + pads[axis] + pads[rank + axis] - (sizes[axis] - 1) * gaps[axis] - 1) // steps[axis] + 1
-        for axis, n in enumerate(space)
-    ]
+    steps, gaps, pads = layout = window_layout(b, rank)
+    places = layout.places(space, sizes)
     # Each band of channels has offsets of its own, so it is sampled as an item of its own.
     items, window = batch * bands, dims.product(sizes)
     image = b.move_axis(b.reshape(x, (items, channels // bands, *space)), 1, -1)

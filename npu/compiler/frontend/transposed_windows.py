@@ -7,17 +7,10 @@ from npu.compiler.dims import Dim
 from npu.compiler.frontend.interpolation import clamped, counting, summed
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.slicing import padded
+from npu.compiler.frontend.windows import window_layout
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Gather, fixed
 from npu.isa.dtypes import DType
-
-
-def _layout(b: Context, rank: int) -> tuple[list[int], list[int], list[int]]:
-    steps, gaps = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = b.attribute("pads") or [0] * (2 * rank)
-    if not 0 < rank == len(steps) == len(gaps) == len(pads) / 2 or min(steps + gaps) < 1:
-        raise ValueError(f"its strides, dilations and pads do not suit {rank} dimensions")
-    return steps, gaps, pads
 
 
 @operator("ConvTranspose")
@@ -29,7 +22,7 @@ def transposed_convolution(b: Context, x: Node, weights: Node, bias: Node | None
     """
     b.ignore("kernel_shape")
     rank, groups = x.rank - 2, b.attribute("group", 1)
-    steps, gaps, pads = _layout(b, rank)
+    steps, gaps, pads = window_layout(b, rank)
     if weights.rank != x.rank or not all(isinstance(size, int) for size in weights.shape):
         raise ValueError(f"cannot convolve {x.type} with {weights.type}")
     channels, width, *sizes = fixed(weights.shape)
@@ -107,11 +100,8 @@ def columns_to_image(b: Context, x: Node, image_shape: Node, block_shape: Node) 
     """Axis by axis, each element of the image gathers what the taps of a window put on it."""
     space, sizes = b.lengths(image_shape, "the image"), b.lengths(block_shape, "the block")
     rank = len(space)
-    steps, gaps, pads = _layout(b, rank)
-    places = [
-        (n + pads[axis] + pads[rank + axis] - (sizes[axis] - 1) * gaps[axis] - 1) // steps[axis] + 1
-        for axis, n in enumerate(space)
-    ]
+    steps, gaps, pads = layout = window_layout(b, rank)
+    places = layout.places(space, sizes)
     batch, rows, _ = x.shape
     x = b.reshape(x, (batch, rows, dims.product(places)))
     x = b.reshape(x, (batch, rows // dims.product(sizes), *sizes, *places))

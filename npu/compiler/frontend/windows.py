@@ -6,6 +6,7 @@ transposes on either side cancel between layers (see `passes.sink_views`).
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from npu.compiler import dims
 from npu.compiler.dims import Dim, Dims
@@ -17,6 +18,28 @@ from npu.compiler.graph import Node
 from npu.compiler.primitives import Window
 from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
+
+
+class Layout(NamedTuple):
+    """A node's strides, dilations and pads."""
+
+    steps: list[int]
+    gaps: list[int]
+    pads: list[int]
+
+    def places(self, space: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
+        """How many windows of these sizes fit along each axis."""
+        pads = map(sum, zip(self.pads[: len(space)], self.pads[len(space) :], strict=True))
+        axes = zip(space, pads, sizes, self.steps, self.gaps, strict=True)
+        return [(n + pad - (size - 1) * gap - 1) // step + 1 for n, pad, size, step, gap in axes]
+
+
+def window_layout(b: Context, rank: int) -> Layout:
+    steps, gaps = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = b.attribute("pads") or [0] * (2 * rank)
+    if not 0 < rank == len(steps) == len(gaps) == len(pads) / 2 or min(steps + gaps) < 1:
+        raise ValueError(f"its strides, dilations and pads do not suit {rank} dimensions")
+    return Layout(steps, gaps, pads)
 
 
 @dataclass(frozen=True)
@@ -42,16 +65,16 @@ class _Geometry:
 def _geometry(b: Context, x: Node, sizes: Sequence[Dim], ceil_mode: bool = False) -> _Geometry:
     rank = x.rank - 2
     fixed_sizes = tuple(size for size in sizes if isinstance(size, int))
-    steps = tuple(b.attribute("strides") or [1] * rank)
-    dilations = tuple(b.attribute("dilations") or [1] * rank)
-    pads = b.attribute("pads") or [0] * (2 * rank)
+    steps, dilations, pads = window_layout(b, rank)
     mode = b.attribute("auto_pad") or "NOTSET"
-    if not 0 < rank == len(fixed_sizes) == len(steps) == len(dilations) == len(pads) / 2:
-        raise ValueError(f"a window of {list(sizes)} and its attributes do not suit {x.type}")
+    if len(fixed_sizes) != rank:
+        raise ValueError(f"a window of {list(sizes)} does not suit {x.type}")
     if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"auto_pad is {mode!r}")
 
     axes: list[Dims] = []
+    before: Dim
+    after: Dim
     for axis, (length, step) in enumerate(zip(x.shape[2:], steps, strict=True)):
         reach = (fixed_sizes[axis] - 1) * dilations[axis] + 1
         before, after = (pads[axis], pads[rank + axis]) if mode == "NOTSET" else (0, 0)
@@ -66,7 +89,7 @@ def _geometry(b: Context, x: Node, sizes: Sequence[Dim], ceil_mode: bool = False
             last = dims.minimum((padded - reach + step - 1) // step, (before + length - 1) // step)
             overhang = dims.maximum(last * step + reach - padded, 0)
         axes.append((before, after, overhang))
-    return _Geometry(Window(fixed_sizes, steps, dilations), *zip(*axes, strict=True))
+    return _Geometry(Window(fixed_sizes, tuple(steps), tuple(dilations)), *zip(*axes, strict=True))
 
 
 @operator("Conv")
