@@ -21,6 +21,10 @@ class InputError(NpuError):
     """The caller's arguments or tensors do not suit the model."""
 
 
+class Fp16OverflowError(InputError):
+    """These inputs make a tensor too large for FP16, and the run may not be repeated in FP32."""
+
+
 class ProgramError(NpuError):
     """The verifier refused a program."""
 

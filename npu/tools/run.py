@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from npu.tools.options import Inputs, Model, Output, Precision, Threads
+from npu.tools.options import Inputs, KeepFp32, Model, Output, Precision, StrictFp16, Threads, Watch
 
 
 def run(
@@ -12,16 +12,22 @@ def run(
     inputs: Inputs = None,
     output: Output = None,
     precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
+    strict_fp16: StrictFp16 = False,
+    watch: Watch = None,
     threads: Threads = None,
     executor: Annotated[str, typer.Option(help="jit, or the slow reference interpreter.")] = "jit",
 ) -> None:
     """Run a model once on the card, on tensors from NumPy files."""
     from npu.compiler.options import CompileOptions
     from npu.runtime.model import LoadedModel
+    from npu.runtime.node_lists import node_names
     from npu.runtime.tensor_files import describe, read_inputs, write_outputs
 
-    options = CompileOptions(precision)
-    loaded = LoadedModel.load(model, options, threads=threads, executor=executor)
+    options = CompileOptions(precision, node_names(keep_fp32), tuple(watch or ()))
+    loaded = LoadedModel.load(
+        model, options, threads=threads, executor=executor, strict_fp16=strict_fp16
+    )
     outputs = loaded.run(read_inputs(inputs or [], [info.name for info in loaded.inputs]))
     if output is not None:
         write_outputs(output, outputs)

@@ -7,6 +7,7 @@ import pytest
 
 import npu
 from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
 
 LOWEST = np.finfo(np.float32).min
 
@@ -91,3 +92,44 @@ def test_an_input_that_overflows_is_named(caplog):
     feeds = {"pixels": normal(8, scale=1e6)}
     assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))
     assert '"pixels" overflows FP16' in caplog.text
+
+
+def test_a_decomposed_layer_norm_squares_in_fp32():
+    model, feeds = decomposed_layer_norm(), {"x": normal(4, 32, scale=800)}
+    outputs = npu.InferenceSession(model, strict_fp16=True).run(None, feeds)
+    assert_close(outputs, oracle(model, feeds))
+
+
+def test_an_overflow_that_a_later_node_would_absorb_is_noticed():
+    m = ModelBuilder()
+    x = m.input("x", [8, 16])
+    model = m.build(m.Div(x, m.Sqrt(stored(m, m.Mul(x, x, name="square")))))
+    with pytest.raises(npu.NpuError, match='"square" overflows'):
+        npu.InferenceSession(model, strict_fp16=True).run(None, {"x": normal(8, 16) + 795})
+
+
+@pytest.mark.parametrize("executor", ["jit", "reference"])
+def test_a_residual_that_overflows_is_named_not_the_product_fused_with_it(caplog, executor):
+    model = residual_network()
+    outputs = npu.InferenceSession(model, executor=executor).run(None, LARGE)
+    assert_close(outputs, oracle(model, LARGE))
+    assert 'node "residual" overflows FP16' in caplog.text
+
+
+def test_a_batch_norm_that_overflows_is_named_though_it_is_folded(caplog):
+    m = ModelBuilder()
+    x, ones = m.Conv(m.input("x", [1, 2, 4, 4]), normal(2, 2, 1, 1)), np.ones(2, np.float32)
+    x = m.BatchNormalization(x, ones * 1e3, ones, ones, ones, name="norm")
+    session = npu.InferenceSession(m.build(m.Conv(x, normal(2, 2, 1, 1))))
+    session.run(None, {"x": normal(1, 2, 4, 4, scale=1e3)})
+    assert 'node "norm" overflows FP16' in caplog.text
+
+
+def test_a_strict_session_refuses_each_overflow_and_stays_in_fp16(caplog):
+    session = npu.InferenceSession(residual_network(), strict_fp16=True)
+    (before,) = session.run(None, SMALL)
+    for _ in range(2):
+        with pytest.raises(npu.NpuError, match='node "residual" overflows FP16'):
+            session.run(None, LARGE)
+    np.testing.assert_array_equal(session.run(None, SMALL)[0], before)
+    assert not caplog.records

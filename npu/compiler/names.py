@@ -1,0 +1,82 @@
+"""From the names that a user gives, of a model's nodes and tensors, to the graph's nodes."""
+
+from collections.abc import Collection, Iterable, Iterator
+from difflib import get_close_matches
+
+import onnx
+
+from npu.compiler.frontend.catalogue import node_name
+from npu.compiler.graph import Graph, Node
+from npu.compiler.options import CompileOptions
+from npu.compiler.primitives import View
+from npu.errors import InputError, quoted
+
+# Comparing two names takes time that is quadratic in their lengths.
+_MAX_COMPARED_LENGTH = 200
+
+
+def named_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
+    """Those of its top level, in order."""
+    return ((node_name(node, number), node) for number, node in enumerate(model.graph.node))
+
+
+def input_names(model: onnx.ModelProto) -> list[str]:
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return [info.name for info in model.graph.input if info.name not in constants]
+
+
+def results_of(model: onnx.ModelProto, nodes: Collection[str]) -> list[str]:
+    return [x for name, node in named_nodes(model) if name in nodes for x in node.output if x]
+
+
+def check_tensors(model: onnx.ModelProto, names: Iterable[str]) -> None:
+    graph = model.graph
+    known = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+    known.update(x for node in graph.node for x in node.output if x)
+    for name in names:
+        if name in known:
+            continue
+        if results := results_of(model, [name]):
+            advice = f"that is a node, which gives {', '.join(map(quoted, results))}"
+        else:
+            advice = _nearest(name, known) or "`stc hpaa --json` lists those of its top level"
+        raise InputError(f"cannot watch {quoted(name)}: the model has no such tensor; {advice}")
+
+
+def kept_in_fp32(model: onnx.ModelProto, graph: Graph, options: CompileOptions) -> set[Node]:
+    """What the nodes to keep compute, with their weights, and the tensors that are watched.
+
+    `graph.tensors` must have those nodes' results, since a pass may have merged them into others.
+    """
+    names, top_level = set(options.keep_fp32), {name for name, _ in named_nodes(model)}
+    known = top_level | {node.origin for node in graph.nodes if node.origin}
+    if unknown := sorted(names - known):
+        advice = _nearest(unknown[0], known) or "`stc hpaa --fix` writes a list for this model"
+        raise InputError(
+            f"cannot keep {quoted(unknown[0])} in FP32: the model has no such node; {advice}"
+        )
+    callers = tuple(f"{name}/" for name in names)  # Of functions, branches and loops.
+    kept = {
+        node
+        for node in graph.nodes
+        if node.origin in names
+        or (node.origin not in top_level and node.origin.startswith(callers))
+    }
+    results = [graph.tensors[x] for x in results_of(model, names) if x in graph.tensors]
+    kept.update(through_views(results))
+    operands = through_views(each for node in kept for each in node.inputs)
+    weights = [each for each in operands if each.data is not None]
+    return kept.union(weights, through_views(graph.outputs[name] for name in options.watch))
+
+
+def through_views(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        while isinstance(node.op, View):
+            node = node.inputs[0]
+        yield node
+
+
+def _nearest(name: str, known: Iterable[object]) -> str:
+    texts = (x for x in known if isinstance(x, str) and len(x) <= _MAX_COMPARED_LENGTH)
+    matches = get_close_matches(name[:_MAX_COMPARED_LENGTH], sorted(texts))
+    return f"did you mean {' or '.join(map(quoted, matches))}?" if matches else ""
