@@ -163,7 +163,7 @@ class Catalog:
 
     def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[Loaded, Interface]:
         with self._loader.turn:
-            loaded = self._loader.load(file)
+            loaded = self._loader.load(file, spec.config)
             try:
                 return loaded, warm(loaded, spec.name, spec.config)
             except BaseException:

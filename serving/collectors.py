@@ -3,7 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    UnknownMetricFamily,
+)
 
 from serving.core import Core
 from serving.errors import Outcome
@@ -34,11 +39,17 @@ class StateCollector:
             "1 while the model takes requests, otherwise 0.",
             labels=_LABELS,
         )
+        overflows = CounterMetricFamily(
+            "stc_serving_fp16_overflows_total",
+            "Runs that overflowed FP16, and so were repeated in FP32 or refused.",
+            labels=_LABELS,
+        )
         is_ready = self._core.ready
         for model in self._core.served():
             queued.add_metric([model.name, model.version], len(model.queue))
             ready.add_metric([model.name, model.version], is_ready)
-        yield from (queued, ready)
+            overflows.add_metric([model.name, model.version], model.model.overflows)
+        yield from (queued, ready, overflows)
 
 
 class TritonCollector:

@@ -38,6 +38,7 @@ class Settings:
     grpc_port: int = 0
     metrics_port: int = 0
     precision: str | None = None
+    strict_fp16: bool = False
     threads: int | None = None
     queue_limits: QueueLimits = field(default_factory=QueueLimits)
     max_request_bytes: int = 64 * MIB
@@ -63,7 +64,14 @@ async def run_daemon(
     """Listen, load, and serve during the block. At its end, answer what was accepted and stop."""
     async with AsyncExitStack() as stack:
         workers = stack.enter_context(closing(Workers()))
-        loader = Loader(clusters, workers, settings.cache_dir, settings.precision, settings.threads)
+        loader = Loader(
+            clusters,
+            workers,
+            settings.cache_dir,
+            settings.precision,
+            settings.threads,
+            settings.strict_fp16,
+        )
         metrics = Metrics(registry)
         catalog = Catalog(loader, metrics, settings.queue_limits)
         stack.push_async_callback(catalog.close)

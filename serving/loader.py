@@ -28,7 +28,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Loader:
-    """`precision` is for the models whose configuration has none.
+    """`precision` and `strict_fp16` are for the models whose configuration does not say.
 
     Whoever compiles for a load holds `turn`, which leaves a worker for requests of a new shape.
     """
@@ -38,6 +38,7 @@ class Loader:
     cache_dir: Path
     precision: str | None = None
     threads: int | None = None
+    strict_fp16: bool = False
     turn: threading.Lock = field(default_factory=threading.Lock)
 
     def compile(
@@ -46,7 +47,7 @@ class Loader:
         """Setting `abandoned` ends a download with an error."""
         return compiled_file(
             source,
-            CompileOptions(config.precision or self.precision),
+            CompileOptions(config.precision or self.precision, config.keep_fp32),
             self.cache_dir,
             download=partial(self.workers.download, abandoned),
             compute=self._in_turn,
@@ -56,8 +57,9 @@ class Loader:
         with self.turn:
             return self.workers.call(function, *arguments)
 
-    def load(self, file: CompiledFile) -> Loaded:
+    def load(self, file: CompiledFile, config: ModelConfig) -> Loaded:
         compiled = open_model(file.path)
         make = partial(self.workers.call, Outline.of(compiled).make_executable)
-        model = LoadedModel(compiled, self.clusters, self.threads, make)
+        strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
+        model = LoadedModel(compiled, self.clusters, self.threads, make, strict)
         return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)

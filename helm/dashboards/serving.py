@@ -72,6 +72,13 @@ def _traffic() -> list[Line]:
         figure = Figure(title, units.RequestsPerSecond, Origin.MEASURED, meaning)
         return graph(figure, {legend: query})
 
+    overflows = Figure(
+        "FP16 overflows",
+        units.Short,
+        Origin.STATE,
+        "Runs repeated in FP32, or refused, since the model was loaded. See `stc hpaa`.",
+    )
+    overflowed = _by_model(f"stc_serving_fp16_overflows_total{{{_MODELS}}}")
     requests = _by_model(_REQUESTS)
     answered = rate(f'stc_serving_requests_total{{{_MODELS}, outcome="ok"}}')
     # Most outcomes never happen, and would crowd the legend.
@@ -82,6 +89,7 @@ def _traffic() -> list[Line]:
         [
             graph(_RATE, {"{{model}}": requests}),
             graph(_ERRORS, {"{{model}}": _share(_by_model(_FAILED), requests)}),
+            graph(overflows, {"{{model}}": overflowed}),
         ],
         [
             per_second("Requests by outcome", "Callers' mistakes too.", "{{outcome}}", seen),

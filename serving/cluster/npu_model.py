@@ -27,6 +27,8 @@ class _Spec(msgspec.Struct, rename="camel"):
     source: str
     sha256: str | None = None
     precision: str | None = None
+    keep_fp32: tuple[str, ...] = ()
+    strict_fp16: bool | None = None
     batching: _Batching = msgspec.field(default_factory=_Batching)
     warmup_shapes: tuple[dict[str, tuple[_Size, ...]], ...] = ()
 
@@ -70,6 +72,8 @@ class NpuModel:
                 tuple(sorted(batching.preferred_batch_sizes)), batching.max_delay_microseconds / 1e6
             ),
             precision=spec.precision,
+            keep_fp32=spec.keep_fp32,
+            strict_fp16=spec.strict_fp16,
             warmup_shapes=spec.warmup_shapes,
         )
         return ModelSpec(self.name, {1: source}, config)

@@ -15,7 +15,7 @@ import typer
 
 from npu.errors import InputError
 from npu.hardware.spec import MIB
-from npu.tools.options import Precision, Threads
+from npu.tools.options import KeepFp32, Precision, StrictFp16, Threads
 
 if TYPE_CHECKING:
     from serving.daemon import Settings
@@ -64,6 +64,8 @@ def serve(
     ] = None,
     cache_dir: Annotated[Path | None, _option("Models", "Where compiled models are kept.")] = None,
     precision: Precision = None,
+    keep_fp32: KeepFp32 = None,
+    strict_fp16: StrictFp16 = False,
     threads: Threads = None,
     host: Annotated[str, _option("Listening", "The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, _port("inference over HTTP")] = 8000,
@@ -109,6 +111,7 @@ def serve(
     """Serve models over gRPC and HTTP with the Open Inference Protocol."""
     import uvloop
 
+    from npu.runtime.node_lists import node_names
     from serving.cluster.membership import Membership
     from serving.control import Mode, Plan
     from serving.daemon import Settings
@@ -126,6 +129,8 @@ def serve(
         raise InputError("--allow-source limits NPUModels, so it needs --kubernetes")
     if load_model and mode in (Mode.NONE, Mode.POLL):
         raise InputError("--load-model needs --model-control explicit or on-demand")
+    if keep_fp32 and len(sources or ()) != 1:
+        raise InputError("--keep-fp32 needs one MODEL; other models' configurations name their own")
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be a positive number, not {threads}")
     if mode is Mode.EXPLICIT and not control_token_file and (token_file or not _is_loopback(host)):
@@ -135,7 +140,7 @@ def serve(
     logging.basicConfig(level=log_level.upper(), handlers=[handler])
     logging.captureWarnings(True)
 
-    fixed = [spec_of_argument(source) for source in sources or ()]
+    fixed = [spec_of_argument(source, node_names(keep_fp32)) for source in sources or ()]
     repository = Repository(model_repository) if model_repository else None
     allowed = allow_source or ["builtin://"]
     settings = Settings(
@@ -146,6 +151,7 @@ def serve(
         grpc_port=grpc_port,
         metrics_port=metrics_port,
         precision=precision,
+        strict_fp16=strict_fp16,
         threads=threads,
         queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),
         max_request_bytes=max_request_bytes,

@@ -6,16 +6,16 @@ from npu.errors import ModelError, quoted
 from npu.runtime.access import without_secrets
 from npu.runtime.sources import model_name
 from serving.digits import MODEL_PATH
-from serving.repository.spec import ModelSpec, Source
+from serving.repository.spec import ModelConfig, ModelSpec, Source
 
 _BUILTIN = "builtin://digits"
 
 
-def spec_of_argument(text: str) -> ModelSpec:
+def spec_of_argument(text: str, keep_fp32: tuple[str, ...] = ()) -> ModelSpec:
     """`SOURCE` or `SOURCE#sha256=HEX`, served as version 1 with all else inferred."""
     location, pinned, sha256 = text.partition("#sha256=")
     source = checked_source(located(location), sha256 if pinned else None)
-    return ModelSpec(model_name(source.location), {1: source})
+    return ModelSpec(model_name(source.location), {1: source}, ModelConfig(keep_fp32=keep_fp32))
 
 
 def located(location: str) -> str:

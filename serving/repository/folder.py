@@ -59,7 +59,7 @@ def _read_model(folder: Path, config_json: str | None) -> ModelSpec:
         file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), _read_text(folder, _CONFIG_FILE))
     else:
         return ModelSpec(folder.name, _versions(folder, ConfigFile(str(folder), "")), ModelConfig())
-    settings = config.model_config(file, folder.name, partial(_read_labels, folder))
+    settings = config.model_config(file, folder.name, partial(_read_lines, folder))
     return ModelSpec(folder.name, _versions(folder, file), settings, config.warnings(file))
 
 
@@ -101,7 +101,7 @@ def _stamp(version_folder: Path) -> str:
     return stamp.hexdigest()
 
 
-def _read_labels(folder: Path, name: str) -> tuple[str, ...]:
+def _read_lines(folder: Path, name: str) -> tuple[str, ...]:
     text = _read_text(folder, name)
     return tuple(text.removesuffix("\n").split("\n")) if text else ()
 

@@ -56,6 +56,8 @@ class ModelConfig:
     batching: Batching | None = Batching()
     queue: QueuePolicy = QueuePolicy()
     precision: str | None = None
+    keep_fp32: tuple[str, ...] = ()
+    strict_fp16: bool | None = None
     # Input shapes to be ready for, as callers send them, batch axis included.
     warmup_shapes: tuple[Mapping[str, Shape], ...] = ()
 

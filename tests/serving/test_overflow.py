@@ -1,0 +1,72 @@
+"""What the daemon does about a model that overflows FP16."""
+
+import asyncio
+
+import onnx
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from npu.errors import Fp16OverflowError, ModelError
+from npu.runtime.access import UNRESTRICTED
+from serving.cluster.npu_model import NpuModel
+from serving.repository.folder import Repository
+from tests.daemons import serve
+from tests.onnx_models import assert_close, oracle
+from tests.overflowing import LARGE, SMALL, residual_network
+from tests.serving.rig import put_model, running_core
+
+COUNTER = "stc_serving_fp16_overflows_total"
+
+
+def parameter(key, value):
+    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
+
+
+def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
+    root, model = tmp_path / "models", residual_network()
+    put_model(root, "strict", model)
+    put_model(root, "lenient", model, config=parameter("strict_fp16", "false"))
+    put_model(root, "fixed", model, config=parameter("keep_fp32", "fix.txt"))
+    (fix := root / "fixed" / "fix.txt").write_bytes(b"\xef\xbb\xbf# Why\r\nresidual\r\n")
+    onnx.save(model, tmp_path / "given.onnx")
+    arguments = ("--model-repository", root, "--cache-dir", tmp_path / "cache", "--strict-fp16")
+    with serve(tmp_path / "given.onnx", "--keep-fp32", fix, *arguments) as daemon:
+        with pytest.raises(InferenceServerException, match='"residual" overflows FP16') as caught:
+            daemon.infer("strict", LARGE)
+        assert caught.value.status() == "StatusCode.INVALID_ARGUMENT"
+        for name in ("lenient", "lenient", "fixed", "given"):
+            assert_close(daemon.infer(name, LARGE).values(), oracle(model, LARGE))
+        counts = {"strict": 1, "lenient": 1, "fixed": 0, "given": 0}
+        assert {name: daemon.metric(COUNTER, model=name) for name in counts} == counts
+
+
+@pytest.mark.anyio
+async def test_only_the_request_that_overflows_a_strict_batch_is_refused(tmp_path):
+    config = parameter("strict_fp16", "true") + " dynamic_batching {}"
+    put_model(tmp_path, "m", residual_network(), config=config)
+    async with running_core(tmp_path) as rig:
+        tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
+        answer, refusal = await asyncio.gather(*tasks, return_exceptions=True)
+        assert rig.metric(COUNTER, "m") == 2  # The batch, and then its culprit alone.
+    assert_close(answer.values(), oracle(residual_network(), SMALL))
+    assert isinstance(refusal, Fp16OverflowError)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("keep_fp32", "absent.txt", 'has no file "absent.txt"'),
+        ("keep_fp32", "../fix.txt", "leads outside its folder"),
+        ("strict_fp16", "maybe", "expected true or false"),
+    ],
+)
+def test_a_wrong_parameter_is_explained(tmp_path, key, value, cause):
+    put_model(tmp_path, "m", residual_network(), config=parameter(key, value))
+    with pytest.raises(ModelError, match=f"config.pbtxt:1.*{key}: .*{cause}"):
+        Repository(tmp_path).read("m")
+
+
+def test_an_npumodel_names_its_nodes_itself():
+    spec = {"source": "builtin://digits", "keepFp32": ["a", "b"], "strictFp16": True}
+    config = NpuModel("m", "uid", 1, spec, {}, False).model_spec(UNRESTRICTED).config
+    assert (config.keep_fp32, config.strict_fp16) == (("a", "b"), True)
