@@ -1,0 +1,185 @@
+"""Compares each of a model's nodes with FP32.
+
+A node is replayed four ways. Exact inputs without roundings give the reference, and the inputs of
+the FP16 run with roundings give that run. The other two are its own error and what it inherits.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.compiled import optimised_graph
+from npu.compiler.graph import Graph, Node, in_order
+from npu.compiler.names import kept_in_fp32, named_nodes
+from npu.compiler.options import CompileOptions
+from npu.compiler.passes.precision import store_in_fp16
+from npu.errors import InputError
+from npu.isa.dtypes import Array
+from npu.runtime.calibration import sample_runs
+from npu.runtime.signature import Signature, Sizes
+from npu.tools.hpaa.distance import Distance, distance
+from npu.tools.hpaa.headroom import at_risk
+from npu.tools.hpaa.parts import Part, cut, with_computable_tensors
+from npu.tools.hpaa.replay import Replay
+from npu.tools.hpaa.report import FP16_MAX, Cause, Figures, NodeReport, Report
+from npu.tools.hpaa.trial import numbered, run_trial
+
+# Of a batch, so that the memory for tensors does not grow with the number of samples.
+_ROWS_IN_A_RUN = 8
+
+Feeds = Mapping[str, Array]
+
+
+def analyse(
+    model: onnx.ModelProto, samples: Feeds, keep_fp32: Sequence[str], tolerance: float
+) -> Report:
+    shapes = {name: tensor.shape for name, tensor in samples.items()}
+    options = CompileOptions("fp16", tuple(keep_fp32), shapes=shapes)
+    graph = optimised_graph(model, options, [x for n in model.graph.node for x in n.output if x])
+    kept, runs = kept_in_fp32(model, graph, options), _runs(samples, graph)
+    trial = run_trial(store_in_fp16(replace(graph, tensors={}), kept), runs)
+    walk = _Walk(model, with_computable_tensors(graph), trial.rounded, tolerance)
+    findings = map(walk.run, runs, trial.outputs)
+    nodes, outputs = next(findings)
+    for more_nodes, more_outputs in findings:
+        nodes = list(map(NodeReport.worst, nodes, more_nodes))
+        outputs = {name: each.worst(more_outputs[name]) for name, each in outputs.items()}
+    return Report(
+        nodes, outputs, trial.overflow, trial.fp16_share, walk.lacking_headroom(), tolerance
+    )
+
+
+def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
+    signature = Signature(graph)
+    try:
+        signature.check_tensors(samples)
+    except InputError:
+        if runs := list(sample_runs(dict(samples), signature)):
+            return [*runs]
+        raise
+    if not samples or not keeps_rows_independent(graph):
+        return [samples]
+    starts = range(0, max(map(len, samples.values())) or 1, _ROWS_IN_A_RUN)
+    return [{name: x[n : n + _ROWS_IN_A_RUN] for name, x in samples.items()} for n in starts]
+
+
+class _Walk:
+    """It holds only the tensors that later nodes will read."""
+
+    def __init__(
+        self, model: onnx.ModelProto, graph: Graph, rounded: frozenset[str], tolerance: float
+    ) -> None:
+        self._model, self._graph = model, numbered(graph)
+        self._rounded, self._tolerance = rounded, tolerance
+        self._origins = dict(zip(self._graph.nodes, (x.origin for x in graph.nodes), strict=True))
+        self._replay = Replay(rounded)
+        tensors = self._graph.tensors
+        results = [[tensors[x] for x in node.output if x in tensors] for node in model.graph.node]
+        *self._parts, self._last = cut(self._graph, [*results, list(self._graph.outputs.values())])
+
+    def run(self, feeds: Feeds, real: Feeds) -> tuple[list[NodeReport], dict[str, Distance]]:
+        """The `real` program's outputs are the ones judged, unless an overflow left it none."""
+        signature = Signature(self._graph)
+        self._sizes = signature.check_tensors(feeds)
+        inputs = (feeds[info.name] for info in signature.inputs)
+        self._exact: dict[Node, Array] = dict(zip(self._graph.inputs, inputs, strict=True))
+        self._half = dict(self._exact)
+        self._troubled: set[Node] = set()
+        nodes = list(self._reports())
+        self._compare(self._last)
+        return nodes, {
+            name: distance(real.get(name, self._half[node]), self._exact[node])
+            for name, node in self._graph.outputs.items()
+        }
+
+    def _reports(self) -> Iterator[NodeReport]:
+        tensors = self._graph.tensors
+        uses = Counter(x for part in (*self._parts, self._last) for x in part.inputs)
+        for (name, node), part in zip(named_nodes(self._model), self._parts, strict=True):
+            figures = self._compare(part)
+            peaks = [self._replay.peaks.get(x.origin) for x in part.members]
+            peak = max((each for each in peaks if each is not None), default=None)
+            cause = self._cause(part, list(figures.values()), peak)
+            named = {
+                str(x): figures.get(tensors[x]) if x in tensors else None for x in node.output if x
+            }
+            yield NodeReport(name, node.op_type, named, peak, cause, self._culprits(part, cause))
+            uses.subtract(part.inputs)
+            for spent in (x for x in (*part.inputs, *part.outputs) if not uses[x]):
+                self._exact.pop(spent, None)
+                self._half.pop(spent, None)
+
+    def lacking_headroom(self) -> list[str]:
+        """In the runs so far."""
+        peaks = self._replay.peaks
+        by_node = {x: peaks[x.origin] for x in self._graph.nodes if x.origin in peaks}
+        return self._names(at_risk(self._graph, by_node))
+
+    def _compare(self, part: Part) -> dict[Node, Figures]:
+        replay = self._replay
+        if not part.outputs or any(x not in self._exact for x in part.inputs):
+            return {}
+        given, received = ([values[x] for x in part.inputs] for values in (self._exact, self._half))
+        if (exact := self._attempt(replay.exact, part, given)) is None:
+            return {}  # The real run has passed, so no output depends on this node.
+        rounds = any(x.origin in self._rounded for x in part.members)
+        inherits = not all(map(np.array_equal, given, received))
+        own = self._attempt(replay.in_fp16, part, given) if rounds else exact
+        inherited = self._attempt(replay.in_fp32, part, received) if inherits else exact
+        half = own if not inherits else inherited
+        if rounds and inherits:
+            half = self._attempt(replay.in_fp16, part, received)
+        self._sizes += tuple(zip(part.symbols, exact[-1].tolist(), strict=True))
+
+        figures = {}
+        for position, node in enumerate(part.outputs):
+            reference = self._exact[node] = exact[position]
+            found, *others = (x[position] if x else None for x in (half, own, inherited))
+            error = distance(found, reference)
+            shares = (error if x is found else distance(x, reference) for x in others)
+            # The nodes after one whose shape has gone astray start afresh.
+            found = found if found is not None and found.shape == reference.shape else reference
+            self._half[node] = found
+            nans, infinities = (int(f(found).sum()) for f in (np.isnan, np.isinf))
+            figures[node] = Figures(nans, infinities, error, *(each.relative for each in shares))
+        return figures
+
+    def _attempt(
+        self,
+        run: Callable[[Graph, Sizes, Sequence[Array]], list[Array]],
+        part: Part,
+        inputs: Sequence[Array],
+    ) -> list[Array] | None:
+        """What was a NaN may by now be an index or a length."""
+        try:
+            return run(part.graph, self._sizes, inputs)
+        except InputError:
+            return None
+
+    def _cause(self, part: Part, figures: Sequence[Figures], peak: float | None) -> Cause | None:
+        was_sound = self._troubled.isdisjoint(part.inputs)
+        if is_troubled := any(each.error.relative > self._tolerance for each in figures):
+            self._troubled.update(part.outputs)
+        if (peak or 0) > FP16_MAX:
+            return "overflow"
+        if any(each.own_error > self._tolerance for each in figures):
+            return "rounding"
+        return "amplification" if is_troubled and was_sound else None
+
+    def _culprits(self, part: Part, cause: Cause | None) -> list[str]:
+        def is_rounded(node: Node) -> bool:
+            return node.origin in self._rounded
+
+        nodes = part.members if cause else []
+        if cause == "amplification":  # Back as far as the last rounding on each path.
+            nodes = in_order(part.inputs, lambda x: () if is_rounded(x) else x.inputs)
+        weights = {x for x in nodes if x.data is not None and is_rounded(x)}
+        blamed = [x for x in nodes if is_rounded(x) or weights.intersection(x.inputs)]
+        return self._names([x for x in blamed if x not in weights])
+
+    def _names(self, nodes: Sequence[Node]) -> list[str]:
+        return list(filter(None, dict.fromkeys(map(self._origins.get, nodes))))

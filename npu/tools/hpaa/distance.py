@@ -1,0 +1,60 @@
+"""How far a tensor is from what it should be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu.isa.dtypes import Array
+
+# Sums are taken in doubles, of this many elements at a time.
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Distance:
+    """`relative` is in the L2 norm. An infinity or a NaN that both tensors have is no error."""
+
+    relative: float = 0.0
+    largest: float = 0.0
+    mean: float = 0.0
+    cosine: float = 1.0
+
+    def worst(self, other: "Distance") -> "Distance":
+        return Distance(
+            max(self.relative, other.relative),
+            max(self.largest, other.largest),
+            max(self.mean, other.mean),
+            float(np.minimum(self.cosine, other.cosine)),
+        )
+
+
+BEYOND_MEASURE = Distance(math.inf, math.inf, math.inf, math.nan)
+
+
+def distance(found: Array | None, exact: Array) -> Distance:
+    """None stands for a tensor that could not be computed."""
+    if found is None or found.shape != exact.shape:
+        return BEYOND_MEASURE
+    if found is exact or not exact.size:
+        return Distance()
+    sums, largest = np.zeros(5), 0.0
+    found, exact = found.ravel(), exact.ravel()
+    for start in range(0, exact.size, _CHUNK):
+        a, b = (x[start : start + _CHUNK].astype(np.float64) for x in (found, exact))
+        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return BEYOND_MEASURE
+            a, b = a[finite], b[finite]
+        error = np.abs(a - b)
+        sums += [
+            error.sum(),
+            *(np.einsum("i,i", *x) for x in ((error, error), (a, a), (b, b), (a, b))),
+        ]
+        largest = max(largest, float(error.max(initial=0)))
+    if not largest:
+        return Distance()
+    total, *squares, product = sums.tolist()
+    error_norm, found_norm, exact_norm = map(math.sqrt, squares)
+    cosine = product / (found_norm * exact_norm or math.inf)
+    return Distance(error_norm / (exact_norm or 1), largest, total / exact.size, min(cosine, 1.0))

@@ -1,0 +1,38 @@
+"""Finds a small set of nodes to keep in FP32."""
+
+from collections.abc import Callable, Sequence
+
+from npu.errors import ModelError
+from npu.tools.hpaa.report import Report
+
+_MAX_ROUNDS = 8
+
+
+def find_fix(
+    report: Report, kept: Sequence[str], analyse: Callable[[Sequence[str]], Report]
+) -> tuple[list[str], Report]:
+    """The nodes, and the report on the model with them kept. `report` is that with `kept` alone."""
+    kept = list(kept)
+    for _ in range(_MAX_ROUNDS):
+        if not (more := _to_keep(report, kept)):
+            break
+        kept += more
+        report = analyse(kept)
+    if not report.is_sound:
+        raise ModelError(
+            f"found no small set of nodes that brings the error within {report.tolerance:g}; "
+            "use --precision fp32, or give a larger --tolerance"
+        )
+    return kept, report
+
+
+def _to_keep(report: Report, kept: Sequence[str]) -> list[str]:
+    """Overflows come first, since they hide all else. Errors that spare the outputs are left."""
+    choices = [report.lacking_headroom, [report.overflow or ""]]
+    if not report.is_sound:
+        for cause in ("rounding", "amplification"):
+            choices.append([x for n in report.starts if n.cause == cause for x in n.culprits])
+    for names in choices:
+        if new := [name for name in dict.fromkeys(names) if name and name not in kept]:
+            return new
+    return []

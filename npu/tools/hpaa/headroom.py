@@ -1,0 +1,41 @@
+"""Which of the tensors that are stored as FP16 may overflow on inputs other than the samples."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.names import through_views
+from npu.compiler.passes.precision import is_copy, with_copies
+from npu.tools.hpaa.report import FP16_MAX, HEADROOM
+
+
+def at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
+    """Those that are large, and then the rest of any residual stream that they belong to.
+
+    No margin is enough for such a stream. In T5, one sentence makes its early layers fifty times
+    larger than another does.
+    """
+    large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]
+    covered = with_copies(graph, large)  # A copy is kept with what it copies.
+    found = dict.fromkeys(x for x in large if not is_copy(x) or covered.isdisjoint(x.inputs))
+    links, pending, seen = _residual_links(graph), list(found), set(found)
+    while pending:
+        new = links[pending.pop()] - seen
+        seen |= new
+        pending += new
+    return list(found | dict.fromkeys(x for x in peaks if x in seen and not is_copy(x)))
+
+
+def _residual_links(graph: Graph) -> defaultdict[Node, set[Node]]:
+    """Joins each sum of two activations to those of its terms that are such sums, or only its."""
+    links = defaultdict(set)
+    sums = set()
+    for node in graph.nodes:
+        terms = list(through_views(node.inputs))
+        if node.function == "add" and all(x.data is None for x in terms):
+            sums.add(node)
+            for term in terms:
+                if term in sums or graph.use_counts[term] == 1:
+                    links[node].add(term)
+                    links[term].add(node)
+    return links

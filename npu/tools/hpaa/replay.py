@@ -1,0 +1,91 @@
+"""Runs a graph on the card one primitive at a time, in FP32, with FP16's roundings or without."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import closing
+from functools import cache, partial
+
+import numpy as np
+
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.graph import Graph, Node
+from npu.compiler.passes.pack_weights import pool_constants
+from npu.compiler.passes.specialise import specialise
+from npu.compiler.primitives import Input
+from npu.compiler.stages import Segment, find_stages
+from npu.hardware.holder import held_clusters
+from npu.isa.dtypes import Array
+from npu.runtime.flow import Flow
+from npu.runtime.model import LoadedModel
+from npu.runtime.programs import make_executable
+from npu.runtime.signature import Sizes
+
+
+class Replay:
+    """`rounded` are origins. `peaks` has the largest finite magnitude of each, in `exact` runs."""
+
+    def __init__(self, rounded: Collection[str]) -> None:
+        self.peaks: dict[str, float] = defaultdict(float)
+        self._rounded = rounded
+        self._clusters = held_clusters(os.environ)[:1]
+        self._loaders: dict[Hashable, Callable[[], LoadedModel]] = {}
+
+    def exact(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+        return self._run(self._note_peak, graph, sizes, inputs)
+
+    def in_fp16(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+        return self._run(lambda _, value: _through_fp16(value), graph, sizes, inputs)
+
+    def in_fp32(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+        return self._run(lambda _, value: value, graph, sizes, inputs)
+
+    def _note_peak(self, node: Node, value: Array) -> Array:
+        if node.data is None:
+            peak = np.abs(value).max(initial=0, where=np.isfinite(value))
+            self.peaks[node.origin] = max(self.peaks[node.origin], float(peak))
+        return value
+
+    def _run(
+        self,
+        store: Callable[[Node, Array], Array],
+        graph: Graph,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+    ) -> list[Array]:
+        def run_segment(segment: Segment, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+            values = dict(zip(segment.graph.inputs, inputs, strict=True))
+            uses, lengths = segment.graph.use_counts.copy(), dict(sizes)
+            for node in segment.graph.nodes[len(inputs) :]:
+                value = self._apply(node, [values[x] for x in node.inputs], lengths)
+                values[node] = store(node, value) if node.origin in self._rounded else value
+                uses.subtract(node.inputs)
+                for spent in {x for x in node.inputs if not uses[x]}:
+                    del values[spent]
+            return [values[node] for node in segment.graph.outputs.values()]
+
+        stages = find_stages(graph)
+        if graph.is_static:
+            return run_segment(stages.segments[0], sizes, inputs)
+        flow = Flow(run_segment, sizes, self._clusters[0].spec.ddr_bytes)
+        return list(flow.run(graph, stages.main, inputs).values())
+
+    def _apply(self, node: Node, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+        if node.data is not None:
+            return node.data.astype(node.dtype.numpy, copy=False)
+        given = tuple(Input(str(n), x.dtype, operands[n].shape) for n, x in enumerate(node.inputs))
+        key = (node.op, given, tuple(sizes[name] for name in sorted(node.symbols)))
+        if key not in self._loaders:
+            inputs = tuple(map(Node.make, given))
+            graph = specialise(Graph(inputs, {"": Node.make(node.op, inputs)}), sizes)
+            compiled = CompiledModel(*pool_constants(graph), "fp32")
+            make = cache(partial(make_executable, compiled, "jit"))
+            self._loaders[key] = partial(LoadedModel, compiled, self._clusters, None, make)
+        # Only the program is kept: a loaded model would hold on to the room for its tensors.
+        with closing(self._loaders[key]()) as model:
+            return model.run({str(n): x for n, x in enumerate(operands)})[""]
+
+
+def _through_fp16(value: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return value.astype(np.float16).astype(value.dtype)

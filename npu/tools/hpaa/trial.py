@@ -1,0 +1,75 @@
+"""Runs the real FP16 program, and finds what it stores."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import count
+
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.graph import Graph
+from npu.compiler.lowering import rounded_origins
+from npu.compiler.passes.pack_weights import pack_panels, pool_constants
+from npu.compiler.stages import find_stages
+from npu.errors import Fp16OverflowError
+from npu.hardware.holder import held_clusters
+from npu.isa.dtypes import Array, DType
+from npu.isa.program import Totals
+from npu.runtime.model import LoadedModel
+from npu.runtime.programs import Executable, Variant, make_executable
+
+
+@dataclass(frozen=True)
+class Trial:
+    outputs: Sequence[Mapping[str, Array]]  # Of each run. One that overflowed has none.
+    overflow: str | None  # The node that the card's flag named.
+    fp16_share: float | None  # Of the multiply-adds of its programs, if they have any.
+    rounded: frozenset[str]  # The origins, in the `numbered` graph, of what it holds in FP16.
+
+
+def numbered(graph: Graph) -> Graph:
+    """With each node's position for its origin, by which any later copy of it can be known."""
+    numbers = map(str, count())
+    return graph.rewrite(lambda node, inputs: replace(node, inputs=inputs, origin=next(numbers)))
+
+
+def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
+    """`graph` has been through `store_in_fp16`."""
+    compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp16")
+    clusters = held_clusters(os.environ)[:1]
+    programs: dict[Variant, Totals] = {}
+
+    def make(variant: Variant) -> Executable:
+        executable = make_executable(compiled, "jit", variant)
+        programs[variant] = executable.totals
+        return executable
+
+    def make_in_fp32(variant: Variant) -> Executable:
+        make(variant)
+        return make_executable(compiled, "jit", variant._replace(half=False))
+
+    outputs: list[Mapping[str, Array]] = []
+    overflow = None
+    with (
+        closing(LoadedModel(compiled, clusters, None, make, strict_fp16=True)) as model,
+        closing(LoadedModel(compiled, clusters, None, make_in_fp32)) as repeater,
+    ):
+        for feeds in runs:
+            try:
+                outputs.append(model.run(feeds))
+            except Fp16OverflowError:
+                outputs.append({})
+                overflow = overflow or model.overflowed_node
+                if not graph.is_static:  # The programs after that one are yet to be seen.
+                    repeater.run(feeds)
+    macs = sum(each.macs for each in programs.values())
+    share = sum(each.fp16_macs for each in programs.values()) / macs if macs else None
+    return Trial(outputs, overflow, share, _rounded(numbered(graph), programs))
+
+
+def _rounded(graph: Graph, variants: Iterable[Variant]) -> frozenset[str]:
+    found = {x.origin for x in graph.nodes if x.data is not None and DType.of(x.data) != x.dtype}
+    segments = find_stages(graph).segments
+    for each in variants:
+        found |= rounded_origins(segments[each.segment].graph, dict(each.sizes), each.spec)
+    return frozenset(found)

@@ -1,0 +1,216 @@
+"""`stc hpaa`: its figures against the real FP16 program, its fixes, and the command itself."""
+
+import json
+import math
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+
+import npu
+from npu.tools.hpaa.analysis import analyse
+from npu.tools.hpaa.distance import distance
+from npu.tools.hpaa.fix import find_fix
+from tests import flan_t5, published
+from tests.daemons import only_error, stc
+from tests.onnx_models import (
+    ModelBuilder,
+    assert_close,
+    normal,
+    oracle,
+    relative_error,
+    small_classifier,
+)
+from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
+
+
+def report_on(model, feeds, kept=()):
+    return analyse(model, feeds, kept, 0.01)
+
+
+def figures_of(report):
+    return {node.name: next(iter(node.tensors.values())) for node in report.nodes}
+
+
+def starts_of(report):
+    return [(node.name, node.cause) for node in report.starts]
+
+
+def checked_fix(model, feeds):
+    """The nodes to keep, with which a strict session must be right."""
+    names, _ = find_fix(report_on(model, feeds), (), partial(report_on, model, feeds))
+    session = npu.InferenceSession(model, keep_fp32=names, strict_fp16=True)
+    assert_close(session.run(None, feeds), oracle(model, feeds))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("model", "x"), [(small_classifier(), normal(2, 3, 8, 8)), (residual_network(), SMALL["x"])]
+)
+def test_the_replay_rounds_just_what_the_real_program_does(model, x):
+    (real,) = npu.InferenceSession(model).run(None, {"x": x})
+    report = report_on(model, {"x": x})
+    assert [node.name for node in report.nodes] == [node.name for node in model.graph.node]
+    *_, last = figures_of(report).values()
+    (exact,) = oracle(model, {"x": x})
+    assert last.error.relative == pytest.approx(relative_error(real, exact), rel=0.02)
+    assert last.error.largest == pytest.approx(np.abs(real - exact).max(), rel=0.02)
+    assert report.is_sound
+    assert not report.starts
+
+
+def test_a_square_that_is_never_stored_is_no_overflow():
+    report = report_on(decomposed_layer_norm(), {"x": normal(4, 32, scale=800)})
+    assert report.is_sound
+    assert figures_of(report)["square"].own_error == 0
+    assert not report.starts
+    assert not report.lacking_headroom
+
+
+def test_an_overflow_is_one_nodes_own_and_the_next_inherits_it():
+    report = report_on(residual_network(), LARGE)
+    assert starts_of(report) == [("residual", "overflow")]
+    assert report.overflow == "residual"
+    figures = figures_of(report)
+    assert figures["residual"].infinities > 0
+    assert figures["residual"].inherited_error < 1e-3 < figures["residual"].own_error
+    assert figures["head"].own_error < 1e-3
+    assert figures["head"].inherited_error == math.inf
+
+
+def test_a_fix_leaves_room_for_larger_inputs():
+    nearly = {"x": LARGE["x"] / 3}
+    assert report_on(residual_network(), nearly).is_sound
+    assert checked_fix(residual_network(), nearly) == ["residual"]
+    assert checked_fix(residual_network(), SMALL) == []
+
+
+def test_a_residual_stream_is_kept_whole_since_other_inputs_may_swell_it_sooner():
+    m = ModelBuilder()
+    x = m.input("x", [4, 16])
+    for number, bias in enumerate([0.0, 0.0, 3e4]):
+        branch = m.Add(m.MatMul(m.Tanh(x), normal(16, 16, seed=number)), bias)
+        x = m.Add(branch, x, name=f"layer{number}")
+    model = m.build(m.MatMul(x, normal(16, 4)))
+    assert checked_fix(model, SMALL) == ["layer2", "layer0", "layer1"]
+
+
+def test_values_that_vanish_in_fp16_are_found_and_fixed():
+    m = ModelBuilder()
+    faint = m.MatMul(m.input("x", [8, 16]), normal(16, 16, scale=1e-3), name="faint")
+    model, feeds = m.build(m.MatMul(faint, normal(16, 4))), {"x": normal(8, 16, scale=1e-5)}
+    assert starts_of(report_on(model, feeds)) == [("faint", "rounding")]
+    assert checked_fix(model, feeds) == ["faint"]
+
+
+def test_a_cancellation_is_blamed_on_the_rounding_before_it():
+    m = ModelBuilder()
+    shifted = m.Add(m.input("x", [8, 16]), 3000.0, name="shift")
+    halves = m.Split(shifted, outputs=2)
+    model, feeds = m.build(m.Sub(*halves, name="difference")), {"x": normal(8, 16)}
+    assert starts_of(report_on(model, feeds)) == [("difference", "amplification")]
+    assert checked_fix(model, feeds) == ["shift"]
+
+
+def test_an_overflow_inside_a_loop_is_found_and_fixed():
+    def body(g, _trip, goes_on, state):
+        grown = g.MatMul(state, 30 * np.eye(16, dtype=np.float32), name="grow")
+        return goes_on, g.MatMul(grown, np.eye(16, dtype=np.float32)[::-1])
+
+    m = ModelBuilder()
+    graph = m.subgraph(body, ([], np.int64), ([], bool), (["n", 16], np.float32))
+    state = m.Loop(m.input("trips", [], np.int64), True, m.input("x", ["n", 16]), body=graph)
+    model = m.build(m.Mul(state, 1e-6))
+    feeds = {"trips": np.array(4), "x": normal(3, 16)}
+    assert starts_of(report_on(model, feeds)) == [("loop0", "overflow")]
+    assert "loop0/grow" in checked_fix(model, feeds)
+    assert report_on(model, feeds, ["loop0"]).is_sound
+
+
+def test_lengths_from_data_and_nodes_that_nothing_needs():
+    m = ModelBuilder()
+    x = m.MatMul(m.input("x", ["n", 16]), normal(16, 16))
+    m.NonZero(m.Neg(x), name="idle")
+    rows = m.Compress(x, m.input("wanted", ["n"], bool), axis=0)
+    model = m.build(m.MatMul(rows, normal(16, 4), name="last"), m.Shape(rows))
+    figures = figures_of(report_on(model, {"x": normal(5, 16), "wanted": np.arange(5) != 2}))
+    assert figures["idle"] is None
+    assert 0 < figures["last"].own_error < 1e-3
+    assert 0 < figures["last"].inherited_error < 1e-3
+
+
+@pytest.mark.parametrize("batch", [4, "n"])
+def test_every_sample_counts_whatever_the_models_batch(batch):
+    samples = np.concatenate([SMALL["x"]] * 2 + [LARGE["x"], SMALL["x"]] * 2)
+    assert starts_of(report_on(residual_network(batch), {"x": samples})) == [
+        ("residual", "overflow")
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_distances_agree_with_their_definitions(seed):
+    exact = normal(150_001, seed=seed).astype(np.float64)
+    found = exact + normal(150_001, seed=seed + 9, scale=0.1)
+    masks = [-np.inf, np.nan]
+    result = distance(np.append(found, masks), np.append(exact, masks))
+    cosine = found @ exact / np.linalg.norm(found) / np.linalg.norm(exact)
+    errors = np.abs(found - exact)
+    assert (result.relative, result.largest, result.mean, result.cosine) == pytest.approx(
+        (relative_error(found, exact), errors.max(), errors.mean(), cosine), rel=1e-4
+    )
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(residual_network(), "m.onnx")
+    np.savez("large.npz", **LARGE)
+    return tmp_path
+
+
+def test_the_commands_take_a_model_from_an_overflow_to_a_fix(folder):
+    strict_run = ("-i", "large.npz", "--strict-fp16", "-o", "out.npz")
+    assert 'node "residual" overflows FP16' in only_error(stc("run", "m.onnx", *strict_run))
+    text = stc("hpaa", "m.onnx", "--input", "large.npz", "--fix", "fix.txt").stdout
+    assert 'Trouble starts at "residual" (Add)' in text
+    stc("compile", "m.onnx", "-o", "m.stcm", "--keep-fp32", "fix.txt")
+    assert stc("run", "m.stcm", *strict_run).returncode == 0
+    assert_close([np.load("out.npz")["head:0"]], oracle(residual_network(), LARGE))
+    stc("run", "m.onnx", *strict_run, "--keep-fp32", "fix.txt", "--watch", "residual:0")
+    assert np.load("out.npz")["residual:0"].max() > 65504
+    assert "give its ONNX file" in only_error(stc("hpaa", "m.stcm", "-i", "large.npz"))
+
+
+def test_json_has_null_for_an_error_beyond_measure(folder):
+    result = stc("hpaa", "m.onnx", "-i", "large.npz", "--json")
+    report = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert report["starts"] == [report["overflow"]] == ["residual"]
+    assert report["nodes"][-1]["tensors"]["head:0"]["relative_error"] is None
+
+
+def test_a_fix_that_does_not_help_is_not_offered():
+    report = report_on(residual_network(), LARGE)
+    with pytest.raises(npu.NpuError, match="found no small set of nodes"):
+        find_fix(report, (), lambda _names: report)
+
+
+@pytest.mark.model
+def test_flan_t5_is_right_by_default_and_its_fix_holds_on_other_sentences(tmp_path, caplog):
+    def check(session, sentences):
+        feeds = flan_t5.inputs(sentences)
+        (found,), (exact,) = session.run(None, feeds), oracle(path, feeds)
+        assert relative_error(found, exact) < 1e-2
+
+    path, samples, fix = flan_t5.path(), tmp_path / "samples.npz", tmp_path / "fix.txt"
+    check(npu.InferenceSession(path), published.SENTENCES[:2])
+    (warning,) = caplog.records
+
+    np.savez(samples, **flan_t5.inputs(published.SENTENCES[:2]))
+    report = json.loads(stc("hpaa", path, "--input", samples, "--fix", fix, "--json").stdout)
+    assert f'node "{report["starts"][0]}" overflows' in warning.getMessage()
+    assert report["fix"]["fp16_share"] >= 0.85
+
+    fixed = npu.InferenceSession(path, keep_fp32=fix, strict_fp16=True)
+    check(fixed, published.SENTENCES[2:])
+    check(fixed, ["Translate to German: 12 + 30 = 42!!! " * 12, "", "Wie spät ist es?"])
