@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu
-from npu.errors import InputError
+from npu.errors import InputError, ModelError
 from npu.isa.instructions import Scatter
 from tests.indexing_cases import CASES, Case, model_of
 from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
@@ -112,6 +112,29 @@ def test_a_mean_does_not_overflow_and_rounds_integers_down():
     model = m.build(m.ScatterElements(x, [0, 0, 1], [high, high - 3, -4], reduction="mean"))
     (y,) = npu.InferenceSession(model).run(None, {"x": np.array([high, 1])})
     assert y.tolist() == [high - 1, -2]
+
+
+def test_unpooling_puts_maxima_back_in_an_image_of_odd_size():
+    def write(m, x):
+        window = {"kernel_shape": [2, 2], "strides": [2, 2]}
+        return m.MaxUnpool(*m.MaxPool(x, outputs=2, **window), m.Shape(x), **window)
+
+    check(Case(write, [normal(2, 3, 7, 9)]), "fp32")
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("add", [1, 1, 1]), ("mul", [0, 0, 1])])
+def test_truths_add_as_or_and_multiply_as_and(reduction, expected):
+    def write(m, x):
+        return m.ScatterElements(x, [0, 1, 1, 2], [True, True, False, True], reduction=reduction)
+
+    assert run(write, np.array([False, True, True]))[0].tolist() == expected
+
+
+@pytest.mark.parametrize("index", [4, -10])
+def test_a_constant_index_out_of_range_is_refused_as_it_was_written(index):
+    m = ModelBuilder()
+    with pytest.raises(ModelError, match=f"index {index} is out of range on axis 0"):
+        npu.compile(m.build(m.Gather(m.input("x", [4]), index)))
 
 
 def test_an_assignment_to_a_slice_moves_whole_rows():

@@ -19,7 +19,10 @@ def gather(b: Context, x: Node, indices: Node) -> Node:
     known = known_value(indices)
     if known is not None and known.size == 1:
         (index,) = b.dims(indices, "the index")
-        rows = b.slice(x, axis, from_start(index, x.shape[axis]), 1)
+        length = x.shape[axis]
+        if isinstance(index, int) and isinstance(length, int) and index < -length:
+            raise ValueError(f"index {index} is out of range on axis {axis} of {x.type}")
+        rows = b.slice(x, axis, from_start(index, length), 1)
     else:
         listed = b.reshape(indices, (dims.product(indices.shape),))
         rows = b.move_axis(b.emit(Gather(), b.move_axis(x, axis, 0), listed), 0, axis)
