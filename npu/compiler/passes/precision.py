@@ -75,11 +75,13 @@ def with_copies(graph: Graph, nodes: Collection[Node]) -> set[Node]:
 
 
 def _needing_every_digit(graph: Graph) -> set[Node]:
-    """Floats on their way to becoming indices or angles, back as far as a contraction."""
+    """Floats on their way to becoming indices, bits or angles, back as far as a contraction."""
     exact: set[Node] = set()
+    # A calibrated step is far coarser than FP16. For a model's own, see `before_byte_products`.
+    quantisations = set(in_order(_byte_products(graph), _through_copies))
     for node in reversed(graph.nodes):
         starts = node.function in ("sin", "cos", "tan", "bitcast") or (
-            node.function == "cast" and node.dtype.kind in "iu"
+            node.function == "cast" and node.dtype.kind in "iu" and node not in quantisations
         )
         starts = starts or isinstance(node.op, Sort) or _looks_for_extreme(node)
         starts = starts or _dequantises(node)
@@ -96,8 +98,11 @@ def before_byte_products(graph: Graph) -> list[Node]:
     A quantisation makes whole steps of the smallest errors. With attention in FP16, a sentence's
     embedding from the quantised MiniLM fell from a cosine of 0.9999 with ONNX Runtime's to 0.94.
     """
-    products = [x for x in graph.nodes if isinstance(x.op, Contract) and x.dtype is DType.INT32]
-    return in_order(products, lambda node: node.inputs)
+    return in_order(_byte_products(graph), lambda node: node.inputs)
+
+
+def _byte_products(graph: Graph) -> list[Node]:
+    return [x for x in graph.nodes if isinstance(x.op, Contract) and x.dtype is DType.INT32]
 
 
 def _looks_for_extreme(node: Node) -> bool:
@@ -105,6 +110,10 @@ def _looks_for_extreme(node: Node) -> bool:
     return node.function == "eq" and any(
         isinstance(x.op, Reduce) and x.op.function in ("max", "min") for x in node.inputs
     )
+
+
+def _through_copies(node: Node) -> tuple[Node, ...]:
+    return node.inputs if isinstance(node.op, Contract | View | Concat) else ()
 
 
 def _dequantises(node: Node) -> bool:
@@ -124,6 +133,8 @@ def _constant_range(data: Array) -> _Range:
 
 def _range(node: Node, ranges: dict[Node, _Range]) -> _Range:
     if node.dtype.kind != "f" or node.function in _BOUNDED or _is_softmax_numerator(node):
+        return _Range.ORDINARY
+    if _dequantises(node):  # However small its scales are.
         return _Range.ORDINARY
     if node.data is not None:
         return _constant_range(node.data)
