@@ -76,6 +76,15 @@ def test_a_range_of_floats():
     agree(model, *({name: row[at, ...] for at, name in enumerate(names)} for row in bounds))
 
 
+def test_a_step_from_data_survives_a_file(tmp_path):
+    m, x = ModelBuilder(), np.arange(9)
+    y = m.Slice(m.input("x", ["n"], np.int64), [7], [0], [0], m.input("step", [1], np.int64))
+    npu.compile(m.build(y)).save(tmp_path / "slice.stcm")
+    session = npu.InferenceSession(tmp_path / "slice.stcm")
+    for step in (-3, -1, 2):
+        assert session.run(None, {"x": x, "step": np.array([step])})[0].tolist() == [*x[7:0:step]]
+
+
 def test_constant_operands_need_no_measuring():
     m = ModelBuilder(19)
     x = m.Slice(m.input("x", ["batch", "n"]), [-1], [-END], [1], [-2])

@@ -44,6 +44,13 @@ def test_transposed_convolution_crops_to_its_output_shape(wanted):
     agree(m.build(y), {"x": normal(2, 2, 5, 6)})
 
 
+def test_an_absurd_stride_is_refused_before_memory_runs_out():
+    m = ModelBuilder()
+    y = m.ConvTranspose(m.input("x", [1, 2, 5]), normal(2, 2, 3), strides=[1 << 40])
+    with pytest.raises(npu.NpuError, match="filters too large"):
+        npu.compile(m.build(y))
+
+
 def test_a_decoder_stage_of_real_size():
     m = ModelBuilder()
     x, weights = m.input("x", ["batch", 64, "h", "w"]), normal(64, 48, 3, 3, scale=0.1)

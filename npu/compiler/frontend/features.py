@@ -10,6 +10,8 @@ from npu.compiler.graph import Node
 from npu.isa.dtypes import Array, DType
 
 _MEL_CORNER_HZ = 700
+_MAX_COLUMNS = 1 << 24
+_MAX_SKIPS = 256
 
 
 @operator("MelWeightMatrix")
@@ -39,6 +41,8 @@ def term_frequencies(b: Context, x: Node) -> Node:
     pool, starts = b.required("pool_int64s"), b.required("ngram_counts")
     columns, skips = b.required("ngram_indexes"), b.required("max_skip_count")
     lengths = range(b.required("min_gram_length"), b.required("max_gram_length") + 1)
+    if max(columns) >= _MAX_COLUMNS or skips > _MAX_SKIPS:
+        raise ValueError(f"at most {_MAX_COLUMNS} columns and {_MAX_SKIPS} skips are supported")
     rows = b.cast(b.with_rank(x, 2), DType.INT64)
     counts = []
     for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):

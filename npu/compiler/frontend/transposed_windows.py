@@ -1,5 +1,7 @@
 """The operators that spread each place over a window, and add up the overlaps."""
 
+import math
+
 import numpy as np
 
 from npu.compiler import dims
@@ -11,6 +13,8 @@ from npu.compiler.frontend.windows import window_layout
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Gather, fixed
 from npu.isa.dtypes import DType
+
+_MAX_SPREAD_WEIGHTS = 1 << 28
 
 
 @operator("ConvTranspose")
@@ -89,6 +93,8 @@ def _dilated(b: Context, weights: Node, axis: int, gap: int, step: int) -> Node:
 
     shape = fixed(weights.shape)
     before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    if math.prod(before + after) * (size * gap + step) > _MAX_SPREAD_WEIGHTS:
+        raise ValueError(f"a stride of {step} and a dilation of {gap} make its filters too large")
     spaced = extended(b.reshape(weights, (*before, size, 1, *after)), axis + 1, gap - 1)
     reach = (size - 1) * gap + 1
     spaced = b.slice(b.reshape(spaced, (*before, size * gap, *after)), axis, 0, reach)
