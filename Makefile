@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 
 # `make test ARGS='-m "not model"'` leaves out the tests that download models.
 test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 # BERT, ViT, GPT-2 and Whisper: 3 GB in the cache. Whisper's speech needs espeak-ng.
 large-test: $(VENV)/.installed-dev

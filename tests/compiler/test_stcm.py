@@ -8,6 +8,7 @@ import pytest
 
 import npu
 from npu.compiler import compiled as compiled_module
+from npu.compiler.compiled import _PROGRAMS_SECTION
 from npu.hardware.spec import STCP920
 from npu.isa import stcm
 from tests.onnx_models import normal, small_classifier
@@ -51,7 +52,7 @@ def test_a_stored_program_is_used_without_lowering(saved, monkeypatch):
 
 def test_programs_of_another_release_are_ignored(saved):
     expected = answer(saved)
-    rewrite(saved, lambda s: s.update({"programs.99": s.pop("programs.1")[::-1]}))
+    rewrite(saved, lambda s: s.update({"programs.99": s.pop(_PROGRAMS_SECTION)[::-1]}))
     np.testing.assert_array_equal(answer(saved), expected)
 
 
@@ -104,7 +105,7 @@ def leaves(value, path=()):
         yield path
 
 
-@pytest.mark.parametrize("section", ["graph", "programs.1"])
+@pytest.mark.parametrize("section", ["graph", _PROGRAMS_SECTION])
 def test_a_forged_file_is_refused_or_runs_but_never_crashes(saved, section):
     rng, original, refused = np.random.default_rng(0), saved.read_bytes(), 0
     values = [-1, 0, 1, 3, 64, 2**31, 2**70, "n", "l1", "float16", None, []]

@@ -128,7 +128,15 @@ def pool(b: Context, x: Node) -> Node:
         y = norm(b, windows, axes, b.attribute("p", 2))
     else:
         ones = b.broadcast(b.constant(1, x.dtype), (1, 1, *x.shape[2:]))
-        counted = geometry.windows(b, ones, b.attribute("count_include_pad", 0), 0)
+        counts_padding = b.attribute("count_include_pad", 0)
+        # ONNX's reference counts what overhangs too. Torch and ONNX Runtime do not, which settles
+        # it for the windows that exporters write. Those are never dilated.
+        if counts_padding and max(geometry.window.dilations) > 1 and any(geometry.overhang):
+            raise ValueError(
+                "runtimes disagree on the divisor of a dilated window that overhangs its padding; "
+                "turn off ceil_mode or count_include_pad"
+            )
+        counted = geometry.windows(b, ones, counts_padding, 0)
         y = b.div(b.reduce("add", windows, axes), b.reduce("add", counted, axes))
     return b.move_axis(b.squeeze(y, axes), -1, 1)
 

@@ -1,0 +1,35 @@
+"""Rewrites the table in docs/operators.md from the compiler's own: `make operators`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+
+from npu.compiler.frontend import catalogue, importer  # noqa: F401 (it fills the table)
+from npu.compiler.frontend.operator import OPERATORS
+
+PAGE = Path(__file__).parents[1] / "docs/operators.md"
+_TABLE = re.compile(r"(?<=\| Operators \|\n\|---\|---\|\n)(\|.*\n)*")
+
+
+def rows() -> dict[str, list[str]]:
+    kinds = defaultdict(list)
+    for name, converter in sorted(OPERATORS.items()):
+        kinds[converter.__module__.rpartition(".")[2].replace("_", " ").capitalize()].append(name)
+    standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
+    return {
+        **dict(sorted(kinds.items())),
+        "Through ONNX's own function bodies": sorted(catalogue.expandable()),
+        "**Refused**": sorted(standard - OPERATORS.keys() - catalogue.expandable()),
+    }
+
+
+def current_page() -> str:
+    cells = {kind: " ".join(f"`{name}`" for name in names) for kind, names in rows().items()}
+    table = "".join(f"| {kind} | {names} |\n" for kind, names in cells.items())
+    return _TABLE.sub(table, PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
