@@ -23,6 +23,7 @@ from tests.onnx_models import (
     small_classifier,
 )
 from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
+from tests.random_graphs import RandomGraph
 
 
 def report_on(model, feeds, kept=()):
@@ -58,6 +59,15 @@ def test_the_replay_rounds_just_what_the_real_program_does(model, x):
     assert last.error.largest == pytest.approx(np.abs(real - exact).max(), rel=0.02)
     assert report.is_sound
     assert not report.starts
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_on_random_graphs_the_replay_has_the_real_programs_error(seed):
+    graph = RandomGraph(seed)
+    report = report_on(graph.model, graph.feeds)
+    replayed = {name: x for node in report.nodes for name, x in node.tensors.items()}
+    for name, real in report.outputs.items():
+        assert replayed[name].error.relative == pytest.approx(real.relative, rel=0.05, abs=1e-6)
 
 
 def test_a_square_that_is_never_stored_is_no_overflow():

@@ -12,7 +12,7 @@ from npu.tools.hpaa.report import FP16_MAX, HEADROOM
 def at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
     """Those that are large, and then the rest of any residual stream that they belong to.
 
-    No margin is enough for such a stream. In T5, one sentence makes its early layers fifty times
+    No margin is enough for such a stream. In T5, one sentence makes its early layers forty times
     larger than another does.
     """
     large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]

@@ -192,6 +192,7 @@ def _no_models(cluster):
         ({"source": "s3://bucket/m.onnx#sha256=00"}, "as spec.sha256"),
         ({"sha256": "abc"}, "spec.sha256"),
         ({"precision": "fp8"}, "spec.precision"),
+        ({"keepFp32": "fix.txt"}, "spec.keepFp32"),
         ({"batching": {"maxBatchSize": -1}}, "maxBatchSize"),
         ({"batching": {"maxBatchSize": 4, "preferredBatchSizes": [8]}}, "none of them exceeds"),
         ({"warmupShapes": [{"x": [0]}]}, "warmupShapes"),
