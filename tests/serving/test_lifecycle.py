@@ -17,7 +17,7 @@ from tests.serving.rig import put_model, running_core
 pytestmark = pytest.mark.anyio
 
 ONE = {"x": np.ones(1, np.float32)}
-BROKEN = models.model("m (float[1] x) => (float[1] y) { y = Bernoulli (x) }")
+BROKEN = models.model("m (float[1] x) => (float[1] y) { y = Multinomial (x) }")
 
 
 async def answer(rig, name, version=""):
@@ -34,12 +34,12 @@ async def test_a_broken_version_leaves_the_old_one_serving_and_the_daemon_ready(
     async with running_core(tmp_path, Mode.EXPLICIT) as rig:
         await rig.core.load("m", {})
         put_model(tmp_path, "m", BROKEN, version=2)
-        with pytest.raises(ModelError, match="Bernoulli"):
+        with pytest.raises(ModelError, match="Multinomial"):
             await rig.core.load("m", {})
         assert (rig.core.ready, await answer(rig, "m")) == (True, 2)
         (entry,) = await rig.core.index(ready_only=False)
         assert (entry["version"], entry["state"]) == ("1", "READY")
-        assert "Bernoulli" in entry["reason"]
+        assert "Multinomial" in entry["reason"]
         put_model(tmp_path, "m", models.times(3), version=3)
         await rig.core.load("m", {})
         assert await answer(rig, "m") == 3
