@@ -110,6 +110,30 @@ def test_a_loop_grows_its_state_until_its_condition_fails(check):
     check(m.build(*outputs), *cases)
 
 
+def test_a_loops_state_is_not_rounded_to_fp16_on_each_trip():
+    m = ModelBuilder()
+
+    def body(g, trip, going, total):
+        total = g.Add(total, 0.25)  # In FP16 this would stop growing at 512.
+        return [g.Less(total, 600.0), total]
+
+    graph = m.subgraph(body, TRIP, GOING, ([],))
+    session = npu.InferenceSession(m.build(m.Loop(1000, TRUE, m.input("x", []), body=graph)))
+    assert session.run(None, {"x": 500.0}) == [600.0]
+
+
+def test_a_float_that_a_branch_gives_as_an_index_keeps_its_digits(check):
+    m = ModelBuilder()
+    x = m.input("x", [1])
+
+    def arm(g):
+        doubled = g.Mul(x, 2.0)
+        return [g.Slice(g.Concat(doubled, doubled, axis=0), [1], [2])]
+
+    y = choose(m, m.input("c", [], bool), arm, lambda g: [x])
+    check(m.build(m.Cast(y, to=7)), {"x": np.float32([2500.5]), "c": True})
+
+
 def test_loops_and_branches_nest_and_see_all_outer_names(check):
     m = ModelBuilder()
     x, trips = m.input("x", ["n", 8]), m.input("trips", [], np.int64)

@@ -1,12 +1,13 @@
 """Real models on real inputs, through the daemon and tritonclient, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests import published
 from tests.daemons import serve
-from tests.onnx_models import TOLERANCE, oracle, relative_error
+from tests.onnx_models import TOLERANCE, ModelBuilder, assert_close, normal, oracle, relative_error
 
 each_precision = pytest.mark.parametrize(
     ("flags", "tolerance"),
@@ -46,3 +47,13 @@ def test_resnet50_sees_the_same_in_photographs(flags, tolerance):
     expected = oracle(path, feeds)[0]
     assert worst_error(logits, expected) < tolerance
     assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
+
+
+def test_a_loop_and_a_length_from_data_run_in_the_daemon(tmp_path):
+    m = ModelBuilder()
+    hidden = m.GRU(m.input("x", ["steps", 1, 4]), normal(1, 6, 4), normal(1, 6, 2), hidden_size=2)
+    model = m.build(hidden, m.NonZero(m.Greater("x", 0.0)))
+    onnx.save(model, tmp_path / "flow.onnx")
+    with serve(tmp_path / "flow.onnx") as daemon:
+        for feeds in ({"x": normal(5, 1, 4)}, {"x": -np.ones((2, 1, 4), np.float32)}):
+            assert_close(daemon.infer("flow", feeds).values(), oracle(model, feeds))

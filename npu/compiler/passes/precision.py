@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from npu.compiler.control import Branch, Loop
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.primitives import (
     Concat,
@@ -85,10 +86,12 @@ def _needing_every_digit(graph: Graph) -> set[Node]:
         )
         starts = starts or isinstance(node.op, Sort) or _looks_for_extreme(node)
         starts = starts or _dequantises(node)
-        if starts or (
-            node in exact and node.dtype.kind == "f" and not isinstance(node.op, Contract)
-        ):
+        passes_on = node.dtype.kind == "f" or isinstance(node.op, Branch | Loop)
+        if starts or (node in exact and passes_on and not isinstance(node.op, Contract)):
             exact.update(node.inputs)
+        if isinstance(node.op, Loop):  # Its state's roundings would add up, trip by trip.
+            parts = node.op.parts(node.inputs)
+            exact.update(parts.initial, parts.following)
     return exact
 
 
