@@ -22,11 +22,16 @@ MAX_VECTOR_STEPS = 128
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """sysDMA or MTE: a strided copy between tiles of one shape and type."""
+    """sysDMA or MTE: a strided copy between tiles of one shape and type.
+
+    A `broadcast` is a load from LLB that NPCs of the phase make together, and that LLB serves once:
+    the n-th in each list that has any is the same.
+    """
 
     source: Tile
     target: Tile
     origin: str = ""
+    broadcast: bool = False
 
     @property
     def reads(self) -> tuple[Tile, ...]:

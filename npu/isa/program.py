@@ -9,10 +9,12 @@ from typing import NamedTuple
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.schedule import Group, Occupancy
 from npu.isa.tile import Space, Tile
 
 DMA_IN = "dma.in"
 DMA_OUT = "dma.out"
+_EMPTY = Occupancy()
 
 
 class InstructionList(NamedTuple):
@@ -30,6 +32,8 @@ class Phase:
     dma_in: tuple[Instruction, ...] = ()
     dma_out: tuple[Instruction, ...] = ()
     npcs: tuple[tuple[Instruction, ...], ...] = ()
+    group: int = 0  # The one that its NPCs work on, or will next.
+    occupancy: Occupancy = _EMPTY
 
     @property
     def lists(self) -> list[InstructionList]:
@@ -71,11 +75,12 @@ class Program:
     literals: tuple[Literal, ...] = ()
     ddr_bytes: int = 0
     weights_bytes: int = 0
+    groups: tuple[Group, ...] = ()
 
     @property
     def frame(self) -> "Program":
         """All that the host needs around a run. The instructions are far larger, as objects."""
-        return replace(self, phases=())
+        return replace(self, phases=(), groups=())
 
     def size_of(self, space: Space) -> int:
         """How many bytes of a memory the program may address."""
