@@ -1,29 +1,20 @@
 """From a compiled graph to the program for one set of input shapes on one kind of card."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from npu.compiler.graph import Graph
 from npu.compiler.passes.expand_scans import expand_scans
 from npu.compiler.passes.expand_sorts import expand_sorts
 from npu.compiler.passes.specialise import specialise
 from npu.compiler.passes.split_reductions import split_reductions
-from npu.compiler.primitives import Contract, Scatter
-from npu.compiler.schedule.budget import Budget, row_bytes
+from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.dataflow import Dataflow, plan_dataflow
 from npu.compiler.schedule.groups import find_groups
-from npu.compiler.schedule.kernels import Kernel
-from npu.compiler.schedule.matmul_tiles import matmul_jobs
-from npu.compiler.schedule.phases import PhaseBuilder
-from npu.compiler.schedule.scatter_tiles import scatter_jobs
-from npu.compiler.schedule.steps import Job
-from npu.compiler.schedule.vector_tiles import vector_jobs
-from npu.errors import DeviceMemoryError, ModelError
+from npu.compiler.schedule.waves import Wave, phases_of
+from npu.errors import DeviceMemoryError
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.program import Literal, Program
-
-# Over a hundred times what ResNet-50 needs for one image.
-MAX_STEPS = 500_000
 
 
 def lower(
@@ -40,24 +31,11 @@ def lower(
             f"{format_size(buffers.ddr_bytes)}; use a smaller model or batch"
         )
 
-    builder = PhaseBuilder(spec)
-    steps = 0
-    for kernel, free_llb in kernels:
-        transit = free_llb if kernel.needs_transit else None
-        jobs = []
-        for job in _jobs(kernel, Budget.for_kernel(spec, transit)):
-            jobs.append(job)
-            steps += len(job)
-            if steps > MAX_STEPS:
-                raise ModelError(
-                    f"the program would have over {MAX_STEPS} tiles; use a smaller batch"
-                )
-        builder.add_kernel(jobs, transit)
-
+    waves = [Wave((kernel,), free_llb=free_llb) for kernel, free_llb in kernels]
     literals = [(buffers.placed(tile), data) for tile, data in dataflow.literals]
     return Program(
         spec,
-        builder.phases(),
+        phases_of(waves, spec),
         inputs=tuple(map(buffers.placed, dataflow.inputs)),
         outputs=tuple(map(buffers.placed, dataflow.outputs)),
         literals=tuple(Literal(tile.address, data.tobytes()) for tile, data in literals),
@@ -77,11 +55,3 @@ def _dataflow(
     graph = expand_sorts(expand_scans(specialise(graph, sizes)))
     graph = split_reductions(graph, row_bytes(spec))
     return plan_dataflow(graph, find_groups(graph, row_bytes(spec)), buffers, half)
-
-
-def _jobs(kernel: Kernel, budget: Budget) -> Iterator[Job]:
-    if isinstance(kernel.head, Contract):
-        return matmul_jobs(kernel, kernel.head, budget)
-    if isinstance(kernel.head, Scatter):
-        return scatter_jobs(kernel, kernel.head.reduction, budget)
-    return vector_jobs(kernel, budget)
