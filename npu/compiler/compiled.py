@@ -14,7 +14,7 @@ from npu.compiler.frontend.importer import import_model
 from npu.compiler.graph import Graph
 from npu.compiler.lowering import lower
 from npu.compiler.names import check_tensors, kept_in_fp32, results_of
-from npu.compiler.options import PRECISIONS, CompileOptions
+from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS, CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.dequantise import expand_dequantisations
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
@@ -39,17 +39,19 @@ _PROGRAMS = TypeAdapter(
 
 @dataclass(frozen=True, eq=False)
 class CompiledModel:
-    """What `npu.compile` returns. Only `save` and `precision` are public."""
+    """What `npu.compile` returns. Only `save`, `precision` and `level` are public."""
 
     graph: Graph
     weights: Array
     precision: str
     programs: tuple[Program, ...] = ()
+    level: int = DEFAULT_LEVEL
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
         sections: dict[str, bytes | Array] = {
             "precision": self.precision.encode(),
+            "level": b"%d" % self.level,
             "graph": graph_format.encode(self.graph),
             "weights": self.weights,
             _PROGRAMS_SECTION: _PROGRAMS.dump_json(self.programs),
@@ -87,7 +89,7 @@ def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledMod
         kept.update(before_byte_products(graph))
     if precision != "fp32":
         graph = store_in_fp16(graph, kept)
-    return CompiledModel(*pool_constants(pack_panels(graph)), precision)
+    return CompiledModel(*pool_constants(pack_panels(graph)), precision, (), options.chosen_level)
 
 
 def optimised_graph(
@@ -108,10 +110,13 @@ def open_stcm(data: Array) -> CompiledModel:
     precision = sections["precision"].tobytes().decode(errors="replace")
     if precision not in PRECISIONS:
         raise stcm.damaged("its precision is unknown")
+    level = sections["level"].tobytes() if "level" in sections else b"%d" % DEFAULT_LEVEL
+    if level not in [b"%d" % each for each in LEVELS]:
+        raise stcm.damaged("its level is unknown")
     graph = graph_format.decode(sections["graph"].tobytes(), sections["weights"])
     stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
     try:
         programs = _PROGRAMS.validate_json(stored)
     except ValidationError:
         raise stcm.damaged("a program is malformed") from None
-    return CompiledModel(graph, sections["weights"], precision, programs)
+    return CompiledModel(graph, sections["weights"], precision, programs, int(level))

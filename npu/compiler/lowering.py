@@ -10,7 +10,7 @@ from npu.compiler.passes.split_reductions import split_reductions
 from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.dataflow import Dataflow, plan_dataflow
-from npu.compiler.schedule.groups import find_groups
+from npu.compiler.schedule.fusion import find_fusions
 from npu.compiler.schedule.waves import Wave, phases_of
 from npu.errors import DeviceMemoryError
 from npu.hardware.spec import CardSpec, format_size
@@ -54,4 +54,4 @@ def _dataflow(
 ) -> Dataflow:
     graph = expand_sorts(expand_scans(specialise(graph, sizes)))
     graph = split_reductions(graph, row_bytes(spec))
-    return plan_dataflow(graph, find_groups(graph, row_bytes(spec)), buffers, half)
+    return plan_dataflow(graph, find_fusions(graph, row_bytes(spec)), buffers, half)

@@ -10,21 +10,26 @@ from npu.isa.tile import Shape
 PRECISIONS = ("fp16", "fp32", "int8")
 ANY_PRECISION = f"{', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}"
 DEFAULT_PRECISION = "fp16"
+LEVELS = (0, 1, 2, 3)
+DEFAULT_LEVEL = 3
 
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """Without a `precision`, ONNX gets the default and a compiled model keeps its own."""
+    """Without a `precision` or a `level`, ONNX gets the default and a compiled model keeps its own."""
 
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
     watch: tuple[str, ...] = ()  # Tensors that become further outputs.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # For inputs that declare no rank.
     calibration: Calibration | None = None
+    level: int | None = None  # Of graph scheduling: -O0 to -O3.
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise InputError(f"precision must be {ANY_PRECISION}, not {quoted(self.precision)}")
+        if self.level is not None and (type(self.level) is not int or self.level not in LEVELS):
+            raise InputError(f"the level must be 0, 1, 2 or 3, not {self.level!r}")
         if self.calibration and self.precision != "int8":
             raise InputError("calibration is for the precision int8: ask for that, or leave it out")
 
@@ -33,10 +38,15 @@ class CompileOptions:
         return self.precision or DEFAULT_PRECISION
 
     @property
+    def chosen_level(self) -> int:
+        return DEFAULT_LEVEL if self.level is None else self.level
+
+    @property
     def key(self) -> str:
         """The same for options that compile a model alike, in any process."""
         kept = tuple(sorted(set(self.keep_fp32)))
-        return repr(replace(self, precision=self.chosen_precision, keep_fp32=kept))
+        chosen = replace(self, precision=self.chosen_precision, level=self.chosen_level)
+        return repr(replace(chosen, keep_fp32=kept))
 
 
 DEFAULT_OPTIONS = CompileOptions()

@@ -1,6 +1,7 @@
 """Opens a model, in whichever form it comes, as a compiled model."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,8 @@ def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) ->
             "the model is compiled already; to keep nodes in FP32 or watch tensors, "
             "give its ONNX file"
         )
+    if options.level is not None and options.level != model.level:
+        return replace(model, level=options.level, programs=())
     return model
 
 

@@ -15,6 +15,7 @@ from npu.runtime.programs import Executable, Variant, make_executable
 class Outline:
     graph: bytes
     precision: str
+    level: int
     weights_bytes: int
     scalars: tuple[tuple[int, bytes], ...]  # By address. Instructions hold these themselves.
 
@@ -23,12 +24,13 @@ class Outline:
         constants = (node.op for node in compiled.graph.nodes if isinstance(node.op, Constant))
         scalars = tuple((c.address or 0, c.data.tobytes()) for c in constants if c.data.size == 1)
         graph = graph_format.encode(compiled.graph)
-        return cls(graph, compiled.precision, len(compiled.weights), scalars)
+        return cls(graph, compiled.precision, compiled.level, len(compiled.weights), scalars)
 
     def make_executable(self, variant: Variant) -> Executable:
         """For the JIT. The result can be pickled."""
         weights = allocate(self.weights_bytes)
         for address, data in self.scalars:
             weights[address : address + len(data)] = np.frombuffer(data, np.uint8)
-        compiled = CompiledModel(graph_format.decode(self.graph, weights), weights, self.precision)
+        graph = graph_format.decode(self.graph, weights)
+        compiled = CompiledModel(graph, weights, self.precision, level=self.level)
         return make_executable(compiled, "jit", variant)

@@ -34,6 +34,7 @@ class InferenceSession:
         keep_fp32: names of nodes to keep in FP32, or the path of what `stc hpaa --fix` wrote.
         watch: names of the model's tensors, which become further outputs.
         strict_fp16: fail a run that overflows FP16, instead of repeating it in FP32.
+        level: of graph scheduling, 0 to 3. By default 3, or whatever a compiled model has.
     """
 
     def __init__(
@@ -46,8 +47,11 @@ class InferenceSession:
         keep_fp32: NodeList | None = None,
         watch: Sequence[str] = (),
         strict_fp16: bool = False,
+        level: int | None = None,
     ) -> None:
-        options = CompileOptions(precision, node_names(keep_fp32), _tensor_names(watch))
+        options = CompileOptions(
+            precision, node_names(keep_fp32), _tensor_names(watch), level=level
+        )
         self._model = LoadedModel.load(
             model, options, threads=threads, executor=executor, strict_fp16=strict_fp16
         )
@@ -98,17 +102,19 @@ def compile(
     keep_fp32: NodeList | None = None,
     watch: Sequence[str] = (),
     calibration: Samples | None = None,
+    level: int | None = None,
 ) -> CompiledModel:
     """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
     The result takes every shape that the model does. It comes with a ready program for `shapes`,
     or for the model's own if those are fixed. The precision "int8" needs `calibration`: samples of
-    the inputs, as an .npz file, a dict of arrays or a list of such dicts.
+    the inputs, as an .npz file, a dict of arrays or a list of such dicts. `level` is that of graph
+    scheduling, 0 to 3.
     """
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     observe = None if calibration is None else partial(observe_ranges, calibration)
     kept, watched = node_names(keep_fp32), _tensor_names(watch)
-    options = CompileOptions(precision, kept, watched, examples, observe)
+    options = CompileOptions(precision, kept, watched, examples, observe, level)
     compiled = open_model(model, options)
     signature = Signature(compiled.graph)
     if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):

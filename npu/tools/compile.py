@@ -8,7 +8,7 @@ import typer
 import npu
 from npu.errors import InputError
 from npu.hardware.spec import format_size
-from npu.tools.options import KeepFp32, Model, Precision, Shapes, Watch, parse_shapes
+from npu.tools.options import KeepFp32, Level, Model, Precision, Shapes, Watch, parse_shapes
 
 
 def compile_model(
@@ -16,6 +16,7 @@ def compile_model(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .stcm file to write.")],
     precision: Precision = None,
     shape: Shapes = None,
+    level: Level = None,
     keep_fp32: KeepFp32 = None,
     watch: Watch = None,
     calibration: Annotated[
@@ -33,6 +34,7 @@ def compile_model(
         keep_fp32=keep_fp32,
         watch=watch or (),
         calibration=calibration,
+        level=level,
     )
     compiled.save(output)
     print(f"wrote {output}: {compiled.precision}, {format_size(output.stat().st_size)}")

@@ -9,7 +9,7 @@ import typer
 import npu
 from npu.errors import InputError, quoted
 from npu.hardware.spec import format_size
-from npu.tools.options import KeepFp32, Model, Precision, Shapes, parse_shapes
+from npu.tools.options import KeepFp32, Level, Model, Precision, Shapes, parse_shapes
 
 if TYPE_CHECKING:
     from npu.compiler.compiled import CompiledModel
@@ -20,6 +20,7 @@ def inspect(
     model: Model,
     precision: Precision = None,
     shape: Shapes = None,
+    level: Level = None,
     keep_fp32: KeepFp32 = None,
     graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
@@ -28,7 +29,7 @@ def inspect(
     """Show a model as compiled: its inputs and outputs, its graph or its program."""
     if graph + program + as_json > 1:
         raise InputError("give only one of --graph, --program and --json")
-    compiled = npu.compile(model, precision, parse_shapes(shape), keep_fp32=keep_fp32)
+    compiled = npu.compile(model, precision, parse_shapes(shape), keep_fp32=keep_fp32, level=level)
     lines: Iterable[str]
     if graph or program:
         lines = compiled.graph.lines() if graph else _listing(compiled)

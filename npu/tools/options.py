@@ -17,6 +17,15 @@ Precision = Annotated[
         help="fp16, fp32 or int8. By default fp16, or what a .stcm file has.", show_default=False
     ),
 ]
+Level = Annotated[
+    int | None,
+    typer.Option(
+        "-O",
+        metavar="LEVEL",
+        help="Graph scheduling, -O0 to -O3. By default -O3, or what a .stcm file has.",
+        show_default=False,
+    ),
+]
 KeepFp32 = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Nodes to keep in FP32, as `stc hpaa --fix` writes them."),

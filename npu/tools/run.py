@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from npu.tools.options import Inputs, KeepFp32, Model, Output, Precision, StrictFp16, Threads, Watch
+from npu.tools.options import (
+    Inputs,
+    KeepFp32,
+    Level,
+    Model,
+    Output,
+    Precision,
+    StrictFp16,
+    Threads,
+    Watch,
+)
 
 
 def run(
@@ -12,6 +22,7 @@ def run(
     inputs: Inputs = None,
     output: Output = None,
     precision: Precision = None,
+    level: Level = None,
     keep_fp32: KeepFp32 = None,
     strict_fp16: StrictFp16 = False,
     watch: Watch = None,
@@ -24,7 +35,7 @@ def run(
     from npu.runtime.node_lists import node_names
     from npu.runtime.tensor_files import describe, read_inputs, write_outputs
 
-    options = CompileOptions(precision, node_names(keep_fp32), tuple(watch or ()))
+    options = CompileOptions(precision, node_names(keep_fp32), tuple(watch or ()), level=level)
     loaded = LoadedModel.load(
         model, options, threads=threads, executor=executor, strict_fp16=strict_fp16
     )

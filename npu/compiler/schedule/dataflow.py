@@ -23,7 +23,7 @@ from npu.compiler.primitives import (
     fixed,
 )
 from npu.compiler.schedule.buffers import Buffers
-from npu.compiler.schedule.groups import Group, scalar_value
+from npu.compiler.schedule.fusion import Fusion, scalar_value
 from npu.compiler.schedule.kernels import Kernel
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import Scalar, Step, Vector
@@ -45,17 +45,17 @@ class Dataflow:
 
 
 def plan_dataflow(
-    graph: Graph, groups: dict[Node, Group], buffers: Buffers, half: bool
+    graph: Graph, fusions: dict[Node, Fusion], buffers: Buffers, half: bool
 ) -> Dataflow:
     """With `half` false, every FP32 tensor that the program computes is stored as FP32."""
-    return _Planner(graph, groups, buffers, half).plan()
+    return _Planner(graph, fusions, buffers, half).plan()
 
 
 class _Planner:
     def __init__(
-        self, graph: Graph, groups: dict[Node, Group], buffers: Buffers, half: bool
+        self, graph: Graph, fusions: dict[Node, Fusion], buffers: Buffers, half: bool
     ) -> None:
-        self._graph, self._groups, self._buffers, self._half = graph, groups, buffers, half
+        self._graph, self._fusions, self._buffers, self._half = graph, fusions, buffers, half
         self._tiles: dict[Node, Tile] = {}
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
@@ -76,7 +76,7 @@ class _Planner:
         return self._buffers.new(node.dtype, fixed(node.shape), for_host=True)
 
     def _visit(self, node: Node) -> None:
-        if node in self._groups or isinstance(node.op, Gather):
+        if node in self._fusions or isinstance(node.op, Gather):
             for each in self._operands(node):
                 self._tile(each)
             depth = 1
@@ -99,10 +99,10 @@ class _Planner:
 
     def _operands(self, node: Node) -> list[Node]:
         """The tensors that the kernel for `node` reads."""
-        if (group := self._groups.get(node)) is None:
+        if (fusion := self._fusions.get(node)) is None:
             return list(node.inputs)
-        tiles = [each for each in group.operands if scalar_value(each) is None]
-        return [*(group.contraction.inputs if group.contraction else ()), *tiles]
+        tiles = [each for each in fusion.operands if scalar_value(each) is None]
+        return [*(fusion.contraction.inputs if fusion.contraction else ()), *tiles]
 
     def _tile(self, node: Node) -> Tile:
         """Where `node` can be read, computing it first if need be."""
@@ -143,8 +143,8 @@ class _Planner:
             self._rounded.add(node)
         if node not in self._deferred:
             self._copy(node, target)
-        elif node in self._groups:
-            self._compute(self._groups[node], target)
+        elif node in self._fusions:
+            self._compute(self._fusions[node], target)
         elif isinstance(op, Gather):
             table, indices = map(self._tile, node.inputs)
             for tile in (table, indices):  # The gather is sysDMA's: a table may not fit in LLB.
@@ -178,16 +178,16 @@ class _Planner:
             Kernel(Vector(target.shape, inputs, scalars, (), (), target, node.origin))
         )
 
-    def _compute(self, group: Group, target: Tile) -> None:
-        head = group.contraction
-        values = {each: scalar_value(each) for each in group.operands}
+    def _compute(self, fusion: Fusion, target: Tile) -> None:
+        head = fusion.contraction
+        values = {each: scalar_value(each) for each in fusion.operands}
         tiles = {each: self._tile(each) for each, value in values.items() if value is None}
         scalars = {each: Scalar.of(value) for each, value in values.items() if value is not None}
-        order = [*([head] if head else []), *tiles, *scalars, *reversed(group.steps)]
+        order = [*([head] if head else []), *tiles, *scalars, *reversed(fusion.steps)]
         numbers = {node: number for number, node in enumerate(order)}
-        steps = tuple(_step(node, numbers) for node in reversed(group.steps))
-        shape, axes = group.rows or (target.shape, ())
-        origin = group.root.origin
+        steps = tuple(_step(node, numbers) for node in reversed(fusion.steps))
+        shape, axes = fusion.rows or (target.shape, ())
+        origin = fusion.root.origin
         inputs = tuple(tiles.values())
         expression = Vector(shape, inputs, tuple(scalars.values()), steps, axes, target, origin)
         if head and isinstance(head.op, Contract):

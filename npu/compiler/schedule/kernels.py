@@ -1,4 +1,4 @@
-"""A kernel: one group's work on whole tensors, before it is cut into tiles."""
+"""A kernel: one fusion's work on whole tensors, before it is cut into tiles."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

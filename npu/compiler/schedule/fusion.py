@@ -1,7 +1,7 @@
-"""Fusion: cuts the graph into groups, each of which computes one stored tensor.
+"""Cuts the graph into fusions, each of which computes one stored tensor.
 
-A group is elementwise nodes around either one contraction (its bias, activation and residual) or
-any number of reductions over the same rows (a softmax, a layer norm). What lies inside a group
+A fusion is elementwise nodes around either one contraction (its bias, activation and residual) or
+any number of reductions over the same rows (a softmax, a layer norm). What lies inside a fusion
 never leaves FP32 registers.
 """
 
@@ -20,7 +20,7 @@ Rows = tuple[Shape, tuple[int, ...]]
 
 
 @dataclass
-class Group:
+class Fusion:
     root: Node
     steps: list[Node] = field(default_factory=list)  # Each before its operands.
     operands: dict[Node, None] = field(default_factory=dict)
@@ -71,8 +71,8 @@ def _rows(node: Node) -> Rows | None:
     return (fixed(node.inputs[0].shape), node.op.axes) if isinstance(node.op, Reduce) else None
 
 
-def find_groups(graph: Graph, row_bytes: int) -> dict[Node, Group]:
-    """Each group by its root. A node joins its users' group, if they all have the same one."""
+def find_fusions(graph: Graph, row_bytes: int) -> dict[Node, Fusion]:
+    """Each fusion by its root. A node joins its users' fusion, if they all have the same one."""
     users = defaultdict(list)
     statistics: dict[Node, Rows | None] = {}
     for node in graph.nodes:
@@ -83,18 +83,18 @@ def find_groups(graph: Graph, row_bytes: int) -> dict[Node, Group]:
                 statistics[node] = statistics[node] or statistics[each]
 
     outputs = set(graph.outputs.values())
-    groups: dict[Node, Group] = {}
+    fusions: dict[Node, Fusion] = {}
     root_of: dict[Node, Node] = {}  # Of the nodes whose operands can be in registers.
     for node in reversed(graph.nodes):
         if not isinstance(node.op, Elementwise | Reduce | Contract):
             continue
         root, *others = {root_of.get(user) for user in users[node]} or {None}
-        group = groups[root] if root and not others and node not in outputs else None
+        fusion = fusions[root] if root and not others and node not in outputs else None
         if not (
-            group and group.suits(node, statistics[node]) and group.has_room_for(node, row_bytes)
+            fusion and fusion.suits(node, statistics[node]) and fusion.has_room_for(node, row_bytes)
         ):
-            group = groups[node] = Group(node)
-        group.take(node)
+            fusion = fusions[node] = Fusion(node)
+        fusion.take(node)
         if not isinstance(node.op, Contract):
-            root_of[node] = group.root
-    return groups
+            root_of[node] = fusion.root
+    return fusions
