@@ -1,4 +1,7 @@
-"""The one description of the card that everything else reads. Figures are the vendor's own."""
+"""The one description of the card that everything else reads.
+
+Figures are the vendor's own, but for those that docs/timing.md gives as fitted or assumed.
+"""
 
 from dataclasses import dataclass
 
@@ -26,11 +29,26 @@ class CardSpec:
     max_power_w: int = 160
     idle_temperature_c: int = 30
     shutdown_temperature_c: int = 90
+    ddr_gb_per_s: float = 108  # Of the whole card. DDR has a clock of its own.
+    llb_bytes_per_cycle: int = 256
+    l1_bytes_per_cycle: int = 512
+    vme_lanes: int = 64
+    vme_special_lanes: int = 16
+    mme_setup_cycles: int = 26
+    vme_setup_cycles: int = 10
+    mte_setup_cycles: int = 67
+    dma_setup_cycles: int = 67
+    barrier_cycles: int = 134
 
     @property
     def l1_bytes(self) -> int:
         """All of one L1: the data buffer, then the weight buffer."""
         return self.l1_data_bytes + self.l1_weight_bytes
+
+    @property
+    def ddr_bytes_per_cycle(self) -> float:
+        """Of one cluster."""
+        return self.ddr_gb_per_s * 1000 / self.frequency_mhz / self.clusters
 
 
 STCP920 = CardSpec()

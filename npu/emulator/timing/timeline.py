@@ -6,6 +6,9 @@ from typing import NamedTuple
 from npu.isa.costs import Engine
 from npu.isa.instructions import Instruction
 
+# An instruction's engine, and the cycles of its phase at which it starts and ends.
+Span = tuple[Engine, float, float]
+
 
 class Event(NamedTuple):
     """`npc` is None for a sysDMA. Times are cycles since the program's start."""
