@@ -16,7 +16,7 @@ DEFAULT_LEVEL = 3
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """Without a `precision` or a `level`, ONNX gets the default and a compiled model keeps its own."""
+    """Without a `precision` or `level`, ONNX gets the default, and a compiled model its own."""
 
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
