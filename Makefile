@@ -35,6 +35,7 @@ bench: $(VENV)/.installed-dev $(VENV)-kserve/.installed $(VENV)-mlserver/.instal
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.shapes
+	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.plugin
 	$(BIN)/python -m benchmarks.serving
 

@@ -57,12 +57,12 @@ _OF_CARDS: Sequence[_Figure[CardReading]] = (
     ),
     _Figure(
         "stc_npu_modelled_power_watts",
-        "Power draw, modelled from the utilisation.",
+        "Power draw, modelled from the utilisation in host time and the engines' card cycles.",
         lambda card: card.modelled_power_w,
     ),
     _Figure(
         "stc_npu_modelled_temperature_celsius",
-        "Temperature, modelled from the utilisation and any overheating.",
+        "Temperature, modelled from the power draw and any overheating.",
         lambda card: card.modelled_temperature_c,
     ),
 )
@@ -121,6 +121,16 @@ _OF_COUNTERS: Sequence[_Figure[Counters]] = (
         "Bytes moved to and from DDR, counted from the instructions.",
         lambda counters: counters.ddr_bytes,
     ),
+    _Figure(
+        "stc_npu_cluster_modelled_cycles_total",
+        "Card cycles that the timing model gives the programs that ran. Not host time.",
+        lambda counters: counters.cycles,
+    ),
+    _Figure(
+        "stc_npu_cluster_modelled_extrapolated_cycles_total",
+        "Those of the modelled card cycles that are extrapolated, being of programs in FP32.",
+        lambda counters: counters.extrapolated_cycles,
+    ),
 )
 
 
@@ -158,7 +168,17 @@ def cluster_metrics(clusters: Sequence[ClusterReading]) -> Iterator[Metric]:
 
 def counter_metrics(counters: Mapping[ClusterId, Counters]) -> Iterator[Metric]:
     by_labels = {_labels(cluster_id): counts for cluster_id, counts in counters.items()}
-    return _families(_OF_COUNTERS, _CLUSTER_LABELS, by_labels)
+    yield from _families(_OF_COUNTERS, _CLUSTER_LABELS, by_labels)
+    yield _family(
+        "stc_npu_cluster_modelled_busy_cycles_total",
+        "Modelled card cycles in which the engine was busy; for an NPC's, the mean over the NPCs.",
+        (*_CLUSTER_LABELS, "engine"),
+        {
+            (*labels, engine): busy
+            for labels, counts in by_labels.items()
+            for engine, busy in counts.engine_cycles.items()
+        },
+    )
 
 
 def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:

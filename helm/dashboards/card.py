@@ -29,7 +29,7 @@ _UTILISATION = Figure(
     Origin.MEASURED,
     "Time spent running programs. It can pass 100% where processes share a cluster.",
 )
-_DRAW = Figure("Modelled power", units.Watt, Origin.MODELLED, "It follows the utilisation.")
+_DRAW = Figure("Modelled power", units.Watt, Origin.MODELLED, "It follows the engines' load.")
 _HEAT = Figure(
     "Modelled temperature", units.Celsius, Origin.MODELLED, "It follows load and overheating."
 )
@@ -43,7 +43,8 @@ def build() -> models.Dashboard:
     sections: dict[str, list[Line]] = {
         "Card $card of $node": [_now()],
         "NPC clusters": _clusters(),
-        "Engines": _engines(),
+        "Engines, in modelled card cycles": _busy_engines(),
+        "Engines' work": _engines(),
         "Faults": [_faults()],
         "Power and heat": [[graph(_DRAW, {"card": _POWER}), graph(_HEAT, {"card": _TEMPERATURE})]],
     }
@@ -85,6 +86,32 @@ def _clusters() -> list[Line]:
         [
             graph(_UTILISATION, {_CLUSTER_LEGEND: f"max by (npc_cluster) ({_BUSY})"}),
             graph(memory, {_CLUSTER_LEGEND: used, "capacity": capacity}),
+        ],
+    ]
+
+
+def _busy_engines() -> list[Line]:
+    def cycles(counter: str, selector: str = _CARD) -> str:
+        series = f"stc_npu_cluster_modelled_{counter}_total{selector}"
+        return f"max by (npc_cluster) ({rate(series)})"
+
+    def share(title: str, meaning: str, part: str) -> Panel:
+        figure = Figure(title, units.PercentUnit, Origin.MODELLED, meaning)
+        # An idle cluster has no cycles, and shows as zero.
+        return graph(figure, {_CLUSTER_LEGEND: f"{part} / clamp_min({cycles('cycles')}, 1)"})
+
+    def busy(name: str, engine: str) -> Panel:
+        meaning = f"The share of the programs' card cycles in which the {name} is busy."
+        selector = f'{_CARD[:-1]}, engine="{engine}"}}'
+        return share(f"{name} busy", meaning, cycles("busy_cycles", selector))
+
+    in_fp32 = "The share of card cycles that is of programs in FP32, whose rates are unpublished."
+    return [
+        [busy("MME", "mme"), busy("VME", "vme"), busy("MTE", "mte")],
+        [
+            busy("sysDMA from DDR", "dma_in"),
+            busy("sysDMA to DDR", "dma_out"),
+            share("Extrapolated", in_fp32, cycles("extrapolated_cycles")),
         ],
     ]
 

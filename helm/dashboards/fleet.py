@@ -36,7 +36,7 @@ _UTILISATION = Figure(
     "The NPC clusters' mean busy time. It can pass 100% where processes share a cluster.",
 )
 _RESERVED = Figure("Memory", units.BytesIEC, Origin.STATE, "The cards' DDR that is reserved.")
-_DRAW = Figure("Modelled power", units.Watt, Origin.MODELLED, "It follows the utilisation.")
+_DRAW = Figure("Modelled power", units.Watt, Origin.MODELLED, "It follows the engines' load.")
 
 
 def build() -> models.Dashboard:

@@ -106,7 +106,7 @@ class HeldCluster:
     def _count(self, run: Counters) -> None:
         with self._lock:
             self._counters = self._counters.plus(run)
-            self._load = self._load.after_run(run.busy_ns, time.time_ns())
+            self._load = self._load.after_run(run, time.time_ns())
             self._publish()
         self._publish_releases()
 

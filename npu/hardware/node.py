@@ -128,7 +128,8 @@ def _parse_spec(stored: object, where: str) -> CardSpec:
     values = {name: stored.get(name, default) for name, default in _SPEC_DEFAULTS.items()}
     for name, value in values.items():
         kind = type(_SPEC_DEFAULTS[name])
-        if type(value) is not kind or (kind is not str and not 0 < value < 2**63):
+        allowed = (int, float) if kind is float else (kind,)
+        if type(value) not in allowed or (kind is not str and not 0 < value < 2**63):
             expected = "text" if kind is str else f"a positive {kind.__name__}"
             raise DeviceError(f'{where}: "{name}" must be {expected}')
     if values["clusters"] > CLUSTERS_PER_CARD:

@@ -26,10 +26,13 @@ MAX_SLOTS = 256
 MAX_COUNT = 2**64 - 1
 LOCK_TIMEOUT_S = 10.0
 LOAD_TIME_CONSTANT_NS = 1_000_000_000
+ENGINES = ("mme", "vme", "mte", "dma_in", "dma_out")
+# How the power above idle divides when everything is busy. Assumed: the vendor gives only the sum.
+POWER_SHARES = {"mme": 0.5, "vme": 0.125, "mte": 0.125, "ddr": 0.25}
 
 _SLOT_NAMES = tuple(f"slot-{number}" for number in range(MAX_SLOTS))
 _MAGIC = b"STCH"
-_LAYOUT = struct.Struct("<4sII64s64sQdQ6Q296s")
+_LAYOUT = struct.Struct("<4sII64s64sQdQ13Q232sd")
 _CHECKSUM_BYTES = 4
 _RECORD_BYTES = _LAYOUT.size + _CHECKSUM_BYTES
 _READ_ATTEMPTS = 5
@@ -37,7 +40,10 @@ _RETRY_S = 0.001
 
 
 class Counters(NamedTuple):
-    """Work done. `busy_ns` is measured host time; the rest is counted from the instructions."""
+    """Work done. `busy_ns` is measured host time, and cycles are the timing model's.
+
+    The rest is counted from the instructions.
+    """
 
     busy_ns: int = 0
     instructions: int = 0
@@ -45,6 +51,31 @@ class Counters(NamedTuple):
     ddr_bytes: int = 0  # Moved by sysDMA.
     mte_bytes: int = 0
     vme_operations: int = 0
+    cycles: int = 0
+    extrapolated_cycles: int = 0  # Those of `cycles` that are of programs in FP32.
+    mme_cycles: int = 0  # This and the next two are means over the NPCs.
+    vme_cycles: int = 0
+    mte_cycles: int = 0
+    dma_in_cycles: int = 0
+    dma_out_cycles: int = 0
+
+    @property
+    def engine_cycles(self) -> dict[str, int]:
+        """The busy cycles of each of `ENGINES`."""
+        return {engine: getattr(self, f"{engine}_cycles") for engine in ENGINES}
+
+    @property
+    def activity(self) -> float:
+        """The share of a cluster's power above idle that this work draws, from 0 to 1."""
+        if not self.cycles:
+            return 0.0
+        drawn = (
+            POWER_SHARES["mme"] * self.mme_cycles
+            + POWER_SHARES["vme"] * self.vme_cycles
+            + POWER_SHARES["mte"] * self.mte_cycles
+            + POWER_SHARES["ddr"] * min(self.dma_in_cycles + self.dma_out_cycles, self.cycles)
+        )
+        return min(drawn / self.cycles, 1.0)
 
     def plus(self, amounts: Iterable[int]) -> "Counters":
         sums = Counters._make(map(operator.add, self, amounts))
@@ -57,17 +88,24 @@ class Counters(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The share of recent host time spent busy: an exponential average, as of a Unix time."""
+    """The share of recent host time spent busy: an exponential average, as of a Unix time.
+
+    `activity` is the same average, with each run's time weighted by `Counters.activity`.
+    """
 
     share: float = 0.0
     time_ns: int = 0
+    activity: float = 0.0
 
-    def at(self, now_ns: int) -> float:
-        return self.share * math.exp(-abs(now_ns - self.time_ns) / LOAD_TIME_CONSTANT_NS)
+    def at(self, now_ns: int) -> "Load":
+        left = math.exp(-abs(now_ns - self.time_ns) / LOAD_TIME_CONSTANT_NS)
+        return Load(self.share * left, now_ns, self.activity * left)
 
-    def after_run(self, busy_ns: int, now_ns: int) -> "Load":
-        share = self.at(now_ns) - math.expm1(-busy_ns / LOAD_TIME_CONSTANT_NS)
-        return Load(min(share, 1.0), now_ns)
+    def after_run(self, run: Counters, now_ns: int) -> "Load":
+        share, _, activity = self.at(now_ns)
+        added = -math.expm1(-run.busy_ns / LOAD_TIME_CONSTANT_NS)
+        scale = max(share + added, 1.0)  # A clock that steps can make the sum pass one.
+        return Load((share + added) / scale, now_ns, (activity + added * run.activity) / scale)
 
 
 class Process(NamedTuple):
@@ -90,9 +128,10 @@ class Record(NamedTuple):
 
     def pack(self) -> bytes:
         pid, host, program = self.process
+        share, time_ns, activity = self.load
         body = _LAYOUT.pack(
             *(_MAGIC, FORMAT_VERSION, pid, os.fsencode(host), os.fsencode(program)),
-            *(self.reserved_bytes, *self.load, *self.counters, self.spare),
+            *(self.reserved_bytes, share, time_ns, *self.counters, self.spare, activity),
         )
         return body + _checksum(body)
 
@@ -102,13 +141,14 @@ class Record(NamedTuple):
         body, checksum = data[: _LAYOUT.size], data[_LAYOUT.size :]
         if checksum != _checksum(body):
             return None
-        magic, version, pid, host, program, reserved_bytes, share, time_ns, *counters, spare = (
-            _LAYOUT.unpack(body)
-        )
-        if (magic, version) != (_MAGIC, FORMAT_VERSION) or not 0 <= share <= 1:
+        magic, version, pid, host, program, reserved_bytes, *rest = _LAYOUT.unpack(body)
+        share, time_ns, *counters, spare, activity = rest
+        if (magic, version) != (_MAGIC, FORMAT_VERSION):
             return None
-        process = Process(pid, _text(host), _text(program))
-        return cls(process, reserved_bytes, Load(share, time_ns), Counters(*counters), spare)
+        if not (0 <= share <= 1 and 0 <= activity <= 1):
+            return None
+        process, load = Process(pid, _text(host), _text(program)), Load(share, time_ns, activity)
+        return cls(process, reserved_bytes, load, Counters(*counters), spare)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class CardSpec:
     max_power_w: int = 160
     idle_temperature_c: int = 30
     shutdown_temperature_c: int = 90
-    ddr_gb_per_s: float = 108  # Of the whole card. DDR has a clock of its own.
+    ddr_gb_per_s: float = 108.0  # Of the whole card. DDR has a clock of its own.
     llb_bytes_per_cycle: int = 256
     l1_bytes_per_cycle: int = 512
     vme_lanes: int = 64

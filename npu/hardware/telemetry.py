@@ -1,7 +1,8 @@
 """One reading of the cards, which `stc smi` and the exporter both show.
 
-Utilisation is measured on the host. Power and temperature are modelled from it: each rises in a
-straight line from the idle card's figure to that of a card whose clusters are all busy.
+Utilisation is measured on the host. Power and temperature are modelled from it and from the
+engines' modelled cycles: each rises in a straight line from the idle card's figure to that of a
+card whose engines are all busy.
 """
 
 from collections.abc import Iterable, Mapping
@@ -115,10 +116,11 @@ class CardReading:
 
     @property
     def _load(self) -> float | None:
-        """The busy share of the whole card, in which a cluster that is out of sight is idle."""
+        """The activity of the whole card, in which a cluster that is out of sight is idle."""
         if self.spec is None or self.host_utilisation is None:
             return None
-        return min(1.0, self.host_utilisation * len(self.clusters) / self.spec.clusters)
+        activity = sum(cluster.usage.activity for cluster in self.clusters if cluster.usage)
+        return min(1.0, activity / self.spec.clusters)
 
 
 def read_cards(state_dir: Path, cluster_ids: Iterable[ClusterId], now_ns: int) -> list[CardReading]:

@@ -13,10 +13,11 @@ _TOTALS_FILE = "totals.json"
 
 @dataclass(frozen=True)
 class Usage:
-    """A cluster at one moment. `utilisation` is a share of recent host time, from 0 to 1."""
+    """A cluster at one moment. `utilisation` and `activity` are as in `Load`, from 0 to 1."""
 
     holders: tuple[Record, ...]
     utilisation: float
+    activity: float
     counters: Counters
 
     @property
@@ -27,9 +28,12 @@ class Usage:
 def read_usage(cluster: Cluster, now_ns: int) -> Usage:
     slots = read_slots(cluster.holders_folder)
     totals = _raised_to(kept_totals(cluster), slots)
+    loads = [slot.record.load.at(now_ns) for slot in slots]
+    busy = sum(load.share for load in loads)
     return Usage(
         holders=tuple(slot.record for slot in slots if slot.held),
-        utilisation=min(1.0, sum(slot.record.load.at(now_ns) for slot in slots)),
+        utilisation=min(1.0, busy),
+        activity=min(1.0, sum(load.activity for load in loads) / max(busy, 1.0)),
         counters=Counters(*map(sum, zip(*totals.values(), strict=True))),
     )
 

@@ -57,7 +57,7 @@ def product_cycles(
     spec: CardSpec, batch: int, rows: int, depth: int, panels: int, left: DType, right: DType
 ) -> int:
     """In a cycle the MME takes one row through a block of weights, which is padded to its size."""
-    block_depth = spec.mme_macs_per_cycle // PANEL
+    block_depth = max(spec.mme_macs_per_cycle // PANEL, 1)
     if left.size_bytes == right.size_bytes == 1:
         passes = -(-depth // (block_depth * INT8_SPEEDUP))
     else:  # Wider operands are multiplied 16 bits by 16 bits.

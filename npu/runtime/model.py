@@ -224,14 +224,7 @@ def _execute(executable: Executable, memory: Memory, cluster: HeldCluster, team:
         with watchdog.watching(cluster) as word:
             outcome = executable.executor.run(memory, word, team)
         if outcome.status is Status.OK:
-            totals = executable.totals
-            work = {
-                "instructions": totals.instructions,
-                "macs": totals.macs,
-                "ddr_bytes": totals.dma_bytes,
-                "mte_bytes": totals.mte_bytes,
-                "vme_operations": totals.vme_operations,
-            }
+            work = executable.work
         return outcome
     finally:
         cluster.record(busy_ns=time.perf_counter_ns() - start_ns, **work)

@@ -11,6 +11,7 @@ from npu.compiler import dims
 from npu.compiler.compiled import CompiledModel
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
+from npu.emulator.timing.pmu import count_cycles, is_extrapolated
 from npu.hardware.spec import CardSpec
 from npu.isa.program import Program, Totals
 from npu.runtime.signature import Sizes
@@ -36,10 +37,11 @@ class Executable(NamedTuple):
     frame: Program
     totals: Totals
     executor: Executor
+    work: dict[str, int]  # What a run adds to the cluster's `Counters`.
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A large program is a million objects with no cycles. Searching them took 30% of the time."""
     was_running = gc.isenabled()
     gc.disable()
@@ -50,12 +52,27 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
     sizes, spec, half, segment = variant
     stored = _stored(compiled, variant) if compiled.graph.is_static else None
     program = stored or compiled.lower(dict(sizes), spec, half, segment)
-    return Executable(program.frame, program.totals, EXECUTORS[executor](program))
+    work = work_of(program, in_fp32=compiled.precision == "fp32" or not half)
+    return Executable(program.frame, program.totals, EXECUTORS[executor](program), work)
+
+
+def work_of(program: Program, in_fp32: bool) -> dict[str, int]:
+    totals, cycles = program.totals, count_cycles(program)
+    return {
+        "instructions": totals.instructions,
+        "macs": totals.macs,
+        "ddr_bytes": totals.dma_bytes,
+        "mte_bytes": totals.mte_bytes,
+        "vme_operations": totals.vme_operations,
+        "cycles": round(cycles.total),
+        "extrapolated_cycles": round(cycles.total) if is_extrapolated(program, in_fp32) else 0,
+        **{f"{engine}_cycles": round(busy) for engine, busy in cycles.busy.items()},
+    }
 
 
 def _stored(compiled: CompiledModel, variant: Variant) -> Program | None:

@@ -14,6 +14,9 @@ from npu.hardware.usage import read_usage
 
 SMALL_CARD = replace(STCP920, ddr_bytes=100 * MIB)
 ONE_RUN = {"busy_ns": 1000, "instructions": 10, "macs": 200, "ddr_bytes": 30}
+EVERY_ENGINE_BUSY = dict.fromkeys(
+    ("cycles", "mme_cycles", "vme_cycles", "mte_cycles", "dma_in_cycles"), 800
+)
 
 _PRELUDE = f"""
 import os, sys

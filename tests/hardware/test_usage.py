@@ -108,8 +108,9 @@ def test_a_slot_has_the_documented_layout():
     one = bytes.fromhex("000000000000f03f")
     names = b"host".ljust(64, b"\0") + b"stc".ljust(64, b"\0")
     body = b"STCH" + little(4, 1, 42) + names + little(8, 5) + one + little(8, 6, 1, 2, 3, 4)
-    body = body.ljust(508, b"\0")
-    record = Record(Process(42, "host", "stc"), 5, Load(1.0, 6), Counters(1, 2, 3, 4))
+    body = (body.ljust(212, b"\0") + little(8, 7, 0, 8)).ljust(500, b"\0") + one
+    counters = Counters(1, 2, 3, 4, cycles=7, mme_cycles=8)
+    record = Record(Process(42, "host", "stc"), 5, Load(1.0, 6, 1.0), counters)
     assert record.pack() == body + little(4, zlib.crc32(body))
 
 
@@ -117,7 +118,7 @@ def test_a_slot_has_the_documented_layout():
 def test_load_settles_at_the_share_of_time_spent_busy(period_ns):
     load = Load()
     for now_ns in range(0, 8 * SECOND_NS, period_ns):
-        load = load.after_run(period_ns // 4, now_ns)
+        load = load.after_run(Counters(busy_ns=period_ns // 4), now_ns)
     assert load.share == pytest.approx(0.25, abs=0.01)
 
 

@@ -17,7 +17,7 @@ from npu.hardware.node import create_cards
 from npu.hardware.spec import MIB, STCP920
 from npu.tools.smi import summary
 from tests.daemons import STC, only_error, stc
-from tests.hardware.cards import ONE_RUN, make_cards, other_process
+from tests.hardware.cards import EVERY_ENGINE_BUSY, ONE_RUN, make_cards, other_process
 
 EVERY_FIELD = (
     "index,name,serial,power.draw,temperature.npu,utilization.npu,memory.total,memory.used"
@@ -54,7 +54,7 @@ def test_one_busy_cluster_is_a_quarter_of_its_card(environ, monkeypatch):
     monkeypatch.setattr(time, "time_ns", lambda: 10**18)
     cluster = held_clusters(environ)[5]
     cluster.reserve(30 * MIB, "weights")
-    cluster.record(**ONE_RUN | {"busy_ns": 20 * 10**9})
+    cluster.record(**ONE_RUN | EVERY_ENGINE_BUSY | {"busy_ns": 20 * 10**9})
     text = summary(environ)
     assert rows(text)["cluster 5"] == ["1", "WORK", "100%", "20.00 s", "30 MiB / 100 MiB"]
     assert card(text, 1) == (
@@ -142,6 +142,7 @@ def test_the_details_of_one_card_have_its_counters_faults_and_holders(tmp_path, 
         (cluster,) = held_clusters(os.environ)
         cluster.reserve(MIB, "weights")
         cluster.record(**ONE_RUN, mte_bytes=40, vme_operations=5000)
+        cluster.record(cycles=2000, extrapolated_cycles=300, vme_cycles=500)
     """
     with other_process(environ | {"STC_SET_DEVICES": "6"}, script) as process:
         text, document = smi(environ, "-q", "-i", "1"), json.loads(smi(environ, "--json", "-i1"))
@@ -150,6 +151,8 @@ def test_the_details_of_one_card_have_its_counters_faults_and_holders(tmp_path, 
     sixth = " ".join(text[text.index("Cluster 6") : text.index("Cluster 7")].split())
     for fact in ("Faults so far: 3 ecc-correctable", "VME operations: 5,000", f"PID {process.pid}"):
         assert fact in sixth
+    assert "Card cycles (modelled): 2,000 (300 extrapolated for FP32)" in sixth
+    assert "VME busy (modelled): 500 cycles (25%)" in sixth
 
     (only_card,) = document["cards"]
     cluster = only_card["clusters"][2]
@@ -165,6 +168,9 @@ def test_the_details_of_one_card_have_its_counters_faults_and_holders(tmp_path, 
         "vme_operations": 5000,
         "mte_bytes": 40,
         "sysdma_bytes": 30,
+        "modelled_cycles": 2000,
+        "modelled_extrapolated_cycles": 300,
+        "modelled_busy_cycles": {"mme": 0, "vme": 500, "mte": 0, "dma_in": 0, "dma_out": 0},
     }
 
 

@@ -51,7 +51,7 @@ def smi(
 ) -> None:
     """Show the cards' health, memory and utilisation, and the processes that hold them.
 
-    Utilisation is measured in host time. Power and temperature are modelled from it.
+    Utilisation is measured in host time. Cycles, power and temperature are modelled.
     """
     if listing + query + json + reset + (fields is not None) > 1 or (reset and live):
         raise InputError(

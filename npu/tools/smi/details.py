@@ -9,6 +9,7 @@ from npu.hardware.telemetry import CardReading, ClusterReading, printable
 from npu.tools.smi import cells
 
 _VALUE_COLUMN = 32
+_ENGINE_NAMES = {"mme": "MME", "vme": "VME", "mte": "MTE", "dma_in": "DMA in", "dma_out": "DMA out"}
 
 
 def as_text(cards: Sequence[CardReading]) -> str:
@@ -56,8 +57,23 @@ def _cluster_facts(cluster: ClusterReading) -> dict[str, str]:
         "VME operations": f"{counters.vme_operations:,}",
         "Moved by the MTE": format_size(counters.mte_bytes),
         "Moved by sysDMA": format_size(counters.ddr_bytes),
+        "Card cycles (modelled)": _cycles_text(counters),
+        **{
+            f"{_ENGINE_NAMES[engine]} busy (modelled)": _busy_text(busy, counters.cycles)
+            for engine, busy in counters.engine_cycles.items()
+        },
         "Processes": "; ".join(map(_holder_text, cluster.usage.holders)) or "none",
     }
+
+
+def _cycles_text(counters: Counters) -> str:
+    if not counters.extrapolated_cycles:
+        return f"{counters.cycles:,}"
+    return f"{counters.cycles:,} ({counters.extrapolated_cycles:,} extrapolated for FP32)"
+
+
+def _busy_text(busy: int, cycles: int) -> str:
+    return f"{busy:,} cycles" + (f" ({busy / cycles:.0%})" if cycles else "")
 
 
 def _holder_text(holder: Record) -> str:
@@ -111,7 +127,7 @@ def _shared_keys(device: CardReading | ClusterReading) -> dict[str, object]:
     }
 
 
-def _counters_object(counters: Counters) -> dict[str, float]:
+def _counters_object(counters: Counters) -> dict[str, object]:
     return {
         "host_busy_seconds": counters.busy_ns / 1e9,
         "instructions": counters.instructions,
@@ -119,6 +135,9 @@ def _counters_object(counters: Counters) -> dict[str, float]:
         "vme_operations": counters.vme_operations,
         "mte_bytes": counters.mte_bytes,
         "sysdma_bytes": counters.ddr_bytes,
+        "modelled_cycles": counters.cycles,
+        "modelled_extrapolated_cycles": counters.extrapolated_cycles,
+        "modelled_busy_cycles": counters.engine_cycles,
     }
 
 

@@ -14,7 +14,7 @@ from npu.hardware.telemetry import CardReading, ClusterReading, printable
 from npu.tools.smi import cells
 
 _WIDTH = 80
-_LEGEND = "* Measured in host time.  ~ Modelled from the utilisation."
+_LEGEND = "* Measured in host time.  ~ Modelled from it and the engines' cycles."
 
 
 def tables(cards: Sequence[CardReading]) -> str:

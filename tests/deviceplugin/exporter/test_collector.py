@@ -12,7 +12,7 @@ from npu.hardware.spec import MIB
 from tests.daemons import wait_until
 from tests.deviceplugin.exporter.kubelet import pod, reply
 from tests.deviceplugin.plugins import stc_plugin
-from tests.hardware.cards import make_cards, run_python
+from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards, run_python
 
 MANUAL = Path(__file__).parents[3] / "docs/monitoring.md"
 ONE_RUN_ON_CLUSTER_0 = "held_clusters(os.environ)[0].record(**ONE_RUN)"
@@ -22,10 +22,13 @@ def test_work_shows_in_the_series_of_its_cluster_and_card(exporter, environ, mon
     monkeypatch.setattr(time, "time_ns", lambda: 10**18)
     cluster = held_clusters(environ)[6]
     cluster.reserve(3 * MIB, "weights")
-    cluster.record(
-        busy_ns=100 * 10**9, instructions=2, macs=3, vme_operations=4, mte_bytes=5, ddr_bytes=6
-    )
+    counted = {"instructions": 2, "macs": 3, "vme_operations": 4, "mte_bytes": 5, "ddr_bytes": 6}
+    modelled = EVERY_ENGINE_BUSY | {"dma_out_cycles": 7, "extrapolated_cycles": 8}
+    cluster.record(busy_ns=100 * 10**9, **counted, **modelled)
     page = exporter.scrape()
+    for engine, cycles in {"mme": 800, "dma_out": 7}.items():
+        name = "stc_npu_cluster_modelled_busy_cycles_total"
+        assert page.values(name, npc_cluster=6, engine=engine) == [cycles]
     for name, value in {
         "host_utilisation_ratio": 1,
         "memory_used_bytes": 3 * MIB,
@@ -36,6 +39,8 @@ def test_work_shows_in_the_series_of_its_cluster_and_card(exporter, environ, mon
         "vme_operations_total": 4,
         "mte_bytes_total": 5,
         "sysdma_bytes_total": 6,
+        "modelled_cycles_total": 800,
+        "modelled_extrapolated_cycles_total": 8,
     }.items():
         assert page.values(f"stc_npu_cluster_{name}", card=1, npc_cluster=6) == [value]
     for name, of_both_cards in {

@@ -1,0 +1,36 @@
+"""What the card's PMU would count in one run of a program. It needs no events, so it is quick."""
+
+from typing import NamedTuple
+
+from npu.emulator.timing.simulation import time_phase
+from npu.isa.costs import Engine
+from npu.isa.program import Program
+
+
+class Cycles(NamedTuple):
+    """`busy` is as `totals.busy_cycles` gives it."""
+
+    total: float
+    busy: dict[Engine, float]
+
+
+def count_cycles(program: Program) -> Cycles:
+    total, busy = 0.0, dict.fromkeys(Engine, 0.0)
+    npc_share = 1 / program.spec.npcs_per_cluster
+    for phase in program.phases:
+        timed = time_phase(phase, program.spec)
+        total += timed.cycles
+        shares = [(timed.dma_in, 1.0), (timed.dma_out, 1.0)]
+        for spans in timed.npcs:
+            earlier = shares.pop()[1] if spans is shares[-1][0] else 0
+            shares.append((spans, earlier + npc_share))
+        for spans, share in shares:
+            for engine, start, end in spans:
+                busy[engine] += (end - start) * share
+    return Cycles(total, busy)
+
+
+def is_extrapolated(program: Program, in_fp32: bool) -> bool:
+    """The vendor gives rates for FP16 and INT8 alone. `in_fp32` is whether activations are."""
+    work = program.totals
+    return in_fp32 or work.macs > work.fp16_macs + work.int8_macs

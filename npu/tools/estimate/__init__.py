@@ -1,0 +1,1 @@
+"""`stc estimate`: what a model would do on the card, by the timing model. Nothing is run."""

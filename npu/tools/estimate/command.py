@@ -1,0 +1,78 @@
+"""The command line of `stc estimate`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu.errors import InputError, ModelError, NpuError, quoted
+from npu.hardware.spec import STCP920
+from npu.hardware.spec_file import read_spec_file
+from npu.tools.options import KeepFp32, Level, Model, Precision, Shapes, parse_shapes
+
+
+def estimate(
+    model: Model,
+    precision: Precision = None,
+    shape: Shapes = None,
+    level: Level = None,
+    keep_fp32: KeepFp32 = None,
+    batch: Annotated[
+        str | None, typer.Option(metavar="1,2,4", help="Sweep over these batch sizes.")
+    ] = None,
+    card: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="Another card: what differs from the STCP920."),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Give JSON: an object or, for a sweep, a list.")
+    ] = False,
+) -> None:
+    """Estimate a model's latency, throughput and memory on the card. It needs no card.
+
+    Times are modelled, on the card's clock.
+    An item is one entry along the first axis of the first input.
+    """
+    from npu.compiler.options import CompileOptions
+    from npu.runtime.loading import open_model
+    from npu.runtime.node_lists import node_names
+    from npu.tools.estimate import figures, output
+
+    spec = STCP920 if card is None else read_spec_file(card)
+    shapes, sizes = parse_shapes(shape), [] if batch is None else _batch_sizes(batch)
+    options = CompileOptions(precision, node_names(keep_fp32), shapes=shapes, level=level)
+    compiled = open_model(model, options)
+    if not compiled.graph.is_static:
+        raise ModelError(
+            "this model's data decides which programs it runs, so shapes are not enough for an "
+            "estimate; run it on real inputs with `stc prof record`"
+        )
+    if not sizes:
+        one = figures.estimate(compiled, shapes, spec)
+        print(_json(asdict(one)) if as_json else "\n".join(output.one_estimate(one, spec)))
+        return
+    done = []
+    try:
+        for size in sizes:
+            batched = figures.at_batch(compiled, shapes, size)
+            done.append(figures.estimate(compiled, batched, spec))
+    except NpuError as error:
+        if done:
+            raise type(error)(f"at batch {sizes[len(done)]}: {error}") from error
+        raise
+    finally:  # A sweep often ends at a batch that does not fit. Those before it still stand.
+        if done:
+            print(_json(list(map(asdict, done))) if as_json else "\n".join(output.sweep(done)))
+
+
+def _batch_sizes(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 10 and int(word) for word in words):
+        raise InputError(f"--batch {quoted(text)}: expected positive numbers, such as 1,2,4")
+    return list(map(int, words))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2)

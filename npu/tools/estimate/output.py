@@ -1,0 +1,84 @@
+"""Estimates as text for people."""
+
+from collections.abc import Iterator, Sequence
+
+from npu.hardware.spec import CardSpec, format_size
+from npu.hardware.telemetry import printable
+from npu.tools.estimate.figures import Estimate
+
+_ENGINES = {
+    "mme": "MME",
+    "vme": "VME",
+    "mte": "MTE",
+    "dma_in": "sysDMA in",
+    "dma_out": "sysDMA out",
+    None: "nothing",
+}
+
+
+def one_estimate(estimate: Estimate, spec: CardSpec) -> Iterator[str]:
+    memory, moved = estimate.memory_bytes, estimate.link_bytes
+    activations = moved["activations_from_ddr"] + moved["activations_to_ddr"]
+    capacities = {
+        "ddr": spec.ddr_bytes,
+        "llb": spec.llb_bytes,
+        "l1": spec.l1_bytes,
+        "im": spec.im_bytes,
+    }
+    sections = {
+        "inputs": [
+            f"{printable(name)} {'x'.join(map(str, shape))}"
+            for name, shape in estimate.shapes.items()
+        ],
+        "latency": [f"{estimate.latency_ms:.4g} ms on one cluster ({estimate.cycles:,} cycles)"],
+        "throughput": [
+            f"{_throughput(estimate)} items a second on {spec.clusters} clusters, "
+            f"at {estimate.items:,} a run"
+        ],
+        "bound by": [_ENGINES[estimate.bound_by]],
+        "busy": [
+            f"{_ENGINES[engine]:11}{cycles:>13,} cycles {cycles / max(estimate.cycles, 1):5.0%}"
+            for engine, cycles in estimate.busy_cycles.items()
+        ],
+        "memory": [
+            f"{scope.upper():4}{format_size(size)} of {format_size(capacities[scope])}"
+            for scope, size in memory.items()
+        ],
+        "DDR traffic": [
+            f"{format_size(moved['weights_from_ddr'])} of weights, "
+            f"{format_size(activations)} of activations"
+        ],
+    }
+    yield from _heading([estimate])
+    for label, lines in sections.items():
+        for number, line in enumerate(lines):
+            yield f"{'' if number else label:13}{line}"
+
+
+def sweep(estimates: Sequence[Estimate]) -> Iterator[str]:
+    rows = [
+        ["batch", "latency ms", "items/s", "bound by", "DDR", "LLB", "L1", "IM"],
+        *(
+            [
+                *(str(each.items), f"{each.latency_ms:.4g}", _throughput(each)),
+                *(_ENGINES[each.bound_by], *map(format_size, each.memory_bytes.values())),
+            ]
+            for each in estimates
+        ),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from _heading(estimates)
+    for row in rows:
+        yield "  ".join(map(str.rjust, row, widths))
+
+
+def _heading(estimates: Sequence[Estimate]) -> Iterator[str]:
+    first = estimates[0]
+    yield f"Modelled, not measured: {printable(first.card)}, {first.precision}, -O{first.level}"
+    if any(each.extrapolated for each in estimates):
+        yield "Extrapolated: the vendor gives no rates for FP32 arithmetic."
+
+
+def _throughput(estimate: Estimate) -> str:
+    rate = estimate.throughput_per_s
+    return "N/A" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

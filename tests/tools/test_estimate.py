@@ -1,0 +1,135 @@
+"""`stc estimate`: once as a real process, and otherwise through its function."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import npu
+from npu.emulator.timing.simulation import simulate
+from npu.hardware.spec import STCP920
+from npu.hardware.spec_file import RANGES
+from npu.tools.estimate.command import estimate
+from tests.daemons import stc
+from tests.onnx_models import ModelBuilder, normal, small_classifier
+
+DOCS = Path(__file__).parents[2] / "docs"
+SHAPE = ["x=2x3x8x8"]
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_classifier(), "m.onnx")
+
+
+@pytest.fixture
+def figures(capsys):
+    def run(model="m.onnx", **options):
+        estimate(model, as_json=True, **options)
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def card(text):
+    Path("card.toml").write_text(text)
+    return Path("card.toml")
+
+
+def test_it_times_the_compiled_program_with_no_card_in_sight(tmp_path):
+    environ = os.environ | {"STC_STATE_DIR": str(tmp_path / "none")}
+    result = stc("estimate", "m.onnx", "--shape", *SHAPE, "-O1", "--json", env=environ)
+    assert (result.returncode, result.stderr) == (0, "")
+    found = json.loads(result.stdout)
+    (program,) = npu.compile("m.onnx", shapes={"x": (2, 3, 8, 8)}, level=1).programs
+    assert found["latency_ms"] == pytest.approx(simulate(program).cycles / 1e6)
+    assert found["throughput_per_s"] == pytest.approx(4 * 2 * 1000 / found["latency_ms"])
+    assert found["busy_cycles"][found["bound_by"]] == max(found["busy_cycles"].values())
+    assert found["memory_bytes"]["ddr"] == program.weights_bytes + program.ddr_bytes
+    assert all(0 < found["memory_bytes"][x] < STCP920.im_bytes for x in ("llb", "l1", "im"))
+
+    keys = (DOCS / "timing.md").read_text().split("| key |")[1].split("\n\n")[0]
+    assert set(found) == set(re.findall(r"`(\w+)`", "".join(re.findall(r"\n\|[^|]*", keys))))
+
+
+@pytest.mark.parametrize("options", [{"shape": SHAPE}, {"batch": "1,2"}])
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_fp32_is_marked_as_extrapolated_in_every_view(capsys, figures, options, precision):
+    estimate("m.onnx", precision, **options)
+    text = capsys.readouterr().out
+    assert text.startswith(f"Modelled, not measured: STCP920, {precision}, -O3\n")
+    assert ("Extrapolated" in text) == (precision == "fp32")
+    for each in np.ravel(figures(precision=precision, **options)):
+        assert each["extrapolated"] == (precision == "fp32")
+
+
+def test_a_sweep_gives_what_each_shape_does(figures):
+    assert figures(batch="1, 2")[1] == figures(shape=SHAPE)
+
+
+def test_a_sweep_changes_only_the_batch_axes(figures):
+    m = ModelBuilder()
+    x = m.Add(m.input("x", ["batch", "n"]), m.input("bias", ["n"]))
+    onnx.save(m.build(m.Mul(x, m.input("scale", ["batch", 1]))), "m.onnx")
+    (only,) = figures(batch="3", shape=["x=1x5", "bias=5"])
+    assert only["shapes"] == {"x": [3, 5], "bias": [5], "scale": [3, 1]}
+
+
+def test_a_sweep_keeps_its_rows_when_a_batch_does_not_fit(capsys):
+    with pytest.raises(npu.NpuError, match=r"at batch 2000: .* too large"):
+        estimate("m.onnx", batch="1,2000", card=card("ddr_bytes = 1048576"), as_json=True)
+    assert [each["items"] for each in json.loads(capsys.readouterr().out)] == [1]
+
+
+def test_the_example_card_is_faster(figures):
+    ours = figures(shape=SHAPE)
+    faster = figures(shape=SHAPE, card=DOCS / "examples/faster-ddr.toml")
+    assert faster["card"] == "STCP920 with faster DDR"
+    assert faster["latency_ms"] < ours["latency_ms"]
+
+
+@pytest.mark.parametrize("end", ["low", "high"])
+def test_the_least_and_the_greatest_card_that_a_file_can_describe_work(figures, end):
+    text = "\n".join(f"{key} = {getattr(limits, end)}" for key, limits in RANGES.items())
+    assert figures(shape=SHAPE, card=card(text))["latency_ms"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({}, r'"x" is FP32 \[batch,3,8,8\]: give --shape'),
+        ({"shape": ["z=1"]}, 'unknown input "z"'),
+        ({"shape": ["x=1x3"], "batch": "2"}, r"expected FP32 \[batch,3,8,8\]"),
+        ({"batch": "1,0"}, "expected positive numbers"),
+        ({"batch": ""}, "expected positive numbers"),
+    ],
+)
+def test_bad_arguments_are_explained(options, complaint):
+    with pytest.raises(npu.NpuError, match=complaint):
+        estimate("m.onnx", **options)
+
+
+def test_a_fixed_batch_needs_no_shape_and_cannot_be_swept(figures):
+    onnx.save(small_classifier(2), "m.onnx")
+    assert figures()["items"] == 2
+    with pytest.raises(npu.NpuError, match="free batch axis"):
+        estimate("m.onnx", batch="1,2")
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": "1"}])
+def test_a_model_whose_programs_depend_on_data_is_sent_to_the_profiler(options):
+    m = ModelBuilder()
+    onnx.save(m.build(m.NonZero(m.Add(m.input("x", [4]), normal(4)))), "m.onnx")
+    with pytest.raises(npu.NpuError, match="stc prof record"):
+        estimate("m.onnx", **options)
+
+
+def test_an_empty_batch_has_no_throughput(capsys, figures):
+    estimate("m.onnx", shape=["x=0x3x8x8"])
+    assert "0 ms" in capsys.readouterr().out
+    assert not figures(shape=["x=0x3x8x8"])["throughput_per_s"]
