@@ -105,7 +105,8 @@ class Load(NamedTuple):
         share, _, activity = self.at(now_ns)
         added = -math.expm1(-run.busy_ns / LOAD_TIME_CONSTANT_NS)
         scale = max(share + added, 1.0)  # A clock that steps can make the sum pass one.
-        return Load((share + added) / scale, now_ns, (activity + added * run.activity) / scale)
+        activity = (activity + added * run.activity) / scale
+        return Load((share + added) / scale, now_ns, min(activity, 1.0))
 
 
 class Process(NamedTuple):

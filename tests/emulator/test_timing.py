@@ -147,6 +147,11 @@ def test_a_broadcast_waits_for_every_npc_and_is_charged_once():
     assert link_bytes(simulate(program(phase, phase)).events)["from_llb"] == 2 * 6400
 
 
+def test_a_broadcast_shares_llb_with_the_npcs_that_take_no_part():
+    own, together = copy("llb", "l1", 6400), copy("llb", "l1", 6400, broadcast=True)
+    assert spans(on_npcs(*[[together]] * 4, *[[own]] * 4)) == [(0, 67 + 125)] * 8
+
+
 def test_the_sysdmas_share_ddr_while_both_move_bytes():
     inward, outward = copy("weights", "llb", 27_000), copy("llb", "ddr", 2700)
     assert spans(Phase(dma_in=(inward, inward))) == [(0, 1067), (1067, 2134)]

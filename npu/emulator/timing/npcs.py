@@ -20,9 +20,13 @@ _NOWHERE = (0, 0)
 
 
 class Llb(NamedTuple):
-    """So many NPCs share LLB, of which sysDMA takes `dma_rate` bytes a cycle until `dma_end`."""
+    """sysDMA takes `dma_rate` bytes a cycle until `dma_end`.
+
+    The rest goes evenly to so many transfers, during an NPC's own or during a broadcast.
+    """
 
     sharers: int
+    broadcast_sharers: int
     dma_rate: float
     dma_end: float
 
@@ -44,13 +48,26 @@ def time_npcs(lists: Sequence[Instructions], spec: CardSpec, llb: Llb) -> list[l
     return spans
 
 
-def llb_sharers(lists: Sequence[Instructions]) -> int:
-    """How many NPCs have transfers of their own. They work in step, so these fall together."""
-    return sum(any(map(_is_own_transfer, each)) for each in lists)
+def llb_sharers(lists: Sequence[Instructions]) -> tuple[int, int]:
+    """As in `Llb`. NPCs work in step, so their own transfers fall together.
+
+    A broadcast holds the MTEs of its NPCs, and so competes only with those that take no part.
+    """
+    own = [any(map(_is_own_transfer, each)) for each in lists]
+    listens = [any(map(_is_broadcast, each)) for each in lists]
+    outsiders = sum(moves and not joins for moves, joins in zip(own, listens, strict=True))
+    if not (outsiders and any(listens)):
+        return sum(own), 1
+    sharers = max(sum(own), outsiders + 1)
+    return sharers, sharers
+
+
+def _is_broadcast(instruction: Instruction) -> bool:
+    return type(instruction) is Copy and instruction.broadcast
 
 
 def _is_own_transfer(instruction: Instruction) -> bool:
-    if isinstance(instruction, Copy) and instruction.broadcast:
+    if _is_broadcast(instruction):
         return False
     return instruction.target.space is _LLB or any(t.space is _LLB for t in instruction.reads)
 
@@ -104,8 +121,8 @@ def _issue(
             end = now + vector_cycles(each, spec)
         else:
             sharers = llb.sharers if _NOWHERE in (writes, reads[0]) else 0
-            if isinstance(each, Copy) and each.broadcast:
-                now, sharers = (yield now), 1
+            if _is_broadcast(each):
+                now, sharers = (yield now), llb.broadcast_sharers
             moving = now + spec.mte_setup_cycles + lookup_cycles(each)
             end = _transfer_end(moving, moved_bytes(each), sharers, spec, llb)
         in_flight[engine] = end, writes, reads

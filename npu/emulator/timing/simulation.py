@@ -27,7 +27,7 @@ def time_phase(phase: Phase, spec: CardSpec) -> TimedPhase:
     dma_rate = min(spec.ddr_bytes_per_cycle, llb_rate)
     inward, outward = time_transfers(phase, spec, dma_rate)
     dma_end = max(_end(inward), _end(outward))
-    npcs = time_npcs(phase.npcs, spec, Llb(llb_sharers(phase.npcs), dma_rate, dma_end))
+    npcs = time_npcs(phase.npcs, spec, Llb(*llb_sharers(phase.npcs), dma_rate, dma_end))
     distinct = {id(spans): spans for spans in npcs}.values()
     end = max([dma_end, *map(_end, distinct)])
     return TimedPhase(inward, outward, npcs, end + spec.barrier_cycles)
