@@ -38,6 +38,7 @@ class Settings:
     grpc_port: int = 0
     metrics_port: int = 0
     precision: str | None = None
+    level: int | None = None
     strict_fp16: bool = False
     threads: int | None = None
     queue_limits: QueueLimits = field(default_factory=QueueLimits)
@@ -71,6 +72,7 @@ async def run_daemon(
             settings.precision,
             settings.threads,
             settings.strict_fp16,
+            settings.level,
         )
         metrics = Metrics(registry)
         catalog = Catalog(loader, metrics, settings.queue_limits)

@@ -39,6 +39,7 @@ class Loader:
     precision: str | None = None
     threads: int | None = None
     strict_fp16: bool = False
+    level: int | None = None
     turn: threading.Lock = field(default_factory=threading.Lock)
 
     def compile(
@@ -47,7 +48,7 @@ class Loader:
         """Setting `abandoned` ends a download with an error."""
         return compiled_file(
             source,
-            CompileOptions(config.precision or self.precision, config.keep_fp32),
+            CompileOptions(config.precision or self.precision, config.keep_fp32, level=self.level),
             self.cache_dir,
             download=partial(self.workers.download, abandoned),
             compute=self._in_turn,

@@ -13,7 +13,7 @@ SIZES = (1, 1, 2, 3, 5, 7, 13, 16, 17, 31, 32, 33, 67, 131)
 class RandomGraph:
     """A chain of layers with skips. Each keeps its values near one, so errors stay comparable."""
 
-    def __init__(self, seed, shape=None, layers=8, max_elements=60_000):
+    def __init__(self, seed, shape=None, layers=8, max_elements=60_000, kinds=()):
         self._rng = np.random.default_rng(seed)
         self._max_elements = max_elements
         self._m = ModelBuilder(opset=19)
@@ -21,7 +21,8 @@ class RandomGraph:
         self.feeds = {}
         shape = shape or self._shape()
         x = self._input(shape)
-        kinds = [getattr(self, name) for name in dir(self) if name.startswith("_layer_")]
+        names = [f"_layer_{kind}" for kind in kinds] or dir(self)
+        kinds = [getattr(self, name) for name in names if name.startswith("_layer_")]
         while len(self._earlier) < layers:
             if result := self._pick(kinds)(x, shape):
                 self._earlier.append((x, shape))

@@ -65,7 +65,8 @@ class CompiledModel:
     def lower(
         self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
     ) -> Program:
-        return lower(self.stages.segments[segment].graph, sizes, spec, len(self.weights), half)
+        graph = self.stages.segments[segment].graph
+        return lower(graph, sizes, spec, len(self.weights), half, self.level)
 
     def __repr__(self) -> str:
         return f"<compiled {self.precision} model of {len(self.graph.nodes)} primitives>"

@@ -11,42 +11,52 @@ from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.dataflow import Dataflow, plan_dataflow
 from npu.compiler.schedule.fusion import find_fusions
-from npu.compiler.schedule.waves import Wave, phases_of
+from npu.compiler.schedule.scheduling import schedule
+from npu.compiler.schedule.waves import phases_of
 from npu.errors import DeviceMemoryError
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.program import Literal, Program
 
 
 def lower(
-    graph: Graph, sizes: Mapping[str, int], spec: CardSpec, weights_bytes: int, half: bool = True
+    graph: Graph,
+    sizes: Mapping[str, int],
+    spec: CardSpec,
+    weights_bytes: int,
+    half: bool,
+    level: int,
 ) -> Program:
     """`sizes` gives each symbol's value. With `half` false, no activation is stored as FP16."""
-    buffers = Buffers(spec)
+    buffers = Buffers()
     dataflow = _dataflow(graph, sizes, spec, buffers, half)
-    kernels = list(buffers.place(dataflow.kernels))
-    if weights_bytes + buffers.ddr_bytes > spec.ddr_bytes:
-        raise DeviceMemoryError(
-            f"the model is too large for a cluster's {format_size(spec.ddr_bytes)} of DDR: its "
-            f"weights take {format_size(weights_bytes)} and its tensors at these shapes "
-            f"{format_size(buffers.ddr_bytes)}; use a smaller model or batch"
-        )
-
-    waves = [Wave((kernel,), free_llb=free_llb) for kernel, free_llb in kernels]
-    literals = [(buffers.placed(tile), data) for tile, data in dataflow.literals]
+    _check_fits(spec, weights_bytes, max((each.size_bytes for each in buffers.all), default=0))
+    placement, groups = schedule(dataflow, buffers, spec, level)
+    _check_fits(spec, weights_bytes, placement.ddr_bytes)
+    literals = [(placement.tile(tile), data) for tile, data in dataflow.literals]
     return Program(
         spec,
-        phases_of(waves, spec),
-        inputs=tuple(map(buffers.placed, dataflow.inputs)),
-        outputs=tuple(map(buffers.placed, dataflow.outputs)),
+        phases_of(placement.waves(), spec),
+        inputs=tuple(map(placement.tile, dataflow.inputs)),
+        outputs=tuple(map(placement.tile, dataflow.outputs)),
         literals=tuple(Literal(tile.address, data.tobytes()) for tile, data in literals),
-        ddr_bytes=buffers.ddr_bytes,
+        ddr_bytes=placement.ddr_bytes,
         weights_bytes=weights_bytes,
+        groups=groups,
     )
+
+
+def _check_fits(spec: CardSpec, weights_bytes: int, tensors_bytes: int) -> None:
+    if weights_bytes + tensors_bytes > spec.ddr_bytes:
+        raise DeviceMemoryError(
+            f"the model is too large for a cluster's {format_size(spec.ddr_bytes)} of DDR: its "
+            f"weights take {format_size(weights_bytes)} and its tensors at these shapes at least "
+            f"{format_size(tensors_bytes)}; use a smaller model or batch"
+        )
 
 
 def rounded_origins(graph: Graph, sizes: Mapping[str, int], spec: CardSpec) -> set[str]:
     """Those of the tensors that the program for these sizes writes as FP16."""
-    return {node.origin for node in _dataflow(graph, sizes, spec, Buffers(spec), True).rounded}
+    return {node.origin for node in _dataflow(graph, sizes, spec, Buffers(), True).rounded}
 
 
 def _dataflow(

@@ -23,16 +23,23 @@ def inspect(
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
+    schedule: Annotated[bool, typer.Option("--schedule", help="List the groups.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Give the summary as JSON.")] = False,
 ) -> None:
-    """Show a model as compiled: its inputs and outputs, its graph or its program."""
-    if graph + program + as_json > 1:
-        raise InputError("give only one of --graph, --program and --json")
+    """Show a model as compiled: its inputs and outputs, its graph, schedule or program."""
+    if graph + schedule + program + as_json > 1:
+        raise InputError("give only one of --graph, --schedule, --program and --json")
     compiled = npu.compile(model, precision, parse_shapes(shape), keep_fp32=keep_fp32, level=level)
     lines: Iterable[str]
-    if graph or program:
-        lines = compiled.graph.lines() if graph else _listing(compiled)
+    if graph:
+        lines = compiled.graph.lines()
+    elif schedule:
+        lines = _schedule(_program(compiled))
+    elif program:
+        from npu.isa.disassembler import disassemble
+
+        lines = disassemble(_program(compiled))
     else:
         summary = _summary(compiled)
         lines = [json.dumps(summary, indent=2)] if as_json else _text(summary)
@@ -40,12 +47,20 @@ def inspect(
         print(line)
 
 
-def _listing(compiled: "CompiledModel") -> Iterator[str]:
-    from npu.isa.disassembler import disassemble
-
+def _program(compiled: "CompiledModel") -> "Program":
     if not compiled.programs:
         raise InputError("a program is for fixed shapes: give them with --shape NAME=1x3x224x224")
-    return disassemble(compiled.programs[-1])
+    return compiled.programs[-1]
+
+
+def _schedule(program: "Program") -> Iterator[str]:
+    for number, group in enumerate(program.groups):
+        pieces = f"{group.split_factor} pieces along {group.split_axis}"
+        sources = f", after {', '.join(map(str, group.sources))}" if group.sources else ""
+        yield f"group {number}: {pieces if group.split_factor > 1 else 'whole'}{sources}"
+        for tensor in group.tensors:
+            size = format_size(tensor.size_bytes)
+            yield f"  {tensor.scope.name:4}{size:>12}  {quoted(tensor.origin)}"
 
 
 def _summary(compiled: "CompiledModel") -> dict[str, Any]:
@@ -55,6 +70,7 @@ def _summary(compiled: "CompiledModel") -> dict[str, Any]:
     tensors = {"inputs": signature.inputs, "outputs": signature.outputs}
     return {
         "precision": compiled.precision,
+        "level": compiled.level,
         **{
             role: [{"name": x.name, "type": x.dtype.name, "shape": x.shape} for x in infos]
             for role, infos in tensors.items()
@@ -74,11 +90,24 @@ def _program_summary(program: "Program") -> dict[str, Any]:
         "fp16_macs": program.totals.fp16_macs,
         "int8_macs": program.totals.int8_macs,
         "tensors_ddr_bytes": program.ddr_bytes,
+        "groups": [
+            {
+                "split_axis": group.split_axis or None,
+                "split_factor": group.split_factor,
+                "sources": group.sources,
+                "tensors": [
+                    {"node": each.origin, "scope": each.scope.value, "size_bytes": each.size_bytes}
+                    for each in group.tensors
+                ],
+            }
+            for group in program.groups
+        ],
     }
 
 
 def _text(summary: dict[str, Any]) -> Iterator[str]:
     yield f"precision   {summary['precision']}"
+    yield f"level       -O{summary['level']}"
     for role in ("input", "output"):
         for each in summary[f"{role}s"]:
             shape = ",".join("?" if size is None else str(size) for size in each["shape"])
@@ -89,6 +118,8 @@ def _text(summary: dict[str, Any]) -> Iterator[str]:
         share = f", {each['fp16_macs'] / each['macs']:.1%} in FP16" if each["macs"] else ""
         share += f", {each['int8_macs'] / each['macs']:.1%} in INT8" if each["int8_macs"] else ""
         yield f"program     for {', '.join(map(str, each['input_shapes']))}"
+        split = sum(group["split_factor"] > 1 for group in each["groups"])
+        yield f"            {len(each['groups']):,} groups, {split:,} of them split"
         yield f"            {each['instructions']:,} instructions in {each['phases']:,} phases"
         yield f"            {each['macs']:,} multiply-adds on the MME{share}"
         yield f"            {format_size(each['tensors_ddr_bytes'])} of DDR for tensors"

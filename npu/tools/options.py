@@ -22,6 +22,8 @@ Level = Annotated[
     typer.Option(
         "-O",
         metavar="LEVEL",
+        min=0,
+        max=3,
         help="Graph scheduling, -O0 to -O3. By default -O3, or what a .stcm file has.",
         show_default=False,
     ),

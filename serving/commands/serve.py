@@ -15,7 +15,7 @@ import typer
 
 from npu.errors import InputError
 from npu.hardware.spec import MIB
-from npu.tools.options import KeepFp32, Precision, StrictFp16, Threads
+from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads
 
 if TYPE_CHECKING:
     from serving.daemon import Settings
@@ -64,6 +64,7 @@ def serve(
     ] = None,
     cache_dir: Annotated[Path | None, _option("Models", "Where compiled models are kept.")] = None,
     precision: Precision = None,
+    level: Level = None,
     keep_fp32: KeepFp32 = None,
     strict_fp16: StrictFp16 = False,
     threads: Threads = None,
@@ -151,6 +152,7 @@ def serve(
         grpc_port=grpc_port,
         metrics_port=metrics_port,
         precision=precision,
+        level=level,
         strict_fp16=strict_fp16,
         threads=threads,
         queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),

@@ -125,7 +125,9 @@ def _compile(
     if isinstance(model, CompiledModel):
         model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
-        result = CompiledFile(_entry(cache_dir, [digest], "as compiled"), shapes)
+        result = CompiledFile(
+            _entry(cache_dir, [digest], f"as compiled, at -O{model.level}"), shapes
+        )
     else:
         tensors = load_external_data(model, path.parent)
         digests = [digest, *(hashlib.sha256(each.raw_data).hexdigest() for each in tensors)]

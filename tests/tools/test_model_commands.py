@@ -76,6 +76,20 @@ def test_inspect_shows_a_summary_the_graph_and_the_program():
     )
 
 
+def test_a_file_keeps_its_level_and_inspect_shows_the_schedule():
+    def scopes(*arguments):
+        summary = json.loads(printed("inspect", "m.stcm", "--json", *arguments))
+        groups = summary["programs"][0]["groups"]
+        return summary["level"], {each["scope"] for group in groups for each in group["tensors"]}
+
+    printed("compile", "m.onnx", "-o", "m.stcm", "-O0", "--shape", "x=1x3x8x8")
+    assert scopes() == (0, {"ddr"})
+    assert scopes("-O1", "--shape", "x=1x3x8x8") == (1, {"ddr", "llb"})
+    lines = printed("inspect", "m.stcm", "--schedule").splitlines()
+    assert lines[0] == "group 0: whole"
+    assert lines[-1].split() == ["DDR", "40", "B", '"y"']
+
+
 @pytest.mark.parametrize("name", ["m.onnx", "m.stcm"])
 def test_a_truncated_file(folder, name):
     npu.compile("m.onnx").save("m.stcm")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from npu.compiler.primitives import Contract, Gather, Scatter
 from npu.isa.instructions import Vector
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import Box, Space, Tile
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Kernel:
     head_origin: str = ""
 
     @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (*self.head_operands, *self.expression.inputs)
+
+    @property
     def tiles(self) -> tuple[Tile, ...]:
         return (*self.head_operands, *self.expression.inputs, self.expression.target)
 
@@ -36,3 +40,26 @@ class Kernel:
         expression = replace(self.expression, inputs=inputs, target=target)
         operands = tuple(map(change, self.head_operands))
         return replace(self, expression=expression, head_operands=operands)
+
+    def part(self, box: Box) -> "Kernel":
+        """The work for a box with whole rows, or whole columns of a contraction."""
+        whole = self.expression
+        inputs = tuple(_cut(tile, box) for tile in whole.inputs)
+        shape, target = tuple(map(len, box)), _cut(whole.target, box)
+        scalars, steps, origin = whole.scalars, whole.steps, whole.origin
+        expression = Vector(shape, inputs, scalars, steps, whole.row_axes, target, origin)
+        if not isinstance(self.head, Contract):
+            return Kernel(expression)
+        left, right = self.head_operands
+        operands = _cut(left, box[:-1]), _cut(right, box[: self.head.batch_rank])
+        return Kernel(expression, self.head, operands, self.head_origin)
+
+
+def _cut(tile: Tile, box: Box) -> Tile:
+    """The box is on the first axes. Those of length one broadcast, and stay."""
+    shape, skip = list(tile.shape), 0
+    for axis, indices in enumerate(box):
+        if shape[axis] > 1:
+            shape[axis] = len(indices)
+            skip += indices.start * tile.strides[axis]
+    return tile.viewed(shape, tile.strides, skip)

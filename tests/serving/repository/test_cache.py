@@ -53,6 +53,15 @@ def test_each_precision_and_release_has_its_own_entry(get, model_file, monkeypat
     assert get(model_file) != half
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_each_level_has_its_own_entry(model_file, cache_dir, is_compiled):
+    if is_compiled:
+        open_model(model_file).save(model_file)
+    for level in (0, 3, 1):
+        entry = compiled_file(Source(str(model_file)), CompileOptions(level=level), cache_dir)
+        assert open_model(entry.path).level == level
+
+
 def test_a_change_to_external_data_alone_is_compiled(get, model_file):
     onnx.save(
         models.lookup(), model_file, save_as_external_data=True, location="table", size_threshold=0
