@@ -19,7 +19,7 @@ def disassemble(program: Program) -> Iterator[str]:
 def format_instruction(instruction: Instruction) -> str:
     match instruction:
         case Copy(source, target):
-            text = f"copy   {target} = {source}"
+            text = f"copy   {target} = {source}{' broadcast' if instruction.broadcast else ''}"
         case Gather(table, indices, target):
             text = f"gather {target} = {table} at {indices}"
         case Scatter(updates, indices, target, reduction):

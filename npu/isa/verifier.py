@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 
 from npu.errors import ProgramError
 from npu.isa import functions
@@ -56,6 +57,12 @@ def verify(program: Program) -> None:
                     where = f"phase {number}, {owner.name}"
                     text = format_instruction(instruction)
                     raise ProgramError(f"invalid program: {where}: {error}: {text}") from None
+        heard = (
+            [each for each in own if isinstance(each, Copy) and each.broadcast]
+            for own in phase.npcs
+        )
+        if any(ours != theirs for ours, theirs in pairwise(filter(None, heard))):
+            raise ProgramError(f"invalid program: phase {number}: the NPCs' broadcasts differ")
         if race := find_race(phase):
             raise ProgramError(f"invalid program: phase {number}: {race}")
 
@@ -103,6 +110,8 @@ def _check_instruction(
         case Copy(source):
             _require(source.shape == target.shape, "the shapes differ")
             _require(source.dtype is target.dtype, "the types differ")
+            is_load = source.space is Space.LLB and target.space is Space.L1
+            _require(is_load or not instruction.broadcast, "a broadcast goes from LLB to L1")
         case Gather(table, indices):
             _check_rows(table, indices, target)
             _require(table.size <= max(MAX_ELEMENTS, sizes[table.space]), "too many elements")

@@ -1,9 +1,9 @@
 """How the compiler shares out a cluster's memories.
 
-    LLB:  | weights, two areas | tensors -> ...        ... <- transit, four areas |
+    LLB:  | the weights' ring | tensors -> ...        ... <- transit, four areas |
 
-Weights and tensors that live in DDR pass through LLB. Each stream has two areas, so that sysDMA
-works on one while the NPCs work on the other. Transit takes whatever the live tensors leave.
+Weights and tensors that live in DDR pass through LLB. Loads and stores have two areas each, so that
+sysDMA works on one while the NPCs work on the other. Transit takes whatever the live tensors leave.
 """
 
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ def split(memory: range, count: int) -> list[range]:
     return [memory[number * size : (number + 1) * size] for number in range(count)]
 
 
-def weight_areas(spec: CardSpec) -> list[range]:
-    return split(range(spec.llb_bytes), 8)[:2]
+def weight_ring(spec: CardSpec) -> range:
+    return range(tensor_area(spec).start)
 
 
 def tensor_area(spec: CardSpec) -> range:
@@ -42,18 +42,23 @@ def row_bytes(spec: CardSpec) -> int:
 
 @dataclass(frozen=True)
 class Budget:
-    """What one step of a kernel should take of L1's two buffers. One row may take more."""
+    """What one step should take of L1's two buffers and of IM. One row may take more.
+
+    `npcs` share the kernel.
+    """
 
     spec: CardSpec
+    npcs: int
     data_bytes: int
     weight_bytes: int
+    sums_bytes: int
 
     @classmethod
-    def for_kernel(cls, spec: CardSpec, transit: range | None) -> "Budget":
-        """Half of each buffer, and no more than lets every NPC have a step in each phase."""
-        npcs = spec.npcs_per_cluster
-        data_bytes = spec.l1_data_bytes // 2
+    def for_kernel(cls, spec: CardSpec, npcs: int, l1: range, transit: range | None) -> "Budget":
+        """Half of each, and no more than lets every NPC have a step in each phase."""
+        data_bytes = len(l1) // 2
         if transit is not None:
-            data_bytes = min(data_bytes, len(transit) // TRANSIT_AREAS // npcs)
-        weight_bytes = min(spec.l1_weight_bytes // 2, len(weight_areas(spec)[0]) // npcs)
-        return cls(spec, data_bytes, weight_bytes)
+            data_bytes = min(data_bytes, len(transit) // TRANSIT_AREAS // spec.npcs_per_cluster)
+        # One share more, for what the end of the ring wastes.
+        weight_bytes = min(spec.l1_weight_bytes // 2, len(weight_ring(spec)) // 2 // (npcs + 1))
+        return cls(spec, npcs, data_bytes, weight_bytes, len(split(range(spec.im_bytes), 2)[0]))

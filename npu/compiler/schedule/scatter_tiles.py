@@ -2,34 +2,37 @@
 
 import math
 from collections.abc import Iterator
+from itertools import cycle
 
 from npu.compiler.schedule.boxes import boxes, largest_box
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
-from npu.compiler.schedule.steps import Job, TileStep, fits
+from npu.compiler.schedule.steps import Job, Need, TileStep, Workspace, fits
 from npu.isa.instructions import Scatter, Vector
 from npu.isa.tile import Shape, Space
 
 
-def scatter_jobs(kernel: Kernel, reduction: str | None, budget: Budget) -> Iterator[Job]:
+def scatter_jobs(kernel: Kernel, reduction: str | None, budget: Budget, l1: range) -> Iterator[Job]:
     """Jobs of one step reach sysDMA's list in order, which decides between repeated indices."""
     (indices,), (updates,) = kernel.head_operands, kernel.expression.inputs
     table, origin = kernel.expression.target, kernel.expression.origin
     # On their way out, the indices take room as data even if they came from the weights.
     outgoing = indices.at(Space.DDR, 0)
 
-    def has_room(box: Shape) -> bool:
-        rows = [(each, math.prod(box)) for each in (updates, table)]
-        return fits(budget, [*rows, (indices, box[0]), (outgoing, box[0])])
+    def needs(box: Shape) -> list[Need]:
+        rows = [Need.of(each, math.prod(box)) for each in (updates, table)]
+        return [*rows, Need.of(indices, box[0]), Need.of(outgoing, box[0])]
 
     shape = updates.shape
-    for box in boxes(shape, largest_box(shape, range(len(shape)), has_room)):
-        step = TileStep(budget.spec, origin)
-        rows = step.load(updates.part(box))
+    size = largest_box(shape, range(len(shape)), lambda box: fits(budget, needs(box)))
+    workspaces = [Workspace(budget, l1, needs(size)) for _ in range(budget.npcs)]
+    for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
+        step = TileStep(workspaces[npc])
+        rows = step.load(0, updates.part(box), step.inputs, origin)
         if rows.dtype is not table.dtype:
-            given, rows = rows, step.room(table.dtype, rows.shape, Space.DDR)
-            step.instructions.append(Vector(rows.shape, (given,), (), (), (), rows, origin))
+            given, rows = rows, step.room(1, table.dtype, rows.shape)
+            step.expression.append(Vector(rows.shape, (given,), (), (), (), rows, origin))
         columns = table.part((range(table.shape[0]), *box[1:]))
-        listed = step.load(indices.part(box[:1]))
-        step.instructions.append(Scatter(rows, listed, columns, reduction, origin))
-        yield [step]
+        listed = step.load(2, indices.part(box[:1]), step.inputs, origin)
+        step.stores.append(Scatter(rows, listed, columns, reduction, origin))
+        yield npc, [step]

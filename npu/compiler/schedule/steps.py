@@ -1,72 +1,135 @@
 """A step: as much of a kernel as one NPC holds in L1 at a time, with its loads and stores."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from npu.compiler.schedule.budget import Budget
-from npu.hardware.spec import CardSpec
+from npu.compiler.schedule.transit import overlap
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Instruction, Vector
 from npu.isa.memory import aligned
 from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
 
 
+class Need(NamedTuple):
+    """The room that one operand of a step takes, in L1's weight buffer or else its data buffer."""
+
+    size_bytes: int
+    for_weights: bool = False
+
+    @classmethod
+    def of(cls, tile: Tile, elements: int) -> "Need":
+        return cls(aligned(elements * tile.dtype.size_bytes), tile.space is Space.WEIGHTS)
+
+
+class Workspace:
+    """One NPC's L1 during a kernel. Each operand, by its number in `needs`, has two slots there.
+
+    Steps take them in turn, so that one is filled while the other is read. If there is no room for
+    two, both are the same memory.
+    """
+
+    def __init__(self, budget: Budget, l1: range, needs: Sequence[Need]) -> None:
+        spec, (data_bytes, weight_bytes) = budget.spec, _totals(needs)
+        self.is_double = 2 * data_bytes <= len(l1) and 2 * weight_bytes <= spec.l1_weight_bytes
+        free = {False: l1.start, True: spec.l1_data_bytes}
+        self._slots: list[list[tuple[int, Tile | None]]] = []  # The last used comes last.
+        for size_bytes, for_weights in needs:
+            self._slots.append([])
+            for _ in range(1 + self.is_double):
+                self._slots[-1].append((free[for_weights], None))
+                free[for_weights] += size_bytes
+
+    def slot(self, operand: int, content: Tile | None) -> tuple[int, bool]:
+        """The address for the operand's next tile, and whether `content` is already there."""
+        slots = self._slots[operand]
+        if content is None or slots[-1][1] != content:
+            address, held = slots.pop(0)
+            slots.append((address, content))
+            return address, content is not None and held == content
+        return slots[-1][0], True
+
+
 class TileStep:
     """Its copies go straight between L1 and a tensor's home; `phases` routes them through LLB."""
 
-    def __init__(self, spec: CardSpec, origin: str) -> None:
-        self.instructions: list[Instruction] = []
-        self.origin = origin
-        self._free = {False: 0, True: spec.l1_data_bytes}
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.operands: list[Instruction] = []  # Loads for the product.
+        self.product: list[Instruction] = []
+        self.inputs: list[Instruction] = []  # Loads for the expression.
+        self.expression: list[Instruction] = []
+        self.stores: list[Instruction] = []
 
-    def room(self, dtype: DType, shape: Shape, home: Space) -> Tile:
-        """A dense tile of L1's weight buffer, if it is for weights, or else of its data buffer."""
-        for_weights = home is Space.WEIGHTS
-        tile = Tile.dense(Space.L1, self._free[for_weights], dtype, shape)
-        self._free[for_weights] += aligned(tile.size_bytes)
-        return tile
+    def room(self, operand: int, dtype: DType, shape: Shape) -> Tile:
+        return Tile.dense(Space.L1, self.workspace.slot(operand, None)[0], dtype, shape)
 
-    def copy(self, source: Tile, target: Tile) -> None:
-        self.instructions.append(Copy(source, target, self.origin))
-
-    def load(self, tile: Tile) -> Tile:
-        """Bring each element of `tile` into L1 once, however often the tile repeats it."""
+    def load(self, operand: int, tile: Tile, loads: list[Instruction], origin: str) -> Tile:
+        """Have each element of `tile` in L1 once, however often the tile repeats it."""
+        if tile.space is Space.L1:
+            return tile
         run_sizes, run_strides, strides = _runs(tile.shape, tile.strides)
-        local = self.room(tile.dtype, run_sizes, tile.space)
-        self.copy(tile.viewed(run_sizes, run_strides), local)
-        return local.viewed(tile.shape, strides)
+        source = Tile(tile.space, tile.address, tile.dtype, run_sizes, run_strides)
+        address, is_there = self.workspace.slot(operand, source)
+        if not is_there:
+            loads.append(Copy(source, Tile.dense(Space.L1, address, tile.dtype, run_sizes), origin))
+        return Tile(Space.L1, address, tile.dtype, tile.shape, strides)
 
-    def finish(self, expression: Vector, box: Box, *first: Tile) -> None:
-        """Load a box of the inputs that follow `first`, compute it and store it."""
-        inputs = (*first, *(self.load(_part(tile, box)) for tile in expression.inputs))
-        target = _part(expression.target, box)
-        result = self.room(target.dtype, target.shape, target.space)
+    def finish(self, expression: Vector, box: Box, operand: int, *first: Tile) -> None:
+        """Load a box of the inputs that follow `first`, compute it and store it.
+
+        Those inputs and the result are the operands from number `operand` on.
+        """
+        origin, inputs = expression.origin, list(first)
+        for number, tile in enumerate(expression.inputs, operand):
+            inputs.append(self.load(number, _part(tile, box), self.inputs, origin))
+        result = target = _part(expression.target, box)
+        if not _writes_in_place(expression):
+            result = self.room(operand + len(expression.inputs), target.dtype, target.shape)
+            self.stores.append(Copy(result, target, origin))
         shape, scalars, steps = tuple(map(len, box)), expression.scalars, expression.steps
-        vector = Vector(shape, inputs, scalars, steps, expression.row_axes, result, self.origin)
-        self.instructions.append(vector)
-        self.copy(result, target)
+        vector = Vector(shape, tuple(inputs), scalars, steps, expression.row_axes, result, origin)
+        self.expression.append(vector)
 
 
-# The steps for one box of a kernel's result. One NPC takes them, in order.
-Job = list[TileStep]
+# The steps for one box of a kernel's result, with the NPC that takes them.
+Job = tuple[int, list[TileStep]]
 
 
-def fits(budget: Budget, needs: Iterable[tuple[Tile, int]]) -> bool:
-    """Whether a step has room for so many elements of each of these tensors."""
-    data_bytes = weight_bytes = 0
-    for tile, elements in needs:
-        if tile.space is Space.WEIGHTS:
-            weight_bytes += aligned(elements * tile.dtype.size_bytes)
-        else:
-            data_bytes += aligned(elements * tile.dtype.size_bytes)
+def fits(budget: Budget, needs: Iterable[Need]) -> bool:
+    data_bytes, weight_bytes = _totals(needs)
     return data_bytes <= budget.data_bytes and weight_bytes <= budget.weight_bytes
 
 
-def expression_needs(expression: Vector, box: Shape) -> list[tuple[Tile, int]]:
-    """At most what `TileStep.finish` takes for a box of this size."""
-    tiles = (*expression.inputs, expression.target)
-    return [(tile, math.prod(map(min, tile.shape, box))) for tile in tiles]
+def copied_tiles(expression: Vector) -> tuple[Tile | None, ...]:
+    """The inputs and the target, without their addresses. None for those used where they are."""
+    inputs = [None if tile.space is Space.L1 else tile for tile in expression.inputs]
+    target = None if _writes_in_place(expression) else expression.target
+    return tuple(tile and tile.at(tile.space, 0) for tile in (*inputs, target))
+
+
+def box_needs(tiles: Iterable[Tile | None], box: Shape) -> list[Need]:
+    """At most what `TileStep.finish` takes for a box of this size of the `copied_tiles`."""
+    return [Need.of(t, math.prod(map(min, t.shape, box))) if t else Need(0) for t in tiles]
+
+
+def loaded_elements(tile: Tile, box: Shape) -> int:
+    """What `TileStep.load` takes for a part of this size."""
+    return 0 if tile.space is Space.L1 else math.prod(_runs(box, tile.strides)[0])
+
+
+def _totals(needs: Iterable[Need]) -> tuple[int, int]:
+    totals = [0, 0]
+    for size_bytes, for_weights in needs:
+        totals[for_weights] += size_bytes
+    return totals[False], totals[True]
+
+
+def _writes_in_place(expression: Vector) -> bool:
+    target = expression.target
+    return target.space is Space.L1 and not any(overlap(target, t) for t in expression.inputs)
 
 
 def _part(tile: Tile, box: Box) -> Tile:

@@ -2,40 +2,55 @@
 
 import math
 from collections.abc import Iterator
+from itertools import cycle
 
 from npu.compiler import primitives
 from npu.compiler.schedule.boxes import boxes, largest_box
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
-from npu.compiler.schedule.steps import Job, TileStep, expression_needs, fits
+from npu.compiler.schedule.steps import (
+    Job,
+    Need,
+    TileStep,
+    Workspace,
+    box_needs,
+    copied_tiles,
+    fits,
+)
 from npu.isa.instructions import Gather
-from npu.isa.tile import Shape, Space
+from npu.isa.memory import aligned
+from npu.isa.tile import Shape
+from npu.isa.verifier import MAX_ELEMENTS
 
 # Below this, setting up another NPC costs more than it saves.
 _MIN_ELEMENTS_PER_NPC = 4096
 
 
-def vector_jobs(kernel: Kernel, budget: Budget) -> Iterator[Job]:
-    expression = kernel.expression
+def vector_jobs(kernel: Kernel, budget: Budget, l1: range) -> Iterator[Job]:
+    expression, tiles = kernel.expression, copied_tiles(kernel.expression)
     shape = expression.shape
-    share = max(math.ceil(math.prod(shape) / budget.spec.npcs_per_cluster), _MIN_ELEMENTS_PER_NPC)
-    # Gathered rows count as data even if their table is a weight: they depend on the inputs.
-    gathered = [table.at(Space.DDR, 0) for table in kernel.head_operands[:1]]
+    share = max(math.ceil(math.prod(shape) / budget.npcs), _MIN_ELEMENTS_PER_NPC)
+    gathered_bytes = sum(table.dtype.size_bytes for table in kernel.head_operands[:1])
+
+    def needs(box: Shape) -> list[Need]:
+        # Gathered rows count as data even if their table is a weight: they depend on the inputs.
+        return [Need(aligned(math.prod(box) * gathered_bytes)), *box_needs(tiles, box)]
 
     def has_room(box: Shape) -> bool:
-        needs = expression_needs(expression, box) + [(each, math.prod(box)) for each in gathered]
-        return math.prod(box) <= share and fits(budget, needs)
+        return math.prod(box) <= min(share, MAX_ELEMENTS) and fits(budget, needs(box))
 
     whole_rows = [axis for axis in range(len(shape)) if axis not in expression.row_axes]
-    for box in boxes(shape, largest_box(shape, whole_rows, has_room)):
-        step = TileStep(budget.spec, expression.origin)
+    size = largest_box(shape, whole_rows, has_room)
+    workspaces = [Workspace(budget, l1, needs(size)) for _ in range(budget.npcs)]
+    for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
+        step = TileStep(workspaces[npc])
         if not isinstance(kernel.head, primitives.Gather):
-            step.finish(expression, box)
+            step.finish(expression, box, 1)
         else:
             table, indices = kernel.head_operands
-            rows = step.room(table.dtype, tuple(map(len, box)), Space.DDR)
+            rows = step.room(0, table.dtype, tuple(map(len, box)))
             columns = table.part((range(table.shape[0]), *box[1:]))
             listed, from_end = indices.part(box[:1]), kernel.head.from_end
-            step.instructions.append(Gather(columns, listed, rows, step.origin, from_end))
-            step.finish(expression, box, rows)
-        yield [step]
+            step.inputs.append(Gather(columns, listed, rows, expression.origin, from_end))
+            step.finish(expression, box, 1, rows)
+        yield npc, [step]
