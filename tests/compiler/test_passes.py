@@ -122,7 +122,7 @@ def test_dead_tensors_give_their_memory_to_later_ones():
             x = m.Softmax(x, axis=layer % 2)
         return npu.compile(m.build(x)).programs[0].ddr_bytes
 
-    assert ddr_bytes(2) < ddr_bytes(3) == ddr_bytes(8)
+    assert ddr_bytes(1) < ddr_bytes(2) == ddr_bytes(8)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
