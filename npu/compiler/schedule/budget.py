@@ -42,9 +42,9 @@ def row_bytes(spec: CardSpec) -> int:
 
 @dataclass(frozen=True)
 class Budget:
-    """What one step should take of L1's two buffers and of IM. One row may take more.
+    """What one step should take of L1's two buffers, of IM and of an area for transit.
 
-    `npcs` share the kernel.
+    One row may take more. `npcs` share the kernel.
     """
 
     spec: CardSpec
@@ -52,13 +52,13 @@ class Budget:
     data_bytes: int
     weight_bytes: int
     sums_bytes: int
+    transit_bytes: int
 
     @classmethod
     def for_kernel(cls, spec: CardSpec, npcs: int, l1: range, transit: range | None) -> "Budget":
         """Half of each, and no more than lets every NPC have a step in each phase."""
-        data_bytes = len(l1) // 2
-        if transit is not None:
-            data_bytes = min(data_bytes, len(transit) // TRANSIT_AREAS // spec.npcs_per_cluster)
+        transit_bytes = len(transit or ()) // TRANSIT_AREAS // spec.npcs_per_cluster
         # One share more, for what the end of the ring wastes.
         weight_bytes = min(spec.l1_weight_bytes // 2, len(weight_ring(spec)) // 2 // (npcs + 1))
-        return cls(spec, npcs, data_bytes, weight_bytes, len(split(range(spec.im_bytes), 2)[0]))
+        sums_bytes = len(split(range(spec.im_bytes), 2)[0])
+        return cls(spec, npcs, len(l1) // 2, weight_bytes, sums_bytes, transit_bytes)

@@ -24,6 +24,7 @@ from npu.isa.tile import Space, Tile
 
 # The ring gets room back only at barriers, so sysDMA runs further ahead if phases are short.
 _PHASES_PER_LAP = 4
+_IN_DDR = (Space.DDR, Space.WEIGHTS)
 
 # An instruction, and the NPCs that take it at the same point of their lists.
 _Issue = tuple[Instruction, tuple[int, ...]]
@@ -46,7 +47,9 @@ class _Draft:
 
 
 class PhaseBuilder:
-    def __init__(self, spec: CardSpec) -> None:
+    def __init__(self, spec: CardSpec, unwritten_bytes: int) -> None:
+        """Nothing writes the first `unwritten_bytes` of DDR, so they can travel as weights do."""
+        self._unwritten_bytes = unwritten_bytes
         self._spec, self._ring = spec, WeightRing(spec)
         self._phase_bytes = len(weight_ring(spec)) // _PHASES_PER_LAP
         self._drafts: list[_Draft] = []
@@ -171,12 +174,19 @@ class PhaseBuilder:
                 continue
             if each.target.space is Space.DDR:
                 stores += sum(aligned(tile.size_bytes) for tile in each.reads)
-            elif isinstance(each, Gather) or each.reads[0].space is Space.DDR:
-                if each.reads not in self._loads.tiles:
-                    loads[each.reads] = aligned(each.target.size_bytes)
-            elif each.reads[0].space is Space.WEIGHTS and not self._ring.holds(each.reads[0]):
-                weights[each.reads[0]] = aligned(each.target.size_bytes)
+            elif self._is_constant(each):
+                if not self._ring.holds(each.reads[0]):
+                    weights[each.reads[0]] = aligned(each.target.size_bytes)
+            elif each.reads[0].space in _IN_DDR and each.reads not in self._loads.tiles:
+                loads[each.reads] = aligned(each.target.size_bytes)
         return list(weights.values()), sum(loads.values()), stores
+
+    def _is_constant(self, load: Instruction) -> bool:
+        if not isinstance(load, Copy):
+            return False
+        source = load.source
+        is_input = source.space is Space.DDR and source.extent[1] <= self._unwritten_bytes
+        return is_input or source.space is Space.WEIGHTS
 
     def _add(self, issues: list[_Issue]) -> None:
         draft = self._drafts[-1]
@@ -203,14 +213,14 @@ class PhaseBuilder:
             else:
                 self._outgoing.append(Copy(stops[0], target, origin))
             return [Copy(*pair, origin) for pair in zip(each.reads, stops, strict=True)]
-        if isinstance(each, Gather) or source.space is Space.DDR:
+        if self._is_constant(each):
+            return [Copy(self._ring.stop(source, origin), target, origin)]
+        if source.space in _IN_DDR:
             self._drafts[-1].has_transit = True
             if each.reads not in self._loads.tiles:  # NPCs that need the same tile share it.
                 stop = self._loads.add(each.reads, target)
                 self._drafts[-2].dma_in.append(replace(each, target=stop))
             return [Copy(self._loads.tiles[each.reads], target, origin)]
-        if source.space is Space.WEIGHTS:
-            return [Copy(self._ring.stop(source, origin), target, origin)]
         return [each]
 
 

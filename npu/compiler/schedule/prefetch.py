@@ -3,6 +3,7 @@
 Weights take their places in the order of their first use, whichever kernel they belong to. In each
 phase sysDMA fetches those of the next, and goes on for as long as the NPCs are busy and the ring
 has room. So it works through attention and normalisation for the products that follow them.
+The model's inputs do not change either, and come the same way.
 """
 
 from collections.abc import Iterator, Sequence

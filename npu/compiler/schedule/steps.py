@@ -12,16 +12,18 @@ from npu.isa.instructions import Copy, Instruction, Vector
 from npu.isa.memory import aligned
 from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
 
+_HOMES = tuple(Space)
+
 
 class Need(NamedTuple):
-    """The room that one operand of a step takes, in L1's weight buffer or else its data buffer."""
+    """The room that one operand of a step takes, in L1's weight buffer if that is its `home`."""
 
     size_bytes: int
-    for_weights: bool = False
+    home: Space = Space.L1
 
     @classmethod
     def of(cls, tile: Tile, elements: int) -> "Need":
-        return cls(aligned(elements * tile.dtype.size_bytes), tile.space is Space.WEIGHTS)
+        return cls(aligned(elements * tile.dtype.size_bytes), tile.space)
 
 
 class Workspace:
@@ -32,11 +34,12 @@ class Workspace:
     """
 
     def __init__(self, budget: Budget, l1: range, needs: Sequence[Need]) -> None:
-        spec, (data_bytes, weight_bytes) = budget.spec, _totals(needs)
+        spec, (data_bytes, weight_bytes, _) = budget.spec, _totals(needs)
         self.is_double = 2 * data_bytes <= len(l1) and 2 * weight_bytes <= spec.l1_weight_bytes
         free = {False: l1.start, True: spec.l1_data_bytes}
         self._slots: list[list[tuple[int, Tile | None]]] = []  # The last used comes last.
-        for size_bytes, for_weights in needs:
+        for size_bytes, home in needs:
+            for_weights = home is Space.WEIGHTS
             self._slots.append([])
             for _ in range(1 + self.is_double):
                 self._slots[-1].append((free[for_weights], None))
@@ -99,8 +102,9 @@ Job = tuple[int, list[TileStep]]
 
 
 def fits(budget: Budget, needs: Iterable[Need]) -> bool:
-    data_bytes, weight_bytes = _totals(needs)
-    return data_bytes <= budget.data_bytes and weight_bytes <= budget.weight_bytes
+    data_bytes, weight_bytes, transit_bytes = _totals(needs)
+    in_l1 = data_bytes <= budget.data_bytes and weight_bytes <= budget.weight_bytes
+    return in_l1 and transit_bytes <= budget.transit_bytes
 
 
 def copied_tiles(expression: Vector) -> tuple[Tile | None, ...]:
@@ -120,11 +124,13 @@ def loaded_elements(tile: Tile, box: Shape) -> int:
     return 0 if tile.space is Space.L1 else math.prod(_runs(box, tile.strides)[0])
 
 
-def _totals(needs: Iterable[Need]) -> tuple[int, int]:
-    totals = [0, 0]
-    for size_bytes, for_weights in needs:
-        totals[for_weights] += size_bytes
-    return totals[False], totals[True]
+def _totals(needs: Iterable[Need]) -> tuple[int, int, int]:
+    """The bytes of data, of weights, and of the data that is in transit."""
+    totals = dict.fromkeys(_HOMES, 0)
+    for size_bytes, home in needs:
+        totals[home] += size_bytes
+    weight_bytes = totals.pop(Space.WEIGHTS)
+    return sum(totals.values()), weight_bytes, totals[Space.DDR]
 
 
 def _writes_in_place(expression: Vector) -> bool:

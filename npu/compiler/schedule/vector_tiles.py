@@ -19,7 +19,7 @@ from npu.compiler.schedule.steps import (
 )
 from npu.isa.instructions import Gather
 from npu.isa.memory import aligned
-from npu.isa.tile import Shape
+from npu.isa.tile import Shape, Space
 from npu.isa.verifier import MAX_ELEMENTS
 
 # Below this, setting up another NPC costs more than it saves.
@@ -34,7 +34,7 @@ def vector_jobs(kernel: Kernel, budget: Budget, l1: range) -> Iterator[Job]:
 
     def needs(box: Shape) -> list[Need]:
         # Gathered rows count as data even if their table is a weight: they depend on the inputs.
-        return [Need(aligned(math.prod(box) * gathered_bytes)), *box_needs(tiles, box)]
+        return [Need(aligned(math.prod(box) * gathered_bytes), Space.DDR), *box_needs(tiles, box)]
 
     def has_room(box: Shape) -> bool:
         return math.prod(box) <= min(share, MAX_ELEMENTS) and fits(budget, needs(box))

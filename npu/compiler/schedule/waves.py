@@ -18,6 +18,7 @@ from npu.errors import ModelError
 from npu.hardware.spec import CardSpec
 from npu.isa.program import Phase
 from npu.isa.schedule import Occupancy
+from npu.isa.tile import Space
 
 # Over a hundred times what ResNet-50 needs for one image.
 MAX_STEPS = 500_000
@@ -37,7 +38,9 @@ class Wave:
 
 
 def phases_of(waves: Sequence[Wave], spec: CardSpec) -> tuple[Phase, ...]:
-    builder = PhaseBuilder(spec)
+    targets = (kernel.expression.target for wave in waves for kernel in wave.kernels)
+    written = (tile.extent[0] for tile in targets if tile.space is Space.DDR)
+    builder = PhaseBuilder(spec, min(written, default=0))
     steps = 0
     for number, wave in enumerate(waves):
         transit = _transit(wave, waves[max(number - 1, 0) : number + 2], spec)
@@ -57,7 +60,8 @@ def phases_of(waves: Sequence[Wave], spec: CardSpec) -> tuple[Phase, ...]:
                         f"the program would have over {MAX_STEPS} tiles; use a smaller batch"
                     )
             rounds += map(rounds_of, queues)
-        owners = [(each, npc if wave.private else None) for npc, each in enumerate(wave.kernels)]
+        is_shared = not wave.private and any(rounds[1:])
+        owners = [(each, None if is_shared else npc) for npc, each in enumerate(wave.kernels)]
         builder.start_wave(owners, wave.free_llb, transit, wave.group, wave.occupancy)
         for together in zip_longest(*rounds):
             builder.add_rounds([each or [] for each in together])
