@@ -1,0 +1,136 @@
+"""From waves to phases: what is loaded, how often, and what overlaps."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import npu
+from npu.compiler.schedule.budget import tensor_area, weight_ring
+from npu.compiler.schedule.kernels import Kernel
+from npu.compiler.schedule.waves import Wave, phases_of
+from npu.emulator.jit.forwarding import forward_weights
+from npu.emulator.timing.simulation import simulate
+from npu.emulator.timing.totals import busy_cycles
+from npu.errors import ProgramError
+from npu.hardware.spec import STCP920
+from npu.isa.disassembler import format_instruction
+from npu.isa.dtypes import DType
+from npu.isa.instructions import Copy, Step, Vector
+from npu.isa.program import Phase
+from npu.isa.tile import Space
+from npu.isa.verifier import verify
+from tests.onnx_models import ModelBuilder, normal, oracle
+from tests.programs import on_npcs, program, tile
+from tests.test_random_graphs import TINY_CARD
+
+NPCS = STCP920.npcs_per_cluster
+TENSORS = tensor_area(STCP920).start
+
+
+def layers(rows, width, count):
+    m = ModelBuilder()
+    x = m.input("x", [rows, width])
+    for seed in range(count):
+        x = m.Relu(m.MatMul(x, normal(width, width, seed=seed, scale=width**-0.5)))
+    return npu.compile(m.build(x)).lower({}, STCP920)
+
+
+@pytest.fixture(scope="module")
+def tall():
+    return layers(1024, 768, 8)
+
+
+def adding(left, right, target):
+    step = Step("add", DType.FP32, (0, 1))
+    return Kernel(Vector(target.shape, (left, right), (), (step,), (), target))
+
+
+def private(kernel_of):
+    kernels = tuple(map(kernel_of, range(NPCS)))
+    return Wave(kernels, private=True, free_l1=range(4096, STCP920.l1_data_bytes))
+
+
+def slice_of(npc, start=0):
+    return tile("llb", TENSORS + start + 128 * npc, 4, 8)
+
+
+def test_private_waves_work_in_place_with_one_broadcast_and_no_barrier():
+    kept, weights = tile("l1", 0, 4, 8), tile("weights", 0, 4, 8)
+    first = private(lambda npc: adding(slice_of(npc), weights, kept))
+    second = private(lambda npc: adding(kept, kept, slice_of(npc)))
+    fetch, work = phases_of([first, second], STCP920)
+    verify(program(fetch, work))
+    assert [each.source.space for each in fetch.dma_in] == [Space.WEIGHTS]
+    for own in work.npcs:
+        assert [type(each) for each in own] == [Copy, Copy, Vector, Vector, Copy]
+        assert [each.broadcast for each in own[:2]] == [False, True]
+        assert own[2].target == own[3].inputs[0] == kept
+
+
+def test_a_barrier_comes_before_an_npc_reads_another_s_result():
+    kept = tile("l1", 0, 4, 8)
+    first = private(lambda npc: adding(kept, kept, slice_of(npc)))
+    second = private(lambda npc: adding(slice_of((npc + 1) % NPCS), kept, slice_of(npc, 4096)))
+    assert len(phases_of([first, second], STCP920)) == 2
+
+
+def test_weights_larger_than_the_ring_leave_ddr_once(tall):
+    assert tall.weights_bytes > 4 * len(weight_ring(STCP920))
+    fetched = Counter()
+    for phase in tall.phases:
+        for each in phase.dma_in:
+            if each.source.space is Space.WEIGHTS:
+                fetched[each.origin] += each.source.size
+    # The first and last layers have a tensor in DDR, which may be dearer to fetch twice.
+    assert list(fetched.values())[1:-1] == [768 * 768] * 6
+
+
+def test_the_engines_overlap(tall):
+    timeline = simulate(tall)
+    busy = busy_cycles(timeline.events, STCP920)
+    assert timeline.cycles < 0.6 * sum(busy.values())
+
+
+def test_the_jit_makes_no_copy_of_weights(tall):
+    left = [each for own in forward_weights(tall) for each in own]
+    copies = [each for each in left if isinstance(each.instruction, Copy)]
+    assert copies
+    assert not [each for each in copies if each.reads[0].space is Space.WEIGHTS]
+
+
+def test_npcs_that_split_the_columns_hear_the_left_operand_once():
+    lowered = layers(16, 2048, 1)
+    heard = [
+        each.target.size
+        for phase in lowered.phases
+        for each in phase.npcs[0]
+        if isinstance(each, Copy) and each.broadcast
+    ]
+    assert sum(heard) == 16 * 2048
+
+
+@pytest.mark.parametrize("rows", range(300, 2000, 230))
+def test_the_last_of_repeated_indices_wins_however_the_npcs_share_them(rows, use_card):
+    use_card(TINY_CARD)
+    m = ModelBuilder()
+    table, updates = m.input("table", [3, 8]), m.input("updates", [rows, 8])
+    model = m.build(m.ScatterND(table, m.input("at", [rows, 1], np.int64), updates))
+    at = np.arange(rows).reshape(-1, 1) % 3
+    feeds = {"table": normal(3, 8), "updates": normal(rows, 8), "at": at}
+    (actual,), (expected,) = npu.InferenceSession(model).run(None, feeds), oracle(model, feeds)
+    np.testing.assert_allclose(actual, expected, rtol=1e-3)
+
+
+def test_broadcasts_are_checked_and_shown():
+    llb, l1 = tile("llb", 0, 4, 8), tile("l1", 0, 4, 8)
+    load, other = (Copy(each, l1, broadcast=True) for each in (llb, tile("llb", 512, 4, 8)))
+    assert format_instruction(load).endswith(" broadcast")
+    verify(program(on_npcs([load], [Copy(llb, l1)], [load])))
+    for second in ([other], [load, load]):
+        with pytest.raises(ProgramError, match="broadcasts differ"):
+            verify(program(on_npcs([load], second)))
+    fetch = Copy(tile("ddr", 0, 4, 8), llb, broadcast=True)
+    for phase in (on_npcs([Copy(l1, llb, broadcast=True)]), Phase(dma_in=(fetch,))):
+        with pytest.raises(ProgramError, match="a broadcast goes from LLB to L1"):
+            verify(program(phase))
