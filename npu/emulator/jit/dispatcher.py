@@ -10,9 +10,14 @@ The table is 64-bit words:
 Lists are taken in order and only once all earlier phases are done, so two counters are the whole
 barrier. A kernel takes the operands' addresses, its parameters and a word for details, and returns
 a status.
+
+The timed dispatcher is other code, so the usual one pays nothing for it. It needs the table to be
+followed by as many words again, and there, at each call's place, it writes when the call started
+and ended, and which thread made it.
 """
 
 import ctypes
+import time
 from functools import cache
 
 from llvmlite import ir
@@ -42,7 +47,7 @@ Dispatcher = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
 
 @cache
-def dispatcher(target: Target) -> MachineCode:
+def dispatcher(target: Target, timed: bool = False) -> MachineCode:
     code = Code(target, "dispatch", 5)
     table, state, status = map(words, code.arguments[:3])
     scratch, stays = code.arguments[3:]
@@ -62,7 +67,8 @@ def dispatcher(target: Target) -> MachineCode:
                 code.when(done >= needed),
                 code.when((state + _TAKEN).replace_atomic(taken, taken + 1)),
             ):
-                _run_list(table, start, end, bases, state, status)
+                stamps = table + table[list_count * 3 - 1] if timed else None
+                _run_list(table, start, end, bases, state, status, stamps)
                 (state + _DONE).increment_atomic()
                 waits.set(0)
         _wait(waits.get())
@@ -72,7 +78,13 @@ def dispatcher(target: Target) -> MachineCode:
 
 
 def _run_list(
-    table: Pointer, start: Value, end: Value, bases: Pointer, state: Pointer, status: Pointer
+    table: Pointer,
+    start: Value,
+    end: Value,
+    bases: Pointer,
+    state: Pointer,
+    status: Pointer,
+    stamps: Pointer | None,
 ) -> None:
     code = table.code
     addresses = words(code.local_words(MAX_VECTOR_INPUTS + 1))
@@ -86,11 +98,24 @@ def _run_list(
         with code.count(operand_count) as index:
             addresses[index] = bases[operands[index * 2]] + operands[index * 2 + 1]
         parameters = operands + operand_count * 2
+        if stamps:
+            stamps[call] = _now_ns(code)
         result = code.call_address(kernel, addresses.address, parameters.address, detail)
+        if stamps:
+            stamps[call + 1] = _now_ns(code)
+            thread = code.call("pthread_self", llvm_type(DType.INT64))
+            stamps[call + 2] = Value(code, thread, DType.INT64)
         with code.when(result > 0), code.when(status.replace_atomic(code.word(0), result)):
             state[FAILED_LABEL] = label
             state[FAILURE_DETAIL] = words(detail).load()
         position.set(call + 4 + operand_count * 2 + parameter_count)
+
+
+def _now_ns(code: Code) -> Value:
+    timespec, clock = code.local_words(2), code.constant(time.CLOCK_MONOTONIC, DType.INT32)
+    code.call("clock_gettime", llvm_type(DType.INT32), clock.raw, timespec.raw)
+    seconds, nanoseconds = words(timespec).first(2)
+    return seconds * 1_000_000_000 + nanoseconds
 
 
 def _wait(waits: Value) -> None:

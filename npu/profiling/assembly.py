@@ -1,0 +1,146 @@
+"""From a recorded run to its record: programs are summed, and laid end to end on one clock."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from npu.compiler.compiled import CompiledModel
+from npu.hardware.spec import CardSpec, format_size
+from npu.isa.costs import moved_bytes
+from npu.isa.instructions import Copy, Instruction, Matmul, Vector
+from npu.isa.tile import Space
+from npu.profiling import recorder
+from npu.profiling.record import (
+    Card,
+    GroupUsage,
+    HostSpan,
+    Input,
+    NodeUsage,
+    PhaseSpan,
+    ProgramUsage,
+    Record,
+    Span,
+    Usage,
+)
+from npu.profiling.recorder import Run
+from npu.runtime.programs import Variant
+
+MAX_PROGRAMS = 100
+
+_Key = TypeVar("_Key")
+
+
+def assemble(
+    name: str, compiled: CompiledModel, inputs: Sequence[Input], spec: CardSpec, run: Run
+) -> Record:
+    tallies = run.tallies.values()
+    record = Record(
+        model=name,
+        precision=compiled.precision,
+        level=compiled.level,
+        inputs=list(inputs),
+        card=_card(next((variant.spec for variant in run.tallies), spec)),
+        extrapolated=any(each.extrapolated for each in tallies),
+        int8=any(each.int8 for each in tallies),
+        host_ns=run.host_ns,
+        host_threads=len(run.threads),
+        program_count=len(tallies),
+    )
+    nodes, first_groups = _add_sums(record, run)
+    _add_spans(record, run, nodes, first_groups)
+    return record
+
+
+def _card(spec: CardSpec) -> Card:
+    return Card(
+        product=spec.product,
+        npcs=spec.npcs_per_cluster,
+        frequency_mhz=spec.frequency_mhz,
+        macs_per_cycle=spec.mme_macs_per_cycle * spec.npcs_per_cluster,
+        ddr_bytes_per_cycle=spec.ddr_bytes_per_cycle,
+        llb_bytes=spec.llb_bytes,
+        l1_bytes=spec.l1_data_bytes,
+    )
+
+
+def _add_sums(record: Record, run: Run) -> tuple[dict[str, int], dict[Variant, int]]:
+    """Gives each node's place in the record, and that of each listed program's first group."""
+    nodes: dict[str, Usage] = {}
+    first_groups = {}
+    for variant, tally in run.tallies.items():
+        for (name, usage), host_ns in zip(tally.modelled.nodes.items(), tally.node_ns, strict=True):
+            nodes.setdefault(name, Usage()).add(_repeated(usage, tally.launches, host_ns))
+        whole, groups = Usage(), []
+        for number, (schedule, once) in enumerate(tally.modelled.groups):
+            usage = _repeated(once, tally.launches, tally.group_ns[number])
+            groups.append(GroupUsage(len(record.programs), number, schedule, usage))
+            whole.add(usage)
+        record.usage.add(whole)
+        if len(record.programs) < MAX_PROGRAMS:
+            first_groups[variant] = len(record.groups)
+            record.groups += groups
+            sizes = dict(variant.sizes)
+            record.programs.append(ProgramUsage(variant.segment, sizes, tally.launches, whole))
+    record.nodes = [NodeUsage(name, usage) for name, usage in nodes.items()]
+    return {name: number for number, name in enumerate(nodes)}, first_groups
+
+
+def _repeated(once: Usage, times: int, host_ns: float) -> Usage:
+    usage = Usage()
+    usage.add(once, times)
+    return replace(usage, host_kernel_ns=int(host_ns))
+
+
+def _add_spans(
+    record: Record, run: Run, nodes: dict[str, int], first_groups: dict[Variant, int]
+) -> None:
+    texts: dict[str, int] = {}
+    threads: dict[int, int] = {}
+    now = 0.0
+    for probe, stamps in run.launches:
+        if (first := first_groups.get(probe.variant)) is None:
+            break
+        events, room = probe.timeline.events, recorder.MAX_SPANS - len(record.spans)
+        phases = events[room].phase if room < len(events) else len(probe.program.phases)
+        for phase, npc, engine, start, end, instruction in events:
+            if phase < phases:
+                node, text = nodes[instruction.origin], _number(texts, _describe(instruction))
+                times = round(now + start), round(now + end)
+                record.spans.append(Span(npc, engine, *times, node, text))
+        for call, (start, end, thread) in zip(probe.calls, stamps.T.tolist(), strict=True):
+            if call.phase < phases:
+                owners = nodes[call.origin], first + probe.program.phases[call.phase].group
+                record.host_spans.append(HostSpan(_number(threads, thread), start, end, *owners))
+        start = now
+        for each, end in zip(
+            probe.program.phases[:phases], probe.timeline.phase_ends, strict=False
+        ):
+            held, times = each.occupancy, (round(start), round(now + end))
+            sizes = held.ddr_bytes, held.llb_bytes, held.l1_bytes
+            record.phases.append(PhaseSpan(*times, first + each.group, *sizes))
+            start = now + end
+        now = start
+        if phases < len(probe.program.phases):
+            break
+    record.texts = list(texts)
+    record.is_cut = len(record.spans) < sum(x.launches * x.spans for x in run.tallies.values())
+
+
+def _number(numbers: dict[_Key, int], key: _Key) -> int:
+    return numbers.setdefault(key, len(numbers))
+
+
+def _describe(instruction: Instruction) -> str:
+    if isinstance(instruction, Matmul):
+        batch, rows, columns = instruction.target.shape
+        depth, each = instruction.depth, f"{batch} of " if batch > 1 else ""
+        return f"matmul {each}{rows}x{depth} by {depth}x{columns}, {instruction.left.dtype.name}"
+    if isinstance(instruction, Vector):
+        functions = " ".join(dict.fromkeys(step.function for step in instruction.steps))
+        return f"vector {'x'.join(map(str, instruction.shape)) or 1}: {functions or 'move'}"
+    broadcast = isinstance(instruction, Copy) and instruction.broadcast
+    verb = "broadcast" if broadcast else type(instruction).__name__.lower()
+    source, target = instruction.reads[0].space, instruction.target.space
+    where = "of weights from DDR" if source is Space.WEIGHTS else f"from {source.name}"
+    return f"{verb} {format_size(moved_bytes(instruction))} {where} to {target.name}"

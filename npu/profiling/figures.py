@@ -1,0 +1,73 @@
+"""A record's figures as plain data, for JSON and for Python. Each lies under its clock's name."""
+
+from typing import Any
+
+from npu.errors import InputError, quoted
+from npu.isa.costs import Engine
+from npu.profiling.record import GroupUsage, Record, Usage
+
+
+def summary(record: Record) -> dict[str, Any]:
+    whole = _figures(record, record.usage)
+    whole["measured"] |= {"seconds": record.host_ns / 1e9, "threads": record.host_threads}
+    return {
+        "model": record.model,
+        "precision": record.precision,
+        "level": record.level,
+        "card": record.card.product,
+        "inputs": [{"name": x.name, "shape": x.shape, "made_up": x.made_up} for x in record.inputs],
+        **whole,
+        "program_count": record.program_count,
+        "programs": [
+            {"segment": x.segment, "sizes": x.sizes, "runs": x.runs, **_figures(record, x.usage)}
+            for x in record.programs
+        ],
+    }
+
+
+def detail(record: Record, by: str) -> list[dict[str, Any]]:
+    if by == "node":
+        return [{"node": each.name, **_figures(record, each.usage)} for each in record.nodes]
+    if by != "group":
+        raise InputError(f"detail is by group or by node, not by {quoted(by)}")
+    return [
+        {
+            "program": each.program,
+            "group": each.number,
+            "nodes": group_nodes(each),
+            **_figures(record, each.usage),
+        }
+        for each in record.groups
+    ]
+
+
+def group_nodes(group: GroupUsage) -> list[str]:
+    """Those whose results it stores."""
+    return list(dict.fromkeys(tensor.origin for tensor in group.schedule.tensors))
+
+
+def group_label(record: Record, group: GroupUsage) -> str:
+    """Its number, after its program's if there are several."""
+    return f"{group.program}.{group.number}" if record.program_count > 1 else str(group.number)
+
+
+def busiest(usage: Usage) -> Engine:
+    return max(Engine, key=lambda engine: usage.busy_cycles.get(engine, 0))
+
+
+def _figures(record: Record, usage: Usage) -> dict[str, Any]:
+    def rounded(cycles: dict[Engine, float]) -> dict[str, float]:
+        return {engine.value: round(cycles.get(engine, 0), 1) for engine in Engine}
+
+    return {
+        "modelled": {
+            "cycles": round(usage.cycles, 1),
+            "seconds": usage.cycles / record.card.frequency_mhz / 1e6,
+            "extrapolated": record.extrapolated,
+            "busy_cycles": rounded(usage.busy_cycles),
+            "overlapped_cycles": rounded(usage.overlapped_cycles),
+            "link_bytes": dict(usage.link_bytes),
+            "macs": usage.macs,
+        },
+        "measured": {"kernel_seconds": usage.host_kernel_ns / 1e9},
+    }

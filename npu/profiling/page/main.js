@@ -1,0 +1,31 @@
+// Fills in the page.
+
+function drawHeader({ model, precision, level, card, inputs, usage, clock }) {
+  document.title = `Profile of ${model}`;
+  byId("model").textContent = model;
+  const shapes = inputs.map(
+    ({ name, shape, made_up }) => `${name} [${shape}]${made_up ? " (made up)" : ""}`,
+  );
+  const cluster = `one ${card.product} cluster at ${card.frequency_mhz} MHz`;
+  byId("about").append(`${precision}, -O${level}, ${cluster}`, html("br", {}), shapes.join(", "));
+  const threads = `${profile.host_threads} thread${profile.host_threads === 1 ? "" : "s"}`;
+  const busiest = `${profile.engines[usage.busiest]} ${percent(usage.busy[usage.busiest], usage.cycles)}`;
+  for (const [term, value] of [
+    [`Card (${clock})`, cardTime(usage.cycles)],
+    ["Busiest engine", busiest],
+    ["Through DDR", size(ddrBytes(usage))],
+    [`Host (measured), ${threads}`, duration(profile.host_ns)],
+  ]) {
+    byId("headline").append(html("div", {}, html("dt", {}, term), html("dd", {}, value)));
+  }
+  for (const badge of document.querySelectorAll(".card-clock")) badge.textContent = `card: ${clock}`;
+}
+
+drawHeader(profile);
+const timeline = new Timeline(byId("timeline"));
+byId("reset").addEventListener("click", () => timeline.reset());
+byId("cut").hidden = !profile.is_cut;
+drawTotals(profile.usage);
+drawRoofline(byId("roofline"), timeline);
+drawGraph(byId("graph"), timeline);
+drawCosts(byId("costs"), timeline);

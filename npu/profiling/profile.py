@@ -1,0 +1,106 @@
+"""The public way to profile a model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu.compiler.options import CompileOptions
+from npu.errors import InputError, quoted
+from npu.files import atomic_write
+from npu.hardware.holder import held_clusters
+from npu.profiling import figures, report, tables, trace
+from npu.profiling.assembly import assemble
+from npu.profiling.feeds import made_up_inputs
+from npu.profiling.record import Input, Record, write_record
+from npu.profiling.recorder import Recorder
+from npu.runtime.loading import ModelSource, open_model
+from npu.runtime.model import LoadedModel
+from npu.runtime.node_lists import NodeList, node_names
+
+
+class Profile:
+    """What `npu.profile` returns. Its methods are the commands of `stc prof`."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def summary(self) -> dict[str, Any]:
+        """The figures of the whole run, as `stc prof summary --json` gives them."""
+        return figures.summary(self._record)
+
+    def detail(self, by: str = "group") -> list[dict[str, Any]]:
+        """The figures of each "group" or "node", as `stc prof detail --json` gives them."""
+        return figures.detail(self._record, by)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file that the commands of `stc prof` read."""
+        write_record(Path(path), self._record)
+
+    def dump(self, path: str | os.PathLike[str], clock: str = "card") -> None:
+        """Write a trace for Perfetto, on the modelled clock of the "card" or that of the "host"."""
+        with atomic_write(Path(path)) as file:
+            file.writelines(trace.chrome_trace(self._record, clock))
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which needs nothing else."""
+        with atomic_write(Path(path)) as file:
+            file.write(report.page(self._record).encode())
+
+    def __str__(self) -> str:
+        return "\n".join(tables.summary_lines(self._record))
+
+
+def profile(
+    model: ModelSource,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    precision: str | None = None,
+    level: int | None = None,
+    keep_fp32: NodeList | None = None,
+    threads: int | None = None,
+    runs: int = 3,
+) -> Profile:
+    """Run a model, measure it on the host, and model it on one cluster of the card.
+
+    Inputs that are not given are made up, at their `shapes` or the model's own. After a run to warm
+    up there are `runs` more, and the profile is of the one with the median time. The other
+    arguments are those of `InferenceSession`.
+    """
+    for what, number in (("runs", runs), ("threads", 1 if threads is None else threads)):
+        if not (isinstance(number, int) and number > 0):
+            raise InputError(f"{what} must be a positive number, not {number!r}")
+    given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
+    examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
+    known = examples | {name: tensor.shape for name, tensor in given.items()}
+    clusters = held_clusters(os.environ)
+    options = CompileOptions(precision, node_names(keep_fp32), shapes=known, level=level)
+    compiled = open_model(model, options)
+    recorder, spec = Recorder(compiled), clusters[0].spec
+    loaded = LoadedModel(compiled, clusters, threads, recorder.make)
+    try:
+        made_up = made_up_inputs(loaded.signature, given, examples, spec.ddr_bytes)
+        feeds = given | made_up
+        loaded.signature.check_tensors(feeds)
+        try:
+            run = recorder.median_run(loaded, feeds, runs)
+        except InputError as error:
+            if not made_up:
+                raise
+            names = ", ".join(map(quoted, made_up))
+            raise InputError(f"{error}; give real values in place of the made-up {names}") from None
+    finally:
+        loaded.close()
+    fed = [Input(x.name, list(feeds[x.name].shape), x.name in made_up) for x in loaded.inputs]
+    return Profile(assemble(_name(model), compiled, fed, spec, run))
+
+
+def _name(model: ModelSource) -> str:
+    """Without its folders, since profiles get passed around."""
+    if not isinstance(model, str | os.PathLike):
+        return "model"
+    return os.fsencode(Path(model).name).decode(errors="replace")

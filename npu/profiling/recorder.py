@@ -1,0 +1,116 @@
+"""Runs a model with the host's clock on, and notes which programs it launches."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu.compiler.compiled import CompiledModel
+from npu.emulator.jit.executor import Team, alone
+from npu.emulator.jit.timed import TimedExecutor
+from npu.emulator.timing.simulation import simulate
+from npu.isa.dtypes import Array
+from npu.isa.memory import Memory
+from npu.isa.program import Program
+from npu.isa.status import Outcome, Status, StatusWord
+from npu.profiling.modelled import Modelled, sum_up
+from npu.runtime.model import LoadedModel
+from npu.runtime.programs import Executable, Variant, collector_paused, work_of
+
+# A loop may launch programs without end. All count in the sums, but only the first are drawn.
+MAX_SPANS = 500_000
+MAX_LAUNCHES = 1000
+
+
+@dataclass
+class Tally:
+    """All the launches of one program in a run. Host time is in the order of `modelled`."""
+
+    modelled: Modelled
+    spans: int
+    extrapolated: bool
+    int8: bool
+    group_ns: Array
+    node_ns: Array
+    launches: int = 0
+
+
+@dataclass
+class Run:
+    """`launches` has the first ones, with their stamps. `host_ns` leaves out our own work."""
+
+    start_ns: int = field(default_factory=time.monotonic_ns)
+    host_ns: int = 0
+    threads: set[int] = field(default_factory=set)
+    tallies: dict[Variant, Tally] = field(default_factory=dict)
+    launches: list[tuple["Probe", Array]] = field(default_factory=list)
+    spans: int = 0
+    own_ns: int = 0
+
+
+class Probe(TimedExecutor):
+    """A program's executor, which tells the recorder of each launch that reaches its end."""
+
+    def __init__(self, program: Program, variant: Variant, recorder: "Recorder") -> None:
+        super().__init__(program)
+        self.program, self.variant, self._recorder = program, variant, recorder
+        self.timeline = simulate(program)
+        self.modelled = sum_up(program, self.timeline)
+        numbers = {name: number for number, name in enumerate(self.modelled.nodes)}
+        self.call_nodes = np.array([numbers[call.origin] for call in self.calls], np.int64)
+        groups = [program.phases[call.phase].group for call in self.calls]
+        self.call_groups = np.array(groups, np.int64)
+        in_fp32 = recorder.compiled.precision == "fp32" or not variant.half
+        self.work = work_of(program, in_fp32)
+
+    def run(self, memory: Memory, word: StatusWord, team: Team = alone) -> Outcome:
+        outcome = super().run(memory, word, team)
+        if outcome.status is Status.OK:
+            start_ns, run = time.monotonic_ns(), self._recorder.current
+            self._note(run)
+            run.own_ns += time.monotonic_ns() - start_ns
+        return outcome
+
+    def _note(self, run: Run) -> None:
+        if self.variant not in run.tallies:
+            groups, nodes = np.zeros(len(self.modelled.groups)), np.zeros(len(self.modelled.nodes))
+            extrapolated = self.work["extrapolated_cycles"] > 0
+            facts = len(self.timeline.events), extrapolated, self.program.totals.int8_macs > 0
+            run.tallies[self.variant] = Tally(self.modelled, *facts, groups, nodes)
+        tally, stamps = run.tallies[self.variant], self.stamps()
+        starts, ends, threads = stamps
+        tally.launches += 1
+        tally.group_ns += np.bincount(self.call_groups, ends - starts, len(tally.group_ns))
+        tally.node_ns += np.bincount(self.call_nodes, ends - starts, len(tally.node_ns))
+        run.threads.update(np.unique(threads).tolist())
+        if run.spans < MAX_SPANS and len(run.launches) < MAX_LAUNCHES:
+            stamps[:2] -= run.start_ns + run.own_ns
+            run.launches.append((self, stamps))
+            run.spans += len(self.timeline.events)
+
+
+class Recorder:
+    def __init__(self, compiled: CompiledModel) -> None:
+        self.compiled = compiled
+        self.current = Run()
+
+    @collector_paused()
+    def make(self, variant: Variant) -> Executable:
+        start_ns = time.monotonic_ns()
+        sizes, spec, half, segment = variant
+        program = self.compiled.lower(dict(sizes), spec, half, segment)
+        probe = Probe(program, variant, self)
+        self.current.own_ns += time.monotonic_ns() - start_ns
+        return Executable(program.frame, program.totals, probe, probe.work)
+
+    def median_run(self, model: LoadedModel, feeds: Mapping[str, Array], runs: int) -> Run:
+        """After one that does not count: it loads the kernels, and finds out if FP16 overflows."""
+        model.run(feeds)
+        timed = []
+        for _ in range(runs):
+            self.current = run = Run()
+            model.run(feeds)
+            run.host_ns = time.monotonic_ns() - run.start_ns - run.own_ns
+            timed.append(run)
+        return sorted(timed, key=lambda run: run.host_ns)[(runs - 1) // 2]

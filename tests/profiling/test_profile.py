@@ -1,0 +1,164 @@
+"""`npu.profile` and `stc prof`: the sums, the file, the trace, and the report in Chromium."""
+
+import gzip
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import pytest
+
+import npu
+from npu.emulator.timing.simulation import simulate
+from npu.emulator.timing.timeline import Event
+from npu.emulator.timing.totals import busy_cycles, link_bytes
+from npu.hardware.spec import STCP920
+from npu.isa.costs import Engine
+from npu.profiling import recorder
+from npu.profiling.modelled import overlapped_cycles
+from npu.profiling.record import read_record
+from tests.daemons import only_error, stc
+from tests.onnx_models import ModelBuilder, normal, small_classifier
+
+SHAPES = {"x": (4, 3, 8, 8)}
+HOSTILE = '</script><!--<img src=x onerror="alert(1)">$data\x1b[2J'
+
+# Zooms with the wheel, then hovers all over the timeline, and notes what the page says.
+GESTURES = """
+const canvas = byId("timeline"), box = canvas.getBoundingClientRect(), tips = new Set();
+for (let y = 0; y < 90; y += 5) for (let x = 0; x < box.width; x += 20) {
+  canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.x + x, clientY: box.y + y}));
+  if (!byId("tip").hidden) tips.add(byId("tip").firstChild.textContent);
+}
+const before = timeline.span;
+canvas.dispatchEvent(new WheelEvent("wheel", {deltaY: -300, clientX: box.x + 300}));
+document.title = JSON.stringify({tips: [...tips], zoom: before / timeline.span});
+"""
+
+
+@pytest.fixture(scope="module")
+def profile():
+    m = ModelBuilder()
+    x = m.MatMul(m.input("x", [64, 96]), normal(96, 64), name=HOSTILE)
+    return npu.profile(m.build(m.Softmax(m.MatMul(x, normal(64, 64)))))
+
+
+@pytest.mark.parametrize("by", ["group", "node"])
+def test_the_parts_add_up_to_the_timing_model_and_the_measured_time(by):
+    found = npu.profile(small_classifier(), shapes=SHAPES, threads=1)
+    (program,) = npu.compile(small_classifier(), shapes=SHAPES).programs
+    timeline, rows = simulate(program), found.detail(by)
+    parts = [row["modelled"] for row in rows]
+    assert sum(x["cycles"] for x in parts) == pytest.approx(timeline.cycles, abs=1)
+    for engine, busy in busy_cycles(timeline.events, STCP920).items():
+        assert sum(x["busy_cycles"][engine] for x in parts) == pytest.approx(busy, abs=1)
+    for link, size_bytes in link_bytes(timeline.events).items():
+        assert sum(x["link_bytes"][link] for x in parts) == size_bytes
+    measured = found.summary()["measured"]
+    kernels = sum(row["measured"]["kernel_seconds"] for row in rows)
+    assert 0 < kernels == pytest.approx(measured["kernel_seconds"])
+    assert kernels < measured["seconds"]
+
+
+def test_overlap_is_the_time_in_which_another_engine_works():
+    spans = [(0, Engine.MME, 0, 80), (0, Engine.MTE, 40, 120), (None, Engine.DMA_IN, 72, 200)]
+    events = [Event(0, *span, None) for span in [*spans, (1, Engine.VME, 0, 40)]]
+    assert list(overlapped_cycles(events, STCP920) * 8) == [40, 80, 48, 0]
+
+
+def test_a_long_loop_is_summed_in_full_and_drawn_in_part(monkeypatch, tmp_path):
+    monkeypatch.setattr(recorder, "MAX_LAUNCHES", 5)
+    m = ModelBuilder()
+    state = ([], np.int64), ([], np.bool_), ([4], np.float32)
+    body = m.subgraph(lambda g, _, going, x: [going, g.Sin(x, name="wave")], *state)
+    model = m.build(
+        m.Loop(m.input("n", [], np.int64), np.array(True), m.input("x", [4]), body=body)
+    )
+    npu.profile(model, {"n": np.array(40)}, runs=1).save(tmp_path / "p.stcp")
+    record = read_record(tmp_path / "p.stcp")
+    assert max(each.runs for each in record.programs) == 40
+    assert record.is_cut
+    assert 0 < record.phases[-1].end < record.usage.cycles / 4
+
+
+@pytest.mark.parametrize("clock", ["card", "host"])
+def test_a_trace_has_named_tracks_whose_slices_do_not_overlap(profile, tmp_path, clock):
+    profile.dump(tmp_path / "t.json", clock)
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    tracks = defaultdict(list)
+    for x in events:
+        if x["ph"] == "X":
+            tracks[x["tid"]].append((round(x["ts"] * 1000), round((x["ts"] + x["dur"]) * 1000)))
+    assert tracks.keys() <= {x["tid"] for x in events if x["name"] == "thread_name"}
+    assert all(a[1] <= b[0] for each in tracks.values() for a, b in pairwise(sorted(each)))
+    assert HOSTILE in {x["name"] for x in events}
+
+
+def test_the_commands_name_their_clocks_and_mark_fp32(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_classifier(), "m.onnx")
+    np.save("x.npy", normal(2, 3, 8, 8))
+    assert stc("prof", "record", "m.onnx", "-i", "x.npy", "--precision", "fp32").returncode == 0
+    for command in ("summary", "detail"):
+        text = stc("prof", command).stdout
+        assert "(modelled, extrapolated for FP32)" in text
+        assert "(measured)" in text
+    (row,) = json.loads(stc("prof", "detail", "--by", "node", "--top", "1", "--json").stdout)
+    assert row["modelled"]["extrapolated"]
+    assert "ends in .json" in only_error(stc("prof", "dump", "-o", "m.onnx"))
+
+
+def test_bad_files_and_missing_shapes_are_refused(profile, tmp_path):
+    profile.save(path := tmp_path / "p.stcp")
+    good = path.read_bytes()
+    text = gzip.decompress(good)
+    for data, message in [
+        (good[:-5], "damaged"),
+        (b"", "damaged"),
+        (gzip.compress(text.replace(b'"npcs":8', b'"npcs":0')), "damaged"),
+        (gzip.compress(text.replace(b'"version":1', b'"version":2')), "format 2"),
+    ]:
+        path.write_bytes(data)
+        with pytest.raises(npu.NpuError, match=message):
+            read_record(path)
+    with pytest.raises(npu.NpuError, match="give a tensor for it, or its shape"):
+        npu.profile(small_classifier())
+    assert "\x1b" not in str(profile)
+
+
+def rendered(path):
+    """The page's elements once Chromium has run its scripts."""
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install Chromium")
+    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
+    flags = [f"--disable-{each}" for each in quiet] + ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += ["--headless", "--no-first-run", f"--user-data-dir={path}.chromium"]
+    command = [chromium, *flags, "--enable-logging=stderr", "--dump-dom", path.as_uri()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert ":CONSOLE" not in result.stderr  # An exception, or something that the policy refused.
+    return result.stdout
+
+
+def test_the_report_draws_every_view_and_names_stay_text(profile, tmp_path):
+    profile.report(tmp_path / "r.html")
+    page = rendered(tmp_path / "r.html")
+    assert "default-src 'none'" in page
+    assert page.count('<g class="group"') == len(profile.detail("group"))
+    assert '<circle class="dot"' in page
+    assert f"<td>{html.escape(HOSTILE, quote=False)}</td>" in page
+    assert "<img" not in page
+
+
+def test_the_timeline_zooms_and_names_what_is_pointed_at(profile, tmp_path):
+    profile.report(path := tmp_path / "r.html")
+    unguarded = re.sub("<meta http-equiv.*", "", path.read_text())
+    path.write_text(f"{unguarded}<script>{GESTURES}</script>")
+    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", rendered(path))[1]))
+    assert HOSTILE in seen["tips"]
+    assert seen["zoom"] > 2
