@@ -3,11 +3,12 @@
 function drawHeader({ model, precision, level, card, inputs, usage, clock }) {
   document.title = `Profile of ${model}`;
   byId("model").textContent = model;
-  const shapes = inputs.map(
-    ({ name, shape, made_up }) => `${name} [${shape}]${made_up ? " (made up)" : ""}`,
-  );
+  const listed = (title, some) =>
+    some.length ? `${title}: ${some.map(({ name, shape }) => `${name} [${shape}]`).join(", ")}. ` : "";
+  const given = listed("Given", inputs.filter((each) => !each.made_up));
+  const madeUp = listed("Made up", inputs.filter((each) => each.made_up));
   const cluster = `one ${card.product} cluster at ${card.frequency_mhz} MHz`;
-  byId("about").append(`${precision}, -O${level}, ${cluster}`, html("br", {}), shapes.join(", "));
+  byId("about").append(`${precision}, -O${level}, ${cluster}`, html("br", {}), given + madeUp);
   const threads = `${profile.host_threads} thread${profile.host_threads === 1 ? "" : "s"}`;
   const busiest = `${profile.engines[usage.busiest]} ${percent(usage.busy[usage.busiest], usage.cycles)}`;
   for (const [term, value] of [

@@ -1,6 +1,6 @@
 // The groups, each engine's instructions and each memory's contents, on one axis that zooms.
 
-const GUTTER = 108;
+const GUTTER = 120;
 const AXIS_HEIGHT = 20;
 const MIN_CYCLES = 50;
 
