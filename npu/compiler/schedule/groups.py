@@ -6,7 +6,7 @@ typical piece of every group that could end there. The cheapest chain of groups 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -128,9 +128,14 @@ class _Search:
         return cycles
 
     def _splits(self, last: Operator) -> Iterator[Split]:
-        """From coarse to fine."""
+        """Private ones, and then shared ones from coarse to fine."""
         if not self._may_split:
             return
         splits = [each for each in splits_of(main_kernel(last)) if each.factor <= _MAX_SPLIT_FACTOR]
+        npcs = self._spec.npcs_per_cluster
+        for split in splits:
+            in_one_round = npcs // 2 < split.factor <= npcs
+            if in_one_round or (self._depth_first and split.factor > npcs):
+                yield replace(split, private=True)
         if self._depth_first:
             yield from splits

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from npu.compiler.primitives import Contract
 from npu.compiler.schedule.buffers import Buffer, Buffers
 from npu.compiler.schedule.kernels import Kernel
+from npu.compiler.schedule.operators import Operator
 from npu.isa.tile import Tile
 
 Span = tuple[int, int]  # The address of a first byte, and that after the last.
@@ -82,16 +83,32 @@ def can_split(kernel: Kernel) -> bool:
 
 
 class Piece:
-    """One piece, to which the kernels are shown from last to first."""
+    """One piece, to which the operators are shown from last to first."""
 
     def __init__(self, share: Share, buffers: Buffers, outlives: Callable[[Buffer], bool]) -> None:
         self._share, self._buffers, self._outlives = share, buffers, outlives
         self._needs: dict[Buffer, Span] = {}
         self.spans: dict[Buffer, Span] = {}  # All that it reads or writes.
 
-    def part_of(self, kernel: Kernel) -> Kernel | None:
-        """What the piece has to do of `kernel`, if anything."""
-        result = self._buffers.of(kernel.expression.target)
+    def parts_of(self, operator: Operator, private: bool) -> list[Kernel | None]:
+        """What the piece has to do of each kernel, if anything.
+
+        A private wave needs a kernel for each NPC. One that has no share in a side of some padding
+        fills another side again.
+        """
+        parts = [self._part_of(kernel) for kernel in reversed(operator)][::-1]
+        fills = {self._result(x): x for x in parts if private and x and not x.reads}
+        fills = {result: x for result, x in fills.items() if not self._outlives(result)}
+        return [
+            part or (None if kernel.reads else fills.get(self._result(kernel)))
+            for kernel, part in zip(operator, parts, strict=True)
+        ]
+
+    def _result(self, kernel: Kernel) -> Buffer:
+        return self._buffers.of(kernel.expression.target)
+
+    def _part_of(self, kernel: Kernel) -> Kernel | None:
+        result = self._result(kernel)
         box = _box_over(kernel, self._needs[result]) if result in self._needs else None
         if self._outlives(result) and (owed := _box_of(kernel, self._share)):
             both = zip(owed, box or owed, strict=True)

@@ -20,7 +20,7 @@ SCOPES = (Space.L1, Space.LLB, Space.DDR)  # Nearest first.
 
 def l1_tensor_bytes(spec: CardSpec) -> int:
     """What tensors may take of an NPC's data buffer. The rest is for the steps' tiles."""
-    return spec.l1_data_bytes * 3 // 4 // ALIGNMENT * ALIGNMENT
+    return spec.l1_data_bytes * 13 // 16 // ALIGNMENT * ALIGNMENT
 
 
 @dataclass
@@ -150,8 +150,6 @@ class Placement:
 
     def _replaced(self, buffer: Buffer, time: int, lifetimes: dict[Buffer, range]) -> Buffer | None:
         """An operand that dies as the wave at `time` writes `buffer`, and can lend it its place."""
-        if buffer.owners and buffer.size_bytes <= l1_tensor_bytes(self._spec):
-            return None  # It may be in L1, where the VME's result must not overlap an operand.
         first, *others = map(self._buffers.overwritable, self._waves[time].kernels)
         dying = (each for each in first if lifetimes[each].stop == time + 1)
         return next((each for each in dying if all(each in some for some in others)), None)

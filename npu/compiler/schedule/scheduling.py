@@ -43,6 +43,11 @@ def _kernels(operators: Sequence[Operator], run: Run) -> list[Kernel]:
     return [kernel for number in run.operators for kernel in operators[number]]
 
 
+def _are_apart(kernel: Kernel, parts: Sequence[Kernel]) -> bool:
+    """They cover the kernel's result, so they overlap if together they are any larger."""
+    return sum(map(elements, parts)) == elements(kernel)
+
+
 class _Cutter:
     def __init__(self, operators: Sequence[Operator], buffers: Buffers, spec: CardSpec) -> None:
         self._operators, self._buffers, self._spec = operators, buffers, spec
@@ -56,11 +61,14 @@ class _Cutter:
         kernels = _kernels(self._operators, run)
         outlives = partial(self._outlives, run)
         pieces = [Piece(split.share(n), self._buffers, outlives) for n in range(split.factor)]
-        parts = [[piece.part_of(kernel) for kernel in reversed(kernels)][::-1] for piece in pieces]
+        parts: list[list[Kernel | None]] = [[] for _ in pieces]
+        for number in reversed(run.operators):
+            for piece, own in zip(pieces, parts, strict=True):
+                own[:0] = piece.parts_of(self._operators[number], split.private)
         if split.private:
             for kernel, cuts in zip(kernels, zip(*parts, strict=True), strict=True):
                 shared = outlives(self._buffers.of(kernel.expression.target))
-                if not all(cuts) or (shared and sum(map(elements, cuts)) != elements(kernel)):
+                if not all(cuts) or (shared and not _are_apart(kernel, cuts)):
                     return None
 
         waves = []

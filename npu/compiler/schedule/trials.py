@@ -18,6 +18,8 @@ from npu.isa.tile import Space
 
 # A split makes more instructions and has the host read the weights more often, so it must gain.
 _SPLIT_HANDICAP = 1.05
+# Halos only grow, so the walk can stop at a contraction that is done this many times over.
+_MAX_EXCESS = 2.5
 
 
 class Trial:
@@ -49,10 +51,13 @@ class Trial:
     def extend(self) -> bool:
         """Take in one more operator, if this split can."""
         self.start -= 1
-        for kernel in reversed(self._operators[self.start]):
-            if not can_split(kernel):
+        operator = self._operators[self.start]
+        if not all(map(can_split, operator)):
+            return False
+        parts = self._piece.parts_of(operator, self._split.private)
+        for kernel, part in zip(reversed(operator), reversed(parts), strict=True):
+            if part and part.head and self._excess(kernel, part) > _MAX_EXCESS:
                 return False
-            part = self._piece.part_of(kernel)
             if self._split.private and not (part and self._suits_one_npc(kernel, part)):
                 return False
             if part:
@@ -84,11 +89,14 @@ class Trial:
     def _outlives(self, buffer: Buffer) -> bool:
         return buffer.in_ddr or self._lifetimes[buffer].stop > self._end
 
+    def _excess(self, kernel: Kernel, part: Kernel) -> float:
+        """The part's work, as a multiple of its share."""
+        start, stop, whole = self._share
+        return elements(part) * whole / (elements(kernel) * (stop - start))
+
     def _suits_one_npc(self, kernel: Kernel, part: Kernel) -> bool:
         """It writes nothing that another NPC does, and has room for a row beside L1's tensors."""
-        start, stop, whole = self._share
-        expression = part.expression
-        is_share = elements(part) * whole == elements(kernel) * (stop - start)
+        expression, is_share = part.expression, self._excess(kernel, part) == 1
         if self._outlives(self._buffers.of(expression.target)) and not is_share:
             return False
         row = max(math.prod(expression.shape[axis] for axis in expression.row_axes), PANEL)
@@ -100,7 +108,8 @@ class Trial:
         fetched_again = max(self._rounds * weight_bytes(part) - weight_bytes(kernel), 0)
         self._engine_cycles += self._rounds * wave_cycles(part, spec, private)
         self._engine_cycles += traffic_cycles(fetched_again, Space.WEIGHTS, spec)
-        replaceable = any(
+        # With halos, an operand's window is longer than the result's.
+        replaceable = self._split.outer == self._excess(kernel, part) == 1 and any(
             buffer not in self._moved_bytes and not self._outlives(buffer)
             for buffer in buffers.overwritable(kernel)
         )
@@ -119,10 +128,10 @@ class Trial:
         l1_room, llb_room = l1_tensor_bytes(self._spec), capacity
         for buffer in sorted(sizes, key=lambda each: -sizes[each]):
             scope, size = self._windows[buffer], sizes[buffer]
+            if buffer is in_place:
+                continue
             if scope is Space.L1 and size <= l1_room:
                 l1_room -= size
-            elif buffer is in_place:
-                continue
             elif scope is not Space.DDR and size * self._owners <= llb_room:
                 self._windows[buffer], llb_room = Space.LLB, llb_room - size * self._owners
             else:
