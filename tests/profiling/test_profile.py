@@ -20,11 +20,12 @@ from npu.emulator.timing.timeline import Event
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.hardware.spec import STCP920
 from npu.isa.costs import Engine
-from npu.profiling import recorder
+from npu.profiling import recorder, report
 from npu.profiling.modelled import overlapped_cycles
 from npu.profiling.record import read_record
 from tests.daemons import only_error, stc
 from tests.onnx_models import ModelBuilder, normal, small_classifier
+from tests.random_graphs import RandomGraph
 
 SHAPES = {"x": (4, 3, 8, 8)}
 HOSTILE = '</script><!--<img src=x onerror="alert(1)">$data\x1b[2J'
@@ -64,6 +65,17 @@ def test_the_parts_add_up_to_the_timing_model_and_the_measured_time(by):
     kernels = sum(row["measured"]["kernel_seconds"] for row in rows)
     assert 0 < kernels == pytest.approx(measured["kernel_seconds"])
     assert kernels < measured["seconds"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_groups_and_nodes_account_for_the_same_run_of_a_random_graph(seed, tmp_path):
+    graph = RandomGraph(seed)
+    npu.profile(graph.model, graph.feeds, level=seed % 4, runs=1).save(tmp_path / "p.stcp")
+    record = read_record(tmp_path / "p.stcp")
+    assert sum(x.usage.cycles for x in record.nodes) == pytest.approx(record.usage.cycles)
+    measured_ns = sum(span.end_ns - span.start_ns for span in record.host_spans)
+    for parts in (record.groups, record.nodes):
+        assert sum(each.usage.host_kernel_ns for each in parts) == measured_ns
 
 
 def test_overlap_is_the_time_in_which_another_engine_works():
@@ -130,6 +142,23 @@ def test_bad_files_and_missing_shapes_are_refused(profile, tmp_path):
     with pytest.raises(npu.NpuError, match="give a tensor for it, or its shape"):
         npu.profile(small_classifier())
     assert "\x1b" not in str(profile)
+
+
+def test_an_overflow_gives_the_profile_of_the_fp32_program():
+    m = ModelBuilder()
+    large = m.Mul(m.MatMul(m.input("x", [64, 64]), normal(64, 64)), 1e6)
+    summary = npu.profile(m.build(m.MatMul(large, normal(64, 64))), runs=1).summary()
+    assert (summary["program_count"], summary["modelled"]["extrapolated"]) == (1, True)
+
+
+def test_a_report_of_too_many_instructions_joins_them(profile, tmp_path, monkeypatch):
+    def bar_count():
+        profile.report(tmp_path / "r.html")
+        data = re.search('application/json">(.*?)</script>', (tmp_path / "r.html").read_text())
+        return sum(len(lane["bars"]) // 4 for lane in json.loads(data[1])["lanes"])
+
+    monkeypatch.setattr(report, "MAX_BARS", bar_count() - 1)
+    assert 0 < bar_count() <= report.MAX_BARS
 
 
 def rendered(path):
