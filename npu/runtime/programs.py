@@ -57,8 +57,9 @@ def make_executable(compiled: CompiledModel, executor: str, variant: Variant) ->
     sizes, spec, half, segment = variant
     stored = _stored(compiled, variant) if compiled.graph.is_static else None
     program = stored or compiled.lower(dict(sizes), spec, half, segment)
+    runner = EXECUTORS[executor](program)  # It verifies the program, which timing takes on trust.
     work = work_of(program, in_fp32=compiled.precision == "fp32" or not half)
-    return Executable(program.frame, program.totals, EXECUTORS[executor](program), work)
+    return Executable(program.frame, program.totals, runner, work)
 
 
 def work_of(program: Program, in_fp32: bool) -> dict[str, int]:
