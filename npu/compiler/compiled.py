@@ -31,7 +31,7 @@ from npu.isa.program import Program
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
-_PROGRAMS_SECTION = "programs.3"
+_PROGRAMS_SECTION = "programs.4"
 _PROGRAMS = TypeAdapter(
     tuple[Program, ...], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 )

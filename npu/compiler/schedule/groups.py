@@ -73,7 +73,8 @@ class _Search:
     ) -> None:
         self._operators, self._buffers, self._spec = operators, buffers, spec
         lifetimes = lifetimes_of(operators, buffers)
-        self._trial = partial(Trial, operators, lifetimes, buffers, spec)
+        live = live_bytes(operators, buffers, after=True)
+        self._trial = partial(Trial, operators, lifetimes, live, buffers, spec)
         waves = [Wave((kernel,)) for operator in operators for kernel in operator]
         self._unsplit = Placement(waves, buffers, spec)
         spills = any(self._unsplit.scope(x) is Space.DDR and not x.in_ddr for x in lifetimes)

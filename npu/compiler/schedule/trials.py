@@ -29,6 +29,7 @@ class Trial:
         self,
         operators: Sequence[Operator],
         lifetimes: dict[Buffer, range],
+        live_after_bytes: Sequence[int],
         buffers: Buffers,
         spec: CardSpec,
         end: int,
@@ -45,6 +46,7 @@ class Trial:
         self._moved_bytes: Counter[Buffer] = Counter()
         self._windows: dict[Buffer, Space] = {}  # Those that are live.
         self._settled_cycles = 0.0  # The traffic of the others.
+        self._passing_bytes = live_after_bytes[end - 1]  # Of tensors that it has not touched.
         self._peak_llb_bytes = 0
         self.spills = False
 
@@ -114,6 +116,8 @@ class Trial:
             for buffer in buffers.overwritable(kernel)
         )
         for buffer, tile in buffers.among(part.tiles):
+            if buffer not in self._moved_bytes and self._outlives(buffer) and not buffer.for_host:
+                self._passing_bytes -= buffer.size_bytes
             self._moved_bytes[buffer] += touched_bytes(tile)
             if not self._outlives(buffer):
                 self._windows.setdefault(buffer, Space.L1 if private else Space.LLB)
@@ -126,6 +130,8 @@ class Trial:
         spans, capacity = self._piece.spans, len(tensor_area(self._spec))
         sizes = {buffer: spans[buffer][1] - spans[buffer][0] for buffer in self._windows}
         l1_room, llb_room = l1_tensor_bytes(self._spec), capacity
+        if self._passing_bytes <= capacity:  # Or else they are in DDR.
+            llb_room -= self._passing_bytes
         for buffer in sorted(sizes, key=lambda each: -sizes[each]):
             scope, size = self._windows[buffer], sizes[buffer]
             if buffer is in_place:
