@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CLUSTER := deploy/local-cluster
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test large-test cluster-test lint bench cluster-bench operators protos dashboards
+.PHONY: demo test large-test cluster-images cluster-test lint bench cluster-bench operators protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -17,9 +17,11 @@ test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 large-test: $(VENV)/.installed-dev
 	$(BIN)/pytest -m large $(ARGS)
 
-# Needs root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
-cluster-test: $(VENV)/.installed-dev
+# These need root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
+cluster-images: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
+
+cluster-test: cluster-images
 	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
 		$(BIN)/pytest tests/cluster --exitfirst --on-node=$(CLUSTER)/on-node \
 		--restart-kubelet='pkill --pidfile /run/kubelet.pid' --own-address=10.200.0.1 \
@@ -39,8 +41,7 @@ bench: $(VENV)/.installed-dev $(VENV)-kserve/.installed $(VENV)-mlserver/.instal
 	$(BIN)/python -m benchmarks.plugin
 	$(BIN)/python -m benchmarks.serving
 
-cluster-bench: $(VENV)/.installed-dev
-	$(CLUSTER)/build-images $(BIN)/python
+cluster-bench: cluster-images
 	$(CLUSTER)/run $(BIN)/python -m benchmarks.cluster
 
 # Run this after adding an operator.
