@@ -30,6 +30,10 @@ class InputError(NpuError):
 class Fp16OverflowError(InputError):
     """These inputs make a tensor too large for FP16, and the run may not be repeated in FP32."""
 
+    def __init__(self, message: str, origin: str = "") -> None:
+        super().__init__(message)
+        self.origin = origin
+
 
 class KernelError(InputError):
     """A custom kernel is wrong, at least for these shapes. The message starts with its line."""

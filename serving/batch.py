@@ -60,26 +60,32 @@ def joined_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
     return jobs[0].shapes_at(sum(job.rows for job in jobs)) if len(jobs) > 1 else jobs[0].shapes
 
 
-def run_batch(model: RunnableModel, jobs: Sequence[Job]) -> list[Answer | Exception]:
-    """A result for each job. A batch that fails is taken apart, so that only the culprit does."""
+def run_batch(
+    model: RunnableModel, jobs: Sequence[Job], may_repeat: bool = True
+) -> list[Answer | Exception]:
+    """A result for each job. A batch that fails is taken apart, so that only the culprit does.
+
+    So is one that overflows FP16: only the culprit is repeated in FP32, if it `may_repeat`.
+    """
     try:
-        return list(_run(model, jobs))
+        return list(_run(model, jobs, may_repeat and len(jobs) == 1))
     except (InputError, DeviceMemoryError) as error:
         if len(jobs) > 1:
-            return [result for job in jobs for result in run_batch(model, [job])]
+            return [result for job in jobs for result in run_batch(model, [job], may_repeat)]
         return [error]
     except Exception as error:  # Whatever it is, each caller must hear of it.
         return [error] * len(jobs)
 
 
-def _run(model: RunnableModel, jobs: Sequence[Job]) -> list[Answer]:
+def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[Answer]:
     started_ns = time.monotonic_ns()
     feeds = jobs[0].inputs
     if len(jobs) > 1:
         feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
     names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
     joined_ns = time.monotonic_ns()
-    outputs = _run_on_a_working_cluster(model, _runner(model, jobs, feeds, names))
+    run = partial(_runner(model, jobs), feeds, names, may_repeat=may_repeat)
+    outputs = _run_on_a_working_cluster(model, run)
     computed_ns = time.monotonic_ns()
     parts, row = [], 0
     for job in jobs:
@@ -92,13 +98,11 @@ def _run(model: RunnableModel, jobs: Sequence[Job]) -> list[Answer]:
     return [Answer(part, started_ns - job.queued_ns, execution) for job, part in pairs]
 
 
-def _runner(
-    model: RunnableModel, jobs: Sequence[Job], feeds: Tensors, names: Sequence[str]
-) -> Callable[[], Tensors]:
+def _runner(model: RunnableModel, jobs: Sequence[Job]) -> Callable[..., Tensors]:
     """A loop ends once all its callers have left. A split model has no loops."""
     if not isinstance(model, LoadedModel):
-        return partial(model.run, feeds, names)
-    return partial(model.run, feeds, names, is_cancelled=lambda: all(x.future.done() for x in jobs))
+        return model.run
+    return partial(model.run, is_cancelled=lambda: all(x.future.done() for x in jobs))
 
 
 def _run_on_a_working_cluster(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:

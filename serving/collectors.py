@@ -45,15 +45,29 @@ class StateCollector:
         )
         overflows = CounterMetricFamily(
             "stc_serving_fp16_overflows_total",
-            "Runs that overflowed FP16, and so were repeated in FP32 or refused.",
+            "Requests that overflowed FP16, and so were repeated in FP32 or refused.",
+            labels=_LABELS,
+        )
+        quantised = CounterMetricFamily(
+            "stc_serving_int8_activations_total",
+            "Activations that a calibrated model quantised to INT8.",
+            labels=_LABELS,
+        )
+        clipped = CounterMetricFamily(
+            "stc_serving_int8_clipped_total",
+            "Activations that were outside their calibrated INT8 range, and so were clipped.",
             labels=_LABELS,
         )
         is_ready = self._core.ready
         for model in self._core.served():
+            guard = model.model.guard
             queued.add_metric([model.name, model.version], len(model.queue))
             ready.add_metric([model.name, model.version], is_ready and model.model.can_run())
-            overflows.add_metric([model.name, model.version], model.model.fp16.overflows)
-        yield from (queued, ready, overflows)
+            overflows.add_metric([model.name, model.version], guard.overflows)
+            if guard.quantised:
+                quantised.add_metric([model.name, model.version], guard.quantised)
+                clipped.add_metric([model.name, model.version], guard.clipped)
+        yield from (queued, ready, overflows, quantised, clipped)
 
 
 class TritonCollector:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from npu.errors import Fp16OverflowError
 from npu.runtime.threads import usable_cores
 from serving.batch import Answer, Execution, Job, joined_shapes, run_batch
 from serving.queue import ModelQueue
@@ -81,8 +82,11 @@ class Scheduler:
             self._floor_ns = max(self._floor_ns, account.used_ns)
             # Handing a small run to a thread, and the GIL to and fro, costs more than the run.
             if self._running == 1 and queue.model.is_quick(joined_shapes(jobs)):
-                self._finish(queue, jobs, *_timed_run(queue, jobs))
-                return
+                results, used_ns = _timed_run(queue, jobs, may_repeat=False)
+                # Repeating one in FP32 may need a program, which must not be made on the loop.
+                if not any(isinstance(each, Fp16OverflowError) for each in results):
+                    self._finish(queue, jobs, results, used_ns)
+                    return
             self._threads.submit(self._run_on_thread, queue, jobs)
 
     def _run_on_thread(self, queue: ModelQueue, jobs: list[Job]) -> None:
@@ -109,9 +113,11 @@ class Scheduler:
                 job.future.set_result(result)
 
 
-def _timed_run(queue: ModelQueue, jobs: list[Job]) -> tuple[list[Answer | Exception], int]:
+def _timed_run(
+    queue: ModelQueue, jobs: list[Job], may_repeat: bool = True
+) -> tuple[list[Answer | Exception], int]:
     started_ns = time.monotonic_ns()
-    return run_batch(queue.model, jobs), time.monotonic_ns() - started_ns
+    return run_batch(queue.model, jobs, may_repeat), time.monotonic_ns() - started_ns
 
 
 def _yield_to_the_event_loop() -> None:

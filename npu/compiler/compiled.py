@@ -72,7 +72,7 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
         raise stcm.damaged("its level is unknown")
     kernels = storage.decode(sections["kernels"].tobytes()) if "kernels" in sections else []
     weights = sections["weights"]
-    graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels)
+    graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels, precision == "int8")
     stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
     programs = (x for x in program_format.decode(stored) if _is_for(x, graph, len(weights)))
     return CompiledModel(graph, weights, precision, tuple(programs), int(level))

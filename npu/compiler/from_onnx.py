@@ -16,7 +16,7 @@ from npu.compiler.passes.common_subexpressions import merge_common_subexpression
 from npu.compiler.passes.dequantise import expand_dequantisations
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
-from npu.compiler.passes.precision import before_byte_products, store_in_fp16
+from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
 from npu.compiler.passes.quantise import quantise_products
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.primitives import MAX_RANK
@@ -37,10 +37,7 @@ def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledMod
         graph = quantise_products(graph, options.calibration, in_floats)
     kept = kept_in_fp32(model, graph, options)
     graph = replace(graph, tensors={})
-    if precision == "fp16":
-        kept.update(before_byte_products(graph))
-    if precision != "fp32":
-        graph = store_in_fp16(graph, kept)
+    graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
     return CompiledModel(*pool_constants(pack_panels(graph)), precision, (), options.chosen_level)
 
 

@@ -15,6 +15,7 @@ from npu.compiler.primitives import (
     MAX_RANK,
     Constant,
     Elementwise,
+    Input,
     Primitive,
     Type,
     View,
@@ -28,7 +29,7 @@ Op = Primitive | Control | Custom
 class Node:
     """One tensor. `origin` names the model's node that it comes from.
 
-    An FP32 tensor that is `half` is stored as FP16, if it has to be stored at all.
+    An FP32 tensor that is `half` is rounded to FP16 and stored so, for all its readers.
     """
 
     op: Op
@@ -59,6 +60,14 @@ class Node:
     @property
     def type(self) -> Type:
         return Type(self.dtype, self.shape)
+
+    def stored_type(self, half: bool = True) -> DType:
+        """In memory. With `half` false, in the program that repeats a run which overflowed."""
+        return DType.FP16 if self.half and half else self.dtype
+
+    def as_input(self, name: str) -> "Node":
+        """What stands for it in a graph that is handed its value."""
+        return Node.make(Input(name, self.dtype, self.shape), (), self.origin, self.half)
 
     @property
     def rank(self) -> int:
@@ -115,15 +124,12 @@ class Graph:
 
     `tensors` follows some of the model's tensors through the passes. That is not a use of them, so
     it changes nothing, and one that a pass has done without is no longer among `nodes`.
-
-    `rounded_ends` names the inputs and outputs that are stored as FP16, like `half` tensors.
     """
 
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
     definitions: Mapping[str, Node] = field(default_factory=dict)
     tensors: Mapping[str, Node] = field(default_factory=dict)
-    rounded_ends: frozenset[str] = frozenset()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -170,14 +176,13 @@ class Graph:
         definitions = {name: new[node] for name, node in self.definitions.items()}
         tensors = {name: new[node] for name, node in self.tensors.items()}
         inputs = tuple(new[node] for node in self.inputs)
-        return Graph(inputs, outputs, definitions, tensors, self.rounded_ends)
+        return Graph(inputs, outputs, definitions, tensors)
 
     def lines(self) -> Iterator[str]:
         """A listing, such as `%4: FP16 [batch,10] = max(%2, %3)  ; 'relu'`."""
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
         for node, name in names.items():
-            stored = DType.FP16 if node.half else node.dtype
-            stored = stored if node.data is None else DType.of(node.data)
+            stored = node.stored_type() if node.data is None else DType.of(node.data)
             text = f"{name}: {Type(stored, node.shape)} = {_call_text(node, names)}"
             yield f"{text}  ; {node.origin!r}" if node.origin else text
         for output, node in self.outputs.items():

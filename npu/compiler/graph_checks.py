@@ -18,6 +18,8 @@ def check_graph(graph: Graph) -> None:
     require(graph.outputs, "it has no output")
     _check_inputs(graph)
     _check_symbols(graph)
+    ends = (*graph.inputs, *graph.outputs.values())
+    require(not any(node.half for node in ends), "an input or output is rounded")
     operands = (x for node in graph.nodes if not isinstance(node.op, Result) for x in node.inputs)
     for node in (*operands, *graph.outputs.values()):
         require(

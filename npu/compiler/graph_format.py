@@ -2,7 +2,7 @@
 
     {"nodes": [{"op": "reshape", "attributes": {"shape": ["4*batch", 8]}, "inputs": [3],
                 "origin": "/flatten", "half": true}, ...],
-     "inputs": [0], "outputs": {"logits": 17}}
+     "inputs": [0], "outputs": {"logits": 17}, "version": 2}
 
 Nodes refer to earlier ones by position. Attributes are the fields of the primitive, so those names
 are part of the format too. A custom node's kernel is a position among the file's kernels.
@@ -11,7 +11,7 @@ are part of the format too. A custom node's kernel is a position among the file'
 import json
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,6 +22,7 @@ from npu.compiler.custom.primitive import Custom
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.graph import Graph, Node, Op
 from npu.compiler.graph_checks import check_graph
+from npu.compiler.graph_migration import from_version_1
 from npu.compiler.primitives import Constant
 from npu.isa import stcm
 from npu.isa.dtypes import Array, DType
@@ -71,6 +72,7 @@ class _GraphRecord(msgspec.Struct):
     nodes: list[_NodeRecord]
     inputs: list[stcm.Count]
     outputs: dict[str, stcm.Count]
+    version: Literal[1, 2] = 1
 
 
 class _ConstantRecord(msgspec.Struct):
@@ -107,7 +109,8 @@ def encode(graph: Graph) -> bytes:
     inputs = [numbers[node] for node in graph.inputs]
     outputs = {name: numbers[node] for name, node in graph.outputs.items()}
     # The only values that JSON lacks are symbolic dims.
-    return json.dumps({"nodes": nodes, "inputs": inputs, "outputs": outputs}, default=repr).encode()
+    record = {"nodes": nodes, "inputs": inputs, "outputs": outputs, "version": 2}
+    return json.dumps(record, default=repr).encode()
 
 
 def _attributes(op: Op, kernels: Sequence[Definition]) -> dict[str, object]:
@@ -119,10 +122,15 @@ def _attributes(op: Op, kernels: Sequence[Definition]) -> dict[str, object]:
     return {field.name: getattr(op, field.name) for field in fields(op)}
 
 
-def decode(data: bytes, weights: Array, kernels: Sequence[Definition] = ()) -> Graph:
+def decode(
+    data: bytes, weights: Array, kernels: Sequence[Definition] = (), is_calibrated: bool = False
+) -> Graph:
     try:
         record = msgspec.json.decode(data, type=_GraphRecord, strict=False)
-        return _decode(record, weights, kernels)
+        graph = _decode(record, weights, kernels)
+        graph = from_version_1(graph, is_calibrated) if record.version == 1 else graph
+        check_graph(graph)
+        return graph
     except stcm.SIGNS_OF_DAMAGE:
         raise stcm.damaged("its graph is malformed") from None
 
@@ -145,8 +153,7 @@ def _decode(record: _GraphRecord, weights: Array, kernels: Sequence[Definition])
             definitions.update(dict.fromkeys(op.symbols, nodes[-1]))
     inputs = tuple(nodes[number] for number in record.inputs)
     outputs = {name: nodes[number] for name, number in record.outputs.items()}
-    check_graph(graph := Graph(inputs, outputs, definitions))
-    return graph
+    return Graph(inputs, outputs, definitions)
 
 
 def _constant(record: _ConstantRecord, weights: Array) -> Constant:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 
 from npu.compiler.custom.linking import link
-from npu.compiler.custom.pieces import Piece, cut_at_kernels
 from npu.compiler.custom.primitive import Custom
 from npu.compiler.graph import Graph
 from npu.compiler.passes.expand_scans import expand_scans
@@ -69,16 +68,9 @@ def _check_fits(spec: CardSpec, weights_bytes: int, tensors_bytes: int) -> None:
         )
 
 
-def rounded_origins(graph: Graph, sizes: Mapping[str, int], spec: CardSpec) -> set[str]:
-    """Those of the tensors that the program for these sizes writes as FP16."""
-    stages = cut_at_kernels(specialise(graph, sizes)) if graph.has(Custom) else None
-    graphs = [graph] if stages is None else [x.graph for x in stages if isinstance(x, Piece)]
-    return {x.origin for g in graphs for x in _dataflow(g, sizes, spec, Buffers(), True).rounded}
-
-
 def _dataflow(
     graph: Graph, sizes: Mapping[str, int], spec: CardSpec, buffers: Buffers, half: bool
 ) -> Dataflow:
     graph = expand_sorts(expand_scans(specialise(graph, sizes)))
-    graph = split_reductions(expand_transforms(graph, half), row_bytes(spec))
+    graph = split_reductions(expand_transforms(graph), row_bytes(spec))
     return plan_dataflow(graph, find_fusions(graph, row_bytes(spec)), buffers, half)

@@ -10,14 +10,18 @@ from npu.isa.tile import Shape
 
 PRECISIONS = ("fp16", "fp32", "int8")
 ANY_PRECISION = f"{', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}"
-DEFAULT_PRECISION = "fp16"
+DEFAULT_PRECISION = "fp32"  # The model's own: nothing is converted.
+CARD_PRECISION = "fp16"  # What the real card runs a float model in.
 LEVELS = (0, 1, 2, 3)
 DEFAULT_LEVEL = 3
 
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """Without a `precision` or `level`, ONNX gets the default, and a compiled model its own."""
+    """Without a `precision` or `level`, ONNX gets the default, and a compiled model its own.
+
+    Tools that describe the real card make `CARD_PRECISION` their `default_precision`.
+    """
 
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
@@ -26,6 +30,7 @@ class CompileOptions:
     calibration: Calibration | None = None
     level: int | None = None  # Of graph scheduling: -O0 to -O3.
     kernels: tuple[CustomOperator, ...] = ()
+    default_precision: str = field(default=DEFAULT_PRECISION, repr=False)
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
@@ -37,7 +42,7 @@ class CompileOptions:
 
     @property
     def chosen_precision(self) -> str:
-        return self.precision or DEFAULT_PRECISION
+        return self.precision or self.default_precision
 
     @property
     def chosen_level(self) -> int:

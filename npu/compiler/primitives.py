@@ -135,11 +135,13 @@ class Contract:
 
     With `packed_columns`, the right operand is (batch..., panels, depth, PANEL) instead.
     Operands of 8 bits give INT32, and are packed as (batch..., panels, quads, PANEL * QUAD).
+    One that is `approximate` becomes instructions that are: see `Matmul`.
     """
 
     batch_rank: int = 0
     depth_rank: int = 1
     packed_columns: int | None = None
+    approximate: bool = False
 
     def infer(self, left: Type, right: Type) -> Type:
         batch, first_depth = self.batch_rank, len(left.shape) - self.depth_rank

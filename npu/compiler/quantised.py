@@ -63,8 +63,13 @@ class Quantised(NamedTuple):
 
 def quantise(b: Builder, steps: Node, zero: Node, dtype: DType) -> Node:
     """`steps` is a tensor over its scale. Ties go to even, and the cast saturates."""
+    return b.cast(whole_steps(b, steps, zero), dtype)
+
+
+def whole_steps(b: Builder, steps: Node, zero: Node) -> Node:
+    """What `quantise` casts."""
     rounded = b.apply("round", steps)
-    return b.cast(rounded if is_nought(zero) else b.add(rounded, b.cast(zero, steps.dtype)), dtype)
+    return rounded if is_nought(zero) else b.add(rounded, b.cast(zero, steps.dtype))
 
 
 def is_nought(node: Node) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from npu.compiler.control import Branch, Control, Loop, Parameter, Result
 from npu.compiler.graph import Graph, Node, in_order
-from npu.compiler.primitives import Constant, Input, Iota, Sizes, View
+from npu.compiler.primitives import Constant, Iota, Sizes, View
 
 
 @dataclass(eq=False)
@@ -160,8 +160,7 @@ class _Planner:
             if is_own(node):
                 own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
             else:
-                given = Input(str(len(segment.inputs)), node.dtype, node.shape)
-                own[node] = Node.make(given, (), node.origin)
+                own[node] = node.as_input(str(len(segment.inputs)))
                 segment.inputs += (node,)
         self._wanted.update(segment.inputs)
         outputs = {str(number): own[node] for number, node in enumerate(segment.outputs)}

@@ -26,7 +26,7 @@ class ReferenceExecutor:
                 return Outcome(word.status)
             if outcome := stepper.step(next(iter(stepper.waiting))):
                 return outcome
-        return Outcome()
+        return Outcome(clipped=stepper.clipped)
 
 
 class Place(NamedTuple):
@@ -54,6 +54,7 @@ class Stepper:
     def __init__(self, program: Program, memory: Memory) -> None:
         memory.check_holds(program)
         self.memory = memory
+        self.clipped = 0
         self.waiting: dict[str, Place] = {}
         self._phases = enumerate(program.phases)
         self._pass_barriers()
@@ -62,12 +63,13 @@ class Stepper:
         """Run the next instruction of that list. Gives an outcome if that must end the run."""
         phase, owner, position = self.waiting[name]
         outcome = _execute(owner.instructions[position], self.memory, owner.npc)
+        self.clipped += outcome.clipped
         if position + 1 < len(owner.instructions):
             self.waiting[name] = Place(phase, owner, position + 1)
         else:
             del self.waiting[name]
             self._pass_barriers()
-        return outcome
+        return None if outcome.status is Status.OK else outcome
 
     def _pass_barriers(self) -> None:
         while not self.waiting and (following := next(self._phases, None)):
@@ -75,7 +77,7 @@ class Stepper:
             self.waiting = {owner.name: Place(number, owner, 0) for owner in phase.lists}
 
 
-def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outcome | None:
+def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outcome:
     target, *operands = (
         tile.array(memory.of(tile.space, npc)) for tile in (instruction.target, *instruction.reads)
     )
@@ -98,11 +100,15 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
                 product = _matmul(instruction, *operands)
                 target[...] = target + product if instruction.accumulate else product
             case Vector():
-                result = _evaluate(instruction, operands)
-                target[...] = result
+                values = _evaluate(instruction, operands)
+                target[...] = result = values[-1]
                 if target.dtype == np.float16 and (np.isinf(target) & np.isfinite(result)).any():
                     return Outcome(Status.OVERFLOW, instruction.origin)
-    return None
+                if instruction.counts_clipping:
+                    last = instruction.steps[-1]
+                    clipped = functions.is_clipped(values[last.operands[0]], last.dtype)
+                    return Outcome(clipped=int(np.broadcast_to(clipped, target.shape).sum()))
+    return Outcome()
 
 
 def _matmul(matmul: Matmul, left: Array, right: Array) -> Array:
@@ -117,7 +123,7 @@ def _matmul(matmul: Matmul, left: Array, right: Array) -> Array:
     return sums.astype(np.int64).astype(np.int32)
 
 
-def _evaluate(vector: Vector, inputs: list[Array]) -> Array:
+def _evaluate(vector: Vector, inputs: list[Array]) -> list[Array]:
     values = [_load(each) for each in inputs] + [scalar.value for scalar in vector.scalars]
     for step in vector.steps:
         operands = [values[each] for each in step.operands]
@@ -126,7 +132,7 @@ def _evaluate(vector: Vector, inputs: list[Array]) -> Array:
             values.append(functions.reduce(step.function, rows, vector.row_axes))
         else:
             values.append(_load(functions.apply(step.function, step.dtype, operands)))
-    return values[-1]
+    return values
 
 
 def _load(array: Array) -> Array:

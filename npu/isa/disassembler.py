@@ -27,6 +27,7 @@ def format_instruction(instruction: Instruction) -> str:
         case Matmul(left, right, target, accumulate):
             text = f"matmul {target} {'+=' if accumulate else '='} {left} x {right}"
             text += f" from {instruction.lead}" if instruction.lead else ""
+            text += " approximate" if instruction.approximate else ""
         case Vector():
             text = f"vector {instruction.target} = {_format_expression(instruction)}"
     return f"{text}  ; {instruction.origin!r}" if instruction.origin else text
@@ -38,8 +39,8 @@ def _format_expression(vector: Vector) -> str:
     values += [f"{scalar.dtype.name} {scalar.value}" for scalar in vector.scalars]
     for step in vector.steps:
         name = step.dtype.name if step.function == "cast" else step.function
-        if step.function == "bitcast":
-            name = f"bitcast_{step.dtype.name}"
+        if step.function in ("bitcast", "saturate"):
+            name = f"{step.function}_{step.dtype.name}"
         if step.reduces:
             name = f"reduce_{name}{list(vector.row_axes)}"
         values.append(f"{name}({', '.join(f'v{each}' for each in step.operands)})")

@@ -78,7 +78,8 @@ FUNCTIONS = {
     "shr": Function(2, _INTEGERS, np.right_shift),
 }
 # These name the type that they give. Like select(condition, a, b), they are not in FUNCTIONS.
-CONVERSIONS = ("cast", "bitcast")
+# `saturate` is a cast from FP32 to bytes whose clipping the card counts.
+CONVERSIONS = ("cast", "bitcast", "saturate")
 
 REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -107,6 +108,8 @@ def conversion_type(function: str, operand: DType, to: DType) -> DType:
     crosses = DType.BOOL not in (operand, to) and operand.kind != to.kind
     if function == "bitcast" and not (crosses and to.size_bytes in widths):
         raise ValueError(f"cannot read the bits of {operand.name} as {to.name}")
+    if function == "saturate" and (operand is not DType.FP32 or to.size_bytes > 1 or not crosses):
+        raise ValueError(f"cannot saturate {operand.name} to {to.name}")
     return to
 
 
@@ -130,7 +133,7 @@ def reduction_identity(function: str, dtype: DType) -> Array:
 def apply(function: str, dtype: DType, operands: Sequence[Array]) -> Array:
     """Apply a function whose result has the type `dtype`."""
     with np.errstate(all="ignore"):
-        if function == "cast":
+        if function in ("cast", "saturate"):
             return _cast(operands[0], dtype)
         if function == "bitcast":
             narrows = dtype.size_bytes < operands[0].itemsize
@@ -139,6 +142,12 @@ def apply(function: str, dtype: DType, operands: Sequence[Array]) -> Array:
             )
         compute = np.where if function == "select" else FUNCTIONS[function].compute
         return np.asarray(compute(*operands))
+
+
+def is_clipped(x: Array, dtype: DType) -> Array:
+    """Which elements lie outside the range of an integer type."""
+    limits = np.iinfo(dtype.numpy)
+    return np.asarray((x < limits.min) | (x > limits.max))
 
 
 def reduce(function: str, operand: Array, axes: tuple[int, ...]) -> Array:

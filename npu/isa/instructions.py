@@ -94,6 +94,9 @@ class Matmul:
     With bytes, `right` is (batch, panels, quads, PANEL * QUAD): a column's four depths lie side by
     side. The depth of `left` starts `lead` places into the first quad and ends in the last; the
     other places of those two count for nothing.
+
+    One that is `approximate` allows a fast algorithm, Winograd's, whose rounding errors are larger
+    and come from neighbouring windows too: a sum that should be exactly zero may not be.
     """
 
     left: Tile
@@ -102,6 +105,7 @@ class Matmul:
     accumulate: bool
     origin: str = ""
     lead: int = 0
+    approximate: bool = False
 
     @property
     def reads(self) -> tuple[Tile, ...]:
@@ -149,6 +153,8 @@ class Vector:
     Values are numbered: the inputs, the scalars, then the steps. The last goes to `target`.
     A *row* is all the elements along `row_axes`. The target has the whole shape or, for a value
     that is the same throughout a row, length one on those axes.
+
+    If the last step is `saturate`, the run counts the elements of the target that it clipped.
     """
 
     shape: Shape
@@ -163,8 +169,16 @@ class Vector:
     def reads(self) -> tuple[Tile, ...]:
         return self.inputs
 
+    @property
+    def counts_clipping(self) -> bool:
+        return ends_in_saturate(self.steps)
+
 
 Instruction = Copy | Gather | Scatter | Matmul | Vector
+
+
+def ends_in_saturate(steps: Sequence[Step]) -> bool:
+    return bool(steps) and steps[-1].function == "saturate"
 
 
 def varies_along_row(leaves: Sequence[bool], steps: Sequence[Step]) -> list[bool]:

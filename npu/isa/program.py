@@ -64,6 +64,7 @@ class Totals:
     dma_bytes: int
     mte_bytes: int
     vme_operations: int
+    quantised: int  # The elements whose clipping is counted.
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,5 @@ class Program:
             dma_bytes=dma_bytes,
             mte_bytes=sum(map(moved_bytes, moves)) - dma_bytes,
             vme_operations=sum(math.prod(v.shape) * max(len(v.steps), 1) for v in kinds[Vector]),
+            quantised=sum(v.target.size for v in kinds[Vector] if v.counts_clipping),
         )

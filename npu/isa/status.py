@@ -39,3 +39,4 @@ class Outcome:
     origin: str = ""
     index: int = 0  # With BAD_INDEX: the index, and those that would have been good.
     allowed: range = range(0)
+    clipped: int = 0  # With OK: how many elements `saturate` found out of range.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.options import CompileOptions
+from npu.compiler.options import CARD_PRECISION, CompileOptions
 from npu.errors import InputError, check_positive, quoted
 from npu.files import atomic_write
 from npu.hardware.holder import held_clusters
@@ -79,7 +79,7 @@ def profile(
 
     Inputs that are not given are made up, at their `shapes` or the model's own. After a run to warm
     up there are `runs` more, and the profile is of the one with the median time. The other
-    arguments are those of `InferenceSession`.
+    arguments are those of `InferenceSession`, but the default precision is the real card's: "fp16".
     """
     check_positive("runs", runs)
     check_threads(threads)
@@ -87,7 +87,9 @@ def profile(
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     known = examples | {name: tensor.shape for name, tensor in given.items()}
     kept, custom = node_names(keep_fp32), kernels_of(kernels)
-    options = CompileOptions(precision, kept, shapes=known, level=level, kernels=custom)
+    options = CompileOptions(
+        precision, kept, shapes=known, level=level, kernels=custom, default_precision=CARD_PRECISION
+    )
     return named_profile(_name(model), open_model(model, options), given, examples, threads, runs)
 
 

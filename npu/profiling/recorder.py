@@ -111,7 +111,7 @@ class Recorder:
         return executable
 
     def median_run(self, model: LoadedModel, feeds: Mapping[str, Array], runs: int) -> Run:
-        """After one that does not count: it loads the kernels, and finds out if FP16 overflows."""
+        """After one that does not count: it makes the programs and loads the kernels."""
         model.run(feeds)
         timed = []
         for _ in range(runs):

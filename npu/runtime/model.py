@@ -22,7 +22,7 @@ from npu.runtime.clusters import Residence, first_working, home_for, turns
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.flow import Flow
-from npu.runtime.outcomes import Fp16Guard, failure, fp32_may_help
+from npu.runtime.outcomes import RangeGuard, failure
 from npu.runtime.programs import Executable, ProgramCache, Variant
 from npu.runtime.signature import Signature, Sizes
 from npu.runtime.threads import run_on_threads, usable_cores
@@ -60,7 +60,7 @@ class LoadedModel:
         self.programs = ProgramCache(make, len(compiled.stages.segments))
         self._graph, self._stages = compiled.graph, compiled.stages
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
-        self.fp16 = Fp16Guard(strict_fp16)
+        self.guard = RangeGuard(strict_fp16)
         self._residences: dict[HeldCluster, Residence] = {}
         self._release = weakref.finalize(self, _release, self._residences)
         try:
@@ -104,21 +104,29 @@ class LoadedModel:
         output_names: Sequence[str] | None = None,
         cluster: HeldCluster | None = None,
         is_cancelled: Callable[[], bool] | None = None,
+        may_repeat: bool = True,
     ) -> dict[str, Array]:
-        """On `cluster`, or else on any that is free. Its loops end once it `is_cancelled`."""
+        """On `cluster`, or else on any that is free. Its loops end once it `is_cancelled`.
+
+        Unless it `may_repeat`, an FP16 overflow raises Fp16OverflowError.
+        """
         clusters = self._clusters if cluster is None else self._only(cluster)
         wanted = self.signature.check_outputs(output_names)
         sizes = self.signature.check_tensors(feeds)
         inputs = [feeds[info.name] for info in self.inputs]
-        if self._graph.is_static:
-            positions = [self._output_positions[name] for name in wanted]
-            segment = self._stages.segments[0]
-            results = self._run_segment(clusters, segment, sizes, inputs, positions)
-            return dict(zip(wanted, results, strict=True))
-        run_segment = partial(self._run_segment, clusters)
-        flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled)
-        outputs = flow.run(self._graph, self._stages.main, inputs)
-        return {name: outputs[name] for name in wanted}
+
+        def attempt(half: bool) -> dict[str, Array]:
+            if self._graph.is_static:
+                positions = [self._output_positions[name] for name in wanted]
+                segment = self._stages.segments[0]
+                results = self._run_segment(clusters, half, segment, sizes, inputs, positions)
+                return dict(zip(wanted, results, strict=True))
+            run_segment = partial(self._run_segment, clusters, half)
+            flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled)
+            outputs = flow.run(self._graph, self._stages.main, inputs)
+            return {name: outputs[name] for name in wanted}
+
+        return self.guard.run(attempt, may_repeat)
 
     def run_on_device(
         self,
@@ -147,17 +155,15 @@ class LoadedModel:
     def _run_segment(
         self,
         clusters: Sequence[HeldCluster],
+        half: bool,
         segment: Segment,
         sizes: Sizes,
         inputs: Sequence[Array],
         wanted: Sequence[int] | None = None,
     ) -> list[Array]:
         """The outputs at these positions, or all of them."""
-        variant = self._variant(sizes, segment.number)
+        variant = self._variant(sizes, half, segment.number)
         outcome, outputs = self.attempt(clusters, inputs, variant, wanted)
-        if fp32_may_help(outcome) and variant.half:
-            self.fp16.give_up(outcome.origin)
-            outcome, outputs = self.attempt(clusters, inputs, variant._replace(half=False), wanted)
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return outputs
@@ -171,8 +177,8 @@ class LoadedModel:
     def _prepared(self, shapes: Mapping[str, Shape]) -> Executable | None:
         return self.programs.find(self._variant(self.signature.bind(shapes)))
 
-    def _variant(self, sizes: Sizes, segment: int = 0) -> Variant:
-        return Variant(sizes, self._clusters[0].spec, self.fp16.half, segment)
+    def _variant(self, sizes: Sizes, half: bool = True, segment: int = 0) -> Variant:
+        return Variant(sizes, self._clusters[0].spec, half, segment)
 
     def attempt(
         self,
@@ -201,6 +207,8 @@ class LoadedModel:
             outcome = (through or execute)(executable, memory, cluster, self._team)
             if outcome.status is not Status.OK:
                 return outcome, []
+            if executable.totals.quantised:
+                self.guard.count_clipping(outcome.clipped, executable.totals.quantised)
             tiles = program.outputs if wanted is None else map(program.outputs.__getitem__, wanted)
             return outcome, [_in_ddr(tile, memory.ddr).copy() for tile in tiles]
 

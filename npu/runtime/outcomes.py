@@ -2,6 +2,8 @@
 
 import logging
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 from npu.errors import DeviceError, Fp16OverflowError, InputError, KernelError, NpuError, quoted
 from npu.isa.origins import node_of, source_of
@@ -10,47 +12,72 @@ from npu.isa.status import Outcome, Status
 logger = logging.getLogger(__name__)
 
 _ADVICE = "`stc hpaa --fix` finds the nodes to keep in FP32"
+# Calibration gives up a few outliers for finer steps, so some clipping is normal.
+_UNUSUAL_CLIPPING = 0.01
+
+_Result = TypeVar("_Result")
 
 
-class Fp16Guard:
-    """Whether a model's activations are still FP16. It counts the runs that overflowed."""
+class RangeGuard:
+    """What a model does about values outside the range of FP16 or INT8, and its counts of them.
 
-    def __init__(self, strict: bool) -> None:
-        self.half = True
+    Neither affects any other run. Each is logged the first time.
+    """
+
+    def __init__(self, strict_fp16: bool = False) -> None:
         self.overflows = 0
         self.overflowed_node: str | None = None
-        self._strict = strict
+        self.quantised = self.clipped = 0
+        self._strict, self._has_warned_of_clipping = strict_fp16, False
         self._lock = threading.Lock()
 
-    def give_up(self, origin: str) -> None:
-        """Raises Fp16OverflowError if the run may not be repeated in FP32."""
-        with self._lock:
-            self.overflows += 1
-            self.overflowed_node = origin
+    def run(self, attempt: Callable[[bool], _Result], may_repeat: bool = True) -> _Result:
+        """`attempt(half)` is the whole run, so that no answer mixes the two precisions.
+
+        An overflow that may not be repeated is not counted: the caller will try it again.
+        """
+        try:
+            return attempt(True)
+        except Fp16OverflowError as error:
+            if not may_repeat:
+                raise
+            with self._lock:
+                is_first, self.overflowed_node = not self.overflows, error.origin
+                self.overflows += 1
             if self._strict:
-                raise Fp16OverflowError(
-                    f"node {quoted(origin)} overflows FP16 on these inputs; {_ADVICE}"
+                raise
+            if is_first:
+                logger.warning(
+                    "node %s overflows FP16; every run in which it does is repeated in FP32; %s",
+                    quoted(error.origin),
+                    _ADVICE,
                 )
-            first, self.half = self.half, False
-        if first:
+        return attempt(False)
+
+    def count_clipping(self, clipped: int, quantised: int) -> None:
+        """Of one run of a calibrated INT8 program."""
+        with self._lock:
+            self.clipped, self.quantised = self.clipped + clipped, self.quantised + quantised
+            is_news = clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned_of_clipping
+            self._has_warned_of_clipping |= is_news
+        if is_news:
             logger.warning(
-                "node %s overflows FP16, so this model's activations are FP32 from now on; %s",
-                quoted(origin),
-                _ADVICE,
+                "%.1f%% of a run's activations were outside their calibrated INT8 ranges and were "
+                "clipped; calibrate the model on samples like these inputs",
+                100 * clipped / quantised,
             )
 
 
-def fp32_may_help(outcome: Outcome) -> bool:
-    """A custom kernel chooses its own types, so it would only overflow again."""
-    return outcome.status is Status.OVERFLOW and not source_of(outcome.origin)
-
-
 def failure(outcome: Outcome) -> NpuError:
+    # A custom kernel chooses its own types, so it would only overflow again in a repeated run.
     if outcome.status is Status.OVERFLOW and (source := source_of(outcome.origin)):
         return KernelError(
             f"{source}: a value is too large for FP16; assign it to a float32 tile "
             f"(node {quoted(node_of(outcome.origin))})"
         )
+    if outcome.status is Status.OVERFLOW:
+        problem = f"node {quoted(outcome.origin)} overflows FP16 on these inputs; {_ADVICE}"
+        return Fp16OverflowError(problem, outcome.origin)
     if outcome.status is Status.BAD_INDEX:
         return InputError(
             f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "

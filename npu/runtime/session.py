@@ -33,7 +33,8 @@ class InferenceSession:
     Args:
         model: the path of an .onnx or .stcm file, its hf://, https:// or s3:// address, its bytes,
             a ModelProto, or the result of `npu.compile`.
-        precision: "fp16", "fp32" or "int8". By default "fp16", or whatever a compiled model has.
+        precision: "fp32", which converts nothing; or the lossy "fp16" or "int8". By default "fp32",
+            or whatever a compiled model has.
         threads: host threads for one run. By default, as many as the process may use.
         executor: "jit", or "reference" for the slow interpreter that defines the instructions.
         keep_fp32: names of nodes to keep in FP32, or the path of what `stc hpaa --fix` wrote.

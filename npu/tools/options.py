@@ -14,7 +14,16 @@ Model = Annotated[
 Precision = Annotated[
     str | None,
     typer.Option(
-        help="fp16, fp32 or int8. By default fp16, or what a .stcm file has.", show_default=False
+        help="fp32, which converts nothing; or the lossy fp16 or int8. "
+        "By default fp32, or what a .stcm file has.",
+        show_default=False,
+    ),
+]
+CardPrecision = Annotated[
+    str | None,
+    typer.Option(
+        help="fp16, fp32 or int8. By default fp16, as on the real card, or what a .stcm file has.",
+        show_default=False,
     ),
 ]
 Level = Annotated[

@@ -12,12 +12,12 @@ import npu
 from npu.hardware.spec import format_size
 from npu.progress import working_on
 from npu.tools.options import (
+    CardPrecision,
     Inputs,
     KeepFp32,
     Kernels,
     Level,
     Model,
-    Precision,
     Shapes,
     Threads,
     check_output,
@@ -54,7 +54,7 @@ def record(
     inputs: Inputs = None,
     shape: Shapes = None,
     output: Written = _PROFILE,
-    precision: Precision = None,
+    precision: CardPrecision = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     kernels: Kernels = None,

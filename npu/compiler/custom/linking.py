@@ -13,9 +13,8 @@ from typing import Any
 from npu.compiler.custom.expansion import expand
 from npu.compiler.custom.pieces import Call, Piece, cut_at_kernels, is_weight
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Input, Reshape, fixed
+from npu.compiler.primitives import Constant, fixed
 from npu.hardware.spec import CardSpec
-from npu.isa.dtypes import DType
 from npu.isa.instructions import Instruction
 from npu.isa.memory import aligned
 from npu.isa.program import Literal, Phase, Program
@@ -32,9 +31,8 @@ def link(
     check_fits: Callable[[int], None],
 ) -> Program:
     """`lower` is for graphs without kernels, and `check_fits` is told the bytes of DDR needed."""
-    graph, rounded = _with_rounded_ends(graph) if half else (graph, set())
-    stages = cut_at_kernels(graph, rounded)
-    tiles, tensors_bytes = _place(graph, stages, rounded)
+    stages = cut_at_kernels(graph)
+    tiles, tensors_bytes = _place(graph, stages, half)
     programs = {n: lower(x.graph) for n, x in enumerate(stages) if isinstance(x, Piece)}
     literals: list[Literal] = []
     literal_addresses: dict[int, list[int]] = {number: [] for number in programs}
@@ -73,21 +71,8 @@ def link(
     return replace(frame, phases=tuple(phases), groups=tuple(groups))
 
 
-def _with_rounded_ends(graph: Graph) -> tuple[Graph, set[Node]]:
-    """Each output that leaves as FP16 gets a node of its own. Also gives all such ends."""
-    copies = {
-        name: Node.make(Reshape(node.shape), (node,), node.origin)
-        for name, node in graph.outputs.items()
-        if name in graph.rounded_ends
-    }
-    inputs = (
-        x for x in graph.inputs if isinstance(x.op, Input) and x.op.name in graph.rounded_ends
-    )
-    return replace(graph, outputs={**graph.outputs, **copies}), {*inputs, *copies.values()}
-
-
 def _place(
-    graph: Graph, stages: Sequence[Piece | Call], rounded: set[Node]
+    graph: Graph, stages: Sequence[Piece | Call], half: bool
 ) -> tuple[dict[Node, Tile], int]:
     """A tile for each tensor that passes between stages: the first place that is free for it."""
     last_use = {x: n for n, stage in enumerate(stages) for x in (*stage.outputs, *stage.inputs)}
@@ -98,8 +83,7 @@ def _place(
     for time, nodes in enumerate([graph.inputs, *(stage.outputs for stage in stages)], start=-1):
         live = [each for each in live if each[2] >= time]
         for node in nodes:
-            dtype = DType.FP16 if node in rounded else node.dtype
-            tile, address = Tile.dense(Space.DDR, 0, dtype, fixed(node.shape)), 0
+            tile, address = Tile.dense(Space.DDR, 0, node.stored_type(half), fixed(node.shape)), 0
             size_bytes = aligned(tile.size_bytes)
             for start, end, _ in sorted(live):
                 if address + size_bytes <= start:

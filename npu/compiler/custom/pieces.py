@@ -1,13 +1,12 @@
 """Cuts a graph at its custom kernels, which have all of LLB and L1 to themselves."""
 
 from collections import defaultdict
-from collections.abc import Container
 from dataclasses import dataclass
 
 from npu.compiler.custom.form import Definition
 from npu.compiler.custom.primitive import Custom
 from npu.compiler.graph import Graph, Node, in_order
-from npu.compiler.primitives import Constant, Input, View, fixed
+from npu.compiler.primitives import Constant, View, fixed
 from npu.isa.dtypes import DType
 
 
@@ -36,8 +35,8 @@ def is_weight(node: Node) -> bool:
     return isinstance(op, Constant) and op.address is not None and DType.of(op.data) is node.dtype
 
 
-def cut_at_kernels(graph: Graph, rounded: Container[Node] = ()) -> list[Piece | Call]:
-    """In the order that they run. The graph must have no symbols. `rounded` tensors are FP16."""
+def cut_at_kernels(graph: Graph) -> list[Piece | Call]:
+    """In the order that they run. The graph must have no symbols."""
     free: set[Node] = set()  # Any piece makes these for itself.
     results: defaultdict[object, dict[int, Node]] = defaultdict(dict)
     for node in graph.nodes:
@@ -61,7 +60,7 @@ def cut_at_kernels(graph: Graph, rounded: Container[Node] = ()) -> list[Piece | 
     for number in reversed(range(len(members))):  # What a later one reads, an earlier one gives.
         stages += calls[number : number + 1]
         if outputs := tuple(node for node in members[number] if node in wanted):
-            stages.append(piece := _piece(outputs, {*members[number], *free}, rounded))
+            stages.append(piece := _piece(outputs, {*members[number], *free}))
             wanted.update(piece.inputs)
     return stages[::-1]
 
@@ -78,21 +77,15 @@ def _call(used: dict[int, Node]) -> Call:
     return Call(op.kernel, sizes, first.inputs, outputs)
 
 
-def _piece(outputs: tuple[Node, ...], members: set[Node], rounded: Container[Node]) -> Piece:
+def _piece(outputs: tuple[Node, ...], members: set[Node]) -> Piece:
     own: dict[Node, Node] = {}
     inputs: list[Node] = []
     for node in in_order(outputs, lambda x: x.inputs if x in members else ()):
         if node in members:
             own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
         else:
-            own[node] = Node.make(
-                Input(f"in{len(inputs)}", node.dtype, node.shape), (), node.origin
-            )
+            own[node] = node.as_input(f"in{len(inputs)}")
             inputs.append(node)
     results = {str(number): own[node] for number, node in enumerate(outputs)}
-    names = [*(f"in{number}" for number in range(len(inputs))), *results]
-    ends = frozenset(
-        x for x, node in zip(names, (*inputs, *outputs), strict=True) if node in rounded
-    )
-    graph = Graph(tuple(own[node] for node in inputs), results, rounded_ends=ends)
+    graph = Graph(tuple(own[node] for node in inputs), results)
     return Piece(graph, tuple(inputs), outputs)

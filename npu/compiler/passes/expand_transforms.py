@@ -1,18 +1,13 @@
 """Writes Fourier transforms as contractions and elementwise nodes, once their sizes are known."""
 
-from dataclasses import replace
-
 from npu.compiler.builder import Builder
 from npu.compiler.fourier.stages import transform
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Fourier, fixed
 
 
-def expand_transforms(graph: Graph, half: bool) -> Graph:
-    """fourier(x: [32,64,2])  ->  transpose(contract(w2, contract(w1, transpose(x))))
-
-    Its stages are stored in FP16 if its result is.
-    """
+def expand_transforms(graph: Graph) -> Graph:
+    """fourier(x: [32,64,2])  ->  transpose(contract(w2, contract(w1, transpose(x))))"""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Fourier):
@@ -21,7 +16,6 @@ def expand_transforms(graph: Graph, half: bool) -> Graph:
             b = Builder(node.origin)
             return b.broadcast(b.constant(0, node.dtype), node.shape)
         scale = 1 / fixed(node.shape)[-2] if node.op.inverse else 1
-        result = transform(inputs[0], node.op.inverse, scale, half and node.half, node.origin)
-        return replace(result, half=node.half)
+        return transform(inputs[0], node.op.inverse, scale, half=False, origin=node.origin)
 
     return graph.rewrite(rule) if graph.has(Fourier) else graph

@@ -1,176 +1,172 @@
-"""Chooses which FP32 tensors are stored as FP16. Arithmetic is FP32 either way.
+"""Mixed precision: chooses the FP32 tensors that are rounded to FP16. Arithmetic stays FP32.
 
-Real exports hold constants that FP16 cannot: a mask of -3.4e38, an epsilon of 1e-12. They, and what
-is computed from them, stay FP32 until an operator bounds the range again. What this analysis cannot
-see, an activation that grows too large, is caught when it is stored.
+Only the operands and the results of matrix products are, with the weights. The choice is made once,
+for all shapes, and a rounded tensor always ends its fusion, so every reader gets the same value.
+An activation that turns out too large for FP16 is caught when it is stored.
 """
 
 from collections.abc import Collection
 from dataclasses import replace
-from enum import Enum, auto
+from functools import cache
 
 import numpy as np
 
-from npu.compiler.control import Branch, Loop
 from npu.compiler.custom.primitive import Custom
-from npu.compiler.graph import Graph, Node, in_order
-from npu.compiler.primitives import (
-    Concat,
-    Constant,
-    Contract,
-    Gather,
-    Reduce,
-    Scatter,
-    Sort,
-    View,
-    accumulates,
+from npu.compiler.graph import Graph, Node, under_views
+from npu.compiler.passes.sensitivity import (
+    WHOLE_NUMBER_FUNCTIONS,
+    Sensitivity,
+    copied_operands,
+    is_copy,
+    is_product,
+    upstream,
 )
+from npu.compiler.primitives import Constant, Contract, Gather
+from npu.compiler.schedule.fusion import Fusion, find_fusions
 from npu.isa.dtypes import Array, DType
 
 _FP16 = np.finfo(np.float16)
-_BOUNDED = ("tanh", "erf", "sin", "cos")
+# FP16 holds every whole number up to this, and no fraction of one beyond half of it.
+_WHOLE_LIMIT = 2048
+# A smaller table is more likely means or anchors than an embedding, and would save little.
+_EMBEDDING_ELEMENTS = 1 << 16
 
 
-class _Range(Enum):
-    ORDINARY = auto()
-    TINY = auto()  # A constant that would lose its digits, or all of itself.
-    GUARDED = auto()  # Kept from zero by an epsilon, on its way to a division or a logarithm.
-    EXTREME = auto()
+def narrow_exact_weights(graph: Graph) -> Graph:
+    """contract(x, w: FP32 [0.5, 3])  ->  contract(x, w: FP16 [0.5, 3]), which loses nothing"""
+    of_kernels = {x for node in graph.nodes if isinstance(node.op, Custom) for x in node.inputs}
+    exact = set(filter(_is_exact_in_fp16, (_multiplied(graph) | _embeddings(graph)) - of_kernels))
+    return graph.rewrite(lambda x, inputs: _narrowed(x) if x in exact else x.with_inputs(inputs))
 
 
-def store_in_fp16(graph: Graph, kept: Collection[Node] = ()) -> Graph:
-    """s = add(scores, mask); p = softmax(s)  ->  scores and p are FP16; mask and s stay FP32
+def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
+    """p = softmax(contract(q, k) + mask); y = contract(p, w)
+    ->  q, k, contract(q, k), p and w are FP16; the mask, the sum and y stay FP32
 
-    So do the nodes that are `kept`, and every copy of their elements.
+    So do the nodes that are `kept`. A copy is FP16 if all that it copies is, so it never rounds.
     """
-    exact = _needing_every_digit(graph) | with_copies(graph, kept)
-    for node in graph.nodes:
-        if isinstance(node.op, Custom):  # A kernel chooses its own types.
-            exact.update((node, *node.inputs))
-    multiplied = {x for node in graph.nodes if isinstance(node.op, Contract) for x in node.inputs}
-    ranges: dict[Node, _Range] = {}
+    sensitivity, fusions = Sensitivity(graph), find_fusions(graph)
+    exact = sensitivity.must_be_exact().union(kept, _whole_numbers(graph))
+    plain = sensitivity.must_sum_plainly().union(kept)
+    multiplied, before_products = _multiplied(graph), sensitivity.before_products()
+    weights = multiplied | (_embeddings(graph) & before_products)
+    magnitude = cache(_magnitude)
+    rounded = set(filter(_survives_rounding, weights - exact))
+
+    def is_narrow(node: Node) -> bool:
+        return node in rounded or _is_exact_in_fp16(under_views(node))
+
+    def keeps_its_range(fusion: Fusion, limit: float) -> bool:
+        """Whether its constants leave that to its operands. A normalisation sets its own."""
+        if fusion.rows or (fusion.contraction and fusion.contraction.dtype is DType.INT32):
+            return True
+        nodes = [*fusion.steps, *filter(None, [fusion.contraction])]
+        return all(
+            _is_within(size, limit) or (size > limit and node.function in ("min", "max"))
+            for node in nodes
+            for size in map(magnitude, map(under_views, node.inputs))
+        )
+
+    def is_product_result(node: Node, fusion: Fusion) -> bool:
+        """One to which nothing more exact is added, such as a mask or an FP32 residual."""
+        if not fusion.contraction or node not in before_products:
+            return False
+        others = (x for x in fusion.operands if under_views(x).data is None and set(x.shape) - {1})
+        lossless = ("b", *("iu" if fusion.contraction.dtype is DType.INT32 else ""))
+        alike = all(x in rounded or x.dtype.kind in lossless for x in others)
+        return alike and keeps_its_range(fusion, _WHOLE_LIMIT)
+
+    def is_rounded(node: Node) -> bool:
+        if node.dtype is not DType.FP32 or node in exact:
+            return False
+        if is_copy(node):
+            return all(map(is_narrow, copied_operands(node)))
+        if (fusion := fusions.get(node)) is None:
+            return False
+        is_operand = node in multiplied and keeps_its_range(fusion, float(_FP16.max))
+        return is_operand or is_product_result(node, fusion)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        ranges[node] = _range(node, ranges)
-        # A sum is small, and may be far larger than what it sums.
-        is_sum = isinstance(node.op, Reduce) and node.op.function in ("add", "mul")
-        half = node.dtype is DType.FP32 and ranges[node] is _Range.ORDINARY
-        half = half and node not in exact and not is_sum and not accumulates(node.op)
-        if node.data is None:
-            return replace(node.with_inputs(inputs), half=half)
-        # Scalars, biases and gains are too small for FP16 to save anything.
-        if half and (node in multiplied or sum(size != 1 for size in node.shape) > 1):
-            return replace(node, op=Constant(node.data.astype(np.float16), node.dtype))
-        return node
+        op = node.op
+        if node.data is not None:
+            return _narrowed(node) if node in rounded else node
+        if half := is_rounded(node):
+            rounded.add(node)
+        if isinstance(op, Contract) and node not in plain and all(map(is_narrow, node.inputs)):
+            op = replace(op, approximate=True)
+        return replace(node, op=op, inputs=inputs, half=half)
 
     return graph.rewrite(rule)
 
 
-def is_copy(node: Node) -> bool:
-    """Whether it only moves its operands' elements."""
-    return isinstance(node.op, View | Concat | Gather | Scatter) and not accumulates(node.op)
+def _multiplied(graph: Graph) -> set[Node]:
+    """The operands of products, and what they are copies of."""
+    operands = (x for node in graph.nodes if is_product(node) for x in node.inputs)
+    return upstream(operands, copied_operands)
 
 
-def with_copies(graph: Graph, nodes: Collection[Node]) -> set[Node]:
-    found = set(nodes)
+def _embeddings(graph: Graph) -> set[Node]:
+    tables = (under_views(node.inputs[0]) for node in graph.nodes if isinstance(node.op, Gather))
+    return {x for x in tables if x.data is not None and x.data.size >= _EMBEDDING_ELEMENTS}
+
+
+def _whole_numbers(graph: Graph) -> set[Node]:
+    """Floats that hold counts or positions, and what constants alone make of them."""
+    found: set[Node] = set()
     for node in graph.nodes:
-        if is_copy(node) and any(x in found and x.dtype is node.dtype for x in node.inputs):
+        variables = [x for x in node.inputs if under_views(x).data is None]
+        if node.function == "cast" and node.inputs[0].dtype.size_bytes > 1:
+            is_whole = node.inputs[0].dtype.kind in "iu" and not _is_integer_sum(node.inputs[0])
+        elif node.function in ("add", "sub", "mul", "div", "neg", "max", "min") or is_copy(node):
+            is_whole = bool(variables) and found.issuperset(variables)
+        else:
+            is_whole = node.function in WHOLE_NUMBER_FUNCTIONS
+        if is_whole:
             found.add(node)
     return found
 
 
-def _needing_every_digit(graph: Graph) -> set[Node]:
-    """Floats on their way to becoming indices, bits or angles, back as far as a contraction."""
-    exact: set[Node] = set()
-    # A calibrated step is far coarser than FP16. For a model's own, see `before_byte_products`.
-    quantisations = set(in_order(_byte_products(graph), _through_copies))
-    for node in reversed(graph.nodes):
-        starts = node.function in ("sin", "cos", "tan", "bitcast") or (
-            node.function == "cast" and node.dtype.kind in "iu" and node not in quantisations
-        )
-        starts = starts or isinstance(node.op, Sort) or _looks_for_extreme(node)
-        starts = starts or _dequantises(node)
-        passes_on = node.dtype.kind == "f" or isinstance(node.op, Branch | Loop)
-        if starts or (node in exact and passes_on and not isinstance(node.op, Contract)):
-            exact.update(node.inputs)
-        if isinstance(node.op, Loop):  # Its state's roundings would add up, trip by trip.
-            parts = node.op.parts(node.inputs)
-            exact.update(parts.initial, parts.following)
-    return exact
+def _is_integer_sum(node: Node) -> bool:
+    """The result of a product of bytes, less its zero points: a float on its way to its scale."""
+    while node.function in ("add", "sub") or (is_copy(node) and node.inputs):
+        node = node.inputs[0]
+    return is_product(node)
 
 
-def before_byte_products(graph: Graph) -> list[Node]:
-    """All that a quantised model computes on the way to its 8-bit products.
-
-    A quantisation makes whole steps of the smallest errors. With attention in FP16, a sentence's
-    embedding from the quantised MiniLM fell from a cosine of 0.9999 with ONNX Runtime's to 0.94.
-    """
-    return in_order(_byte_products(graph), lambda node: node.inputs)
+def _magnitude(node: Node) -> float:
+    """The largest finite one of an FP32 constant. Any other tensor counts as zero."""
+    if (data := node.data) is None or data.dtype != np.float32:
+        return 0
+    return float(np.abs(data).max(initial=0, where=np.isfinite(data)))
 
 
-def _byte_products(graph: Graph) -> list[Node]:
-    return [x for x in graph.nodes if isinstance(x.op, Contract) and x.dtype is DType.INT32]
+def _is_within(magnitude: float, limit: float) -> bool:
+    return magnitude == 0 or float(_FP16.smallest_normal) <= magnitude <= limit
 
 
-def _looks_for_extreme(node: Node) -> bool:
-    """x == max(x), which holds nowhere if only one of the two is rounded."""
-    return node.function == "eq" and any(
-        isinstance(x.op, Reduce) and x.op.function in ("max", "min") for x in node.inputs
-    )
-
-
-def _through_copies(node: Node) -> tuple[Node, ...]:
-    return node.inputs if isinstance(node.op, Contract | View | Concat) else ()
-
-
-def _dequantises(node: Node) -> bool:
-    """Integer sums times their scales: the one is too large for FP16, and the other too small."""
-    return node.function == "mul" and any(
-        x.function == "cast" and x.inputs[0].dtype is DType.INT32 and x.shape == node.shape
-        for x in node.inputs
-    )
-
-
-def _constant_range(data: Array) -> _Range:
-    largest = np.abs(data).max(initial=0, where=np.isfinite(data))
-    if largest > _FP16.max:
-        return _Range.EXTREME
-    return _Range.TINY if 0 < largest < _FP16.smallest_normal else _Range.ORDINARY
-
-
-def _range(node: Node, ranges: dict[Node, _Range]) -> _Range:
-    if node.dtype.kind != "f" or node.function in _BOUNDED or _is_softmax_numerator(node):
-        return _Range.ORDINARY
-    if _dequantises(node):  # However small its scales are.
-        return _Range.ORDINARY
-    if node.data is not None:
-        return _constant_range(node.data)
-    operands = {x: ranges[x] for x in node.inputs if not _is_idle_bound(x, node)}
-    if _Range.EXTREME in operands.values():
-        return _Range.EXTREME
-    if tiny := [x for x, found in operands.items() if found is _Range.TINY]:
-        if node.function not in ("add", "sub", "max", "min", "select"):
-            return _Range.EXTREME
-        if any(set(x.shape) <= {1} for x in tiny):
-            return _Range.GUARDED
-    if _Range.GUARDED not in operands.values() or node.function == "log":
-        return _Range.ORDINARY
-    scales = node.function in ("mul", "div") or isinstance(node.op, Contract)
-    meets_data = any(found is _Range.ORDINARY and x.data is None for x, found in operands.items())
-    return _Range.ORDINARY if scales and meets_data else _Range.GUARDED
-
-
-def _is_softmax_numerator(node: Node) -> bool:
-    """exp(x - max(x)), which lies between zero and one."""
-    if node.function != "exp" or node.inputs[0].function != "sub":
+def _survives_rounding(node: Node) -> bool:
+    """Whether it is a constant in FP16's range, and not one of large whole numbers."""
+    if (data := node.data) is None or node.dtype is not DType.FP32 or not set(node.shape) - {1}:
         return False
-    x, peak = node.inputs[0].inputs
-    return isinstance(peak.op, Reduce) and peak.op.function == "max" and peak.inputs == (x,)
+    size = _magnitude(node)
+    are_whole = size > _WHOLE_LIMIT and np.array_equal(data, np.rint(data))
+    return _is_within(size, float(_FP16.max)) and not are_whole
 
 
-def _is_idle_bound(operand: Node, node: Node) -> bool:
-    """A clamp such as min(x, 3.4e38), which cannot make anything larger."""
-    if operand.data is None or node.function not in ("min", "max"):
+def _is_exact_in_fp16(node: Node) -> bool:
+    if (data := node.data) is None or node.dtype is not DType.FP32:
         return False
-    beyond = operand.data > _FP16.max if node.function == "min" else operand.data < _FP16.min
-    return bool(beyond.all())
+    # Nearly all weights that are not show it in their first few elements.
+    return data.dtype == np.float16 or (_round_trips(data.flat[:64]) and _round_trips(data))
+
+
+def _round_trips(data: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(data.astype(np.float16), data)
+
+
+def _narrowed(constant: Node) -> Node:
+    assert constant.data is not None
+    if constant.data.dtype == np.float16:
+        return constant
+    return replace(constant, op=Constant(constant.data.astype(np.float16), constant.dtype))

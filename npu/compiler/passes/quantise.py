@@ -6,14 +6,14 @@ import numpy as np
 
 from npu.compiler.builder import Builder
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Contract, Slice
+from npu.compiler.primitives import Contract, Elementwise, Slice
 from npu.compiler.quantised import (
     MAX_SCALED_DEPTH,
     Quantised,
     as_quantised,
     integer_product,
-    quantise,
     viewed_operand,
+    whole_steps,
 )
 from npu.compiler.stages import unconditional_nodes
 from npu.errors import InputError, quoted
@@ -88,7 +88,8 @@ def _activation(b: Builder, x: Node, low: float, high: float) -> Quantised:
     step = max((high - low) / ACTIVATION_STEPS, _SMALLEST_SCALE)
     zero = b.with_rank(b.constant(round(-low / step), DType.INT32), x.rank)
     scale = b.with_rank(b.constant(step, DType.FP32), x.rank)
-    return Quantised(quantise(b, b.mul(x, 1 / step), zero, DType.UINT8), zero, scale)
+    steps = whole_steps(b, b.mul(x, 1 / step), zero)
+    return Quantised(b.emit(Elementwise("saturate", DType.UINT8), steps), zero, scale)
 
 
 def _weights(b: Builder, data: Array) -> Quantised:

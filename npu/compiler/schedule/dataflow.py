@@ -14,7 +14,6 @@ from npu.compiler.primitives import (
     Constant,
     Contract,
     Gather,
-    Input,
     Reduce,
     Reshape,
     Scatter,
@@ -42,7 +41,6 @@ class Dataflow:
     inputs: list[Tile]
     outputs: list[Tile]
     literals: list[tuple[Tile, Array]]
-    rounded: set[Node]  # The FP32 tensors that are written as FP16.
 
 
 def plan_dataflow(
@@ -61,23 +59,19 @@ class _Planner:
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
         self._literals: list[tuple[Tile, Array]] = []
-        self._rounded: set[Node] = set()
 
     def plan(self) -> Dataflow:
-        inputs = [
-            self._for_host(x, x.op.name) for x in self._graph.inputs if isinstance(x.op, Input)
-        ]
+        inputs = list(map(self._for_host, self._graph.inputs))
         self._tiles.update(zip(self._graph.inputs, inputs, strict=True))
         for node in self._graph.nodes:
             self._visit(node)
-        outputs = [self._for_host(node, name) for name, node in self._graph.outputs.items()]
+        outputs = list(map(self._for_host, self._graph.outputs.values()))
         for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
             self._write(node, tile)
-        return Dataflow(self._kernels, inputs, outputs, self._literals, self._rounded)
+        return Dataflow(self._kernels, inputs, outputs, self._literals)
 
-    def _for_host(self, node: Node, name: str) -> Tile:
-        dtype = DType.FP16 if self._half and name in self._graph.rounded_ends else node.dtype
-        return self._buffers.new(dtype, fixed(node.shape), for_host=True)
+    def _for_host(self, node: Node) -> Tile:
+        return self._buffers.new(node.stored_type(self._half), fixed(node.shape), for_host=True)
 
     def _visit(self, node: Node) -> None:
         if node in self._fusions or isinstance(node.op, Gather):
@@ -128,10 +122,8 @@ class _Planner:
         return op.view(self._tile(node.inputs[0])) if isinstance(op, View) else None
 
     def _stored(self, node: Node) -> Tile:
-        dtype = DType.FP16 if node.half and self._half else node.dtype
+        dtype = node.stored_type(self._half)
         tile = self._buffers.new(dtype, fixed(node.shape))
-        if dtype is not node.dtype:
-            self._rounded.add(node)
         if isinstance(node.op, Reshape):
             source = node.inputs[0]
             self._write(source, Tile.dense(tile.space, tile.address, dtype, fixed(source.shape)))
@@ -144,9 +136,9 @@ class _Planner:
         op = node.op
         if math.prod(target.shape) == 0:
             return
-        if node in self._deferred and target.dtype is not node.dtype:
-            self._rounded.add(node)
-        if node not in self._deferred:
+        # A wider place would skip the rounding, so the tensor goes there by way of its own.
+        is_wider = node in self._fusions and target.dtype is not node.stored_type(self._half)
+        if node not in self._deferred or (is_wider and node.half):
             self._copy(node, target)
         elif node in self._fusions:
             self._compute(self._fusions[node], target)

@@ -2,7 +2,7 @@
 
 A fusion is elementwise nodes around either one contraction (its bias, activation and residual) or
 any number of reductions over the same rows (a softmax, a layer norm). What lies inside a fusion
-never leaves FP32 registers.
+never leaves FP32 registers, so a tensor that is rounded to FP16 always ends its fusion.
 """
 
 import math
@@ -42,10 +42,12 @@ class Fusion:
         added = () if isinstance(node.op, Contract) else node.inputs
         return dict.fromkeys(each for each in (*self.operands, *added) if each is not node)
 
-    def has_room_for(self, node: Node, row_bytes: int) -> bool:
+    def has_room_for(self, node: Node, row_bytes: int | None) -> bool:
         tiles = [each for each in self._operands_with(node) if scalar_value(each) is None]
         if len(tiles) >= MAX_VECTOR_INPUTS or len(self.steps) >= MAX_VECTOR_STEPS:
             return False
+        if row_bytes is None:
+            return True
         shape, axes = _rows(node) or self.rows or ((), ())
         row_length = math.prod(shape[axis] for axis in axes)
         return row_length * sum(x.dtype.size_bytes for x in (*tiles, self.root)) <= row_bytes
@@ -76,8 +78,11 @@ def _rows(node: Node) -> Rows | None:
     return (fixed(node.inputs[0].shape), node.op.axes) if isinstance(node.op, Reduce) else None
 
 
-def find_fusions(graph: Graph, row_bytes: int) -> dict[Node, Fusion]:
-    """Each fusion by its root. A node joins its users' fusion, if they all have the same one."""
+def find_fusions(graph: Graph, row_bytes: int | None = None) -> dict[Node, Fusion]:
+    """Each fusion by its root. A node joins its users' fusion, if they all have the same one.
+
+    Without `row_bytes`, a row of any length fits, and lengths may be symbolic.
+    """
     users = defaultdict(list)
     statistics: dict[Node, Rows | None] = {}
     for node in graph.nodes:
@@ -87,14 +92,14 @@ def find_fusions(graph: Graph, row_bytes: int) -> dict[Node, Fusion]:
             if node.function and each.shape == node.shape:
                 statistics[node] = statistics[node] or statistics[each]
 
-    outputs = set(graph.outputs.values())
+    stored = {*graph.outputs.values(), *(node for node in graph.nodes if node.half)}
     fusions: dict[Node, Fusion] = {}
     root_of: dict[Node, Node] = {}  # Of the nodes whose operands can be in registers.
     for node in reversed(graph.nodes):
         if not isinstance(node.op, Elementwise | Reduce | Contract):
             continue
         root, *others = {root_of.get(user) for user in users[node]} or {None}
-        fusion = fusions[root] if root and not others and node not in outputs else None
+        fusion = fusions[root] if root and not others and node not in stored else None
         if not (
             fusion and fusion.suits(node, statistics[node]) and fusion.has_room_for(node, row_bytes)
         ):

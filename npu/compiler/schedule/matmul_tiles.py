@@ -47,7 +47,7 @@ class _Tiler:
     def __init__(self, kernel: Kernel, contract: Contract, budget: Budget) -> None:
         self._expression, self._budget = kernel.expression, budget
         self._left, self._right = kernel.head_operands
-        self._origin = kernel.head_origin
+        self._origin, self._approximate = kernel.head_origin, contract.approximate
         self._batch_rank, self._packed = contract.batch_rank, contract.packed_columns is not None
         expression, left, right = self._expression, self._left, self._right
         self._columns = expression.shape[-1]
@@ -65,6 +65,7 @@ class _Tiler:
             copied_tiles(expression),
             vector_cycles(replace(expression, inputs=(sums, *expression.inputs)), budget.spec),
             budget,
+            contract.approximate,
         )
         self._tiling = choose_tiling(self._product)
 
@@ -106,7 +107,9 @@ class _Tiler:
             left = step.load(_LEFT, self._left.part((*outer, *part)), step.operands, self._origin)
             right = self._load_right(step, outer[: self._batch_rank], depth, panels, columns)
             lead = depth.start % self._product.together if self._packed else 0
-            step.product.append(Matmul(left, right, sums, depth.start > 0, self._origin, lead))
+            step.product.append(
+                Matmul(left, right, sums, depth.start > 0, self._origin, lead, self._approximate)
+            )
             steps.append(step)
         padded = Tile.dense(Space.IM, im, sums.dtype, (*sizes, width))
         result = padded.along(-1, range(len(columns)))

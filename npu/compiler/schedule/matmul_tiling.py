@@ -45,6 +45,7 @@ class Product:
     epilogue: tuple[Tile | None, ...]
     epilogue_cycles: int
     budget: Budget
+    approximate: bool
 
     @cached_property
     def outer(self) -> Shape:
@@ -64,9 +65,9 @@ class Product:
 
     @cached_property
     def has_winograd_lines(self) -> bool:
-        """Whether it is over FP16 windows that are three taps wide and one pixel apart."""
+        """Whether it is approximate, over windows that are three taps wide and a pixel apart."""
         left = self.left
-        if len(self.depth) != 3 or not self.outer or left.dtype is not DType.FP16:
+        if len(self.depth) != 3 or not self.outer or not self.approximate:
             return False
         return self.depth[1] == 3 and left.strides[-4] == left.strides[-2]
 

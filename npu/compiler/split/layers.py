@@ -1,7 +1,7 @@
 """A graph as a row of layers, between any two of which it can be cut.
 
 A layer is what one kernel computes. A cut inside one would store a value that the whole model keeps
-in registers, and so round it. Views belong to no layer: whoever needs one takes it afresh.
+in registers. Views belong to no layer: whoever needs one takes it afresh.
 """
 
 import math
@@ -11,20 +11,15 @@ from dataclasses import dataclass, replace
 from npu.compiler import dims
 from npu.compiler.graph import Graph, Node, under_views
 from npu.compiler.primitives import (
-    Concat,
     Constant,
     Input,
     Iota,
-    Reshape,
-    Scatter,
     Sizes,
-    Transpose,
     View,
 )
 from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.fusion import find_fusions
 from npu.hardware.spec import CardSpec
-from npu.isa.dtypes import DType
 from npu.isa.memory import aligned
 
 # The cuts must serve every shape, so they are chosen for one in which each free length is this.
@@ -74,31 +69,7 @@ def constant_bytes(node: Node) -> int:
 
 
 def typical_bytes(node: Node) -> int:
-    return math.prod(_typical_shape(node)) * (DType.FP16 if node.half else node.dtype).size_bytes
-
-
-def rounded_when_stored(graph: Graph) -> set[Node]:
-    """The tensors that the whole model's program holds in FP16.
-
-    One with a single use is written straight to where that use wants it, in that place's type:
-    see `schedule/dataflow.py`.
-    """
-    user_of = {each: node for node in graph.nodes for each in node.inputs}
-    rounded: set[Node] = set()
-    for node in reversed(graph.nodes):
-        user = user_of.get(node)
-        if graph.use_counts[node] > 1 or (user and not _takes_in_place(user, node)):
-            is_rounded = node.half
-        else:
-            is_rounded = node.half and user in rounded
-        if is_rounded:
-            rounded.add(node)
-    return rounded
-
-
-def _takes_in_place(user: Node, operand: Node) -> bool:
-    is_table = isinstance(user.op, Scatter) and user.inputs[0] is operand
-    return is_table or isinstance(user.op, Concat | Reshape | Transpose)
+    return math.prod(_typical_shape(node)) * node.stored_type().size_bytes
 
 
 def _is_computed(node: Node) -> bool:

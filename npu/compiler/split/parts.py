@@ -6,9 +6,8 @@ from dataclasses import dataclass, fields, replace
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.lowering import lower
-from npu.compiler.primitives import Input
 from npu.compiler.split.cuts import choose_cuts
-from npu.compiler.split.layers import constant_bytes, find_layers, rounded_when_stored
+from npu.compiler.split.layers import constant_bytes, find_layers
 from npu.errors import DeviceMemoryError, quoted
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.program import Program
@@ -25,7 +24,6 @@ class Part:
     takes: tuple[int, ...]
     passes_on: tuple[int, ...]
     gives: tuple[str, ...]
-    rounded: frozenset[int]  # Those that cross as FP16.
     weights_bytes: int
 
 
@@ -40,7 +38,6 @@ def cut_into_parts(graph: Graph, count: int, spec: CardSpec) -> tuple[Part, ...]
     layers = find_layers(graph, spec)
     runs = [layers[run.start : run.stop] for run in choose_cuts(layers, count, spec.ddr_bytes)]
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    rounded = rounded_when_stored(graph).difference(graph.inputs)
     wanted_later: set[Node] = set()
     parts: list[Part] = []
     for run in reversed(runs):
@@ -52,7 +49,6 @@ def cut_into_parts(graph: Graph, count: int, spec: CardSpec) -> tuple[Part, ...]
             takes=tuple(sorted(positions[x] for x in taken | read.intersection(graph.inputs))),
             passes_on=tuple(sorted(positions[x] for x in passed_on)),
             gives=tuple(name for layer in run for name in layer.outputs),
-            rounded=frozenset(positions[x] for x in (taken | passed_on) & rounded),
             weights_bytes=sum(map(constant_bytes, read)),
         )
         parts.insert(0, part)
@@ -89,11 +85,11 @@ def _graph_of(part: Part, whole: Graph) -> Graph:
     own: dict[Node, Node] = {}
     for position in part.takes:
         node = whole.nodes[position]
-        own[node] = Node.make(Input(str(position), node.dtype, node.shape), (), node.origin)
+        own[node] = node.as_input(str(position))
     inputs = tuple(own.values())
     results = {str(position): whole.nodes[position] for position in part.passes_on}
     results |= {f"output {name}": whole.outputs[name] for name in part.gives}
     for node in in_order(results.values(), lambda node: node.inputs, own):
         own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
     outputs = {name: own[node] for name, node in results.items()}
-    return Graph(inputs, outputs, rounded_ends=frozenset(map(str, part.rounded)))
+    return Graph(inputs, outputs)

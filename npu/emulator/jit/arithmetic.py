@@ -45,7 +45,7 @@ _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in an FP32's lo
 
 def apply(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
     x = operands[0]
-    if function == "cast":
+    if function in ("cast", "saturate"):
         return cast(x, dtype)
     if function == "bitcast":
         return _bitcast(x, dtype)

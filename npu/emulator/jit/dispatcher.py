@@ -11,7 +11,8 @@ A phase's lists are taken only once all earlier ones are done, so two counters a
 barrier. The leading thread takes them from the front and the others from the back: of two threads,
 each then keeps to the same NPCs, whose memories stay in its core's cache.
 
-A kernel takes the operands' addresses, its parameters and a word for details, and returns a status.
+A kernel takes the operands' addresses, its parameters and two words of notes, and returns a status.
+The notes are the detail of a failure, and a running count of the elements that were clipped.
 A thread has a word of flags, clear at the start of a phase, that say what its scratch holds. It
 makes a call if none of the first mask's flags are set and all of the second's. The call sets the
 third's, or clears them if the kernel returns DECLINED.
@@ -41,9 +42,10 @@ KERNELS, LENT_INPUT, LENT_OUTPUT, SCRATCH = range(len(MEMORIES), len(MEMORIES) +
 
 LIST_WORDS, CALL_WORDS = 4, 7
 DECLINED = -1
+NOTE_CLIPPED = 1
 
 # The words of one run's state. The counters have a cache line each.
-_TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, BASES = 0, 16, 32, 33, 34
+_TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, CLIPPED, BASES = 0, 16, 32, 33, 34, 35
 STATE_WORDS = BASES + SCRATCH
 # The word at _TAKEN counts all the lists taken and, in its upper half, this phase's from the back.
 _HALF_BITS = 32
@@ -86,7 +88,7 @@ def dispatcher(target: Target, timed: bool = False) -> MachineCode:
                 # They start where the last list's calls end.
                 stamps = table + table[list_count * LIST_WORDS - 2] if timed else None
                 _run_list(table, chosen, bases, state, status, flags, stamps)
-                (state + _DONE).increment_atomic()
+                (state + _DONE).add_atomic(code.word(1))
                 waits.set(0)
         _wait(waits.get())
         waits.set(waits.get() + 1)
@@ -106,7 +108,8 @@ def _run_list(
     code = table.code
     start, end = (table + 1 + list_number * LIST_WORDS).first(2)
     addresses = words(code.local_words(MAX_VECTOR_INPUTS + 2))
-    detail = code.local_words(1)
+    notes = words(code.local_words(2))
+    notes[NOTE_CLIPPED] = code.word(0)
     position = code.variable(start)
     with code.repeat() as loop:
         call = position.get()
@@ -120,16 +123,18 @@ def _run_list(
         with code.when((flags.get() & (unless | needs)).equals(needs)):
             with code.count(operand_count) as index:
                 addresses[index] = bases[operands[index * 2]] + operands[index * 2 + 1]
-            result = code.call_address(kernel, addresses.address, parameters.address, detail)
+            result = code.call_address(kernel, addresses.address, parameters.address, notes.address)
             flags.set((flags.get() & ~sets).where(result.equals(DECLINED), flags.get() | sets))
             with code.when(result > 0), code.when(status.replace_atomic(code.word(0), result)):
                 state[FAILED_LABEL] = label
-                state[FAILURE_DETAIL] = words(detail).load()
+                state[FAILURE_DETAIL] = notes.load()
         if stamps:
             stamps[call + 1] = _now_ns(code)
             thread = code.call("pthread_self", llvm_type(DType.INT64))
             stamps[call + 2] = Value(code, thread, DType.INT64)
         position.set(call + CALL_WORDS + operand_count * 2 + parameter_count)
+    with code.when(notes[NOTE_CLIPPED] > 0):
+        (state + CLIPPED).add_atomic(notes[NOTE_CLIPPED])
 
 
 def _now_ns(code: Code) -> Value:

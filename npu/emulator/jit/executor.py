@@ -91,7 +91,8 @@ class JitExecutor:
         (team if self._worth_help else alone)(work)
         status = word.status
         if status is Status.OK:
-            return _FINISHED
+            clipped = state[dispatcher.CLIPPED]
+            return Outcome(clipped=clipped) if clipped else _FINISHED
         if status not in (Status.OVERFLOW, Status.BAD_INDEX):
             return Outcome(status)
         origin, allowed = table.labels[state[dispatcher.FAILED_LABEL]]

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from npu.emulator.jit import arithmetic
 from npu.emulator.jit.code import Code, Operand, Value
 from npu.emulator.jit.conversions import cast
+from npu.emulator.jit.dispatcher import NOTE_CLIPPED
 from npu.emulator.jit.loop_form import LoopForm
 from npu.emulator.jit.pointers import Pointer, words
 from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dtypes import DType
+from npu.isa.instructions import ends_in_saturate
 from npu.isa.status import Status
 
 # Adding this to the bits of magnitudes keeps finite ones in order, and makes the others negative.
@@ -38,8 +42,15 @@ class Expression:
             for i, dtype in enumerate(form.scalars)
         }
         self._largest = code.variable(code.constant(0, DType.INT32, self.lanes))
+        self._clipped = code.variable(code.constant(0, DType.INT32, self.lanes))
+        # A last step that saturates is left to `store`, which knows the lanes that count.
+        self._saturates = ends_in_saturate(form.steps)
 
     def finish(self) -> MachineCode:
+        if self._saturates:
+            notes = words(self.code.arguments[2])
+            clipped = arithmetic.reduce_lanes("add", self._clipped.get()).lane(0)
+            notes[NOTE_CLIPPED] = notes[NOTE_CLIPPED] + cast(clipped, DType.INT64)
         largest = arithmetic.reduce_lanes("max", self._largest.get()).lane(0)
         overflowed = largest >= _ROUNDS_TO_FP16_INFINITY + _PAST_INFINITY
         return self.code.finish(cast(overflowed, DType.INT64) * int(Status.OVERFLOW))
@@ -63,6 +74,8 @@ class Expression:
 
         def computed(number: int) -> Value:
             function, dtype, operands, _ = self.form.steps[number - self.form.first_step]
+            if self._saturates and number == len(self.form.varies) - 1:
+                return value(operands[0])
             return arithmetic.apply(function, dtype, [*map(value, operands)])
 
         value(wanted)
@@ -74,6 +87,9 @@ class Expression:
         return pointer.load().splat(self.lanes)
 
     def store(self, value: Value, pointer: Pointer, mask: Value | None = None) -> None:
+        if self._saturates:
+            self._count_clipping(value, pointer.dtype, mask)
+            value = cast(value, pointer.dtype)
         if self.form.operands[-1].varies_along_last_axis:
             pointer.store(value, mask)
         else:
@@ -82,3 +98,11 @@ class Expression:
             size = value.intrinsic("fabs").converted("bitcast", DType.INT32) + _PAST_INFINITY
             size = size if mask is None else size.where(mask, 0)
             self._largest.set(self._largest.get().intrinsic("smax", size))
+
+    def _count_clipping(self, value: Value, dtype: DType, mask: Value | None) -> None:
+        limits = np.iinfo(dtype.numpy)
+        if not self.form.operands[-1].varies_along_last_axis:
+            mask = self.code.constant(list(range(self.lanes)), DType.INT32, self.lanes) < 1
+        is_clipped = (value < limits.min) | (value > limits.max)
+        is_clipped = is_clipped if mask is None else is_clipped & mask
+        self._clipped.set(self._clipped.get() + cast(is_clipped, DType.INT32))

@@ -82,9 +82,8 @@ class Pointer:
         raw = self.code.builder.load_atomic(self.raw, "acquire", self.dtype.size_bytes, typ=kind)
         return Value(self.code, raw, self.dtype)
 
-    def increment_atomic(self) -> None:
-        one = self.code.constant(1, self.dtype)
-        self.code.builder.atomic_rmw("add", self.raw, one.raw, "acq_rel")
+    def add_atomic(self, amount: Value) -> None:
+        self.code.builder.atomic_rmw("add", self.raw, amount.raw, "acq_rel")
 
     def replace_atomic(self, expected: Value, new: Value) -> Value:
         """Store `new` if `expected` is there, and say whether it was."""

@@ -6,8 +6,8 @@ This is Winograd's F(4, 3), at the points 0, 1, -1, 2, -2 and infinity, along an
 
 Summed over the channels, each of the six products is a matrix product. It is one-dimensional since
 an instruction often has a single line of the window. Its rounding error is a few times that of the
-plain FP32 sum, so it is only for FP16 operands, whose own is a hundred times larger. An infinity
-or a NaN would spread to pixels that it does not belong to: with one, the plain product is made.
+plain FP32 sum and leaks between windows, so it is only for `approximate` products of FP16 operands.
+An infinity or a NaN would spread to other pixels too: with one, the plain product is made.
 """
 
 import math
@@ -78,7 +78,8 @@ class Lines(NamedTuple):
 
 def lines_of(matmul: Matmul, left: Tile, right: Tile) -> Lines | None:
     """None unless this method can do the product, and in less time."""
-    if len(left.shape) < 4 or right.shape[0] > 1 or not left.dtype is right.dtype is DType.FP16:
+    is_allowed = matmul.approximate and left.dtype is right.dtype is DType.FP16
+    if not is_allowed or len(left.shape) < 4 or right.shape[0] > 1:
         return None
     *outer, pixels, height, taps, channels = left.shape
     *strides, pixel_stride, height_stride, tap_stride, channel_stride = left.strides

@@ -49,7 +49,7 @@ class BatchSplit(SplitModel):
 
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
         shares = share_rows(sizes, self._count)
-        return [(self._whole, self._variant(sizes, rows, self.fp16.half)) for rows in shares]
+        return [(self._whole, self._variant(sizes, rows, half=True)) for rows in shares]
 
     def _variant(self, sizes: Sizes, rows: range, half: bool) -> Variant:
         return Variant(with_rows(sizes, len(rows)), self._clusters[0].spec, half)

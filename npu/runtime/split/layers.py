@@ -44,8 +44,7 @@ class LayerSplit(SplitModel):
         super().__init__(compiled, used, members, strict_fp16)
 
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
-        half = self.fp16.half
-        return [(member, self._variant(sizes, half, n)) for n, member in enumerate(self._members)]
+        return [(member, self._variant(sizes, True, n)) for n, member in enumerate(self._members)]
 
     def _variant(self, sizes: Sizes, half: bool, number: int) -> Variant:
         return Variant(sizes, self._holders[number][0].spec, half, number)

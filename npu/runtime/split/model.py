@@ -15,7 +15,7 @@ from npu.isa.tile import Shape
 from npu.runtime.clusters import home_for
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
 from npu.runtime.model import LoadedModel, execute
-from npu.runtime.outcomes import Fp16Guard, failure, fp32_may_help
+from npu.runtime.outcomes import RangeGuard, failure
 from npu.runtime.programs import Executable, Variant
 from npu.runtime.signature import Signature, Sizes
 
@@ -91,13 +91,15 @@ class SplitModel(ABC):
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
-        self.fp16 = Fp16Guard(strict_fp16)
+        self.guard = RangeGuard(strict_fp16)
+        for member in members:
+            member.guard = self.guard
         self._clusters, self._members = clusters, members
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
 
     @abstractmethod
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
-        """Those that a run at these sizes would use now."""
+        """Those that a run at these sizes would use."""
 
     @abstractmethod
     def _attempt(self, run: Run, half: bool) -> tuple[Outcome, dict[str, Array]]:
@@ -123,9 +125,12 @@ class SplitModel(ABC):
             self.prepare(shapes)
 
     def run(
-        self, feeds: Mapping[str, Array], output_names: Sequence[str] | None = None
+        self,
+        feeds: Mapping[str, Array],
+        output_names: Sequence[str] | None = None,
+        may_repeat: bool = True,
     ) -> dict[str, Array]:
-        return self._run(feeds, output_names, None)
+        return self._run(feeds, output_names, None, may_repeat)
 
     def run_on_device(
         self,
@@ -147,17 +152,18 @@ class SplitModel(ABC):
         feeds: Mapping[str, Array | DeviceTensor],
         output_names: Sequence[str] | None,
         home: HeldCluster | None,
+        may_repeat: bool = True,
     ) -> dict[str, Array]:
         wanted = list(dict.fromkeys(self.signature.check_outputs(output_names)))
         arrays = {name: contents(value) for name, value in feeds.items()}
         sizes = self.signature.check_tensors(arrays)
         inputs = [Placed(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
-        run, half = Run(inputs, sizes, wanted, home), self.fp16.half
-        outcome, outputs = self._attempt(run, half)
-        # All of it is repeated, as on one cluster, so that no answer mixes the two precisions.
-        if fp32_may_help(outcome) and half:
-            self.fp16.give_up(outcome.origin)
-            outcome, outputs = self._attempt(run, False)
-        if outcome.status is not Status.OK:
-            raise failure(outcome)
-        return outputs
+        run = Run(inputs, sizes, wanted, home)
+
+        def attempt(half: bool) -> dict[str, Array]:
+            outcome, outputs = self._attempt(run, half)
+            if outcome.status is not Status.OK:
+                raise failure(outcome)
+            return outputs
+
+        return self.guard.run(attempt, may_repeat)

@@ -13,12 +13,12 @@ from npu.hardware.spec import STCP920
 from npu.hardware.spec_file import read_spec_file
 from npu.progress import working_on
 from npu.tools.options import (
+    CardPrecision,
     Clusters,
     KeepFp32,
     Kernels,
     Level,
     Model,
-    Precision,
     Shapes,
     parse_shapes,
 )
@@ -26,7 +26,7 @@ from npu.tools.options import (
 
 def estimate(
     model: Model,
-    precision: Precision = None,
+    precision: CardPrecision = None,
     shape: Shapes = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
@@ -48,7 +48,7 @@ def estimate(
     Times are modelled, on the card's clock.
     An item is one entry along the first axis of the first input.
     """
-    from npu.compiler.options import CompileOptions
+    from npu.compiler.options import CARD_PRECISION, CompileOptions
     from npu.compiler.split.plan import plan_split
     from npu.runtime.kernel_lists import kernels_of
     from npu.runtime.loading import open_model
@@ -58,7 +58,12 @@ def estimate(
     spec = STCP920 if card is None else read_spec_file(card)
     shapes, sizes = parse_shapes(shape), [] if batch is None else _batch_sizes(batch)
     options = CompileOptions(
-        precision, node_names(keep_fp32), shapes=shapes, level=level, kernels=kernels_of(kernels)
+        precision,
+        node_names(keep_fp32),
+        shapes=shapes,
+        level=level,
+        kernels=kernels_of(kernels),
+        default_precision=CARD_PRECISION,
     )
     compiled = open_model(model, options)
     if not compiled.graph.is_static:

@@ -48,10 +48,7 @@ class ModelTarget:
                         self._readers[operand.origin].append(node.origin)
 
     def run(self, cluster: int | None) -> None:
-        """Loaded afresh, so that a run which has overflowed FP16 does so again.
-
-        On one thread, the parts of a split model come to the card in the same order every time.
-        """
+        """On one thread, the parts of a split model come to the card in one order every time."""
         model = load_model(self._compiled, clusters=self._clusters, threads=1, executor="reference")
         with closing(model):
             if isinstance(model, LoadedModel):

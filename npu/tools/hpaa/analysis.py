@@ -17,7 +17,7 @@ from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.names import kept_in_fp32, named_nodes
 from npu.compiler.options import CompileOptions
-from npu.compiler.passes.precision import store_in_fp16
+from npu.compiler.passes.precision import round_to_fp16
 from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.runtime.calibration import sample_runs
@@ -46,16 +46,15 @@ def analyse(
     options = CompileOptions("fp16", tuple(keep_fp32), shapes=shapes, kernels=tuple(kernels))
     graph = optimised_graph(model, options, [x for n in model.graph.node for x in n.output if x])
     kept, runs = kept_in_fp32(model, graph, options), _runs(samples, graph)
-    trial = run_trial(store_in_fp16(replace(graph, tensors={}), kept), runs)
+    trial = run_trial(round_to_fp16(replace(graph, tensors={}), kept), runs)
     walk = _Walk(model, with_computable_tensors(graph), trial.rounded, tolerance)
     findings = map(walk.run, runs, trial.outputs)
     nodes, outputs = next(findings)
     for more_nodes, more_outputs in findings:
         nodes = list(map(NodeReport.worst, nodes, more_nodes))
         outputs = {name: each.worst(more_outputs[name]) for name, each in outputs.items()}
-    return Report(
-        nodes, outputs, trial.overflow, trial.fp16_share, walk.lacking_headroom(), tolerance
-    )
+    tight = walk.lacking_headroom()
+    return Report(nodes, outputs, trial.overflow, trial.fp16_share, tight, tolerance, walk.gave_nan)
 
 
 def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
@@ -82,6 +81,7 @@ class _Walk:
         self._rounded, self._tolerance = rounded, tolerance
         self._origins = dict(zip(self._graph.nodes, (x.origin for x in graph.nodes), strict=True))
         self._replay = Replay(rounded)
+        self.gave_nan = False  # In an output, in FP32.
         tensors = self._graph.tensors
         results = [[tensors[x] for x in node.output if x in tensors] for node in model.graph.node]
         *self._parts, self._last = cut(self._graph, [*results, list(self._graph.outputs.values())])
@@ -96,6 +96,7 @@ class _Walk:
         self._troubled: set[Node] = set()
         nodes = list(self._reports())
         self._compare(self._last)
+        self.gave_nan |= self._has_nan(list(self._graph.outputs.values()))
         return nodes, {
             name: distance(real.get(name, self._half[node]), self._exact[node])
             for name, node in self._graph.outputs.items()
@@ -169,11 +170,17 @@ class _Walk:
         was_sound = self._troubled.isdisjoint(part.inputs)
         if is_troubled := any(each.error.relative > self._tolerance for each in figures):
             self._troubled.update(part.outputs)
+        if self._has_nan(part.outputs):
+            return None if self._has_nan(part.inputs) else "nan"
         if (peak or 0) > FP16_MAX:
             return "overflow"
         if any(each.own_error > self._tolerance for each in figures):
             return "rounding"
         return "amplification" if is_troubled and was_sound else None
+
+    def _has_nan(self, nodes: Sequence[Node]) -> bool:
+        """In FP32."""
+        return any(np.isnan(self._exact[x]).any() for x in nodes if x in self._exact)
 
     def _culprits(self, part: Part, cause: Cause | None) -> list[str]:
         def is_rounded(node: Node) -> bool:

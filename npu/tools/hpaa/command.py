@@ -27,7 +27,10 @@ def hpaa(
     every_node: Annotated[bool, typer.Option("--all", help="List every node.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Give every figure as JSON.")] = False,
 ) -> None:
-    """Compare each node of a model in FP16 with FP32, and find where errors start."""
+    """Compare each node of a model in FP16 with FP32, and find where errors start.
+
+    The exit status is 1 if FP16 is unsound on these inputs, unless --fix finds a remedy.
+    """
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
     from npu.runtime.kernel_lists import kernels_of
@@ -66,3 +69,5 @@ def hpaa(
     finally:  # The analysis is worth having even if no fix is found.
         if as_json:
             print(json.dumps(document, indent=2))
+    if not fix and not report.is_sound:
+        raise typer.Exit(1)

@@ -13,7 +13,10 @@ _CHUNK = 1 << 16
 
 @dataclass(frozen=True)
 class Distance:
-    """`relative` is in the L2 norm. An infinity or a NaN that both tensors have is no error."""
+    """`relative` is in the L2 norm or, for integers, the share of the elements that differ.
+
+    An infinity that both tensors have is no error. A NaN is beyond measure, even if both have it.
+    """
 
     relative: float = 0.0
     largest: float = 0.0
@@ -36,14 +39,14 @@ def distance(found: Array | None, exact: Array) -> Distance:
     """None stands for a tensor that could not be computed."""
     if found is None or found.shape != exact.shape:
         return BEYOND_MEASURE
-    if found is exact or not exact.size:
+    if not exact.size:
         return Distance()
     sums, largest = np.zeros(5), 0.0
     found, exact = found.ravel(), exact.ravel()
     for start in range(0, exact.size, _CHUNK):
         a, b = (x[start : start + _CHUNK].astype(np.float64) for x in (found, exact))
         if not (finite := np.isfinite(a) & np.isfinite(b)).all():
-            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            if not np.array_equal(a[~finite], b[~finite]):
                 return BEYOND_MEASURE
             a, b = a[finite], b[finite]
         error = np.abs(a - b)
@@ -57,4 +60,6 @@ def distance(found: Array | None, exact: Array) -> Distance:
     total, *squares, product = sums.tolist()
     error_norm, found_norm, exact_norm = map(math.sqrt, squares)
     cosine = product / (found_norm * exact_norm or math.inf)
-    return Distance(error_norm / (exact_norm or 1), largest, total / exact.size, min(cosine, 1.0))
+    is_float = exact.dtype.kind == "f"
+    relative = error_norm / (exact_norm or 1) if is_float else float(np.mean(found != exact))
+    return Distance(relative, largest, total / exact.size, min(cosine, 1.0))

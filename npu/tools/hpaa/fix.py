@@ -12,6 +12,8 @@ def find_fix(
     report: Report, kept: Sequence[str], analyse: Callable[[Sequence[str]], Report]
 ) -> tuple[list[str], Report]:
     """The nodes, and the report on the model with them kept. `report` is that with `kept` alone."""
+    if report.is_nan_in_fp32:
+        raise ModelError("an output is NaN in FP32 too, so no list of nodes can help")
     kept = list(kept)
     for _ in range(_MAX_ROUNDS):
         if not (more := _to_keep(report, kept)):

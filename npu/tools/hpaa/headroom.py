@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from npu.compiler.graph import Graph, Node, under_views
-from npu.compiler.passes.precision import is_copy, with_copies
+from npu.compiler.passes.sensitivity import is_copy
 from npu.tools.hpaa.report import FP16_MAX, HEADROOM
 
 
@@ -15,8 +15,7 @@ def at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
     larger than another does.
     """
     large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]
-    covered = with_copies(graph, large)  # A copy is kept with what it copies.
-    found = dict.fromkeys(x for x in large if not is_copy(x) or covered.isdisjoint(x.inputs))
+    found = dict.fromkeys(x for x in large if not is_copy(x))  # A copy is kept with its source.
     links, pending, seen = _residual_links(graph), list(found), set(found)
     while pending:
         new = links[pending.pop()] - seen

@@ -11,6 +11,7 @@ from npu.tools.hpaa.report import FP16_MAX, HEADROOM, Figures, NodeReport, Repor
 _SHOWN = 5
 _HEADINGS = ("NaN", "Inf", "cosine", "largest", "mean", "relative", "own", "inherited")
 _CAUSES = {
+    "nan": "it gives NaN even in FP32",
     "rounding": "it loses digits in FP16 even from exact inputs",
     "amplification": "it magnifies the small errors of its inputs",
 }
@@ -40,10 +41,13 @@ def as_text(report: Report, every_node: bool) -> Iterator[str]:
 def verdict(report: Report) -> Iterator[str]:
     for name, error in report.outputs.items():
         figures = f"relative error {error.relative:.2g}, cosine {error.cosine:.6f}"
-        yield f"Output {quoted(name)}: {figures if error.relative < math.inf else 'lost in FP16'}"
+        lost = "lost" if report.is_nan_in_fp32 else "lost in FP16"
+        yield f"Output {quoted(name)}: {figures if error.relative < math.inf else lost}"
     if report.fp16_share is not None:
         yield f"{report.fp16_share:.1%} of the multiply-adds are in FP16"
-    if report.overflow is not None:
+    if report.is_nan_in_fp32:
+        yield "An output is NaN in FP32 too, so there is nothing to compare with; check the inputs"
+    elif report.overflow is not None:
         yield f"Node {quoted(report.overflow)} overflows, so a run is repeated in FP32; try --fix"
     elif not report.is_sound:
         yield f"The error is over {report.tolerance:g}; try --fix"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -12,8 +12,8 @@ FP16_MAX = float(np.finfo(np.float16).max)
 # Other inputs may make a tensor this many times larger than the samples did.
 HEADROOM = 4
 
-Cause = Literal["overflow", "rounding", "amplification"]
-_GRAVEST_FIRST = ("overflow", "rounding", "amplification", None)
+Cause = Literal["nan", "overflow", "rounding", "amplification"]
+_GRAVEST_FIRST = (*get_args(Cause), None)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Report:
     fp16_share: float | None
     lacking_headroom: Sequence[str]
     tolerance: float
+    is_nan_in_fp32: bool  # Whether an output is, so that no choice of precision could save it.
 
     @property
     def is_sound(self) -> bool:

@@ -1,16 +1,14 @@
 """Runs the real FP16 program, and finds what it stores."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import count
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.graph import Graph
-from npu.compiler.lowering import rounded_origins
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
-from npu.compiler.stages import find_stages
 from npu.errors import Fp16OverflowError
 from npu.hardware.holder import held_clusters
 from npu.isa.dtypes import Array, DType
@@ -34,7 +32,7 @@ def numbered(graph: Graph) -> Graph:
 
 
 def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
-    """`graph` has been through `store_in_fp16`."""
+    """`graph` has been through `round_to_fp16`."""
     compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp16")
     clusters = held_clusters(os.environ)[:1]
     programs: dict[Variant, Totals] = {}
@@ -59,17 +57,14 @@ def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
                 outputs.append(model.run(feeds))
             except Fp16OverflowError:
                 outputs.append({})
-                overflow = overflow or model.fp16.overflowed_node
+                overflow = overflow or model.guard.overflowed_node
                 if not graph.is_static:  # The programs after that one are yet to be seen.
                     repeater.run(feeds)
     macs = sum(each.macs for each in programs.values())
     share = sum(each.fp16_macs for each in programs.values()) / macs if macs else None
-    return Trial(outputs, overflow, share, _rounded(numbered(graph), programs))
+    return Trial(outputs, overflow, share, _rounded(numbered(graph)))
 
 
-def _rounded(graph: Graph, variants: Iterable[Variant]) -> frozenset[str]:
-    found = {x.origin for x in graph.nodes if x.data is not None and DType.of(x.data) != x.dtype}
-    segments = find_stages(graph).segments
-    for each in variants:
-        found |= rounded_origins(segments[each.segment].graph, dict(each.sizes), each.spec)
-    return frozenset(found)
+def _rounded(graph: Graph) -> frozenset[str]:
+    weights = (x for x in graph.nodes if x.data is not None and DType.of(x.data) != x.dtype)
+    return frozenset(x.origin for x in (*weights, *(x for x in graph.nodes if x.half)))
