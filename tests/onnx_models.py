@@ -82,7 +82,7 @@ def relative_error(actual, expected):
 TOLERANCE = {"fp16": 5e-3, "fp32": 1e-4}
 
 
-def assert_close(outputs, expected, precision="fp16"):
+def assert_close(outputs, expected, precision="fp32"):
     for actual, wanted in zip(outputs, expected, strict=True):
         if wanted.dtype.kind == "f":
             assert relative_error(actual, wanted) <= TOLERANCE[precision]

@@ -1,4 +1,4 @@
-"""FP16 storage keeps a model's meaning."""
+"""Nothing is rounded by default, and FP16 keeps a model's meaning."""
 
 import logging
 
@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from npu.compiler.primitives import Contract
+from npu.isa.dtypes import DType
+from tests.onnx_models import (
+    ModelBuilder,
+    assert_close,
+    normal,
+    oracle,
+    relative_error,
+    small_classifier,
+)
 from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
 
 LOWEST = np.finfo(np.float32).min
@@ -17,8 +26,8 @@ def checked(caplog):
     """Check the answers, and that they needed no second run. Gives the FP16 share of the MME."""
 
     def check(model, **feeds):
-        compiled = npu.compile(model)
-        assert_close(npu.InferenceSession(compiled).run(None, feeds), oracle(model, feeds))
+        compiled = npu.compile(model, "fp16")
+        assert_close(npu.InferenceSession(compiled).run(None, feeds), oracle(model, feeds), "fp16")
         assert not caplog.records
         totals = compiled.programs[0].totals
         return totals.fp16_macs / (totals.macs or 1)
@@ -77,42 +86,44 @@ def test_an_overflow_gets_a_right_answer_and_one_warning_that_names_the_node(cap
     m = ModelBuilder()
     large = m.MatMul(m.input("x", [8, 16]), normal(16, 16, scale=100), name="grows")
     model = m.build(m.Sigmoid(m.MatMul(large, normal(16, 4, scale=1e-4))))
-    session = npu.InferenceSession(model, executor=executor)
+    session = npu.InferenceSession(model, "fp16", executor=executor)
     feeds = {"x": np.abs(normal(8, 16, scale=200))}
     for _ in range(2):
-        assert_close(session.run(None, feeds), oracle(model, feeds))
+        assert_close(session.run(None, feeds), oracle(model, feeds), "fp16")
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert '"grows" overflows FP16' in record.getMessage()
 
 
-def test_an_input_that_overflows_is_named(caplog):
+def test_an_input_beyond_fp16_is_copied_as_it_is(caplog):
     m = ModelBuilder()
-    model = m.build(m.Neg(stored(m, m.input("pixels", [8]))))
-    feeds = {"pixels": normal(8, scale=1e6)}
-    assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))
-    assert '"pixels" overflows FP16' in caplog.text
+    model = m.build(m.MatMul(stored(m, m.input("pixels", [8, 8])), np.eye(8, dtype=np.float32)))
+    pixels = normal(8, 8, scale=1e6)
+    (found,) = npu.InferenceSession(model, "fp16").run(None, {"pixels": pixels})
+    np.testing.assert_array_equal(found, pixels)
+    assert not caplog.records
 
 
 def test_a_decomposed_layer_norm_squares_in_fp32():
     model, feeds = decomposed_layer_norm(), {"x": normal(4, 32, scale=800)}
-    outputs = npu.InferenceSession(model, strict_fp16=True).run(None, feeds)
-    assert_close(outputs, oracle(model, feeds))
+    outputs = npu.InferenceSession(model, "fp16", strict_fp16=True).run(None, feeds)
+    assert_close(outputs, oracle(model, feeds), "fp16")
 
 
 def test_an_overflow_that_a_later_node_would_absorb_is_noticed():
     m = ModelBuilder()
     x = m.input("x", [8, 16])
-    model = m.build(m.Div(x, m.Sqrt(stored(m, m.Mul(x, x, name="square")))))
+    sums = m.MatMul(m.Mul(x, x, name="square"), np.ones((16, 1), np.float32))
+    model = m.build(m.Div(x, m.Sqrt(sums)))
     with pytest.raises(npu.NpuError, match='"square" overflows'):
-        npu.InferenceSession(model, strict_fp16=True).run(None, {"x": normal(8, 16) + 795})
+        npu.InferenceSession(model, "fp16", strict_fp16=True).run(None, {"x": normal(8, 16) + 795})
 
 
 @pytest.mark.parametrize("executor", ["jit", "reference"])
 def test_a_residual_that_overflows_is_named_not_the_product_fused_with_it(caplog, executor):
     model = residual_network()
-    outputs = npu.InferenceSession(model, executor=executor).run(None, LARGE)
-    assert_close(outputs, oracle(model, LARGE))
+    outputs = npu.InferenceSession(model, "fp16", executor=executor).run(None, LARGE)
+    assert_close(outputs, oracle(model, LARGE), "fp16")
     assert 'node "residual" overflows FP16' in caplog.text
 
 
@@ -120,16 +131,87 @@ def test_a_batch_norm_that_overflows_is_named_though_it_is_folded(caplog):
     m = ModelBuilder()
     x, ones = m.Conv(m.input("x", [1, 2, 4, 4]), normal(2, 2, 1, 1)), np.ones(2, np.float32)
     x = m.BatchNormalization(x, ones * 1e3, ones, ones, ones, name="norm")
-    session = npu.InferenceSession(m.build(m.Conv(x, normal(2, 2, 1, 1))))
+    session = npu.InferenceSession(m.build(m.Conv(x, normal(2, 2, 1, 1))), "fp16")
     session.run(None, {"x": normal(1, 2, 4, 4, scale=1e3)})
     assert 'node "norm" overflows FP16' in caplog.text
 
 
 def test_a_strict_session_refuses_each_overflow_and_stays_in_fp16(caplog):
-    session = npu.InferenceSession(residual_network(), strict_fp16=True)
+    session = npu.InferenceSession(residual_network(), "fp16", strict_fp16=True)
     (before,) = session.run(None, SMALL)
     for _ in range(2):
         with pytest.raises(npu.NpuError, match='node "residual" overflows FP16'):
             session.run(None, LARGE)
     np.testing.assert_array_equal(session.run(None, SMALL)[0], before)
     assert not caplog.records
+
+
+def test_an_overflow_changes_no_later_run():
+    session = npu.InferenceSession(residual_network(), "fp16")
+    (before,) = session.run(None, SMALL)
+    session.run(None, LARGE)
+    np.testing.assert_array_equal(session.run(None, SMALL)[0], before)
+    assert relative_error(before, oracle(residual_network(), SMALL)[0]) > 1e-4  # It is in FP16.
+
+
+def test_an_overflow_repeats_all_the_programs_of_a_run():
+    m = ModelBuilder()
+    large = m.MatMul(m.input("x", ["n", 16]), normal(16, 16, scale=100))
+    rows = m.Compress(large, m.input("wanted", ["n"], bool), axis=0)
+    model = m.build(m.MatMul(large, normal(16, 4)), m.MatMul(rows, normal(16, 4)))
+    feeds = {"x": normal(4, 16, scale=1e3), "wanted": np.arange(4) != 1}
+    outputs = npu.InferenceSession(model, "fp16").run(None, feeds)
+    assert_close(outputs, oracle(model, feeds), "fp16")
+
+
+def test_by_default_no_tensor_is_rounded_and_no_product_is_approximate():
+    compiled = npu.compile(small_classifier(2))
+    assert compiled.precision == "fp32"
+    (program,) = compiled.programs
+    tiles = [tile for each in program.instructions() for tile in (each.target, *each.reads)]
+    assert {tile.dtype for tile in tiles} == {DType.FP32}
+    assert not any(getattr(each, "approximate", False) for each in program.instructions())
+
+
+def test_by_default_weights_are_stored_narrow_only_if_that_loses_nothing():
+    def compiled(weights):
+        m = ModelBuilder()
+        return npu.compile(m.build(m.MatMul(m.input("x", [256, 256]), weights)))
+
+    exact = normal(256, 32).astype(np.float16).astype(np.float32)
+    inexact = exact.copy()
+    inexact[-1, -1] = 0.1
+    for weights, size_bytes in ((exact, exact.nbytes // 2), (inexact, exact.nbytes)):
+        assert len(compiled(weights).weights) == size_bytes
+        session = npu.InferenceSession(compiled(weights))
+        (found,) = session.run(None, {"x": np.eye(256, dtype=np.float32)})
+        np.testing.assert_array_equal(found, weights)
+
+
+@pytest.mark.parametrize("executor", ["jit", "reference"])
+def test_a_rounded_tensor_is_rounded_also_where_it_joins_an_exact_one(executor):
+    m = ModelBuilder()
+    x, identity = m.input("x", [4, 8]), np.eye(8, dtype=np.float32)
+    joined = m.Concat(m.MatMul(x, identity), x, axis=0)
+    session = npu.InferenceSession(m.build(m.MatMul(joined, identity)), "fp16", executor=executor)
+    x = normal(4, 8)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], np.r_[x.astype(np.float16), x])
+
+
+@pytest.mark.parametrize("activation", ["LeakyRelu", "Elu", "Softplus"])
+def test_an_activation_that_is_written_with_a_comparison_is_no_decision(checked, activation):
+    m = ModelBuilder()
+    x = m.Tanh(m.input("x", [8, 16]))
+    for layer in range(3):
+        x = m.node(activation, m.MatMul(x, normal(16, 16, seed=layer, scale=0.25)))
+    assert checked(m.build(x), x=normal(8, 16)) == 1
+
+
+@pytest.mark.parametrize(("ending", "allowed"), [("Relu", [True, False]), ("Sign", [False] * 2)])
+def test_winograd_is_allowed_only_where_no_decision_depends_on_it(ending, allowed):
+    m = ModelBuilder()
+    x = m.Tanh(m.input("x", [1, 32, 8, 8]))
+    for _ in allowed:
+        x = m.Conv(x, normal(32, 32, 3, 3), pads=[1] * 4)
+    graph = npu.compile(m.build(m.node(ending, x)), "fp16").graph
+    assert [x.op.approximate for x in graph.nodes if isinstance(x.op, Contract)] == allowed

@@ -6,6 +6,7 @@ import pytest
 import npu
 from npu.compiler.batch_axis import keeps_rows_independent
 from npu.runtime.calibration import best_range, histogram
+from npu.runtime.split.loading import load_model
 from tests.onnx_models import (
     ModelBuilder,
     embedding,
@@ -129,3 +130,21 @@ def test_a_compiled_model_cannot_be_calibrated_again():
     compiled = npu.compile(small_classifier(), "int8", calibration={"x": SAMPLES})
     with pytest.raises(npu.NpuError, match="give its ONNX file"):
         npu.compile(compiled, "int8", calibration={"x": SAMPLES})
+
+
+@pytest.mark.parametrize("executor", ["jit", "reference"])
+@pytest.mark.parametrize("width", [1, 21, 64])
+def test_clipped_activations_are_counted_and_many_get_one_warning(caplog, executor, width):
+    m = ModelBuilder()
+    model = m.build(m.MatMul(m.Add(m.input("x", ["n", width]), 5.0), normal(width, 4)))
+    samples = np.linspace(-6, 6, 50 * width, dtype=np.float32).reshape(50, width)
+    loaded = load_model(npu.compile(model, "int8", calibration={"x": samples}), executor=executor)
+    x = samples / 2
+    loaded.run({"x": x})
+    assert (loaded.guard.clipped, loaded.guard.quantised, caplog.text) == (0, x.size, "")
+    x[:2], x[-1] = 20, -20
+    for _ in range(2):
+        loaded.run({"x": x})
+    assert (loaded.guard.clipped, loaded.guard.quantised) == (2 * 3 * width, 3 * x.size)
+    (warning,) = caplog.records
+    assert "6.0% of a run's activations" in warning.getMessage()

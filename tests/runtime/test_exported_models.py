@@ -55,12 +55,13 @@ def worst_error(actual, expected):
         pytest.param("whisper_tiny_encoder", speech, marks=large),
     ],
 )
-def test_a_model_is_right_in_fp16(name, inputs, caplog):
-    session = npu.InferenceSession(exported(name))
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("fp16", 1e-2)])
+def test_a_model_is_right(name, inputs, precision, tolerance, caplog):
+    session = npu.InferenceSession(exported(name), precision)
     for feeds in inputs():
         error = max(map(worst_error, session.run(None, feeds), oracle(exported(name), feeds)))
-        print(f"{name} {next(iter(feeds.values())).shape}: {error:.1e}")
-        assert error < 1e-2
+        print(f"{name} {precision} {next(iter(feeds.values())).shape}: {error:.1e}")
+        assert error < tolerance
     assert not caplog.records
 
 
@@ -77,7 +78,7 @@ def test_a_model_that_is_trained_here_has_learnt_its_digits(name, inputs):
 
 @large
 def test_distilgpt2s_logits_are_right_in_fp16():
-    session = npu.InferenceSession(exported("distilgpt2"))
+    session = npu.InferenceSession(exported("distilgpt2"), "fp16")
     for sentence in published.SENTENCES[2:4]:
         feeds = published.gpt2_inputs(sentence)
         both = session.run(None, feeds)[0], oracle(exported("distilgpt2"), feeds)[0]
@@ -92,7 +93,7 @@ def test_distilgpt2_writes_the_same_tokens_with_its_cache():
         exported("distilgpt2"),
         published.gpt2_inputs("The history of the printing press begins"),
     )
-    ours, theirs = npu.InferenceSession(path, "fp32"), oracle_session(path)
+    ours, theirs = npu.InferenceSession(path), oracle_session(path)
     tokens = generate(ours, feeds, 20)
     assert tokens == generate(theirs, feeds, 20)
     assert len(set(tokens)) > 10

@@ -13,13 +13,14 @@ from tests.overflowing import LARGE, residual_network
 
 
 def check_strictly(model, feeds, keep_fp32):
-    session = npu.InferenceSession(model, keep_fp32=keep_fp32, strict_fp16=True)
-    assert_close(session.run(None, feeds), oracle(model, feeds))
+    session = npu.InferenceSession(model, "fp16", keep_fp32=keep_fp32, strict_fp16=True)
+    assert_close(session.run(None, feeds), oracle(model, feeds), "fp16")
 
 
 def test_a_kept_node_costs_only_the_products_that_read_it():
     def fp16_macs(*names):
-        return npu.compile(residual_network(4), keep_fp32=names).programs[0].totals.fp16_macs
+        compiled = npu.compile(residual_network(4), "fp16", keep_fp32=names)
+        return compiled.programs[0].totals.fp16_macs
 
     check_strictly(residual_network(), LARGE, ["residual"])
     assert fp16_macs() > fp16_macs("residual") > fp16_macs("residual", "down")
@@ -52,7 +53,7 @@ def test_every_tensor_can_be_watched_even_one_that_is_folded_away(precision):
 
 
 def test_a_watched_tensor_may_be_beyond_fp16():
-    session = npu.InferenceSession(residual_network(), watch="residual:0", strict_fp16=True)
+    session = npu.InferenceSession(residual_network(), "fp16", watch="residual:0", strict_fp16=True)
     assert session.run(["residual:0"], LARGE)[0].max() > np.finfo(np.float16).max
 
 

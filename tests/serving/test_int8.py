@@ -22,6 +22,11 @@ async def test_a_calibrated_file_is_served(tmp_path, config):
     feeds = {"x": normal(2, 3, 8, 8, seed=1)}
     async with running_core(tmp_path) as rig:
         outputs = await rig.infer("m", feeds)
+        await rig.infer("m", {"x": feeds["x"] * 100})
+        clipped = rig.metric("stc_serving_int8_clipped_total", "m")
+        assert (
+            0.9 * feeds["x"].size < clipped < rig.metric("stc_serving_int8_activations_total", "m")
+        )
     np.testing.assert_array_equal(
         outputs["y:0"], npu.InferenceSession(compiled).run(None, feeds)[0]
     )

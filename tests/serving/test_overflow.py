@@ -1,13 +1,16 @@
 """What the daemon does about a model that overflows FP16."""
 
 import asyncio
+import threading
 
+import numpy as np
 import onnx
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from npu.errors import Fp16OverflowError, ModelError
 from npu.runtime.access import UNRESTRICTED
+from npu.runtime.programs import ProgramCache
 from serving.cluster.npu_model import NpuModel
 from serving.repository.folder import Repository
 from tests.daemons import serve
@@ -22,6 +25,9 @@ def parameter(key, value):
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
 
 
+FP16 = parameter("precision", "fp16")
+
+
 def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
     root, model = tmp_path / "models", residual_network()
     put_model(root, "strict", model)
@@ -30,26 +36,51 @@ def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
     (fix := root / "fixed" / "fix.txt").write_bytes(b"\xef\xbb\xbf# Why\r\nresidual\r\n")
     onnx.save(model, tmp_path / "given.onnx")
     arguments = ("--model-repository", root, "--cache-dir", tmp_path / "cache", "--strict-fp16")
+    arguments += ("--precision", "fp16")
     with serve(tmp_path / "given.onnx", "--keep-fp32", fix, *arguments) as daemon:
         with pytest.raises(InferenceServerException, match='"residual" overflows FP16') as caught:
             daemon.infer("strict", LARGE)
         assert caught.value.status() == "StatusCode.INVALID_ARGUMENT"
         for name in ("lenient", "lenient", "fixed", "given"):
-            assert_close(daemon.infer(name, LARGE).values(), oracle(model, LARGE))
-        counts = {"strict": 1, "lenient": 1, "fixed": 0, "given": 0}
+            assert_close(daemon.infer(name, LARGE).values(), oracle(model, LARGE), "fp16")
+        counts = {"strict": 1, "lenient": 2, "fixed": 0, "given": 0}
         assert {name: daemon.metric(COUNTER, model=name) for name in counts} == counts
 
 
 @pytest.mark.anyio
 async def test_only_the_request_that_overflows_a_strict_batch_is_refused(tmp_path):
-    config = parameter("strict_fp16", "true") + " dynamic_batching {}"
+    config = f"{FP16} {parameter('strict_fp16', 'true')} dynamic_batching {{}}"
     put_model(tmp_path, "m", residual_network(), config=config)
     async with running_core(tmp_path) as rig:
         tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
         answer, refusal = await asyncio.gather(*tasks, return_exceptions=True)
-        assert rig.metric(COUNTER, "m") == 2  # The batch, and then its culprit alone.
-    assert_close(answer.values(), oracle(residual_network(), SMALL))
+        assert rig.metric(COUNTER, "m") == 1
+    assert_close(answer.values(), oracle(residual_network(), SMALL), "fp16")
     assert isinstance(refusal, Fp16OverflowError)
+
+
+@pytest.mark.anyio
+async def test_an_overflow_changes_no_other_answer_and_compiles_off_the_loop(tmp_path, monkeypatch):
+    model, get, threads = residual_network(), ProgramCache.get, set()
+
+    def noting_thread(cache, variant):
+        if not variant.half:
+            threads.add(threading.current_thread())
+        return get(cache, variant)
+
+    monkeypatch.setattr(ProgramCache, "get", noting_thread)
+    put_model(tmp_path, "m", model, config=f"{FP16} dynamic_batching {{}}")
+    async with running_core(tmp_path) as rig:
+        (before,) = (await rig.infer("m", SMALL)).values()
+        tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
+        beside, repeated = await asyncio.gather(*tasks)
+        await rig.infer("m", LARGE)
+        after = await rig.infer("m", SMALL)
+        assert rig.metric(COUNTER, "m") == 2
+    assert_close(repeated.values(), oracle(model, LARGE), "fp16")
+    np.testing.assert_array_equal([*beside.values(), *after.values()], [before, before])
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def starts_of(report):
 def checked_fix(model, feeds):
     """The nodes to keep, with which a strict session must be right."""
     names, _ = find_fix(report_on(model, feeds), (), partial(report_on, model, feeds))
-    session = npu.InferenceSession(model, keep_fp32=names, strict_fp16=True)
-    assert_close(session.run(None, feeds), oracle(model, feeds))
+    session = npu.InferenceSession(model, "fp16", keep_fp32=names, strict_fp16=True)
+    assert_close(session.run(None, feeds), oracle(model, feeds), "fp16")
     return names
 
 
@@ -50,7 +50,7 @@ def checked_fix(model, feeds):
     ("model", "x"), [(small_classifier(), normal(2, 3, 8, 8)), (residual_network(), SMALL["x"])]
 )
 def test_the_replay_rounds_just_what_the_real_program_does(model, x):
-    (real,) = npu.InferenceSession(model).run(None, {"x": x})
+    (real,) = npu.InferenceSession(model, "fp16").run(None, {"x": x})
     report = report_on(model, {"x": x})
     assert [node.name for node in report.nodes] == [node.name for node in model.graph.node]
     *_, last = figures_of(report).values()
@@ -99,11 +99,11 @@ def test_a_fix_leaves_room_for_larger_inputs():
 def test_a_residual_stream_is_kept_whole_since_other_inputs_may_swell_it_sooner():
     m = ModelBuilder()
     x = m.input("x", [4, 16])
-    for number, bias in enumerate([0.0, 0.0, 3e4]):
-        branch = m.Add(m.MatMul(m.Tanh(x), normal(16, 16, seed=number)), bias)
+    for number, scale in enumerate([0.1, 0.1, 1e3]):
+        branch = m.MatMul(x, normal(16, 16, seed=number, scale=scale))
         x = m.Add(branch, x, name=f"layer{number}")
     model = m.build(m.MatMul(x, normal(16, 4)))
-    assert checked_fix(model, SMALL) == ["layer2", "layer0", "layer1"]
+    assert checked_fix(model, {"x": SMALL["x"] * 2}) == ["layer2", "layer0", "layer1"]
 
 
 def test_values_that_vanish_in_fp16_are_found_and_fixed():
@@ -117,7 +117,7 @@ def test_values_that_vanish_in_fp16_are_found_and_fixed():
 def test_a_cancellation_is_blamed_on_the_rounding_before_it():
     m = ModelBuilder()
     shifted = m.Add(m.input("x", [8, 16]), 3000.0, name="shift")
-    halves = m.Split(shifted, outputs=2)
+    halves = m.Split(m.MatMul(shifted, np.eye(16, dtype=np.float32)), outputs=2)
     model, feeds = m.build(m.Sub(*halves, name="difference")), {"x": normal(8, 16)}
     assert starts_of(report_on(model, feeds)) == [("difference", "amplification")]
     assert checked_fix(model, feeds) == ["shift"]
@@ -162,7 +162,7 @@ def test_every_sample_counts_whatever_the_models_batch(batch):
 def test_distances_agree_with_their_definitions(seed):
     exact = normal(150_001, seed=seed).astype(np.float64)
     found = exact + normal(150_001, seed=seed + 9, scale=0.1)
-    masks = [-np.inf, np.nan]
+    masks = [-np.inf, np.inf]
     result = distance(np.append(found, masks), np.append(exact, masks))
     cosine = found @ exact / np.linalg.norm(found) / np.linalg.norm(exact)
     errors = np.abs(found - exact)
@@ -180,13 +180,13 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_commands_take_a_model_from_an_overflow_to_a_fix(folder):
-    strict_run = ("-i", "large.npz", "--strict-fp16", "-o", "out.npz")
+    strict_run = ("-i", "large.npz", "--precision", "fp16", "--strict-fp16", "-o", "out.npz")
     assert 'node "residual" overflows FP16' in only_error(stc("run", "m.onnx", *strict_run))
     text = stc("hpaa", "m.onnx", "--input", "large.npz", "--fix", "fix.txt").stdout
     assert 'Trouble starts at "residual" (Add)' in text
-    stc("compile", "m.onnx", "-o", "m.stcm", "--keep-fp32", "fix.txt")
+    stc("compile", "m.onnx", "-o", "m.stcm", "--precision", "fp16", "--keep-fp32", "fix.txt")
     assert stc("run", "m.stcm", *strict_run).returncode == 0
-    assert_close([np.load("out.npz")["head:0"]], oracle(residual_network(), LARGE))
+    assert_close([np.load("out.npz")["head:0"]], oracle(residual_network(), LARGE), "fp16")
     stc("run", "m.onnx", *strict_run, "--keep-fp32", "fix.txt", "--watch", "residual:0")
     assert np.load("out.npz")["residual:0"].max() > 65504
     assert "give its ONNX file" in only_error(stc("hpaa", "m.stcm", "-i", "large.npz"))
@@ -194,9 +194,31 @@ def test_the_commands_take_a_model_from_an_overflow_to_a_fix(folder):
 
 def test_json_has_null_for_an_error_beyond_measure(folder):
     result = stc("hpaa", "m.onnx", "-i", "large.npz", "--json")
+    assert result.returncode == 1
     report = json.loads(result.stdout, parse_constant=pytest.fail)
     assert report["starts"] == [report["overflow"]] == ["residual"]
     assert report["nodes"][-1]["tensors"]["head:0"]["relative_error"] is None
+
+
+def test_the_exit_status_says_whether_fp16_is_sound(folder):
+    np.savez("small.npz", **SMALL)
+    assert stc("hpaa", "m.onnx", "-i", "small.npz").returncode == 0
+    assert stc("hpaa", "m.onnx", "-i", "large.npz").returncode == 1
+    assert stc("hpaa", "m.onnx", "-i", "large.npz", "--fix", "fix.txt").returncode == 0
+
+
+def test_an_output_that_is_nan_in_fp32_too_fails_and_names_its_node(folder):
+    m = ModelBuilder()
+    root = m.Sqrt(m.Sub(m.Neg(m.Abs(m.input("x", [4, 16]))), 1.0), name="root")
+    onnx.save(m.build(m.MatMul(root, normal(16, 4))), "nan.onnx")
+    result = stc("hpaa", "nan.onnx", "-i", "large.npz")
+    assert result.returncode == 1
+    assert 'Trouble starts at "root" (Sqrt): it gives NaN even in FP32' in result.stdout
+    assert "NaN in FP32 too" in stc("hpaa", "nan.onnx", "-i", "large.npz", "--fix", "x.txt").stderr
+
+
+def test_the_error_of_integers_is_the_share_that_differ():
+    assert distance(np.array([1000, 1001, 7, 7]), np.array([1001, 1001, 7, 7])).relative == 0.25
 
 
 def test_a_fix_that_does_not_help_is_not_offered():

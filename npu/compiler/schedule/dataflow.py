@@ -56,6 +56,7 @@ class _Planner:
     ) -> None:
         self._graph, self._fusions, self._buffers, self._half = graph, fusions, buffers, half
         self._tiles: dict[Node, Tile] = {}
+        self._homes: dict[Node, Tile] = {}  # An output's other readers find it where the host will.
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
         self._literals: list[tuple[Tile, Array]] = []
@@ -63,11 +64,13 @@ class _Planner:
     def plan(self) -> Dataflow:
         inputs = list(map(self._for_host, self._graph.inputs))
         self._tiles.update(zip(self._graph.inputs, inputs, strict=True))
+        outputs = list(map(self._for_host, self._graph.outputs.values()))
+        self._homes.update(zip(self._graph.outputs.values(), outputs, strict=True))
         for node in self._graph.nodes:
             self._visit(node)
-        outputs = list(map(self._for_host, self._graph.outputs.values()))
         for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
-            self._write(node, tile)
+            if self._tiles.get(node) is not tile:
+                self._write(node, tile)
         return Dataflow(self._kernels, inputs, outputs, self._literals)
 
     def _for_host(self, node: Node) -> Tile:
@@ -123,7 +126,7 @@ class _Planner:
 
     def _stored(self, node: Node) -> Tile:
         dtype = node.stored_type(self._half)
-        tile = self._buffers.new(dtype, fixed(node.shape))
+        tile = self._homes.get(node) or self._buffers.new(dtype, fixed(node.shape))
         if isinstance(node.op, Reshape):
             source = node.inputs[0]
             self._write(source, Tile.dense(tile.space, tile.address, dtype, fixed(source.shape)))

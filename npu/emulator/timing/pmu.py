@@ -6,6 +6,8 @@ from npu.emulator.timing.simulation import time_phase
 from npu.isa.costs import Engine
 from npu.isa.program import Program
 
+_LEAST_NATIVE_SHARE = 0.95
+
 
 class Cycles(NamedTuple):
     """`busy` is as `totals.busy_cycles` gives it."""
@@ -31,6 +33,9 @@ def count_cycles(program: Program) -> Cycles:
 
 
 def is_extrapolated(program: Program, in_fp32: bool) -> bool:
-    """The vendor gives rates for FP16 and INT8 alone. `in_fp32` is whether activations are."""
+    """The vendor gives rates for FP16 and INT8 alone. `in_fp32` is whether activations are.
+
+    An FP16 model multiplies its inputs in FP32, which is too little work to count.
+    """
     work = program.totals
-    return in_fp32 or work.macs > work.fp16_macs + work.int8_macs
+    return in_fp32 or work.fp16_macs + work.int8_macs < _LEAST_NATIVE_SHARE * work.macs
