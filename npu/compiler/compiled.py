@@ -19,7 +19,7 @@ from npu.isa.program import Program
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
-_PROGRAMS_SECTION = "programs.5"
+_PROGRAMS_SECTION = "programs.6"
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,8 +110,9 @@ class Piece:
     def _part_of(self, kernel: Kernel) -> Kernel | None:
         result = self._result(kernel)
         box = _box_over(kernel, self._needs[result]) if result in self._needs else None
-        if self._outlives(result) and (owed := _box_of(kernel, self._share)):
-            both = zip(owed, box or owed, strict=True)
+        # The box of a scalar is an empty list, so only None means that there is nothing to do.
+        if self._outlives(result) and (owed := _box_of(kernel, self._share)) is not None:
+            both = zip(owed, owed if box is None else box, strict=True)
             box = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in both]
         if box is None:
             return None
