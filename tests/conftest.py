@@ -6,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 from npu.hardware.node import create_cards
+from npu.isa import verifier
+from tests.poison import poisoned_runs
 
 # The same examples on every run and machine, however slow it is.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +37,26 @@ def _one_card(tmp_path_factory):
         patch.setenv("STC_STATE_DIR", str(state_dir))
         patch.delenv("STC_SET_DEVICES", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _poisoned_runs():
+    with poisoned_runs() as poison:
+        yield poison
+
+
+@pytest.fixture(autouse=True)
+def poison(_poisoned_runs):
+    """A test gets the same poison whichever tests ran before it."""
+    _poisoned_runs.reset()
+    return _poisoned_runs
+
+
+@pytest.fixture
+def preloaded(poison, monkeypatch):
+    """For fragments of programs, whose operands the test itself puts in LLB, L1 or IM."""
+    poison.spares_on_chip = True
+    monkeypatch.setattr(verifier, "find_uninitialised_use", lambda program: None)
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from npu.errors import ProgramError
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import DType
 from npu.isa.memory import Memory, allocate
 from npu.isa.program import Phase, Program
 from npu.isa.tile import Space, Tile
+from npu.isa.verifier import verify
 
 DDR_BYTES = WEIGHTS_BYTES = 1 << 16
 
@@ -19,8 +21,17 @@ def on_npcs(*lists):
     return Phase(npcs=tuple(map(tuple, lists)))
 
 
-def program(*phases):
-    return Program(STCP920, phases, ddr_bytes=DDR_BYTES, weights_bytes=WEIGHTS_BYTES)
+def program(*phases, inputs=(), outputs=()):
+    return Program(STCP920, phases, inputs, outputs, (), DDR_BYTES, WEIGHTS_BYTES)
+
+
+def is_valid_phase(phase):
+    """Whether the verifier would accept it, after phases that initialise what it reads."""
+    try:
+        verify(program(phase))
+    except ProgramError as error:
+        return "uninitialised" in str(error)  # That is checked last.
+    return True
 
 
 def new_memory():

@@ -1,4 +1,7 @@
-"""Proves, before anything runs, that a program is well formed and stays inside its memories."""
+"""Proves, before anything runs, that a program is well formed and stays inside its memories.
+
+`races` and `initialisation` prove that its result depends on nothing but its inputs and constants.
+"""
 
 import math
 from dataclasses import fields
@@ -11,6 +14,7 @@ from npu.errors import ProgramError
 from npu.isa import functions
 from npu.isa.disassembler import format_instruction
 from npu.isa.dtypes import DType
+from npu.isa.initialisation import find_uninitialised_use
 from npu.isa.instructions import (
     BYTE_TYPES,
     MAX_VECTOR_INPUTS,
@@ -81,6 +85,8 @@ def verify(program: Program) -> None:
             raise ProgramError(f"invalid program: phase {number}: the NPCs' broadcasts differ")
         if race := find_race(phase):
             raise ProgramError(f"invalid program: phase {number}: {race}")
+    if problem := find_uninitialised_use(program):
+        raise ProgramError(f"invalid program: {problem}")
 
 
 def _require(condition: object, problem: str) -> None:

@@ -55,6 +55,7 @@ def slice_of(npc, start=0):
     return tile("llb", TENSORS + start + 128 * npc, 4, 8)
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_private_waves_work_in_place_with_one_broadcast_and_no_barrier():
     kept, weights = tile("l1", 0, 4, 8), tile("weights", 0, 4, 8)
     first = private(lambda npc: adding(slice_of(npc), weights, kept))
@@ -121,6 +122,7 @@ def test_the_last_of_repeated_indices_wins_however_the_npcs_share_them(rows, use
     np.testing.assert_allclose(actual, expected, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_broadcasts_are_checked_and_shown():
     llb, l1 = tile("llb", 0, 4, 8), tile("l1", 0, 4, 8)
     load, other = (Copy(each, l1, broadcast=True) for each in (llb, tile("llb", 512, 4, 8)))

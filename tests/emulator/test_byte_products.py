@@ -18,6 +18,8 @@ from tests.emulator.conftest import AVX2, TARGETS
 from tests.emulator.test_kernels import SLOT_BYTES, run
 from tests.programs import on_npcs, program, tile
 
+pytestmark = pytest.mark.usefixtures("preloaded")
+
 # Each multiplies bytes in a way of its own. AVX alone has no instruction for pairs at its width.
 OTHER_TARGETS = {
     "avx": Target("sandybridge", AVX2 - {"avx2", "fma", "f16c"}),

@@ -21,7 +21,9 @@ both_executors = pytest.mark.parametrize("executor", [JitExecutor, ReferenceExec
 TABLE, INDICES = tile("weights", 0, 5, 3, dtype=DType.INT32), tile("ddr", 0, 3, dtype=DType.INT64)
 ROWS, RESULT = tile("llb", 0, 3, 3, dtype=DType.INT32), tile("ddr", 64, 3, 3, dtype=DType.INT32)
 LOOKUP = program(
-    Phase(dma_in=(Gather(TABLE, INDICES, ROWS, "lookup"),)), Phase(dma_out=(Copy(ROWS, RESULT),))
+    Phase(dma_in=(Gather(TABLE, INDICES, ROWS, "lookup"),)),
+    Phase(dma_out=(Copy(ROWS, RESULT),)),
+    inputs=(INDICES,),
 )
 
 

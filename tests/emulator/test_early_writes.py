@@ -8,13 +8,13 @@ import pytest
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.jit.forwarding import without_copies
 from npu.emulator.reference import ReferenceExecutor
-from npu.errors import ProgramError
 from npu.isa.dtypes import DType
+from npu.isa.initialisation import find_uninitialised_use
 from npu.isa.instructions import Copy, Matmul, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
-from npu.isa.verifier import verify
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from tests.emulator.rewritten import as_the_jit_runs_it
+from tests.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
 
 SLOTS, SLOT_BYTES = 4, 256
 ALL = tile("ddr", 0, 2 * SLOTS + 1, 2, 32)
@@ -52,6 +52,7 @@ def whole_program(*phases):
         on_npcs(*[[Copy(factors, FACTORS)]] * 2),
         *phases,
         Phase(dma_out=(Copy(llb, ALL.along(0, range(SLOTS, 2 * SLOTS + 1))),)),
+        inputs=(ALL,),
     )
 
 
@@ -64,6 +65,7 @@ def assert_executors_agree(made):
         executor(made).run(memory, StatusWord())
         results.append(elements(memory, ALL))
     np.testing.assert_array_equal(*results)
+    assert find_uninitialised_use(as_the_jit_runs_it(made)) is None
 
 
 def random_instructions(rng, source):
@@ -98,11 +100,7 @@ def random_program(rng):
         return Phase(lists.get("in", ()), lists.get("out", ()), npcs)
 
     def is_valid(lists):
-        try:
-            verify(program(phase_of(lists)))
-        except ProgramError:
-            return False
-        return True
+        return is_valid_phase(phase_of(lists))
 
     for _ in range(30):
         source, npc = written[-rng.choice([1, 1, 1, 1, 2, 3])]

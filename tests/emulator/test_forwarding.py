@@ -8,14 +8,14 @@ from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.jit.forwarding import without_copies
 from npu.emulator.jit.operations import are_apart
 from npu.emulator.reference import ReferenceExecutor
-from npu.errors import ProgramError
 from npu.isa.dtypes import DType
+from npu.isa.initialisation import find_uninitialised_use
 from npu.isa.instructions import Copy, Matmul, Scalar, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
-from npu.isa.verifier import verify
+from tests.emulator.rewritten import as_the_jit_runs_it
 from tests.onnx_models import ModelBuilder, normal
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from tests.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
 
 SHAPES = [(2, 4), (2, 4), (2, 4), (4, 4), (1, 5)]
 
@@ -52,7 +52,9 @@ def random_program(rng):
     """Three NPCs' jobs, cut into phases anywhere. It leaves out what the verifier would refuse."""
     everything = bytes_at("llb", 0, 128)
     start = Copy(bytes_at("weights", 0, 128), everything)
-    phases, pending = [Phase(dma_in=(start,))], [[], [], []]
+    # The JIT would skip these loads, but for the bytes of theirs that are left to be read.
+    fill = on_npcs(*[[Copy(everything, bytes_at("l1", 0, 128))]] * 3)
+    phases, pending = [Phase(dma_in=(start,)), fill], [[], [], []]
     for _ in range(10):
         lists = [[], [], [], []]
         for owner in rng.integers(4, size=8):
@@ -63,15 +65,15 @@ def random_program(rng):
                 pending[owner] = pending[owner] or random_job(rng)
                 instruction = pending[owner].pop(0)
             lists[owner].append(instruction)
-            try:
-                verify(program(Phase(tuple(lists[3]), (), on_npcs(*lists[:3]).npcs)))
-            except ProgramError:
+            if not is_valid_phase(Phase(tuple(lists[3]), (), on_npcs(*lists[:3]).npcs)):
                 lists[owner].pop()
         phases.append(Phase(tuple(lists[3]), (), on_npcs(*lists[:3]).npcs))
         if rng.random() < 0.2:
             out = Copy(random_tile(rng, "llb", (2, 4), places=12), random_tile(rng, "ddr", (2, 4)))
             phases.append(Phase(dma_out=(out,)))
-    return program(*phases, Phase(dma_out=(Copy(everything, bytes_at("ddr", 128, 128)),)))
+    result = bytes_at("ddr", 128, 128)
+    phases.append(Phase(dma_out=(Copy(everything, result),)))
+    return program(*phases, inputs=(bytes_at("ddr", 0, 128),), outputs=(result,))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -84,6 +86,7 @@ def test_skipped_copies_cannot_be_observed(seed):
             memory.ddr[:128] = np.arange(128)
             executor(made).run(memory, StatusWord())
         np.testing.assert_array_equal(memories[0].ddr, memories[1].ddr)
+        assert find_uninitialised_use(as_the_jit_runs_it(made)) is None
         left = without_copies(made)
         skipped += made.totals.instructions - len(left)
         early += sum(each.target != each.instruction.target for each in left)
@@ -119,6 +122,7 @@ def test_a_compiled_model_copies_neither_weights_nor_most_of_its_tensors():
     assert len(left) < len(copies) / 10
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_lists_share_a_widened_operand_only_until_their_phase_ends(jit):
     source, left = (tile(space, 0, 4, 8, dtype=DType.FP16) for space in ("llb", "l1"))
     right, sums = tile("l1", 1024, 1, 1, 8, 32), tile("im", 0, 1, 4, 32)

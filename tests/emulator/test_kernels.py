@@ -14,6 +14,8 @@ from npu.isa.status import Status, StatusWord
 from tests.onnx_models import normal
 from tests.programs import elements, new_memory, on_npcs, program, tile
 
+pytestmark = pytest.mark.usefixtures("preloaded")
+
 REGISTER_TYPES = [dtype for dtype in DType if dtype is not DType.FP16]
 SLOT_BYTES = 1 << 18
 

@@ -1,7 +1,5 @@
 """Programs that run in the caller's own arrays."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -17,7 +15,7 @@ X, Y, SHARED = tile("ddr", 64, 8), tile("ddr", 128, 8), tile("llb", 0, 8)
 
 def copying(source, target):
     phases = Phase(dma_in=(Copy(source, SHARED),)), Phase(dma_out=(Copy(SHARED, target),))
-    return LendingExecutor(replace(program(*phases), inputs=(X,), outputs=(Y,)))
+    return LendingExecutor(program(*phases, inputs=(X,), outputs=(Y,)))
 
 
 def test_the_lent_arrays_stand_in_for_ddr():
@@ -27,6 +25,7 @@ def test_the_lent_arrays_stand_in_for_ddr():
     assert not memory.ddr.any()
 
 
+@pytest.mark.usefixtures("preloaded")
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [

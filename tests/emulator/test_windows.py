@@ -16,6 +16,8 @@ from tests.emulator.test_kernels import SLOT_BYTES, run
 from tests.onnx_models import normal
 from tests.programs import elements, new_memory, on_npcs, program, tile
 
+pytestmark = pytest.mark.usefixtures("preloaded")
+
 
 def kernels_of(instruction):
     table = encode(program(on_npcs([instruction])), host_target())

@@ -12,6 +12,7 @@ from npu.emulator.jit.dispatcher import MEMORIES
 from npu.emulator.jit.table import encode
 from npu.isa.status import StatusWord
 from npu.isa.tile import NPC_SPACES, Space
+from tests.poison import BYTES, ON_CHIP
 
 _GUARD_BYTES = 1 << 20
 _NO_ACCESS = 0
@@ -45,6 +46,7 @@ class GuardedExecutor(executor.JitExecutor):
     """Each memory is cut down to the bytes that calls name, and each NPC has guards of its own.
 
     A buffer is seldom whole pages, so a run is made twice: against each of its two guards.
+    The two runs find different poison in LLB, L1, IM and the scratch, and must agree.
     """
 
     def _encode(self, program, target):
@@ -67,14 +69,15 @@ class GuardedExecutor(executor.JitExecutor):
         return outcome
 
     def _run_against(self, memory, word, at_end):
-        buffers, addresses = {}, dict.fromkeys(Space, 0)
+        buffers, addresses, poison = {}, dict.fromkeys(Space, 0), np.uint8(BYTES[at_end])
         for space, (low, high) in self.used.items():
             rows = np.atleast_2d(getattr(memory, space))[:, low:high]
+            rows = np.full_like(rows, poison) if space in ON_CHIP else rows
             access = mmap.PROT_READ | mmap.PROT_WRITE * (space is not Space.WEIGHTS)
             buffers[space] = guarded(rows, _pitch(self._frame.size_of(space)), at_end, access)
             addresses[space] = buffers[space].ctypes.data - low
         size_bytes = self._table.scratch_bytes
-        scratch = guarded(np.zeros((1, size_bytes), np.uint8), _pitch(size_bytes), at_end)
+        scratch = guarded(np.full((1, size_bytes), poison), _pitch(size_bytes), at_end)
         stand_in = SimpleNamespace(addresses=[*addresses.values()], check_holds=lambda _: None)
         with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
             return super().run(stand_in, word), buffers

@@ -39,7 +39,8 @@ class RandomProgram:
         npcs = (*[()] * rng.randrange(STCP920.npcs_per_cluster), own)
         phases = (Phase(tuple(self._dma_in)), Phase(npcs=npcs), Phase((), tuple(self._dma_out)))
         ddr_bytes, weights_bytes = self._ends[Space.DDR], self._ends[Space.WEIGHTS]
-        self.program = Program(STCP920, phases, ddr_bytes=ddr_bytes, weights_bytes=weights_bytes)
+        inputs = tuple(tile for tile, _ in self._values if tile.space is Space.DDR)
+        self.program = Program(STCP920, phases, inputs, (), (), ddr_bytes, weights_bytes)
 
     def memory(self):
         weights = allocate(self.program.weights_bytes)
@@ -113,7 +114,10 @@ class RandomProgram:
         dtype, table, rows, indices = self._indexed(Space.LLB)
         reduction = None if dtype is DType.FP16 else self._rng.choice([None, "add", "max"])
         updates = self._input(dtype, rows, space=Space.LLB)
-        target = self._laid_out(Space.DDR, dtype, table)
+        target, size = self._layout(dtype, table, len(table))
+        whole = self._place(Space.DDR, dtype, size)
+        self._values.append((whole, self._rng.choices(range(3), k=size)))
+        target = target.at(Space.DDR, whole.address + target.address)
         self._dma_out.append(Scatter(updates, indices, target, reduction))
         return []
 

@@ -16,6 +16,8 @@ from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.verifier import verify
 from tests.programs import DDR_BYTES, elements, new_memory, on_npcs, program, tile
 
+pytestmark = pytest.mark.usefixtures("preloaded")
+
 UPDATES, INDICES = tile("llb", 0, 4, 3), tile("llb", 512, 4, dtype=DType.INT32)
 TABLE = tile("ddr", 64, 5, 3)
 SCATTER = Scatter(UPDATES, INDICES, TABLE, "add", "put")

@@ -18,6 +18,8 @@ from npu.isa.status import StatusWord
 from npu.isa.verifier import verify
 from tests.programs import DDR_BYTES, WEIGHTS_BYTES, new_memory, on_npcs, program, tile
 
+pytestmark = pytest.mark.usefixtures("preloaded")
+
 L1, LLB = tile("l1", 0, 4, 8), tile("llb", 0, 4, 8)
 OUT = tile("l1", 4096, 4, 8)
 MATMUL = Matmul(L1, tile("l1", 1024, 1, 1, 8, 32), tile("im", 0, 1, 4, 32), False)
