@@ -101,6 +101,7 @@ def _has_rank(tile: Tile) -> bool:
 def _check_host_interface(program: Program) -> None:
     held_bytes = program.weights_bytes - program.foreign_bytes
     _require(min(program.ddr_bytes, program.foreign_bytes, held_bytes) >= 0, "a negative size")
+    _require(max(map(program.size_of, Space)) <= _MAX_SPAN, "an oversized memory")
     needed_bytes = program.ddr_bytes + held_bytes
     _require(needed_bytes <= program.spec.ddr_bytes, "it needs more DDR than a cluster has")
     for tile in program.inputs + program.outputs:

@@ -115,6 +115,7 @@ def test_a_malformed_instruction_is_refused_with_its_place(instruction, problem)
         ({"outputs": (tile("ddr", DDR_BYTES, 1),)}, "inside DDR"),
         ({"literals": (Literal(DDR_BYTES - 1, b"ab"),)}, "literal overruns"),
         ({"ddr_bytes": STCP920.ddr_bytes}, "more DDR"),
+        ({"spec": replace(STCP920, llb_bytes=1 << 70)}, "oversized memory"),
     ],
 )
 def test_a_malformed_program_is_refused(changes, problem):
