@@ -1,10 +1,13 @@
 """Seeded random ONNX graphs with awkward sizes."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from tests.onnx_models import ModelBuilder
+from tests.onnx_models import ModelBuilder, oracle
 
 # One, primes, and both sides of a vector's and a panel's width.
 SIZES = (1, 1, 2, 3, 5, 7, 13, 16, 17, 31, 32, 33, 67, 131)
@@ -27,7 +30,11 @@ class RandomGraph:
             if result := self._pick(kinds)(x, shape):
                 self._earlier.append((x, shape))
                 x, shape = result[0], [int(size) for size in result[1]]
-        self.model = self._m.build(*dict.fromkeys([x, self._pick(self._earlier[1:])[0]]))
+        self.outputs = list(dict.fromkeys(self._results(x, shape)))
+        self.model = self._m.build(*self.outputs)
+
+    def _results(self, x, shape):
+        return [x, self._pick(self._earlier[1:])[0]]
 
     def _pick(self, choices):
         return choices[self._rng.integers(len(choices))]
@@ -171,3 +178,136 @@ class RandomGraph:
         indices = self._rng.integers(-shape[axis], shape[axis], self._pick(SIZES))
         result = [*shape[:axis], len(indices), *shape[axis + 1 :]]
         return self._fits(result) and (self._m.Gather(x, indices, axis=axis), result)
+
+
+COMPARISONS = {
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Equal": np.equal,
+}
+
+
+class Decision(NamedTuple):
+    """An output that must be exactly `function` of the outputs `operands` of the same run."""
+
+    operands: tuple[str, ...]
+    function: Callable
+
+
+def top_indices(x, k, axis, largest):
+    """Of equal values, ONNX puts the one with the lower index first."""
+    return np.argsort(-x if largest else x, axis, kind="stable").take(range(k), axis)
+
+
+def top_values(x, k, axis, largest):
+    return np.take_along_axis(x, top_indices(x, k, axis, largest), axis)
+
+
+class BranchingGraph(RandomGraph):
+    """Adds scalars, many outputs, shared subexpressions, comparisons and TopK.
+
+    Rounding could tip a near-tie either way, so each discrete result is of one of three kinds:
+    its operands are computed exactly, or they are a margin apart, or it is in `decisions`. One of
+    those feeds no later layer, and is checked against its operands and not against an oracle.
+    """
+
+    def __init__(self, seed, shape=None, layers=8, max_elements=60_000, kinds=()):
+        self.decisions, self._returned = {}, []
+        super().__init__(seed, shape, layers, max_elements, kinds)
+
+    def _results(self, x, shape):
+        self._decide(*self._pick([(x, shape), *self._earlier[1:]]))
+        return self._rng.permutation([*super()._results(x, shape), *self._returned]).tolist()
+
+    def _maybe_return(self, *names):
+        self._returned += [name for name in names if self._pick([True, False])]
+
+    def _fed(self, values):
+        name = self._input(values.shape)
+        self.feeds[name] = values
+        return name
+
+    def _layer_scalar(self, x, shape):
+        """One that is given, or reduced from a tensor. Later layers may have no use for it."""
+        if self._pick([True, True, False]):
+            scalar = self._input([])
+        else:
+            scalar = self._m.node(self._pick(["ReduceMean", "ReduceMax"]), x, keepdims=0)
+        scalar = self._m.node(self._pick(["Sigmoid", "Cos"]), scalar)
+        if self._pick([True, False]):
+            self._returned.append(scalar)
+            return x, shape
+        self._maybe_return(scalar)
+        return self._m.node(self._pick(["Add", "Mul"]), x, scalar), shape
+
+    def _layer_output(self, x, shape):
+        """Another name for a tensor, or a view of it. It may be an input, or returned already."""
+        self._returned.append(self._m.node(self._pick(["Identity", "Transpose", "Neg"]), x))
+        return x, shape
+
+    def _layer_shared(self, x, shape):
+        """Two branches on one subexpression, which the model may spell twice."""
+        op = self._pick(["Tanh", "Abs", "Softmax"])
+        first = self._m.node(op, x)
+        second = self._pick([first, self._m.node(op, x)])
+        left, right = self._m.Sin(first), self._layer_broadcast(second, shape)[0]
+        self._maybe_return(second, left)
+        return self._m.Sub(left, self._m.Mul(right, 0.5)), shape
+
+    def _layer_comparison(self, x, shape):
+        """With thresholds that are at least a hundredth from the tensor's own values."""
+        (values,) = oracle(self._m.build(self._m.Identity(x)), self.feeds)
+        noise = self._values(shape)
+        margins = np.copysign(0.01 * np.maximum(np.abs(values), 1), noise) + noise
+        mask = self._m.node(self._pick([*COMPARISONS][:4]), x, self._fed(values + margins))
+        self._maybe_return(mask)
+        return self._m.Where(mask, x, self._m.Cos(x)), shape
+
+    def _layer_ties(self, x, shape):
+        """Sums of small whole numbers are exact, and are often equal."""
+        a, b = (np.round(self._values(shape)) for _ in range(2))
+        sums = self._m.Add(self._fed(a), b)
+        self._returned.append(self._top_k(sums, shape)[1])
+        mask = self._m.node(self._pick([*COMPARISONS]), sums, self._pick([1.0, a]))
+        self._maybe_return(mask)
+        return self._m.Sub(x, self._m.Cast(mask, to=1)), shape
+
+    def _layer_top_k(self, x, shape):
+        """The values change no more than the operand does, whichever way a near-tie goes."""
+        values, _, (k, axis, _) = self._top_k(x, shape)
+        return values, [*shape[:axis], k, *shape[axis + 1 :]]
+
+    def _layer_decision(self, x, shape):
+        self._decide(x, shape)
+        return x, shape
+
+    def _top_k(self, x, shape):
+        axis, largest = self._axis(shape), self._pick([1, 1, 0])
+        k = min(self._pick(SIZES[:8]), shape[axis])
+        return *self._m.TopK(x, [k], axis=axis, largest=largest, outputs=2), (k, axis, largest)
+
+    def _decide(self, x, shape):
+        """Return a tensor along with comparisons of it, or with its TopK."""
+        kind, op = self._pick(["top", "threshold", "peak", "pair"]), self._pick([*COMPARISONS])
+        compare = COMPARISONS[op]
+        if kind == "top":
+            values, indices, (k, axis, largest) = self._top_k(x, shape)
+            made = {
+                name: Decision((x,), partial(function, k=k, axis=axis, largest=largest))
+                for name, function in ((values, top_values), (indices, top_indices))
+            }
+        elif kind == "threshold":  # As near to one of its values as FP16 can be.
+            (values,) = oracle(self._m.build(self._m.Identity(x)), self.feeds)
+            limit = np.float32(np.float16(self._pick(values.ravel())))
+            made = {self._m.node(op, x, limit): Decision((x,), lambda a: compare(a, limit))}
+        elif kind == "peak":
+            axis = self._axis(shape)
+            peaks = self._m.Equal(x, self._m.ReduceMax(x, [axis]))
+            made = {peaks: Decision((x,), lambda a: a == a.max(axis, keepdims=True))}
+        else:  # The two differ by less than FP16 can tell.
+            other = self._m.Add(x, self._values(shape[-1:], 1e-4))
+            made = {self._m.node(op, x, other): Decision((x, other), compare)}
+        self.decisions |= made
+        self._returned += [name for y, each in made.items() for name in (y, *each.operands)]

@@ -1,22 +1,42 @@
 """The whole stack on random graphs: against ONNX Runtime, and each executor against the other."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import npu
+from npu.compiler import lowering
 from npu.compiler.options import LEVELS
+from npu.compiler.schedule import scheduling
+from npu.compiler.schedule.pieces import elements
 from npu.hardware.spec import KIB, STCP920
-from npu.isa.instructions import Vector
+from npu.isa.instructions import Matmul, Vector
 from npu.isa.tile import Space
 from npu.runtime.signature import Signature
 from tests.onnx_models import assert_close, oracle
-from tests.random_graphs import RandomGraph
+from tests.random_graphs import COMPARISONS, BranchingGraph, RandomGraph
 
 TINY_CARD = replace(
     STCP920, llb_bytes=256 * KIB, l1_data_bytes=8 * KIB, l1_weight_bytes=4 * KIB, im_bytes=2 * KIB
 )
+
+
+def assert_each_element_close(actual, expected, name=""):
+    """For FP32. An element's rounding error follows the size of its terms, and not its own."""
+    if expected.dtype.kind == "f":
+        bound = 1e-5 * max(np.abs(expected).max(), 1)
+        np.testing.assert_allclose(actual, expected, 0, bound, False, name, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, expected, name, strict=True)
+
+
+def assert_agree(outputs, expected, precision):
+    assert_close(outputs, expected, precision)
+    if precision == "fp32":
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_each_element_close(actual, wanted)
 
 
 def check(graph, precision):
@@ -25,9 +45,9 @@ def check(graph, precision):
 
     expected = oracle(graph.model, graph.feeds)
     jit, reference = run(threads=1), run(executor="reference")
-    assert_close(jit, expected, precision)
-    assert_close(reference, expected, precision)
-    assert_close(jit, reference, precision)
+    assert_agree(jit, expected, precision)
+    assert_agree(reference, expected, precision)
+    assert_agree(jit, reference, precision)
     for one, two in zip(jit, run(threads=2), strict=True):
         assert one.tobytes() == two.tobytes()
 
@@ -74,7 +94,7 @@ def scheduled_at_every_level(graph, precision, spec):
     for level in LEVELS:
         compiled = npu.compile(graph.model, precision, level=level)
         session = npu.InferenceSession(compiled, threads=2)
-        assert_close(session.run(None, graph.feeds), expected, precision)
+        assert_agree(session.run(None, graph.feeds), expected, precision)
         programs.append(compiled.lower(dict(Signature(compiled.graph).check_shapes(shapes)), spec))
     return programs
 
@@ -130,3 +150,107 @@ def test_images_go_through_llb_in_pieces(seed, shape, axis):
     assert not split_axes(o1)
     has_halos = elements_computed(o3) > elements_computed(o1)
     assert has_halos == (axis == "rows")
+
+
+# Small tensors spill from its LLB too, but they take far fewer tiles.
+SMALL_LLB_CARD = replace(
+    SLOW_LLB_CARD, l1_data_bytes=64 * KIB, l1_weight_bytes=32 * KIB, im_bytes=32 * KIB
+)
+BRANCHES = ("scalar", "scalar", "output", "shared", "comparison", "decision")
+BRANCHING_SEEDS = range(1000, 1048)
+
+
+def branching_case(seed):
+    """A graph and a card. Seeds take turns at the sizes that lead to each kind of split."""
+    rng = np.random.default_rng(seed)
+    batch, rows, length = (int(rng.integers(*each)) for each in ((5, 20), (30, 70), (250, 1200)))
+    shape, kinds, spec = [
+        (None, (), STCP920),
+        (None, (), TINY_CARD),
+        ([batch, 3, 5, 7], (), SLOW_LLB_CARD),
+        ([batch, rows, 47], 2 * TOKEN_LAYERS + BRANCHES, SMALL_LLB_CARD),
+        ([1, 5, 3 * rows, 47], 3 * IMAGE_LAYERS + BRANCHES[:4], SMALL_LLB_CARD),
+        ([batch // 2, length], ("reduce", "top_k", *TOKEN_LAYERS, *BRANCHES), TINY_CARD),
+    ][seed % 6]
+    return BranchingGraph(seed, shape, 7, 2 * np.prod(shape or 3000), kinds), spec
+
+
+def run_by_name(graph, precision, **options):
+    outputs = npu.InferenceSession(graph.model, precision, **options).run(None, graph.feeds)
+    return dict(zip(graph.outputs, outputs, strict=True))
+
+
+def assert_decisions_follow_their_operands(graph, outputs):
+    for name, (operands, function) in graph.decisions.items():
+        expected = function(*(outputs[each] for each in operands))
+        np.testing.assert_array_equal(outputs[name], expected, name, strict=True)
+
+
+def check_branching(graph, **options):
+    outputs = run_by_name(graph, "fp32", **options)
+    for name, expected in zip(graph.outputs, oracle(graph.model, graph.feeds), strict=True):
+        if name not in graph.decisions:
+            assert_each_element_close(outputs[name], expected, name)
+    assert_decisions_follow_their_operands(graph, outputs)
+
+
+@pytest.mark.parametrize("seed", BRANCHING_SEEDS)
+def test_every_element_of_a_branching_graph_is_right(seed, use_card):
+    graph, spec = branching_case(seed)
+    use_card(spec)
+    check_branching(graph)
+    check_branching(graph, executor="reference")
+
+
+@pytest.mark.parametrize("seed", BRANCHING_SEEDS)
+def test_in_fp16_a_tensor_has_one_value_for_all_its_readers(seed, use_card):
+    graph, spec = branching_case(seed)
+    use_card(spec)
+    assert_decisions_follow_their_operands(graph, run_by_name(graph, "fp16"))
+
+
+def count_splits(monkeypatch):
+    """Gives a counter of the kinds of split that the compiler makes from now on."""
+    found, cut, split = Counter(), scheduling._Cutter.waves, lowering.split_reductions
+
+    def waves(self, run, how, group):
+        if made := cut(self, run, how, group):
+            whole = scheduling._kernels(self._operators, run)
+            parts = [kernel for wave in made for kernel in wave.kernels]
+            whole_sums, part_sums = (sum(elements(x) for x in y if x.head) for y in (whole, parts))
+            targets = (x.expression.target for x in whole)
+            kinds = {
+                "private pieces": how.private,
+                "private pieces in several rounds": how.private and how.factor > 8,
+                "shared pieces": not how.private,
+                "uneven shares": how.length % how.step,
+                "two axes": how.outer > 1,
+                "halos": part_sums > whole_sums,
+                "a scalar output": any(not x.shape and self._buffers.of(x).in_ddr for x in targets),
+            }
+            found.update({kind: int(bool(is_so)) for kind, is_so in kinds.items()})
+        return made
+
+    def split_reductions(graph, row_bytes):
+        result = split(graph, row_bytes)
+        found["split reductions"] += len(result.nodes) > len(graph.nodes)
+        return result
+
+    monkeypatch.setattr(scheduling._Cutter, "waves", waves)
+    monkeypatch.setattr(lowering, "split_reductions", split_reductions)
+    return found
+
+
+def test_the_branching_graphs_reach_every_kind_of_split(monkeypatch):
+    found, operators = count_splits(monkeypatch), set()
+    for graph, spec in map(branching_case, BRANCHING_SEEDS):
+        operators.update(node.op_type for node in graph.model.graph.node)
+        shapes = {name: value.shape for name, value in graph.feeds.items()}
+        compiled = npu.compile(graph.model, "fp32")
+        program = compiled.lower(dict(Signature(compiled.graph).check_shapes(shapes)), spec)
+        found.update(scopes(program))
+        products = (each for each in program.instructions() if isinstance(each, Matmul))
+        found["split depths"] += any(each.accumulate for each in products)
+    assert {Space.L1, Space.LLB, Space.DDR, "halos"} <= found.keys()
+    assert min(found.values()) > 0, found
+    assert {"TopK", "Where", *COMPARISONS} <= operators
