@@ -11,7 +11,17 @@ _MAX_SHOWN_CHARACTERS = 100
 
 
 def read_settings(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """Whatever its byte-order mark and line ends. Text from a web page has no-break spaces."""
+    """The text of a file that has a syntax, in which a no-break space is an ordinary one."""
+    return with_plain_spaces(read_text(path, max_bytes))
+
+
+def with_plain_spaces(text: str) -> str:
+    """Settings that were copied from a web page have no-break spaces."""
+    return text.replace("\xa0", " ")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The text as it was written, whatever its byte-order mark and line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -25,7 +35,7 @@ def read_settings(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not UTF-8 text, at line {line}; save it as that") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def shown_line(text: str, number: int) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from npu.compiler.options import ANY_PRECISION, PRECISIONS
 from npu.errors import InputError, ModelError, quoted
+from npu.hardware.settings_file import with_plain_spaces
 from npu.isa.tile import Shape
 from npu.runtime.node_lists import parse_node_list
 from npu.runtime.sources import is_remote
@@ -194,7 +195,7 @@ def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...]:
     if (name := _parameter(file, "keep_fp32")) is None:
         return ()
     try:
-        return parse_node_list(read_lines(name), name)
+        return parse_node_list(map(with_plain_spaces, read_lines(name)), name)
     except (ModelError, InputError) as error:
         kind = type(error) if isinstance(error, ModelError) else ModelError
         raise kind(file.located(f"keep_fp32: {error}", "parameters", "keep_fp32")) from error

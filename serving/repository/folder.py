@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from npu.errors import InputError, ModelError, quoted
-from npu.hardware.settings_file import read_settings
+from npu.hardware.settings_file import read_text, with_plain_spaces
 from npu.runtime.file_kinds import LFS_POINTER, is_lfs_pointer
 from npu.runtime.node_lists import MAX_LIST_BYTES
 from npu.runtime.paths import stays_inside
@@ -61,7 +61,8 @@ def _read_model(folder: Path, config_json: str | None, without_newest: bool) -> 
     if config_json is not None:
         file = ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
     elif os.path.lexists(folder / _CONFIG_FILE):
-        file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), _read_text(folder, _CONFIG_FILE))
+        text = with_plain_spaces(_read_text(folder, _CONFIG_FILE))
+        file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
     else:
         return ModelSpec(folder.name, _versions(folder, ConfigFile("", ""), without_newest))
     settings = config.model_config(file, folder.name, partial(_read_lines, folder))
@@ -114,8 +115,9 @@ def _stamp(version_folder: Path, model_file: Path) -> str:
 
 
 def _read_lines(folder: Path, name: str) -> tuple[str, ...]:
-    text = _read_text(folder, name).rstrip()
-    return tuple(map(str.strip, text.split("\n"))) if text else ()
+    """Only ASCII blanks are stripped: any other kind of space is part of a label."""
+    text = _read_text(folder, name).rstrip(" \t\n")
+    return tuple(line.strip(" \t") for line in text.split("\n")) if text else ()
 
 
 def _read_text(folder: Path, name: str) -> str:
@@ -123,7 +125,7 @@ def _read_text(folder: Path, name: str) -> str:
     if not path.is_file():
         raise IncompleteModelError(f"{folder} has no file {quoted(name)}")
     try:
-        text = read_settings(path, MAX_LIST_BYTES)
+        text = read_text(path, MAX_LIST_BYTES)
     except InputError as error:
         raise ModelError(str(error)) from error
     if is_lfs_pointer(text.encode()):

@@ -36,7 +36,6 @@ SAVED = {
     "no last line end": lambda text: text.rstrip().encode(),
     "empty last lines": lambda text: f"{text}\n \n".encode(),
     "blanks at the ends": lambda text: "".join(f"\t{x} \t\n" for x in text.splitlines()).encode(),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
 }
 
 
@@ -55,6 +54,17 @@ def test_text_means_the_same_however_it_is_saved(repository, write, saved):
     assert (config.max_batch_size, config.outputs[0].labels) == (2, ("猫", "", "sea lion"))
     assert config.keep_fp32 == node_names(folder / "nodes.txt") == ("层 1", " edge")
     assert read_tokens(folder / "令牌 file") == ["first", "second"]
+
+
+def test_a_no_break_space_is_a_space_in_settings_and_itself_in_a_label(repository, write):
+    labels = ("10\xa0km", "\xa0", "\u3000猫\u202f", "last\xa0")
+    write("m/1/model.onnx")
+    write("m/config.pbtxt", CONFIG.replace(" ", "\xa0"))
+    write("m/my 标签.txt", "\n".join(labels))
+    nodes = write("m/nodes.txt", "\xa0层\xa01\n")
+    config = repository.read("m").config
+    assert (config.max_batch_size, config.outputs[0].labels) == (2, labels)
+    assert config.keep_fp32 == node_names(nodes) == ("层 1",)
 
 
 def test_a_configuration_in_json_may_start_with_a_byte_order_mark(repository, write):
