@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from difflib import SequenceMatcher
 
 from npu.compiler.options import ANY_PRECISION, PRECISIONS
 from npu.errors import InputError, ModelError, quoted
@@ -25,6 +26,7 @@ ReadLines = Callable[[str], tuple[str, ...]]
 
 def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelConfig:
     _check_identity(file, name)
+    _check_parameter_names(file)
     max_batch_size = _max_batch_size(file)
     return ModelConfig(
         max_batch_size=max_batch_size,
@@ -95,6 +97,27 @@ def _check_identity(file: ConfigFile, name: str) -> None:
         if (engine := getattr(file.fields, field)) not in ("", expected):
             cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
             raise file.error(cause, field)
+
+
+def _check_parameter_names(file: ConfigFile) -> None:
+    """Triton allows any key, for backends and clients to read, so only near misses are errors."""
+    for key in sorted(file.fields.parameters.keys() - PARAMETERS):
+        for name in PARAMETERS:
+            if _is_misspelling(key, name):
+                cause = (
+                    f"unknown parameter {quoted(key)}: did you mean {quoted(name)}? "
+                    "If it is for another program, rename it"
+                )
+                raise file.error(cause, "parameters", key)
+
+
+def _is_misspelling(key: str, name: str) -> bool:
+    """The same letters in any case or order, or nearly the same."""
+    typed, meant = (re.sub(r"[\W_]", "", each.lower()) for each in (key, name))
+    # Slips in the first letter are rare, and other words differ there: revision, resource.
+    least_similarity = 0.75 if typed[:1] == meant[0] else 0.88
+    is_similar = SequenceMatcher(None, typed, meant).ratio() >= least_similarity
+    return sorted(typed) == sorted(meant) or (is_similar and len(typed) <= len(meant) + 2)
 
 
 def _max_batch_size(file: ConfigFile) -> int | None:

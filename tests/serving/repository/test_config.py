@@ -74,6 +74,33 @@ def test_a_file_written_for_a_gpu_on_windows_works_with_warnings(read):
     ]
 
 
+@pytest.mark.parametrize(
+    ("meant", "keys"),
+    [
+        ("precision", ["precison", "Precision", "presicion", "persision", "recision"]),
+        ("strict_fp16", ["strictFp16", "strict-fp16", "fp16_strict", "strict_f16", "strict"]),
+        ("keep_fp32", ["keepFp32", "keep_fp23", "keep_fp16", "KEEP_FP32 "]),
+        ("clusters", ["cluster", "clustres"]),
+        ("source", ["soruce", "sources"]),
+        ("sha256", ["SHA-256", "sha265"]),
+    ],
+)
+def test_a_misspelt_parameter_is_an_error(read, meant, keys):
+    for key in keys:
+        with pytest.raises(ModelError, match=f'pbtxt:2: .*"{key}": did you mean "{meant}"'):
+            read(f'\nparameters {{ key: "{key}" value {{ string_value: "x" }} }}')
+
+
+def test_parameters_for_other_programs_only_warn(read):
+    keys = [
+        *("execution_mode", "inter_op_thread_count", "enable_mem_arena", "enable_mem_pattern"),
+        *("cudnn_conv_algo_search", "memory.enable_memory_arena_shrinkage", "precision_mode"),
+        *("metadata", "revision", "version", "classes", "resource", "stride", "shape", ""),
+    ]
+    spec = read("".join(f'parameters {{ key: "{key}" value {{}} }}' for key in keys))
+    assert len(spec.warnings) == len(keys)
+
+
 @pytest.mark.parametrize("snake_case", [True, False])
 def test_json_takes_the_place_of_the_file(read, snake_case):
     message = text_format.Parse(WRITTEN_FOR_A_GPU, model_config_pb2.ModelConfig())
