@@ -1,7 +1,7 @@
 """A model as its callers see it: its graph's tensors, as its configuration restates them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +54,18 @@ class Interface:
     def _ports(
         self, infos: Sequence[TensorInfo], configs: Sequence[TensorConfig], role: str
     ) -> dict[str, _Port]:
+        """In the configuration's order. If it lists any outputs, callers see only those."""
+        by_name = {info.name: info for info in infos}
+        names = [each.name for each in configs]
+        for name in names:
+            if name not in by_name:
+                known = ", ".join(map(quoted, by_name))
+                raise ModelError(f"there is no {role} {quoted(name)}: the model has {known}")
+        if role == "input" or not names:
+            names += [name for name in by_name if name not in names]
         batch = (-1,) if self.max_batch_size else ()
         ports = {}
-        for info in infos:
+        for info in (by_name[name] for name in names):
             shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
             ports[info.name] = _Port(info.name, DATATYPES[info.dtype], shape, shape)
             takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
@@ -66,9 +75,7 @@ class Interface:
                     f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"
                 )
         for each in configs:
-            if (found := ports.get(each.name)) is None:
-                names = ", ".join(map(quoted, ports))
-                raise ModelError(f"there is no {role} {quoted(each.name)}: the model has {names}")
+            found = ports[each.name]
             outer = batch + each.dims
             inner = outer if each.reshape is None else batch + each.reshape
             if each.datatype != found.datatype or not _compatible(inner, found.inner):
@@ -78,6 +85,14 @@ class Interface:
                 )
             ports[each.name] = _Port(each.name, each.datatype, outer, inner, each.labels)
         return ports
+
+    def output_names(self, requested: Collection[str]) -> list[str]:
+        """The outputs that a request gets, in order: all, if it names none."""
+        for name in requested:
+            if name not in self._outputs:
+                known = ", ".join(map(quoted, self._outputs))
+                raise InputError(f"unknown output {quoted(name)}: the model gives {known}")
+        return list(requested or self._outputs)
 
     def model_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """Check callers' shapes against the configuration, and give those that the model sees."""

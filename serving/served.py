@@ -129,7 +129,7 @@ class ServedModel:
 
     async def _answer(self, request: InferRequest) -> Answer:
         policy, signature = self._policy, self.model.signature
-        names = signature.check_outputs(list(request.outputs))
+        names = self.interface.output_names(request.outputs)
         inputs = self.interface.for_model(request.inputs)
         signature.check_tensors(inputs)
         rows = len(next(iter(inputs.values()))) if self.interface.max_batch_size and inputs else 1
