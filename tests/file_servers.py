@@ -7,6 +7,7 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 
 class FileHandler(BaseHTTPRequestHandler):
@@ -38,7 +39,11 @@ class HubHandler(FileHandler):
 
     def do_HEAD(self):
         _, owner, repo, _, revision, file = self.path.split("/", 5)
-        commit = list(self.server.commits)[-1] if revision == "main" else revision
+        references = {"main": list(self.server.commits)[-1], **self.server.references}
+        commit = references.get(unquote(revision), revision)
+        if commit not in self.server.commits:
+            self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
+            return b""
         contents = self.server.commits[commit].get(f"{owner}/{repo}/{file}")
         if callable(contents):
             contents(self)
@@ -58,11 +63,15 @@ class HubHandler(FileHandler):
 
 @contextmanager
 def hub_server(cache_dir, monkeypatch):
-    """A Hub on loopback. `publish` makes a commit of files, by `owner/repo/path`."""
+    """A Hub on loopback. `publish` makes a commit of files, by `owner/repo/path`.
+
+    `references` has the commits of tags, and of branches other than `main`.
+    """
     from huggingface_hub import constants
 
     with _serving(monkeypatch, handler=HubHandler) as server:
         server.commits = commits = {"0" * 40: {}}
+        server.references = {}
         server.publish = lambda files: commits.update({f"{len(commits):040}": files})
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)

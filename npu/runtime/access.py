@@ -13,13 +13,21 @@ from npu.runtime.paths import real_path
 
 _SCHEMES = ("builtin", "hf", "https", "s3")
 _HTTPS_PORT = 443
+# As in Hugging Face's own addresses, any other revision that has a slash spells it %2F.
+_HUB_REVISION = re.compile(r"(hf://[^/@]+/[^/@]+)@(refs/(?:pr|convert)/[^/]+|[^/]*)(.*)", re.DOTALL)
+
+DEFAULT_REVISION = "main"
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """The start of an address, in whole parts: `hf://a` covers `hf://a/m`, but not `hf://ab`."""
+    """The start of an address, in whole parts: `hf://a` covers `hf://a/m`, but not `hf://ab`.
+
+    One that names a revision of a Hub repository covers only that revision.
+    """
 
     parts: tuple[str, ...]
+    revision: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Prefix":
@@ -32,9 +40,11 @@ class Prefix:
             )
         while not parts[-1]:
             parts.pop()
-        return cls(tuple(parts))
+        return cls(tuple(parts), split_revision(text)[1])
 
     def covers(self, source: str) -> bool:
+        if self.revision not in (None, split_revision(source)[1] or DEFAULT_REVISION):
+            return False
         return tuple((_parts(source) or ())[: len(self.parts)]) == self.parts
 
 
@@ -80,6 +90,13 @@ def without_secrets(source: str) -> str:
     return source
 
 
+def split_revision(source: str) -> tuple[str, str | None]:
+    """`hf://a/m@v1/x.onnx` gives `hf://a/m/x.onnx` and `v1`. Other sources have no revision."""
+    if found := _HUB_REVISION.fullmatch(source):
+        return found[1] + found[3], unquote(found[2])
+    return source, None
+
+
 def _parts(source: str) -> list[str] | None:
     """The kind of source, then its host and folders. None if a server might read it otherwise."""
     if not source.isprintable():
@@ -91,7 +108,9 @@ def _parts(source: str) -> list[str] | None:
         return None
     if scheme == "https" and rest:
         return _web_parts(source)
-    return None if _climbs(rest) else [scheme, *rest.split("/")]
+    if _climbs(rest.replace("@", "/")):
+        return None
+    return [scheme, *split_revision(source)[0].partition("://")[2].split("/")]
 
 
 def _web_parts(address: str) -> list[str] | None:

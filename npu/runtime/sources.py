@@ -53,8 +53,7 @@ def model_name(source: str | os.PathLike[str]) -> str:
     """What the model is called: the stem of its file, or the name of its repository."""
     text = os.fspath(source)
     if text.startswith(hub.SCHEME):
-        repository, _ = hub.split_source(text)
-        return repository.partition("/")[2]
+        return hub.HubFile.parse(text).repository.partition("/")[2]
     if text.startswith("https://"):
         text = unquote(without_secrets(text))
     return PurePosixPath(text).stem

@@ -9,7 +9,10 @@ import typer
 from npu.errors import InputError, quoted
 
 Model = Annotated[
-    str, typer.Argument(help="An .onnx or .stcm file, or hf://owner/repo.", show_default=False)
+    str,
+    typer.Argument(
+        help="An .onnx or .stcm file, or hf://owner/repo[@revision].", show_default=False
+    ),
 ]
 Precision = Annotated[
     str | None,

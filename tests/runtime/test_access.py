@@ -39,6 +39,10 @@ def fetch(address, access):
         ("https://a.example/", "https://a.example/x.onnx"),
         ("https://", "https://a.example:8443/x.onnx"),
         ("hf://acme/", "hf://acme/tiny"),
+        ("hf://acme/tiny", "hf://acme/tiny@v1"),
+        ("hf://acme/tiny/onnx", "hf://acme/tiny@refs/pr/3/onnx/x.onnx"),
+        ("hf://acme/tiny@v1", "hf://acme/tiny@v1/x.onnx"),
+        ("hf://acme/tiny@main", "hf://acme/tiny"),
         ("s3://bucket/x.onnx", "s3://bucket/x.onnx"),
         ("/models", "/models/x.onnx"),
     ],
@@ -70,6 +74,11 @@ def test_a_prefix_covers_what_is_below_it(prefix, source):
 def test_a_look_alike_is_refused(source):
     with pytest.raises(ModelError, match="not an allowed source"):
         allowing("https://a.example/m", "hf://acme", "/models").check(source)
+
+
+@pytest.mark.parametrize("rest", ["", "@v2", "@v10", "2@v1", "/x@v1", "@v1%2Fx", "@v1/../x"])
+def test_a_prefix_with_a_revision_covers_no_other(rest):
+    assert not Prefix.parse("hf://acme/tiny@v1").covers(f"hf://acme/tiny{rest}")
 
 
 @given(st.data())

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from onnx import helper, numpy_helper
 
 from npu.errors import ModelError
+from npu.runtime.access import Access, Prefix
 from npu.runtime.external_data import external_files
 from npu.runtime.sources import fetched, model_name
 from tests.file_servers import hub_server
@@ -49,6 +50,8 @@ def weights_of(path):
         ("models/resnet.v2.onnx", "resnet.v2"),
         ("hf://acme/tiny-1.5", "tiny-1.5"),
         ("hf://acme/tiny/onnx/model_fp16.onnx", "tiny"),
+        ("hf://acme/tiny@v1.0", "tiny"),
+        ("hf://acme/tiny@refs/pr/3/model.onnx", "tiny"),
         ("https://localhost/models/my%2Dnet.onnx?signature=a/b.c", "my-net"),
         ("s3://bucket/models/net.stcm", "net"),
     ],
@@ -88,6 +91,35 @@ def test_external_data_comes_with_the_model_and_then_works_offline(hub, monkeypa
     np.testing.assert_array_equal(weights_of(resolve("hf://acme/big")), WEIGHTS)
 
 
+@pytest.mark.parametrize("file", ["", "/model.onnx"])
+@pytest.mark.parametrize("revision", [f"{1:040}", "v1", "refs/pr/3", "release%2F1"])
+def test_a_revision_gives_its_own_graph_and_weights_offline_too(hub, monkeypatch, revision, file):
+    for weights in (WEIGHTS, WEIGHTS + 1):
+        hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": weights.tobytes()})
+    hub.references |= dict.fromkeys(["v1", "refs/pr/3", "release/1"], f"{1:040}")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        paths = [resolve(f"hf://acme/big{at}{file}") for at in (f"@{revision}", "")]
+        np.testing.assert_array_equal(list(map(weights_of, paths)), [WEIGHTS, WEIGHTS + 1])
+
+
+def test_a_read_only_cache_does_not_answer_with_another_revision(hub, monkeypatch, tmp_path):
+    hub.publish({"acme/tiny/model.onnx": b"first"})
+    hub.publish({"acme/tiny/model.onnx": b"second"})
+    resolve("hf://acme/tiny/model.onnx")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("npu.runtime.hub.can_write", lambda folder: folder != tmp_path / "hub")
+    assert resolve(f"hf://acme/tiny@{1:040}/model.onnx").read_bytes() == b"first"
+
+
+def test_an_allowed_revision_has_its_external_data(hub):
+    hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()})
+    hub.references["refs/pr/3"] = f"{1:040}"
+    source = "hf://acme/big@refs/pr/3"
+    with fetched(source, access=Access([Prefix.parse(source)])) as path:
+        np.testing.assert_array_equal(weights_of(path), WEIGHTS)
+
+
 @pytest.mark.parametrize("location", ["../weights.bin", "/weights.bin"])
 def test_external_data_may_not_leave_the_models_folder(hub, location):
     hub.publish({"acme/big/model.onnx": model_file(location)})
@@ -104,6 +136,9 @@ def test_external_data_may_not_leave_the_models_folder(hub, location):
         ("http://localhost/m.onnx", "use https://"),
         ("hf://tiny", "expected hf://owner/repo"),
         ("hf://acme/tiny/../m.onnx", "expected hf://owner/repo"),
+        ("hf://acme/tiny@", "expected hf://owner/repo"),
+        ("hf://acme/tiny@..%2Fother", "expected hf://owner/repo"),
+        ("hf://acme/tiny@v9", "tiny@v9/onnx/model.onnx: the repository has no such branch"),
         ("hf://acme/tiny", "not found; name another file as hf://acme/tiny/path/file.onnx"),
     ],
 )

@@ -35,12 +35,12 @@ spec:
               required: [source]
               properties:
                 source:
-                  description: An hf://, https:// or s3:// address, builtin://digits, or a path in the daemon's pod. The operator must have allowed it.
+                  description: An hf://OWNER/REPO[@REVISION], https:// or s3:// address, builtin://digits, or a path in the daemon's pod. The operator must have allowed it.
                   type: string
                   maxLength: 4096
                   x-kubernetes-validations:
                     - rule: self.matches('^(builtin://digits|(hf|s3|https)://[^/]+/[^/].*|/.+)$')
-                      message: expected hf://OWNER/REPO, https://HOST/FILE, s3://BUCKET/FILE, builtin://digits or an absolute path
+                      message: expected hf://OWNER/REPO[@REVISION], https://HOST/FILE, s3://BUCKET/FILE, builtin://digits or an absolute path
                     - rule: "!self.matches('^https://[^/]*@')"
                       message: credentials belong in the operator's Secret, not in the address
                     - rule: "!self.matches('/[.][.](/|$)')"
