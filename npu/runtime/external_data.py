@@ -19,6 +19,11 @@ def external_files(model_file: Path) -> list[str]:
         model = onnx.ModelProto.FromString(model_file.read_bytes())
     except DecodeError:
         return []  # Not ONNX. Whoever loads it knows best what it is, or what is wrong.
+    return external_locations(model)
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """The files that the model's weights are still to be read from, sorted by name."""
     locations = sorted({_location(tensor).value for tensor in _external_tensors(model)})
     for location in locations:
         if not isinstance(location, str) or not is_downward(location):

@@ -28,10 +28,16 @@ def inspect(
     schedule: Annotated[bool, typer.Option("--schedule", help="List the groups.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Give the summary as JSON.")] = False,
+    sha256: Annotated[
+        bool, typer.Option("--sha256", help="Print the checksum, which covers external data.")
+    ] = False,
 ) -> None:
     """Show a model as compiled: its inputs and outputs, its graph, schedule or program."""
-    if graph + schedule + program + as_json > 1:
-        raise InputError("give only one of --graph, --schedule, --program and --json")
+    if graph + schedule + program + as_json + sha256 > 1:
+        raise InputError("give only one of --graph, --schedule, --program, --json and --sha256")
+    if sha256:
+        print(_sha256(model))
+        return
     compiled = npu.compile(
         model, precision, parse_shapes(shape), keep_fp32=keep_fp32, kernels=kernels, level=level
     )
@@ -50,6 +56,15 @@ def inspect(
         lines = [json.dumps(summary, indent=2)] if as_json else _text(summary)
     for line in lines:
         print(line)
+
+
+def _sha256(source: str) -> str:
+    from npu.runtime.access import blaming
+    from npu.runtime.checksum import HashedModel
+    from npu.runtime.sources import fetched
+
+    with fetched(source) as path, blaming(source):
+        return HashedModel.read(path).sha256()
 
 
 def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":

@@ -22,8 +22,8 @@ from npu.compiler.options import CompileOptions
 from npu.errors import ModelError, StorageError
 from npu.isa.tile import Shape
 from npu.runtime.access import blaming
-from npu.runtime.external_data import load_external_data
-from npu.runtime.loading import open_model, parse_model, read_file
+from npu.runtime.checksum import HashedModel
+from npu.runtime.loading import open_model, read_file
 from npu.runtime.signature import Signature
 from npu.runtime.sources import fetched, is_remote
 from serving.errors import IncompleteModelError
@@ -80,24 +80,21 @@ def compiled_file(
 def _compile(
     path: Path, sha256: str | None, options: CompileOptions, cache_dir: Path
 ) -> CompiledFile:
-    # Each file is read once, so what is compiled is what was hashed even if it is being replaced.
-    data = read_file(path)
-    digest = hashlib.sha256(data.data).hexdigest()
-    if sha256 not in (None, digest):
-        raise ModelError(f"expected the sha256 {sha256}, got {digest}")
     try:
-        model = parse_model(data)
-        tensors = [] if isinstance(model, CompiledModel) else load_external_data(model, path.parent)
+        hashed = HashedModel.read(path)
     except ModelError as error:
         raise IncompleteModelError(str(error)) from error
+    if sha256:
+        hashed.verify(sha256)
+    # The entry is named after the bytes in memory, so it is right even if a file is being replaced.
+    model, digests = hashed.model, hashed.digests
     if isinstance(model, CompiledModel):
         model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
         result = CompiledFile(
-            _entry(cache_dir, [digest], f"as compiled, at -O{model.level}"), shapes
+            _entry(cache_dir, digests, f"as compiled, at -O{model.level}"), shapes
         )
     else:
-        digests = [digest, *(hashlib.sha256(each.raw_data).hexdigest() for each in tensors)]
         result = CompiledFile(_entry(cache_dir, digests, options.key))
     if not _claim(result.path):
         replace(open_model(model, options), programs=()).save(result.path)

@@ -48,7 +48,7 @@ spec:
                     - rule: "!self.contains('#sha256=')"
                       message: give the checksum as spec.sha256
                 sha256:
-                  description: The checksum that the model's file must have.
+                  description: The checksum that the model must have, external data included, as `stc inspect MODEL --sha256` prints it.
                   type: string
                   pattern: ^[0-9a-fA-F]{64}$
                 precision:

@@ -1,9 +1,11 @@
 import hashlib
 import os
 import pickle
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 
@@ -14,6 +16,7 @@ from npu.hardware.spec import CardSpec
 from npu.runtime.loading import open_model
 from serving.repository.cache import compiled_file
 from serving.repository.spec import Source
+from tests.daemons import stc
 from tests.file_servers import https_server
 from tests.serving import models
 
@@ -98,6 +101,26 @@ def test_a_wrong_checksum_is_refused_even_when_the_model_is_cached(get, model_fi
         ModelError, match=f"lookup.onnx: expected the sha256 0+, got {sha256_of(model_file)}"
     ):
         get(model_file, sha256="0" * 64)
+
+
+def test_the_checksum_covers_every_file_of_external_data(get, tmp_path, monkeypatch):
+    graph = "m (float[2] x) => (float[2] y) { t = Add (x, b) y = Mul (t, a) }"
+    model = models.model(graph, b=np.float32([1, 2]), a=np.float32([3, 4]))
+    options = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, **options)
+    recipe = "sha256sum m.onnx a b | cut -c 1-64 | sha256sum"
+    pin = subprocess.check_output(recipe, shell=True, cwd=tmp_path, text=True)[:64]
+    assert stc("inspect", tmp_path / "m.onnx", "--sha256").stdout == f"{pin}\n"
+    with https_server(tmp_path, monkeypatch) as web:
+        files = {f"/{name}": (tmp_path / name).read_bytes() for name in ("m.onnx", "a", "b")}
+        web.files |= files
+        assert get(f"{web.url}/m.onnx", sha256=pin) == get(tmp_path / "m.onnx", sha256=pin)
+        with pytest.raises(ModelError, match=f"got {pin}, for its file and its external data"):
+            get(f"{web.url}/m.onnx", sha256=sha256_of(tmp_path / "m.onnx"))
+        for name in ("/a", "/b"):
+            web.files = files | {name: bytes(8)}
+            with pytest.raises(ModelError, match=f"expected the sha256 {pin}"):
+                get(f"{web.url}/m.onnx", sha256=pin)
 
 
 def test_only_a_pinned_address_is_spared_a_second_download(get, model_file, tmp_path, monkeypatch):
