@@ -83,7 +83,7 @@ class Control:
         for name in self._plan.preloaded:
             await self._load(name)
         if self._plan.repository and self.mode in (Mode.NONE, Mode.POLL):
-            await self._load_all(self._plan.repository, in_repository)
+            await self._load_all(in_repository)
 
     async def own_names(self) -> set[str]:
         """Those of the models on the command line and in the repository."""
@@ -163,17 +163,14 @@ class Control:
         repository = self._plan.repository
         return await asyncio.to_thread(repository.names) if repository else []
 
-    async def _load_all(self, repository: Repository, names: Sequence[str]) -> None:
-        """A model or a newest version whose files are not whole is left out, unless all are."""
+    async def _load_all(self, names: Sequence[str]) -> None:
+        """A model whose files are not whole is left out, unless all are."""
         incomplete = {}
         for name in names:
             try:
                 await self._load(name)
             except IncompleteModelError as error:
                 incomplete[name] = error
-                with suppress(ModelError):
-                    older = await asyncio.to_thread(repository.read, name, without_newest=True)
-                    await self._catalog.apply(older)
         if incomplete and not self._catalog.served():
             raise ModelError("; ".join(map(str, incomplete.values())))
         for name, problem in incomplete.items():

@@ -18,7 +18,8 @@ from serving.repository.config_file import ConfigFile
 from serving.repository.spec import ModelSpec, Source
 
 _CONFIG_FILE = "config.pbtxt"
-_MODEL_FILES = ("model.onnx", "model.stcm")
+_ONNX_FILE = "model.onnx"
+_MODEL_FILES = (_ONNX_FILE, "model.stcm")
 _VERSION = re.compile("[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
 
 
@@ -38,14 +39,12 @@ class Repository:
                 "expected a folder with a folder for each model"
             ) from error
 
-    def read(
-        self, name: str, config_json: str | None = None, without_newest: bool = False
-    ) -> ModelSpec:
+    def read(self, name: str, config_json: str | None = None) -> ModelSpec:
         """What to serve under `name`. `config_json` takes the place of its config.pbtxt."""
         if not self._is_model(name):
             raise UnknownModelError(f"the repository has no model {quoted(name)}")
         try:
-            return _read_model(self.root / name, config_json, without_newest)
+            return _read_model(self.root / name, config_json)
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
@@ -57,25 +56,26 @@ class Repository:
         return stays_inside(self.root, name) and os.path.isdir(self.root / name)  # noqa: PTH112
 
 
-def _read_model(folder: Path, config_json: str | None, without_newest: bool) -> ModelSpec:
+def _read_model(folder: Path, config_json: str | None) -> ModelSpec:
     if config_json is not None:
         file = ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
     elif os.path.lexists(folder / _CONFIG_FILE):
         text = with_plain_spaces(_read_text(folder, _CONFIG_FILE))
         file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
     else:
-        return ModelSpec(folder.name, _versions(folder, ConfigFile("", ""), without_newest))
+        return ModelSpec(folder.name, _versions(folder, ConfigFile("", "")))
     settings = config.model_config(file, folder.name, partial(_read_lines, folder))
-    versions = _versions(folder, file, without_newest)
+    versions = _versions(folder, file)
     return ModelSpec(folder.name, versions, settings, config.warnings(file))
 
 
-def _versions(folder: Path, file: ConfigFile, without_newest: bool) -> dict[int, Source]:
-    available = sorted(
-        int(path.name)
-        for path in folder.iterdir()
-        if _VERSION.fullmatch(path.name) and path.is_dir()
-    )[: -1 if without_newest else None]
+def _version_folders(folder: Path) -> list[Path]:
+    """A link to nothing is a broken version. Skipping it would serve an older one in its place."""
+    return [x for x in folder.iterdir() if _VERSION.fullmatch(x.name) and not x.is_file()]
+
+
+def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
+    available = sorted(int(path.name) for path in _version_folders(folder))
     if remote := config.remote_source(file):
         if available:
             cause = 'expected a "source" or version folders, got both; remove one'
@@ -93,10 +93,17 @@ def _versions(folder: Path, file: ConfigFile, without_newest: bool) -> dict[int,
 
 
 def _source(version_folder: Path, file_names: tuple[str, ...]) -> Source:
-    for name in file_names:
-        if (path := _inside(version_folder, name)).is_file():
-            return Source(str(path), stamp=_stamp(version_folder, path))
-    expected = " or ".join(map(quoted, file_names))
+    present = [name for name in file_names if os.path.lexists(_inside(version_folder, name))]
+    if len(present) > 1:
+        raise ModelError(
+            f"{version_folder} has both {' and '.join(map(quoted, present))}; remove one, or "
+            f"choose one with default_model_filename in {_CONFIG_FILE}"
+        )
+    if present and (version_folder / present[0]).is_dir():
+        present = [f"{present[0]}/{_ONNX_FILE}"]  # Triton's layout for a model of several files.
+    if present and (path := _inside(version_folder, present[0])).is_file():
+        return Source(str(path), stamp=_stamp(version_folder, path))
+    expected = " or ".join(map(quoted, present or file_names))
     raise IncompleteModelError(f"{version_folder} has no file {expected}")
 
 

@@ -51,6 +51,18 @@ async def test_a_failed_start_is_not_ready(tmp_path):
         await running_core(tmp_path).__aenter__()
 
 
+@pytest.mark.parametrize("mode", [Mode.NONE, Mode.POLL])
+@pytest.mark.parametrize("file", ["model.onnx", "notes.txt"])
+async def test_an_older_version_does_not_stand_in_for_a_broken_one_at_the_start(
+    tmp_path, mode, file
+):
+    put_model(tmp_path, "m", models.times(2))
+    (tmp_path / "m/2").mkdir()
+    (tmp_path / "m/2" / file).write_text("half a model")
+    with pytest.raises(ModelError, match="m/2"):
+        await running_core(tmp_path, mode).__aenter__()
+
+
 async def test_several_versions_are_served_with_the_newest_by_default(tmp_path):
     for version in (2, 10):
         put_model(tmp_path, "m", models.times(version), version, "version_policy { all {} }")

@@ -58,6 +58,37 @@ def test_the_model_file_may_have_another_name(repository, write):
     assert repository.read("m").versions[1].location == str(path)
 
 
+@pytest.mark.parametrize("name", ["model.onnx", "net"])
+def test_a_model_of_several_files_may_be_a_folder_as_in_triton(repository, write, name):
+    write("m/1/model.onnx")
+    write(f"m/2/{name}/weights")
+    if name != "model.onnx":
+        write("m/config.pbtxt", f'default_model_filename: "{name}"')
+    with pytest.raises(ModelError, match=f'm/2 has no file "{name}/model.onnx"'):
+        repository.read("m")
+    path = write(f"m/2/{name}/model.onnx")
+    before = repository.read("m")
+    assert before.versions[2].location == str(path)
+    write(f"m/2/{name}/weights", "new")
+    assert repository.read("m") != before
+
+
+def test_a_version_with_two_model_files_must_choose_one(repository, write):
+    write("m/1/model.onnx")
+    compiled = write("m/1/model.stcm")
+    with pytest.raises(ModelError, match=r"m/1 has both .*default_model_filename"):
+        repository.read("m")
+    write("m/config.pbtxt", 'default_model_filename: "model.stcm"')
+    assert repository.read("m").versions[1].location == str(compiled)
+
+
+def test_a_newest_version_that_is_a_link_to_nothing_is_not_skipped(repository, root, write):
+    write("m/1/model.onnx")
+    (root / "m/2").symlink_to("absent")
+    with pytest.raises(ModelError, match="m/2 has no file"):
+        repository.read("m")
+
+
 def test_a_model_with_no_version_says_what_is_expected(repository, write):
     write("m/model.onnx")
     with pytest.raises(ModelError, match=r"has no versions: expected .* 1/model.onnx"):
