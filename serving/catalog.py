@@ -11,13 +11,15 @@ from weakref import WeakValueDictionary
 from npu.errors import DeviceFullError, quoted
 from npu.runtime.access import blaming
 from npu.runtime.clusters import first_working
+from npu.runtime.sources import is_remote
 from serving.errors import UnknownModelError
 from serving.interface import Interface
 from serving.loader import Loaded, Loader
 from serving.metrics import Metrics
 from serving.queue import QueueLimits
 from serving.repository.cache import CompiledFile
-from serving.repository.spec import ModelSpec
+from serving.repository.settling import retry_until_settled
+from serving.repository.spec import ModelConfig, ModelSpec, Source
 from serving.scheduler import Scheduler
 from serving.served import ServedModel, Services, warm
 
@@ -118,7 +120,8 @@ class Catalog:
         try:
             # A version that was to be kept may be unloaded while the others load.
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
-                files = {number: await self._compile(spec, number) for number in missing}
+                async with spec.snapshot.unchanged():
+                    files = {n: await self._compile(spec.versions[n], spec.config) for n in missing}
                 async with self._loading:
                     for number, file in files.items():
                         fresh[number] = await self._load_making_room(spec, number, file)
@@ -143,13 +146,22 @@ class Catalog:
         same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
         return {number: old.versions[str(number)] for number in same}
 
-    async def _compile(self, spec: ModelSpec, number: int) -> CompiledFile:
+    async def _compile(self, source: Source, config: ModelConfig) -> CompiledFile:
         """On a thread of its own, or a few slow downloads would take all that the loop has."""
-        source, abandoned, thread = spec.versions[number], threading.Event(), ThreadPoolExecutor(1)
+        abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
+        run = asyncio.get_running_loop().run_in_executor
+
+        async def compile_once_settled() -> CompiledFile:
+            snapshot = await run(thread, self._loader.snapshot, source)
+            await snapshot.settle(self._loader.settle_s)
+            async with snapshot.unchanged():
+                return await run(thread, self._loader.compile, source, config, abandoned)
+
         try:
-            return await asyncio.wrap_future(
-                thread.submit(self._loader.compile, source, spec.config, abandoned)
-            )
+            # A repository's files have settled already, together with their configuration.
+            if source.stamp or is_remote(source.location):
+                return await run(thread, self._loader.compile, source, config, abandoned)
+            return await retry_until_settled(compile_once_settled)
         finally:
             abandoned.set()
             thread.shutdown(wait=False)

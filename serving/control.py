@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from functools import partial
 from typing import Any
 
 from npu.errors import (
@@ -24,14 +25,16 @@ from serving.errors import (
     IncompleteModelError,
     UnavailableModelError,
     UnknownModelError,
+    UnsettledError,
 )
 from serving.repository.folder import Repository
+from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
 from serving.repository.spec import ModelSpec
 
 _log = logging.getLogger(__name__)
 
 # These are no fault of the model, which may load next time.
-_PASSING_ERRORS = (CardFaultError, DeviceFullError, StorageError)
+_PASSING_ERRORS = (CardFaultError, DeviceFullError, StorageError, UnsettledError)
 
 
 class Mode(StrEnum):
@@ -50,6 +53,7 @@ class Plan:
     mode: Mode = Mode.NONE
     preloaded: Sequence[str] = ()
     poll_interval_s: float = 5.0
+    settle_s: float = DEFAULT_SETTLE_S
 
 
 class Control:
@@ -91,6 +95,7 @@ class Control:
 
     async def follow_repository(self) -> None:
         """In poll mode, for as long as it runs. A model that breaks goes on serving as it was."""
+        history = PollHistory(self._plan.settle_s)
         while self.mode is Mode.POLL:
             await asyncio.sleep(self._plan.poll_interval_s)
             try:
@@ -98,13 +103,19 @@ class Control:
             except (NpuError, OSError) as error:
                 self._report("", error)
                 continue
+            gone = {model.name for model in self._catalog.served()} - {*names, *self._fixed}
+            history.keep_only({*names, *gone})
+            # An absence must settle too: the folder may be being replaced or mounted again.
+            for name in gone:
+                if await history.has_settled(name, Snapshot()):
+                    await self._catalog.remove(name)
             for name in names:
                 try:
-                    await self._load(name)
+                    snapshot = await self._snapshot(name)
+                    if await history.has_settled(name, snapshot):
+                        await self._apply(name, snapshot)
                 except Exception as error:  # Nothing in one model's folder may end the polling.
                     self._report(name, error)
-            for name in {model.name for model in self._catalog.served()} - {*names, *self._fixed}:
-                await self._catalog.remove(name)
             for name in self._problems.keys() - names:
                 del self._problems[name]
                 self._refused.pop(name, None)
@@ -124,7 +135,7 @@ class Control:
         """A request names a model that is not loaded. Load it, if that is the mode."""
         while self.mode is Mode.ON_DEMAND and name not in self._catalog:
             if name not in self._loading:
-                self._loading[name] = asyncio.create_task(self._load(name))
+                self._loading[name] = asyncio.create_task(self._try_to_load(name))
                 self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
             try:
                 await asyncio.shield(self._loading[name])
@@ -177,12 +188,29 @@ class Control:
             self._report(name, problem)
 
     async def _load(self, name: str, config_json: str | None = None) -> None:
-        """A spec that the compiler has refused is not tried again until it changes."""
-        if (repository := self._plan.repository) is None:
+        """Waits for as long as the model's files are being written."""
+        await retry_until_settled(partial(self._try_to_load, name, config_json))
+
+    async def _try_to_load(self, name: str, config_json: str | None = None) -> None:
+        snapshot = await self._snapshot(name, config_json)
+        await snapshot.settle(self._plan.settle_s)
+        await self._apply(name, snapshot, config_json)
+
+    def _repository_of(self, name: str) -> Repository:
+        if self._plan.repository is None:
             raise UnknownModelError(f"there is no repository to load {quoted(name)} from")
+        return self._plan.repository
+
+    async def _snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
+        return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
+
+    async def _apply(self, name: str, settled: Snapshot, config_json: str | None = None) -> None:
+        """A spec that the compiler has refused is not tried again until it changes."""
         spec = None
         try:
-            spec = await asyncio.to_thread(repository.read, name, config_json)
+            async with settled.unchanged():
+                read = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
+            spec = replace(read, snapshot=settled)
             if (refused := self._refused.get(name)) and refused[0] == spec:
                 raise refused[1].with_traceback(None)
             await self._catalog.apply(spec, evictable=self.mode is Mode.ON_DEMAND)

@@ -73,6 +73,7 @@ async def run_daemon(
             settings.threads,
             settings.strict_fp16,
             settings.level,
+            settings.plan.settle_s,
         )
         metrics = Metrics(registry)
         catalog = Catalog(loader, metrics, settings.queue_limits)

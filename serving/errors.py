@@ -17,6 +17,10 @@ class IncompleteModelError(ModelError):
     """Its files are missing or hold no whole model: a copy in progress, say, or a stray folder."""
 
 
+class UnsettledError(ModelError):
+    """Its files changed just before or while they were read. A later attempt may succeed."""
+
+
 class UnknownModelError(NpuError):
     """The daemon serves no model of that name and version."""
 

@@ -12,10 +12,14 @@ from npu.compiler.options import CompileOptions
 from npu.compiler.split.plan import UNSPLIT
 from npu.hardware.holder import HeldCluster
 from npu.isa.tile import Shape
+from npu.runtime.access import blaming
+from npu.runtime.external_data import external_files
 from npu.runtime.loading import open_model
 from npu.runtime.outline import Outline
+from npu.runtime.sources import fetched
 from npu.runtime.split.loading import RunnableModel, place_model, spec_to_plan_for
 from serving.repository.cache import CompiledFile, compiled_file
+from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelConfig, Source
 from serving.worker import Workers
 
@@ -41,7 +45,14 @@ class Loader:
     threads: int | None = None
     strict_fp16: bool = False
     level: int | None = None
+    settle_s: float = DEFAULT_SETTLE_S
     turn: threading.Lock = field(default_factory=threading.Lock)
+
+    def snapshot(self, source: Source) -> Snapshot:
+        """Of a local model's file and its external data."""
+        with fetched(source.location, access=source.access) as path, blaming(source.location):
+            snapshot: Snapshot = self._in_turn(_snapshot_of_model, path)
+        return snapshot
 
     def compile(
         self, source: Source, config: ModelConfig, abandoned: threading.Event
@@ -69,3 +80,9 @@ class Loader:
         strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
         model = place_model(compiled, plan, self.clusters, self.threads, make, strict)
         return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)
+
+
+def _snapshot_of_model(path: Path) -> Snapshot:
+    before_reading = Snapshot.of([path])
+    external = Snapshot.of(path.parent / location for location in external_files(path))
+    return Snapshot(before_reading.entries + external.entries)

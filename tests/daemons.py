@@ -46,9 +46,10 @@ class Daemon:
 
 @contextmanager
 def serve(*arguments, program=(STC,), **environment):
-    """`stc serve` on free ports."""
+    """`stc serve` on free ports. It does not wait for the files that a test has just written."""
     cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    command = [*program, "serve", *FREE_PORTS, "--cache-dir", cache.name, *arguments]
+    command = [*program, "serve", *FREE_PORTS, "--cache-dir", cache.name, "--settle-time=0"]
+    command += arguments
     with (
         cache,
         subprocess.Popen(

@@ -53,6 +53,9 @@ def serve(
     poll_interval: Annotated[
         float, _option("Models", "Seconds between looks at the repository.", min=0.01)
     ] = 5.0,
+    settle_time: Annotated[
+        float, _option("Models", "Seconds that files must stay unchanged to be loaded.", min=0)
+    ] = 2.0,
     kubernetes: Annotated[
         bool,
         typer.Option(
@@ -141,7 +144,7 @@ def serve(
     repository = Repository(model_repository) if model_repository else None
     allowed = allow_source or ["builtin://"]
     settings = Settings(
-        Plan(fixed, repository, mode, load_model or (), poll_interval),
+        Plan(fixed, repository, mode, load_model or (), poll_interval, settle_time),
         cache_dir or writable_cache_dir(os.environ, "compiled"),
         host=host,
         http_port=http_port,

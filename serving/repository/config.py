@@ -53,6 +53,12 @@ def warnings(file: ConfigFile) -> tuple[str, ...]:
     return (*file.ignored_fields(), *unknown_parameters)
 
 
+def named_files(file: ConfigFile) -> list[str]:
+    """The files in the model's folder that `model_config` reads."""
+    names = [*(each.label_filename for each in file.fields.output), _parameter(file, "keep_fp32")]
+    return [name for name in names if name]
+
+
 def remote_source(file: ConfigFile) -> Source | None:
     """The model that stands in for version folders, if the parameters name one."""
     location, sha256 = _parameter(file, "source"), _parameter(file, "sha256")

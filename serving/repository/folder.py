@@ -1,11 +1,14 @@
 """A model repository in Triton's layout: `MODEL/config.pbtxt` and `MODEL/VERSION/model.onnx`."""
 
+import errno
 import hashlib
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR
 
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.settings_file import read_text, with_plain_spaces
@@ -15,12 +18,14 @@ from npu.runtime.paths import stays_inside
 from serving.errors import IncompleteModelError, UnknownModelError
 from serving.repository import config
 from serving.repository.config_file import ConfigFile
+from serving.repository.settling import Snapshot
 from serving.repository.spec import ModelSpec, Source
 
 _CONFIG_FILE = "config.pbtxt"
 _ONNX_FILE = "model.onnx"
 _MODEL_FILES = (_ONNX_FILE, "model.stcm")
 _VERSION = re.compile("[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
+_NO_SUCH_FOLDER = (errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Repository:
@@ -41,32 +46,65 @@ class Repository:
 
     def read(self, name: str, config_json: str | None = None) -> ModelSpec:
         """What to serve under `name`. `config_json` takes the place of its config.pbtxt."""
-        if not self._is_model(name):
-            raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        with self._folder_of(name) as folder:
+            if (file := _config_file(folder, config_json)) is None:
+                return ModelSpec(name, _versions(folder, ConfigFile("", "")))
+            settings = config.model_config(file, name, partial(_read_lines, folder))
+            return ModelSpec(name, _versions(folder, file), settings, config.warnings(file))
+
+    def snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
+        """Of all that must have settled before the model is read."""
+        with self._folder_of(name) as folder:
+            return Snapshot.of(_watched_paths(folder, config_json))
+
+    @contextmanager
+    def _folder_of(self, name: str) -> Iterator[Path]:
         try:
-            return _read_model(self.root / name, config_json)
+            if not self._is_model(name):
+                raise UnknownModelError(f"the repository has no model {quoted(name)}")
+            yield self.root / name
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
     def _is_model(self, name: str) -> bool:
+        """Raises OSError if it cannot tell: a volume that is failing has not lost its models."""
         # Every ext4 volume has a lost+found at its root.
         if not re.fullmatch(r"[^./][^/]*", name) or not name.isprintable() or name == "lost+found":
             return False
-        # Unlike Path.is_dir, this is false of a name that is too long, rather than an error.
-        return stays_inside(self.root, name) and os.path.isdir(self.root / name)  # noqa: PTH112
+        try:
+            return stays_inside(self.root, name) and S_ISDIR((self.root / name).stat().st_mode)
+        except OSError as error:
+            if error.errno in _NO_SUCH_FOLDER:
+                return False
+            raise
 
 
-def _read_model(folder: Path, config_json: str | None) -> ModelSpec:
+def _config_file(folder: Path, config_json: str | None) -> ConfigFile | None:
     if config_json is not None:
-        file = ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
-    elif os.path.lexists(folder / _CONFIG_FILE):
-        text = with_plain_spaces(_read_text(folder, _CONFIG_FILE))
-        file = ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
-    else:
-        return ModelSpec(folder.name, _versions(folder, ConfigFile("", "")))
-    settings = config.model_config(file, folder.name, partial(_read_lines, folder))
-    versions = _versions(folder, file)
-    return ModelSpec(folder.name, versions, settings, config.warnings(file))
+        return ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
+    if not os.path.lexists(folder / _CONFIG_FILE):
+        return None
+    text = with_plain_spaces(_read_text(folder, _CONFIG_FILE))
+    return ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
+
+
+def _watched_paths(folder: Path, config_json: str | None) -> Iterator[Path]:
+    """Hidden files count here: rsync fills one, then renames it to the file that it replaces."""
+    yield folder
+    yield folder / _CONFIG_FILE
+    with suppress(ModelError):  # It may be half-written. If not, `read` reports the error.
+        if file := _config_file(folder, config_json):
+            yield from (_inside(folder, name) for name in config.named_files(file))
+    for version_folder in sorted(_version_folders(folder)):
+        yield from _tree(version_folder)
+
+
+def _tree(path: Path) -> Iterator[Path]:
+    """A folder comes before it is listed, so that its status shows any file that the list lacks."""
+    yield path
+    with suppress(OSError):
+        for child in sorted(path.iterdir()):
+            yield from [child] if child.is_symlink() else _tree(child)
 
 
 def _version_folders(folder: Path) -> list[Path]:
@@ -108,17 +146,9 @@ def _source(version_folder: Path, file_names: tuple[str, ...]) -> Source:
 
 
 def _stamp(version_folder: Path, model_file: Path) -> str:
-    """Any file may be external data, but hidden ones are a file manager's or a copy in progress.
-
-    The inode and ctime show a copy that keeps its mtime.
-    """
-    stamp = hashlib.sha256()
-    for path in sorted({model_file, *version_folder.rglob("[!.]*")}):
-        with suppress(OSError):  # A link to nothing, or a file that has just been removed.
-            status = path.stat()
-            facts = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            stamp.update(repr(facts).encode())
-    return stamp.hexdigest()
+    """Any file may be external data, but hidden ones are a file manager's or a copy in progress."""
+    files = {x for x in _tree(version_folder) if not x.name.startswith(".") and x.is_file()}
+    return hashlib.sha256(repr(Snapshot.of(sorted({model_file, *files}))).encode()).hexdigest()
 
 
 def _read_lines(folder: Path, name: str) -> tuple[str, ...]:

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 
 from npu.isa.tile import Shape
 from npu.runtime.access import UNRESTRICTED, Access
+from serving.repository.settling import Snapshot
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or an hf://, https:// or s3:// address. `stamp` changes when a local file does."""
+    """A file, or an hf://, https:// or s3:// address.
+
+    A repository's files have a `stamp`, which changes when they do.
+    """
 
     location: str
     sha256: str | None = None
@@ -66,9 +70,13 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`versions` has only those to be served. `warnings` are for the log, once for each load."""
+    """`versions` has only those to be served. `warnings` are for the log, once for each load.
+
+    `snapshot` has the settled files that it was read from. They must stay so while it loads.
+    """
 
     name: str
     versions: Mapping[int, Source]
     config: ModelConfig = ModelConfig()
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    snapshot: Snapshot = field(default=Snapshot(), compare=False)

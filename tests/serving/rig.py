@@ -38,13 +38,14 @@ def put_model(root, name, model, version=1, config=None):
 
 
 class Rig:
-    def __init__(self, root, mode, clusters, limits, cache_dir):
+    def __init__(self, root, mode, clusters, limits, cache_dir, settle_s):
         self.registry, self.workers = CollectorRegistry(), InlineWorkers()
         metrics = Metrics(self.registry)
-        loader = Loader(held_clusters(os.environ)[:clusters], self.workers, cache_dir)
+        held = held_clusters(os.environ)[:clusters]
+        loader = Loader(held, self.workers, cache_dir, settle_s=settle_s)
         self.catalog = Catalog(loader, metrics, limits)
-        control = Control(self.catalog, Plan((), Repository(root), mode))
-        self.core = Core(self.catalog, control, metrics)
+        self.control = Control(self.catalog, Plan((), Repository(root), mode, (), 0.01, settle_s))
+        self.core = Core(self.catalog, self.control, metrics)
         self.registry.register(StateCollector(self.core))
         self.registry.register(TritonCollector(self.core))
         self.answered = []
@@ -72,8 +73,8 @@ class Rig:
 
 
 @asynccontextmanager
-async def running_core(root, mode=Mode.NONE, clusters=1, cache_dir=None, **limits):
-    rig = Rig(root, mode, clusters, QueueLimits(**limits), cache_dir or root / ".cache")
+async def running_core(root, mode=Mode.NONE, clusters=1, cache_dir=None, settle_s=0, **limits):
+    rig = Rig(root, mode, clusters, QueueLimits(**limits), cache_dir or root / ".cache", settle_s)
     try:
         await rig.core.start()
         yield rig

@@ -13,8 +13,7 @@ import npu
 from npu.errors import ModelError, NpuError
 from npu.runtime.access import parse_tokens
 from npu.runtime.node_lists import node_names
-from serving.control import Control, Mode, Plan
-from serving.repository.folder import Repository
+from serving.control import Mode
 from serving.security import read_tokens
 from tests.daemons import serve
 from tests.serving import models
@@ -154,8 +153,8 @@ async def test_a_copy_is_served_once_it_is_whole(root, write):
             while not any(expected.items() <= each.items() for each in await control.index()):
                 await asyncio.sleep(0.01)
 
-    async with running_core(root, Mode.EXPLICIT) as rig:
-        control = Control(rig.catalog, Plan((), Repository(root), Mode.POLL, (), 0.01))
+    async with running_core(root, Mode.POLL) as rig:
+        control = rig.control
         polling = asyncio.create_task(control.follow_repository())
         path = write("m/1/model.onnx")
         await until(reason=f"{path}: it is empty, perhaps half-copied; copy it again")
