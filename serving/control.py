@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import partial
@@ -27,6 +27,7 @@ from serving.errors import (
     UnknownModelError,
     UnsettledError,
 )
+from serving.redaction import for_clients
 from serving.repository.folder import Repository
 from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
 from serving.repository.spec import ModelSpec
@@ -123,12 +124,18 @@ class Control:
     async def load(self, name: str, config_json: str | None) -> None:
         self._check_may_change(name)
         self._refused.pop(name, None)
-        await self._load(name, config_json)
+        with self._redacting_errors():
+            try:
+                await self._load(name, config_json)
+            except (ModelError, StorageError) as error:
+                _log.error("%s", error)
+                raise
 
     async def unload(self, name: str) -> None:
         self._check_may_change(name)
-        if name not in self._catalog and name not in await self._names():
-            raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        with self._redacting_errors():
+            if name not in self._catalog and name not in await self._names():
+                raise UnknownModelError(f"the repository has no model {quoted(name)}")
         await self._catalog.remove(name)
 
     async def demand(self, name: str) -> None:
@@ -137,11 +144,12 @@ class Control:
             if name not in self._loading:
                 self._loading[name] = asyncio.create_task(self._try_to_load(name))
                 self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
-            try:
-                await asyncio.shield(self._loading[name])
-            except (ModelError, StorageError) as error:
-                self._report(name, error)
-                raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
+            with self._redacting_errors():
+                try:
+                    await asyncio.shield(self._loading[name])
+                except (ModelError, StorageError) as error:
+                    self._report(name, error)
+                    raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
 
     async def finish_loads(self) -> None:
         """Wait until the requests that demanded a model have found it."""
@@ -162,7 +170,20 @@ class Control:
         ]
 
     def _reason(self, name: str) -> str:
-        return self._problems.get(name, "" if name in self._catalog else "not loaded")
+        if name in self._problems:
+            return self._for_clients(self._problems[name])
+        return "" if name in self._catalog else "not loaded"
+
+    @contextmanager
+    def _redacting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except NpuError as error:
+            raise type(error)(self._for_clients(str(error))) from error
+
+    def _for_clients(self, message: str) -> str:
+        repository = self._plan.repository
+        return for_clients(message, repository.root if repository else None)
 
     def _check_may_change(self, name: str) -> None:
         if self.mode is not Mode.EXPLICIT:

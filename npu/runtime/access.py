@@ -85,7 +85,7 @@ def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
 
 def without_secrets(source: str) -> str:
     """A source as messages show it. The query of a signed address is a credential."""
-    if web := re.match("(https?://)(?:[^/?]*@)?([^?#]*)", source):
+    if web := re.match(r"(\s*[\w+.-]+://)(?:[^/?]*@)?([^?#]*)", source):
         return web[1] + web[2]
     return source
 

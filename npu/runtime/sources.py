@@ -64,7 +64,8 @@ def _local_file(source: str) -> Path:
         raise ModelError(f"{without_secrets(source)}: http:// can be tampered with; use https://")
     if "://" in source:
         raise ModelError(
-            f"{source}: unknown kind of source; give a file, or an hf://, https:// or s3:// address"
+            f"{without_secrets(source)}: unknown kind of source; "
+            "give a file, or an hf://, https:// or s3:// address"
         )
     try:
         Path(source).open("rb").close()

@@ -12,6 +12,7 @@ from serving.catalog import Catalog
 from serving.cluster.backoff import Backoff
 from serving.cluster.npu_model import NpuModel
 from serving.cluster.report import ModelState, Phase
+from serving.redaction import without_credentials
 
 _log = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ def fit_to_publish(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, "...")
     text = re.sub(r"(?<=Bearer )[^\s'\"]+", "...", text)
-    text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s=]*=\S*[^\s:,;'\")]", "", text)
+    text = without_credentials(text)
     text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     if len(text) <= _MAX_MESSAGE_CHARACTERS:
         return text

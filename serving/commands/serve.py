@@ -145,7 +145,7 @@ def serve(
     allowed = allow_source or ["builtin://"]
     settings = Settings(
         Plan(fixed, repository, mode, load_model or (), poll_interval, settle_time),
-        cache_dir or writable_cache_dir(os.environ, "compiled"),
+        (cache_dir or writable_cache_dir(os.environ, "compiled")).absolute(),
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,

@@ -11,6 +11,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.message_factory import GetMessages
 
 from npu.errors import ModelError, quoted
+from serving.redaction import without_credentials
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any
@@ -64,7 +65,7 @@ class ConfigFile:
         except text_format.ParseError as error:
             file._check_supported()
             line = f":{error.GetLine()}" if error.GetLine() else ""
-            raise ModelError(f"{origin}{line}: {_cause(error)}") from error
+            raise ModelError(f"{origin}{line}: {_cause(error, text)}") from error
         file._check_supported()
         return file
 
@@ -78,7 +79,7 @@ class ConfigFile:
             json_format.Parse(text, file.fields)
         except json_format.ParseError as error:
             file._check_supported()
-            raise ModelError(f"{origin}: {_cause(error)}") from error
+            raise ModelError(f"{origin}: {_cause(error, text)}") from error
         file._check_supported()
         return file
 
@@ -87,7 +88,7 @@ class ConfigFile:
 
     def located(self, cause: str, *words: str) -> str:
         """A message at the line that the words lead to, each one looked for after the last."""
-        return f"{self._place(*words)}: {cause}"
+        return f"{self._place(*words)}: {without_credentials(cause)}"
 
     def ignored_fields(self) -> list[str]:
         return [
@@ -122,9 +123,24 @@ def _names_in_use(message: Message) -> Iterator[str]:
                 yield from _names_in_use(child)
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: Exception, text: str) -> str:
     """Protobuf's complaint, without its position and the names of our own message types."""
-    if unknown := re.search(r'has no field named "?([^"\s]+?)(?:"|\.?$)', str(error)):
+    # It quotes the line, or any one token of it, and a broken address falls into many tokens.
+    if isinstance(error, text_format.ParseError) and _may_hold_a_secret(text, error.GetLine()):
+        return (
+            f"syntax error at column {error.GetColumn()}; the line is not shown, since it may have "
+            'a signed address. Expected the form parameters { key: "source" value { string_value: '
+            '"ADDRESS" } }'
+        )
+    message = without_credentials(str(error))
+    if unknown := re.search(r'has no field named "?([^"\s]+?)(?:"|\.?$)', message):
         return f"unknown field {quoted(unknown[1])}"
-    cause = re.sub(r"^\d+:\d+ : |repository\.", "", str(error)).partition("\n")[0]
+    cause = re.sub(r"^\d+:\d+ : |repository\.", "", message).partition("\n")[0]
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cause)
+
+
+def _may_hold_a_secret(text: str, line_number: int | None) -> bool:
+    """Whether a line has an address, or the rest of one that was split over several lines."""
+    *earlier, line = text.split("\n")[:line_number]
+    in_this_block = re.sub(r"(?<!\S)#.*", "", "\n".join(earlier)).rpartition("}")[2]
+    return "://" in line or "://" in in_this_block

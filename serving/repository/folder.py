@@ -32,7 +32,7 @@ class Repository:
     """Each call looks at the folder afresh. No model file is opened."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root = root.absolute()  # So that its paths can be recognised in messages.
         self.names()
 
     def names(self) -> list[str]:

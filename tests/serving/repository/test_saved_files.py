@@ -157,7 +157,7 @@ async def test_a_copy_is_served_once_it_is_whole(root, write):
         control = rig.control
         polling = asyncio.create_task(control.follow_repository())
         path = write("m/1/model.onnx")
-        await until(reason=f"{path}: it is empty, perhaps half-copied; copy it again")
+        await until(reason="m/1/model.onnx: it is empty, perhaps half-copied; copy it again")
         path.write_bytes(MODEL)
         await until(state="READY", reason="")
         polling.cancel()
@@ -197,4 +197,4 @@ def test_stray_files_leave_the_whole_models_served(tmp_path, capfd):
     ):
         assert index[name]["state"] == state
         assert words in index[name]["reason"]
-        assert index[name]["reason"] in log
+        assert any(line.replace(f"{root}/", "") == index[name]["reason"] for line in log)
