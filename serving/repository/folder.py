@@ -67,16 +67,13 @@ class Repository:
             raise ModelError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
     def _is_model(self, name: str) -> bool:
-        """Raises OSError if it cannot tell: a volume that is failing has not lost its models."""
         # Every ext4 volume has a lost+found at its root.
         if not re.fullmatch(r"[^./][^/]*", name) or not name.isprintable() or name == "lost+found":
             return False
         try:
             return stays_inside(self.root, name) and S_ISDIR((self.root / name).stat().st_mode)
         except OSError as error:
-            if error.errno in _NO_SUCH_FOLDER:
-                return False
-            raise
+            return error.errno not in _NO_SUCH_FOLDER  # A failing volume has not lost its models.
 
 
 def _config_file(folder: Path, config_json: str | None) -> ConfigFile | None:
