@@ -11,7 +11,6 @@ metadata:
   name: minilm
 spec:
   source: hf://Xenova/all-MiniLM-L6-v2
-  precision: fp16
   batching:
     maxBatchSize: 8
     maxDelayMicroseconds: 1000

@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import npu.compiler
+import npu
 from npu.compiler.compiled import CompiledModel, open_stcm
 from npu.compiler.options import CompileOptions
 from npu.errors import ModelError, StorageError
@@ -108,9 +108,9 @@ def _entry(cache_dir: Path, digests: Sequence[str], options_key: str) -> Path:
 
 @cache
 def _release() -> str:
-    """In a checkout the compiler changes while the version stays, so its code counts too."""
+    """The compiler or its file format can change while the version stays, so the code counts."""
     code = hashlib.sha256()
-    for path in sorted(Path(npu.compiler.__file__).parent.rglob("*.py")):
+    for path in sorted(Path(npu.__file__).parent.rglob("*.py")):
         code.update(path.read_bytes())
     return f"{version('stream-npu')}+{code.hexdigest()}"
 

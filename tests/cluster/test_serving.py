@@ -52,7 +52,7 @@ def service(any_release, files):
     any_release.uninstall()
     any_release.install(values)
     only_first = {"kubernetes.io/hostname": any_release.nodes()[0].name}
-    any_release.declare("minilm", **minilm_spec(files))
+    any_release.declare("minilm", **minilm_spec(files, precision="fp16"))
     any_release.declare(FORWARDED, source="builtin://digits", nodeSelector=only_first)
     yield any_release
     any_release.namespace.kubectl("delete", "npumodels", "--all")
@@ -123,7 +123,7 @@ def test_both_nodes_get_right_embeddings_from_both_daemons(service, on_node, sen
 def test_a_model_that_one_node_holds_answers_through_the_other(service, digits):
     service.wait_for_model(FORWARDED)
     holder, other = (node.pod("serving") for node in service.nodes())
-    assert worst_error(service, FORWARDED, digits[0]) < TOLERANCE["fp16"]
+    assert worst_error(service, FORWARDED, digits[0]) < TOLERANCE["fp32"]
     assert (answered(holder, FORWARDED), answered(other, FORWARDED)) == (CONNECTIONS, 0)
     assert answered(other, FORWARDED, "stc_serving_forwarded_requests_total") > 0
 
@@ -233,7 +233,7 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
 def test_a_deleted_model_is_unloaded(service, digits):
     service.declare("brief", source="builtin://digits")
     service.wait_for_model("brief")
-    assert worst_error(service, "brief", digits[0]) < TOLERANCE["fp16"]
+    assert worst_error(service, "brief", digits[0]) < TOLERANCE["fp32"]
     service.namespace.kubectl("delete", "npumodel", "brief")
     for pod in service.pods("serving"):
         wait_for("it to go", lambda pod=pod: '"brief"' not in pod.metrics_page(8002))
@@ -252,7 +252,7 @@ def test_models_are_loaded_and_forwarded_without_the_controller(service, digits)
     service.declare("unwatched", source="builtin://digits", nodeSelector=selector)
     reports = ("npumodelreports", "--selector=models.stream.com/unwatched")
     wait_for("the daemon's report", lambda: service.namespace.get(*reports))
-    assert worst_error(service, "unwatched", digits[0]) < TOLERANCE["fp16"]
+    assert worst_error(service, "unwatched", digits[0]) < TOLERANCE["fp32"]
     assert "status" not in service.namespace.get("npumodel", "unwatched")
     scale(1)
     service.wait_for_model("unwatched")

@@ -11,8 +11,8 @@ from tests.onnx_models import TOLERANCE, ModelBuilder, assert_close, normal, ora
 
 each_precision = pytest.mark.parametrize(
     ("flags", "tolerance"),
-    [((), TOLERANCE["fp16"]), (("--precision", "fp32"), TOLERANCE["fp32"])],
-    ids=["default", "fp32"],
+    [((), TOLERANCE["fp32"]), (("--precision", "fp16"), TOLERANCE["fp16"])],
+    ids=["default", "fp16"],
 )
 
 
@@ -25,7 +25,7 @@ def test_the_digits_model_agrees_on_every_held_out_digit(daemon):
     with np.load(HELD_OUT_PATH) as digits:
         feeds = {"image": digits["images"]}
     logits = daemon.infer("digits", feeds)["logits"]
-    assert worst_error(logits, oracle(MODEL_PATH, feeds)[0]) < TOLERANCE["fp16"]
+    assert worst_error(logits, oracle(MODEL_PATH, feeds)[0]) < TOLERANCE["fp32"]
 
 
 @pytest.mark.model

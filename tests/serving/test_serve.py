@@ -14,6 +14,7 @@ from npu.runtime.loading import open_model
 from serving.digits import MODEL_PATH
 from tests.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 from tests.serving import models
+from tests.serving.rig import put_model
 
 
 def refusal(*arguments):
@@ -122,7 +123,7 @@ def test_a_request_too_large_for_ddr_fails_alone(tmp_path):
 
 
 def test_an_fp16_overflow_gives_the_right_answer_and_a_line_in_the_log(tmp_path, capfd):
-    with serve(*models.save(tmp_path, models.cube())) as daemon:
+    with serve(*models.save(tmp_path, models.cube()), "--precision", "fp16") as daemon:
         result = daemon.infer("cube", {"row": np.float32([[17, 0]])})["result"]
     assert result.tolist() == [[17**5, 0]]
     assert "overflows FP16" in capfd.readouterr().err
@@ -144,10 +145,17 @@ def test_models_are_compiled_at_the_level_that_is_asked_for(tmp_path):
     assert [open_model(entry).level for entry in cache_dir.iterdir()] == [1]
 
 
-def test_a_compiled_model_is_served_in_its_own_precision(tmp_path):
-    compiled = tmp_path / "exact.stcm"
-    (source,) = models.save(tmp_path, models.cube())
-    stc("compile", source, "-o", compiled, "--precision", "fp32", check=True)
-    with serve(compiled) as daemon:
-        result = daemon.infer("exact", {"row": np.float32([[9, 0]])})["result"]
-    assert result.tolist() == [[9**5, 0]]  # FP16 would round 9**4 on the way.
+def test_only_a_model_that_asks_for_fp16_or_was_compiled_so_gets_it(tmp_path):
+    root = tmp_path / "models"
+    put_model(root, "default", models.cube())
+    config = 'parameters { key: "precision" value { string_value: "fp16" } }'
+    put_model(root, "configured", models.cube(), config=config)
+    compiled = tmp_path / "compiled.stcm"
+    stc("compile", root / "default/1/model.onnx", "-o", compiled, "--precision", "fp16", check=True)
+    with serve(compiled, "--model-repository", root) as daemon:
+        default, *halves = (
+            daemon.infer(name, {"row": np.float32([[9, 0]])})["result"][0, 0]
+            for name in ("default", "configured", "compiled")
+        )
+    assert default == 9**5
+    assert halves[0] == halves[1] != default  # FP16 rounds 9**4 on the way.

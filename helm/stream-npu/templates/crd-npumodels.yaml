@@ -52,7 +52,7 @@ spec:
                   type: string
                   pattern: ^[0-9a-fA-F]{64}$
                 precision:
-                  description: By default fp16, or a .stcm file's own. int8 is for a .stcm file that was compiled so.
+                  description: By default fp32, which converts nothing, or a .stcm file's own. fp16 converts to half precision. int8 is for a .stcm file that was compiled so.
                   type: string
                   enum: [fp16, fp32, int8]
                 keepFp32:

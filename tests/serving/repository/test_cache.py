@@ -14,6 +14,7 @@ from npu.errors import ModelError, NpuError
 from npu.folders import writable_cache_dir
 from npu.hardware.spec import CardSpec
 from npu.runtime.loading import open_model
+from serving.repository import cache
 from serving.repository.cache import compiled_file
 from serving.repository.spec import Source
 from tests.daemons import stc
@@ -47,14 +48,26 @@ def sha256_of(path):
 def test_the_same_content_is_not_compiled_twice(get, model_file, monkeypatch):
     first = get(model_file)
     monkeypatch.delattr("npu.compiler.from_onnx.compile_onnx")
-    assert get(model_file.rename(model_file.with_name("moved.onnx")), "fp16") == first
+    assert get(model_file.rename(model_file.with_name("moved.onnx")), "fp32") == first
 
 
-def test_each_precision_and_release_has_its_own_entry(get, model_file, monkeypatch):
-    half, full = get(model_file), get(model_file, "fp32")
-    assert [open_model(each.path).precision for each in (half, full)] == ["fp16", "fp32"]
-    monkeypatch.setattr("serving.repository.cache._release", lambda: "next")
-    assert get(model_file) != half
+def test_each_precision_has_its_own_entry_and_the_default_converts_nothing(get, model_file):
+    half, default = get(model_file, "fp16"), get(model_file)
+    assert [open_model(each.path).precision for each in (half, default)] == ["fp16", "fp32"]
+
+
+@pytest.mark.parametrize("module", ["compiler/passes/precision.py", "isa/stcm.py"])
+def test_other_code_with_the_same_version_has_its_own_entry(
+    get, model_file, tmp_path, monkeypatch, module
+):
+    (tmp_path / module).parent.mkdir(parents=True)
+    monkeypatch.setattr("npu.__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(cache, "_release", cache._release.__wrapped__)
+    entries = []
+    for code in ("old", "new"):
+        (tmp_path / module).write_text(code)
+        entries.append(get(model_file, "fp16"))
+    assert entries[0] != entries[1]
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
