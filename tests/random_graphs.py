@@ -180,6 +180,8 @@ class RandomGraph:
         return self._fits(result) and (self._m.Gather(x, indices, axis=axis), result)
 
 
+# A larger tensor is sorted along its shortest axis: a long one would take seconds to lower.
+_MAX_LONG_SORT_ELEMENTS = 8000
 COMPARISONS = {
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
@@ -285,6 +287,8 @@ class BranchingGraph(RandomGraph):
 
     def _top_k(self, x, shape):
         axis, largest = self._axis(shape), self._pick([1, 1, 0])
+        if math.prod(shape) > _MAX_LONG_SORT_ELEMENTS:
+            axis = min((size, axis) for axis, size in enumerate(shape) if size > 1)[1]
         k = min(self._pick(SIZES[:8]), shape[axis])
         return *self._m.TopK(x, [k], axis=axis, largest=largest, outputs=2), (k, axis, largest)
 

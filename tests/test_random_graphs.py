@@ -154,7 +154,11 @@ def test_images_go_through_llb_in_pieces(seed, shape, axis):
 
 # Small tensors spill from its LLB too, but they take far fewer tiles.
 SMALL_LLB_CARD = replace(
-    SLOW_LLB_CARD, l1_data_bytes=64 * KIB, l1_weight_bytes=32 * KIB, im_bytes=32 * KIB
+    SLOW_LLB_CARD,
+    npcs_per_cluster=2,
+    l1_data_bytes=64 * KIB,
+    l1_weight_bytes=32 * KIB,
+    im_bytes=32 * KIB,
 )
 BRANCHES = ("scalar", "scalar", "output", "shared", "comparison", "decision")
 BRANCHING_SEEDS = range(1000, 1048)
@@ -218,10 +222,11 @@ def count_splits(monkeypatch):
             whole = scheduling._kernels(self._operators, run)
             parts = [kernel for wave in made for kernel in wave.kernels]
             whole_sums, part_sums = (sum(elements(x) for x in y if x.head) for y in (whole, parts))
+            npcs = self._spec.npcs_per_cluster
             targets = (x.expression.target for x in whole)
             kinds = {
                 "private pieces": how.private,
-                "private pieces in several rounds": how.private and how.factor > 8,
+                "private pieces in several rounds": how.private and how.factor > npcs,
                 "shared pieces": not how.private,
                 "uneven shares": how.length % how.step,
                 "two axes": how.outer > 1,
