@@ -119,7 +119,8 @@ def test_a_request_that_is_cancelled_part_way_holds_up_no_other(server, answers,
 @pytest.mark.anyio
 async def test_unloading_gives_back_every_part(tmp_path, use_card):
     node = use_card(SMALL_DDR)
-    put_model(tmp_path, "m", tower(), config=f"max_batch_size: 1\n{FOUR_CLUSTERS}")
+    half = 'parameters { key: "precision" value { string_value: "fp16" } }'  # Or it does not fit.
+    put_model(tmp_path, "m", tower(), config=f"max_batch_size: 1\n{FOUR_CLUSTERS}\n{half}")
     async with running_core(tmp_path, clusters=4) as rig:
         (served,) = rig.catalog.served()  # Kept, so that it is not the collector that frees it.
         kill(node, 3)

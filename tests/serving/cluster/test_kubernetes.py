@@ -288,7 +288,7 @@ def test_a_model_split_by_layers_is_ready_while_it_has_all_its_parts(cluster):
     cluster.web.files["/models/tower.onnx"] = tower().SerializeToString()
     spec = {"source": f"{cluster.web.url}/models/tower.onnx", "batching": {"maxBatchSize": 1}}
     with cluster.daemon("d", card=SMALL_DDR) as daemon:
-        cluster.declare("m", **spec, clusters=4, nodeSelector={"pool": "d"})
+        cluster.declare("m", **spec, precision="fp16", clusters=4, nodeSelector={"pool": "d"})
         cluster.status("m", "Ready", 1, 1)
         assert_close(daemon.infer("m", rows(1)).values(), oracle(tower(), rows(1)))
         kill(cards := cluster.api.folder / "cards-d", 2)
