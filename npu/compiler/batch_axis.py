@@ -4,6 +4,7 @@ import re
 
 from npu.compiler import dims
 from npu.compiler.custom.primitive import Custom
+from npu.compiler.custom.rows import batch_symbols
 from npu.compiler.dims import Dim
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import (
@@ -73,12 +74,12 @@ def _first_mixer(graph: Graph, batch: Dim) -> Node | None:
                 return node
             case Slice(_, start, _, step) if uses_batch(start) or uses_batch(step):
                 return node
-        if axes and _moves_rows(node, axis_of):
+        if axes and _moves_rows(node, axis_of, batch):
             return node
     return None
 
 
-def _moves_rows(node: Node, axis_of: dict[Node, int]) -> bool:
+def _moves_rows(node: Node, axis_of: dict[Node, int], batch: Dim) -> bool:
     """Whether a node that has a batch axis takes some row's values from another position."""
     match node.op:
         case Iota():
@@ -94,7 +95,8 @@ def _moves_rows(node: Node, axis_of: dict[Node, int]) -> bool:
         case Fourier():
             return axis_of[node] >= node.rank - 2
         case Custom(kernel):
-            return not kernel.independent_rows or any(map(axis_of.get, (node, *node.inputs)))
+            is_verified = dims.symbol_name(batch) in batch_symbols(kernel)
+            return not is_verified or any(map(axis_of.get, (node, *node.inputs)))
         case Reshape():
             (x,) = node.inputs
             before = x in axis_of and dims.product(x.shape[: axis_of[x]])

@@ -34,14 +34,16 @@ class CompiledModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
+        kernels = graph_format.kernels_in(self.graph)
+        programs = list(map(storage.without_source_folders, self.programs)) if kernels else None
         sections: dict[str, bytes | Array] = {
             "precision": self.precision.encode(),
             "level": b"%d" % self.level,
             "graph": graph_format.encode(self.graph),
             "weights": self.weights,
-            _PROGRAMS_SECTION: program_format.encode(self.programs),
+            _PROGRAMS_SECTION: program_format.encode(programs or self.programs),
         }
-        if kernels := graph_format.kernels_in(self.graph):
+        if kernels:
             sections["kernels"] = storage.encode(kernels)
         stcm.write(Path(path), sections)
 

@@ -112,8 +112,8 @@ def kernel(
         outputs: given the inputs' `shape` and `dtype`, returns an input for an output like it, or a
             (shape, dtype), or a list of those. By default it gives the first input.
         operator: its domain and name in ONNX. By default "custom." and the function's name.
-        independent_rows: a promise that item i of each output depends on item i of the batch alone,
-            so that a server may join requests.
+        independent_rows: declares that row i of each output depends only on row i of the batch, so
+            that a server may batch requests. It is verified for each shape of a model.
         npcs: how many run it.
     """
     if type(npcs) is not int or not 0 < npcs <= MAX_NPCS:

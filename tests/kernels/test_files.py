@@ -10,7 +10,7 @@ import pytest
 import npu
 from npu.isa import stcm
 from tests.formats.stcm_files import sections_of
-from tests.kernels.examples import softmax
+from tests.kernels.examples import EXAMPLES, softmax
 from tests.onnx_models import ModelBuilder, normal
 
 # Written by the first release that had kernels. It must run for ever, so never make it again.
@@ -39,6 +39,24 @@ def test_a_kernel_outlives_the_cache_of_programs(tmp_path):
     assert len(lasting) < len(sections)
     for each in (sections, lasting):
         np.testing.assert_array_equal(run(tmp_path, each, "jit"), softmax(X))
+
+
+def test_a_file_names_its_kernels_source_without_the_folder(tmp_path):
+    m = ModelBuilder()
+    model = m.build(m.Softmax(m.input("x", [3, 32]), domain="com.example"))
+    npu.compile(model, kernels=softmax).save(tmp_path / "m.stcm")
+    sections = sections_of(tmp_path / "m.stcm").values()
+    assert sum(b"softmax.py" in each for each in sections) == 2  # The trace, and the program.
+    assert not any(str(EXAMPLES).encode() in each for each in sections)
+
+
+def test_a_folder_that_an_earlier_release_stored_reaches_no_error(tmp_path):
+    sections = sections_of(VERSION_1)
+    document = json.loads(sections["kernels"])
+    document["kernels"][0]["files"] = ["/home/someone/secret/sample.py"]
+    next(x for x, key in places(document) if key == "symbol")["count"] = 10**15
+    with pytest.raises(npu.NpuError, match=r"^sample\.py:\d+: "):
+        run(tmp_path, sections | {"kernels": json.dumps(document).encode()})
 
 
 def test_a_later_version_asks_for_an_upgrade_and_a_missing_section_is_damage(tmp_path):

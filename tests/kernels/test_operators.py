@@ -96,6 +96,10 @@ def test_fp16_tensors_and_attributes_reach_the_kernel():
     x16 = normal(2, 5).astype(np.float16)
     [y] = npu.InferenceSession(m.build(x), kernels=softmax).run(None, {"x": x16})
     np.testing.assert_allclose(y, softmax(x16.astype(np.float32) / 4), rtol=1e-6)
+    model = m.build(x)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    [rounded] = npu.InferenceSession(model, kernels=softmax).run(None, {"x": x16})
+    np.testing.assert_array_equal(rounded, y.astype(np.float16), strict=True)
 
 
 @kernel(npcs=1, outputs=lambda x: [x, x, ((x.shape[0] + 1,), "int64")])

@@ -9,6 +9,7 @@ from npu.compiler.custom.engines import Work, computing, moving, multiplying
 from npu.compiler.custom.form import Definition, Length, Line, Statement, View
 from npu.compiler.custom.hazards import Lane, Written, check_races
 from npu.compiler.custom.primitive import as_dim
+from npu.compiler.custom.rows import check_rows
 from npu.compiler.custom.tiles import Allocator, MisuseError, Operand, Store, operand_of
 from npu.errors import KernelError, quoted
 from npu.isa.instructions import Copy, Instruction
@@ -90,6 +91,8 @@ class _Expansion:
         _check_barriers(barriers)
         rounds = [[x for own in each for x in own if x.works] for each in zip(*by_npc, strict=True)]
         self._check_hazards(rounds)
+        works = [work for lanes in rounds for lane in lanes for work in lane.works]
+        check_rows(kernel, self._sizes, self._stores["arguments"], works)
         occupancy = Occupancy(self._memory_sizes[Space.DDR], llb.used[Space.LLB], l1_bytes)
         return [_phase(lanes, len(by_npc), occupancy) for lanes in rounds if lanes]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from npu.compiler.custom.engines import Work
 from npu.compiler.custom.form import Line
-from npu.compiler.custom.tiles import MisuseError, Operand, Store
+from npu.compiler.custom.tiles import MisuseError, Operand, Store, elements_of
 from npu.isa.dtypes import Array
 from npu.isa.program import Phase
 from npu.isa.races import find_race
@@ -82,16 +82,10 @@ class Written:
         if not operand.tile.size or (cells := self._cells(operand)).all():
             return None
         index = np.unravel_index(cells.argmin(), cells.shape)
-        offset = _offset(operand) + int(np.dot(index, operand.tile.strides))
+        offset = operand.offset + int(np.dot(index, operand.tile.strides))
         return list(map(int, np.unravel_index(offset, operand.store.tile.shape)))
 
     def _cells(self, operand: Operand) -> Array:
-        store, tile = operand
-        if store not in self._marks:
+        if (store := operand.store) not in self._marks:
             self._marks[store] = np.zeros(store.tile.size, np.bool_)
-        return np.ndarray(tile.shape, np.bool_, self._marks[store], _offset(operand), tile.strides)
-
-
-def _offset(operand: Operand) -> int:
-    whole = operand.store.tile
-    return (operand.tile.address - whole.address) // whole.dtype.size_bytes
+        return elements_of(operand, self._marks[store])

@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from npu.compiler.custom.form import Allocation, Cut, Length, Line, Reorder, Reshape, View
 from npu.hardware.spec import CardSpec, format_size
+from npu.isa.dtypes import Array
 from npu.isa.memory import aligned
 from npu.isa.tile import Space, Tile
 from npu.isa.verifier import MAX_RANK
@@ -33,8 +36,21 @@ class Operand(NamedTuple):
     store: Store
     tile: Tile
 
+    @property
+    def offset(self) -> int:
+        """Of its first element in its store, in elements."""
+        whole = self.store.tile
+        return (self.tile.address - whole.address) // whole.dtype.size_bytes
+
     def __str__(self) -> str:
         return self.store.name
+
+
+def elements_of(operand: Operand, cells: Array) -> Array:
+    """`cells` has a value for each element of the operand's store. This is the operand's part."""
+    tile, size = operand.tile, cells.itemsize
+    strides = [each * size for each in tile.strides]
+    return np.ndarray(tile.shape, cells.dtype, cells, operand.offset * size, strides)
 
 
 class Allocator:

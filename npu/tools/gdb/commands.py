@@ -239,7 +239,13 @@ class Commands:
         if path is None or not (text or current):
             raise InputError("this is no line of a kernel; `disassemble` lists the instructions")
         around = current if current and not text else Source(path, parse_count(text))
-        _show(views.source_listing(around, current))
+        _show(views.source_listing(around, current, self.debugger.source_folders))
+
+    def do_directory(self, text: str) -> None:
+        """directory FOLDER
+        Look there first for the source of a .stcm file's kernels.
+        """
+        self.debugger.source_folders.insert(0, Path(text))
 
     def do_info(self, text: str) -> None:
         """info TOPIC

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from itertools import count
+from pathlib import Path
 
 from npu.emulator.reference import Place
 from npu.errors import InputError
@@ -31,6 +32,7 @@ class Debugger:
 
     def __init__(self, target: Target, debuggee: Debuggee) -> None:
         self.target, self._debuggee = target, debuggee
+        self.source_folders = [Path(), target.folder]  # Where kernels' source is looked for.
         self.breakpoints: dict[int, Breakpoint] = {}
         self._numbers = count(1)
         self.launches: dict[int, Launch] = {}

@@ -1,6 +1,7 @@
 """What can be debugged: a model with its inputs, or a Python script that uses the card.
 
-Each has the `nodes` that are known before a run, and the `path` of the file that has its kernels.
+Each has the `nodes` that are known before a run, the `path` of the file that has its kernels, and
+the `folder` that it is in.
 """
 
 import os
@@ -34,6 +35,7 @@ class ModelTarget:
     ) -> None:
         self._compiled, self._clusters, self._output = open_model(model, options), clusters, output
         self.path: str | None = None
+        self.folder = Path(model).parent
         signature = Signature(self._compiled.graph)
         self._feeds = read_inputs(inputs, [info.name for info in signature.inputs])
         signature.check_tensors(self._feeds)
@@ -84,6 +86,7 @@ class ScriptTarget:
             raise InputError(f"cannot read {path}: there is no such file")
         self._path, self._arguments = path, arguments
         self.path: str | None = str(path)
+        self.folder = path.parent
         self.nodes: list[str] = []
 
     def run(self, cluster: int | None) -> None:

@@ -1,8 +1,9 @@
 """What the debugger shows of where a run is: places, listings, source and tables."""
 
 import linecache
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def where(debugger: Debugger) -> Iterator[str]:
         yield f"cluster {launch.cluster}, npc{debugger.npc}, with nothing to run before the barrier"
         return
     yield f"cluster {launch.cluster}, {place.owner.name}{_origin(place, ', in ')}"
-    if (source := source_of(place.instruction.origin)) and (text := _source_line(source)):
+    source = source_of(place.instruction.origin)
+    if source and (text := _source_line(source, debugger.source_folders)):
         yield text
     yield _instruction(debugger, place)
 
@@ -55,13 +57,13 @@ def listing(debugger: Debugger, text: str) -> Iterator[str]:
     return (_instruction(debugger, place) + _origin(place, "  ; ") for place in places)
 
 
-def source_listing(around: Source, current: Source | None) -> list[str]:
+def source_listing(around: Source, current: Source | None, folders: Sequence[Path]) -> list[str]:
     lines = []
     for number in range(max(around.line - _AROUND, 1), around.line + _AROUND + 1):
-        if text := _source_line(source := around._replace(line=number)):
+        if text := _source_line(source := around._replace(line=number), folders):
             lines.append(f"{'=>' if source == current else '':3}{text}")
     if not lines:
-        raise InputError(f"cannot read {plain(around)}")
+        raise InputError(f"cannot read {plain(around)}; name its folder with `directory FOLDER`")
     return lines
 
 
@@ -148,12 +150,12 @@ def _origin(place: Place, lead: str) -> str:
     return f"{lead}{quoted(node_of(origin))}{at}" if origin else ""
 
 
-def _source_line(source: Source) -> str | None:
-    """A .stcm file can name any path, so only Python in a regular file is read."""
-    try:
-        is_python = source.path.endswith(".py") and Path(source.path).is_file()
-    except OSError:
+def _source_line(source: Source, folders: Sequence[Path]) -> str | None:
+    """A .stcm file can name any file, so only Python in a regular file is read."""
+    if not source.path.endswith(".py"):
         return None
-    if not is_python or not (text := linecache.getline(source.path, source.line)):
+    # Unlike Path.is_file, this raises nothing for a name that is too long.
+    path = next(filter(os.path.isfile, (each / source.path for each in folders)), None)
+    if path is None or not (text := linecache.getline(str(path.absolute()), source.line)):
         return None
     return f"{source.line:<4}{plain(text.rstrip().expandtabs())}".rstrip()

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import npu
 from tests.daemons import stc
 from tests.onnx_models import ModelBuilder
 
@@ -61,6 +62,23 @@ def test_it_finds_the_npc_and_line_in_a_compiled_model_whose_python_is_gone(scri
     assert found.returncode == 3, found.stderr
     assert "makes a NaN: $out[3,1] = nan" in found.stdout
     assert re.search(rf'npc5, in "mine" at \S*planted.py:{line_of("powers.sum")}\n', found.stdout)
+
+
+@pytest.mark.parametrize(
+    ("folder", "commands"), [(".", []), ("built", []), ("source", ["-ex", "directory source"])]
+)
+def test_it_finds_the_source_of_a_compiled_model(tmp_path, monkeypatch, folder, commands):
+    monkeypatch.chdir(tmp_path)
+    for each in ("built", "source"):
+        Path(each).mkdir()
+    (source := tmp_path / folder / "planted.py").write_text(PLANTED)
+    m = ModelBuilder()
+    model = m.build(m.Softmax(m.input("x", ["n", 4]), domain="com.example"))
+    npu.compile(model, kernels=source).save("built/m.stcm")
+    np.save("x.npy", np.zeros((1, 4), np.float32))
+    stop = "-ex", f"break {source}:{line_of('powers.sum')}", "-ex", "run"
+    found = stc("gdb", "--batch", *commands, *stop, "built/m.stcm", "-i", "x.npy")
+    assert "powers.sum" in found.stdout, found.stderr
 
 
 def test_lines_can_be_stopped_at_stepped_over_and_listed(debug):
