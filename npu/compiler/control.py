@@ -150,6 +150,17 @@ class Loop:
 Control = Measure | Parameter | Result | Refusal | Draw | Branch | Loop
 
 
+def certain_operands(op: object, operands: Sequence[_T]) -> Sequence[_T]:
+    """Those that are computed before a primitive, whichever way a branch or a loop then goes."""
+    if isinstance(op, Branch):
+        branch = op.parts(operands)
+        return (branch.condition, *branch.captured)
+    if isinstance(op, Loop):
+        loop = op.parts(operands)
+        return (loop.limit, *loop.initial, *loop.scanned, *loop.captured)
+    return operands
+
+
 def _defining(dtype: DType, shape: Dims, symbols: Sequence[str]) -> Type:
     require(set(symbols) <= set(map(dims.symbol_name, shape)), "a symbol that names no axis")
     return Type(dtype, shape)

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.control import Branch, Draw, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.control import (
+    Branch,
+    Draw,
+    Loop,
+    Measure,
+    Parameter,
+    Refusal,
+    Result,
+    certain_operands,
+)
 from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import known_value
 from npu.compiler.graph import Graph, Node, Op, in_order
@@ -33,6 +42,8 @@ class Workspace:
     measured: dict[tuple[Node, bool], Node] = field(default_factory=dict)
     names: dict[Dim, Dim] = field(default_factory=dict)  # Of unwieldy formulas.
     ages: dict[Node | str, int] = field(default_factory=dict)  # Of computed nodes, and of symbols.
+    # A result of each branch or loop that can reject a run, in the regions being built.
+    checks: list[Node] = field(default_factory=list)
     primitives: int = 0
     rereadings: int = 0
     _numbers: "count[int]" = field(default_factory=count)
@@ -64,6 +75,8 @@ class Trip(NamedTuple):
 # (the trip's number, the state, an item of each scanned tensor)
 Body = Callable[[Node, Sequence[Node], Sequence[Node]], Trip]
 Arm = Callable[[], Sequence[Node]]
+# Given both arms' results, it changes them in place so that their ranks agree.
+Reconcile = Callable[[list[Node], list[Node]], None]
 
 
 class FlowBuilder(Builder):
@@ -138,7 +151,9 @@ class FlowBuilder(Builder):
         self._workspace.measured[x, signed] = found
         return found
 
-    def branch(self, condition: Node, if_true: Arm, if_false: Arm) -> list[Node]:
+    def branch(
+        self, condition: Node, if_true: Arm, if_false: Arm, reconcile: Reconcile | None = None
+    ) -> list[Node]:
         """An arm that cannot be built, or gives other ranks than the first, fails when it is taken.
 
         Exporters write a squeeze that they are unsure of in that way, and the first arm is the one.
@@ -146,11 +161,13 @@ class FlowBuilder(Builder):
         condition = self.reshape(condition, ())
         if condition.data is not None:
             return list(if_true() if condition.data else if_false())
-        start = self._workspace.now()
+        start, earlier_checks = self._workspace.now(), len(self._workspace.checks)
         arms = [self._attempt(arm) for arm in (if_true, if_false)]
         built = [arm for arm in arms if not isinstance(arm, ValueError)]
         if not built:
             raise ValueError(str(arms[0]))
+        if reconcile and len(built) == len(arms):
+            reconcile(*built)
         first, second = (self._like(built[0], arm) for arm in arms)
         source = self.emit(
             Branch(len(first)), condition, *first, *second, *self._captured(first + second, start)
@@ -161,13 +178,47 @@ class FlowBuilder(Builder):
             shapes = zip(*(each.shape for each in live), strict=True)
             shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in shapes]
             results.append(self._result(source, position, live[0].dtype, shape, start))
+        refuses = any(isinstance(each.op, Refusal) for each in first + second)
+        self._record_check(results, earlier_checks, refuses)
         return results
 
     def _attempt(self, arm: Arm) -> list[Node] | ValueError:
+        start = self._workspace.now()
         try:
-            return list(arm())
+            return self.after_checks(arm(), start)
         except ValueError as error:
             return error
+
+    def _record_check(self, results: list[Node], earlier_checks: int, refuses: bool) -> None:
+        """A branch or a loop takes the place of the checks inside it."""
+        checks = self._workspace.checks
+        if refuses or len(checks) > earlier_checks:
+            checks[earlier_checks:] = results[:1]
+
+    def after_checks(self, outputs: Sequence[Node], start: int = 0) -> list[Node]:
+        """`outputs`, made to depend on every check that was built since `start`.
+
+        A branch's results have the ranks and lengths of the arm that does not refuse. Constant
+        folding uses those without using the results, which could leave the check as dead code.
+        """
+        ages = self._workspace.ages
+        checks = list(takewhile(lambda x: ages[x] >= start, reversed(self._workspace.checks)))
+        if not (checks and outputs):
+            return list(outputs)
+        definitions = Graph((), {}, self._workspace.definitions)
+
+        def needs(node: Node) -> list[Node]:
+            if ages.get(node, start) < start:
+                return []
+            return [*certain_operands(node.op, node.inputs), *definitions.definitions_for(node)]
+
+        reached = set(in_order(outputs, needs))
+        if not (dead := [each for each in checks if each.inputs[0] not in reached]):
+            return list(outputs)
+        first, now = outputs[0], self._workspace.now()
+        always = self.constant(True, DType.BOOL)
+        source = self.emit(Branch(1), always, first, first, *self._captured([first], now), *dead)
+        return [self._result(source, 0, first.dtype, first.shape, now), *outputs[1:]]
 
     def _like(self, model: list[Node], arm: list[Node] | ValueError) -> list[Node]:
         if isinstance(arm, ValueError):
@@ -193,7 +244,9 @@ class FlowBuilder(Builder):
         initial = [self.reshape(starts or always, ()), *initial]
         # A length is kept if a trip keeps it. If not it gets a symbol, which may unsettle others.
         shapes: list[list[Dim | None]] = [list(each.shape) for each in initial]
+        earlier_checks = len(self._workspace.checks)
         while True:
+            del self._workspace.checks[earlier_checks:]
             number = self._parameter(DType.INT64, ())
             state = [self._parameter(x.dtype, s) for x, s in zip(initial, shapes, strict=True)]
             items = [self._parameter(each.dtype, each.shape[1:]) for each in scanned]
@@ -208,6 +261,8 @@ class FlowBuilder(Builder):
                     f"node {quoted(self.origin)}: the loops' lengths have not settled "
                     f"after {MAX_REREADINGS} readings of their bodies; nest them less deeply"
                 )
+        ends = self.after_checks([*following, *trip.collected], start)
+        following = ends[: len(following)]
         source = self.emit(
             Loop(len(state), len(items), len(trip.collected)),
             *(limit, number, *initial, *state, *following, *scanned, *items, *trip.collected),
@@ -219,6 +274,7 @@ class FlowBuilder(Builder):
         types = [(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
         types += [(x.dtype, [trips, *x.shape]) for x in trip.collected]
         results = [self._result(source, n, *each, start) for n, each in enumerate(types)]
+        self._record_check(results, earlier_checks, refuses=False)
         return results[1 : len(state)], results[len(state) :]
 
     def _parameter(self, dtype: DType, shape: Sequence[Dim | None]) -> Node:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from npu.compiler.control import Branch, Control, Loop, Parameter, Result
+from npu.compiler.control import Branch, Control, Loop, Parameter, Result, certain_operands
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.primitives import Constant, Iota, Sizes, View
 
@@ -74,15 +74,11 @@ class _Planner:
 
     def _needs(self, node: Node) -> list[Node]:
         """What must be there before `node`, whichever way a branch or a loop then goes."""
-        operands: Sequence[Node] = node.inputs
+        operands = list(certain_operands(node.op, node.inputs))
         match node.op:
-            case Branch():
-                branch = node.op.parts(node.inputs)
-                operands = (branch.condition, *branch.captured)
             case Loop():
-                loop = node.op.parts(node.inputs)
-                lengths = (x for each in loop.parameters for x in self._graph.definitions_for(each))
-                operands = (loop.limit, *loop.initial, *loop.scanned, *loop.captured, *lengths)
+                parameters = node.op.parts(node.inputs).parameters
+                operands += (x for each in parameters for x in self._graph.definitions_for(each))
             case Parameter():
                 raise ValueError("a loop's parameter is used outside its body")
         return [*operands, *self._graph.definitions_for(node)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 
 from npu.compiler.flow_builder import Trip
-from npu.compiler.frontend.operator import Context, normal_axis, operator
+from npu.compiler.frontend.operator import Context, ShapeOnly, Value, normal_axis, operator
 from npu.compiler.graph import Node
 from npu.isa.dtypes import DType
 
@@ -20,9 +20,19 @@ def _tensors(b: Context, graph: onnx.GraphProto, *arguments: Node) -> list[Node]
 
 
 @operator("If")
-def if_(b: Context, condition: Node) -> list[Node]:
+def if_(b: Context, condition: Node) -> list[Value]:
     if_true, if_false = b.required("then_branch"), b.required("else_branch")
-    return b.branch(condition, lambda: _tensors(b, if_true), lambda: _tensors(b, if_false))
+    shapes_only = set()
+
+    def keep_only_shapes(first: list[Node], second: list[Node]) -> None:
+        for position, (x, y) in enumerate(zip(first, second, strict=False)):
+            if x.rank != y.rank and not b.needs_elements(position):
+                shapes_only.add(position)
+                first[position], second[position] = b.sizes(x.shape), b.sizes(y.shape)
+
+    arms = (lambda: _tensors(b, if_true), lambda: _tensors(b, if_false))
+    results = b.branch(condition, *arms, keep_only_shapes)
+    return [ShapeOnly(x) if n in shapes_only else x for n, x in enumerate(results)]
 
 
 @operator("Loop")

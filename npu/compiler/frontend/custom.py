@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx
 
-from npu.compiler.builder import Builder
 from npu.compiler.custom.primitive import CustomOperator, outputs_of
 from npu.compiler.frontend.operator import Value
 from npu.compiler.graph import Node
@@ -22,8 +21,7 @@ def call_kernel(
         definition = kernel._define([each.type for each in operands], attributes)
     except KernelError as error:
         raise KernelError(f"{error} (node {quoted(origin)})") from error.__cause__
-    results = [Node.make(op, operands, origin) for op in outputs_of(definition)]
-    return [Builder(origin).cast(each, each.dtype.in_registers) for each in results]
+    return [Node.make(op, operands, origin) for op in outputs_of(definition)]
 
 
 def _attribute(attribute: onnx.AttributeProto) -> object:

@@ -3,6 +3,7 @@
 import math
 from functools import partial, reduce
 
+from npu.compiler.frontend.atan2 import with_atan2_at_origin
 from npu.compiler.frontend.operator import Context, element_type, operator
 from npu.compiler.graph import Node
 from npu.isa.dtypes import DType
@@ -14,7 +15,6 @@ _DIRECT = {
     "Equal": "eq",
     "Less": "lt",
     "LessOrEqual": "le",
-    "Where": "select",
 }
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
@@ -24,6 +24,11 @@ _MAX_UNROLLED_POWER = 16
 @operator(*_DIRECT)
 def direct(b: Context, *operands: Node) -> Node:
     return b.apply(_DIRECT[b.op_type], *operands)
+
+
+@operator("Where")
+def where(b: Context, condition: Node, if_true: Node, if_false: Node) -> Node:
+    return with_atan2_at_origin(b, b.apply("select", condition, if_true, if_false))
 
 
 @operator(*_SWAPPED)
@@ -60,7 +65,7 @@ def cast(b: Context, x: Node) -> Node:
 @operator("CastLike")
 def cast_like(b: Context, x: Node, like: Node) -> Node:
     b.ignore("saturate", "round_mode")
-    return b.cast(x, like.dtype)
+    return b.convert(x, b.model_type(like, 1))
 
 
 @operator("Pow")
@@ -112,6 +117,15 @@ def relu(b: Context, x: Node) -> Node:
 @operator("LeakyRelu", "PRelu")
 def leaky_relu(b: Context, x: Node, slope: Node | None = None) -> Node:
     return b.apply("select", b.apply("lt", x, 0), b.mul(x, slope or b.attribute("alpha", 0.01)), x)
+
+
+@operator("Shrink")
+def shrink(b: Context, x: Node) -> Node:
+    """ONNX's own body would cast the attributes to an integer operand's type, and wrap."""
+    limit, bias = b.attribute("lambd", 0.5), b.attribute("bias", 0.0)
+    real = x if x.dtype.kind == "f" else b.cast(x, DType.FP64)
+    above = b.apply("select", b.apply("lt", limit, real), b.sub(real, bias), 0)
+    return b.cast(b.apply("select", b.apply("lt", real, -limit), b.add(real, bias), above), x.dtype)
 
 
 @operator("Sigmoid")

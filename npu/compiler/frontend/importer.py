@@ -2,10 +2,11 @@
 
 import pkgutil
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import NamedTuple
 
 import onnx
 
@@ -14,9 +15,10 @@ from npu.compiler.custom.primitive import CustomOperator
 from npu.compiler.flow_builder import FlowBuilder, Workspace
 from npu.compiler.frontend import catalogue, functions, limits
 from npu.compiler.frontend.custom import call_kernel
-from npu.compiler.frontend.halves import fp16_outputs
+from npu.compiler.frontend.halves import fp16_results
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.operator import OPERATORS, Context, Value, element_type, tensor_data
+from npu.compiler.frontend.readers import Readers
 from npu.compiler.graph import Graph, Node
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import DType
@@ -51,14 +53,11 @@ def import_model(
         inputs = model_inputs(graph, shapes or {})
         for name, node in inputs.items():
             scope.values[name] = FlowBuilder(name, workspace).cast(node, node.dtype.in_registers)
+            scope.halves[name] = node.dtype is DType.FP16
         scope.convert_graph(graph)
-        is_declared = all(info.type.tensor_type.elem_type for info in graph.output)
-        halves = [False] * len(graph.output) if is_declared else fp16_outputs(model)
-        outputs = {
-            x.name: scope.output(x, half) for x, half in zip(graph.output, halves, strict=True)
-        }
+        outputs = scope.outputs(graph.output)
         for name in watched:
-            outputs.setdefault(name, scope.output(onnx.ValueInfoProto(name=name)))
+            outputs.setdefault(name, scope.tensor(name))
     except ValueError as error:
         raise ModelError(str(error)) from error
     tensors = {name: x for name in followed if isinstance(x := scope.values.get(name), Node)}
@@ -76,6 +75,13 @@ def _blaming(culprit: str) -> Iterator[None]:
         raise ValueError(f"{culprit} is malformed: {error}") from error
 
 
+class Results(NamedTuple):
+    """A node's outputs, and whether the model makes each FP16."""
+
+    values: Sequence[Value | None]
+    halves: Iterable[bool]
+
+
 @dataclass(frozen=True)
 class Scope:
     """The names of one graph or function. In one of ONNX's own, all nodes have one `origin`."""
@@ -89,6 +95,8 @@ class Scope:
     prefix: str = ""
     origin: str = ""
     depth: int = 0
+    halves: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
+    readers: Readers = field(default_factory=Readers)
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
         if graph.sparse_initializer:
@@ -97,17 +105,37 @@ class Scope:
         for tensor in graph.initializer:
             with _blaming(f"initializer {quoted(tensor.name)}"):
                 self.values[tensor.name] = builder.constant(*tensor_data(tensor))
-        self._convert_nodes(graph.node)
+            self.halves[tensor.name] = tensor.data_type == onnx.TensorProto.FLOAT16
+        readers = Readers(graph.node, [each.name for each in graph.output])
+        replace(self, readers=readers)._convert_nodes(graph.node)
 
-    def output(self, info: onnx.ValueInfoProto, is_half: bool = False) -> Node:
-        """`is_half` is for a float whose type is not declared."""
-        with _blaming(f"output {quoted(info.name)}"):
-            value, declared = self._value(info.name), info.type.tensor_type.elem_type
-            if not isinstance(value, Node):
+    def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Node]:
+        """The model's, in the types that it gives them."""
+        builder = FlowBuilder("", self.workspace)
+        tensors = builder.after_checks([self.tensor(info.name) for info in infos])
+        pairs = zip(infos, tensors, strict=True)
+        return {info.name: builder.cast(x, self._output_type(info, x)) for info, x in pairs}
+
+    def tensor(self, name: str) -> Node:
+        with _blaming(f"output {quoted(name)}"):
+            if not isinstance(value := self._value(name), Node):
                 raise ValueError("only tensors are supported")
-            inferred = DType.FP16 if is_half and value.dtype is DType.FP32 else value.dtype
-            builder = FlowBuilder("", self.workspace)
-            return builder.cast(value, element_type(declared) if declared else inferred)
+            return value
+
+    def _output_type(self, info: onnx.ValueInfoProto, x: Node) -> DType:
+        computed = DType.FP16 if x.dtype is DType.FP32 and self.halves[info.name] else x.dtype
+        with _blaming(f"output {quoted(info.name)}"):
+            code = info.type.tensor_type.elem_type
+            declared = element_type(code) if code else computed
+            # FP32 holds any FP16. A kernel gets FP16 as FP32, so its FP32 may stand for either.
+            is_widened = computed.in_registers is declared
+            is_from_kernel = bool(self.kernels) and computed is declared.in_registers
+            if not (declared is computed or is_widened or is_from_kernel):
+                raise ValueError(
+                    f"it is declared {declared.name} but computed as {computed.name}; "
+                    "correct its declared type, or add a Cast"
+                )
+            return declared
 
     def _value(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
@@ -121,12 +149,14 @@ class Scope:
             origin = self.origin or self.prefix + catalogue.node_name(node, number)
             culprit = f"its {node.op_type}" if self.origin else f"node {quoted(origin)}"
             with _blaming(culprit if self.origin else f"{culprit} ({node.op_type})"):
-                results = self.results(node, origin, self._operands(node))
+                halves = [self.halves.get(name, False) for name in node.input]
+                results, halves_given = self.results(node, origin, self._operands(node), halves)
                 for position, name in enumerate(node.output):
                     if name and (position >= len(results) or results[position] is None):
                         raise ValueError(f"its output {quoted(name)} is not supported")
                     if name:
                         self.values[name] = results[position]
+                self.halves.update(x for x in zip(node.output, halves_given, strict=False) if x[0])
 
     def _operands(self, node: onnx.NodeProto) -> list[Value | None]:
         """A function's parameter that its caller left out has a name, but no value."""
@@ -143,44 +173,77 @@ class Scope:
         return replace(self, opset=catalogue.NEWEST_OPSET, functions={})
 
     def results(
-        self, node: onnx.NodeProto, origin: str, given: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
+        self,
+        node: onnx.NodeProto,
+        origin: str,
+        given: Sequence[Value | None],
+        halves: Sequence[bool],
+    ) -> Results:
+        """`halves` says which of the node's inputs are FP16."""
         if kernel := self.kernels.get(catalogue.operator_name(node)):
-            return call_kernel(kernel, node, origin, given)
+            outputs = call_kernel(kernel, node, origin, given)
+            builder = FlowBuilder(origin, self.workspace)
+            widened = [builder.cast(each, each.dtype.in_registers) for each in outputs]
+            return Results(widened, [x.dtype is DType.FP16 for x in outputs])
         if local := self.functions.get(functions.key_of(node)):
-            inner = replace(self, prefix=f"{origin}/")
-            return inner._call(local, node, given)
+            return replace(self, prefix=f"{origin}/")._call(local, node, given, halves)
+        schema = None
         if (name := catalogue.operator_name(node)) == node.op_type:  # Other domains have no schema.
             schema = catalogue.checked_schema(node, self.opset)
             catalogue.check_operands(schema, given)
-            if name not in OPERATORS:
+            if name not in OPERATORS:  # Like any operator, its body computes FP16 in FP32.
                 body = functions.standard_body(schema, self.opset, node, given)
-                return replace(self, origin=origin)._call(body, node, given)
-        context = Context(node, origin, self)
+                values = replace(self, origin=origin)._call(body, node, given, ()).values
+                return Results(values, fp16_results(node, schema, halves))
+        context = Context(node, origin, self, halves)
         result = OPERATORS[name](context, *given)
         if unread := context.unread_attributes:
             raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
-        return [result] if isinstance(result, Value) else result
+        values = [result] if isinstance(result, Value) else result
+        if (from_body := context.subgraph_halves) is not None:
+            return Results(values, from_body[len(from_body) - len(values) :])
+        return Results(values, fp16_results(node, schema, halves))
 
     def _call(
-        self, function: onnx.FunctionProto, call: onnx.NodeProto, operands: Sequence[Value | None]
-    ) -> list[Value | None]:
+        self,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        operands: Sequence[Value | None],
+        halves: Sequence[bool],
+    ) -> Results:
         if len(operands) > len(function.input):
             raise ValueError(f"it takes {len(function.input)} inputs, not {len(operands)}")
         self.tally.count_call(function, call)
         values = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
-        opset = catalogue.opset_of(function.opset_import, self.opset)
-        inner = replace(self, opset=opset, values=ChainMap(values), depth=self.depth + 1)
-        inner._convert_nodes(functions.with_attributes(function, call))
-        return [inner.values.get(name) for name in function.output]
+        nodes = functions.with_attributes(function, call)
+        inner = replace(
+            self,
+            opset=catalogue.opset_of(function.opset_import, self.opset),
+            values=ChainMap(values),
+            halves=ChainMap(dict(zip(function.input, halves, strict=False))),
+            readers=Readers(nodes, function.output),
+            depth=self.depth + 1,
+        )
+        inner._convert_nodes(nodes)
+        return Results(
+            [inner.values.get(name) for name in function.output],
+            [inner.halves.get(name, False) for name in function.output],
+        )
 
     def subgraph(
-        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node]
-    ) -> list[Value]:
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], halves: Sequence[bool]
+    ) -> tuple[list[Value], list[bool]]:
+        """Its outputs, and which of them are FP16. `halves` says so of the arguments."""
         names = [info.name for info in fed_inputs(graph)]
         if len(names) != len(arguments):
             raise ValueError(f"its graph takes {len(names)} inputs, not {len(arguments)}")
-        values = self.values.new_child(dict(zip(names, arguments, strict=True)))
-        inner = replace(self, values=values, prefix=f"{origin}/", depth=self.depth + 1)
+        inner = replace(
+            self,
+            values=self.values.new_child(dict(zip(names, arguments, strict=True))),
+            halves=self.halves.new_child(dict(zip(names, halves, strict=True))),
+            prefix=f"{origin}/",
+            depth=self.depth + 1,
+        )
         inner.convert_graph(graph)
-        return [inner._value(info.name) for info in graph.output]
+        outputs = [info.name for info in graph.output]
+        return list(map(inner._value, outputs)), [inner.halves.get(x, False) for x in outputs]

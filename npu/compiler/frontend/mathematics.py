@@ -29,8 +29,9 @@ def bit_shift(b: Context, x: Node, distance: Node) -> Node:
 @operator("BitCast")
 def bit_cast(b: Context, x: Node) -> Node:
     to = element_type(b.required("to"))
-    if x.dtype is to.in_registers:
-        return x
+    x = b.cast(x, b.model_type(x, 0))
+    if x.dtype is to:
+        return b.cast(x, to.in_registers)
     if DType.BOOL in (x.dtype, to) and x.dtype.size_bytes == to.size_bytes:
         return b.cast(x, to)
     return b.cast(b.bitcast(x, to), to.in_registers)
@@ -38,6 +39,7 @@ def bit_cast(b: Context, x: Node) -> Node:
 
 @operator("IsInf")
 def is_infinite(b: Context, x: Node) -> Node:
+    x = b.convert(x, b.model_type(x, 0))  # An FP16 model uses this to find its own overflows.
     above, below = (
         b.apply("and", b.apply("eq", x, infinity), bool(b.attribute(name, 1)))
         for name, infinity in (("detect_positive", math.inf), ("detect_negative", -math.inf))

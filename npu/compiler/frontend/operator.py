@@ -26,11 +26,20 @@ class TensorList:
     items: tuple[Node, ...]
 
 
-Value = Node | TensorList
+@dataclass(frozen=True)
+class ShapeOnly:
+    """A tensor whose rank depends on the run. Only its `shape` is read, so only that is kept."""
+
+    shape: Node
+
+
+Value = Node | TensorList | ShapeOnly
 Converter = Callable[..., Value | Sequence[Value]]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
+# Made from our types, since some releases of onnx map BF16 and FP8 to other NumPy types.
+_ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType}
 
 
 def operator(*names: str) -> Callable[[_C], _C]:
@@ -43,12 +52,11 @@ def operator(*names: str) -> Callable[[_C], _C]:
 
 def element_type(code: int) -> DType:
     """The type for one of ONNX's TensorProto codes."""
-    try:
-        return DType(onnx.helper.tensor_dtype_to_np_dtype(code).name)
-    except (KeyError, ValueError):
+    if code not in _ELEMENT_TYPES:
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code) if known else code
-        raise ValueError(f"the element type {name} is not supported") from None
+        raise ValueError(f"the element type {name} is not supported")
+    return _ELEMENT_TYPES[code]
 
 
 def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
@@ -60,26 +68,42 @@ def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
 
 
 class Context(FlowBuilder):
-    """One ONNX node, being converted."""
+    """One ONNX node, being converted. `halves` says which of its inputs the model makes FP16."""
 
-    def __init__(self, node: onnx.NodeProto, origin: str, scope: "Scope") -> None:
+    def __init__(
+        self, node: onnx.NodeProto, origin: str, scope: "Scope", halves: Sequence[bool]
+    ) -> None:
         super().__init__(origin, scope.workspace)
         self.op_type: str = node.op_type
         self.opset = scope.opset
         self.output_count = len(node.output)
-        self._scope = scope
+        self.subgraph_halves: list[bool] | None = None  # For the outputs of the last one imported.
+        self._scope, self._halves, self._output_names = scope, halves, node.output
         self._attributes = {each.name: each for each in node.attribute}
         self.unread_attributes = set(self._attributes)
 
     def import_graph(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Value]:
         """The outputs of a graph that is one of its attributes."""
-        return self._scope.subgraph(self.origin, graph, arguments)
+        # A body's last inputs have the types of the node's last inputs.
+        halves = [*[False] * len(arguments), *self._halves][len(self._halves) :]
+        values, self.subgraph_halves = self._scope.subgraph(self.origin, graph, arguments, halves)
+        return values
+
+    def needs_elements(self, position: int) -> bool:
+        """Whether the model reads more of this output than its shape."""
+        names = self._output_names[position : position + 1]
+        return any(map(self._scope.readers.need_elements, names))
+
+    def model_type(self, x: Node, position: int) -> DType:
+        """The type that the model gives `x`, which is the input at `position`."""
+        return DType.FP16 if x.dtype is DType.FP32 and self._halves[position] else x.dtype
 
     def call(self, op_type: str, *operands: Node | None, **attributes: Any) -> Node:
         """The first output of another operator, as the newest opset has it."""
         names = [f"x{number}" if each else "" for number, each in enumerate(operands)]
         node = onnx.helper.make_node(op_type, names, ["y"], **attributes)
-        result = self._scope.newest.results(node, self.origin, operands)[0]
+        halves = [False] * len(operands)
+        result = self._scope.newest.results(node, self.origin, operands, halves).values[0]
         assert isinstance(result, Node)
         return result
 

@@ -52,7 +52,7 @@ def quantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) 
 def dequantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) -> Node:
     y = _at_granularity(b, x, scale, zero, lambda *operands: dequantised(b, *operands))
     declared = b.attribute("output_dtype")
-    return b.convert(y, element_type(declared)) if declared else y
+    return b.convert(y, element_type(declared) if declared else b.model_type(scale, 1))
 
 
 def _at_granularity(

@@ -25,7 +25,7 @@ _DIGITS = 24  # As many as an FP32 holds.
 def random_tensor(b: Context, like: Node | None = None) -> Node:
     shape = like.shape if like else tuple(b.required("shape"))
     code = b.attribute("dtype")
-    dtype = element_type(code) if code else like.dtype if like else DType.FP32
+    dtype = element_type(code) if code else b.model_type(like, 0) if like else DType.FP32
     first, second = _uniform_pair(b, shape)
     if b.op_type.startswith("RandomUniform"):
         low, high = b.attribute("low", 0.0), b.attribute("high", 1.0)

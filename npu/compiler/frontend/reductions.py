@@ -8,10 +8,12 @@ from npu.compiler.frontend.axes import are_from_data, axis_flags, count_of, with
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
+from npu.compiler.primitives import Sizes
 from npu.isa.dtypes import DType
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 _OF_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+_CAN_OVERFLOW = ("ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare")
 
 
 @operator(*_PLAIN, *_OF_FLOATS, "ReduceMean", "ReduceL1", "ReduceSumSquare")
@@ -35,6 +37,35 @@ def reduction(b: Context, x: Node, given_axes: Node | None = None) -> Node:
 def _reduced(b: Context, x: Node, axes: Sequence[int]) -> Node:
     if b.op_type in _OF_FLOATS and x.dtype.kind != "f":
         return b.cast(_reduced(b, b.cast(x, DType.FP64), axes), x.dtype)
+    if x.dtype.kind in "iu" and b.op_type == "ReduceMean":
+        return _integer_mean(b, x, axes)
+    # Arithmetic on a shape has to stay a formula, which a detour through floats would prevent.
+    if x.dtype.kind in "iu" and b.op_type in _CAN_OVERFLOW and not isinstance(x.op, Sizes):
+        return _saturated(b, _formula(b, x, axes), _formula(b, b.cast(x, DType.FP64), axes))
+    return _formula(b, x, axes)
+
+
+def _saturated(b: Context, wrapped: Node, estimate: Node) -> Node:
+    """`wrapped` is exact modulo the range of its type, so it is either right or far off."""
+    error = b.apply("abs", b.sub(estimate, b.cast(wrapped, DType.FP64)))
+    overflows = b.apply("lt", 2.0 ** (8 * wrapped.dtype.size_bytes - 1), error)
+    return b.apply("select", overflows, b.cast(estimate, wrapped.dtype), wrapped)
+
+
+def _integer_mean(b: Context, x: Node, axes: Sequence[int]) -> Node:
+    """Exact, and rounded towards zero, even where the sum does not fit the type."""
+    if x.dtype.size_bytes < DType.INT64.size_bytes:
+        return b.cast(b.mean(b.cast(x, DType.INT64), axes), x.dtype)
+    # There is no wider type, so quotients and remainders are summed apart.
+    count = b.cast(b.sizes(dims.product(x.shape[axis] for axis in axes)), x.dtype)
+    whole, rest = (b.reduce("add", b.apply(part, x, count), axes) for part in ("div", "rem"))
+    whole, rest = b.add(whole, b.div(rest, count)), b.apply("rem", rest, count)
+    too_high = b.apply("and", b.apply("lt", 0, whole), b.apply("lt", rest, 0))
+    too_low = b.apply("and", b.apply("lt", whole, 0), b.apply("lt", 0, rest))
+    return b.add(b.sub(whole, b.cast(too_high, x.dtype)), b.cast(too_low, x.dtype))
+
+
+def _formula(b: Context, x: Node, axes: Sequence[int]) -> Node:
     match b.op_type:
         case "ReduceMean":
             return b.mean(x, axes)

@@ -11,10 +11,10 @@ from npu.compiler.frontend.axes import (
     with_flagged,
     without_flagged,
 )
-from npu.compiler.frontend.operator import Context, element_type, operator
+from npu.compiler.frontend.operator import Context, ShapeOnly, element_type, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
-from npu.compiler.primitives import Iota
+from npu.compiler.primitives import MAX_RANK, Iota
 from npu.isa.dtypes import DType
 
 
@@ -34,12 +34,17 @@ def constant_of_shape(b: Context, shape: Node) -> Node:
 
 
 @operator("Shape")
-def shape_of(b: Context, x: Node) -> Node:
-    return b.sizes(x.shape[b.attribute("start", 0) : b.attribute("end")])
+def shape_of(b: Context, x: Node | ShapeOnly) -> Node:
+    start, end = b.attribute("start", 0), b.attribute("end", MAX_RANK)
+    if isinstance(x, ShapeOnly):
+        return b.call("Slice", x.shape, b.sizes([start]), b.sizes([end]))
+    return b.sizes(x.shape[start:end])
 
 
 @operator("Size")
-def size_of(b: Context, x: Node) -> Node:
+def size_of(b: Context, x: Node | ShapeOnly) -> Node:
+    if isinstance(x, ShapeOnly):
+        return b.reshape(b.reduce("mul", x.shape, [0]), ())
     return b.sizes(dims.product(x.shape))
 
 
@@ -57,7 +62,8 @@ def arange(b: Context, start: Node, limit: Node, step: Node) -> Node:
         whole = b.cast(b.apply("max", b.apply("ceil", steps), 0), DType.INT64)
         is_finite = b.apply("lt", b.apply("abs", steps), float("inf"))
         (count,) = b.lengths(checked(b, whole, is_finite, "the range has no end"), "the count")
-    return b.add(b.mul(counting(b, count, start.dtype), step), start)
+    values = b.add(b.mul(counting(b, count, start.dtype), step), start)
+    return b.convert(values, b.model_type(start, 0))
 
 
 @operator("EyeLike")

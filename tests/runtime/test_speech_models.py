@@ -1,0 +1,51 @@
+"""Published text-to-speech models, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+
+import npu
+from tests.onnx_models import assert_close, normal, oracle
+
+pytestmark = [pytest.mark.model, pytest.mark.large]
+
+
+def test_piper_with_its_noise_off_gives_onnx_runtimes_samples():
+    file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path = hf_hub_download("rhasspy/piper-voices", file)
+    phonemes = [1, 20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17, 10]  # "Hello world."
+    ids = np.array([[*(x for each in phonemes for x in (each, 0)), 2]])
+    noise, length, duration_noise = 0, 1, 0
+    scales = np.float32([noise, length, duration_noise])
+    feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": scales}
+    (audio,) = npu.InferenceSession(path, precision="fp32").run(None, feeds)
+    (expected,) = oracle(path, feeds)
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(audio, expected, atol=1e-4, strict=True)
+
+
+def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
+    """It takes the phase of a spectrum's empty bins, which is rounding noise in any runtime.
+
+    ONNX Runtime's own audio changes by half its norm when the style moves by a millionth. So the
+    model is compared in two parts: up to that spectrum's signal, and from its phases onwards.
+    """
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    nodes = model.graph.node
+    (angle,) = (x.output[0] for x in nodes if x.op_type == "Atan")
+    (phase,) = (x.output[0] for x in nodes if x.op_type == "Where" and angle in x.input)
+    (join,) = (x for x in nodes if phase in x.input)
+    (signal,) = (x.input[0] for x in nodes if x.op_type == "STFT")
+    model.graph.output.extend(onnx.ValueInfoProto(name=x) for x in (signal, join.output[0]))
+    ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
+    feeds = {"input_ids": ids, "style": normal(1, 256, scale=0.1), "speed": np.float32([1])}
+    audio, source, spectrum = npu.InferenceSession(model, precision="fp32").run(None, feeds)
+    assert np.isfinite(audio).all()
+
+    join.CopyFrom(onnx.helper.make_node("Identity", ["ours"], list(join.output)))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("ours", 1, spectrum.shape))
+    expected_audio, expected_source, _ = oracle(model, feeds | {"ours": spectrum})
+    # The signal is the sine of a running sum over all samples, which magnifies FP32's rounding.
+    np.testing.assert_allclose(source, expected_source, atol=2e-3, strict=True)
+    assert_close([audio], [expected_audio], "fp32")
