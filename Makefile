@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editabl
 # The tests start hundreds of processes, which would each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test large-test fuzz soak cluster-images cluster-test lint bench cluster-bench operators protos dashboards
+.PHONY: demo test lowest-test large-test fuzz soak cluster-images cluster-test lint bench cluster-bench operators protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -16,7 +16,21 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
-# BERT, ViT, GPT-2 and Whisper: 3 GB in the cache. Whisper's speech needs espeak-ng.
+# Tests that between them use each dependency, at its lower bound in pyproject.toml.
+LOWEST_TESTS := \
+	tests/compiler/test_element_types.py tests/compiler/test_halves.py \
+	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
+	tests/runtime/test_sources.py tests/runtime/test_downloads.py \
+	tests/serving/test_service.py tests/serving/test_http.py tests/serving/test_health.py \
+	tests/serving/test_demo.py tests/serving/test_metrics.py \
+	tests/serving/repository/test_config.py tests/serving/cluster/test_api.py \
+	tests/deviceplugin/test_registration.py tests/deviceplugin/test_config.py \
+	tests/deviceplugin/test_api_server.py
+lowest-test: $(VENV)-lowest/.installed
+	$(VENV)-lowest/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		-m 'not large and not model' $(LOWEST_TESTS) $(ARGS)
+
+# BERT, ViT, GPT-2, Whisper and Kokoro: 3 GB in the cache. Whisper's speech needs espeak-ng.
 # Also all the JIT's tests on three Arm CPUs: see tests/emulator/test_aarch64.py.
 large-test: $(VENV)/.installed-dev
 	$(BIN)/pytest -m large $(ARGS)
@@ -91,6 +105,14 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.installed-bench: benchmarks/requirements.txt $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+$(VENV)-lowest/.installed: pyproject.toml constraints.txt scripts/lowest_constraints.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python scripts/lowest_constraints.py > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
+		--editable '.[s3]' hypothesis onnxruntime pillow pytest pytest-timeout pytest-xdist \
+		scikit-image tokenizers 'tritonclient[grpc,http]'
 	touch $@
 
 # KServe and MLServer each need an environment of their own: their protobuf names collide with

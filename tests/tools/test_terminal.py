@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from queue import SimpleQueue
 
 import numpy as np
 import onnx
 import pytest
 from rich.progress import Progress
+from typer.testing import CliRunner
 
+from npu.tools.main import COMMAND_GROUP, application
 from npu.tools.progress_lines import ProgressLines
 from tests.daemons import STC, at_a_terminal, stc
 from tests.onnx_models import ModelBuilder, small_classifier
@@ -112,3 +116,15 @@ def test_outputs_as_json_are_whole_and_strict_json():
     printed = stc("run", "log.onnx", "-i", "x.npy", "--json").stdout
     data = [0.0, "-Infinity", "NaN", "Infinity"] * 2
     assert json.loads(printed) == {"y:0": {"dtype": "float32", "shape": [2, 4], "data": data}}
+
+
+@pytest.mark.parametrize("name", sorted(entry_points(group=COMMAND_GROUP).names))
+def test_every_command_and_subcommand_has_help(name):
+    def check(*words):
+        result = CliRunner().invoke(application([name]), [*words, "--help"], prog_name="stc")
+        assert result.exit_code == 0, result.exception
+        assert f"Usage: stc {' '.join(words)}" in result.output
+        for subcommand in re.findall(r"^  (\S+)", result.output.partition("Commands:")[2], re.M):
+            check(*words, subcommand)
+
+    check(name)
