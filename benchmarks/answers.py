@@ -19,17 +19,17 @@ class Reference(NamedTuple):
     macs: int
     is_for_int8: bool
 
-    def judge(self, outputs):
+    def judge(self, outputs, precision="fp32"):
         """The figure of the worst output, and whether it is good enough."""
         assert [x.shape for x in outputs] == [x.shape for x in self.outputs]
         if self.is_for_int8:
             least = np.min(list(map(_centred_cosine, outputs, self.outputs)))
             return f"{least:.3f}", least >= LEAST_INT8_COSINE
         worst = np.max(list(map(relative_error, outputs, self.outputs)))
-        return f"{worst:.1e}", worst < TOLERANCE["fp16"]
+        return f"{worst:.1e}", worst < TOLERANCE[precision]
 
-    def check(self, outputs, whose):
-        figure, is_right = self.judge(outputs)
+    def check(self, outputs, whose, precision="fp32"):
+        figure, is_right = self.judge(outputs, precision)
         if not is_right:
             measure = "cosine" if self.is_for_int8 else "relative L2"
             raise SystemExit(f"{whose}: a wrong answer, with a {measure} of {figure}")

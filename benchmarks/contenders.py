@@ -15,8 +15,8 @@ TURN_S = 0.2
 PAUSE_S = 0.2
 
 
-def stream_npu(model, threads):
-    return partial(npu.InferenceSession(model, threads=threads).run, None)
+def stream_npu(model, threads, precision=None):
+    return partial(npu.InferenceSession(model, precision=precision, threads=threads).run, None)
 
 
 def onnx_runtime(path, threads, exact_sums=False):

@@ -11,7 +11,7 @@ from npu.hardware.node import create_cards
 from tests.daemons import serve, triton_inputs
 
 CONCURRENCY = 16
-TOLERANCE = 5e-3
+TOLERANCE = 1e-4
 TIMEOUT_S = 60
 
 

@@ -72,10 +72,8 @@ def exported():
 def main():
     parser = argparse.ArgumentParser(description="Compile Whisper's encoder with its spectrogram.")
     parser.add_argument("output", help="the .stcm file to write")
-    output, model = parser.parse_args().output, exported()
-    # The spectrogram spans 80 dB below its peak, and FP16 keeps about 65 of them.
-    spectrogram = [node.name for node in model.graph.node if node.name.startswith("/log_mel/")]
-    npu.compile(model, keep_fp32=spectrogram).save(output)
+    output = parser.parse_args().output
+    npu.compile(exported()).save(output)
 
 
 if __name__ == "__main__":

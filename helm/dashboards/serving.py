@@ -76,7 +76,7 @@ def _traffic() -> list[Line]:
         "FP16 overflows",
         units.Short,
         Origin.STATE,
-        "Runs repeated in FP32, or refused, since the model was loaded. See `stc hpaa`.",
+        "Requests repeated in FP32, or refused, since the model was loaded. See `stc hpaa`.",
     )
     overflowed = _by_model(f"stc_serving_fp16_overflows_total{{{_MODELS}}}")
     requests = _by_model(_REQUESTS)

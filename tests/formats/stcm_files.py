@@ -1,6 +1,6 @@
 """The .stcm files that earlier releases wrote, and their sections.
 
-Every later release must run them, so never edit one or write it anew. Each in `stcm-1/` has an .npz
+Every later release must run them, so never edit one or write it anew. Each in a folder has an .npz
 file beside it, with its inputs and the outputs that ONNX Runtime gave for its source.
 """
 
