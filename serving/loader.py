@@ -76,7 +76,7 @@ class Loader:
         compiled = open_model(file.path)
         outline = Outline.of(compiled)
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
-        make = partial(self.workers.call, replace(outline, plan=plan).make_executable)
+        make = partial(self.workers.call, replace(outline, plan=plan).make_program)
         strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
         model = place_model(compiled, plan, self.clusters, self.threads, make, strict)
         return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)

@@ -42,6 +42,7 @@ def warm(loaded: Loaded, name: str, config: ModelConfig) -> Interface:
     interface = Interface(model.signature, config, loaded.rows_independent)
     if interface.wants_batching and not interface.batch_sizes:
         _log.warning("model %s is not batched: its rows may depend on each other", quoted(name))
+    model.warm()
     known: list[Mapping[str, Shape]] = [*loaded.stored_shapes]
     known += map(interface.model_shapes, config.warmup_shapes)
     for shapes in known:

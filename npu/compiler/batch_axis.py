@@ -2,10 +2,8 @@
 
 import re
 
-from npu.compiler import dims
 from npu.compiler.custom.primitive import Custom
 from npu.compiler.custom.rows import batch_symbols
-from npu.compiler.dims import Dim
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import (
     Concat,
@@ -21,6 +19,8 @@ from npu.compiler.primitives import (
     Sort,
 )
 from npu.errors import quoted
+from npu.isa import dims
+from npu.isa.dims import Dim
 
 
 def keeps_rows_independent(graph: Graph) -> bool:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import fold, literal
 from npu.compiler.graph import Node, Op
 from npu.compiler.primitives import (
@@ -18,6 +16,8 @@ from npu.compiler.primitives import (
     Slice,
     Transpose,
 )
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 
 

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from npu.compiler import dims, graph_format
+from npu.compiler import graph_format
 from npu.compiler.custom import storage
 from npu.compiler.graph import Graph
+from npu.compiler.looped.lowering import lower_looped
+from npu.compiler.looped.scans import repeated
 from npu.compiler.lowering import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
-from npu.compiler.stages import Stages, find_stages
+from npu.compiler.stages import Segment, Stages, find_stages
 from npu.hardware.spec import CardSpec
-from npu.isa import program_format, stcm
+from npu.isa import dims, program_format, stcm
 from npu.isa.dtypes import Array
+from npu.isa.looped.program import LoopedProgram
 from npu.isa.program import Program
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
@@ -54,8 +57,24 @@ class CompiledModel:
     def lower(
         self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
     ) -> Program:
-        graph = self.stages.segments[segment].graph
-        return lower(graph, sizes, spec, len(self.weights), half, self.level)
+        """The scheduled program for these sizes."""
+        return lower(self.segment(segment).graph, sizes, spec, len(self.weights), half, self.level)
+
+    def lower_looped(
+        self,
+        example: Mapping[str, int] | None,
+        spec: CardSpec,
+        half: bool = True,
+        segment: int = 0,
+        exact: bool = False,
+    ) -> LoopedProgram:
+        """The looped program for sizes like these or, if `exact`, for these alone."""
+        part = self.segment(segment)
+        program = lower_looped(part.graph, spec, len(self.weights), half, example, exact)
+        return repeated(program, part.scan) if part.scan else program
+
+    def segment(self, number: int) -> Segment:
+        return self.stages.segments[number]
 
     def __repr__(self) -> str:
         return f"<compiled {self.precision} model of {len(self.graph.nodes)} primitives>"

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from npu.compiler import dims
-from npu.compiler.dims import Dims
 from npu.compiler.primitives import Type, require
+from npu.isa import dims
+from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 
 _T = TypeVar("_T")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from npu.compiler import dims
 from npu.compiler.builder import Builder
 from npu.compiler.control import (
     Branch,
@@ -17,11 +16,12 @@ from npu.compiler.control import (
     Result,
     certain_operands,
 )
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.folding import known_value
 from npu.compiler.graph import Graph, Node, Op, in_order
 from npu.compiler.primitives import Concat, Reshape, View
 from npu.errors import ModelError, quoted
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 
 # No operator takes more lengths than a few for each axis, but for the parts of a split.

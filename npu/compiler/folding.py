@@ -8,8 +8,6 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.graph import Node
 from npu.compiler.primitives import (
     Concat,
@@ -25,7 +23,8 @@ from npu.compiler.primitives import (
     View,
     fixed,
 )
-from npu.isa import functions
+from npu.isa import dims, functions
+from npu.isa.dims import Dim
 from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Space, Tile
 

@@ -6,10 +6,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 
-from npu.compiler import dims
 from npu.compiler.control import Control
 from npu.compiler.custom.primitive import Custom
-from npu.compiler.dims import Dims, Symbolic
 from npu.compiler.primitives import (
     MAX_ELEMENTS,
     MAX_RANK,
@@ -20,6 +18,8 @@ from npu.compiler.primitives import (
     Type,
     View,
 )
+from npu.isa import dims
+from npu.isa.dims import Dims, Symbolic
 from npu.isa.dtypes import Array, DType
 
 Op = Primitive | Control | Custom

@@ -3,11 +3,11 @@
 `Node.make` has checked each node against its operands. These are the rules of the whole.
 """
 
-from npu.compiler import dims
 from npu.compiler.control import Branch, Loop, Measure, Result
 from npu.compiler.graph import Graph
 from npu.compiler.primitives import Input, require
 from npu.compiler.stages import HostStage, Region, find_stages
+from npu.isa import dims
 
 # Of branches and loops. The host follows them by recursion.
 MAX_NESTING = 128

@@ -15,16 +15,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from npu.compiler import control, dims, primitives
+from npu.compiler import control, primitives
 from npu.compiler.control import Measure, Parameter, Result
 from npu.compiler.custom.form import Definition
 from npu.compiler.custom.primitive import Custom
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.graph import Graph, Node, Op
 from npu.compiler.graph_checks import check_graph
 from npu.compiler.graph_migration import from_version_1
 from npu.compiler.primitives import Constant
-from npu.isa import stcm
+from npu.isa import dims, stcm
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Space, Tile
 

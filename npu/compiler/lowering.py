@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import cast
 
 from npu.compiler.custom.linking import link
 from npu.compiler.custom.primitive import Custom
@@ -11,6 +12,7 @@ from npu.compiler.passes.expand_sorts import expand_sorts
 from npu.compiler.passes.expand_transforms import expand_transforms
 from npu.compiler.passes.specialise import specialise
 from npu.compiler.passes.split_reductions import split_reductions
+from npu.compiler.primitives import Constant
 from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.dataflow import Dataflow, plan_dataflow
@@ -38,14 +40,14 @@ def lower(
             spec,
             weights_bytes,
             lambda piece: lower(piece, {}, spec, weights_bytes, half, level),
-            partial(_check_fits, spec, weights_bytes),
+            partial(check_fits, spec, weights_bytes),
         )
     buffers = Buffers()
     dataflow = _dataflow(graph, sizes, spec, buffers, half)
-    _check_fits(spec, weights_bytes, max((each.size_bytes for each in buffers.all), default=0))
+    check_fits(spec, weights_bytes, max((each.size_bytes for each in buffers.all), default=0))
     placement, groups = schedule(dataflow, buffers, spec, level)
-    _check_fits(spec, weights_bytes, placement.ddr_bytes)
-    literals = [(placement.tile(tile), data) for tile, data in dataflow.literals]
+    check_fits(spec, weights_bytes, placement.ddr_bytes)
+    literals = [(placement.tile(tile), cast(Constant, op).data) for tile, op in dataflow.literals]
     return Program(
         spec,
         phases_of(placement.waves(), spec),
@@ -58,7 +60,7 @@ def lower(
     )
 
 
-def _check_fits(spec: CardSpec, weights_bytes: int, tensors_bytes: int) -> None:
+def check_fits(spec: CardSpec, weights_bytes: int, tensors_bytes: int) -> None:
     if weights_bytes + tensors_bytes > spec.ddr_bytes:
         raise DeviceMemoryError(
             f"the model is too large for a cluster's {format_size(spec.ddr_bytes)} of DDR: its "

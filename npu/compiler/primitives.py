@@ -8,9 +8,8 @@ says where its elements lie, given where its operand's do.
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim, Dims, differ
-from npu.isa import functions
+from npu.isa import dims, functions
+from npu.isa.dims import Dim, Dims, differ
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.tile import Shape, Tile
@@ -29,7 +28,7 @@ class Type(NamedTuple):
 
 
 def fixed(shape: Dims) -> Shape:
-    """A shape that is known to hold no symbols."""
+    """A shape as tiles take it: with no symbols, unless it is for a looped program."""
     return cast(Shape, shape)
 
 
@@ -335,8 +334,8 @@ class Slice:
 
     def view(self, tile: Tile) -> Tile:
         start, size, step = fixed((self.start, self.size, self.step))
-        step = step if size > 1 else 1
-        return tile.along(self.axis, range(start, start + size * step, step) if size else range(0))
+        step = 1 if size in (0, 1) else step
+        return tile.sliced(self.axis, 0 if size == 0 else start, size, step)
 
 
 @dataclass(frozen=True)

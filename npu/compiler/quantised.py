@@ -10,9 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.dims import Dims
 from npu.compiler.graph import Node, under_views
 from npu.compiler.primitives import (
     Broadcast,
@@ -25,6 +23,8 @@ from npu.compiler.primitives import (
     View,
     Window,
 )
+from npu.isa import dims
+from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES
 

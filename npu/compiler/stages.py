@@ -7,29 +7,57 @@ late as it can be, so that a few scalars that give a shape do not cut up the net
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from npu.compiler.control import Branch, Control, Loop, Parameter, Result, certain_operands
+from npu.compiler.control import (
+    Branch,
+    Control,
+    Loop,
+    LoopParts,
+    Parameter,
+    Result,
+    certain_operands,
+)
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.primitives import Constant, Iota, Sizes, View
+
+TRIPS = "#trips"  # The symbol for the length of a scan. No model's symbol can start so.
+
+
+class ScanForm(NamedTuple):
+    """A loop's body takes so many tensors of state and then items, and gives the state first."""
+
+    carried: int
+    scanned: int
+    origin: str
 
 
 @dataclass(eq=False)
 class Segment:
-    """`graph` computes the model's `outputs` from its `inputs`. Its shapes depend on `symbols`."""
+    """`graph` computes the model's `outputs` from its `inputs`. Its shapes depend on `symbols`.
+
+    With a `scan`, the graph is a loop's body, and the segment's program makes all the trips.
+    """
 
     number: int
     graph: Graph
     inputs: tuple[Node, ...] = ()
     outputs: tuple[Node, ...] = ()
     symbols: tuple[str, ...] = ()
+    scan: ScanForm | None = None
+    is_fallback: bool = False  # It is a body that the host repeats only if the scan cannot run.
 
 
 @dataclass(frozen=True)
 class HostStage:
-    """A control primitive. `regions` are a branch's two arms, or a loop's body."""
+    """A control primitive. `regions` are a branch's two arms, or a loop's body.
+
+    A loop whose trips need nothing of the host can also run as one segment, its `scan`.
+    """
 
     node: Node
     regions: tuple["Region", ...] = ()
+    scan: Segment | None = None
 
 
 Region = list[Segment | HostStage]
@@ -59,6 +87,7 @@ class _Planner:
         self._graph = graph
         self._ready: set[Node] = set(graph.inputs)
         self._members: dict[Segment, list[Node]] = {}
+        self._scans: list[tuple[Segment, Node, Region]] = []
         self._wanted: set[Node] = set(graph.outputs.values())  # Those that must reach the host.
         self._free: set[Node] = set()  # Those that any segment can make for itself.
         for node in graph.nodes:
@@ -70,7 +99,10 @@ class _Planner:
         main = self._region(list(self._graph.outputs.values()))
         for segment in reversed(self._members):  # What a later one reads, an earlier one must give.
             self._finish(segment)
-        return Stages(main, list(self._members))
+        for number, (scan, node, body) in enumerate(self._scans, len(self._members)):
+            scan.number = number
+            self._finish_scan(scan, node, body)
+        return Stages(main, [*self._members, *(scan for scan, _, _ in self._scans)])
 
     def _needs(self, node: Node) -> list[Node]:
         """What must be there before `node`, whichever way a branch or a loop then goes."""
@@ -134,7 +166,10 @@ class _Planner:
                 ):
                     raise ValueError("a loop's parameters are not its own")
                 body = self._region((*loop.following, *loop.collected), loop.parameters)
-                return HostStage(node, (body,))
+                if not _is_scan(loop, body):
+                    return HostStage(node, (body,))
+                self._scans.append((Segment(0, Graph((), {})), node, body))
+                return HostStage(node, (body,), self._scans[-1][0])
             case Result(position):
                 source = node.inputs[0].op
                 count = source.count if isinstance(source, Branch) else 0
@@ -145,20 +180,47 @@ class _Planner:
         return HostStage(node)
 
     def _finish(self, segment: Segment) -> None:
-        members = set(self._members[segment])
         segment.outputs = tuple(each for each in self._members[segment] if each in self._wanted)
+        self._extract(segment, set(self._members[segment]))
+        self._wanted.update(segment.inputs)
+
+    def _finish_scan(self, scan: Segment, node: Node, body: Region) -> None:
+        """The trip's number counts as one more item. Its other inputs are those of the body."""
+        assert isinstance(node.op, Loop)
+        loop = node.op.parts(node.inputs)
+        scan.inputs = (*loop.state[1:], loop.trip, *loop.items)
+        scan.outputs = (*loop.following[1:], *loop.collected)
+        scan.scan = ScanForm(len(loop.state) - 1, 1 + len(loop.items), node.origin)
+        members: set[Node] = set()
+        for segment in (each for each in body if isinstance(each, Segment)):
+            segment.is_fallback = True
+            members.update(self._members[segment])
+        self._extract(scan, members)
+
+    def _extract(self, segment: Segment, members: set[Node]) -> None:
+        """Give it its graph. What it needs and cannot make is added to its inputs."""
 
         def is_own(node: Node) -> bool:
             return node in members or node in self._free
 
-        own: dict[Node, Node] = {}
-        for node in in_order(segment.outputs, lambda x: x.inputs if is_own(x) else ()):
+        own = {node: node.as_input(str(number)) for number, node in enumerate(segment.inputs)}
+        for node in in_order(segment.outputs, lambda x: x.inputs if is_own(x) else (), set(own)):
             if is_own(node):
                 own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
             else:
                 own[node] = node.as_input(str(len(segment.inputs)))
                 segment.inputs += (node,)
-        self._wanted.update(segment.inputs)
         outputs = {str(number): own[node] for number, node in enumerate(segment.outputs)}
         segment.graph = Graph(tuple(own[node] for node in segment.inputs), outputs)
         segment.symbols = tuple(sorted({name for node in own.values() for name in node.symbols}))
+
+
+def _is_scan(loop: LoopParts[Node], body: Region) -> bool:
+    """Whether only its count can end it, its shapes stay the same, and the card does all of it."""
+    goes_on, following = loop.following[0], loop.following[1:]
+    return (
+        (goes_on is loop.state[0] or (goes_on.data is not None and bool(goes_on.data)))
+        and all(isinstance(each, Segment) for each in body)
+        and not any(isinstance(x.op, Parameter) and x.op.symbols for x in loop.parameters)
+        and [x.shape for x in loop.state[1:]] == [x.shape for x in following]
+    )

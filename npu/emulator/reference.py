@@ -7,7 +7,7 @@ import numpy as np
 from npu.isa import functions
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
-from npu.isa.memory import Memory
+from npu.isa.memory import Bound, Memory, check_bound
 from npu.isa.program import InstructionList, Program
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.verifier import verify
@@ -18,8 +18,22 @@ class ReferenceExecutor:
         verify(program)
         self._program = program
 
-    def run(self, memory: Memory, word: StatusWord, team: object = None) -> Outcome:
-        """Always on the caller's thread alone, whatever `team` offers."""
+    def run(
+        self, memory: Memory, word: StatusWord, team: object = None, bound: Bound | None = None
+    ) -> Outcome:
+        """Always on the caller's thread alone. What is `bound` is copied to DDR and back."""
+        if bound is None:
+            return self._interpret(memory, word)
+        inputs, outputs = self._program.inputs, self._program.outputs
+        check_bound(self._program, bound)
+        for tile, array in zip(inputs, bound, strict=False):
+            tile.array(memory.ddr)[...] = array
+        outcome = self._interpret(memory, word)
+        for tile, array in zip(outputs, bound[len(inputs) :], strict=True):
+            array[...] = tile.array(memory.ddr)
+        return outcome
+
+    def _interpret(self, memory: Memory, word: StatusWord) -> Outcome:
         stepper = Stepper(self._program, memory)
         while stepper.waiting:
             if word.status:

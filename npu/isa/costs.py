@@ -6,6 +6,7 @@ docs/timing.md gives the source of every constant.
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import lru_cache
 
@@ -21,7 +22,7 @@ from npu.isa.instructions import (
     Vector,
     varies_along_row,
 )
-from npu.isa.tile import Space
+from npu.isa.tile import Space, Tile
 
 Move = Copy | Gather | Scatter
 
@@ -85,6 +86,24 @@ def vector_cycles(vector: Vector, spec: CardSpec) -> int:
         cycles += count * -(-(elements if whole else rows) * halves // lanes)
         passes += count
     return passes * spec.vme_setup_cycles + max(cycles, -(-l1_bytes // spec.l1_bytes_per_cycle))
+
+
+def vector_rates(
+    vector: Vector, spec: CardSpec, first: Sequence[Tile] = ()
+) -> tuple[int, float, float]:
+    """`vector_cycles` for any lengths: those of set-up, of each element and of each row.
+
+    The inputs follow `first`.
+    """
+    shape, axes, inputs = vector.shape, vector.row_axes, (*first, *vector.inputs)
+    whole = [x for x in inputs if x.space is Space.L1 and x.shape == shape]
+    halves = max(_halves(tile.dtype) for tile in (vector.target, *whole))
+    leaves = tuple(not axes or any(tile.shape[axis] != 1 for axis in axes) for tile in inputs)
+    rates, passes = {True: 0.0, False: 0.0}, 0
+    for (is_whole, special), count in _passes(vector.steps, leaves, len(vector.scalars)):
+        rates[is_whole] += count * halves / (spec.vme_special_lanes if special else spec.vme_lanes)
+        passes += count
+    return passes * spec.vme_setup_cycles, rates[True], rates[False]
 
 
 def moved_bytes(move: Move) -> int:

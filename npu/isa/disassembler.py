@@ -1,8 +1,9 @@
 """Programs as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update
 from npu.isa.program import Program
 
 
@@ -14,6 +15,31 @@ def disassemble(program: Program) -> Iterator[str]:
             yield f"  {owner.name}"
             for instruction in owner.instructions:
                 yield f"    {format_instruction(instruction)}"
+
+
+def disassemble_looped(program: LoopedProgram) -> Iterator[str]:
+    """The lines of a listing: what a launch must meet, and then a line for each loop."""
+    for margin, extent in program.conditions:
+        yield f"require {margin} >= 0{'' if extent == 1 else f' unless {extent} == 0'}"
+    for number, loop in enumerate(program.loops):
+        if program.repeat and number == program.repeat.start:
+            yield f"repeat {program.passes} times"
+        yield f"{'  ' * (number >= program.repeated_from)}{format_loop(loop)}"
+
+
+def format_loop(loop: TileLoop) -> str:
+    expression, first = loop.expression, []
+    match loop.head:
+        case Product(left, right):
+            first = [f"{left} x {right}{' approximate' if loop.head.approximate else ''}"]
+        case Lookup(table, indices):
+            first = [f"{table} at {indices}"]
+    place = f"{expression.target} "
+    if isinstance(loop.head, Update):
+        place += f"at {loop.head.indices} {loop.head.reduction or ''}"
+    capacity = "x".join(str(each) for each in loop.capacity if each)
+    text = f"loop by {capacity}: {place}= {_format_expression(expression, first)}"
+    return f"{text}  ; {expression.origin!r}" if expression.origin else text
 
 
 def format_instruction(instruction: Instruction) -> str:
@@ -33,9 +59,9 @@ def format_instruction(instruction: Instruction) -> str:
     return f"{text}  ; {instruction.origin!r}" if instruction.origin else text
 
 
-def _format_expression(vector: Vector) -> str:
+def _format_expression(vector: Vector, first: Sequence[str] = ()) -> str:
     """`{v0: l1@0x0 FP16 [4,8], v1: FP32 0.0, v2: max(v0, v1)}`; the last value is the result."""
-    values = [str(tile) for tile in vector.inputs]
+    values = [*first, *map(str, vector.inputs)]
     values += [f"{scalar.dtype.name} {scalar.value}" for scalar in vector.scalars]
     for step in vector.steps:
         name = step.dtype.name if step.function == "cast" else step.function

@@ -1,6 +1,8 @@
 """The host memory that stands in for a cluster's."""
 
+import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +11,16 @@ import numpy as np
 
 from npu.errors import DeviceMemoryError, ProgramError
 from npu.hardware.spec import MIB, CardSpec, format_size
-from npu.isa.dtypes import Array
+from npu.isa.dtypes import Array, DType
 from npu.isa.program import Program
-from npu.isa.tile import Space
+from npu.isa.tile import Shape, Space
 
 ALIGNMENT = 64
 _HUGE_PAGE_BYTES = 2 * MIB
 # On huge pages, a cluster's LLB and L1s took 14 MiB more RAM and were no faster.
 _HUGE_FROM_BYTES = 16 * MIB
+_ALIGNED_FROM_BYTES = 1 << 16
+_DDR = list(Space).index(Space.DDR)
 
 
 def aligned(size_bytes: int) -> int:
@@ -41,6 +45,18 @@ def allocate(size_bytes: int) -> Array:
         with suppress(AttributeError, OSError):  # Only some kernels have huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE, start, size_bytes)
     return np.frombuffer(pages, np.uint8, size_bytes, start)
+
+
+def empty(dtype: DType, shape: Shape) -> Array:
+    """NumPy's own start part-way through a cache line, so half of all vectors would span two."""
+    if (size_bytes := math.prod(shape) * dtype.size_bytes) < _ALIGNED_FROM_BYTES:
+        return np.empty(shape, dtype.numpy)
+    room = np.empty(size_bytes + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype.numpy, room, -room.ctypes.data % ALIGNMENT)
+
+
+# The arrays that are a program's inputs and then its outputs for one run, in place of their DDR.
+Bound = Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,14 @@ class Memory:
         memory: Array = getattr(self, space)
         return memory[npc] if memory.ndim == 2 else memory
 
+    def bound_addresses(self, program: Program, bound: Bound | None) -> list[int]:
+        """Where the host has each input and output. With nothing bound, they are in `ddr`."""
+        tiles = program.inputs + program.outputs
+        if bound is None:
+            return [self.addresses[_DDR] + tile.address for tile in tiles]
+        check_bound(program, bound)
+        return [each.ctypes.data for each in bound]
+
     def check_holds(self, program: Program) -> None:
         """The verifier's proof of bounds is about memories of the sizes that the program names."""
         spec = program.spec
@@ -81,3 +105,14 @@ class Memory:
             or self.im.shape != (spec.npcs_per_cluster, spec.im_bytes)
         ):
             raise ProgramError("the program was made for larger or other memories than these")
+
+
+def check_bound(program: Program, bound: Bound) -> None:
+    tiles, first_output = program.inputs + program.outputs, len(program.inputs)
+    fit = len(bound) == len(tiles)
+    for number, (array, tile) in enumerate(zip(bound, tiles, strict=False)):
+        flags = array.flags
+        fit &= array.shape == tile.shape and array.dtype == tile.dtype.numpy and flags.c_contiguous
+        fit &= number < first_output or flags.writeable
+    if not fit:
+        raise ProgramError("the bound arrays are not the program's inputs and outputs")

@@ -1,13 +1,15 @@
 """Tiles: the strided views of memory that are every instruction's operands."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from npu.isa import dims
 from npu.isa.dtypes import Array, DType, tensor_type
 
 Shape = tuple[int, ...]
@@ -33,6 +35,8 @@ class Tile(NamedTuple):
     """Element `i` lies `sum(i * strides)` elements past the byte at `address`.
 
     A stride may be zero (a broadcast) or negative, and axes may overlap (sliding windows).
+    In a looped program any of the numbers may be a formula. Such a tile has no `extent`, `part` or
+    `array` until a launch gives the formulas their values.
     """
 
     space: Space
@@ -73,7 +77,8 @@ class Tile(NamedTuple):
         return Tile(self.space, address, self.dtype, tuple(shape), tuple(strides))
 
     def __str__(self) -> str:
-        text = f"{self.space}@{self.address:#x} {tensor_type(self.dtype, self.shape)}"
+        address = f"{self.address:#x}" if isinstance(self.address, int) else f"({self.address})"
+        text = f"{self.space}@{address} {tensor_type(self.dtype, self.shape)}"
         return text if self.is_dense else f"{text} by ({','.join(map(str, self.strides))})"
 
     def part(self, box: Box) -> "Tile":
@@ -86,9 +91,12 @@ class Tile(NamedTuple):
         return self.viewed(shape, strides, skip)
 
     def along(self, axis: int, indices: range) -> "Tile":
-        box = [range(size) for size in self.shape]
-        box[axis] = indices
-        return self.part(box)
+        return self.sliced(axis, indices.start, len(indices), indices.step)
+
+    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Tile":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = size, step * strides[axis]
+        return self.viewed(shape, strides, start * self.strides[axis])
 
     def transposed(self, order: Sequence[int]) -> "Tile":
         return self.viewed([self.shape[i] for i in order], [self.strides[i] for i in order])
@@ -102,18 +110,21 @@ class Tile(NamedTuple):
         """The same elements in row-major order, or None if no strides can say that."""
         if self.size == 0:
             return self.viewed(shape, dense_strides(shape))
+        if isinstance(self.size * math.prod(shape), dims.Symbolic) and self.is_dense:
+            return self.viewed(shape, dense_strides(shape))  # However the lengths are spelt.
         sizes, (steps,), _ = merge_axes(self.shape, (self.strides,), (False,) * len(self.shape))
         runs = list(zip(sizes, steps, strict=True))
         strides: list[int] = []
         left, stride = 1, 1
         for size in reversed(shape):
-            if left == 1 and size != 1:
+            if left == 1 and size != 1 and runs:
                 left, stride = runs.pop()
-            if left % size:
+            if (rest := dims.quotient(left, size)) is None:
                 return None
             strides.append(stride)
-            left, stride = left // size, stride * size
-        return self.viewed(shape, strides[::-1])
+            left, stride = cast(int, rest), stride * size
+        is_used_up = left == 1 and all(size == 1 for size, _ in runs)
+        return self.viewed(shape, strides[::-1]) if is_used_up else None
 
     def array(self, memory: Array) -> Array:
         """These elements of `memory`, an array of bytes. NumPy checks the bounds."""
@@ -136,6 +147,16 @@ def _is_dense(shape: Shape, strides: tuple[int, ...]) -> bool:
 def _reach(shape: Shape, strides: tuple[int, ...]) -> tuple[int, int]:
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     return sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+
+
+def boxes(shape: Shape, box: Shape) -> Iterator[Box]:
+    """Boxes of that size, or less at the edges, that cover `shape` in row-major order."""
+    return itertools.product(
+        *(
+            [range(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, box, strict=True)
+        )
+    )
 
 
 def merge_axes(

@@ -89,7 +89,7 @@ def verify(program: Program) -> None:
         raise ProgramError(f"invalid program: {problem}")
 
 
-def _require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 
@@ -100,12 +100,12 @@ def _has_rank(tile: Tile) -> bool:
 
 def _check_host_interface(program: Program) -> None:
     held_bytes = program.weights_bytes - program.foreign_bytes
-    _require(min(program.ddr_bytes, program.foreign_bytes, held_bytes) >= 0, "a negative size")
-    _require(max(map(program.size_of, Space)) <= _MAX_SPAN, "an oversized memory")
+    require(min(program.ddr_bytes, program.foreign_bytes, held_bytes) >= 0, "a negative size")
+    require(max(map(program.size_of, Space)) <= _MAX_SPAN, "an oversized memory")
     needed_bytes = program.ddr_bytes + held_bytes
-    _require(needed_bytes <= program.spec.ddr_bytes, "it needs more DDR than a cluster has")
+    require(needed_bytes <= program.spec.ddr_bytes, "it needs more DDR than a cluster has")
     for tile in program.inputs + program.outputs:
-        _require(
+        require(
             _has_rank(tile)
             and tile == Tile.dense(Space.DDR, tile.address, tile.dtype, tile.shape)
             and min(tile.shape, default=0) >= 0
@@ -114,7 +114,7 @@ def _check_host_interface(program: Program) -> None:
             "an input or output is not a dense tile inside DDR",
         )
     for address, data in program.literals:
-        _require(0 <= address <= program.ddr_bytes - len(data), "a literal overruns DDR")
+        require(0 <= address <= program.ddr_bytes - len(data), "a literal overruns DDR")
 
 
 def check_instruction(
@@ -123,11 +123,11 @@ def check_instruction(
     """Raises ValueError. `sizes` are those of the memories."""
     target = instruction.target
     start, end = _check_tile(target, sizes)
-    _require(_is_one_to_one(target.shape, target.strides), "the target overlaps itself")
+    require(_is_one_to_one(target.shape, target.strides), "the target overlaps itself")
     for tile in instruction.reads:
         low, high = _check_tile(tile, sizes)
         apart = tile.space is not target.space or high <= start or end <= low
-        _require(apart, "the target overlaps an operand")
+        require(apart, "the target overlaps an operand")
 
     if isinstance(instruction, Copy | Gather | Scatter):
         routes = _DMA_ROUTES.get(owner.name, _MTE_ROUTES)
@@ -135,23 +135,23 @@ def check_instruction(
             if (tile.space, target.space) not in routes:
                 raise ValueError(f"{owner.name} has no link from {tile.space} to {target.space}")
     else:
-        _require(owner.npc is not None, "a sysDMA cannot compute")
+        require(owner.npc is not None, "a sysDMA cannot compute")
 
     match instruction:
         case Copy(source):
-            _require(source.shape == target.shape, "the shapes differ")
-            _require(source.dtype is target.dtype, "the types differ")
+            require(source.shape == target.shape, "the shapes differ")
+            require(source.dtype is target.dtype, "the types differ")
             is_load = source.space is Space.LLB and target.space is Space.L1
-            _require(is_load or not instruction.broadcast, "a broadcast goes from LLB to L1")
+            require(is_load or not instruction.broadcast, "a broadcast goes from LLB to L1")
         case Gather(table, indices):
             _check_rows(table, indices, target)
-            _require(table.size <= _MAX_SPAN, "too many elements")  # Only listed rows are read.
+            require(table.size <= _MAX_SPAN, "too many elements")  # Only listed rows are read.
         case Scatter(updates, indices, _, reduction):
-            _require(owner.name == DMA_OUT, f"only {DMA_OUT} can scatter")
+            require(owner.name == DMA_OUT, f"only {DMA_OUT} can scatter")
             _check_rows(target, indices, updates)
-            _require(updates.size <= MAX_ELEMENTS, "too many elements")
+            require(updates.size <= MAX_ELEMENTS, "too many elements")
             if reduction is not None:
-                _require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
+                require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
                 functions.reduction_type(reduction, target.dtype)
         case Matmul():
             _check_matmul(instruction)
@@ -160,10 +160,10 @@ def check_instruction(
 
 
 def _check_rows(table: Tile, indices: Tile, rows: Tile) -> None:
-    _require(len(indices.shape) == 1 and table.shape, "a wrong rank")
-    _require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
-    _require(rows.shape == indices.shape + table.shape[1:], "the shapes differ")
-    _require(table.dtype is rows.dtype, "the types differ")
+    require(len(indices.shape) == 1 and table.shape, "a wrong rank")
+    require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
+    require(rows.shape == indices.shape + table.shape[1:], "the shapes differ")
+    require(table.dtype is rows.dtype, "the types differ")
 
 
 def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
@@ -171,15 +171,15 @@ def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
     start, end = tile.extent
     if start < 0 or end > sizes[tile.space]:
         raise ValueError(f"bytes {start} to {end} overrun the {sizes[tile.space]} of {tile.space}")
-    _require(tile.address % tile.dtype.size_bytes == 0, "a misaligned address")
+    require(tile.address % tile.dtype.size_bytes == 0, "a misaligned address")
     return start, end
 
 
 @lru_cache(maxsize=4096)
 def _check_layout(shape: Shape, strides: tuple[int, ...]) -> None:
-    _require(len(shape) == len(strides) <= MAX_RANK, "a wrong rank")
-    _require(all(size > 0 for size in shape), "an empty tile")
-    _require(all(abs(stride) < 1 << 48 for stride in strides), "an oversized stride")
+    require(len(shape) == len(strides) <= MAX_RANK, "a wrong rank")
+    require(all(size > 0 for size in shape), "an empty tile")
+    require(all(abs(stride) < 1 << 48 for stride in strides), "an oversized stride")
 
 
 @lru_cache(maxsize=4096)
@@ -195,60 +195,60 @@ def _is_one_to_one(shape: Shape, strides: tuple[int, ...]) -> bool:
 
 def _check_matmul(matmul: Matmul) -> None:
     left, right, target = matmul.left, matmul.right, matmul.target
-    _require(left.space is right.space is Space.L1, "the MME reads L1")
+    require(left.space is right.space is Space.L1, "the MME reads L1")
     of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
     of_floats = left.dtype.in_registers is right.dtype.in_registers is DType.FP32
-    _require(of_bytes or of_floats, "a wrong type")
+    require(of_bytes or of_floats, "a wrong type")
     sums, together = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
-    _require(target.space is Space.IM and target.dtype is sums, f"the MME writes {sums.name} to IM")
-    _require(len(right.shape) == 4 and len(target.shape) == 3, "a wrong rank")
+    require(target.space is Space.IM and target.dtype is sums, f"the MME writes {sums.name} to IM")
+    require(len(right.shape) == 4 and len(target.shape) == 3, "a wrong rank")
     batch, panels, words, width = right.shape
     rows, depth = target.shape[1], matmul.depth
     whole = width == PANEL * together and right.strides[3] == target.strides[2] == 1
-    _require(whole, "a broken panel")
-    _require(target.shape == (batch, rows, panels * PANEL), "the shapes differ")
-    _require(left.size == batch * rows * depth, "the shapes differ")
-    _require(0 <= matmul.lead < together, "a wrong lead")
-    _require(words == -(-(matmul.lead + depth) // together), "the shapes differ")
+    require(whole, "a broken panel")
+    require(target.shape == (batch, rows, panels * PANEL), "the shapes differ")
+    require(left.size == batch * rows * depth, "the shapes differ")
+    require(0 <= matmul.lead < together, "a wrong lead")
+    require(words == -(-(matmul.lead + depth) // together), "the shapes differ")
     tails = (math.prod(left.shape[axis:]) for axis in range(len(left.shape) + 1))
-    _require(of_floats or depth in tails, "an axis is part rows and part depth")
-    _require(max(left.size, right.size) <= MAX_ELEMENTS, "too many elements")
+    require(of_floats or depth in tails, "an axis is part rows and part depth")
+    require(max(left.size, right.size) <= MAX_ELEMENTS, "too many elements")
 
 
 def _check_vector(vector: Vector) -> None:
     shape, target = vector.shape, vector.target
-    _require(all(tile.space in NPC_SPACES for tile in vector.inputs), "the VME reads L1 or IM")
-    _require(target.space is Space.L1, "the VME writes L1")
-    types = _check_steps(tuple(tile.dtype for tile in vector.inputs), vector.scalars, vector.steps)
-    _require(types[-1] is target.dtype.in_registers, "the target has the wrong type")
+    require(all(tile.space in NPC_SPACES for tile in vector.inputs), "the VME reads L1 or IM")
+    require(target.space is Space.L1, "the VME writes L1")
+    types = check_steps(tuple(tile.dtype for tile in vector.inputs), vector.scalars, vector.steps)
+    require(types[-1] is target.dtype.in_registers, "the target has the wrong type")
     shapes = tuple(tile.shape for tile in vector.inputs)
     _check_shapes(shape, shapes, len(vector.scalars), vector.steps, vector.row_axes, target.shape)
 
 
 @lru_cache(maxsize=1024)
-def _check_steps(
+def check_steps(
     inputs: tuple[DType, ...], scalars: tuple[Scalar, ...], steps: tuple[Step, ...]
 ) -> list[DType]:
     """The type of each value, in registers."""
-    _require(len(inputs) <= MAX_VECTOR_INPUTS, "too many inputs")
-    _require(max(len(steps), len(scalars) // 3) <= MAX_VECTOR_STEPS, "too many steps")
-    _require(inputs or scalars, "nothing to compute")
+    require(len(inputs) <= MAX_VECTOR_INPUTS, "too many inputs")
+    require(max(len(steps), len(scalars) // 3) <= MAX_VECTOR_STEPS, "too many steps")
+    require(inputs or scalars, "nothing to compute")
     for dtype, bits in scalars:
         limit = 2 if dtype is DType.BOOL else 1 << 8 * dtype.size_bytes
-        _require(dtype is not DType.FP16 and 0 <= bits < limit, "a malformed scalar")
+        require(dtype is not DType.FP16 and 0 <= bits < limit, "a malformed scalar")
     types = [dtype.in_registers for dtype in inputs] + [scalar.dtype for scalar in scalars]
     for step in steps:
-        _require(all(0 <= each < len(types) for each in step.operands), "an undefined value")
+        require(all(0 <= each < len(types) for each in step.operands), "an undefined value")
         operands = [types[each] for each in step.operands]
         if step.reduces or step.function in functions.CONVERSIONS:
-            _require(len(operands) == 1, "a wrong number of operands")
+            require(len(operands) == 1, "a wrong number of operands")
         if step.reduces:
             dtype = functions.reduction_type(step.function, operands[0])
         elif step.function in functions.CONVERSIONS:
             dtype = functions.conversion_type(step.function, operands[0], step.dtype)
         else:
             dtype = functions.result_type(step.function, operands)
-        _require(dtype is step.dtype, "a step has the wrong type")
+        require(dtype is step.dtype, "a step has the wrong type")
         types.append(dtype.in_registers)
     return types
 
@@ -263,14 +263,14 @@ def _check_shapes(
     target: Shape,
 ) -> None:
     _check_layout(shape, (0,) * len(shape))
-    _require(math.prod(shape) <= MAX_ELEMENTS, "too many elements")
-    _require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
+    require(math.prod(shape) <= MAX_ELEMENTS, "too many elements")
+    require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
     for each in inputs:
-        _require(len(each) == len(shape), "a wrong rank")
-        _require(all(a in (1, b) for a, b in zip(each, shape, strict=True)), "the shapes differ")
+        require(len(each) == len(shape), "a wrong rank")
+        require(all(a in (1, b) for a, b in zip(each, shape, strict=True)), "the shapes differ")
     if target != shape:
         per_row = tuple(1 if axis in row_axes else size for axis, size in enumerate(shape))
-        _require(target == per_row, "the shapes differ")
+        require(target == per_row, "the shapes differ")
         varies = [any(each[axis] > 1 for axis in row_axes) for each in inputs]
         varies = varies_along_row(varies + [False] * scalar_count, steps)
-        _require(not varies[-1], "a whole row goes to one element")
+        require(not varies[-1], "a whole row goes to one element")

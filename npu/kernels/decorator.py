@@ -24,15 +24,15 @@ from npu.runtime.device.devices import get_device
 from npu.runtime.device.handle import Tensor, ready_feeds
 from npu.runtime.device.tensor import cluster_of
 from npu.runtime.device.transfers import host_array
-from npu.runtime.model import LoadedModel
-from npu.runtime.programs import (
+from npu.runtime.executables import (
     Executable,
-    ProgramCache,
     Variant,
     check_executor,
     collector_paused,
     make_executable,
 )
+from npu.runtime.model import LoadedModel
+from npu.runtime.programs import ProgramCache
 
 if TYPE_CHECKING:
     from npu.profiling.profile import Profile

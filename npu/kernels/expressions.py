@@ -6,10 +6,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npu.compiler import dims
 from npu.compiler.custom.form import Number
-from npu.compiler.dims import Dims
-from npu.isa import functions
+from npu.isa import dims, functions
+from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Scalar
 from npu.kernels.lengths import Length, length_of, shape_of, stored

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.custom import form
-from npu.compiler.dims import Dim, Symbolic
+from npu.isa import dims
+from npu.isa.dims import Dim, Symbolic
 from npu.kernels.lines import misuse
 
 _INTEGERS = (int, np.integer, np.bool_)

@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from npu.compiler import dims
 from npu.compiler.custom import form
 from npu.compiler.custom.form import Allocation, Argument, Statement, View
-from npu.compiler.dims import Dim, Dims
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 from npu.isa.tile import Space
 from npu.kernels import expressions

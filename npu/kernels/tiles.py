@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from npu.compiler import dims
 from npu.compiler.custom import form
 from npu.compiler.custom.form import Cut, Number, Reorder, Reshape, View
-from npu.compiler.dims import Dim, Dims
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType, tensor_type
 from npu.isa.tile import Space
 from npu.kernels.expressions import Expression, Value, number

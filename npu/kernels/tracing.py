@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.custom import form
 from npu.compiler.custom.form import Argument, Body, Definition, View
 from npu.compiler.custom.validation import check_definition
 from npu.compiler.primitives import Type
 from npu.errors import KernelError, NpuError, quoted
+from npu.isa import dims
 from npu.isa.origins import Source
 from npu.isa.tile import Space
 from npu.kernels.expressions import element_type

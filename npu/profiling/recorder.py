@@ -13,13 +13,13 @@ from npu.emulator.timing.pmu import Cycles
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles
 from npu.isa.dtypes import Array
-from npu.isa.memory import Memory
+from npu.isa.memory import Bound, Memory
 from npu.isa.origins import node_of
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.profiling.modelled import Modelled, sum_up
+from npu.runtime.executables import Executable, Variant, make_executable_with
 from npu.runtime.model import LoadedModel
-from npu.runtime.programs import Executable, Variant, make_executable_with
 
 # A loop may launch programs without end. All count in the sums, but only the first are drawn.
 MAX_SPANS = 500_000
@@ -65,8 +65,10 @@ class Probe(TimedExecutor):
         groups = [program.phases[call.phase].group for call in self.calls]
         self.call_groups = np.array(groups, np.int64)
 
-    def run(self, memory: Memory, word: StatusWord, team: Team = alone) -> Outcome:
-        outcome = super().run(memory, word, team)
+    def run(
+        self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
+    ) -> Outcome:
+        outcome = super().run(memory, word, team, bound)
         if outcome.status is Status.OK:
             start_ns, run = time.monotonic_ns(), self._recorder.current
             self._note(run)

@@ -96,13 +96,15 @@ class Residence:
         _check_room_for_weights(held_bytes, cluster.spec)
         self._reservations: list[Reservation] = [cluster.reserve(held_bytes, "the model's weights")]
         self._memory = replace(_on_chip_memory(cluster), weights=weights)
+        self._room = self._memory.ddr
 
     def memory(self, ddr_bytes: int) -> Memory:
         """For the run whose turn it is on the cluster."""
         if (more_bytes := ddr_bytes - len(self._memory.ddr)) > 0:
-            ddr = allocate(ddr_bytes)
+            if ddr_bytes > len(self._room):  # Untouched pages are free, and new ones are slow.
+                self._room = allocate(max(ddr_bytes, 2 * len(self._room)))
             self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
-            self._memory = replace(self._memory, ddr=ddr)
+            self._memory = replace(self._memory, ddr=self._room[:ddr_bytes])
         return self._memory
 
     def release(self) -> None:

@@ -23,8 +23,8 @@ from npu.isa.memory import allocate
 from npu.progress import working_on
 from npu.runtime.access import blaming
 from npu.runtime.background import mapped_on_threads
+from npu.runtime.executables import collector_paused
 from npu.runtime.file_kinds import HEAD_BYTES, why_no_model
-from npu.runtime.programs import collector_paused
 from npu.runtime.sources import fetched
 
 if TYPE_CHECKING:

@@ -7,23 +7,25 @@ from functools import partial
 
 import numpy as np
 
+from npu.compiler.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.split.plan import share_rows, with_rows
 from npu.compiler.stages import Segment
 from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, InputError
 from npu.hardware.holder import HeldCluster
 from npu.hardware.slots import Counters
 from npu.isa.dtypes import Array, DType
-from npu.isa.memory import Memory
-from npu.isa.program import Program
+from npu.isa.memory import Bound, Memory, empty
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.tile import Shape, Tile
 from npu.runtime.clusters import Residence, first_working, home_for, turns
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.tensor import DeviceTensor, contents
+from npu.runtime.executables import Executable, Variant
 from npu.runtime.flow import Flow
 from npu.runtime.outcomes import RangeGuard, failure
-from npu.runtime.programs import Executable, ProgramCache, Variant
+from npu.runtime.programs import Make, ProgramCache
 from npu.runtime.signature import Signature, Sizes
 from npu.runtime.threads import run_on_threads, usable_cores
 from npu.runtime.watchdog import watchdog
@@ -31,6 +33,8 @@ from npu.runtime.watchdog import watchdog
 # A phase has no more lists than this for threads to take.
 MAX_THREADS = 10
 _QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
+# With more temporaries than this, a launch would keep them in the host's main memory.
+_SHARE_BYTES = 16 << 20
 _NO_WORK = Counters()
 
 
@@ -38,7 +42,7 @@ class LoadedModel:
     """Safe to use from several threads; each run takes one free cluster.
 
     With `strict_fp16`, a run that overflows FP16 fails. `held_bytes` is for a part of a split
-    model, which holds only so much of the weights.
+    model, which holds only so much of the weights. `loops` says that `make` gives looped programs.
     """
 
     def __init__(
@@ -46,9 +50,10 @@ class LoadedModel:
         compiled: CompiledModel,
         clusters: Sequence[HeldCluster],
         threads: int | None,
-        make: Callable[[Variant], Executable],
+        make: Make,
         strict_fp16: bool = False,
         held_bytes: int | None = None,
+        loops: bool = False,
     ) -> None:
         self.signature = Signature(compiled.graph)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
@@ -57,9 +62,12 @@ class LoadedModel:
         self.cluster_count = len(clusters)
         self._clusters = clusters
         self._team = team_of(threads)
-        self.programs = ProgramCache(make, len(compiled.stages.segments))
-        self._graph, self._stages = compiled.graph, compiled.stages
+        self._graph, self._stages, self._loops = compiled.graph, compiled.stages, loops
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
+        stored = list(map(self.signature.bind, self._stored_shapes))
+        self.programs = ProgramCache(make, len(compiled.stages.segments), stored)
+        self._free_bytes = clusters[0].spec.ddr_bytes - len(compiled.weights)
+        self._splits_rows = loops and keeps_rows_independent(compiled.graph)
         self.guard = RangeGuard(strict_fp16)
         self._residences: dict[HeldCluster, Residence] = {}
         self._release = weakref.finalize(self, _release, self._residences)
@@ -76,12 +84,18 @@ class LoadedModel:
 
     def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these input shapes, which must be right, has nothing to `prepare`."""
-        return not self._graph.is_static or self._prepared(shapes) is not None
+        if not self._graph.is_static:
+            return True
+        shares = self._shares(self.signature.bind(shapes), half=True, may_make=False)
+        return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(shares))
 
     def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
-        found = self._prepared(shapes) if self._graph.is_static else None
-        if found is None or not self._answers_at_once():
+        if not self._graph.is_static:
+            return False
+        sizes, *others = self._shares(self.signature.bind(shapes), half=True, may_make=False)
+        found = self.programs.find(self._variant(sizes))
+        if found is None or others or not self._answers_at_once():
             return False
         work = found.totals
         moved = work.dma_bytes + work.mte_bytes + work.vme_operations
@@ -91,12 +105,19 @@ class LoadedModel:
         """Make the program for these shapes, unless only a run's data can tell which it needs."""
         sizes = self.signature.check_shapes(shapes)
         if self._graph.is_static:
-            self.programs.get(self._variant(sizes))
+            for share in dict.fromkeys(self._shares(sizes, half=True)):
+                self.programs.get(self._variant(share))
 
     def warm(self) -> None:
-        """Prepare now for the shapes that are known: fixed ones, and those a .stcm was made for."""
+        """Make now all the programs that do not depend on a run's own shapes or data."""
         for shapes in self.signature.with_fixed(self._stored_shapes):
             self.prepare(shapes)
+        for segment in self._stages.segments:
+            if not segment.is_fallback and (self._graph.is_static or segment.outputs):
+                self.warm_segment(segment.number)
+
+    def warm_segment(self, number: int) -> None:
+        self.programs.warm(self._variant((), segment=number))
 
     def run(
         self,
@@ -118,11 +139,11 @@ class LoadedModel:
         def attempt(half: bool) -> dict[str, Array]:
             if self._graph.is_static:
                 positions = [self._output_positions[name] for name in wanted]
-                segment = self._stages.segments[0]
-                results = self._run_segment(clusters, half, segment, sizes, inputs, positions)
+                results = self._run_whole(clusters, half, sizes, inputs, positions)
                 return dict(zip(wanted, results, strict=True))
             run_segment = partial(self._run_segment, clusters, half)
-            flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled)
+            can_scan = partial(self._can_scan, half)
+            flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled, can_scan)
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
@@ -152,6 +173,38 @@ class LoadedModel:
                 return (own,)
         raise InputError(f"the model is not loaded on {cluster.id}; use another device")
 
+    def _shares(self, sizes: Sizes, half: bool, may_make: bool = True) -> list[Sizes]:
+        """The sizes of each launch of a run. A large batch goes a few rows at a time, if it can."""
+        if not self._splits_rows or sizes[0][1] < 2:
+            return [sizes]
+        footprint = self.programs.footprint(self._variant(sizes, half), may_make)
+        if footprint is None or (room := self._free_bytes - footprint.bound_bytes) <= 0:
+            return [sizes]
+        count = -(-footprint.private_bytes // min(room, _SHARE_BYTES))
+        return [with_rows(sizes, len(rows)) for rows in share_rows(sizes, count)]
+
+    def _run_whole(
+        self,
+        clusters: Sequence[HeldCluster],
+        half: bool,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+        wanted: Sequence[int],
+    ) -> list[Array]:
+        segment, shares = self._stages.segments[0], self._shares(sizes, half)
+        if len(shares) == 1:
+            return self._run_segment(clusters, half, segment, sizes, inputs, wanted)
+        results, start = [], 0
+        for share in shares:
+            rows = [each[start : start + share[0][1]] for each in inputs]
+            results.append(self._run_segment(clusters, half, segment, share, rows, wanted))
+            start += share[0][1]
+        return list(map(np.concatenate, zip(*results, strict=True)))
+
+    def _can_scan(self, half: bool, segment: Segment, sizes: Sizes) -> bool:
+        variant = self._variant(sizes, half, segment.number)
+        return self._loops and self.programs.get_if_possible(variant) is not None
+
     def _run_segment(
         self,
         clusters: Sequence[HeldCluster],
@@ -174,9 +227,6 @@ class LoadedModel:
         spec = self._clusters[0].spec
         return all(each.problem or (own == spec and not each.active) for own, each in healths)
 
-    def _prepared(self, shapes: Mapping[str, Shape]) -> Executable | None:
-        return self.programs.find(self._variant(self.signature.bind(shapes)))
-
     def _variant(self, sizes: Sizes, half: bool = True, segment: int = 0) -> Variant:
         return Variant(sizes, self._clusters[0].spec, half, segment)
 
@@ -186,7 +236,7 @@ class LoadedModel:
         inputs: Sequence[Array],
         variant: Variant,
         wanted: Sequence[int] | None,
-        through: Callable[[Executable, Memory, HeldCluster, Team], Outcome] | None = None,
+        through: Callable[[Executable, Memory, Bound, HeldCluster, Team], Outcome] | None = None,
     ) -> tuple[Outcome, list[Array]]:
         """Run one program on one of these clusters, whatever its outcome.
 
@@ -203,14 +253,16 @@ class LoadedModel:
             if (residence := self._residences.get(cluster)) is None:
                 raise DeviceError("the model has been unloaded")
             memory = residence.memory(program.ddr_bytes)
-            _put_inputs(program, inputs, memory.ddr)
-            outcome = (through or execute)(executable, memory, cluster, self._team)
+            for address, data in program.literals:
+                memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
+            outputs = [empty(tile.dtype, tile.shape) for tile in program.outputs]
+            bound = [*map(_as_input, inputs, program.inputs), *outputs]
+            outcome = (through or execute)(executable, memory, bound, cluster, self._team)
             if outcome.status is not Status.OK:
                 return outcome, []
             if executable.totals.quantised:
                 self.guard.count_clipping(outcome.clipped, executable.totals.quantised)
-            tiles = program.outputs if wanted is None else map(program.outputs.__getitem__, wanted)
-            return outcome, [_in_ddr(tile, memory.ddr).copy() for tile in tiles]
+            return outcome, outputs if wanted is None else [outputs[each] for each in wanted]
 
         return turns.run(clusters, run_on)
 
@@ -219,26 +271,19 @@ def team_of(threads: int | None) -> Team:
     return partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
 
 
-def _put_inputs(program: Program, inputs: Sequence[Array], ddr: Array) -> None:
-    for address, data in program.literals:
-        ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-    for tensor, tile in zip(inputs, program.inputs, strict=True):
-        if tensor.shape != tile.shape:  # Only what an earlier segment gave can differ.
-            raise InputError(
-                f"the model cannot take these inputs: a tensor that should have the shape "
-                f"{list(tile.shape)} has {list(tensor.shape)}"
-            )
-        _in_ddr(tile, ddr)[...] = tensor
-
-
-def _in_ddr(tile: Tile, ddr: Array) -> Array:
-    """As `Tile.array`, but quicker: the verifier has shown inputs and outputs to be dense."""
-    return np.ndarray(tile.shape, tile.dtype.numpy, ddr, tile.address)
+def _as_input(tensor: Array, tile: Tile) -> Array:
+    if tensor.shape != tile.shape:  # Only what an earlier segment gave can differ.
+        raise InputError(
+            f"the model cannot take these inputs: a tensor that should have the shape "
+            f"{list(tile.shape)} has {list(tensor.shape)}"
+        )
+    return np.asarray(tensor, tile.dtype.numpy, order="C")
 
 
 def execute(
     executable: Executable,
     memory: Memory,
+    bound: Bound,
     cluster: HeldCluster,
     team: Team,
     word: StatusWord | None = None,
@@ -248,7 +293,7 @@ def execute(
     start_ns = time.perf_counter_ns()
     try:
         outcome = watchdog.run(
-            cluster, lambda own: executable.executor.run(memory, own, team), word
+            cluster, lambda own: executable.executor.run(memory, own, team, bound), word
         )
         if outcome.status is Status.OK:
             work = executable.work

@@ -11,7 +11,8 @@ from npu.compiler.primitives import Constant
 from npu.compiler.split.plan import UNSPLIT, Plan, plan_split
 from npu.hardware.spec import CardSpec
 from npu.isa.memory import allocate
-from npu.runtime.programs import Executable, Variant, make_executable
+from npu.runtime.executables import Variant
+from npu.runtime.programs import Made, make_program
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Outline:
         weights_bytes = len(compiled.weights)
         return cls(graph, kernels, compiled.precision, compiled.level, weights_bytes, scalars)
 
-    def make_executable(self, variant: Variant) -> Executable:
+    def make_program(self, variant: Variant) -> Made:
         """For the JIT. The result can be pickled."""
-        return make_executable(self.plan.applied_to(self._compiled()), "jit", variant)
+        return make_program(self.plan.applied_to(self._compiled()), "jit", variant)
 
     def plan_split(self, count: int, spec: CardSpec) -> Plan:
         return plan_split(self._compiled(), count, spec)

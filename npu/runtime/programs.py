@@ -1,134 +1,173 @@
-"""The programs of one model: made on the first use of each set of input shapes, and kept."""
+"""The programs of one model: which kind each segment gets, and those that have been made.
 
-import gc
+A segment with free lengths gets a looped program, which takes nearly all sizes. One with fixed
+lengths gets a scheduled program, which is faster on the card, unless that would take long to make.
+"""
+
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from npu.compiler import dims
 from npu.compiler.compiled import CompiledModel
-from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.reference import ReferenceExecutor
-from npu.emulator.timing.pmu import Cycles, count_cycles, is_extrapolated
-from npu.errors import InputError, quoted
-from npu.hardware.slots import Counters
-from npu.hardware.spec import CardSpec
-from npu.isa.program import Program, Totals
+from npu.compiler.graph import Graph
+from npu.compiler.looped.assumptions import NotLoopableError
+from npu.compiler.passes.specialise import specialise
+from npu.compiler.primitives import Constant, Contract, View, fixed
+from npu.errors import NpuError, ProgramError
+from npu.isa.looped.layout import Footprint
 from npu.progress import working_on
+from npu.runtime.executables import (
+    Executable,
+    Variant,
+    collector_paused,
+    make_executable,
+    stored_program,
+)
+from npu.runtime.looped import LoopedExecutable
 from npu.runtime.signature import Sizes
 
 MAX_PROGRAMS = 32
 # A model of many segments needs a program for each in every run.
 _PROGRAMS_PER_SEGMENT = 4
+# Scheduling so many multiply-adds, or elements of tensors, takes five to ten seconds.
+_MAX_SCHEDULED_MACS, _MAX_SCHEDULED_ELEMENTS = 1 << 37, 1 << 31
 
-Executor = JitExecutor | ReferenceExecutor
-EXECUTORS: dict[str, type[Executor]] = {"jit": JitExecutor, "reference": ReferenceExecutor}
-
-
-def check_executor(name: str) -> None:
-    if not isinstance(name, str) or name not in EXECUTORS:
-        raise InputError(f"executor must be {' or '.join(EXECUTORS)}, not {quoted(name)}")
+Made = Executable | LoopedExecutable | None
+Make = Callable[[Variant], Made]
 
 
-class Variant(NamedTuple):
-    """What a program is for: each symbol's value, the card, and whether activations are FP16."""
-
-    sizes: Sizes
-    spec: CardSpec
-    half: bool
-    segment: int = 0
-
-
-class Executable(NamedTuple):
-    frame: Program
-    totals: Totals
-    executor: Executor
-    work: Counters  # What a run adds to the cluster's, besides its time.
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A large program is a million objects with no cycles. Searching them took 30% of the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
-
-
-def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
-    def prepare(program: Program) -> tuple[Executor, Cycles]:
-        runner = EXECUTORS[executor](program)  # It verifies what timing takes on trust.
-        return runner, count_cycles(program)
-
-    with working_on("Making the program for these shapes"):
-        return make_executable_with(compiled, prepare, variant)
+def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Made:
+    """None if it needs sizes and has none, or is a scan that the host will have to repeat."""
+    segment, sizes = compiled.segment(variant.segment), dict(variant.sizes)
+    is_free = any(node.symbols for node in segment.graph.nodes)
+    has_sizes = bool(sizes) or not (is_free or segment.scan)
+    is_stored = has_sizes and stored_program(compiled, variant)
+    if segment.scan or (not is_stored and (is_free or _is_large(segment.graph))):
+        if has_sizes:
+            specialise(
+                segment.graph, sizes
+            )  # It says what is wrong, if the model cannot take them.
+        for exact in (False, True)[: 1 + (is_free and has_sizes)]:
+            if looped := _looped(compiled, executor, variant, has_sizes, exact):
+                return looped
+    return make_executable(compiled, executor, variant) if has_sizes and not segment.scan else None
 
 
 @collector_paused()
-def make_executable_with(
-    compiled: CompiledModel, prepare: Callable[[Program], tuple[Executor, Cycles]], variant: Variant
-) -> Executable:
+def _looped(
+    compiled: CompiledModel, executor: str, variant: Variant, has_sizes: bool, exact: bool
+) -> LoopedExecutable | None:
+    """Formulas can be too long to write, or too hard for the verifier. Plain numbers are not."""
     sizes, spec, half, segment = variant
-    stored = _stored(compiled, variant) if compiled.graph.is_static else None
-    program = stored or compiled.lower(dict(sizes), spec, half, segment)
-    runner, cycles = prepare(program)
-    totals, in_fp32 = program.totals, compiled.precision == "fp32" or not half
-    work = Counters(
-        instructions=totals.instructions,
-        macs=totals.macs,
-        ddr_bytes=totals.dma_bytes,
-        mte_bytes=totals.mte_bytes,
-        vme_operations=totals.vme_operations,
-        cycles=round(cycles.total),
-        extrapolated_cycles=round(cycles.total) if is_extrapolated(program, in_fp32) else 0,
-        **{f"{engine}_cycles": round(busy) for engine, busy in cycles.busy.items()},
-    )
-    return Executable(program.frame, totals, runner, work)
-
-
-def _stored(compiled: CompiledModel, variant: Variant) -> Program | None:
-    """The program that came with the model for this variant, if one did."""
-    graph, sizes = compiled.graph, dict(variant.sizes)
-    inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
-    for program in compiled.programs:
-        if (
-            variant.half
-            and program.spec == variant.spec
-            and [(tile.dtype, tile.shape) for tile in program.inputs] == inputs
-        ):
-            return program
+    example = dict(sizes) if has_sizes else None
+    with (
+        working_on("Making the program"),
+        suppress(NotLoopableError, ProgramError, ValueError, OverflowError),
+    ):
+        program = compiled.lower_looped(example, spec, half, segment, exact)
+        looped = LoopedExecutable(program, executor, compiled.precision == "fp32" or not half)
+        if example is None or looped.footprint(example):
+            return looped
     return None
 
 
-class ProgramCache:
-    """Keeps the programs that were used last. Making one does not hold up users of the rest."""
+def _is_large(graph: Graph) -> bool:
+    macs = elements = 0
+    for node in graph.nodes:
+        if not isinstance(node.op, View | Constant):
+            elements += (size := math.prod(fixed(node.shape)))
+            if isinstance(node.op, Contract):
+                macs += size * math.prod(fixed(node.inputs[0].shape)[node.rank - 1 :])
+    return macs > _MAX_SCHEDULED_MACS or elements > _MAX_SCHEDULED_ELEMENTS
 
-    def __init__(self, make: Callable[[Variant], Executable], segments: int = 1) -> None:
-        self._make = make
+
+class ProgramCache:
+    """Keeps what was used last. Making a program does not hold up users of the rest.
+
+    The `stored` sizes have a scheduled program that came with the model, which `make` prefers.
+    """
+
+    def __init__(self, make: Make, segments: int = 1, stored: Collection[Sizes] = ()) -> None:
+        self._make, self._stored = make, stored
         self._capacity = max(MAX_PROGRAMS, _PROGRAMS_PER_SEGMENT * segments)
         self._entries: OrderedDict[Variant, Executable] = OrderedDict()
+        # By their variant without its sizes. A tuple is replaced whole, so reading needs no lock.
+        self._looped: dict[Variant, tuple[LoopedExecutable, ...]] = {}
         self._latest: tuple[Variant, Executable] | None = None
         self._entries_lock = threading.Lock()
         self._making_lock = threading.Lock()
 
     def get(self, variant: Variant) -> Executable:
-        if found := self.find(variant):
+        found = self.get_if_possible(variant)
+        if found is None:
+            raise ProgramError("no program can be made for these sizes")
+        return found
+
+    def get_if_possible(self, variant: Variant) -> Executable | None:
+        if found := self._launch(variant):
             return found
         with self._making_lock:
-            found = self.find(variant) or self._make(variant)
-            with self._entries_lock:
-                self._entries[variant] = found
-                self._latest = variant, found
-                if len(self._entries) > self._capacity:
-                    self._entries.popitem(last=False)
-            return found
+            if found := self._launch(variant):
+                return found
+            self._add(variant)
+        return self._launch(variant)
 
     def find(self, variant: Variant) -> Executable | None:
+        """As `get`, if that would make no program and raise no error."""
+        try:
+            return self._launch(variant)
+        except NpuError:
+            return None
+
+    def warm(self, variant: Variant) -> None:
+        """For one without sizes. If it cannot be made, a run that needs it will hear why."""
+        with self._making_lock, suppress(NpuError):
+            if variant not in self._looped and not self._kept(variant):
+                self._add(variant)
+
+    def footprint(self, variant: Variant, may_make: bool) -> Footprint | None:
+        """Of the looped program that would be launched, unless it has been at these sizes."""
+        if self._kept(variant):
+            return None
+        if (found := self._footprint(variant)) or not may_make:
+            return found
+        with self._making_lock:
+            if not (self._kept(variant) or self._footprint(variant)):
+                self._add(variant)
+        return self._footprint(variant)
+
+    def _footprint(self, variant: Variant) -> Footprint | None:
+        footprints = (each.footprint(dict(variant.sizes)) for each in self._candidates(variant))
+        return next(filter(None, footprints), None)
+
+    def _candidates(self, variant: Variant) -> tuple[LoopedExecutable, ...]:
+        if variant.half and variant.sizes and variant.sizes in self._stored:
+            return ()
+        return self._looped.get(variant._replace(sizes=()), ())
+
+    def _add(self, variant: Variant) -> None:
+        made = self._make(variant)
+        if isinstance(made, LoopedExecutable):
+            made.load()
+            self._stored = [sizes for sizes in self._stored if sizes != variant.sizes]
+            # The first is the most general, and stays.
+            first, *others = (*self._looped.get(key := variant._replace(sizes=()), ()), made)
+            self._looped[key] = (first, *others[1 - MAX_PROGRAMS :])
+        elif made:
+            self._keep(variant, made)
+
+    def _launch(self, variant: Variant) -> Executable | None:
+        if found := self._kept(variant):
+            return found
+        for looped in self._candidates(variant):
+            if found := looped.at(dict(variant.sizes)):
+                self._keep(variant, found)
+                return found
+        return None
+
+    def _kept(self, variant: Variant) -> Executable | None:
         # Most runs are like the one before, and comparing a variant is quicker than hashing it.
         if (latest := self._latest) and latest[0] == variant:
             return latest[1]
@@ -137,3 +176,10 @@ class ProgramCache:
                 self._entries.move_to_end(variant)
                 self._latest = variant, found
             return found
+
+    def _keep(self, variant: Variant, executable: Executable) -> None:
+        with self._entries_lock:
+            self._entries[variant] = executable
+            self._latest = variant, executable
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Input
 from npu.errors import InputError, quoted
+from npu.isa import dims
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.program import Program
 from npu.isa.tile import Shape

@@ -4,11 +4,8 @@ import math
 import os
 import threading
 from collections import OrderedDict
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from npu.compiler.builder import Builder
 from npu.compiler.compiled import CompiledModel
@@ -17,20 +14,16 @@ from npu.compiler.fourier.stages import transform
 from npu.compiler.graph import Graph
 from npu.compiler.passes.pack_weights import pool_constants
 from npu.compiler.primitives import Input, fixed
-from npu.emulator.jit.executor import Team
-from npu.emulator.jit.lending import LendingExecutor, LentMemory
-from npu.emulator.timing.pmu import count_cycles
 from npu.errors import DeviceFullError, DeviceMemoryError
-from npu.hardware.holder import HeldCluster, held_clusters
+from npu.hardware.holder import held_clusters
 from npu.hardware.spec import format_size
 from npu.isa.dtypes import Array, DType
-from npu.isa.memory import ALIGNMENT, Memory
-from npu.isa.status import Outcome, Status
+from npu.isa.status import Status
 from npu.isa.tile import Shape
 from npu.runtime.clusters import visibility_settings
-from npu.runtime.model import LoadedModel, execute
+from npu.runtime.executables import Variant, make_executable
+from npu.runtime.model import LoadedModel
 from npu.runtime.outcomes import failure
-from npu.runtime.programs import Executable, Variant, make_executable_with
 
 MAX_PLANS = 16
 # Of all the plans' operands together. A plan holds a few times its operand's size in DDR.
@@ -89,8 +82,7 @@ class Plan:
                 "use a shorter length, or transform the batch in parts"
             )
         compiled = compile_problem(problem)
-        self._result_size = math.prod(fixed(compiled.graph.outputs["y"].shape))
-        make = partial(_executable, compiled)
+        make = partial(make_executable, compiled, "jit")
         self._model = LoadedModel(compiled, self._clusters, threads, make)
 
     @property
@@ -98,29 +90,11 @@ class Plan:
         return any(cluster.is_stale() for cluster in self._clusters)
 
     def run(self, x: Array) -> Array:
-        y = _aligned_floats(self._result_size)
-
-        def lend(made: Executable, memory: Memory, cluster: HeldCluster, team: Team) -> Outcome:
-            return execute(made, LentMemory.around(memory, x, y), cluster, team)
-
         variant = Variant((), self._clusters[0].spec, half=True)
-        outcome, _ = self._model.attempt(self._clusters, (), variant, (), lend)
+        outcome, outputs = self._model.attempt(self._clusters, [x.reshape(-1)], variant, None)
         if outcome.status is not Status.OK:
             raise failure(outcome)
-        return y
-
-
-def _executable(compiled: CompiledModel, variant: Variant) -> Executable:
-    """Its frame has no input for the runtime to copy in."""
-    made = make_executable_with(compiled, lambda x: (LendingExecutor(x), count_cycles(x)), variant)
-    return made._replace(frame=replace(made.frame, inputs=()))
-
-
-def _aligned_floats(count: int) -> Array:
-    """NumPy's own start part-way through a cache line, so half of all vectors would span two."""
-    size_bytes = count * DType.FP32.size_bytes
-    room = np.empty(size_bytes + ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % ALIGNMENT :][:size_bytes].view(np.float32)
+        return outputs[0]
 
 
 class Plans:

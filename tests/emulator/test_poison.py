@@ -9,7 +9,7 @@ from npu.isa import verifier
 from npu.isa.instructions import Copy, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
-from npu.runtime.programs import EXECUTORS
+from npu.runtime.executables import EXECUTORS
 from tests.onnx_models import ModelBuilder, normal
 from tests.poison import BYTES
 from tests.programs import elements, new_memory, on_npcs, program, tile

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from npu.compiler import dims, graph_format
+from npu.compiler import graph_format
 from npu.compiler import primitives as p
 from npu.compiler.custom import storage
 from npu.compiler.graph import Node
+from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import FUNCTIONS, REDUCTIONS, SCANS
 

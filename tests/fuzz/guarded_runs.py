@@ -12,7 +12,7 @@ from npu.emulator.jit.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.status import Status, StatusWord
 from npu.isa.tile import Space
-from npu.runtime.programs import EXECUTORS
+from npu.runtime.executables import EXECUTORS
 from tests.fuzz.guard_pages import GuardedExecutor
 from tests.fuzz.random_programs import RandomProgram
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
-from npu.compiler import dims
 from npu.compiler.custom import form
 from npu.compiler.custom.engines import Work, computing, moving, multiplying
 from npu.compiler.custom.form import Definition, Length, Line, Statement, View
@@ -12,6 +11,7 @@ from npu.compiler.custom.primitive import as_dim
 from npu.compiler.custom.rows import check_rows
 from npu.compiler.custom.tiles import Allocator, MisuseError, Operand, Store, operand_of
 from npu.errors import KernelError, quoted
+from npu.isa import dims
 from npu.isa.instructions import Copy, Instruction
 from npu.isa.origins import Source, origin_of
 from npu.isa.program import DMA_IN, DMA_OUT, InstructionList, Phase, Program

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from npu.compiler import dims
 from npu.compiler.custom.form import Definition, Length
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.primitives import MAX_RANK, Type, require
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 
 
 @lru_cache(maxsize=4096)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence, Set
 
-from npu.compiler import dims
 from npu.compiler.custom import form
 from npu.compiler.custom.form import Definition, Length, Line, Statement, View
 from npu.compiler.custom.primitive import as_dim
 from npu.compiler.primitives import require
+from npu.isa import dims
 
 MAX_NESTING = 16
 # The race finder numbers three lists for each NPC in a byte.

@@ -5,10 +5,10 @@ Tensors are (..., points, parts), and their lengths may be symbolic.
 
 from collections.abc import Callable
 
-from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.dims import Dim
 from npu.compiler.graph import Node
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 Transform = Callable[[Node], Node]

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from npu.compiler import dims
 from npu.compiler.control import Refusal
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.operator import Context
 from npu.compiler.graph import Node
 from npu.compiler.primitives import MAX_RANK, Iota
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 

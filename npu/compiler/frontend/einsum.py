@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from npu.compiler import dims
 from npu.compiler.frontend.linear import contract
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.graph import Node
+from npu.isa import dims
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")

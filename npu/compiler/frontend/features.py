@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.frontend.interpolation import summed
 from npu.compiler.frontend.operator import Context, element_type, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.frontend.slicing import padded
 from npu.compiler.graph import Node
+from npu.isa import dims
 from npu.isa.dtypes import Array, DType
 
 _MEL_CORNER_HZ = 700

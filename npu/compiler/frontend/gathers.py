@@ -1,6 +1,5 @@
 """Operators that choose elements by their position."""
 
-from npu.compiler import dims
 from npu.compiler.folding import known_value
 from npu.compiler.frontend.operator import Context, normal_axis, operator
 from npu.compiler.frontend.positions import (
@@ -14,6 +13,7 @@ from npu.compiler.frontend.positions import (
 )
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Gather
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

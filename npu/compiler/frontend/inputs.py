@@ -6,12 +6,12 @@ from itertools import count
 
 import onnx
 
-from npu.compiler import dims
-from npu.compiler.dims import Dims
 from npu.compiler.frontend.operator import element_type
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Input
 from npu.errors import quoted
+from npu.isa import dims
+from npu.isa.dims import Dims
 from npu.isa.tile import Shape
 
 _WORDS_FOR_UNKNOWN = ("unk", "unknown", "dynamic", "none", "any")

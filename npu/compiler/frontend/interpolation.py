@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.operator import Context
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Gather
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 

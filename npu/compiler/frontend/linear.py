@@ -1,10 +1,10 @@
 """Matrix products."""
 
-from npu.compiler import dims
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Contract
 from npu.compiler.quantised import as_quantised, integer_product
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from npu.compiler import dims
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.reductions import norm
 from npu.compiler.frontend.slicing import padded
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Window
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

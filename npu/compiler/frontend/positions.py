@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from npu.compiler import dims
 from npu.compiler.builder import Builder
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Gather, Iota, Scatter
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 
 

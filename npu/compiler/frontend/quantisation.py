@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from npu.compiler import dims
 from npu.compiler.frontend.operator import Context, element_type, operator
 from npu.compiler.frontend.slicing import padded
 from npu.compiler.graph import Node
 from npu.compiler.quantised import Quantised, quantise, simplest
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

@@ -7,12 +7,12 @@ import math
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.control import Draw
-from npu.compiler.dims import Dims
 from npu.compiler.frontend.operator import Context, element_type, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Iota
+from npu.isa import dims
+from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 
 # SplitMix64 (Steele, Lea and Flood, 2014): its step, and the shift and factor of each round.

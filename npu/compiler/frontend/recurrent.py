@@ -6,13 +6,13 @@ So a new sequence length needs a program for that product alone.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu.compiler import dims
 from npu.compiler.flow_builder import Trip
 from npu.compiler.frontend.control_flow import turned
 from npu.compiler.frontend.linear import matmul
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 Activation = Callable[[Node], Node]

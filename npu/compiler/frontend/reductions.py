@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from npu.compiler import dims
 from npu.compiler.frontend.axes import are_from_data, axis_flags, count_of, without_flagged
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Sizes
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}

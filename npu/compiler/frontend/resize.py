@@ -6,14 +6,14 @@ element is the nearest.
 
 from dataclasses import dataclass
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.axes import checked, count_of
 from npu.compiler.frontend.interpolation import as_float, clamped, summed, taps_around, zero_outside
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting, rows_at
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Concat
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")

@@ -1,7 +1,5 @@
 """Operators that read an image at places which their operands give."""
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.interpolation import (
     Taps,
     as_float,
@@ -16,6 +14,8 @@ from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.frontend.windows import window_layout
 from npu.compiler.graph import Node
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 

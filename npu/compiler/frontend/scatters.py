@@ -1,7 +1,5 @@
 """Operators that give a copy of a tensor with some of its elements replaced."""
 
-from npu.compiler import dims
-from npu.compiler.dims import Dims
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import (
     checked_indices,
@@ -14,6 +12,8 @@ from npu.compiler.frontend.positions import (
     with_rows,
 )
 from npu.compiler.graph import Node
+from npu.isa import dims
+from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import REDUCTIONS
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.flow_builder import Trip
 from npu.compiler.frontend.operator import Context, normal_axis, operator
 from npu.compiler.frontend.positions import flattened, positions_on, row_numbers, rows_at, with_rows
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Iota, Scan, Sort
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

@@ -1,9 +1,9 @@
 """Sequences whose length the compiler knows, as exporters write lists, and optional tensors."""
 
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.operator import Context, TensorList, Value, normal_axis, operator
 from npu.compiler.frontend.slicing import parts_of
 from npu.compiler.graph import Node
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 _MAX_ITEMS = 4096

@@ -1,7 +1,5 @@
 """Operators that make tensors from shapes, or give a tensor's elements another shape."""
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.folding import known_value
 from npu.compiler.frontend.axes import (
     are_from_data,
@@ -15,6 +13,8 @@ from npu.compiler.frontend.operator import Context, ShapeOnly, element_type, ope
 from npu.compiler.frontend.positions import counting
 from npu.compiler.graph import Node
 from npu.compiler.primitives import MAX_RANK, Iota
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 

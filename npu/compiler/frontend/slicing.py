@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.axes import are_from_data, axis_matrix, checked, count_of, for_every_axis
 from npu.compiler.frontend.operator import Context, normal_axis, operator
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Iota
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 # Longer than any axis, and short enough to calculate with.

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.fourier import sides
 from npu.compiler.frontend.operator import Context, normal_axis, operator
 from npu.compiler.frontend.positions import checked_indices, rows_at
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Fourier, Iota, Window, require
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 _AXIS_IS_INPUT_FROM = 20

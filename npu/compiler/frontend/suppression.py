@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from npu.compiler import dims
 from npu.compiler.flow_builder import Trip
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import flattened, positions_on, rows_at
 from npu.compiler.graph import Node
+from npu.isa import dims
 from npu.isa.dtypes import DType
 
 

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim
 from npu.compiler.frontend.interpolation import clamped, summed
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting, rows_at
@@ -13,6 +11,8 @@ from npu.compiler.frontend.slicing import padded
 from npu.compiler.frontend.windows import auto_pad, window_layout
 from npu.compiler.graph import Node
 from npu.compiler.primitives import fixed
+from npu.isa import dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 # Zeros may make the filters this large, or else so many times larger.

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npu.compiler import dims
-from npu.compiler.dims import Dim, Dims
 from npu.compiler.frontend.linear import contract
 from npu.compiler.frontend.operator import Context, operator
 from npu.compiler.frontend.positions import counting
 from npu.compiler.frontend.reductions import norm
 from npu.compiler.graph import Node
 from npu.compiler.primitives import Window
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 

@@ -1,25 +1,30 @@
-"""Writes scans as slices and elementwise nodes, once their lengths are known."""
+"""Writes scans as slices and elementwise nodes, once a bound on their lengths is known."""
 
 import math
 
 from npu.compiler.builder import Builder
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Scan, fixed
+from npu.isa import dims
+from npu.isa.dims import Estimate
 
 # Below this, another pass over the elements costs less than the kernels that would save it.
 _FEW_ELEMENTS = 8192
 
 
-def expand_scans(graph: Graph) -> Graph:
+def expand_scans(graph: Graph, bound: Estimate = dims.typical) -> Graph:
     """cumsum(x: [4])  ->  y = concat(x[:1], x[:3] + x[1:]); concat(y[:2], y[:2] + y[2:])
 
-    None of the new nodes is stored in FP16.
+    None of the new nodes is stored in FP16. The result is right for lengths up to their `bound`.
     """
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Scan):
             return node.with_inputs(inputs)
-        return _scan(Builder(node.origin), node.op, inputs[0])
+        b, (x,) = Builder(node.origin), inputs
+        if any(map(dims.symbols, x.shape)):
+            return _by_doubling(b, node.op, x, bound(x.shape[node.op.axis]))
+        return _scan(b, node.op, x)
 
     return graph.rewrite(rule) if graph.has(Scan) else graph
 
@@ -27,15 +32,16 @@ def expand_scans(graph: Graph) -> Graph:
 def _scan(b: Builder, op: Scan, x: Node) -> Node:
     shape = fixed(x.shape)
     is_large = math.prod(shape) > _FEW_ELEMENTS and shape[op.axis] > 2
-    return _by_pairs(b, op, x) if is_large else _by_doubling(b, op, x)
+    return _by_pairs(b, op, x) if is_large else _by_doubling(b, op, x, shape[op.axis])
 
 
-def _by_doubling(b: Builder, op: Scan, x: Node) -> Node:
+def _by_doubling(b: Builder, op: Scan, x: Node, longest: int) -> Node:
     """Each pass doubles how many elements each result covers."""
-    axis, length, covered = op.axis, fixed(x.shape)[op.axis], 1
-    while covered < length:
-        earlier, later = (b.slice(x, axis, start, length - covered) for start in (0, covered))
-        x = b.concat([b.slice(x, axis, 0, covered), b.apply(op.function, earlier, later)], axis)
+    axis, length, covered = op.axis, x.shape[op.axis], 1
+    while covered < longest:
+        done = dims.minimum(covered, length)
+        earlier, later = (b.slice(x, axis, start, length - done) for start in (0, done))
+        x = b.concat([b.slice(x, axis, 0, done), b.apply(op.function, earlier, later)], axis)
         covered *= 2
     return x
 

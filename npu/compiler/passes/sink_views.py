@@ -1,7 +1,6 @@
 """Moves transposes and reshapes towards the outputs, out of the way of fusion."""
 
 from npu.compiler.builder import Builder
-from npu.compiler.dims import Dims
 from npu.compiler.folding import fold
 from npu.compiler.graph import Graph, Node, Op
 from npu.compiler.primitives import (
@@ -13,6 +12,7 @@ from npu.compiler.primitives import (
     Reshape,
     Transpose,
 )
+from npu.isa.dims import Dims
 
 
 def sink_views(graph: Graph) -> Graph:

@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from npu.compiler import dims
 from npu.compiler.builder import Builder
 from npu.compiler.graph import Graph, Node, Op
 from npu.compiler.primitives import Constant, Contract, Iota, Reduce, Sizes, Sort, fixed
 from npu.compiler.quantised import MAX_SCALED_DEPTH
 from npu.errors import InputError, quoted
+from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 
@@ -29,12 +29,12 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         nonlocal counted
         try:
-            new = Node.make(_fixed(node.op, sizes), inputs, node.origin, node.half)
-            counted += _positions(new)
+            new = Node.make(with_sizes(node.op, sizes), inputs, node.origin, node.half)
+            counted += positions_in(new)
             if counted > MAX_COUNTED:
                 raise ValueError(f"its ranges of positions come to over {MAX_COUNTED} numbers")
             _check_depth(node, new)
-            return _simplified(new)
+            return simplified(new)
         except (ValueError, OverflowError) as error:
             given = ", ".join(f"{name}={size}" for name, size in sizes.items() if name[0] != "_")
             where = f"node {quoted(node.origin)}: {error}"
@@ -43,18 +43,18 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     return graph.rewrite(rule)
 
 
-def _fixed(op: Op, sizes: Mapping[str, int]) -> Op:
+def with_sizes(op: Op, sizes: Mapping[str, int]) -> Op:
     changes: dict[str, object] = {}
     for field in fields(op):
         value = getattr(op, field.name)
         if isinstance(value, dims.Symbolic):
-            changes[field.name] = dims.evaluate(value, sizes)
+            changes[field.name] = dims.substitute(value, sizes)
         elif isinstance(value, tuple):
-            changes[field.name] = tuple(dims.evaluate(each, sizes) for each in value)
+            changes[field.name] = tuple(dims.substitute(each, sizes) for each in value)
     return replace(op, **changes) if changes else op  # type: ignore[arg-type]
 
 
-def _positions(node: Node) -> int:
+def positions_in(node: Node) -> int:
     if isinstance(node.op, Sort):
         return fixed(node.inputs[0].shape)[-1]
     return fixed(node.shape)[0] if isinstance(node.op, Iota) else 0
@@ -71,7 +71,7 @@ def _check_depth(node: Node, new: Node) -> None:
             )
 
 
-def _simplified(node: Node) -> Node:
+def simplified(node: Node) -> Node:
     """What depends on shapes alone becomes a constant, and so does a reduction of nothing."""
     match node.op:
         case Sizes(values, dtype, shape):
@@ -81,8 +81,12 @@ def _simplified(node: Node) -> Node:
         case Iota(int(size)):
             return Node.make(Constant(np.arange(size), node.dtype), (), node.origin)
         case Reduce() | Contract() if math.prod(fixed(node.inputs[0].shape)) == 0:
-            b = Builder(node.origin)
-            function = node.op.function if isinstance(node.op, Reduce) else "add"
-            identity = b.constant(reduction_identity(function, node.dtype), node.dtype)
-            return b.broadcast(identity, node.shape)
+            return identity_of(node)
     return node
+
+
+def identity_of(node: Node) -> Node:
+    """The result of a reduction or a product of nothing."""
+    b = Builder(node.origin)
+    function = node.op.function if isinstance(node.op, Reduce) else "add"
+    return b.broadcast(b.constant(reduction_identity(function, node.dtype), node.dtype), node.shape)

@@ -1,11 +1,10 @@
 """Cutting a shape into boxes."""
 
-import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from npu.isa.tile import Box, Shape
+from npu.isa.tile import Shape
 
 
 def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]) -> Shape:
@@ -31,13 +30,3 @@ def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]
 
 def box_count(shape: Shape, box: Shape) -> int:
     return math.prod(-(-size // step) for size, step in zip(shape, box, strict=True))
-
-
-def boxes(shape: Shape, box: Shape) -> Iterator[Box]:
-    """Boxes of that size, or less at the edges, that cover `shape` in row-major order."""
-    return itertools.product(
-        *(
-            [range(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(shape, box, strict=True)
-        )
-    )

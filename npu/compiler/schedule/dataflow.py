@@ -7,6 +7,7 @@ a concatenation (so padding copies nothing), or the order that a reshape needs.
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import (
@@ -14,23 +15,30 @@ from npu.compiler.primitives import (
     Constant,
     Contract,
     Gather,
+    Iota,
     Reduce,
     Reshape,
     Scatter,
+    Sizes,
     Transpose,
     View,
     accumulates,
     fixed,
 )
-from npu.compiler.schedule.buffers import Buffers
 from npu.compiler.schedule.fusion import Fusion, scalar_value
 from npu.compiler.schedule.kernels import Kernel
-from npu.isa.dtypes import Array, DType
+from npu.isa.dtypes import DType
 from npu.isa.instructions import Scalar, Step, Vector
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import Shape, Space, Tile
 
 # Deferred tensors are written recursively.
 _MAX_DEFERRED_DEPTH = 32
+
+
+class Buffers(Protocol):
+    def new(self, dtype: DType, shape: Shape, for_host: bool = False) -> Tile: ...
+
+    def keep_in_ddr(self, tile: Tile) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Dataflow:
     kernels: list[Kernel]
     inputs: list[Tile]
     outputs: list[Tile]
-    literals: list[tuple[Tile, Array]]
+    literals: list[tuple[Tile, Constant | Sizes | Iota]]  # Only constants, once shapes are fixed.
 
 
 def plan_dataflow(
@@ -59,7 +67,7 @@ class _Planner:
         self._homes: dict[Node, Tile] = {}  # An output's other readers find it where the host will.
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
-        self._literals: list[tuple[Tile, Array]] = []
+        self._literals: list[tuple[Tile, Constant | Sizes | Iota]] = []
 
     def plan(self) -> Dataflow:
         inputs = list(map(self._for_host, self._graph.inputs))
@@ -114,11 +122,12 @@ class _Planner:
 
     def _in_place(self, node: Node) -> Tile | None:
         op = node.op
-        if isinstance(op, Constant):
-            if op.address is not None:
-                return Tile.dense(Space.WEIGHTS, op.address, DType.of(op.data), op.data.shape)
-            tile = self._buffers.new(DType.of(op.data), op.data.shape, for_host=True)
-            self._literals.append((tile, op.data))
+        if isinstance(op, Constant | Sizes | Iota):
+            dtype = DType.of(op.data) if isinstance(op, Constant) else node.dtype
+            if isinstance(op, Constant) and op.address is not None:
+                return Tile.dense(Space.WEIGHTS, op.address, dtype, op.data.shape)
+            tile = self._buffers.new(dtype, fixed(node.shape), for_host=True)
+            self._literals.append((tile, op))
             return tile
         if isinstance(op, Reshape) and node.inputs[0] in self._deferred:
             return None
@@ -161,12 +170,14 @@ class _Planner:
         elif isinstance(op, Concat):
             start = 0
             for part in node.inputs:
-                end = start + fixed(part.shape)[op.axis]
-                self._write(part, target.along(op.axis, range(start, end)))
-                start = end
+                length = fixed(part.shape)[op.axis]
+                self._write(part, target.sliced(op.axis, start, length))
+                start += length
         elif isinstance(op, Transpose):
             self._write(node.inputs[0], target.transposed(op.inverse))
-        elif reshaped := target.reshaped(fixed(node.inputs[0].shape)):
+        elif (reshaped := target.reshaped(fixed(node.inputs[0].shape))) and (
+            reshaped.size == target.size  # With symbols, one number may have two formulas.
+        ):
             self._write(node.inputs[0], reshaped)
         else:
             self._copy(node, target)

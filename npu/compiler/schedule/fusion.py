@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Contract, Elementwise, Reduce, View, fixed
+from npu.isa import dims
+from npu.isa.dims import Estimate
 from npu.isa.dtypes import Array
 from npu.isa.instructions import MAX_VECTOR_INPUTS, MAX_VECTOR_STEPS
 from npu.isa.tile import Shape
@@ -42,14 +44,14 @@ class Fusion:
         added = () if isinstance(node.op, Contract) else node.inputs
         return dict.fromkeys(each for each in (*self.operands, *added) if each is not node)
 
-    def has_room_for(self, node: Node, row_bytes: int | None) -> bool:
+    def has_room_for(self, node: Node, row_bytes: int | None, estimate: Estimate) -> bool:
         tiles = [each for each in self._operands_with(node) if scalar_value(each) is None]
         if len(tiles) >= MAX_VECTOR_INPUTS or len(self.steps) >= MAX_VECTOR_STEPS:
             return False
         if row_bytes is None:
             return True
         shape, axes = _rows(node) or self.rows or ((), ())
-        row_length = math.prod(shape[axis] for axis in axes)
+        row_length = math.prod(estimate(shape[axis]) for axis in axes)
         return row_length * sum(x.dtype.size_bytes for x in (*tiles, self.root)) <= row_bytes
 
     def suits(self, node: Node, statistic_of: Rows | None) -> bool:
@@ -78,10 +80,12 @@ def _rows(node: Node) -> Rows | None:
     return (fixed(node.inputs[0].shape), node.op.axes) if isinstance(node.op, Reduce) else None
 
 
-def find_fusions(graph: Graph, row_bytes: int | None = None) -> dict[Node, Fusion]:
+def find_fusions(
+    graph: Graph, row_bytes: int | None = None, estimate: Estimate = dims.typical
+) -> dict[Node, Fusion]:
     """Each fusion by its root. A node joins its users' fusion, if they all have the same one.
 
-    Without `row_bytes`, a row of any length fits, and lengths may be symbolic.
+    Without `row_bytes`, a row of any length fits. With it, a symbolic one counts as its `estimate`.
     """
     users = defaultdict(list)
     statistics: dict[Node, Rows | None] = {}
@@ -101,7 +105,9 @@ def find_fusions(graph: Graph, row_bytes: int | None = None) -> dict[Node, Fusio
         root, *others = {root_of.get(user) for user in users[node]} or {None}
         fusion = fusions[root] if root and not others and node not in stored else None
         if not (
-            fusion and fusion.suits(node, statistics[node]) and fusion.has_room_for(node, row_bytes)
+            fusion
+            and fusion.suits(node, statistics[node])
+            and fusion.has_room_for(node, row_bytes, estimate)
         ):
             fusion = fusions[node] = Fusion(node)
         fusion.take(node)

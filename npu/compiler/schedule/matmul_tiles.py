@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from npu.compiler.primitives import Contract
-from npu.compiler.schedule.boxes import box_count, boxes
+from npu.compiler.schedule.boxes import box_count
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.matmul_tiling import Product, choose_tiling
@@ -14,7 +14,7 @@ from npu.compiler.schedule.steps import Job, Jobs, Need, TileStep, Workspace, co
 from npu.isa.costs import vector_cycles
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, Copy, Matmul
-from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
+from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
 
 _LEFT, _RIGHT, _EPILOGUE = range(3)
 

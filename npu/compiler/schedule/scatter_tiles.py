@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import cycle
 
-from npu.compiler.schedule.boxes import box_count, boxes, largest_box
+from npu.compiler.schedule.boxes import box_count, largest_box
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.steps import Job, Jobs, Need, TileStep, Workspace, fits
 from npu.isa.instructions import Scatter, Vector
-from npu.isa.tile import Shape, Space
+from npu.isa.tile import Shape, Space, boxes
 
 
 def scatter_jobs(kernel: Kernel, reduction: str | None, budget: Budget, l1: range) -> Jobs:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from npu.compiler import primitives
-from npu.compiler.schedule.boxes import box_count, boxes, largest_box
+from npu.compiler.schedule.boxes import box_count, largest_box
 from npu.compiler.schedule.budget import Budget
 from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.steps import (
@@ -20,7 +20,7 @@ from npu.compiler.schedule.steps import (
 )
 from npu.isa.instructions import Gather
 from npu.isa.memory import aligned
-from npu.isa.tile import Shape, Space
+from npu.isa.tile import Shape, Space, boxes
 from npu.isa.verifier import MAX_ELEMENTS
 
 # Below this, setting up another NPC costs more than it saves.

@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from npu.compiler import dims
 from npu.compiler.graph import Graph, Node, under_views
 from npu.compiler.primitives import (
     Constant,
@@ -20,6 +19,7 @@ from npu.compiler.primitives import (
 from npu.compiler.schedule.budget import row_bytes
 from npu.compiler.schedule.fusion import find_fusions
 from npu.hardware.spec import CardSpec
+from npu.isa import dims
 from npu.isa.memory import aligned
 
 # The cuts must serve every shape, so they are chosen for one in which each free length is this.

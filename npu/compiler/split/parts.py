@@ -8,8 +8,10 @@ from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.lowering import lower
 from npu.compiler.split.cuts import choose_cuts
 from npu.compiler.split.layers import constant_bytes, find_layers
+from npu.compiler.stages import Segment
 from npu.errors import DeviceMemoryError, quoted
 from npu.hardware.spec import CardSpec, format_size
+from npu.isa.looped.program import LoopedProgram
 from npu.isa.program import Program
 
 
@@ -71,7 +73,7 @@ class PartedModel(CompiledModel):
         self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
     ) -> Program:
         part, all_bytes = self.parts[segment], len(self.weights)
-        graph = _graph_of(part, self.graph)
+        graph = self.segment(segment).graph
         try:
             program = lower(graph, sizes, spec, part.weights_bytes, half, self.level)
         except DeviceMemoryError as error:
@@ -79,6 +81,20 @@ class PartedModel(CompiledModel):
         return replace(
             program, weights_bytes=all_bytes, foreign_bytes=all_bytes - part.weights_bytes
         )
+
+    def lower_looped(
+        self,
+        example: Mapping[str, int] | None,
+        spec: CardSpec,
+        half: bool = True,
+        segment: int = 0,
+        exact: bool = False,
+    ) -> LoopedProgram:
+        program = super().lower_looped(example, spec, half, segment, exact)
+        return replace(program, foreign_bytes=len(self.weights) - self.parts[segment].weights_bytes)
+
+    def segment(self, number: int) -> Segment:
+        return Segment(number, _graph_of(self.parts[number], self.graph))
 
 
 def _graph_of(part: Part, whole: Graph) -> Graph:

@@ -1,7 +1,7 @@
 """What a call of a kernel is made of, and the work of every instruction but the MME's."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
 
 from npu.emulator.jit.dispatcher import MEMORIES, SCRATCH
 from npu.emulator.jit.gather_kernel import GatherForm, gather_kernel
@@ -10,8 +10,9 @@ from npu.emulator.jit.loop_kernel import loop_kernel
 from npu.emulator.jit.target import MAX_LANES, MachineCode, Target
 from npu.emulator.jit.transpose_kernel import block_for, transpose_kernel
 from npu.emulator.jit.window_kernel import window_form, window_kernel
+from npu.isa import dims
 from npu.isa.dtypes import DType
-from npu.isa.instructions import Gather, Scalar, Scatter, Step
+from npu.isa.instructions import Scalar, Step
 from npu.isa.memory import aligned
 from npu.isa.program import Program
 from npu.isa.tile import NPC_SPACES, Shape, Tile, merge_axes
@@ -28,6 +29,8 @@ class Work(NamedTuple):
     kernel: MachineCode
     parameters: tuple[int, ...]
     scratch_bytes: int = 0  # If there are any, they are its last operand.
+    # For sizes that are formulas: what to call instead if the kernel finds them too small.
+    fallback: "Work | None" = None
 
 
 class Condition(NamedTuple):
@@ -55,6 +58,10 @@ def after(place: Place, size_bytes: int) -> Place:
 
 def layout_of(tile: Tile) -> Layout:
     return tile.dtype, tile.shape, tile.strides
+
+
+class PrivateMemory(Protocol):
+    def private(self, size_bytes: int) -> Place: ...
 
 
 class Scratch:
@@ -101,32 +108,40 @@ def copy_work(cpu: Target, source: Tile, target: Tile) -> Work:
 @lru_cache(maxsize=4096)
 def _copy_work(cpu: Target, bits: DType, shape: Shape, *layouts: tuple[int, ...]) -> Work:
     """A copy may go in any order, so its innermost loop is the target's finest axis."""
-    axes = sorted(zip(shape, *layouts, strict=True), key=lambda axis: -abs(axis[2]))
+    axes = sorted(zip(shape, *layouts, strict=True), key=lambda axis: -abs(dims.typical(axis[2])))
     sizes, *strides = zip(*axes or [(1, 1, 1)], strict=True)
     sizes, (reads, writes), _ = merge_axes(sizes, strides, [False] * len(sizes))
+    plain = partial(loop_work, cpu, sizes, ((bits, sizes, reads), (bits, sizes, writes)))
     if (block := block_for(cpu, bits, sizes, reads, writes)) is None:
-        return loop_work(cpu, sizes, ((bits, sizes, reads), (bits, sizes, writes)))
+        return plain()
     order = [*(axis for axis in range(len(sizes)) if axis not in block), *block]
     parameters = tuple(each[axis] for each in (sizes, reads, writes) for axis in order)
-    return Work(transpose_kernel(cpu, bits, len(sizes), tuple(block.values())), parameters)
+    kernel = transpose_kernel(cpu, bits, len(sizes), tuple(block.values()))
+    may_decline = any(dims.symbols(sizes[axis]) for axis in block)
+    return Work(kernel, parameters, fallback=plain() if may_decline else None)
 
 
 def indexed_work(
-    cpu: Target, instruction: Gather | Scatter, source: Tile, indices: Tile
+    cpu: Target,
+    source: Tile,
+    indices: Tile,
+    target: Tile,
+    from_end: bool,
+    scatters: bool = False,
+    reduction: str | None = None,
 ) -> tuple[Work, MachineCode]:
-    """The work, and the kernel that it calls for each row."""
-    target, scatters = instruction.target, isinstance(instruction, Scatter)
-    reduction = instruction.reduction if isinstance(instruction, Scatter) else None
-    new, old = (tile.along(0, range(1)) for tile in (source, target))
+    """The work of a gather or a scatter, and the kernel that it calls for each row."""
+    new, old = (tile.sliced(0, 0, 1) for tile in (source, target))
     if reduction:
         dtype, layouts = old.dtype, tuple(map(layout_of, (old, new, old)))
         move = loop_work(cpu, old.shape, layouts, (), (Step(reduction, dtype, (0, 1)),))
     else:
         dtype, move = _BITS[old.dtype.size_bytes], copy_work(cpu, new, old)
+    move = move.fallback or move
     form = GatherForm(indices.dtype, scatters, reduction, dtype if old.size == 1 else None)
     steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (source, target)]
-    allowed = instruction.allowed
-    parameters = (*indices.shape, *indices.strides, allowed.start, allowed.stop, *steps)
+    rows = (target if scatters else source).shape[0]
+    parameters = (*indices.shape, *indices.strides, -rows if from_end else 0, rows, *steps)
     return Work(gather_kernel(cpu, form), parameters + move.parameters), move.kernel
 
 
@@ -152,5 +167,8 @@ def loop_work(
     signed = [each.bits - (each.bits >> 63 << 64) for each in scalars]
     kept_bytes = len(form.kept) * (sizes[-1] + MAX_LANES) * DType.FP32.size_bytes
     window = window_form(cpu, form, sizes, strides)
-    kernel = window_kernel(cpu, window) if window else loop_kernel(cpu, form)
-    return Work(kernel, (*sizes, *sum(strides, ()), *signed), kept_bytes)
+    parameters = (*sizes, *sum(strides, ()), *signed)
+    if not window:
+        return Work(loop_kernel(cpu, form), parameters, kept_bytes)
+    plain = Work(loop_kernel(cpu, form), parameters) if any(map(dims.symbols, sizes)) else None
+    return Work(window_kernel(cpu, window), parameters, fallback=plain)

@@ -24,10 +24,12 @@ and ended, and which thread made it.
 
 import ctypes
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llvmlite import ir
 
-from npu.emulator.jit.code import Code, Value, Variable, llvm_type
+from npu.emulator.jit.code import Code, Value, llvm_type
 from npu.emulator.jit.disk_cache import cached_kernel
 from npu.emulator.jit.pointers import Pointer, words
 from npu.emulator.jit.target import MachineCode, Target
@@ -36,17 +38,16 @@ from npu.isa.instructions import MAX_VECTOR_INPUTS
 from npu.isa.tile import Space
 
 # A call's operands name a memory by number: one of the card's, the list of the kernels' addresses,
-# an input and an output that the host has lent, or the thread's own scratch.
+# the thread's own scratch or, from BOUND on, the inputs and outputs that the host has bound.
 MEMORIES = {space: number for number, space in enumerate(Space)}
-KERNELS, LENT_INPUT, LENT_OUTPUT, SCRATCH = range(len(MEMORIES), len(MEMORIES) + 4)
+KERNELS, SCRATCH, BOUND = range(len(MEMORIES), len(MEMORIES) + 3)
 
 LIST_WORDS, CALL_WORDS = 4, 7
 DECLINED = -1
 NOTE_CLIPPED = 1
 
 # The words of one run's state. The counters have a cache line each.
-_TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, CLIPPED, BASES = 0, 16, 32, 33, 34, 35
-STATE_WORDS = BASES + SCRATCH
+_TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, CLIPPED, BASES = 0, 16, 32, 33, 34, 48
 # The word at _TAKEN counts all the lists taken and, in its upper half, this phase's from the back.
 _HALF_BITS = 32
 
@@ -58,17 +59,47 @@ _SPINS, _YIELDS, _SLEEP_US = 500, 5000, 100
 Dispatcher = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
 
+class Caller:
+    """Generates one thread's calls of kernels, given the first CALL_WORDS of each."""
+
+    def __init__(self, state: Pointer, status: Pointer, scratch: Value) -> None:
+        self._code, self._state, self._status, self._scratch = state.code, state, status, scratch
+        self.flags = self._code.variable(0)
+        self.addresses = words(self._code.local_words(MAX_VECTOR_INPUTS + 2))
+        self._notes = words(self._code.local_words(2))
+
+    def base(self, number: Value) -> Value:
+        return self._scratch.where(number.equals(SCRATCH), self._state[number + BASES])
+
+    def is_due(self, call: Pointer) -> Value:
+        unless, needs = (call + 4).first(2)
+        return (self.flags.get() & (unless | needs)).equals(needs)
+
+    def call(self, call: Pointer, parameters: Pointer) -> None:
+        code, state, flags, sets = self._code, self._state, self.flags, call[6]
+        kernel = words(state[BASES + KERNELS])[call[0]]
+        arguments = (each.address for each in (self.addresses, parameters, self._notes))
+        result = code.call_address(kernel, *arguments)
+        flags.set((flags.get() & ~sets).where(result.equals(DECLINED), flags.get() | sets))
+        with code.when(result > 0), code.when(self._status.replace_atomic(code.word(0), result)):
+            state[FAILED_LABEL] = call[3]
+            state[FAILURE_DETAIL] = self._notes.load()
+
+    @contextmanager
+    def counting_clipped(self) -> Iterator[None]:
+        self._notes[NOTE_CLIPPED] = self._code.word(0)
+        yield
+        with self._code.when(self._notes[NOTE_CLIPPED] > 0):
+            (self._state + CLIPPED).add_atomic(self._notes[NOTE_CLIPPED])
+
+
 @cached_kernel
 def dispatcher(target: Target, timed: bool = False) -> MachineCode:
     code = Code(target, "dispatch", 5)
     table, state, status = map(words, code.arguments[:3])
-    scratch, leads = code.arguments[3], code.arguments[4] > 0
-    bases = words(code.local_words(SCRATCH + 1))
-    for number in range(SCRATCH):
-        bases[number] = state[BASES + number]
-    bases[SCRATCH] = scratch
-    list_count = table[0]
-    waits, flags, flagged_phase = (code.variable(0) for _ in range(3))
+    caller, leads = Caller(state, status, code.arguments[3]), code.arguments[4] > 0
+    list_count, flags = table[0], caller.flags
+    waits, flagged_phase = (code.variable(0) for _ in range(2))
 
     with code.repeat() as loop:
         claims, done = (state + _TAKEN).load_atomic(), (state + _DONE).load_atomic()
@@ -87,54 +118,37 @@ def dispatcher(target: Target, timed: bool = False) -> MachineCode:
                 flagged_phase.set(first)
                 # They start where the last list's calls end.
                 stamps = table + table[list_count * LIST_WORDS - 2] if timed else None
-                _run_list(table, chosen, bases, state, status, flags, stamps)
+                _run_list(table, chosen, caller, status, stamps)
                 (state + _DONE).add_atomic(code.word(1))
                 waits.set(0)
-        _wait(waits.get())
+        wait(waits.get())
         waits.set(waits.get() + 1)
 
     return code.finish(0)
 
 
 def _run_list(
-    table: Pointer,
-    list_number: Value,
-    bases: Pointer,
-    state: Pointer,
-    status: Pointer,
-    flags: Variable,
-    stamps: Pointer | None,
+    table: Pointer, list_number: Value, caller: Caller, status: Pointer, stamps: Pointer | None
 ) -> None:
     code = table.code
     start, end = (table + 1 + list_number * LIST_WORDS).first(2)
-    addresses = words(code.local_words(MAX_VECTOR_INPUTS + 2))
-    notes = words(code.local_words(2))
-    notes[NOTE_CLIPPED] = code.word(0)
     position = code.variable(start)
-    with code.repeat() as loop:
+    with caller.counting_clipped(), code.repeat() as loop:
         call = position.get()
         loop.leave_if((call >= end) | (status.load_atomic() > 0))
-        number, operand_count, parameter_count, label = (table + call).first(4)
-        unless, needs, sets = (table + call + 4).first(3)
-        kernel, operands = words(bases[KERNELS])[number], table + call + CALL_WORDS
-        parameters = operands + operand_count * 2
+        _, operand_count, parameter_count = (table + call).first(3)
+        operands = table + call + CALL_WORDS
         if stamps:
             stamps[call] = _now_ns(code)
-        with code.when((flags.get() & (unless | needs)).equals(needs)):
+        with code.when(caller.is_due(table + call)):
             with code.count(operand_count) as index:
-                addresses[index] = bases[operands[index * 2]] + operands[index * 2 + 1]
-            result = code.call_address(kernel, addresses.address, parameters.address, notes.address)
-            flags.set((flags.get() & ~sets).where(result.equals(DECLINED), flags.get() | sets))
-            with code.when(result > 0), code.when(status.replace_atomic(code.word(0), result)):
-                state[FAILED_LABEL] = label
-                state[FAILURE_DETAIL] = notes.load()
+                caller.addresses[index] = caller.base(operands[index * 2]) + operands[index * 2 + 1]
+            caller.call(table + call, operands + operand_count * 2)
         if stamps:
             stamps[call + 1] = _now_ns(code)
             thread = code.call("pthread_self", llvm_type(DType.INT64))
             stamps[call + 2] = Value(code, thread, DType.INT64)
         position.set(call + CALL_WORDS + operand_count * 2 + parameter_count)
-    with code.when(notes[NOTE_CLIPPED] > 0):
-        (state + CLIPPED).add_atomic(notes[NOTE_CLIPPED])
 
 
 def _now_ns(code: Code) -> Value:
@@ -144,7 +158,7 @@ def _now_ns(code: Code) -> Value:
     return seconds * 1_000_000_000 + nanoseconds
 
 
-def _wait(waits: Value) -> None:
+def wait(waits: Value) -> None:
     code, c_int = waits.code, llvm_type(DType.INT32)
     if code.target.is_x86:
         code.call("llvm.x86.sse2.pause", ir.VoidType())

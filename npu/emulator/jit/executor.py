@@ -2,16 +2,18 @@
 
 import ctypes
 import threading
+from array import array
 from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
 
 from npu.emulator.jit import dispatcher
+from npu.emulator.jit.binding import Binding
 from npu.emulator.jit.table import Table, encode
-from npu.emulator.jit.target import Target, host_target, load
+from npu.emulator.jit.target import MachineCode, Target, host_target, load
 from npu.isa.dtypes import Array
-from npu.isa.memory import Memory, allocate
+from npu.isa.memory import Bound, Memory, allocate
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.verifier import verify
@@ -44,30 +46,16 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
-_State = ctypes.c_int64 * dispatcher.STATE_WORDS
+_CLEAR_STATE = bytes(8 * dispatcher.BASES)
 _FINISHED = Outcome()
 
 
-class JitExecutor:
+class TableExecutor:
     """Until its first run it is plain data, which one process can make for another."""
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
-        verify(program)
-        target = target or host_target()
-        self._frame = program.frame
-        self._table = self._encode(program, target)
-        self._dispatcher = dispatcher.dispatcher(target)
-        totals = program.totals
-        self._worth_help = (
-            totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
-        )
-
-    def _encode(self, program: Program, target: Target) -> Table:
-        return encode(program, target)
-
-    def _lent_addresses(self, memory: Memory) -> tuple[int, int]:
-        """See `lending`."""
-        return 0, 0
+    def __init__(self, frame: Program, table: Table, walker: MachineCode, worth_help: bool) -> None:
+        self._frame, self._table, self._dispatcher = frame, table, walker
+        self._worth_help = worth_help
 
     @cached_property
     def _loaded(self) -> tuple[Callable[..., int], Array, int]:
@@ -76,17 +64,20 @@ class JitExecutor:
         dispatch = dispatcher.Dispatcher(load(self._dispatcher))
         return partial(dispatch, self._table.words.ctypes.data), kernels, kernels.ctypes.data
 
-    def run(self, memory: Memory, word: StatusWord, team: Team = alone) -> Outcome:
+    def run(
+        self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
+    ) -> Outcome:
         memory.check_holds(self._frame)
         table, (dispatch, _, kernels) = self._table, self._loaded
-        state = _State()
-        state[dispatcher.BASES :] = [*memory.addresses, kernels, *self._lent_addresses(memory)]
+        bases = [*memory.addresses, kernels, 0, *memory.bound_addresses(self._frame, bound)]
+        state = array("q", _CLEAR_STATE)
+        state.extend(bases + [0] * table.item_count)
 
-        # A helper that comes late finds no list to take, but still reads the table and the state:
+        # A helper that comes late finds nothing to take, but still reads the table and the state:
         # the closure keeps them alive.
         def work(leads: bool) -> None:
             scratch = _scratch.address(table.scratch_bytes)
-            dispatch(ctypes.addressof(state), ctypes.addressof(word.cell), scratch, leads)
+            dispatch(state.buffer_info()[0], ctypes.addressof(word.cell), scratch, leads)
 
         (team if self._worth_help else alone)(work)
         status = word.status
@@ -98,3 +89,17 @@ class JitExecutor:
         origin, allowed = table.labels[state[dispatcher.FAILED_LABEL]]
         index = int(state[dispatcher.FAILURE_DETAIL]) if status is Status.BAD_INDEX else 0
         return Outcome(status, origin, index, allowed)
+
+
+class JitExecutor(TableExecutor):
+    """For a scheduled program."""
+
+    def __init__(self, program: Program, target: Target | None = None) -> None:
+        verify(program)
+        target, totals = target or host_target(), program.totals
+        is_long = totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
+        table = self._encode(program, target)
+        super().__init__(program.frame, table, dispatcher.dispatcher(target), is_long)
+
+    def _encode(self, program: Program, target: Target) -> Table:
+        return encode(program, target, Binding(program).locate)

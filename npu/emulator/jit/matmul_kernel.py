@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from npu.emulator.jit.code import Code, Value, Variable
 from npu.emulator.jit.disk_cache import cached_kernel
+from npu.emulator.jit.dispatcher import DECLINED
 from npu.emulator.jit.dot_products import SIGN_BIT, add_products, flips_rows, has_vnni
 from npu.emulator.jit.pointers import Pointer, words
 from npu.emulator.jit.target import MachineCode, Target
@@ -45,7 +46,7 @@ def tallest_block(target: Target, row_type: DType, panel_type: DType) -> int:
 
 @cached_kernel
 def matmul_kernel(target: Target, row_type: DType, panel_type: DType, keeps: bool) -> MachineCode:
-    """It `keeps` widened panels only if told to: they are of no use to a single block of rows."""
+    """It `keeps` widened panels only if told to, and then declines a single block of rows."""
     return _Product(target, row_type, panel_type).compile(keeps)
 
 
@@ -99,6 +100,9 @@ class _Product:
 
     def compile(self, keeps: bool) -> MachineCode:
         code, given, last_bytes = self._code, self._given, self._given.last_ahead_bytes
+        if keeps:
+            with code.when(given.rows <= self._tallest):
+                code.return_early(DECLINED)
         left, out = (Pointer.to(self._word_type, each) for each in (self._left, self._out))
         right = Pointer.to(self._panel_type, self._right)
         panel_bytes = given.depth * (PANEL * self._together * self._panel_type.size_bytes)

@@ -12,6 +12,7 @@ from npu.emulator.jit.calls import (
     Scratch,
     Work,
     after,
+    copy_work,
     layout_of,
     loop_work,
     place_of,
@@ -20,6 +21,7 @@ from npu.emulator.jit.dot_products import SIGN_BIT, WORD_BYTES, flips_rows
 from npu.emulator.jit.matmul_kernel import Sizes, matmul_kernel, tallest_block
 from npu.emulator.jit.operations import Operation
 from npu.emulator.jit.target import Target
+from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD, Matmul, Scalar, Step
 from npu.isa.program import Program
@@ -89,36 +91,55 @@ class Products:
         (batch, panels, words, _), rows = right.shape, target.shape[1]
         form = (right.dtype, matmul.depth, matmul.lead)
         place, _, once = self._room(operation, form, batch * rows * words * WORD_BYTES, may_share)
-        if left.dtype in BYTE_TYPES:
-            *first, last = _byte_rows(self._cpu, matmul, left, places[0], place)
-        else:
-            dense = (DType.FP32, left.shape, dense_strides(left.shape))
-            work = loop_work(self._cpu, left.shape, (layout_of(left), dense))
-            first, last = [], Call(work, (places[0], place))
+        depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
+        strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
+        padded = 0 if pitch == depth else batch * rows * pitch
+        unfolded = left._replace(address=matmul.lead, strides=strides)
+        *first, last = dense_rows(self._cpu, left, right.dtype, unfolded, padded, places[0], place)
         yield from (call._replace(condition=Condition(unless=once)) for call in first)
         yield last._replace(condition=Condition(unless=once, sets=once))
         sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2])
-        types = (left.dtype.in_registers, right.dtype)
-        keeps = right.dtype is DType.FP16 and rows > tallest_block(self._cpu, *types)
         later = self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
-        parameters = (*sizes.flat, matmul.accumulate, ahead_bytes)
-        widened = self._scratch.private(words * PANEL * DType.FP32.size_bytes if keeps else 0)
-        work = Work(matmul_kernel(self._cpu, *types, keeps), parameters)
-        yield Call(work, (place, *places[1:], widened))
+        work = multiplication(
+            self._cpu, left.dtype, right.dtype, sizes, matmul.accumulate, ahead_bytes
+        )
+        widened = self._scratch.private(work.scratch_bytes)
+        yield Call(work._replace(scratch_bytes=0), (place, *places[1:], widened))
 
 
-def _byte_rows(
-    cpu: Target, matmul: Matmul, left: Tile, source: Place, target: Place
+def multiplication(
+    cpu: Target, left: DType, right: DType, sizes: Sizes, accumulates: bool, ahead_bytes: int
+) -> Work:
+    """Its scratch is for a widened panel."""
+    types, parameters = (left.in_registers, right), (*sizes.flat, int(accumulates), ahead_bytes)
+    if right is not DType.FP16 or not dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1):
+        return Work(matmul_kernel(cpu, *types, False), parameters)
+    plain = (
+        Work(matmul_kernel(cpu, *types, False), parameters) if dims.symbols(sizes.rows) else None
+    )
+    widened_bytes = sizes.words * PANEL * DType.FP32.size_bytes
+    return Work(matmul_kernel(cpu, *types, True), parameters, widened_bytes, plain)
+
+
+def dense_rows(
+    cpu: Target, left: Tile, right: DType, rows: Tile, padded: int, source: Place, target: Place
 ) -> Iterator[Call]:
-    """Unfold the left operand into rows of whole quads, with nought where it has nothing."""
-    depth, pitch = matmul.depth, matmul.right.shape[2] * QUAD
-    flipped = flips_rows(cpu, left.dtype, matmul.right.dtype)
-    nought = (Scalar(DType.UINT8, SIGN_BIT if flipped else 0),)
-    if pitch != depth:
-        size = (left.size // depth * pitch,)
-        yield Call(loop_work(cpu, size, ((DType.UINT8, size, (1,)),), nought), (target,))
-    strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
-    layouts = ((DType.UINT8, left.shape, left.strides), (DType.UINT8, left.shape, strides))
-    flip = (nought, (Step("xor", DType.UINT8, (0, 1)),)) if flipped else ((), ())
-    yield Call(loop_work(cpu, left.shape, layouts, *flip), (source, after(target, matmul.lead)))
+    """im2col: unfold the left operand into `rows`, whose address is an offset from the target.
+
+    Floats become FP32. Rows of bytes are whole quads, so first all `padded` bytes are made zero.
+    """
+    if left.dtype is DType.FP32:
+        yield Call(copy_work(cpu, left, rows), (source, target))
+        return
+    if left.dtype is DType.FP16:
+        layouts = layout_of(left), (DType.FP32, rows.shape, rows.strides)
+        yield Call(loop_work(cpu, left.shape, layouts), (source, target))
+        return
+    flipped = flips_rows(cpu, left.dtype, right)
+    zero = (Scalar(DType.UINT8, SIGN_BIT if flipped else 0),)
+    if padded != 0:
+        yield Call(loop_work(cpu, (padded,), ((DType.UINT8, (padded,), (1,)),), zero), (target,))
+    layouts = (DType.UINT8, left.shape, left.strides), (DType.UINT8, rows.shape, rows.strides)
+    flip = (zero, (Step("xor", DType.UINT8, (0, 1)),)) if flipped else ((), ())
+    yield Call(loop_work(cpu, left.shape, layouts, *flip), (source, after(target, rows.address)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,10 @@ class Label(NamedTuple):
     allowed: range
 
 
+class Labels(Protocol):
+    def __getitem__(self, number: int, /) -> Label: ...
+
+
 class Entry(NamedTuple):
     """A call's place in the table, and the phase and node that it works for."""
 
@@ -55,9 +59,10 @@ class Table:
 
     words: Array
     kernels: tuple[MachineCode, ...]
-    labels: tuple[Label, ...]
+    labels: Labels
     phases: tuple[int, ...]  # Of each list.
     scratch_bytes: int
+    item_count: int = 0  # Of the bases that the dispatcher sets itself.
 
     def entries(self) -> Iterator[Entry]:
         words = self.words.tolist()
@@ -103,12 +108,12 @@ class _Encoder:
     def _append(self, words: list[int], operation: Operation) -> None:
         instruction = operation.instruction
         allowed = instruction.allowed if isinstance(instruction, Gather | Scatter) else range(0)
-        label = _number(self._labels, Label(instruction.origin, allowed))
+        label = number_in(self._labels, Label(instruction.origin, allowed))
         self._scratch.start_instruction()
-        for (kernel, parameters, scratch_bytes), operands, condition in self._calls(operation):
+        for (kernel, parameters, scratch_bytes, _), operands, condition in self._calls(operation):
             if scratch_bytes:
                 operands += (self._scratch.private(scratch_bytes),)
-            words += (_number(self._kernels, kernel), len(operands), len(parameters), label)
+            words += (number_in(self._kernels, kernel), len(operands), len(parameters), label)
             words += chain(condition, *operands, parameters)
 
     def _calls(self, operation: Operation) -> Iterator[Call]:
@@ -118,8 +123,13 @@ class _Encoder:
             case Copy():
                 yield Call(copy_work(cpu, reads[0], target), places)
             case Gather() | Scatter():
-                work, mover = indexed_work(cpu, instruction, *reads)
-                address = (KERNELS, _number(self._kernels, mover) * DType.INT64.size_bytes)
+                scatters, from_end = isinstance(instruction, Scatter), instruction.allowed.start < 0
+                reduction = instruction.reduction if isinstance(instruction, Scatter) else None
+                source, indices = reads
+                work, mover = indexed_work(
+                    cpu, source, indices, target, from_end, scatters, reduction
+                )
+                address = (KERNELS, number_in(self._kernels, mover) * DType.INT64.size_bytes)
                 yield Call(work, (*places, address))
             case Matmul():
                 yield from self._products.calls(operation, places)
@@ -128,5 +138,5 @@ class _Encoder:
                 yield Call(loop_work(cpu, shape, layouts, scalars, steps, row_axes), places)
 
 
-def _number(numbers: dict[_Key, int], key: _Key) -> int:
+def number_in(numbers: dict[_Key, int], key: _Key) -> int:
     return numbers.setdefault(key, len(numbers))

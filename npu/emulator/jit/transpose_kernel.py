@@ -4,7 +4,7 @@ It turns blocks of elements round in registers: squares, or the pairs that compl
 last block of an axis steps back to end at the edge, so some elements are copied twice.
 
 Operands: the source, the target.
-Parameters: as the loop kernel's. The block's axes come last, and each is at least a block long.
+Parameters: as the loop kernel's. The block's axes come last. It declines if one is too short.
 The target is contiguous on the last, and the source on the block's others.
 """
 
@@ -12,8 +12,10 @@ import math
 
 from npu.emulator.jit.code import Code, Value
 from npu.emulator.jit.disk_cache import cached_kernel
+from npu.emulator.jit.dispatcher import DECLINED
 from npu.emulator.jit.pointers import Pointer, words
 from npu.emulator.jit.target import MachineCode, Target
+from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
@@ -39,7 +41,7 @@ def block_for(
         elif sizes[across] == _PAIR and _PAIR in reads:  # A square, whose rows go to two places.
             blocks.append({reads.index(_PAIR): side // _PAIR, across: _PAIR, last: side})
         for block in blocks:
-            if all(sizes[axis] >= length for axis, length in block.items()):
+            if all(dims.may_reach(sizes[axis], length) for axis, length in block.items()):
                 return block
     return None
 
@@ -51,6 +53,9 @@ def transpose_kernel(target: Target, dtype: DType, rank: int, block: Shape) -> M
     sizes, reads, writes = ((parameters + rank * n).first(rank) for n in range(3))
     height, width, steps = math.prod(block[:-1]), block[-1], (*[1] * (rank - len(block)), *block)
     count, side = sorted((height, width))
+    for size, step in zip(sizes[-len(block) :], block, strict=True):
+        with code.when(size < step):
+            code.return_early(DECLINED)
     # Pairs lie end to end, so two vectors hold a block of them.
     read_pitch = code.word(side) if height == _PAIR else reads[-1]
     write_pitch = code.word(side) if width == _PAIR else writes[-2]

@@ -5,7 +5,7 @@ dearest step. This one does several neighbouring windows at once, which share th
 
 Its axes are (..., pixels, window's height, window's width, channels). The last block of pixels, and
 the last vector of channels, step back to end at the edge, so some results are stored twice.
-Operands and parameters: as the loop kernel's.
+Operands and parameters: as the loop kernel's. It declines sizes that do not fill a block.
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,11 @@ from typing import NamedTuple
 from npu.emulator.jit import arithmetic
 from npu.emulator.jit.code import Value
 from npu.emulator.jit.disk_cache import cached_kernel
+from npu.emulator.jit.dispatcher import DECLINED
 from npu.emulator.jit.expression import Expression, Pointers
 from npu.emulator.jit.loop_form import LoopForm
 from npu.emulator.jit.target import MachineCode, Target
+from npu.isa import dims
 from npu.isa.tile import Shape
 
 _PIXELS, _HEIGHT, _WIDTH = -4, -3, -2
@@ -43,12 +45,19 @@ def window_form(
     """None unless this kernel suits the expression."""
     reductions = [step for step in loop.steps if step.reduces]
     is_window = loop.in_row == (*[False] * (len(sizes) - 4), False, True, True, False)
-    if not (is_window and loop.contiguous and len(reductions) == 1 and sizes[-1] >= cpu.lanes):
+    is_wide = loop.contiguous and dims.may_reach(sizes[-1], cpu.lanes)
+    if not (is_window and is_wide and len(reductions) == 1):
         return None
     height, width = sizes[_HEIGHT], sizes[_WIDTH]
+    if dims.symbols(height * width):
+        return None
     varying = sum(loop.varies[loop.first_step :])
     steps = height * width * (varying + 1) + len(loop.steps) - varying
-    pixels = min(sizes[_PIXELS], _BLOCK_PIXELS, _MAX_BLOCK_STEPS // steps)
+    pixels = min(
+        _BLOCK_PIXELS if dims.symbols(sizes[_PIXELS]) else sizes[_PIXELS],
+        _BLOCK_PIXELS,
+        _MAX_BLOCK_STEPS // steps,
+    )
     if pixels < 2 or loop.operands[-1].varies_along_row:
         return None
     slides = tuple(_slide(each[_PIXELS], each[_WIDTH], width) for each in strides[:-1])
@@ -70,6 +79,10 @@ class _Windows(Expression):
         self._window = form
 
     def compile(self) -> MachineCode:
+        with self.code.when(
+            (self.sizes[_PIXELS] < self._window.pixels) | (self.sizes[-1] < self.lanes)
+        ):
+            self.code.return_early(DECLINED)
         self._nest(0, self.pointers)
         return self.finish()
 

@@ -15,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from npu.emulator.jit.calls import Call, Place, Scratch, Work, after
+from npu.emulator.jit.calls import Call, Place, PrivateMemory, Work, after
 from npu.emulator.jit.matmul_kernel import Sizes, matmul_kernel
 from npu.emulator.jit.target import MAX_LANES, Target
 from npu.emulator.jit.transform_kernel import Matrix, TransformForm, transform_kernel
+from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Matmul
 from npu.isa.tile import Shape, Tile
@@ -61,7 +62,7 @@ class Lines(NamedTuple):
     @property
     def groups(self) -> int:
         """Of four pixels, in a line."""
-        return math.ceil(self.pixels / _PIXELS)
+        return (self.pixels + _PIXELS - 1) // _PIXELS
 
     @property
     def rows(self) -> int:
@@ -76,18 +77,29 @@ class Lines(NamedTuple):
         return _POINTS * self.rows * self.depth * _FLOAT_BYTES
 
 
+def has_lines(left: Tile) -> bool:
+    """Whether its last three axes are a window of three taps, which the axis before them slides."""
+    (taps, channels), (pixel, _, tap, channel) = left.shape[-2:], left.strides[-4:]
+    is_whole = dims.quotient(channels, MAX_LANES) is not None
+    return (taps, channel) == (TAPS, 1) and is_whole and tap == pixel and dims.typical(tap) > 0
+
+
+def lines_in(left: Tile) -> Lines:
+    *outer, pixels, height, _, channels = left.shape
+    *strides, pixel_stride, height_stride, _, _ = left.strides
+    return Lines(
+        tuple(outer), tuple(strides), pixels, pixel_stride, height, height_stride, channels
+    )
+
+
 def lines_of(matmul: Matmul, left: Tile, right: Tile) -> Lines | None:
     """None unless this method can do the product, and in less time."""
     is_allowed = matmul.approximate and left.dtype is right.dtype is DType.FP16
     if not is_allowed or len(left.shape) < 4 or right.shape[0] > 1:
         return None
-    *outer, pixels, height, taps, channels = left.shape
-    *strides, pixel_stride, height_stride, tap_stride, channel_stride = left.strides
-    if (taps, channel_stride, channels % MAX_LANES) != (TAPS, 1, 0):
+    if not has_lines(left) or matmul.depth != math.prod(left.shape[-3:]):
         return None
-    if matmul.depth != height * taps * channels or not 0 < tap_stride == pixel_stride:
-        return None
-    lines = Lines(tuple(outer), tuple(strides), pixels, tap_stride, height, height_stride, channels)
+    lines = lines_in(left)
     cost = lines.depth * (_POINTS * lines.rows + _WEIGHT_COST) + lines.rows * _OUTPUT_COST
     is_forward = min(right.strides[2], matmul.target.strides[1]) > 0
     is_faster = cost < _WORTHWHILE * matmul.target.shape[1] * matmul.depth
@@ -114,7 +126,7 @@ def calls(
     matmul: Matmul,
     right: Tile,
     places: Sequence[Place],
-    scratch: Scratch,
+    scratch: PrivateMemory,
 ) -> Iterator[Call]:
     """`places`: the transformed input, the right operand, the target, and what to prefetch last."""
     rows, depth, channels = lines.rows, lines.depth, lines.channels

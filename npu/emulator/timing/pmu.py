@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from npu.emulator.timing.simulation import time_phase
 from npu.isa.costs import Engine
-from npu.isa.program import Program
+from npu.isa.program import Program, Totals
 
 _LEAST_NATIVE_SHARE = 0.95
 
@@ -32,10 +32,9 @@ def count_cycles(program: Program) -> Cycles:
     return Cycles(total, busy)
 
 
-def is_extrapolated(program: Program, in_fp32: bool) -> bool:
+def is_extrapolated(work: Totals, in_fp32: bool) -> bool:
     """The vendor gives rates for FP16 and INT8 alone. `in_fp32` is whether activations are.
 
     An FP16 model multiplies its inputs in FP32, which is too little work to count.
     """
-    work = program.totals
     return in_fp32 or work.fp16_macs + work.int8_macs < _LEAST_NATIVE_SHARE * work.macs

@@ -21,15 +21,10 @@ from npu.runtime.device.devices import get_device
 from npu.runtime.device.handle import Tensor, ready_feeds
 from npu.runtime.device.tensor import cluster_of
 from npu.runtime.device.transfers import host_array
+from npu.runtime.executables import Executable, Variant, check_executor, make_executable
 from npu.runtime.loading import open_model
 from npu.runtime.model import LoadedModel
-from npu.runtime.programs import (
-    Executable,
-    ProgramCache,
-    Variant,
-    check_executor,
-    make_executable,
-)
+from npu.runtime.programs import ProgramCache
 
 MAX_COMPILED = 128
 # Shapes, axes and the like are short, and the compiler does best when it knows them.

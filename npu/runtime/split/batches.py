@@ -14,8 +14,9 @@ from npu.isa.dtypes import Array
 from npu.isa.status import Outcome, Status
 from npu.runtime.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
+from npu.runtime.executables import Variant
 from npu.runtime.model import LoadedModel, team_of
-from npu.runtime.programs import Executable, Variant
+from npu.runtime.programs import Make
 from npu.runtime.signature import Sizes
 from npu.runtime.split.model import Placed, Run, SplitModel, Step
 from npu.runtime.threads import usable_cores
@@ -36,7 +37,7 @@ class BatchSplit(SplitModel):
         count: int,
         clusters: Sequence[HeldCluster],
         threads: int | None,
-        make: Callable[[Variant], Executable],
+        make: Make,
         strict_fp16: bool,
     ) -> None:
         self._whole = LoadedModel(compiled, clusters, threads, make)

@@ -1,6 +1,6 @@
 """A model split by layers: a run goes from part to part, with a peer copy at each cut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from npu.compiler.compiled import CompiledModel
@@ -8,8 +8,9 @@ from npu.compiler.split.parts import Part
 from npu.hardware.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.isa.status import Outcome, Status
+from npu.runtime.executables import Variant
 from npu.runtime.model import LoadedModel, team_of
-from npu.runtime.programs import Executable, Variant
+from npu.runtime.programs import Make
 from npu.runtime.signature import Sizes
 from npu.runtime.split.model import Placed, Run, SplitModel, Step
 
@@ -26,7 +27,7 @@ class LayerSplit(SplitModel):
         parts: Sequence[Part],
         clusters: Sequence[HeldCluster],
         threads: int | None,
-        make: Callable[[Variant], Executable],
+        make: Make,
         strict_fp16: bool,
     ) -> None:
         count = len(parts)

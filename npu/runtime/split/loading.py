@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from npu.compiler.compiled import CompiledModel
@@ -11,9 +11,10 @@ from npu.compiler.split.plan import Plan, plan_split
 from npu.errors import DeviceError, check_positive
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
+from npu.runtime.executables import check_executor
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.model import LoadedModel
-from npu.runtime.programs import Executable, Variant, check_executor, make_executable
+from npu.runtime.programs import Make, make_program
 from npu.runtime.split.batches import BatchSplit
 from npu.runtime.split.layers import LayerSplit
 from npu.runtime.split.model import SplitModel
@@ -40,7 +41,7 @@ def load_model(
     spec = spec_to_plan_for(clusters, held)
     compiled = open_model(model, options)
     plan = plan_split(compiled, int(clusters), spec)
-    make = partial(make_executable, plan.applied_to(compiled), executor)
+    make = partial(make_program, plan.applied_to(compiled), executor)
     return place_model(compiled, plan, held, threads, make, strict_fp16)
 
 
@@ -60,7 +61,7 @@ def place_model(
     plan: Plan,
     held: Sequence[HeldCluster],
     threads: int | None,
-    make: Callable[[Variant], Executable],
+    make: Make,
     strict_fp16: bool,
 ) -> RunnableModel:
     """`make` must be for the model with the plan applied to it."""
@@ -70,4 +71,4 @@ def place_model(
         return LayerSplit(compiled, plan.parts, held, threads, make, strict_fp16)
     if plan.shares > 1:
         return BatchSplit(compiled, plan.shares, held, threads, make, strict_fp16)
-    return LoadedModel(compiled, held, threads, make, strict_fp16)
+    return LoadedModel(compiled, held, threads, make, strict_fp16, loops=True)

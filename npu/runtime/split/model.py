@@ -9,14 +9,14 @@ from npu.compiler.compiled import CompiledModel
 from npu.emulator.jit.executor import Team
 from npu.hardware.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
-from npu.isa.memory import Memory
+from npu.isa.memory import Bound, Memory
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.tile import Shape
 from npu.runtime.clusters import home_for
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
+from npu.runtime.executables import Executable, Variant
 from npu.runtime.model import LoadedModel, execute
 from npu.runtime.outcomes import RangeGuard, failure
-from npu.runtime.programs import Executable, Variant
 from npu.runtime.signature import Signature, Sizes
 
 
@@ -69,12 +69,12 @@ class Step:
         self._word.stop(Status.CANCELLED)
 
     def _execute(
-        self, executable: Executable, memory: Memory, cluster: HeldCluster, _: Team
+        self, executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, _: Team
     ) -> Outcome:
         self.cluster = cluster
         for each in self._inputs:
             each.send_to(cluster)
-        return execute(executable, memory, cluster, self._team, self._word)
+        return execute(executable, memory, bound, cluster, self._team, self._word)
 
 
 class SplitModel(ABC):
@@ -123,6 +123,8 @@ class SplitModel(ABC):
     def warm(self) -> None:
         for shapes in self.signature.with_fixed(self._stored_shapes):
             self.prepare(shapes)
+        for number, member in enumerate(self._members):
+            member.warm_segment(number)
 
     def run(
         self,

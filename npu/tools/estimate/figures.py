@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from npu.compiler import dims
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.split.plan import UNSPLIT, Plan
 from npu.emulator.timing.pmu import is_extrapolated
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
+from npu.isa import dims
 from npu.isa.tile import Shape, Space, Tile
-from npu.runtime.programs import collector_paused
+from npu.runtime.executables import collector_paused
 from npu.runtime.signature import Signature
 from npu.tools.estimate.runs import Turn, time_run
 
@@ -86,7 +86,7 @@ def estimate(
         clusters=list(map(_on_cluster, run.turns)),
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
-        extrapolated=any(is_extrapolated(x, compiled.precision == "fp32") for x in programs),
+        extrapolated=any(is_extrapolated(x.totals, compiled.precision == "fp32") for x in programs),
         bound_by=max(busy, key=busy.__getitem__).value if cycles else None,
         cycles=round(cycles),
         busy_cycles={engine.value: count for engine, count in busy.items()},

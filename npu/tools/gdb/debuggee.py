@@ -15,7 +15,7 @@ from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.runtime.programs import EXECUTORS
+from npu.runtime.executables import EXECUTORS
 from npu.runtime.watchdog import watchdog
 
 _POLL_S = 0.05
@@ -53,7 +53,7 @@ class Debuggee:
         submit = self._submit
 
         class Debugged(ReferenceExecutor):
-            def run(self, memory: Memory, word: StatusWord, team: object = None) -> Outcome:
+            def _interpret(self, memory: Memory, word: StatusWord) -> Outcome:
                 cluster = int(watchdog.cluster_of(word).id)
                 return submit(Request(self._program, memory, word, cluster))
 

@@ -16,9 +16,9 @@ from npu.compiler.primitives import Input
 from npu.compiler.stages import Segment, find_stages
 from npu.hardware.holder import held_clusters
 from npu.isa.dtypes import Array
+from npu.runtime.executables import make_executable
 from npu.runtime.flow import Flow
 from npu.runtime.model import LoadedModel
-from npu.runtime.programs import make_executable
 from npu.runtime.signature import Sizes
 
 

@@ -13,8 +13,8 @@ from npu.errors import Fp16OverflowError
 from npu.hardware.holder import held_clusters
 from npu.isa.dtypes import Array, DType
 from npu.isa.program import Totals
+from npu.runtime.executables import Executable, Variant, make_executable
 from npu.runtime.model import LoadedModel
-from npu.runtime.programs import Executable, Variant, make_executable
 
 
 @dataclass(frozen=True)

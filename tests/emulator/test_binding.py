@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from npu.emulator.jit.lending import LendingExecutor, LentMemory
+
 from npu.errors import ProgramError
 from npu.isa.instructions import Copy
 from npu.isa.program import Phase

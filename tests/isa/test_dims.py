@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu.compiler import dims
+from npu.isa import dims
 
 A, B = dims.symbol("a"), dims.symbol("b")
 # Each operation on dims, and on plain numbers.

@@ -12,12 +12,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, lru_cache, reduce
 
 _MAX_TEXT = 20_000
 _LONG_TEXT = 1000  # A few more operators could take such a formula past the limit.
 _SIGNED = "_i"
 _LONGER_THAN_ANY_AXIS = 2**31 - 1  # Exporters write "to the end" as this, or larger.
+_TYPICAL_LENGTH = 1024
+_REMEMBERED = 1 << 13  # Layers repeat, and so does their arithmetic.
 
 
 class TooComplexError(ValueError):
@@ -37,17 +39,23 @@ class _Atom:
 _Product = tuple[_Atom, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Symbolic:
     """A sum of products of atoms, each with its coefficient."""
 
     terms: tuple[tuple[_Product, int], ...]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
     def __add__(self, other: "Dim") -> "Dim":
-        return _sum([*self.terms, *_terms(other)])
+        return _add(self, other)
 
     def __mul__(self, other: "Dim") -> "Dim":
-        return _sum((tuple(sorted(p + q)), c * d) for p, c in self.terms for q, d in _terms(other))
+        return _multiply(self, other)
 
     def __neg__(self) -> "Dim":
         return self * -1
@@ -68,6 +76,10 @@ class Symbolic:
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         parts = []
         for atoms, coefficient in self.terms:
             factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not atoms else []
@@ -78,6 +90,7 @@ class Symbolic:
 
 Dim = int | Symbolic
 Dims = tuple[Dim, ...]
+Estimate = Callable[[Dim], int]  # The value to plan for, where that of a formula is not known.
 
 
 def symbol(name: str) -> Dim:
@@ -90,12 +103,13 @@ def private_name(number: int, signed: bool) -> str:
     return f"{_SIGNED if signed else '_n'}{number}"
 
 
-def symbols(dim: Dim) -> set[str]:
+@lru_cache(maxsize=_REMEMBERED)
+def symbols(dim: Dim) -> frozenset[str]:
     found: set[str] = set()
     for atoms, _ in _terms(dim):
         for atom in atoms:
             found.update(*map(symbols, atom.operands) if atom.function else [[atom.text]])
-    return found
+    return frozenset(found)
 
 
 def may_be_anything(dim: Dim) -> bool:
@@ -127,6 +141,40 @@ def differ(a: Dim, b: Dim) -> bool:
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
+def may_reach(dim: Dim, length: int) -> bool:
+    """Whether it is at least that, or could be once the sizes are known."""
+    return isinstance(dim, Symbolic) or dim >= length
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def typical(dim: Dim) -> int:
+    """A stand-in for its value, by which strides can be put in order. It proves nothing."""
+    return sum(c * _TYPICAL_LENGTH ** len(atoms) for atoms, c in _terms(dim))
+
+
+def ceil_div(a: Dim, b: int) -> Dim:
+    return (a + (b - 1)) // b
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def quotient(a: Dim, b: Dim) -> Dim | None:
+    """The formula that gives `a` when it is multiplied by `b`, if there is one."""
+
+    def leading(dim: Dim) -> tuple[_Product, int]:
+        return max(_terms(dim), key=lambda term: (len(term[0]), term[0]))
+
+    found: Dim = 0
+    divisor, scale = leading(b)
+    while a != 0:
+        atoms, coefficient = leading(a)
+        if not scale or coefficient % scale or not Counter(divisor) <= Counter(atoms):
+            return None
+        left = tuple(sorted((Counter(atoms) - Counter(divisor)).elements()))
+        term = _sum([(left, coefficient // scale)])
+        found, a = found + term, a - term * b
+    return found
+
+
 def never_negative(dim: Dim) -> bool:
     return all(c >= 0 and all(atom.never_negative for atom in atoms) for atoms, c in _terms(dim))
 
@@ -153,6 +201,7 @@ def equal(a: Dim, b: Dim) -> Dim:
     return 1 - less(a, b) - less(b, a)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def broadcast(*dims: Dim) -> Dim:
     """The length that NumPy's broadcasting gives these. Raises ValueError if it cannot."""
     found: set[Dim] = set()
@@ -176,7 +225,22 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
             return sizes[atom.text]
         return evaluate(_FUNCTIONS[atom.function](*(evaluate(x, sizes) for x in atom.operands)), {})
 
-    return sum(c * math.prod(map(value, atoms)) for atoms, c in _terms(dim))
+    if not isinstance(dim, Symbolic):
+        return dim
+    return sum(c * math.prod(map(value, atoms)) for atoms, c in dim.terms)
+
+
+def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
+    """The symbols that have no value stay."""
+
+    def value(atom: _Atom) -> Dim:
+        if not atom.function:
+            return values.get(atom.text, symbol(atom.text))
+        return _FUNCTIONS[atom.function](*(substitute(x, values) for x in atom.operands))
+
+    if not isinstance(dim, Symbolic) or symbols(dim).isdisjoint(values):
+        return dim
+    return sum(c * product(map(value, atoms)) for atoms, c in _terms(dim))
 
 
 def parse(text: str) -> Dim:
@@ -206,6 +270,16 @@ def parse(text: str) -> Dim:
 
 def _terms(dim: Dim) -> tuple[tuple[_Product, int], ...]:
     return dim.terms if isinstance(dim, Symbolic) else (((), dim),)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _add(a: Symbolic, b: Dim) -> Dim:
+    return _sum([*a.terms, *_terms(b)])
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _multiply(a: Symbolic, b: Dim) -> Dim:
+    return _sum((tuple(sorted(p + q)), c * d) for p, c in a.terms for q, d in _terms(b))
 
 
 def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
@@ -250,6 +324,8 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         raise ValueError("a length is divided by zero")
     if isinstance(a, int) and isinstance(b, int):
         return a // b
+    if isinstance(b, Symbolic) and (exact := quotient(a, b)) is not None:
+        return exact
     whole: list[tuple[_Product, int]] = []
     rest = list(_terms(a))
     if len(_terms(b)) == 1:

@@ -1,0 +1,45 @@
+"""What lowering takes for granted about lengths. Each assumption becomes a condition of launch."""
+
+from collections.abc import Mapping
+
+from npu.isa import dims
+from npu.isa.dims import Dim
+from npu.isa.looped.program import Conditions
+
+# A scan takes a pass for each doubling of its bound, and a new program beyond that.
+_LEAST_BOUND, _BOUND_GROWTH = 4096, 16
+
+
+class NotLoopableError(Exception):
+    """There is no looped program for this graph, at least not without knowing its lengths."""
+
+
+class Assumptions(Conditions):
+    """Without an `example` of the sizes they are the usual ones. With one, they hold for it."""
+
+    def __init__(self, example: Mapping[str, int] | None) -> None:
+        super().__init__()
+        self._example = example
+
+    def value(self, name: str) -> int:
+        """Fix a symbol."""
+        if self._example is None:
+            raise NotLoopableError
+        self.equal(dims.symbol(name), self._example[name])
+        return self._example[name]
+
+    def estimate(self, dim: Dim) -> int:
+        """A length to plan for. The usual one is short, but neither zero nor one."""
+        if self._example is None:
+            return dim if isinstance(dim, int) else 2
+        return dims.evaluate(dim, self._example)
+
+    def bound(self, dim: Dim) -> int:
+        """A length that it will not exceed."""
+        if isinstance(dim, int):
+            return dim
+        bound = _LEAST_BOUND
+        while bound < self.estimate(dim):
+            bound *= _BOUND_GROWTH
+        self.at_least(bound, dim)
+        return bound

@@ -1,0 +1,132 @@
+"""Readies a graph for lowering with its lengths still free.
+
+`specialise` checks each node once its lengths are known. Here those checks become conditions.
+"""
+
+from collections.abc import Sequence
+
+from npu.compiler.graph import Graph, Node
+from npu.compiler.looped.assumptions import Assumptions
+from npu.compiler.passes.specialise import (
+    MAX_COUNTED,
+    identity_of,
+    positions_in,
+    simplified,
+    with_sizes,
+)
+from npu.compiler.primitives import (
+    Broadcast,
+    Concat,
+    Contract,
+    Elementwise,
+    Fourier,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    Sort,
+    Window,
+)
+from npu.compiler.quantised import MAX_SCALED_DEPTH
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import PANEL
+
+
+def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
+    """add(x: [n], y: [m])  ->  the same if n == m; or add(x, y[:1]) if the example has m == 1
+
+    Unless it is to be `exact`, symbols get their values only where the nodes to come depend on them:
+    in a sort, a Fourier transform or the step of a slice.
+    """
+    needed = {
+        name for x in graph.nodes for size in _must_be_known(x) for name in dims.symbols(size)
+    }
+    needed.update(name for node in graph.nodes for name in node.symbols if exact)
+    known = {name: assume.value(name) for name in sorted(needed)}
+    counted: Dim = 0
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        nonlocal counted
+        op = with_sizes(node.op, known) if known else node.op
+        if isinstance(op, Elementwise | Broadcast):
+            inputs = tuple(_narrowed(x, node.shape, assume) for x in inputs)
+        new = (
+            node.with_inputs(inputs)
+            if op is node.op
+            else Node.make(op, inputs, node.origin, node.half)
+        )
+        _require_valid(new, assume)
+        counted += positions_in(new)
+        if isinstance(op, Reduce | Contract):
+            if (
+                isinstance(op, Contract)
+                and node.dtype is DType.INT32
+                and dims.symbols(_depth(node))
+            ):
+                assume.at_least(MAX_SCALED_DEPTH, _depth(new))
+            if assume.estimate(length := _depth(new)) == 0:
+                assume.equal(length, 0)
+                return identity_of(new)
+        return new if any(map(dims.symbols, new.shape)) or new.symbols else simplified(new)
+
+    general = graph.rewrite(rule)
+    assume.at_least(MAX_COUNTED, counted)
+    return general
+
+
+def _must_be_known(node: Node) -> Dims:
+    if isinstance(node.op, Sort | Fourier):
+        return node.inputs[0].shape + node.shape
+    return (node.op.step,) if isinstance(node.op, Slice) else ()
+
+
+def _depth(node: Node) -> Dim:
+    """How many elements go into each result of a reduction or a product."""
+    shape = node.inputs[0].shape
+    axes = node.op.axes if isinstance(node.op, Reduce) else range(node.rank - 1, len(shape))
+    return dims.product(shape[axis] for axis in axes)
+
+
+def _narrowed(x: Node, shape: Dims, assume: Assumptions) -> Node:
+    """An axis broadcasts only if its length is plainly one."""
+    for axis, (own, whole) in enumerate(zip(x.shape, shape, strict=True)):
+        if own not in (1, whole) and assume.estimate(own) == 1 != assume.estimate(whole):
+            assume.equal(own, 1)
+            x = Node.make(Slice(axis, 0, 1), (x,), x.origin, x.half)
+    return x
+
+
+def _require_valid(node: Node, assume: Assumptions) -> None:
+    def agree(a: Sequence[Dim], b: Sequence[Dim]) -> None:
+        for pair in zip(a, b, strict=True):
+            assume.equal(*pair)
+
+    shape, operands = node.shape, [each.shape for each in node.inputs]
+    for length in shape:
+        assume.at_least(length, 0)
+    match node.op:
+        case Elementwise() | Broadcast():
+            for own in operands:
+                agree(own, [1 if a == 1 else b for a, b in zip(own, shape, strict=True)])
+        case Contract(batch_rank, _, packed_columns):
+            left, right = operands
+            agree(left[:batch_rank], right[:batch_rank])
+            together = right[-1] // PANEL if packed_columns is not None else 1
+            assume.equal((_depth(node) + together - 1) // together, right[-2])
+        case Scatter():
+            table, indices, updates = operands
+            agree(indices + table[1:], updates)
+        case Concat(axis):
+            for own in operands:
+                agree(own[:axis] + own[axis + 1 :], shape[:axis] + shape[axis + 1 :])
+        case Reshape():
+            assume.equal(dims.product(operands[0]), dims.product(shape))
+        case Slice(axis, start, size, step):
+            for index in (start, start + (size - 1) * step):
+                assume.at_least(index, 0, size)
+                assume.at_least(operands[0][axis] - 1, index, size)
+        case Window(sizes):
+            for places in shape[1 : 1 + len(sizes)]:
+                assume.at_least(places, 1)

@@ -1,0 +1,95 @@
+"""How the host cuts a loop into jobs: small enough for a core's cache, and enough for its threads.
+
+No sum is cut, so the bits of a result do not depend on this.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npu.isa.dims import Dim, Dims
+from npu.isa.instructions import PANEL
+from npu.isa.looped.tiling import box_within, counts_of
+from npu.isa.tile import Shape
+
+_MOST_JOBS_WANTED = 32
+# Below the first, passing a job to another core costs more than it saves. The rest are in elements.
+_LEAST_MACS, _LEAST_ELEMENTS, _MOST_ELEMENTS = 1 << 19, 1 << 13, 1 << 16
+_LEFT_ELEMENTS, _RIGHT_ELEMENTS, _SUMS = 1 << 17, 1 << 16, 1 << 14
+# With fewer rows than the first, a product would wait for its weights to come from main memory.
+_LEAST_ROWS, _MOST_ROWS = 64, 256
+# Fetching a right operand takes about as long as multiplying it by so many rows.
+_FETCH_ROWS = 16
+# Winograd's method transforms the weights again for each job.
+_WINOGRAD_ROWS = 4
+
+
+class VectorGrid(NamedTuple):
+    """Each point of the grid stands for `weight` elements. A job is at least `least` long."""
+
+    lengths: Dims
+    weight: Dim
+    least: Shape
+    is_ordered: bool = False  # Its jobs must run one after another.
+
+    @property
+    def formulas(self) -> Dims:
+        return (*self.lengths, self.weight)
+
+    def steps(self, values: Sequence[int]) -> Sequence[int]:
+        *lengths, weight = values
+        share = math.prod(values) // _MOST_JOBS_WANTED
+        most = min(max(share, _LEAST_ELEMENTS), _MOST_ELEMENTS) // weight
+        steps = list(map(min, lengths, self.least))
+        for axis in reversed(range(len(steps))):
+            length, least = lengths[axis], steps[axis]
+            fits = most * least // math.prod(steps)
+            if fits < length:
+                pieces = min(-(-length // max(fits, 1)), length // least)
+                steps[axis] = -(-length // pieces)
+                if axis == len(steps) - 1:  # Whole vectors.
+                    steps[axis] += -steps[axis] % least
+                break
+            steps[axis] = length
+        return steps
+
+
+class ProductGrid(NamedTuple):
+    """Its axes are the batch's, the rows' and the columns. The first `single` go one at a time.
+
+    With Winograd's method a job is one panel of whole lines, each of so many `pixels`.
+    """
+
+    lengths: Dims
+    depth: Dim
+    batch_rank: int
+    single: int
+    packs_right: bool
+    pixels: Dim = 0
+    is_ordered: bool = False
+
+    @property
+    def formulas(self) -> Dims:
+        return (*self.lengths, self.depth, self.pixels)
+
+    def steps(self, values: Sequence[int]) -> Sequence[int]:
+        *outer, columns, depth, pixels = values
+        items, rows = math.prod(outer[: self.batch_rank]), math.prod(outer[self.batch_rank :])
+        panels = -(-columns // PANEL)
+        most = min(max(_LEFT_ELEMENTS // depth, _LEAST_ROWS), _MOST_ROWS)
+        if pixels:
+            return (*box_within(outer, max(_WINOGRAD_ROWS * most // pixels, 1)), PANEL)
+        macs = items * (rows + _FETCH_ROWS) * depth * panels * PANEL
+        wanted = min(1 << max((macs // _LEAST_MACS).bit_length() - 1, 0), _MOST_JOBS_WANTED)
+        most = min(most, rows * -(-items // wanted), max(items * rows * panels // wanted, 16))
+        widest = panels
+        if self.packs_right:
+            widest = max(_RIGHT_ELEMENTS // (depth * PANEL), 1)
+            most = min(most, rows * max(widest // panels, 1))
+        box = (1,) * self.single + box_within(outer[self.single :], most)
+        widest = min(widest, max(_SUMS // (math.prod(box) * PANEL), 1))
+        groups = max(-(-panels // widest), -(-wanted // math.prod(counts_of(outer, box))))
+        return (*box, -(-panels // groups) * PANEL)
+
+
+Grid = VectorGrid | ProductGrid

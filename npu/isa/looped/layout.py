@@ -1,0 +1,75 @@
+"""Where the buffers of a looped program lie in DDR during one launch.
+
+| literals | slots of temporaries | inputs | outputs |
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from npu.isa.dtypes import DType
+from npu.isa.looped.program import LoopedProgram, buffer_of
+from npu.isa.looped.registers import Registers
+from npu.isa.memory import aligned
+from npu.isa.program import Literal, Program
+from npu.isa.tile import Space, Tile
+
+
+class Footprint(NamedTuple):
+    """A launch's bytes of DDR: for its inputs and outputs, and for all its other buffers."""
+
+    bound_bytes: int
+    private_bytes: int
+
+
+class Layout:
+    """A *region* is the room of one buffer, or of one slot."""
+
+    def __init__(self, program: LoopedProgram, registers: Registers) -> None:
+        slots = defaultdict(list)
+        for tile, slot in program.temporaries:
+            slots[slot].append(tile)
+        regions = [[each.tile] for each in program.literals] + list(slots.values())
+        self.first_bound = len(regions)
+        regions += ([tile] for tile in program.inputs + program.outputs)
+        self.region_of = {buffer_of(x): n for n, tiles in enumerate(regions) for x in tiles}
+        self._sizes = [{registers.number(x.size_bytes) for x in tiles} for tiles in regions]
+        self._ends = [
+            (tile.dtype, registers.numbers(tile.shape)) for tile in program.inputs + program.outputs
+        ]
+        self._input_count = len(program.inputs)
+        self._literals: list[tuple[DType, int, bytes | tuple[int, ...] | None]] = [
+            (x.dtype, registers.number(x.size), registers.numbers(v) if isinstance(v, tuple) else v)
+            for x, v in program.literals
+        ]
+        self._fixed = program.spec, program.weights_bytes, program.foreign_bytes
+
+    def addresses(self, values: Sequence[int]) -> list[int]:
+        """Of each region, and then the end of the last."""
+        sizes = (aligned(max([values[each] for each in own])) for own in self._sizes)
+        return list(accumulate(sizes, initial=0))
+
+    def footprint(self, addresses: Sequence[int]) -> Footprint:
+        return Footprint(addresses[-1] - addresses[self.first_bound], addresses[self.first_bound])
+
+    def frame(self, values: Sequence[int], addresses: Sequence[int]) -> Program:
+        """The program's `frame` at these lengths."""
+        ends = tuple(
+            Tile.dense(Space.DDR, address, dtype, tuple([values[each] for each in shape]))
+            for (dtype, shape), address in zip(
+                self._ends, addresses[self.first_bound :], strict=False
+            )
+        )
+        literals = []
+        for (dtype, size, given), address in zip(self._literals, addresses, strict=False):
+            if not isinstance(given, bytes):
+                numbers = np.arange(values[size]) if given is None else [values[x] for x in given]
+                with np.errstate(over="ignore"):  # As any cast to FP16 may.
+                    given = np.asarray(numbers, np.int64).astype(dtype.numpy).tobytes()
+            literals.append(Literal(address, given))
+        (spec, weights_bytes, foreign_bytes), count = self._fixed, self._input_count
+        buffers = ends[:count], ends[count:], tuple(literals), addresses[-1], weights_bytes
+        return Program(spec, (), *buffers, foreign_bytes=foreign_bytes)

@@ -1,0 +1,225 @@
+"""A program whose size follows the number of its kernels, and that takes its lengths at launch.
+
+Its tiles are whole tensors in DDR. Their shapes and strides are formulas of the model's symbols,
+and their addresses are offsets from a buffer's base register.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+from npu.hardware.spec import CardSpec
+from npu.isa import dims
+from npu.isa.dims import Dim, Dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import BYTE_TYPES, QUAD, Vector
+from npu.isa.tile import Shape, Space, Tile
+
+_BASE = "%"  # No model's symbol can start so.
+
+
+def buffer_tile(number: int, dtype: DType, shape: Shape) -> Tile:
+    """All of a buffer."""
+    return Tile.dense(Space.DDR, cast(int, dims.symbol(base_name(number))), dtype, shape)
+
+
+def base_name(number: int) -> str:
+    return f"{_BASE}{number}"
+
+
+def buffer_of(tile: Tile) -> int:
+    return split_address(tile.address)[0]
+
+
+@lru_cache(maxsize=1 << 14)
+def split_address(address: Dim) -> tuple[int, Dim]:
+    """The buffer's number, and the offset in it. Raises ValueError unless there is one base."""
+    (base,) = (name for name in dims.symbols(address) if name.startswith(_BASE))
+    if base in dims.symbols(offset := address - dims.symbol(base)):
+        raise ValueError(f"{address} is not an offset from a base")
+    return int(base.removeprefix(_BASE)), offset
+
+
+class Product(NamedTuple):
+    """(batch..., rows..., depth...) x (batch..., depth, columns), on the MME.
+
+    A `packed` right operand is (batch..., panels, words, PANEL * together), as `Matmul` takes it.
+    """
+
+    left: Tile
+    right: Tile
+    batch_rank: int
+    packed: bool
+    approximate: bool
+    origin: str
+
+    @property
+    def sum_type(self) -> DType:
+        return DType.INT32 if self.left.dtype in BYTE_TYPES else DType.FP32
+
+    @property
+    def together(self) -> int:
+        """How many depths a word of a panel has."""
+        return QUAD if self.left.dtype in BYTE_TYPES else 1
+
+
+class Lookup(NamedTuple):
+    """A gather of the rows of `table`."""
+
+    table: Tile
+    indices: Tile
+    from_end: bool
+
+
+class Update(NamedTuple):
+    """A scatter. The expression's one input is the updates, and its target is the table."""
+
+    indices: Tile
+    reduction: str | None
+
+
+class Capacity(NamedTuple):
+    """The most that one trip takes: elements or, for a product, its rows, panels and depth."""
+
+    elements: int
+    panels: int = 0
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class TileLoop:
+    """A hardware loop: one kernel on whole tensors, a tile a trip, shared among the NPCs.
+
+    The result of a product or a lookup comes before the expression's own inputs.
+    """
+
+    expression: Vector
+    head: Product | Lookup | Update | None
+    capacity: Capacity
+
+    @property
+    def head_operands(self) -> tuple[Tile, ...]:
+        return tuple(each for each in self.head or () if isinstance(each, Tile))
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (*self.head_operands, *self.expression.inputs)
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return (*self.reads, self.expression.target)
+
+    @property
+    def results(self) -> Dim:
+        """How many rows or elements it computes. With none, it makes no trip."""
+        shape, rows = self.expression.shape, self.expression.row_axes
+        return dims.product(size for axis, size in enumerate(shape) if axis not in rows)
+
+    @property
+    def form(self) -> "TileLoop":
+        """Without its addresses and origins. The layers of a network share a few forms."""
+        loop = self.with_tiles(lambda tile: tile.at(Space.DDR, 0))
+        head = loop.head._replace(origin="") if isinstance(loop.head, Product) else loop.head
+        return TileLoop(replace(loop.expression, origin=""), head, self.capacity)
+
+    def with_tiles(self, change: Callable[[Tile], Tile]) -> "TileLoop":
+        old, head = self.expression, self.head
+        inputs, target = tuple(map(change, old.inputs)), change(old.target)
+        new = Vector(old.shape, inputs, old.scalars, old.steps, old.row_axes, target, old.origin)
+        if head is not None:
+            fields: list[Any] = [change(x) if isinstance(x, Tile) else x for x in head]
+            head = type(head)(*fields)
+        return TileLoop(new, head, self.capacity)
+
+
+class Literal(NamedTuple):
+    """A buffer that the host fills at launch: with bytes, formulas or, with None, 0, 1, 2..."""
+
+    tile: Tile
+    values: bytes | Dims | None
+
+
+class Temporary(NamedTuple):
+    """Those of one `slot` are never live together, and share an address."""
+
+    tile: Tile
+    slot: int
+
+
+class Item(NamedTuple):
+    """A buffer that is the n-th item of an input or an output, in the n-th pass of a `Repeat`."""
+
+    tile: Tile
+    whole: Tile
+
+
+class Repeat(NamedTuple):
+    """The loops from `start` to the end run so many times, as the steps of a recurrent layer do."""
+
+    start: int
+    passes: Dim
+    items: tuple[Item, ...]
+
+
+class Condition(NamedTuple):
+    """A launch is rejected if `margin` is negative, unless `extent` is zero."""
+
+    margin: Dim
+    extent: Dim = 1
+
+
+@dataclass(frozen=True)
+class LoopedProgram:
+    """The host binds its `inputs` and `outputs` at launch.
+
+    It computes its model only at lengths that meet its `conditions`. The verifier adds its own.
+    """
+
+    spec: CardSpec
+    loops: tuple[TileLoop, ...]
+    inputs: tuple[Tile, ...] = ()
+    outputs: tuple[Tile, ...] = ()
+    literals: tuple[Literal, ...] = ()
+    temporaries: tuple[Temporary, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    repeat: Repeat | None = None
+    weights_bytes: int = 0
+    foreign_bytes: int = 0  # As in `Program`.
+
+    @property
+    def items(self) -> tuple[Item, ...]:
+        return self.repeat.items if self.repeat else ()
+
+    @property
+    def passes(self) -> Dim:
+        return self.repeat.passes if self.repeat else 0
+
+    @property
+    def buffers(self) -> list[Tile]:
+        others = (each[0] for each in (*self.literals, *self.temporaries, *self.items))
+        return [*self.inputs, *self.outputs, *others]
+
+    @property
+    def repeated_from(self) -> int:
+        return self.repeat.start if self.repeat else len(self.loops)
+
+
+class Conditions:
+    """Collects those that algebra alone does not prove."""
+
+    def __init__(self) -> None:
+        self._found: dict[Condition, None] = {}
+
+    def at_least(self, large: Dim, small: Dim, extent: Dim = 1) -> None:
+        if extent != 0 and not dims.never_negative(margin := large - small):
+            self._found[Condition(margin, 1 if isinstance(extent, int) else extent)] = None
+
+    def equal(self, a: Dim, b: Dim) -> None:
+        if a != b:
+            self.at_least(a, b)
+            self.at_least(b, a)
+
+    @property
+    def found(self) -> tuple[Condition, ...]:
+        return tuple(self._found)

@@ -1,0 +1,238 @@
+"""The instructions that a looped program issues at the lengths of one launch.
+
+The trips of a loop go in *rounds*, one trip for each NPC. A round takes three phases: sysDMA stages
+its operands in LLB, the NPCs compute, and sysDMA takes their results to DDR. Rounds overlap, in
+alternate halves of LLB. A loop starts once the one before it has ended.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from npu.hardware.spec import CardSpec
+from npu.isa import dims
+from npu.isa.dims import Dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.looped.layout import Layout
+from npu.isa.looped.program import (
+    Lookup,
+    LoopedProgram,
+    Product,
+    TileLoop,
+    Update,
+    base_name,
+    buffer_of,
+)
+from npu.isa.looped.registers import Registers
+from npu.isa.looped.tiling import product_cut, vector_box
+from npu.isa.memory import ALIGNMENT, aligned
+from npu.isa.program import Phase, Program
+from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
+
+_T = TypeVar("_T")
+
+
+def unrolled(program: LoopedProgram, sizes: Mapping[str, int]) -> Program:
+    """The sizes must meet the program's conditions, and the verifier's."""
+    registers = Registers()
+    layout = Layout(program, registers)
+    values = registers.evaluate(sizes)
+    assert values is not None
+    addresses = layout.addresses(values)
+    known = {**sizes, **{base_name(k): addresses[v] for k, v in layout.region_of.items()}}
+    phases: list[Phase] = []
+
+    def run(loops: Sequence[TileLoop]) -> None:
+        for loop in loops:
+            if dims.evaluate(loop.results, known):
+                phases.extend(_phases(_at(loop, known), program.spec))
+
+    run(program.loops[: program.repeated_from])
+    for number in range(dims.evaluate(program.passes, sizes)):
+        for item, whole in program.items:
+            address = dims.evaluate(whole.address + number * item.size_bytes, known)
+            known[base_name(buffer_of(item))] = address
+        run(program.loops[program.repeated_from :])
+    return replace(layout.frame(values, addresses), phases=tuple(phases))
+
+
+def _at(loop: TileLoop, known: Mapping[str, int]) -> TileLoop:
+    def numbers(formulas: Dims) -> Shape:
+        return tuple(dims.evaluate(each, known) for each in formulas)
+
+    def fixed(x: Tile) -> Tile:
+        address = dims.evaluate(x.address, known)
+        return Tile(x.space, address, x.dtype, numbers(x.shape), numbers(x.strides))
+
+    loop = loop.with_tiles(fixed)
+    return replace(loop, expression=replace(loop.expression, shape=numbers(loop.expression.shape)))
+
+
+class _Round:
+    """Its operands fill its half of LLB from the bottom, and its results from the top."""
+
+    def __init__(self, spec: CardSpec, number: int) -> None:
+        half_bytes = spec.llb_bytes // 2 // ALIGNMENT * ALIGNMENT
+        self._bottom = number % 2 * half_bytes
+        self._top = self._bottom + half_bytes
+        self._l1 = 0
+        self._shared: dict[object, Tile] = {}
+        self.dma_in: list[Instruction] = []
+        self.dma_out: list[Instruction] = []
+        self.npcs: list[list[Instruction]] = []
+
+    def start_trip(self) -> None:
+        self.npcs.append([])
+        self._l1 = 0
+
+    def issue(self, instruction: Instruction) -> None:
+        self.npcs[-1].append(instruction)
+
+    def in_l1(self, dtype: DType, shape: Shape) -> Tile:
+        tile = Tile.dense(Space.L1, self._l1, dtype, shape)
+        self._l1 += aligned(tile.size_bytes)
+        return tile
+
+    def incoming(self, dtype: DType, shape: Shape) -> Tile:
+        tile = Tile.dense(Space.LLB, self._bottom, dtype, shape)
+        self._bottom += aligned(tile.size_bytes)
+        return tile
+
+    def stage(self, tile: Tile, origin: str, key: object = None) -> Tile:
+        """The trips that give one `key` share a transfer."""
+        if key is None or key not in self._shared:
+            self._shared[key] = self.incoming(tile.dtype, tile.shape)
+            self.dma_in.append(Copy(tile, self._shared[key], origin))
+        return self._shared[key]
+
+    def load(self, staged: Tile, origin: str) -> Tile:
+        local = self.in_l1(staged.dtype, staged.shape)
+        self.issue(Copy(staged, local, origin))
+        return local
+
+    def send(self, local: Tile, origin: str) -> Tile:
+        self._top -= aligned(local.size_bytes)
+        staged = local.at(Space.LLB, self._top)
+        self.issue(Copy(local, staged, origin))
+        return staged
+
+    def compute(self, expression: Vector, box: Box, target: Shape, *first: Tile) -> Tile:
+        """The inputs follow `first`. Gives the result, in LLB."""
+        origin = expression.origin
+        inputs = [self.load(self.stage(_part(x, box), origin), origin) for x in expression.inputs]
+        result = self.in_l1(expression.target.dtype, target)
+        self.issue(replace(expression, shape=_sizes(box), inputs=(*first, *inputs), target=result))
+        return self.send(result, origin)
+
+    def finish(self, expression: Vector, box: Box, *first: Tile) -> None:
+        target = _part(expression.target, box)
+        result = self.compute(expression, box, target.shape, *first)
+        self.dma_out.append(Copy(result, target, expression.origin))
+
+
+def _phases(loop: TileLoop, spec: CardSpec) -> Iterator[Phase]:
+    head, idle = loop.head, [_Round(spec, 0)] * 2
+    busy = _products(loop, head, spec) if isinstance(head, Product) else _vectors(loop, spec)
+    rounds = [*idle, *busy, *idle]
+    for ending, current, coming in zip(rounds, rounds[1:], rounds[2:], strict=False):
+        yield Phase(tuple(coming.dma_in), tuple(ending.dma_out), tuple(map(tuple, current.npcs)))
+
+
+def _vectors(loop: TileLoop, spec: CardSpec) -> Iterator[_Round]:
+    expression, head, npcs = loop.expression, loop.head, spec.npcs_per_cluster
+    size = vector_box(expression.shape, expression.row_axes, loop.capacity, npcs)
+    origin = expression.origin
+    for number, some in enumerate(_batched(list(boxes(expression.shape, size)), npcs)):
+        now = _Round(spec, number)
+        for box in some:
+            now.start_trip()
+            if isinstance(head, Lookup):
+                rows = now.incoming(head.table.dtype, _sizes(box))
+                operands = _columns(head.table, box), head.indices.part(box[:1])
+                now.dma_in.append(Gather(*operands, rows, origin, head.from_end))
+                now.finish(expression, box, now.load(rows, origin))
+            elif isinstance(head, Update):
+                rows = now.compute(expression, box, _sizes(box))
+                listed = now.load(now.stage(head.indices.part(box[:1]), origin), origin)
+                operands = now.send(listed, origin), _columns(expression.target, box)
+                now.dma_out.append(Scatter(rows, *operands, head.reduction, origin))
+            else:
+                now.finish(expression, box)
+        yield now
+
+
+def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]:
+    """A box of sums stays in one NPC's IM for a round of each part of the depth."""
+    expression, numbers = loop.expression, itertools.count()
+    outer, columns = expression.shape[:-1], expression.shape[-1]
+    depth, panels = head.left.shape[len(outer) :], -(-columns // PANEL)
+    cut = product_cut(outer, head.batch_rank, panels, depth, loop.capacity, spec.npcs_per_cluster)
+    widths = [each for (each,) in boxes((columns,), (cut.panels * PANEL,))]
+    for down, across in itertools.product(
+        _batched(list(boxes(outer, cut.outer)), cut.down), _batched(widths, cut.across)
+    ):
+        done = range(0)
+        for part in boxes(depth, cut.depth):
+            now = _Round(spec, next(numbers))
+            done = range(done.stop, done.stop + math.prod(_sizes(part)))
+            for box, width in itertools.product(down, across):
+                now.start_trip()
+                sums = _multiply(now, head, box, width, part, done)
+                if done.stop == math.prod(depth):
+                    now.finish(expression, (*box, width), sums)
+            yield now
+
+
+def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, depth: range) -> Tile:
+    """Gives the sums, in the shape of the result's box."""
+    origin, sizes, together = head.origin, _sizes(box), head.together
+    batch, rows = box[: head.batch_rank], math.prod(sizes[head.batch_rank :])
+    panels = range(width.start // PANEL, -(-width.stop // PANEL))
+    left = now.load(now.stage(head.left.part((*box, *part)), origin, box), origin)
+    key = None if head.batch_rank else width
+    if head.packed:
+        words = range(depth.start // together, -(-depth.stop // together))
+        source = head.right.part((*batch, panels, words, range(PANEL * together)))
+        shape = (math.prod(_sizes(batch)), *source.shape[-3:])
+        right = now.load(now.stage(source, origin, key), origin).viewed(shape, dense_strides(shape))
+    else:
+        right = _in_panels(
+            now, now.stage(head.right.part((*batch, depth, width)), origin, key), head
+        )
+    sums = Tile.dense(Space.IM, 0, head.sum_type, (right.shape[0], rows, len(panels) * PANEL))
+    lead = depth.start % together if head.packed else 0
+    now.issue(Matmul(left, right, sums, depth.start > 0, origin, lead, head.approximate))
+    return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(width))
+
+
+def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:
+    """The MTE pads the columns to whole panels, and interleaves the depths of a quad."""
+    (*batch, depth, columns), together = staged.shape, head.together
+    words, panels, pitch = -(-depth // together), -(-columns // PANEL), PANEL * together
+    local = now.in_l1(staged.dtype, (*batch, words, panels * pitch))
+    for place in range(min(together, depth)):
+        source = staged.along(-2, range(place, depth, together))
+        target = local.sliced(-2, 0, source.shape[-2]).sliced(-1, place, columns, together)
+        now.issue(Copy(source, target, head.origin))
+    strides = (words * panels * pitch, pitch, panels * pitch, 1)
+    return local.viewed((math.prod(batch), panels, words, pitch), strides)
+
+
+def _part(tile: Tile, box: Box) -> Tile:
+    """Axes of length one broadcast, so every box has them whole."""
+    return tile.part([range(1) if n == 1 else r for n, r in zip(tile.shape, box, strict=True)])
+
+
+def _columns(table: Tile, box: Box) -> Tile:
+    return table.part((range(table.shape[0]), *box[1:]))
+
+
+def _sizes(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def _batched(items: Sequence[_T], size: int) -> list[Sequence[_T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

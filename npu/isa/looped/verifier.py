@@ -1,0 +1,194 @@
+"""Proves a looped program well formed, inside its buffers and free of races, for all lengths.
+
+On-chip memories need no lengths: no trip takes more than its loop's capacity. For DDR the proof is
+algebra on the tiles' formulas. An inequality that algebra leaves open, such as that a slice ends
+inside its tensor, becomes a condition, and a launch that does not meet it is rejected.
+"""
+
+from functools import lru_cache
+
+from npu.errors import ProgramError
+from npu.hardware.spec import CardSpec
+from npu.isa import dims, functions
+from npu.isa.dims import Dim
+from npu.isa.disassembler import format_loop
+from npu.isa.dtypes import DType
+from npu.isa.instructions import BYTE_TYPES, PANEL, Vector, varies_along_row
+from npu.isa.looped.initialisation import check_initialisation
+from npu.isa.looped.program import (
+    Condition,
+    Conditions,
+    Lookup,
+    LoopedProgram,
+    Product,
+    TileLoop,
+    Update,
+    buffer_of,
+    buffer_tile,
+    split_address,
+)
+from npu.isa.looped.tiling import needed_bytes, room_bytes
+from npu.isa.tile import Shape, Space, Tile
+from npu.isa.verifier import MAX_ELEMENTS, MAX_RANK, check_steps, require
+
+_OVERRUN = "at any lengths, a tile overruns its buffer, overlaps itself or leaves bytes unwritten"
+
+
+def verify_looped(program: LoopedProgram) -> tuple[Condition, ...]:
+    """Gives all the conditions of a launch. Raises ProgramError if none could make it safe."""
+    needs, loop = Conditions(), None
+    try:
+        sizes = _buffer_sizes(program, needs)
+        for loop in program.loops:
+            own, reaches = _check_form(loop.form, program.spec)
+            for margin, extent in own:
+                needs.at_least(margin, 0, extent)
+            results = loop.results
+            for tile, (low, high) in zip(loop.tiles, reaches, strict=True):
+                offset, size = _place(tile, sizes, program.weights_bytes)
+                needs.at_least(offset + low, 0, results)
+                needs.at_least(size, offset + high, results)
+        loop = None
+        check_initialisation(program, needs)
+        found = needs.found
+        require(all(dims.symbols(x.margin) or dims.symbols(x.extent) for x in found), _OVERRUN)
+    except ValueError as error:
+        where = f": {format_loop(loop)}" if loop else ""
+        raise ProgramError(f"invalid program: {error}{where}") from None
+    return tuple(dict.fromkeys((*program.conditions, *found)))
+
+
+def _buffer_sizes(program: LoopedProgram, needs: Conditions) -> dict[int, Dim]:
+    ends, tiles = program.inputs + program.outputs, program.buffers
+    sizes: dict[int, Dim] = {buffer_of(tile): tile.size_bytes for tile in tiles}
+    require(len(sizes) == len(tiles), "two buffers have one base")
+    for tile in tiles:
+        require(tile == buffer_tile(buffer_of(tile), tile.dtype, tile.shape), "a buffer has gaps")
+        for length in tile.shape:
+            needs.at_least(length, 0)
+    for tile, values in program.literals:
+        if values is not None:
+            needs.equal(tile.size_bytes if isinstance(values, bytes) else tile.size, len(values))
+    needs.at_least(program.passes, 0)
+    for item, whole in program.items:
+        require(whole in ends and whole.dtype is item.dtype, "an item of no input or output")
+        needs.equal(whole.size, program.passes * item.size)
+    return sizes
+
+
+def _place(tile: Tile, sizes: dict[int, Dim], weights_bytes: int) -> tuple[Dim, Dim]:
+    """Its offset in its buffer, and the size of that."""
+    offset: Dim = tile.address
+    size: Dim = weights_bytes
+    if tile.space is not Space.WEIGHTS:
+        buffer, offset = split_address(tile.address)
+        require(tile.space is Space.DDR and buffer in sizes, "a tile is in no buffer")
+        size = sizes[buffer]
+    require(dims.quotient(offset, tile.dtype.size_bytes) is not None, "a misaligned address")
+    return offset, size
+
+
+@lru_cache(maxsize=1024)
+def _check_form(
+    loop: TileLoop, spec: CardSpec
+) -> tuple[tuple[Condition, ...], list[tuple[Dim, Dim]]]:
+    """Its conditions, and the bytes that each tile reaches before and after its address."""
+    needs, head, results = Conditions(), loop.head, loop.results
+    expression, capacity = loop.expression, loop.capacity
+    shape, target = expression.shape, expression.target
+    require(all(len(x.shape) == len(x.strides) <= MAX_RANK for x in loop.tiles), "a wrong rank")
+    for length in shape:
+        needs.at_least(length, 0)
+    for length in (length for tile in loop.tiles for length in tile.shape):
+        needs.at_least(length, 1, results)
+    require(0 < capacity.elements <= MAX_ELEMENTS, "a wrong capacity")
+    require(needed_bytes(loop, capacity) <= room_bytes(spec), "a trip overruns L1 or LLB")
+    row = dims.product(shape[axis] for axis in range(len(shape)) if axis in expression.row_axes)
+    needs.at_least(row, 1, results)
+    needs.at_least(capacity.elements, row, results)
+
+    require(head is None or not expression.row_axes, "a reduction follows a product or a gather")
+    first: tuple[DType, ...] = ()
+    if isinstance(head, Product):
+        _check_product(head, shape)
+        sums_bytes = capacity.elements * capacity.panels * PANEL * head.sum_type.size_bytes
+        require(min(capacity) > 0 and sums_bytes <= spec.im_bytes, "a trip overruns IM")
+        first = (head.sum_type,)
+    elif isinstance(head, Lookup):
+        _check_rows(head.table, head.indices, shape)
+        first = (head.table.dtype,)
+    elif isinstance(head, Update):
+        _check_rows(target, head.indices, shape)
+        is_plain = not (expression.steps or expression.scalars) and len(expression.inputs) == 1
+        require(is_plain, "a scatter computes")
+        if head.reduction is not None:
+            require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
+            functions.reduction_type(head.reduction, target.dtype)
+    _check_expression(expression, first, shape if isinstance(head, Update) else target.shape)
+
+    covered: Dim = 1  # Trips write different elements of the target, so these must not overlap.
+    for size, stride in sorted(_moving_axes(target), key=lambda axis: dims.typical(axis[1])):
+        needs.at_least(stride, covered, results)
+        covered += (size - 1) * stride
+    reaches = [_reach(tile, needs, results) for tile in loop.tiles]
+    return needs.found, reaches
+
+
+def _moving_axes(tile: Tile) -> list[tuple[int, int]]:
+    return [axis for axis in zip(tile.shape, tile.strides, strict=True) if axis[0] != 1]
+
+
+def _reach(tile: Tile, needs: Conditions, results: Dim) -> tuple[Dim, Dim]:
+    low: Dim = 0
+    high: Dim = 1
+    for size, stride in _moving_axes(tile):
+        if dims.typical(stride) < 0:
+            needs.at_least(0, stride, results)
+            low += (size - 1) * stride
+        else:
+            needs.at_least(stride, 0, results)
+            high += (size - 1) * stride
+    return low * tile.dtype.size_bytes, high * tile.dtype.size_bytes
+
+
+def _check_product(head: Product, shape: Shape) -> None:
+    left, right, outer = head.left, head.right, shape[:-1]
+    of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
+    of_floats = left.dtype.in_registers is right.dtype.in_registers is DType.FP32
+    require(of_bytes or of_floats, "a wrong type")
+    require(0 <= head.batch_rank < len(shape) <= len(left.shape), "a wrong rank")
+    depth = dims.product(left.shape[len(outer) :])
+    matrix: tuple[Dim, ...] = (depth, shape[-1])
+    if head.packed:
+        words, width = dims.ceil_div(depth, head.together), PANEL * head.together
+        matrix = (dims.ceil_div(shape[-1], PANEL), words, width)
+        is_whole = (
+            right.strides[-1:] == (1,) and dims.quotient(right.strides[-3], PANEL) is not None
+        )
+        require(right.shape[-3:] == matrix and is_whole, "a broken panel")
+    agree = left.shape[: len(outer)] == outer and right.shape == outer[: head.batch_rank] + matrix
+    require(agree, "the shapes differ")
+
+
+def _check_rows(table: Tile, indices: Tile, shape: Shape) -> None:
+    require(len(indices.shape) == 1 and table.shape, "a wrong rank")
+    require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
+    require(shape == indices.shape + table.shape[1:], "the shapes differ")
+
+
+def _check_expression(expression: Vector, first: tuple[DType, ...], target: Shape) -> None:
+    """Shapes agree only if their formulas are the same."""
+    shape, row_axes, inputs = expression.shape, expression.row_axes, expression.inputs
+    types = check_steps((*first, *(x.dtype for x in inputs)), expression.scalars, expression.steps)
+    require(types[-1] is expression.target.dtype.in_registers, "the target has the wrong type")
+    require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
+    for tile in inputs:
+        require(len(tile.shape) == len(shape), "a wrong rank")
+        pairs = zip(tile.shape, shape, strict=True)
+        require(all(own in (1, whole) for own, whole in pairs), "the shapes differ")
+    if target != shape:
+        per_row = tuple(1 if axis in row_axes else size for axis, size in enumerate(shape))
+        require(target == per_row, "the shapes differ")
+        varies = [any(tile.shape[axis] != 1 for axis in row_axes) for tile in inputs]
+        varies = varies_along_row(varies + [False] * len(expression.scalars), expression.steps)
+        require(not varies[-1], "a whole row goes to one element")
