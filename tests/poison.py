@@ -14,6 +14,7 @@ from npu.emulator.jit import executor
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.tile import Space
+from npu.runtime import model
 from npu.runtime.clusters import Residence
 
 # The first is NaN in every float type. The second is NaN in FP16, an FP32 value that overflows
@@ -61,7 +62,7 @@ def _slices(blocks):
 
 @contextmanager
 def poisoned_runs():
-    """Gives the `Poison`. DDR is filled before the runtime puts the inputs there."""
+    """Gives the `Poison`. DDR is filled before the runtime puts the literals there."""
     poison = Poison()
 
     def with_footprint(real, self, program, *arguments, **options):
@@ -69,14 +70,22 @@ def poisoned_runs():
         self.footprint = footprint_of(program)
 
     def run(real, self, memory, *arguments, **options):
-        if isinstance(memory, Memory):  # An executor from another process has no footprint.
-            poison.before_run(memory, getattr(self, "footprint", None))
+        if isinstance(memory, Memory):
+            # One from another process has no footprint, and a looped one leaves the chip alone.
+            is_looped = type(self) is executor.TableExecutor
+            unknown = dict.fromkeys(ON_CHIP, ()) if is_looped else None
+            poison.before_run(memory, getattr(self, "footprint", unknown))
         return real(self, memory, *arguments, **options)
 
     def ddr(real, self, ddr_bytes):
         memory = real(self, ddr_bytes)
         memory.ddr[:ddr_bytes] = poison.byte
         return memory
+
+    def output(real, dtype, shape):
+        array = real(dtype, shape)
+        array.reshape(-1).view(np.uint8)[:] = poison.byte
+        return array
 
     def scratch(real, self, size_bytes):
         address = real(self, size_bytes)
@@ -86,7 +95,9 @@ def poisoned_runs():
     with ExitStack() as patches:
         for cls in (executor.JitExecutor, ReferenceExecutor):
             patches.enter_context(_around(cls, "__init__", with_footprint))
+        for cls in (executor.TableExecutor, ReferenceExecutor):
             patches.enter_context(_around(cls, "run", run))
+        patches.enter_context(_around(model, "empty", output))
         patches.enter_context(_around(Residence, "memory", ddr))
         patches.enter_context(_around(executor._Scratch, "address", scratch))
         yield poison

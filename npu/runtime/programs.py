@@ -44,7 +44,7 @@ def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Ma
     is_free = any(node.symbols for node in segment.graph.nodes)
     has_sizes = bool(sizes) or not (is_free or segment.scan)
     is_stored = has_sizes and stored_program(compiled, variant)
-    if segment.scan or (not is_stored and (is_free or _is_large(segment.graph))):
+    if segment.scan or (not is_stored and (is_free or is_too_large_to_schedule(segment.graph))):
         if has_sizes:
             specialise(
                 segment.graph, sizes
@@ -73,7 +73,8 @@ def _looped(
     return None
 
 
-def _is_large(graph: Graph) -> bool:
+def is_too_large_to_schedule(graph: Graph) -> bool:
+    """Unasked, that is. Its shapes must be fixed."""
     macs = elements = 0
     for node in graph.nodes:
         if not isinstance(node.op, View | Constant):

@@ -21,6 +21,7 @@ from npu.runtime.device.handle import Tensor, ready_feeds
 from npu.runtime.kernel_lists import KernelList, kernels_of
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.node_lists import NodeList, node_names
+from npu.runtime.programs import is_too_large_to_schedule
 from npu.runtime.signature import Signature, TensorInfo
 from npu.runtime.split.loading import load_model
 
@@ -81,7 +82,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Tensor | ArrayLike]
     ) -> list[Array]:
-        """The outputs that are named, or all of them. The first use of a shape compiles for it."""
+        """The outputs that are named, or all of them."""
         feeds = {}
         for name, value in input_feed.items():
             if type(value) is np.ndarray:  # The usual case, in which a tiny run feels every call.
@@ -144,8 +145,8 @@ def compile(
 ) -> CompiledModel:
     """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
-    The result takes every shape that the model does. It comes with a ready program for `shapes`,
-    or for the model's own if those are fixed. The precision "int8" needs `calibration`: samples of
+    The result takes every shape that the model does. It comes with a scheduled program for
+    `shapes`, or for the model's own if those are fixed. The precision "int8" needs `calibration`: samples of
     the inputs, as an .npz file, a dict of arrays or a list of such dicts. `level` is that of graph
     scheduling, 0 to 3. `kernels` compute its custom operators, and are kept in it as data.
     """
@@ -161,6 +162,8 @@ def compile(
         return compiled
     sizes = signature.check_shapes(examples)
     if not compiled.graph.is_static:  # Its data decides which programs it needs.
+        return compiled
+    if not shapes and is_too_large_to_schedule(compiled.graph):
         return compiled
     try:
         with working_on("Making the program for these shapes"):

@@ -59,13 +59,18 @@ class GuardedExecutor(executor.JitExecutor):
         row = npc if tile.space in NPC_SPACES else 0
         return MEMORIES[tile.space], row * _pitch(program.size_of(tile.space)) + tile.address
 
-    def run(self, memory, word, team=None):
+    def run(self, memory, word, team=None, bound=None):
         memory.check_holds(self._frame)
+        inputs, outputs = self._frame.inputs, self._frame.outputs
+        for tile, array in zip(inputs, bound or (), strict=False):
+            tile.array(memory.ddr)[...] = array
         _, first = self._run_against(memory, StatusWord(), at_end=False)
         outcome, second = self._run_against(memory, word, at_end=True)
         if Space.DDR in self.used:
             assert np.array_equal(first[Space.DDR], second[Space.DDR])
             memory.ddr[slice(*self.used[Space.DDR])] = second[Space.DDR][0]
+        for tile, array in zip(outputs, (bound or ())[len(inputs) :], strict=False):
+            array[...] = tile.array(memory.ddr)
         return outcome
 
     def _run_against(self, memory, word, at_end):
@@ -78,6 +83,10 @@ class GuardedExecutor(executor.JitExecutor):
             addresses[space] = buffers[space].ctypes.data - low
         size_bytes = self._table.scratch_bytes
         scratch = guarded(np.full((1, size_bytes), poison), _pitch(size_bytes), at_end)
-        stand_in = SimpleNamespace(addresses=[*addresses.values()], check_holds=lambda _: None)
+        stand_in = SimpleNamespace(
+            addresses=[*addresses.values()],
+            bound_addresses=lambda *_: [],
+            check_holds=lambda _: None,
+        )
         with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
             return super().run(stand_in, word), buffers

@@ -5,7 +5,7 @@ Writes that abut are merged until they are the whole buffer. Writing a temporary
 the others in its slot. A trip reads nothing on the chip that it has not put there itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from npu.isa import dims
@@ -21,7 +21,7 @@ from npu.isa.looped.program import (
 from npu.isa.tile import Space, Tile
 from npu.isa.verifier import require
 
-_Axes = tuple[tuple[Dim, Dim], ...]  # Each stride in bytes, from the finest on, with its length.
+_Axes = tuple[tuple[Dim, Dim], ...]  # Each stride in bytes, with its length.
 
 
 class _Block(NamedTuple):
@@ -93,21 +93,37 @@ class _State:
         if buffer in self.whole or not initialises:
             return
         size = target.dtype.size_bytes
-        axes = [(x * size, n) for x, n in zip(target.strides, target.shape, strict=True)]
-        parts = self.parts.setdefault(buffer, [])
-        parts.append(_Block(offset, _merged([(1, size), *axes])))
-        # The parts of a concatenation are written in order, and those of an inner one first.
-        while len(parts) > 1 and (joined := _joined(*parts[-2:])):
-            parts[-2:] = [joined]
+        axes = [(1, size), *zip([x * size for x in target.strides], target.shape, strict=True)]
+        block = _Block(offset, tuple(axis for axis in axes if axis[1] != 1))
+        if _flattened(block) == (0, _merged([(1, self._sizes[buffer])])):
+            self.whole.add(buffer)
+        else:
+            _push(self.parts.setdefault(buffer, []), block)
 
     def is_whole(self, buffer: int) -> bool:
-        """One block from its start counts, on condition that it reaches its end."""
-        match self.parts.get(buffer):
-            case [_Block(0, () | ((1, _),) as axes)]:
-                self._needs.at_least(axes[0][1] if axes else 1, self._sizes[buffer])
-                self.whole.add(buffer)
-                del self.parts[buffer]
+        """One run of bytes from its start counts, on condition that it reaches its end."""
+        if buffer not in self.whole:
+            parts: list[_Block] = []
+            for block in self.parts.get(buffer, ()):  # Some may have been reshaped.
+                _push(parts, _flattened(block), _flattened)
+            match parts:
+                case [_Block(0, () | ((1, _),) as axes)]:
+                    self._needs.at_least(axes[0][1] if axes else 1, self._sizes[buffer])
+                    self.whole.add(buffer)
         return buffer in self.whole
+
+
+def _push(
+    parts: list[_Block], block: _Block, tidied: Callable[[_Block], _Block] = lambda block: block
+) -> None:
+    """The parts of a concatenation are written in order, so only the last two can be joined."""
+    parts.append(block)
+    while len(parts) > 1 and (joined := _joined(*parts[-2:])):
+        parts[-2:] = [tidied(joined)]
+
+
+def _flattened(block: _Block) -> _Block:
+    return _Block(block.offset, _merged(block.axes))
 
 
 def _merged(axes: Sequence[tuple[Dim, Dim]]) -> _Axes:
@@ -125,9 +141,9 @@ def _joined(a: _Block, b: _Block) -> _Block | None:
     gap, ours, theirs = b.offset - a.offset, dict(a.axes), dict(b.axes)
     if len(ours) < len(a.axes) or len(theirs) < len(b.axes):
         return None
-    for stride in (*ours, *theirs, gap):
+    for stride in (*ours, *theirs, gap):  # The last is for an axis on which both are one long.
         first, second = ours.get(stride, 1), theirs.get(stride, 1)
         others = {x: length for x, length in ours.items() if x != stride}
         if gap == first * stride and others | {stride: second} == theirs | {stride: second}:
-            return _Block(a.offset, _merged([*others.items(), (stride, first + second)]))
+            return _Block(a.offset, (*others.items(), (stride, first + second)))
     return None
