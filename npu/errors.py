@@ -35,6 +35,10 @@ class Fp16OverflowError(InputError):
         self.origin = origin
 
 
+class TiedAxesError(InputError):
+    """Axes with one name differ in length, which a graph that gives them one symbol cannot take."""
+
+
 class KernelError(InputError):
     """A custom kernel is wrong, at least for these shapes. The message starts with its line."""
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from npu.errors import CardFaultError, DeviceMemoryError, InputError
 from npu.isa.tile import Shape
-from npu.runtime.model import LoadedModel
 from npu.runtime.split.loading import RunnableModel
 from serving.tensors import Tensors
 
@@ -45,6 +44,7 @@ class Job:
     rows: int
     priority: int
     future: "asyncio.Future[Answer]"
+    may_join: bool = True
     queued_ns: int = field(default_factory=time.monotonic_ns)
 
     def __post_init__(self) -> None:
@@ -84,7 +84,8 @@ def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[An
         feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
     names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
     joined_ns = time.monotonic_ns()
-    run = partial(_runner(model, jobs), feeds, names, may_repeat=may_repeat)
+    is_cancelled = partial(_callers_have_left, jobs)
+    run = partial(model.run, feeds, names, is_cancelled=is_cancelled, may_repeat=may_repeat)
     outputs = _run_on_a_working_cluster(model, run)
     computed_ns = time.monotonic_ns()
     parts, row = [], 0
@@ -98,11 +99,8 @@ def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[An
     return [Answer(part, started_ns - job.queued_ns, execution) for job, part in pairs]
 
 
-def _runner(model: RunnableModel, jobs: Sequence[Job]) -> Callable[..., Tensors]:
-    """A loop ends once all its callers have left. A split model has no loops."""
-    if not isinstance(model, LoadedModel):
-        return model.run
-    return partial(model.run, is_cancelled=lambda: all(x.future.done() for x in jobs))
+def _callers_have_left(jobs: Sequence[Job]) -> bool:
+    return all(job.future.done() for job in jobs)
 
 
 def _run_on_a_working_cluster(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.compiled import CompiledModel
 from npu.compiler.options import CompileOptions
 from npu.compiler.split.plan import UNSPLIT
 from npu.hardware.holder import HeldCluster
+from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
 from npu.runtime.access import blaming
 from npu.runtime.external_data import external_files
 from npu.runtime.loading import open_model
 from npu.runtime.outline import Outline
 from npu.runtime.sources import fetched
-from npu.runtime.split.loading import RunnableModel, place_model, spec_to_plan_for
+from npu.runtime.split.loading import Planned, RunnableModel, place_model, spec_to_plan_for
 from serving.repository.cache import CompiledFile, compiled_file
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelConfig, Source
@@ -72,14 +74,17 @@ class Loader:
 
     def load(self, file: CompiledFile, config: ModelConfig) -> Loaded:
         count = config.clusters
-        spec = spec_to_plan_for(count, self.clusters)
+        planner = partial(self._plan, spec_to_plan_for(count, self.clusters))
         compiled = open_model(file.path)
+        strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
+        model = place_model(compiled, planner, count, self.clusters, self.threads, strict)
+        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)
+
+    def _plan(self, spec: CardSpec, compiled: CompiledModel, count: int) -> Planned:
         outline = Outline.of(compiled)
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
         make = partial(self.workers.call, replace(outline, plan=plan).make_executable)
-        strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
-        model = place_model(compiled, plan, self.clusters, self.threads, make, strict)
-        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)
+        return plan, make
 
 
 def _snapshot_of_model(path: Path) -> Snapshot:

@@ -93,7 +93,7 @@ class ModelQueue:
         live = (job for job in waiting if not job.future.done())
         if (first := next(live, None)) is None:
             return []
-        batch = self._batch(first, live) if self._batch_sizes else [first]
+        batch = self._batch(first, live) if self._batch_sizes and first.may_join else [first]
         for job in batch:
             self._remove(job)
         return batch
@@ -104,7 +104,7 @@ class ModelQueue:
         for job in itertools.islice(others, _SEARCH_DEPTH):
             if rows >= largest:
                 break
-            if job.row_shapes == first.row_shapes and rows + job.rows <= largest:
+            if job.may_join and job.row_shapes == first.row_shapes and rows + job.rows <= largest:
                 jobs.append(job)
                 rows += job.rows
         patience_ns = max(self._max_delay_ns, _COMPANY_WAIT_NS if len(jobs) < self._company else 0)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from npu.errors import DeviceFullError, DeviceMemoryError, InputError, quoted
+from npu.errors import DeviceFullError, DeviceMemoryError, InputError, TiedAxesError, quoted
 from npu.isa.tile import Shape
 from serving.batch import Answer, Execution, Job
 from serving.errors import Outcome, outcome_of
@@ -131,14 +131,19 @@ class ServedModel:
         policy, signature = self._policy, self.model.signature
         names = self.interface.output_names(request.outputs)
         inputs = self.interface.for_model(request.inputs)
-        signature.check_tensors(inputs)
+        may_join = True
+        try:
+            signature.check_tensors(inputs)
+        except TiedAxesError:  # It is for the general graph, whose rows may depend on each other.
+            may_join = False
         rows = len(next(iter(inputs.values()))) if self.interface.max_batch_size and inputs else 1
         priority = request.priority
         if not 0 < priority <= (policy.priority_levels or priority):
             priority = policy.default_priority or _LOWEST_PRIORITY
         # As in Triton, a caller can shorten the model's timeout but not lengthen it.
         timeouts_s = (policy.timeout_s, policy.callers_set_timeout and request.timeout_s)
-        job = Job(inputs, names, rows, priority, asyncio.get_running_loop().create_future())
+        future = asyncio.get_running_loop().create_future()
+        job = Job(inputs, names, rows, priority, future, may_join)
         with self.queue.holding(job, min(filter(None, timeouts_s), default=None)):
             return await job.future
 

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from npu.compiler import dims, graph_format
+from npu.compiler import dims, general, graph_format, named_axes
 from npu.compiler.custom import storage
 from npu.compiler.graph import Graph
 from npu.compiler.lowering import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
 from npu.compiler.stages import Stages, find_stages
+from npu.errors import InputError, ModelError
 from npu.hardware.spec import CardSpec
 from npu.isa import program_format, stcm
 from npu.isa.dtypes import Array
 from npu.isa.program import Program
+from npu.isa.tile import Shape
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
@@ -31,6 +33,8 @@ class CompiledModel:
     precision: str
     programs: tuple[Program, ...] = ()
     level: int = DEFAULT_LEVEL
+    declared: named_axes.Declared | None = None  # The inputs' axes, as the ONNX file has them.
+    make_general: general.MakeGeneral | None = None  # If the graph has tied axes.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
@@ -45,7 +49,27 @@ class CompiledModel:
         }
         if kernels:
             sections["kernels"] = storage.encode(kernels)
-        stcm.write(Path(path), sections)
+        if self.declared:
+            sections["axes"] = named_axes.encode(self.declared)
+        stcm.write(Path(path), sections | general.sections_of(self.make_general))
+
+    @property
+    def axes(self) -> named_axes.Declared:
+        return self.declared or named_axes.declared_by(self.graph)
+
+    def generalised(self) -> "CompiledModel":
+        """With its general graph for the usual one. That may take a compilation."""
+        if self.make_general is None:
+            return self
+        graph, weights = self.make_general()
+        return replace(self, graph=graph, weights=weights, programs=(), make_general=None)
+
+    def taking(self, shapes: Mapping[str, Shape]) -> "CompiledModel":
+        """Itself, or `generalised` if these shapes give tied axes different lengths."""
+        try:
+            return self.generalised() if general.breaks_ties(self.graph, shapes) else self
+        except ModelError as error:
+            raise InputError(f"axes with one name differ in these shapes: {error}") from None
 
     @cached_property
     def stages(self) -> Stages:
@@ -75,9 +99,13 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     kernels = storage.decode(sections["kernels"].tobytes()) if "kernels" in sections else []
     weights = sections["weights"]
     graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels, precision == "int8")
+    weights, make_general = general.from_sections(sections, graph)
+    declared = named_axes.decode(sections["axes"].tobytes(), graph) if "axes" in sections else None
     stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
     programs = (x for x in program_format.decode(stored) if _is_for(x, graph, len(weights)))
-    return CompiledModel(graph, weights, precision, tuple(programs), int(level))
+    return CompiledModel(
+        graph, weights, precision, tuple(programs), int(level), declared, make_general
+    )
 
 
 def _is_for(program: Program, graph: Graph, weights_bytes: int) -> bool:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.folding import folding_limited
 from npu.compiler.frontend.importer import import_model
+from npu.compiler.frontend.inputs import declared_axes
+from npu.compiler.general import General, placed_in, pool_beside, unavailable
 from npu.compiler.graph import Graph
+from npu.compiler.named_axes import declared_by, known_shapes
 from npu.compiler.names import check_tensors, kept_in_fp32, results_of
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
@@ -20,10 +24,59 @@ from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
 from npu.compiler.passes.quantise import quantise_products
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.primitives import MAX_RANK
-from npu.errors import InputError
+from npu.errors import InputError, ModelError, TiedAxesError
 
 
 def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledModel:
+    """With one graph, whose axes are tied unless the model or its samples do not allow it."""
+    declared = declared_axes(model.graph)
+    options = replace(options, shapes=known_shapes(declared, options.shapes, options.lengths))
+    try:
+        graph = _packed_graph(model, options)
+    except (ModelError, TiedAxesError) as error:
+        names = [x for axes in declared.values() for x in set(axes) if isinstance(x, str)]
+        if len(set(names)) == len(names):
+            raise
+        try:
+            graph = _packed_graph(model, replace(options, tie_axes=False))
+        except ModelError:
+            raise error from None
+    return CompiledModel(
+        *pool_constants(graph),
+        options.chosen_precision,
+        level=options.chosen_level,
+        declared={**declared_by(graph), **declared},
+    )
+
+
+def compile_general(
+    model: onnx.ModelProto, options: CompileOptions, usual: CompiledModel
+) -> General:
+    """`usual` is what `compile_onnx` gave for the same model and options."""
+    try:
+        graph = _packed_graph(model, replace(options, tie_axes=False))
+    except (ModelError, InputError) as error:
+        raise ModelError(
+            f"the model cannot be compiled with all its axes independent ({error}); "
+            "export it with a different name for each of these axes"
+        ) from error
+    return pool_beside(graph, usual.graph, usual.weights)
+
+
+def with_general(
+    model: onnx.ModelProto, options: CompileOptions, usual: CompiledModel
+) -> CompiledModel:
+    """`usual` with its general graph, compiled now. It is still of use if that fails."""
+    try:
+        general = compile_general(model, options, usual)
+    except ModelError as error:
+        return replace(usual, make_general=partial(unavailable, str(error)))
+    shared = general.weights[: len(usual.weights)]
+    graph = placed_in(usual.graph, shared)
+    return replace(usual, graph=graph, weights=shared, make_general=partial(General, *general))
+
+
+def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
     precision = options.chosen_precision
     if precision == "int8" and not options.calibration:
         raise InputError(
@@ -38,7 +91,7 @@ def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledMod
     kept = kept_in_fp32(model, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
-    return CompiledModel(*pool_constants(pack_panels(graph)), precision, (), options.chosen_level)
+    return pack_panels(graph)
 
 
 def optimised_graph(
@@ -47,7 +100,9 @@ def optimised_graph(
     """Before its precision is chosen. Its `tensors` are those `followed`."""
     check_tensors(model, options.watch)
     with folding_limited(_weights_in(model.graph)):
-        graph = import_model(model, options.shapes, options.watch, followed, options.kernels)
+        graph = import_model(
+            model, options.shapes, options.watch, followed, options.kernels, options.tie_axes
+        )
         graph = merge_common_subexpressions(expand_dequantisations(graph))
         return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
 

@@ -26,10 +26,12 @@ class CompileOptions:
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
     watch: tuple[str, ...] = ()  # Tensors that become further outputs.
-    shapes: Mapping[str, Shape] = field(default_factory=dict)  # For inputs that declare no rank.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # Examples that the graph must take.
     calibration: Calibration | None = None
     level: int | None = None  # Of graph scheduling: -O0 to -O3.
     kernels: tuple[CustomOperator, ...] = ()
+    lengths: Mapping[str, int] = field(default_factory=dict)  # Of named axes, for more `shapes`.
+    tie_axes: bool = True  # Whether axes with one name share a symbol.
     default_precision: str = field(default=DEFAULT_PRECISION, repr=False)
 
     def __post_init__(self) -> None:

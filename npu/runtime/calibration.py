@@ -14,7 +14,7 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.graph import Graph
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.quantise import ACTIVATION_STEPS
-from npu.errors import InputError, quoted
+from npu.errors import InputError, TiedAxesError, quoted
 from npu.isa.dtypes import Array
 from npu.progress import working_on
 from npu.runtime.signature import Signature, TensorInfo
@@ -42,7 +42,8 @@ def observe_ranges(samples: Samples, graph: Graph) -> dict[str, tuple[float, flo
             signature.check_tensors(feeds)
         counts = _histograms(graph, runs) if graph.outputs else {}
     except InputError as error:
-        raise InputError(f"calibration: {error}") from None
+        kind = TiedAxesError if isinstance(error, TiedAxesError) else InputError
+        raise kind(f"calibration: {error}") from None
     if not counts:
         logger.warning("calibration: the model has no product of float weights to put in INT8")
     return {name: best_range(each) for name, each in counts.items()}

@@ -5,15 +5,19 @@ onnx and the frontend are imported only for an ONNX model: a .stcm file starts s
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from npu.compiler import graph_format
 from npu.compiler.compiled import CompiledModel, open_stcm
+from npu.compiler.general import General, has_tied_axes
+from npu.compiler.named_axes import known_shapes
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.spec import MIB
@@ -25,7 +29,7 @@ from npu.runtime.access import blaming
 from npu.runtime.background import mapped_on_threads
 from npu.runtime.file_kinds import HEAD_BYTES, why_no_model
 from npu.runtime.programs import collector_paused
-from npu.runtime.sources import fetched
+from npu.runtime.sources import fetched, is_remote
 
 if TYPE_CHECKING:
     import onnx
@@ -35,16 +39,75 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Com
 _PIECE_BYTES = 8 * MIB
 
 
-def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) -> CompiledModel:
+def open_model(
+    model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS, self_contained: bool = False
+) -> CompiledModel:
+    """An ONNX model's general graph is compiled on first need, from `model` opened again.
+
+    If the result is to be `self_contained`, as for saving, that is done now.
+    """
+    parsed = _parsed(model)
+    with blaming(model) if isinstance(model, str | os.PathLike) else nullcontext():
+        if isinstance(parsed, CompiledModel):
+            return _adjusted(parsed, options)
+
+        from npu.compiler.from_onnx import compile_onnx, with_general
+
+        with working_on("Compiling the model"):
+            usual = compile_onnx(parsed, options)
+            if not has_tied_axes(usual.graph):
+                return usual
+            if self_contained:
+                return with_general(parsed, options, usual)
+    if isinstance(model, str | os.PathLike) and not is_remote(os.fspath(model)):
+        model = Path(model).absolute()
+    return replace(usual, make_general=partial(_general_from_source, model, options, usual))
+
+
+def _parsed(model: ModelSource) -> "onnx.ModelProto | CompiledModel":
     if isinstance(model, str | os.PathLike):
-        parsed = read_model(model)
-        with blaming(model):
-            return open_model(parsed, options)
+        return read_model(model)
     if isinstance(model, bytes):
         data = np.frombuffer(model, np.uint8)
-        return open_model(parse_model(_placed(data) if stcm.is_stcm(model) else data), options)
-    if not isinstance(model, CompiledModel):
-        return _compile(model, options)
+        return parse_model(_placed(data) if stcm.is_stcm(model) else data)
+    if isinstance(model, CompiledModel):
+        return model
+
+    import onnx
+
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
+    return model
+
+
+def _general_from_source(
+    source: ModelSource, options: CompileOptions, usual: CompiledModel
+) -> General:
+    """Keeping a file's contents for this would double the memory of models that never need it.
+
+    The source is known to be unchanged if it compiles to the same usual graph and weights again.
+    """
+    from npu.compiler.from_onnx import compile_general, compile_onnx
+
+    with working_on("Compiling the model for axes that differ"):
+        try:
+            parsed = _parsed(source)
+            if isinstance(parsed, CompiledModel) or not _same(compile_onnx(parsed, options), usual):
+                raise ModelError("it has changed since it was loaded")
+        except (ModelError, InputError) as error:
+            raise ModelError(
+                f"for that the model's source is needed again ({error}); leave it in place, or "
+                "load what `npu.compile` or `stc compile` makes of it"
+            ) from error
+        return compile_general(parsed, options, usual)
+
+
+def _same(a: CompiledModel, b: CompiledModel) -> bool:
+    same_graph = graph_format.encode(a.graph) == graph_format.encode(b.graph)
+    return same_graph and np.array_equal(a.weights, b.weights)
+
+
+def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
     if options.precision not in (None, model.precision):
         raise InputError(
             f"the model was compiled for {model.precision}, not {quoted(options.precision)}; "
@@ -60,19 +123,8 @@ def open_model(model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS) ->
     if options.kernels:
         raise InputError("the model is compiled already, and has its kernels; leave them out")
     if options.level is not None and options.level != model.level:
-        return replace(model, level=options.level, programs=())
-    return model
-
-
-def _compile(model: object, options: CompileOptions) -> CompiledModel:
-    import onnx
-
-    from npu.compiler.from_onnx import compile_onnx
-
-    if not isinstance(model, onnx.ModelProto):
-        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
-    with working_on("Compiling the model"):
-        return compile_onnx(model, options)
+        model = replace(model, level=options.level, programs=())
+    return model.taking(known_shapes(model.axes, options.shapes, options.lengths))
 
 
 def _placed(data: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.named_axes import all_shapes
 from npu.compiler.options import CompileOptions
 from npu.compiler.split.cuts import FILLS
 from npu.errors import DeviceMemoryError, InputError, quoted
@@ -136,6 +137,7 @@ def compile(
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
+    dims: Mapping[str, int] | None = None,
     keep_fp32: NodeList | None = None,
     watch: Sequence[str] = (),
     calibration: Samples | None = None,
@@ -145,7 +147,8 @@ def compile(
     """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
     The result takes every shape that the model does. It comes with a ready program for `shapes`,
-    or for the model's own if those are fixed. The precision "int8" needs `calibration`: samples of
+    or for the model's own if those are fixed. `dims` gives the length of every axis of a name, in
+    the inputs that `shapes` leaves out. The precision "int8" needs `calibration`: samples of
     the inputs, as an .npz file, a dict of arrays or a list of such dicts. `level` is that of graph
     scheduling, 0 to 3. `kernels` compute its custom operators, and are kept in it as data.
     """
@@ -153,11 +156,16 @@ def compile(
     observe = None if calibration is None else partial(observe_ranges, calibration)
     kept, watched = node_names(keep_fp32), _tensor_names(watch)
     options = CompileOptions(
-        precision, kept, watched, examples, observe, level, kernels_of(kernels)
+        precision, kept, watched, examples, observe, level, kernels_of(kernels), dict(dims or {})
     )
-    compiled = open_model(model, options)
+    return with_program(open_model(model, options, self_contained=True), options)
+
+
+def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledModel:
+    """For the shapes that the options give, or the model's own if those are fixed."""
+    examples = all_shapes(compiled.axes, options.shapes, options.lengths)
     signature = Signature(compiled.graph)
-    if not shapes and len(signature.fixed_shapes()) < len(signature.inputs):
+    if not examples and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled
     sizes = signature.check_shapes(examples)
     if not compiled.graph.is_static:  # Its data decides which programs it needs.

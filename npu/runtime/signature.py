@@ -10,7 +10,7 @@ import numpy as np
 from npu.compiler import dims
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Input
-from npu.errors import InputError, quoted
+from npu.errors import InputError, TiedAxesError, quoted
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.program import Program
 from npu.isa.tile import Shape
@@ -110,14 +110,20 @@ class Signature:
 
 
 def _bind(infos: Sequence[TensorInfo], nodes: Sequence[Node], *shapes: Shape) -> Sizes:
-    sizes: dict[str, int] = {}
+    """TiedAxesError means that nothing else is wrong with the shapes."""
     for info, node, shape in zip(infos, nodes, shapes, strict=True):
         if len(shape) != node.rank or any(map(dims.differ, shape, node.shape)):
             raise _mismatch(info, tensor_type(node.dtype, shape))
+    sizes: dict[str, int] = {}
+    for info, node, shape in zip(infos, nodes, shapes, strict=True):
         for size, dim in zip(shape, node.shape, strict=True):
             if (name := dims.symbol_name(dim)) and sizes.setdefault(name, size) != size:
-                got = tensor_type(node.dtype, shape)
-                raise _mismatch(info, f"{got}, but an earlier input has {name}={sizes[name]}")
+                first = next(x for x, own in zip(infos, nodes, strict=True) if dim in own.shape)
+                axis = f"axis {quoted(name)}" if dims.public_text(dim) else "an axis of one name"
+                raise TiedAxesError(
+                    f"{axis} is {sizes[name]} in input {quoted(first.name)} "
+                    f"but {size} in input {quoted(info.name)}"
+                )
     return tuple(sizes.items())
 
 

@@ -97,7 +97,7 @@ def _compile(
     else:
         result = CompiledFile(_entry(cache_dir, digests, options.key))
     if not _claim(result.path):
-        replace(open_model(model, options), programs=()).save(result.path)
+        replace(open_model(model, options, self_contained=True), programs=()).save(result.path)
     return result
 
 

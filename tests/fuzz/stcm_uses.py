@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 import npu
+from npu.compiler.general import breaks_ties
 from npu.errors import ModelError, NpuError, ProgramError
 from npu.hardware.spec import MIB, STCP920
 from npu.runtime import flow, programs
@@ -46,8 +47,10 @@ def use(path, feeds, rng):
                 str(npu.profile(model, feeds))
         except NpuError as error:
             return "refused by the verifier" if type(error) is ProgramError else "refused later"
+    is_general = breaks_ties(model.graph, {name: x.shape for name, x in feeds.items()})
     for output, info in zip(outputs, session.get_outputs(), strict=True):
-        assert (output.dtype, output.ndim) == (info.dtype, len(info.shape))
+        assert output.dtype == info.dtype
+        assert is_general or output.ndim == len(info.shape)
     return "ran"
 
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import npu
+from npu.compiler.general import breaks_ties
 from npu.runtime.signature import Signature
 from tests.formats.stcm_files import FILES, WITH_KERNELS, sections_of, tensors_of
 from tests.fuzz.child import child_process
@@ -20,7 +21,8 @@ def original(path, folder):
     compiled = npu.compile(path)
     signature = Signature(compiled.graph)
     feeds = {"x": normal(3, 32)} if path == WITH_KERNELS else tensors_of(path, signature.inputs)
-    if compiled.graph.is_static:
+    shapes = {name: tensor.shape for name, tensor in feeds.items()}
+    if compiled.graph.is_static and not breaks_ties(compiled.graph, shapes):
         program = compiled.lower(dict(signature.check_tensors(feeds)), SMALL_CARD)
         compiled = replace(compiled, programs=(program,))
     compiled.save(folder / path.name)

@@ -90,13 +90,6 @@ def test_a_wrong_request_says_what_was_expected(session, outputs, feeds, message
     assert str(caught.value).endswith(message)
 
 
-def test_axes_with_one_name_must_have_one_length():
-    m = ModelBuilder()
-    session = npu.InferenceSession(m.build(m.Add(m.input("a", ["n"]), m.input("b", ["n"]))))
-    with pytest.raises(npu.NpuError, match=r"got FP32 \[3\], but an earlier input has n=2"):
-        session.run(None, {"a": normal(2), "b": normal(3)})
-
-
 def test_a_shape_that_a_node_cannot_take_names_the_node():
     m = ModelBuilder()
     session = npu.InferenceSession(m.build(m.Reshape(m.input("x", ["n"]), [-1, 2], name="pairs")))

@@ -1,4 +1,4 @@
-"""Published text-to-speech models, against ONNX Runtime."""
+"""Published speech models, against ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import npu
-from tests.onnx_models import assert_close, normal, oracle
+from tests.onnx_models import assert_close, normal, oracle, oracle_session
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 
@@ -49,3 +49,23 @@ def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
     # The signal is the sine of a running sum over all samples, which magnifies FP32's rounding.
     np.testing.assert_allclose(source, expected_source, atol=2e-3, strict=True)
     assert_close([audio], [expected_audio], "fp32")
+
+
+def test_whispers_merged_decoder_writes_onnx_runtimes_tokens():
+    """The first step ignores the cache, so it gets an empty one: one row, for a batch of two."""
+    path = hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    session, reference = npu.InferenceSession(path), oracle_session(path)
+    cached = [x.name for x in session.get_inputs() if x.name.startswith("past_key_values")]
+    names = ["logits", *(name.replace("past_key_values", "present") for name in cached)]
+    feeds = {name: np.zeros((1, 6, 0, 64), np.float32) for name in cached}
+    feeds["input_ids"] = np.array([[50258, 50259, 50359, 50363]] * 2)  # Transcribe English.
+    feeds["encoder_hidden_states"] = normal(2, 1500, 384)
+    for step in range(5):
+        feeds["use_cache_branch"] = np.array([step > 0])
+        outputs, expected = session.run(names, feeds), reference.run(names, feeds)
+        for actual, wanted in zip(outputs, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-3, strict=True)
+        feeds["input_ids"] = outputs[0][:, -1:].argmax(-1)
+        np.testing.assert_array_equal(feeds["input_ids"], expected[0][:, -1:].argmax(-1))
+        pairs = zip(cached, outputs[1:], strict=True)
+        feeds |= {name: x for name, x in pairs if step == 0 or ".decoder." in name}

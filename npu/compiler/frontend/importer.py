@@ -34,8 +34,9 @@ def import_model(
     watched: Sequence[str] = (),
     followed: Sequence[str] = (),
     kernels: Sequence[CustomOperator] = (),
+    tie_axes: bool = True,
 ) -> Graph:
-    """`shapes` gives a rank to the inputs that declare none.
+    """`shapes` and `tie_axes` are as for `model_inputs`.
 
     The tensors that are `watched` become further outputs, and those `followed` its `tensors`.
     """
@@ -50,7 +51,7 @@ def import_model(
     local = functions.local_functions(model)
     scope = Scope(local, custom, workspace, limits.Tally(), opset, ChainMap())
     try:
-        inputs = model_inputs(graph, shapes or {})
+        inputs = model_inputs(graph, shapes or {}, tie_axes)
         for name, node in inputs.items():
             scope.values[name] = FlowBuilder(name, workspace).cast(node, node.dtype.in_registers)
             scope.halves[name] = node.dtype is DType.FP16

@@ -1,20 +1,20 @@
 """A model's inputs, with a symbol for each length that is not fixed."""
 
 import keyword
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from itertools import count
 
 import onnx
 
 from npu.compiler import dims
-from npu.compiler.dims import Dims
+from npu.compiler.dims import Dim, Dims
 from npu.compiler.frontend.operator import element_type
 from npu.compiler.graph import Node
+from npu.compiler.named_axes import Axes, means_unknown
 from npu.compiler.primitives import Input
 from npu.errors import quoted
 from npu.isa.tile import Shape
-
-_WORDS_FOR_UNKNOWN = ("unk", "unknown", "dynamic", "none", "any")
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -23,25 +23,65 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in constants]
 
 
-def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Shape]) -> dict[str, Node]:
-    anonymous = (f"_{number}" for number in count())
-    inputs = {}
+def declared_axes(graph: onnx.GraphProto) -> dict[str, Axes]:
+    """Of the inputs that declare a rank."""
+    return {
+        info.name: tuple(map(_axis, info.type.tensor_type.shape.dim))
+        for info in fed_inputs(graph)
+        if info.type.tensor_type.HasField("shape")
+    }
+
+
+def _axis(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    is_utf8 = isinstance(dim.dim_param, str)
+    return dim.dim_param if is_utf8 and dim.dim_param else None
+
+
+def model_inputs(
+    graph: onnx.GraphProto, shapes: Mapping[str, Shape], tie_axes: bool = True
+) -> dict[str, Node]:
+    """With `tie_axes`, axes with one name share a symbol, unless they differ in these `shapes`.
+
+    The shapes also give a rank to the inputs that declare none.
+    """
+    symbols, inputs = _Symbols(tie_axes), {}
     for info in fed_inputs(graph):
         try:
-            inputs[info.name] = _input(info, shapes.get(info.name), anonymous)
+            inputs[info.name] = _input(info, shapes.get(info.name), symbols)
         except ValueError as error:
             raise ValueError(f"input {quoted(info.name)}: {error}") from error
     return inputs
 
 
-def _input(info: onnx.ValueInfoProto, example: Shape | None, anonymous: Iterator[str]) -> Node:
+class _Symbols:
+    def __init__(self, tie_axes: bool) -> None:
+        self._tie_axes, self._numbers = tie_axes, count()
+        self._by_length: defaultdict[str, dict[int, Dim]] = defaultdict(dict)
+
+    def anonymous(self) -> Dim:
+        return dims.symbol(f"_{next(self._numbers)}")
+
+    def named(self, name: str | None, example: int | None) -> Dim:
+        """The first length that a name has in the examples keeps it. Each other gets a symbol."""
+        if not (self._tie_axes and name and _is_real_name(name)):
+            return self.anonymous()
+        if example is None:
+            return dims.symbol(name)
+        if example not in (known := self._by_length[name]):
+            known[example] = self.anonymous() if known else dims.symbol(name)
+        return known[example]
+
+
+def _input(info: onnx.ValueInfoProto, example: Shape | None, symbols: _Symbols) -> Node:
     if not info.type.HasField("tensor_type"):
         raise ValueError("only tensors are supported")
     declared = info.type.tensor_type
     if declared.HasField("shape"):
-        shape = _shape(declared.shape, anonymous)
+        shape = _shape(tuple(map(_axis, declared.shape.dim)), example, symbols)
     elif example is not None:
-        shape = tuple(dims.symbol(next(anonymous)) for _ in example)
+        shape = tuple(symbols.anonymous() for _ in example)
     else:
         raise ValueError(
             "its rank is not declared; compile the model with a shape for it, such as "
@@ -50,22 +90,21 @@ def _input(info: onnx.ValueInfoProto, example: Shape | None, anonymous: Iterator
     return Node.make(Input(info.name, element_type(declared.elem_type), shape), origin=info.name)
 
 
-def _shape(declared: onnx.TensorShapeProto, anonymous: Iterator[str]) -> Dims:
-    """Axes with one name have one length, unless that name is a way to spell "unknown"."""
-    shape: Dims = ()
-    for dim in declared.dim:
-        name = dim.dim_param
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape += (dim.dim_value,)
-        elif _is_real_name(name) and dims.symbol(name) not in shape:
-            shape += (dims.symbol(name),)
+def _shape(axes: Axes, example: Shape | None, symbols: _Symbols) -> Dims:
+    """A name that one input has twice is tied only the first time."""
+    lengths = example if example and len(example) == len(axes) else [None] * len(axes)
+    shape: list[Dim] = []
+    seen: set[str | None] = set()
+    for axis, length in zip(axes, lengths, strict=True):
+        if isinstance(axis, int):
+            shape.append(axis)
         else:
-            shape += (dims.symbol(next(anonymous)),)
-    return shape
+            shape.append(symbols.anonymous() if axis in seen else symbols.named(axis, length))
+            seen.add(axis)
+    return tuple(shape)
 
 
-def _is_real_name(name: object) -> bool:
-    if not isinstance(name, str):  # It is not UTF-8.
-        return False
+def _is_real_name(name: str) -> bool:
+    """Whether it can be a symbol, and is not a way to spell an unknown length."""
     usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    return usable and name[0] != "_" and name.lower() not in _WORDS_FOR_UNKNOWN
+    return usable and name[0] != "_" and not means_unknown(name)

@@ -11,17 +11,19 @@ from npu.compiler.split.plan import Plan, plan_split
 from npu.errors import DeviceError, check_positive
 from npu.hardware.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
+from npu.runtime.dispatch import DispatchingModel, PlacedModel
 from npu.runtime.loading import ModelSource, open_model
 from npu.runtime.model import LoadedModel
 from npu.runtime.programs import Executable, Variant, check_executor, make_executable
 from npu.runtime.split.batches import BatchSplit
 from npu.runtime.split.layers import LayerSplit
-from npu.runtime.split.model import SplitModel
 from npu.runtime.threads import check_threads
 
 logger = logging.getLogger(__name__)
 
-RunnableModel = LoadedModel | SplitModel
+RunnableModel = PlacedModel | DispatchingModel
+# The plan of a model's split, and what makes its programs under that plan.
+Planned = tuple[Plan, Callable[[Variant], Executable]]
 
 
 def load_model(
@@ -38,10 +40,13 @@ def load_model(
     check_executor(executor)
     held = held_clusters(os.environ)
     spec = spec_to_plan_for(clusters, held)
+
+    def planner(compiled: CompiledModel, count: int) -> Planned:
+        plan = plan_split(compiled, count, spec)
+        return plan, partial(make_executable, plan.applied_to(compiled), executor)
+
     compiled = open_model(model, options)
-    plan = plan_split(compiled, int(clusters), spec)
-    make = partial(make_executable, plan.applied_to(compiled), executor)
-    return place_model(compiled, plan, held, threads, make, strict_fp16)
+    return place_model(compiled, planner, int(clusters), held, threads, strict_fp16)
 
 
 def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:
@@ -57,13 +62,35 @@ def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:
 
 def place_model(
     compiled: CompiledModel,
-    plan: Plan,
+    planner: Callable[[CompiledModel, int], Planned],
+    count: int,
     held: Sequence[HeldCluster],
     threads: int | None,
-    make: Callable[[Variant], Executable],
     strict_fp16: bool,
 ) -> RunnableModel:
-    """`make` must be for the model with the plan applied to it."""
+    """For runs that take `count` clusters. Its general graph is placed when a run needs it."""
+    plan, make = planner(compiled, count)
+    usual = _place(compiled, (plan, make), held, threads, strict_fp16)
+
+    def load_general() -> PlacedModel:
+        general = compiled.generalised()
+        if plan.parts:  # Its own cuts may fall elsewhere, so it cannot share their DDR.
+            return _place(general, planner(general, count), held, threads, strict_fp16)
+        # Every cluster has the usual weights already. No one axis is its batch, so it is not split.
+        own_bytes = len(general.weights) - len(compiled.weights)
+        return LoadedModel(general, held, threads, planner(general, 1)[1], strict_fp16, own_bytes)
+
+    return DispatchingModel(usual, load_general) if compiled.make_general else usual
+
+
+def _place(
+    compiled: CompiledModel,
+    planned: Planned,
+    held: Sequence[HeldCluster],
+    threads: int | None,
+    strict_fp16: bool,
+) -> PlacedModel:
+    plan, make = planned
     if plan.warning:
         logger.warning("%s", plan.warning)
     if plan.parts:

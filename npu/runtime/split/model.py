@@ -1,7 +1,7 @@
 """What a model split by its batch has in common with one split by layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -128,8 +128,11 @@ class SplitModel(ABC):
         self,
         feeds: Mapping[str, Array],
         output_names: Sequence[str] | None = None,
+        *,
+        is_cancelled: Callable[[], bool] | None = None,
         may_repeat: bool = True,
     ) -> dict[str, Array]:
+        """It has no loops for `is_cancelled` to end."""
         return self._run(feeds, output_names, None, may_repeat)
 
     def run_on_device(

@@ -11,6 +11,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from contextlib import closing
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -38,7 +39,9 @@ class ModelTarget:
         self.folder = Path(model).parent
         signature = Signature(self._compiled.graph)
         self._feeds = read_inputs(inputs, [info.name for info in signature.inputs])
-        signature.check_tensors(self._feeds)
+        shapes = {name: tensor.shape for name, tensor in self._feeds.items()}
+        self._compiled = replace(self._compiled.taking(shapes), make_general=None)
+        Signature(self._compiled.graph).check_tensors(self._feeds)
         if output is not None:
             check_writable(output, len(signature.outputs))
         self.nodes = list(dict.fromkeys(x.origin for x in self._compiled.graph.nodes if x.origin))

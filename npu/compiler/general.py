@@ -1,0 +1,151 @@
+"""A model's general graph, in which every free axis of every input has a symbol of its own.
+
+In the usual graph, axes with one name are *tied*: they share a symbol, which fusion and the
+analysis of batches rely on. But ONNX's names are only hints, so a request may give such axes
+different lengths, and then the general graph runs it. Its block of weights begins with that of the
+usual graph, and goes on with the few constants that are its own.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from npu.compiler import dims, graph_format
+from npu.compiler.custom import storage
+from npu.compiler.graph import Graph, Node
+from npu.compiler.primitives import Constant, Input
+from npu.errors import ModelError
+from npu.isa import stcm
+from npu.isa.dtypes import Array, DType
+from npu.isa.memory import aligned, allocate
+from npu.isa.tile import Shape, Space, Tile
+
+_GRAPH_SECTION, _KERNELS_SECTION = "general.graph", "general.kernels"
+
+
+class General(NamedTuple):
+    graph: Graph
+    weights: Array
+
+
+# Compiles or decodes it. Raises ModelError, which says what to do, if there is none to be had.
+MakeGeneral = Callable[[], General]
+
+
+def has_tied_axes(graph: Graph) -> bool:
+    free = [dim for node in graph.inputs for dim in node.shape if not isinstance(dim, int)]
+    return len(set(free)) < len(free)
+
+
+def breaks_ties(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    """Whether these shapes, of any of its inputs, give two tied axes different lengths."""
+    lengths = {
+        (dim, size)
+        for node in graph.inputs
+        if isinstance(node.op, Input) and len(shape := shapes.get(node.op.name, ())) == node.rank
+        for dim, size in zip(node.shape, shape, strict=True)
+        if dims.symbol_name(dim)
+    }
+    return len(dict(lengths)) < len(lengths)
+
+
+def pool_beside(graph: Graph, usual: Graph, weights: Array) -> General:
+    """As `pool_constants`, but a constant that the `usual` graph has keeps its address."""
+    pooled = {_key(x.op.data): x.op for x in usual.nodes if isinstance(x.op, Constant)}
+    addresses: dict[Node, int] = {}
+    added: list[tuple[int, Array]] = []
+    end = len(weights)
+    for node in graph.nodes:
+        if node.data is None:
+            continue
+        twin = pooled.get(_key(node.data))
+        if twin and np.array_equal(_bytes(twin.data), _bytes(node.data)):
+            addresses[node] = twin.address or 0
+        else:
+            addresses[node] = end
+            added.append((end, node.data))
+            end += aligned(node.data.nbytes)
+    if end > len(weights):
+        shared, weights = weights, allocate(end)
+        for address, data in [(0, shared), *added]:
+            weights[address : address + data.nbytes] = _bytes(data)
+        weights.flags.writeable = False
+    return General(placed_in(graph, weights, addresses), weights)
+
+
+def placed_in(graph: Graph, weights: Array, addresses: Mapping[Node, int] | None = None) -> Graph:
+    """With its constants as views of this block: at these addresses, or else at their own."""
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if not isinstance(op := node.op, Constant):
+            return node.with_inputs(inputs)
+        address = addresses[node] if addresses else op.address or 0
+        tile = Tile.dense(Space.WEIGHTS, address, DType.of(op.data), op.data.shape)
+        return replace(node, op=Constant(tile.array(weights), node.dtype, address))
+
+    return graph.rewrite(rule)
+
+
+def _bytes(data: Array) -> Array:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+
+
+def _key(data: Array) -> tuple[object, ...]:
+    return data.dtype, data.shape, zlib.crc32(_bytes(data).data)
+
+
+def unavailable(reason: str) -> General:
+    raise ModelError(reason)
+
+
+def sections_of(make: MakeGeneral | None) -> dict[str, bytes | Array]:
+    """For a .stcm file. Its `weights` take the place of the usual graph's."""
+    try:
+        general = make and make()
+    except ModelError:
+        return {}
+    if not general:
+        return {}
+    sections: dict[str, bytes | Array] = {"weights": general.weights}
+    sections[_GRAPH_SECTION] = graph_format.encode(general.graph)
+    if kernels := graph_format.kernels_in(general.graph):
+        sections[_KERNELS_SECTION] = storage.encode(kernels)
+    return sections
+
+
+def from_sections(sections: Mapping[str, Array], usual: Graph) -> tuple[Array, MakeGeneral | None]:
+    """The usual graph's part of a file's weights, and what decodes the general graph if needed."""
+    weights = sections["weights"]
+    if not has_tied_axes(usual):
+        return weights, None
+    if _GRAPH_SECTION not in sections:
+        reason = (
+            "this .stcm file needs axes with one name to have one length; compile its ONNX file "
+            "again with this release, or export it with a different name for each of these axes"
+        )
+        return weights, partial(unavailable, reason)
+    constants = (x.op for x in usual.nodes if isinstance(x.op, Constant))
+    end = max(((x.address or 0) + aligned(x.data.nbytes) for x in constants), default=0)
+    return weights[:end], partial(_decode, sections, usual)
+
+
+def _decode(sections: Mapping[str, Array], usual: Graph) -> General:
+    weights, traces = sections["weights"], sections.get(_KERNELS_SECTION)
+    kernels = [] if traces is None else storage.decode(traces.tobytes())
+    graph = graph_format.decode(sections[_GRAPH_SECTION].tobytes(), weights, kernels)
+    if has_tied_axes(graph) or _interface(graph) != _interface(usual):
+        raise stcm.damaged("its general graph is that of another model")
+    return General(graph, weights)
+
+
+def _interface(graph: Graph) -> list[object]:
+    inputs = [
+        (x.op.name, x.dtype, [dim if isinstance(dim, int) else None for dim in x.shape])
+        for x in graph.inputs
+        if isinstance(x.op, Input)
+    ]
+    return [inputs, [(name, x.dtype) for name, x in graph.outputs.items()]]
