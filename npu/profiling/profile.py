@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.named_axes import all_shapes
 from npu.compiler.options import CARD_PRECISION, CompileOptions
 from npu.errors import InputError, check_positive, quoted
 from npu.files import atomic_write
@@ -68,6 +69,7 @@ def profile(
     inputs: Mapping[str, ArrayLike] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
+    dims: Mapping[str, int] | None = None,
     precision: str | None = None,
     level: int | None = None,
     keep_fp32: NodeList | None = None,
@@ -77,9 +79,10 @@ def profile(
 ) -> Profile:
     """Run a model, measure it on the host, and model it on one cluster of the card.
 
-    Inputs that are not given are made up, at their `shapes` or the model's own. After a run to warm
-    up there are `runs` more, and the profile is of the one with the median time. The other
-    arguments are those of `InferenceSession`, but the default precision is the real card's: "fp16".
+    Inputs that are not given are made up, at their `shapes`, or else the model's own with the
+    lengths that `dims` gives its named axes. After a run to warm up there are `runs` more, and the
+    profile is of the one with the median time. The other arguments are those of
+    `InferenceSession`, but the default precision is the real card's: "fp16".
     """
     check_positive("runs", runs)
     check_threads(threads)
@@ -88,9 +91,18 @@ def profile(
     known = examples | {name: tensor.shape for name, tensor in given.items()}
     kept, custom = node_names(keep_fp32), kernels_of(kernels)
     options = CompileOptions(
-        precision, kept, shapes=known, level=level, kernels=custom, default_precision=CARD_PRECISION
+        precision,
+        kept,
+        shapes=known,
+        level=level,
+        kernels=custom,
+        lengths=dict(dims or {}),
+        default_precision=CARD_PRECISION,
     )
-    return named_profile(_name(model), open_model(model, options), given, examples, threads, runs)
+    compiled = open_model(model, options)
+    complete = all_shapes(compiled.axes, known, options.lengths)
+    examples |= {name: shape for name, shape in complete.items() if name not in known}
+    return named_profile(_name(model), compiled, given, examples, threads, runs)
 
 
 def named_profile(

@@ -10,12 +10,14 @@ from npu.hardware.spec import format_size
 from npu.tools.options import (
     KeepFp32,
     Kernels,
+    Lengths,
     Level,
     Model,
     Precision,
     Shapes,
     Watch,
     check_output,
+    parse_lengths,
     parse_shapes,
 )
 
@@ -25,6 +27,7 @@ def compile_model(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .stcm file to write.")],
     precision: Precision = None,
     shape: Shapes = None,
+    dim: Lengths = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     kernels: Kernels = None,
@@ -40,6 +43,7 @@ def compile_model(
         model,
         precision,
         parse_shapes(shape),
+        dims=parse_lengths(dim),
         keep_fp32=keep_fp32,
         kernels=kernels,
         watch=watch or (),

@@ -7,10 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import npu
 from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920, format_size
-from npu.tools.options import KeepFp32, Kernels, Level, Model, Precision, Shapes, parse_shapes
+from npu.tools.options import (
+    KeepFp32,
+    Kernels,
+    Lengths,
+    Level,
+    Model,
+    Precision,
+    Shapes,
+    parse_lengths,
+    parse_shapes,
+)
 
 if TYPE_CHECKING:
     from npu.compiler.compiled import CompiledModel
@@ -21,6 +30,7 @@ def inspect(
     model: Model,
     precision: Precision = None,
     shape: Shapes = None,
+    dim: Lengths = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     kernels: Kernels = None,
@@ -38,10 +48,22 @@ def inspect(
     if sha256:
         print(_sha256(model))
         return
-    compiled = npu.compile(
-        model, precision, parse_shapes(shape), keep_fp32=keep_fp32, kernels=kernels, level=level
+
+    from npu.compiler.options import CompileOptions
+    from npu.runtime.kernel_lists import kernels_of
+    from npu.runtime.loading import open_model
+    from npu.runtime.node_lists import node_names
+    from npu.runtime.session import with_program
+
+    options = CompileOptions(
+        precision,
+        node_names(keep_fp32),
+        shapes=parse_shapes(shape),
+        level=level,
+        kernels=kernels_of(kernels),
+        lengths=parse_lengths(dim),
     )
-    compiled = _with_verified_programs(compiled)
+    compiled = _with_verified_programs(with_program(open_model(model, options), options))
     lines: Iterable[str]
     if graph:
         lines = compiled.graph.lines()
@@ -84,7 +106,10 @@ def _program(compiled: "CompiledModel") -> "Program":
             "one; run it on real inputs with `stc prof record` or `stc gdb`"
         )
     if not compiled.programs:
-        raise InputError("a program is for fixed shapes: give them with --shape NAME=1x3x224x224")
+        raise InputError(
+            "a program is for fixed shapes: give them with --shape NAME=1x3x224x224 "
+            "or --dim NAME=LENGTH"
+        )
     return compiled.programs[-1]
 
 

@@ -78,6 +78,16 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape. Repeatable."),
 ]
+Lengths = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim",
+        metavar="NAME=LENGTH",
+        help="The length of every axis of this name, in inputs with no --shape. Repeatable.",
+    ),
+]
+
+_MAX_DIGITS = 18  # Any such length fits ONNX's INT64.
 
 
 def check_output(path: Path, suffix: str) -> None:
@@ -97,3 +107,18 @@ def parse_shapes(arguments: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
             raise InputError(f"--shape: input {quoted(name)} is given twice")
         shapes[name] = tuple(map(int, sizes))
     return shapes
+
+
+def parse_lengths(arguments: Sequence[str] | None) -> dict[str, int]:
+    lengths = {}
+    for argument in arguments or ():
+        name, _, text = argument.rpartition("=")
+        if not name or not text.isdecimal() or len(text) > _MAX_DIGITS:
+            raise InputError(
+                f"--dim {quoted(argument)}: expected an axis's name and a whole number, "
+                "such as batch_size=8"
+            )
+        if name in lengths:
+            raise InputError(f"--dim: axis {quoted(name)} is given twice")
+        lengths[name] = int(text)
+    return lengths

@@ -16,11 +16,13 @@ from npu.tools.options import (
     Inputs,
     KeepFp32,
     Kernels,
+    Lengths,
     Level,
     Model,
     Shapes,
     Threads,
     check_output,
+    parse_lengths,
     parse_shapes,
 )
 
@@ -53,6 +55,7 @@ def record(
     model: Model,
     inputs: Inputs = None,
     shape: Shapes = None,
+    dim: Lengths = None,
     output: Written = _PROFILE,
     precision: CardPrecision = None,
     level: Level = None,
@@ -69,7 +72,7 @@ def record(
     from npu.runtime.tensor_files import read_inputs
 
     check_output(output, ".stcp")
-    shapes, feeds = parse_shapes(shape), {}
+    shapes, lengths, feeds = parse_shapes(shape), parse_lengths(dim), {}
     if inputs:
         parsed = read_model(model)
         if isinstance(parsed, CompiledModel):
@@ -82,6 +85,7 @@ def record(
             model,
             feeds,
             shapes,
+            dims=lengths,
             precision=precision,
             level=level,
             keep_fp32=keep_fp32,

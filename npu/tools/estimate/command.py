@@ -17,9 +17,11 @@ from npu.tools.options import (
     Clusters,
     KeepFp32,
     Kernels,
+    Lengths,
     Level,
     Model,
     Shapes,
+    parse_lengths,
     parse_shapes,
 )
 
@@ -28,6 +30,7 @@ def estimate(
     model: Model,
     precision: CardPrecision = None,
     shape: Shapes = None,
+    dim: Lengths = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     kernels: Kernels = None,
@@ -48,6 +51,7 @@ def estimate(
     Times are modelled, on the card's clock.
     An item is one entry along the first axis of the first input.
     """
+    from npu.compiler.named_axes import all_shapes
     from npu.compiler.options import CARD_PRECISION, CompileOptions
     from npu.compiler.split.plan import plan_split
     from npu.runtime.kernel_lists import kernels_of
@@ -63,6 +67,7 @@ def estimate(
         shapes=shapes,
         level=level,
         kernels=kernels_of(kernels),
+        lengths=parse_lengths(dim),
         default_precision=CARD_PRECISION,
     )
     compiled = open_model(model, options)
@@ -71,10 +76,13 @@ def estimate(
             "this model's data decides which programs it runs, so shapes are not enough for an "
             "estimate; run it on real inputs with `stc prof record`"
         )
+    if sizes:
+        compiled = compiled.taking(figures.at_batch(compiled, shapes, options.lengths, sizes[0]))
     plan = plan_split(compiled, clusters, spec)
     if plan.warning:
         print(f"warning: {plan.warning}", file=sys.stderr)
     if not sizes:
+        shapes = all_shapes(compiled.axes, shapes, options.lengths)
         with working_on("Estimating"):
             one = figures.estimate(compiled, shapes, spec, plan)
         print(_json(asdict(one)) if as_json else "\n".join(output.one_estimate(one, spec)))
@@ -82,7 +90,7 @@ def estimate(
     done = []
     try:
         for size in sizes:
-            batched = figures.at_batch(compiled, shapes, size)
+            batched = figures.at_batch(compiled, shapes, options.lengths, size)
             with working_on(f"Estimating batch {size}"):
                 done.append(figures.estimate(compiled, batched, spec, plan))
     except NpuError as error:

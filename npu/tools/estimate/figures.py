@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from npu.compiler import dims
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.named_axes import all_shapes, fixed_shapes, means_unknown
 from npu.compiler.split.plan import UNSPLIT, Plan
 from npu.emulator.timing.pmu import is_extrapolated
 from npu.emulator.timing.totals import busy_cycles, link_bytes
@@ -63,7 +63,8 @@ def estimate(
     free = [each for each in signature.inputs if each.name not in known]
     if free and len(known) + len(free) == len(signature.inputs):  # No name is misspelt.
         listed = ", ".join(f"{quoted(each.name)} is {each}" for each in free)
-        raise InputError(f"an estimate is for fixed shapes, but {listed}: give --shape NAME=8x128")
+        advice = "give --shape NAME=8x128 or --dim NAME=LENGTH"
+        raise InputError(f"an estimate is for fixed shapes, but {listed}: {advice}")
     run = time_run(compiled, plan, signature.check_shapes(shapes), spec)
     path, programs = run.longest_path, [turn.program for turn in run.turns]
     cycles, hertz = sum(turn.cycles for turn in path), spec.frequency_mhz * 1e6
@@ -104,25 +105,28 @@ def _summed(tables: Iterable[Mapping[_Key, float]]) -> dict[_Key, int]:
     return {key: round(sum(table[key] for table in listed)) for key in listed[0]}
 
 
-def at_batch(compiled: CompiledModel, shapes: Mapping[str, Shape], batch: int) -> dict[str, Shape]:
-    """The shapes with `batch` items. An input whose other lengths are fixed needs no shape."""
-    inputs = list(zip(Signature(compiled.graph).inputs, compiled.graph.inputs, strict=True))
-    symbol = next((dims.symbol_name(node.shape[0]) for _, node in inputs if node.shape), None)
-    if symbol is None:
+def at_batch(
+    compiled: CompiledModel, shapes: Mapping[str, Shape], lengths: Mapping[str, int], batch: int
+) -> dict[str, Shape]:
+    """The shapes with `batch` items. An input whose other lengths are known needs no shape."""
+    declared = dict(compiled.axes)
+    first = next((name for name, axes in declared.items() if axes), None)
+    if first is None or isinstance(name := declared[first][0], int):
         raise InputError(
             "--batch: the length of the first axis of the model's first input is fixed; "
             "export the model with a free batch axis"
         )
-    batched = dict(shapes)
-    for info, node in inputs:
-        given = shapes.get(info.name, node.shape)
-        if len(given) != node.rank:
-            continue  # `Signature` says what is wrong with it.
-        pairs = zip(node.shape, given, strict=True)
-        shape = [batch if dims.symbol_name(dim) == symbol else size for dim, size in pairs]
-        if len(known := tuple(size for size in shape if isinstance(size, int))) == node.rank:
-            batched[info.name] = known
-    return batched
+    if name in lengths:
+        raise InputError(f"--batch sets the axis {quoted(name)}; leave out its --dim")
+    batched, is_shared = dict(shapes), name is not None and not means_unknown(name)
+    for key, axes in declared.items():
+        # Like the compiler, take a name that an input repeats for the batch only the first time.
+        axis = 0 if key == first else axes.index(name) if is_shared and name in axes else None
+        if axis is not None:
+            declared[key] = (*axes[:axis], batch, *axes[axis + 1 :])
+            if len(given := shapes.get(key, ())) == len(axes):  # Or `Signature` says what is wrong.
+                batched[key] = (*given[:axis], batch, *given[axis + 1 :])
+    return all_shapes(declared, batched, lengths) if lengths else fixed_shapes(declared) | batched
 
 
 def _memory_bytes(turn: Turn) -> dict[str, int]:
