@@ -37,8 +37,8 @@ from npu.isa.instructions import PANEL
 def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
     """add(x: [n], y: [m])  ->  the same if n == m; or add(x, y[:1]) if the example has m == 1
 
-    Unless it is to be `exact`, symbols get their values only where the nodes to come depend on them:
-    in a sort, a Fourier transform or the step of a slice.
+    Unless it is to be `exact`, symbols get values only where the nodes to come depend on them: in
+    a sort, a Fourier transform or the step of a slice.
     """
     needed = {
         name for x in graph.nodes for size in _must_be_known(x) for name in dims.symbols(size)

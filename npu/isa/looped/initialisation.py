@@ -29,6 +29,7 @@ class _Block(NamedTuple):
 
     offset: Dim
     axes: _Axes
+    pitches: tuple[int, ...] = ()  # Typical strides of its tensor, which no axis should run past.
 
 
 def check_initialisation(program: LoopedProgram, needs: Conditions) -> None:
@@ -94,8 +95,9 @@ class _State:
             return
         size = target.dtype.size_bytes
         axes = [(1, size), *zip([x * size for x in target.strides], target.shape, strict=True)]
-        block = _Block(offset, tuple(axis for axis in axes if axis[1] != 1))
-        if _flattened(block) == (0, _merged([(1, self._sizes[buffer])])):
+        pitches = tuple(dims.typical(stride) for stride, _ in axes)
+        block = _Block(offset, tuple(axis for axis in axes if axis[1] != 1), pitches)
+        if _flattened(block) == _Block(0, _merged([(1, self._sizes[buffer])])):
             self.whole.add(buffer)
         else:
             _push(self.parts.setdefault(buffer, []), block)
@@ -144,6 +146,8 @@ def _joined(a: _Block, b: _Block) -> _Block | None:
     for stride in (*ours, *theirs, gap):  # The last is for an axis on which both are one long.
         first, second = ours.get(stride, 1), theirs.get(stride, 1)
         others = {x: length for x, length in ours.items() if x != stride}
-        if gap == first * stride and others | {stride: second} == theirs | {stride: second}:
-            return _Block(a.offset, (*others.items(), (stride, first + second)))
+        step, extent = dims.typical(stride), dims.typical((first + second) * stride)
+        abuts = gap == first * stride and not any(step < pitch < extent for pitch in a.pitches)
+        if abuts and others | {stride: second} == theirs | {stride: second}:
+            return _Block(a.offset, (*others.items(), (stride, first + second)), a.pitches)
     return None
