@@ -64,9 +64,8 @@ class StateCollector:
             queued.add_metric([model.name, model.version], len(model.queue))
             ready.add_metric([model.name, model.version], is_ready and model.model.can_run())
             overflows.add_metric([model.name, model.version], guard.overflows)
-            if guard.quantised:
-                quantised.add_metric([model.name, model.version], guard.quantised)
-                clipped.add_metric([model.name, model.version], guard.clipped)
+            quantised.add_metric([model.name, model.version], guard.quantised)
+            clipped.add_metric([model.name, model.version], guard.clipped)
         yield from (queued, ready, overflows, quantised, clipped)
 
 
