@@ -35,7 +35,7 @@ _EMBEDDING_ELEMENTS = 1 << 16
 def narrow_exact_weights(graph: Graph) -> Graph:
     """contract(x, w: FP32 [0.5, 3])  ->  contract(x, w: FP16 [0.5, 3]), which loses nothing"""
     of_kernels = {x for node in graph.nodes if isinstance(node.op, Custom) for x in node.inputs}
-    exact = set(filter(_is_exact_in_fp16, (_multiplied(graph) | _embeddings(graph)) - of_kernels))
+    exact = set(filter(is_exact_in_fp16, (_multiplied(graph) | _embeddings(graph)) - of_kernels))
     return graph.rewrite(lambda x, inputs: _narrowed(x) if x in exact else x.with_inputs(inputs))
 
 
@@ -54,7 +54,7 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
     rounded = set(filter(_survives_rounding, weights - exact))
 
     def is_narrow(node: Node) -> bool:
-        return node in rounded or _is_exact_in_fp16(under_views(node))
+        return node in rounded or is_exact_in_fp16(under_views(node))
 
     def keeps_its_range(fusion: Fusion, limit: float) -> bool:
         """Whether its constants leave that to its operands. A normalisation sets its own."""
@@ -153,7 +153,8 @@ def _survives_rounding(node: Node) -> bool:
     return _is_within(size, float(_FP16.max)) and not are_whole
 
 
-def _is_exact_in_fp16(node: Node) -> bool:
+def is_exact_in_fp16(node: Node) -> bool:
+    """Whether it is an FP32 constant that loses nothing in FP16."""
     if (data := node.data) is None or node.dtype is not DType.FP32:
         return False
     # Nearly all weights that are not show it in their first few elements.

@@ -17,7 +17,7 @@ from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.graph import Graph, Node, in_order
 from npu.compiler.names import kept_in_fp32, named_nodes
 from npu.compiler.options import CompileOptions
-from npu.compiler.passes.precision import round_to_fp16
+from npu.compiler.passes.precision import is_exact_in_fp16, round_to_fp16
 from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.runtime.calibration import sample_runs
@@ -184,7 +184,7 @@ class _Walk:
 
     def _culprits(self, part: Part, cause: Cause | None) -> list[str]:
         def is_rounded(node: Node) -> bool:
-            return node.origin in self._rounded
+            return node.origin in self._rounded and not is_exact_in_fp16(node)
 
         nodes = part.members if cause else []
         if cause == "amplification":  # Back as far as the last rounding on each path.
