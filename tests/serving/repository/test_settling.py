@@ -7,6 +7,7 @@ import shutil
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -43,6 +44,26 @@ def fill(weights, count=LENGTH):
         file.write(ONES[:count].tobytes())
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The one that settling reads, stopped: however slow the test is, no file grows old."""
+    stopped = SimpleNamespace(time=lambda: 0, monotonic=lambda: 0)
+    monkeypatch.setattr("serving.repository.settling.time", stopped)
+    return stopped
+
+
+def fill_during_waits(monkeypatch, weights, *counts):
+    """Each wait for the files to settle meets the next write, whose timer is due first."""
+    pending, settle = list(counts), Snapshot.settle
+
+    async def written_meanwhile(snapshot, settle_s):
+        if pending:
+            asyncio.get_running_loop().call_later(settle_s / 5, fill, weights, pending.pop(0))
+        await settle(snapshot, settle_s)
+
+    monkeypatch.setattr(Snapshot, "settle", written_meanwhile)
+
+
 async def answer(rig, name="m"):
     return (await rig.infer(name, {"x": ONES}))["y"].tolist()
 
@@ -75,7 +96,7 @@ async def polling(root, settle_s):
             task.cancel()
 
 
-async def test_polling_serves_the_old_version_while_the_new_one_is_filled(root):
+async def test_polling_serves_the_old_version_while_the_new_one_is_filled(root, clock):
     put_model(root, "m", models.times(2, LENGTH))
     async with polling(root, SETTLE_S) as (rig, looks):
         weights = preallocate(root / "m/2")
@@ -83,11 +104,12 @@ async def test_polling_serves_the_old_version_while_the_new_one_is_filled(root):
             await looks(3)
             assert await answer(rig) == [2] * LENGTH
             fill(weights, count)
+        clock.monotonic = time.monotonic
         await until(lambda: rig.catalog.find("m", "").version == "2")
         assert await answer(rig) == [1] * LENGTH
 
 
-async def test_a_model_is_unloaded_only_once_its_absence_has_settled(root, tmp_path):
+async def test_a_model_is_unloaded_only_once_its_absence_has_settled(root, tmp_path, clock):
     put_model(root, "m", models.times(2, LENGTH))
     async with polling(root, SETTLE_S) as (rig, looks):
         served = rig.catalog.find("m", "")
@@ -98,6 +120,7 @@ async def test_a_model_is_unloaded_only_once_its_absence_has_settled(root, tmp_p
         await looks(2)
         assert rig.catalog.find("m", "") is served
         shutil.rmtree(root / "m")
+        clock.monotonic = time.monotonic
         await until(lambda: "m" not in rig.catalog)
 
 
@@ -129,16 +152,9 @@ each_way = pytest.mark.parametrize("how", ["none", "poll", "explicit", "argument
 
 
 @each_way
-async def test_a_load_waits_for_weights_that_are_being_filled(root, how, monkeypatch):
-    weights, counts, settle = preallocate(root / "m/1"), [LENGTH, 1], Snapshot.settle
-
-    async def written_meanwhile(snapshot, settle_s):
-        if counts:
-            asyncio.get_running_loop().call_later(settle_s / 5, fill, weights, counts.pop())
-        await settle(snapshot, settle_s)
-
-    monkeypatch.setattr(Snapshot, "settle", written_meanwhile)
-    assert await load(root, how, 2 * SETTLE_S) == [1] * LENGTH
+async def test_a_load_waits_for_weights_that_are_being_filled(root, how, monkeypatch, clock):
+    fill_during_waits(monkeypatch, preallocate(root / "m/1"), 1, LENGTH)
+    assert await load(root, how, SETTLE_S) == [1] * LENGTH
 
 
 @each_way
@@ -160,11 +176,13 @@ async def test_files_that_change_while_they_are_read_are_read_again(
     assert await load(root, how, 0.05) == [1] * LENGTH
 
 
-async def test_a_request_for_a_model_that_is_being_written_is_told_to_retry(root):
+async def test_a_request_for_a_model_that_is_being_written_is_told_to_retry(
+    root, monkeypatch, clock
+):
     weights = preallocate(root / "m/1")
-    async with running_core(root, Mode.ON_DEMAND, settle_s=2 * SETTLE_S) as rig:
+    async with running_core(root, Mode.ON_DEMAND, settle_s=SETTLE_S) as rig:
         fill(weights, 1)
-        asyncio.get_running_loop().call_later(SETTLE_S, fill, weights)
+        fill_during_waits(monkeypatch, weights, LENGTH)
         with pytest.raises(UnavailableModelError, match="m/1/w is still being written"):
             await answer(rig)
         assert await answer(rig) == [1] * LENGTH
