@@ -129,9 +129,9 @@ class RandomProgram:
     def _convolution(self):
         height, channels = self._rng.choice([1, 3]), self._rng.choice([3, 16, 16, 32])
         left = self._windows(DType.FP16, height, 3, channels, 1)
-        return self._multiplied(left, DType.FP16, 1, height * 3 * channels)
+        return self._multiplied(left, DType.FP16, 1, height * 3 * channels, approximate=True)
 
-    def _multiplied(self, left, right_type, batch, depth):
+    def _multiplied(self, left, right_type, batch, depth, approximate=False):
         rng, of_bytes = self._rng, right_type in BYTE_TYPES
         together, dtype = (QUAD, DType.INT32) if of_bytes else (1, DType.FP32)
         lead, panels = rng.randrange(together), rng.randint(1, 2)
@@ -139,7 +139,10 @@ class RandomProgram:
         right = self._input(right_type, (batch, panels, words, PANEL * together), 3)
         shape = (batch, left.size // (batch * depth), panels * PANEL)
         sums = self._laid_out(Space.IM, dtype, shape, 2)
-        products = [Matmul(left, right, sums, n > 0, "", lead) for n in range(rng.randint(1, 2))]
+        products = [
+            Matmul(left, right, sums, n > 0, "", lead, approximate)
+            for n in range(rng.randint(1, 2))
+        ]
         return [*products, Vector(shape, (sums,), (), (), (), self._output(dtype, shape))]
 
     def _windows(self, dtype, height, width, channels, step):
