@@ -56,7 +56,7 @@ class Load:
         with connect(self.address) as client:
             while not self.stopped.wait(_PAUSE_S):
                 feeds, expected = cases[self.answers[caller] % len(cases)]
-                check(self._answer(caller, client, model, feeds), expected)
+                check(model, self._answer(caller, client, model, feeds), expected)
                 self.answers[caller] += 1
 
     def _answer(self, caller, client, model, feeds):

@@ -82,8 +82,9 @@ def digits():
     return [(feeds, oracle(MODEL_PATH, feeds)[0]) for feeds in batches]
 
 
-def check(answer, expected):
-    assert relative_error(answer, expected) < TOLERANCE["fp16"]
+def check(model, answer, expected):
+    """MiniLM is declared in FP16, and the digits have the default precision."""
+    assert relative_error(answer, expected) < TOLERANCE["fp16" if model == "minilm" else "fp32"]
 
 
 def worst_error(release, model, case):
@@ -114,7 +115,7 @@ def test_both_nodes_get_right_embeddings_from_both_daemons(service, on_node, sen
         before = [answered(pod, "minilm") for pod in daemons]
         on_node(node, shlex.join(map(str, ["env", "-C", REPOSITORY, *client, inputs, output])))
         for answer in np.load(output):
-            check(answer, expected)
+            check("minilm", answer, expected)
         counts = [answered(pod, "minilm") - old for pod, old in zip(daemons, before, strict=True)]
         assert sum(counts) == CONNECTIONS
         assert min(counts) > 0

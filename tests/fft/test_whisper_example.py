@@ -10,7 +10,7 @@ import pytest
 from tests import published
 from tests.daemons import serve
 from tests.exports import exported
-from tests.onnx_models import oracle, relative_error
+from tests.onnx_models import TOLERANCE, oracle, relative_error
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 
@@ -21,11 +21,11 @@ def test_sound_goes_in_and_hidden_states_come_out(tmp_path):
     subprocess.run([sys.executable, EXAMPLE, tmp_path / "whisper.stcm"], check=True)
     short, long = (np.float32(published.spoken(each)) for each in published.SENTENCES[2:4])
     loud_and_quiet = np.stack([long[: len(short)], short / 100])
-    with serve("--strict-fp16", tmp_path / "whisper.stcm") as daemon:
+    with serve(tmp_path / "whisper.stcm") as daemon:
         for samples in (long[None], loud_and_quiet):
             actual = daemon.infer("whisper", {"samples": samples})["last_hidden_state"]
             features = {"input_features": published.log_mel(samples)}
             (expected,) = oracle(exported("whisper_tiny_encoder"), features)
             error = max(map(relative_error, actual, expected))
             print(f"{samples.shape}: {error:.1e}")
-            assert error < 1e-2
+            assert error < TOLERANCE["fp32"]

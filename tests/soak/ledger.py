@@ -41,7 +41,7 @@ class Ledger:
         self.answers[way, case.model] += 1
         self.endings["answered"] += 1
         self.longest_s = max(self.longest_s, self.clock() - sent_s)
-        if not self._is_right(outputs, case.expected.get(version)):
+        if not self._is_right(outputs, case.expected.get(version), case.precision):
             self.problems.append(f"{way}: {case.model} {version} gave {outputs} for {case.feeds}")
 
     def refused(self, way, case, sent_s, refusal, has_deadline):
@@ -50,12 +50,12 @@ class Ledger:
         else:
             self.problems.append(f"{way}: nothing explains that {case.model} said {refusal}")
 
-    def _is_right(self, outputs, expected):
+    def _is_right(self, outputs, expected, precision):
         if expected is None or _forms(outputs) != _forms(expected):
             return False
         for name, wanted in expected.items():
             error = relative_error(outputs[name], wanted)
-            if not error <= (TOLERANCE["fp16"] if wanted.dtype.kind == "f" else 0):
+            if not error <= (TOLERANCE[precision] if wanted.dtype.kind == "f" else 0):
                 return False
             self.worst_error = max(self.worst_error, error)
         return True

@@ -8,6 +8,12 @@ import numpy as np
 from tests.onnx_models import ModelBuilder, embedding, normal, oracle_session, small_classifier
 from tests.serving.rig import put_model
 
+_MINILM_CONFIG = """
+max_batch_size: 2
+dynamic_batching {}
+parameters { key: "precision" value { string_value: "fp16" } }
+"""
+
 
 @dataclass
 class Case:
@@ -16,6 +22,7 @@ class Case:
     model: str
     feeds: dict
     expected: dict = field(default_factory=dict)
+    precision: str = "fp32"
 
 
 class Workload:
@@ -49,10 +56,10 @@ class Workload:
         self._add("ragged", _ragged(), [{"x": normal(2, n)} for n in range(1, 49)], share=0.3)
         texts = [published.minilm_inputs([each], 16) for each in published.SENTENCES]
         texts.append(published.minilm_inputs(published.SENTENCES[:2], 24))
-        self._add("minilm", published.minilm_path(), texts, share=0.2)
+        self._add("minilm", published.minilm_path(), texts, share=0.2, precision="fp16")
 
-    def _add(self, name, model, all_feeds, share=1.0):
-        self.cases[name] = [Case(name, feeds) for feeds in all_feeds]
+    def _add(self, name, model, all_feeds, share=1.0, precision="fp32"):
+        self.cases[name] = [Case(name, feeds, precision=precision) for feeds in all_feeds]
         self.shares[name] = share
         self._publish(name, model, 1)
 
@@ -64,7 +71,7 @@ class Workload:
         if name == "minilm":
             (self.root / name / "1").mkdir(parents=True)
             shutil.copy(model, self.root / name / "1/model.onnx")
-            (self.root / name / "config.pbtxt").write_text("max_batch_size: 2 dynamic_batching {}")
+            (self.root / name / "config.pbtxt").write_text(_MINILM_CONFIG)
         else:
             put_model(self.root, name, model, version)
 
