@@ -221,7 +221,10 @@ class BranchingGraph(RandomGraph):
 
     def _results(self, x, shape):
         self._decide(*self._pick([(x, shape), *self._earlier[1:]]))
-        return self._rng.permutation([*super()._results(x, shape), *self._returned]).tolist()
+        results = self._rng.permutation([*super()._results(x, shape), *self._returned]).tolist()
+        if self._pick([True, False]):  # It is computed first, so it joins the first layers' group.
+            results.insert(0, self._m.Cos(self._input([])))
+        return results
 
     def _maybe_return(self, *names):
         self._returned += [name for name in names if self._pick([True, False])]
