@@ -100,6 +100,13 @@ def small_classifier(batch="batch"):
     return m.build(m.Softmax(m.Gemm(x, normal(96, 10, scale=0.1), normal(10)), name="y"))
 
 
+def two_convolutions(batch="batch"):
+    """`x` [batch,3,8,8]. The first, which reads an FP32 input, has 2% of the multiply-adds."""
+    m = ModelBuilder()
+    x = m.Relu(m.Conv(m.input("x", [batch, 3, 8, 8]), normal(32, 3, 1, 1, scale=0.5)))
+    return m.build(m.Conv(x, normal(32, 32, 3, 3, scale=0.05)))
+
+
 def embedding(rows=10):
     """The rows of a table that `ids` [n] names."""
     m = ModelBuilder()

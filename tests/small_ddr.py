@@ -11,12 +11,12 @@ from npu.hardware.spec import MIB, STCP920
 from npu.hardware.usage import read_usage
 from tests.onnx_models import ModelBuilder, normal
 
-SMALL_DDR = replace(STCP920, ddr_bytes=MIB)
+SMALL_DDR = replace(STCP920, ddr_bytes=2 * MIB)
 WIDTH = 384
 
 
 def tower(layers=8, batch="batch"):
-    """`x` [batch,384] to `y`, with 288 KiB of FP16 weights a layer. One skip passes all but two."""
+    """`x` [batch,384] to `y`, with 576 KiB of weights a layer. One skip passes all but two."""
     m = ModelBuilder()
     x, results = m.input("x", [batch, WIDTH]), []
     for layer in range(layers):

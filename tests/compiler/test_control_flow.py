@@ -55,7 +55,7 @@ def test_arms_may_differ_in_length_and_share_weights(check):
     model = m.build(m.Softmax(y), m.Shape(y))
     session = check(model, *({"x": normal(3, 64), "c": c} for c in (True, False, True)))
     assert session.get_outputs()[0].shape == [None, 64]
-    assert len(npu.compile(model).weights) < 1.1 * 64 * 64 * 2
+    assert len(npu.compile(model).weights) < 1.1 * 64 * 64 * 4
 
 
 def test_an_arm_that_is_not_taken_does_not_run(check):
@@ -211,7 +211,8 @@ def test_an_overflow_inside_a_loop_is_repeated_in_fp32(caplog):
         m.Loop(4, TRUE, m.input("x", [1, 4]), body=m.subgraph(body, TRIP, GOING, ([1, 4],)))
     )
     assert_close(
-        npu.InferenceSession(model).run(None, {"x": ones[:1]}), oracle(model, {"x": ones[:1]})
+        npu.InferenceSession(model, "fp16").run(None, {"x": ones[:1]}),
+        oracle(model, {"x": ones[:1]}),
     )
     assert "/grows" in caplog.text
 

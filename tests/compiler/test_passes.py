@@ -36,7 +36,7 @@ def test_arithmetic_on_constants_and_shapes_is_folded():
     y = m.Mul(m.Reshape(x, m.Concat(rows, [-1], axis=0)), m.Sqrt(m.Add(1.0, 3.0)))
     compiled = checked(m.build(y), x=normal(5, 6))
     assert primitives(compiled) == {"Reshape": 1, "mul": 1}
-    assert "FP16 [2*n,3] = mul(" in str(compiled.graph)
+    assert "FP32 [2*n,3] = mul(" in str(compiled.graph)
 
 
 def test_dead_code_and_repeated_work_are_dropped():

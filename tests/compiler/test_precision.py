@@ -14,7 +14,7 @@ from tests.onnx_models import (
     normal,
     oracle,
     relative_error,
-    small_classifier,
+    two_convolutions,
 )
 from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
 
@@ -165,7 +165,7 @@ def test_an_overflow_repeats_all_the_programs_of_a_run():
 
 
 def test_by_default_no_tensor_is_rounded_and_no_product_is_approximate():
-    compiled = npu.compile(small_classifier(2))
+    compiled = npu.compile(two_convolutions(2))  # No padding, whose zeros are stored in FP16.
     assert compiled.precision == "fp32"
     (program,) = compiled.programs
     tiles = [tile for each in program.instructions() for tile in (each.target, *each.reads)]

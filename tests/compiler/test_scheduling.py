@@ -41,8 +41,8 @@ def test_one_large_image_stays_out_of_ddr_by_computing_halos_twice():
 
 def test_an_overflow_in_the_last_piece_is_noticed():
     model, x = convolutions([12, 2, 96, 96], gain=8), normal(12, 2, 96, 96)
-    assert max(group.split_factor for group in lowered(model, 3).groups) > 1
-    session = npu.InferenceSession(model, strict_fp16=True)
+    assert max(group.split_factor for group in lowered(model, 3, precision="fp16").groups) > 1
+    session = npu.InferenceSession(model, "fp16", strict_fp16=True)
     session.run(None, {"x": x})
     x[-1, :, -1, -1] = 60_000
     with pytest.raises(npu.NpuError, match="FP16"):
@@ -66,7 +66,7 @@ def test_a_result_replaces_the_residual_that_dies_with_it():
     narrow = m.MatMul(x, normal(1024, 32, scale=0.03))
     x = m.Add(m.MatMul(narrow, normal(32, 1024, scale=0.2)), x)
     model, feeds = m.build(m.MatMul(x, normal(1024, 8))), {"x": normal(128, 32)}
-    assert peak_llb_bytes(lowered(model, 1)) == 256 * KIB + 8 * KIB
+    assert peak_llb_bytes(lowered(model, 1, precision="fp16")) == 256 * KIB + 8 * KIB
     assert_close(npu.InferenceSession(model, level=1).run(None, feeds), oracle(model, feeds))
 
 

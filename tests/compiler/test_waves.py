@@ -28,12 +28,12 @@ NPCS = STCP920.npcs_per_cluster
 TENSORS = tensor_area(STCP920).start
 
 
-def layers(rows, width, count):
+def layers(rows, width, count, precision=None):
     m = ModelBuilder()
     x = m.input("x", [rows, width])
     for seed in range(count):
         x = m.Relu(m.MatMul(x, normal(width, width, seed=seed, scale=width**-0.5)))
-    return npu.compile(m.build(x)).lower({}, STCP920)
+    return npu.compile(m.build(x), precision).lower({}, STCP920)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_the_jit_makes_no_copy_of_weights(tall):
 
 
 def test_npcs_that_split_the_columns_hear_the_left_operand_once():
-    lowered = layers(16, 2048, 1)
+    lowered = layers(16, 2048, 1, "fp16")  # An NPC's columns in FP32 would take two passes.
     heard = [
         each.target.size
         for phase in lowered.phases
@@ -119,7 +119,7 @@ def test_the_last_of_repeated_indices_wins_however_the_npcs_share_them(rows, use
     at = np.arange(rows).reshape(-1, 1) % 3
     feeds = {"table": normal(3, 8), "updates": normal(rows, 8), "at": at}
     (actual,), (expected,) = npu.InferenceSession(model).run(None, feeds), oracle(model, feeds)
-    np.testing.assert_allclose(actual, expected, rtol=1e-3)
+    np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.usefixtures("preloaded")

@@ -14,7 +14,7 @@ from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import STCP920
 from npu.hardware.telemetry import read_cards
-from tests.onnx_models import ModelBuilder, normal, small_classifier
+from tests.onnx_models import ModelBuilder, normal, two_convolutions
 from tests.random_graphs import RandomGraph
 
 CARDS = [
@@ -75,7 +75,7 @@ def test_halving_ddrs_bandwidth_about_doubles_the_time_of_a_model_that_it_bounds
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_each_run_adds_its_programs_cycles_to_the_counters(use_card, precision):
     state_dir = use_card(STCP920)
-    compiled = npu.compile(small_classifier(2), precision)
+    compiled = npu.compile(two_convolutions(2), precision)
     session = npu.InferenceSession(compiled)
     for _ in range(3):
         session.run(None, {"x": np.ones((2, 3, 8, 8), np.float32)})

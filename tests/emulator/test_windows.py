@@ -1,5 +1,7 @@
 """The JIT's kernels for sliding windows and transposes, against the reference interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,7 +37,8 @@ def convolution(pixels, height, accumulate):
     image = tile("l1", 0, 8 + height - 1, pixels + 2, 32, dtype=DType.FP16)
     right = tile("l1", SLOT_BYTES, 1, 2, height * 3 * 32, 32, dtype=DType.FP16)
     sums = tile("im", 0, 1, 8 * pixels + 1, 64)  # Its last row must stay as it is.
-    matmul = Matmul(windows(image, height, 3), right, sums.along(1, range(8 * pixels)), accumulate)
+    target = sums.along(1, range(8 * pixels))
+    matmul = Matmul(windows(image, height, 3), right, target, accumulate, approximate=True)
     return matmul, {each: normal(*each.shape, seed=pixels) for each in (image, right, sums)}
 
 
@@ -54,6 +57,11 @@ def test_winograd_s_method_agrees_wherever_a_line_ends(jit, height):
         assert "transform" in kernels_of(matmul)
         actual, expected = (sums_of(e, matmul, operands) for e in (jit, ReferenceExecutor))
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_winograd_s_method_needs_the_compiler_s_permission():
+    matmul, _ = convolution(14, 3, accumulate=False)
+    assert "transform" not in kernels_of(replace(matmul, approximate=False))
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
@@ -78,7 +86,8 @@ def test_the_taps_of_a_line_are_joined_unless_the_image_changes_between_them(dis
                 Copy(image.at(right.space, 0).part([range(1)] * 3), image.part([range(1)] * 3))
             )
         left = windows(local, 1, 3).along(3, range(tap, tap + 1))
-        job = [Copy(image, local), Copy(staged, part), Matmul(left, part, sums, tap > 0)]
+        matmul = Matmul(left, part, sums, tap > 0, approximate=True)
+        job = [Copy(image, local), Copy(staged, part), matmul]
         phases += [Phase(dma_in=tuple(loads)), on_npcs(job)]
     made, results = program(*phases), []
     left = with_whole_lines(without_copies(made))

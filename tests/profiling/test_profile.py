@@ -54,7 +54,7 @@ def profile():
 @pytest.mark.parametrize("by", ["group", "node"])
 def test_the_parts_add_up_to_the_timing_model_and_the_measured_time(by):
     found = npu.profile(small_classifier(), shapes=SHAPES, threads=1)
-    (program,) = npu.compile(small_classifier(), shapes=SHAPES).programs
+    (program,) = npu.compile(small_classifier(), "fp16", shapes=SHAPES).programs
     timeline, rows = simulate(program), found.detail(by)
     parts = [row["modelled"] for row in rows]
     assert sum(x["cycles"] for x in parts) == pytest.approx(timeline.cycles, abs=1)

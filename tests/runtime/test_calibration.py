@@ -59,10 +59,10 @@ def test_each_channel_has_its_own_scale():
 
 def test_a_table_before_a_quantised_product_is_still_stored_in_fp16():
     m = ModelBuilder()
-    rows = m.Gather(normal(1000, 32), m.input("ids", ["n"], np.int64))
+    rows = m.Gather(normal(3000, 32), m.input("ids", ["n"], np.int64))
     model = m.build(m.MatMul(rows, normal(32, 32)))
     compiled = npu.compile(model, "int8", calibration={"ids": np.arange(100)})
-    assert len(compiled.weights) < 1000 * 32 * 2.1
+    assert len(compiled.weights) < 3000 * 32 * 2.1
 
 
 def test_a_range_clips_a_rare_outlier_and_covers_the_rest():

@@ -158,10 +158,10 @@ def test_a_session_works_in_a_forked_child():
 def test_the_card_counts_the_work_and_the_memory_until_the_session_goes(use_card):
     state_dir = use_card(STCP920)
     session = npu.InferenceSession(dense(512))
-    assert usage(state_dir).reserved_bytes == 512 * 512 * 2
+    assert usage(state_dir).reserved_bytes == 512 * 512 * 4
     session.run(None, {"x": normal(8, 512)})
     assert usage(state_dir).counters.macs == 8 * 512 * 512
-    assert usage(state_dir).reserved_bytes == 512 * 512 * 2 + 2 * 8 * 512 * 4
+    assert usage(state_dir).reserved_bytes == 512 * 512 * 4 + 2 * 8 * 512 * 4
     del session
     gc.collect()
     assert usage(state_dir).reserved_bytes == 0
@@ -169,7 +169,7 @@ def test_the_card_counts_the_work_and_the_memory_until_the_session_goes(use_card
 
 def test_a_model_or_batch_too_large_for_ddr_is_refused_and_takes_nothing(use_card):
     state_dir = use_card(replace(STCP920, ddr_bytes=MIB))
-    with pytest.raises(npu.NpuError, match="2 MiB needed for the model's weights"):
+    with pytest.raises(npu.NpuError, match="4 MiB needed for the model's weights"):
         npu.InferenceSession(dense(1024))
     assert usage(state_dir).reserved_bytes == 0
     session = npu.InferenceSession(dense(64))

@@ -1,7 +1,6 @@
 """Models that take several clusters, in a real daemon."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from tritonclient.utils import InferenceServerException
 import npu
 from npu.hardware.injection import reset_card
 from npu.hardware.node import create_cards
-from npu.hardware.spec import MIB, STCP920
 from npu.runtime.access import UNRESTRICTED
 from serving.cluster.npu_model import NpuModel
 from serving.repository.folder import Repository
@@ -34,7 +32,7 @@ def answers():
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     state_dir = tmp_path_factory.mktemp("cards")
-    create_cards(state_dir, 1, replace(STCP920, ddr_bytes=2 * MIB))
+    create_cards(state_dir, 1, SMALL_DDR)
     return state_dir
 
 
@@ -119,8 +117,7 @@ def test_a_request_that_is_cancelled_part_way_holds_up_no_other(server, answers,
 @pytest.mark.anyio
 async def test_unloading_gives_back_every_part(tmp_path, use_card):
     node = use_card(SMALL_DDR)
-    half = 'parameters { key: "precision" value { string_value: "fp16" } }'  # Or it does not fit.
-    put_model(tmp_path, "m", tower(), config=f"max_batch_size: 1\n{FOUR_CLUSTERS}\n{half}")
+    put_model(tmp_path, "m", tower(), config=f"max_batch_size: 1\n{FOUR_CLUSTERS}")
     async with running_core(tmp_path, clusters=4) as rig:
         (served,) = rig.catalog.served()  # Kept, so that it is not the collector that frees it.
         kill(node, 3)

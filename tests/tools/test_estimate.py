@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,13 @@ import pytest
 import npu
 from npu.emulator.timing.simulation import simulate
 from npu.hardware.node import create_cards
-from npu.hardware.spec import STCP920
+from npu.hardware.spec import MIB, STCP920
 from npu.hardware.spec_ranges import RANGES
 from npu.runtime.device.clock import card_clock
 from npu.tools.estimate.command import estimate
 from tests.daemons import stc
-from tests.onnx_models import ModelBuilder, normal, small_classifier
-from tests.small_ddr import SMALL_DDR, rows, tower, usages
+from tests.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
+from tests.small_ddr import rows, tower, usages
 
 DOCS = Path(__file__).parents[2] / "docs"
 SHAPE = ["x=2x3x8x8"]
@@ -49,7 +50,7 @@ def test_it_times_the_compiled_program_with_no_card_in_sight(tmp_path):
     result = stc("estimate", "m.onnx", "--shape", *SHAPE, "-O1", "--json", env=environ)
     assert (result.returncode, result.stderr) == (0, "")
     found = json.loads(result.stdout)
-    (program,) = npu.compile("m.onnx", shapes={"x": (2, 3, 8, 8)}, level=1).programs
+    (program,) = npu.compile("m.onnx", "fp16", shapes={"x": (2, 3, 8, 8)}, level=1).programs
     assert found["latency_ms"] == pytest.approx(simulate(program).cycles / 1e6)
     assert found["throughput_per_s"] == pytest.approx(4 * 2 * 1000 / found["latency_ms"])
     assert found["busy_cycles"][found["bound_by"]] == max(found["busy_cycles"].values())
@@ -63,12 +64,17 @@ def test_it_times_the_compiled_program_with_no_card_in_sight(tmp_path):
 @pytest.mark.parametrize("options", [{"shape": SHAPE}, {"batch": "1,2"}])
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_fp32_is_marked_as_extrapolated_in_every_view(capsys, figures, options, precision):
+    onnx.save(two_convolutions(), "m.onnx")
     estimate("m.onnx", precision, **options)
     text = capsys.readouterr().out
     assert text.startswith(f"Modelled, not measured: STCP920, {precision}, -O3\n")
     assert ("Extrapolated" in text) == (precision == "fp32")
     for each in np.ravel(figures(precision=precision, **options)):
         assert each["extrapolated"] == (precision == "fp32")
+
+
+def test_fp16_is_extrapolated_too_if_most_of_the_work_is_on_fp32_inputs(figures):
+    assert figures(precision="fp16", shape=SHAPE)["extrapolated"]
 
 
 def test_a_sweep_gives_what_each_shape_does(figures):
@@ -141,15 +147,17 @@ def test_an_empty_batch_has_no_throughput(capsys, figures):
 @pytest.mark.parametrize(
     ("layers", "count", "split"), [(2, 4, "batch"), (8, 4, "layers"), (12, 6, "layers")]
 )
+@pytest.mark.parametrize(("precision", "ddr_bytes"), [("fp16", MIB), ("fp32", 2 * MIB)])
 def test_a_split_is_estimated_at_what_a_real_run_is_charged(
-    figures, monkeypatch, capsys, layers, count, split
+    figures, monkeypatch, capsys, layers, count, split, precision, ddr_bytes
 ):
     onnx.save(tower(layers), "m.onnx")
-    options = {"batch": "7", "clusters": count, "card": card("ddr_bytes = 1048576")}
+    options = {"batch": "7", "clusters": count, "card": card(f"ddr_bytes = {ddr_bytes}")}
+    options["precision"] = precision
     (found,) = figures(**options)
-    create_cards(cards := Path("cards").absolute(), 2, SMALL_DDR)
+    create_cards(cards := Path("cards").absolute(), 2, replace(STCP920, ddr_bytes=ddr_bytes))
     monkeypatch.setenv("STC_STATE_DIR", str(cards))
-    session = npu.InferenceSession("m.onnx", clusters=count)
+    session = npu.InferenceSession("m.onnx", precision, clusters=count)
     start_ns = card_clock.now_ns
     session.run(None, rows(7))
     charged = [*usages(cards), *usages(cards, 1)][:count]

@@ -235,14 +235,17 @@ def test_flan_t5_is_right_by_default_and_its_fix_holds_on_other_sentences(tmp_pa
         assert relative_error(found, exact) < 1e-2
 
     path, samples, fix = flan_t5.path(), tmp_path / "samples.npz", tmp_path / "fix.txt"
-    check(npu.InferenceSession(path), published.SENTENCES[:2])
+    feeds = flan_t5.inputs(published.SENTENCES[:2])
+    assert_close(npu.InferenceSession(path).run(None, feeds), oracle(path, feeds))
+    assert not caplog.records
+    check(npu.InferenceSession(path, "fp16"), published.SENTENCES[:2])
     (warning,) = caplog.records
 
-    np.savez(samples, **flan_t5.inputs(published.SENTENCES[:2]))
+    np.savez(samples, **feeds)
     report = json.loads(stc("hpaa", path, "--input", samples, "--fix", fix, "--json").stdout)
     assert f'node "{report["starts"][0]}" overflows' in warning.getMessage()
     assert report["fix"]["fp16_share"] >= 0.85
 
-    fixed = npu.InferenceSession(path, keep_fp32=fix, strict_fp16=True)
+    fixed = npu.InferenceSession(path, "fp16", keep_fp32=fix, strict_fp16=True)
     check(fixed, published.SENTENCES[2:])
     check(fixed, ["Translate to German: 12 + 30 = 42!!! " * 12, "", "Wie spät ist es?"])

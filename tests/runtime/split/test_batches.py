@@ -20,7 +20,7 @@ def test_each_cluster_takes_some_rows(node, threads, count, used):
 
 
 def test_a_batch_that_is_too_large_for_one_cluster_fits_four(node):
-    model, feeds = tower(1), rows(400)
+    model, feeds = tower(1), rows(800)
     with pytest.raises(npu.NpuError, match="clusters=N"):
         npu.InferenceSession(model).run(None, feeds)
     assert_close(npu.InferenceSession(model, clusters=4).run(None, feeds), oracle(model, feeds))

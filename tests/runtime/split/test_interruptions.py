@@ -39,7 +39,7 @@ def test_a_cluster_that_dies_under_a_run_gives_an_error(node, layers, index):
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(sessions[0].run, None, rows(4))
         try:
-            wait_until(lambda: usages(node)[index].reserved_bytes > 2 * 384 * 384 * 2)
+            wait_until(lambda: usages(node)[index].reserved_bytes > 2 * 384 * 384 * 4)
         finally:
             kill(node, index)
         with pytest.raises(npu.CardFaultError, match=f"cluster {index} of card 0 is dead"):
@@ -98,7 +98,7 @@ def test_ctrl_c_stops_every_share_and_frees_its_cluster(node, monkeypatch, layer
 
 
 def test_runs_of_every_kind_share_the_clusters_without_deadlock(use_card):
-    use_card(replace(STCP920, ddr_bytes=4 * MIB))
+    use_card(replace(STCP920, ddr_bytes=8 * MIB))
     kinds = [(tower(12), 4), (tower(1), 4), (tower(1), 3), (tower(1), 1), (tower(12), 3)]
     sessions = [npu.InferenceSession(model, threads=4, clusters=n) for model, n in kinds]
     cases = [(each, rows(5, seed)) for seed in range(4) for each in sessions]

@@ -88,24 +88,31 @@ def test_cuts_among_layers_of_every_kind_round_nothing(monkeypatch, seed):
 
 
 def test_cuts_among_custom_kernels_round_nothing(monkeypatch):
-    check_cut_in_four(monkeypatch, npu.compile(mixed(), kernels=KERNELS), {"x": normal(9, 24)})
+    check_cut_in_four(
+        monkeypatch, npu.compile(mixed(), "fp16", kernels=KERNELS), {"x": normal(9, 24)}
+    )
 
 
 @pytest.mark.model
-def test_minilm_runs_on_four_clusters_of_32_mib(use_card):
-    compiled, feeds = npu.compile(published.minilm_path()), published.minilm_inputs()
+@pytest.mark.parametrize(("precision", "ddr_bytes"), [("fp16", 32 * MIB), ("fp32", 64 * MIB)])
+def test_minilm_runs_on_four_small_clusters(use_card, precision, ddr_bytes):
+    compiled, feeds = npu.compile(published.minilm_path(), precision), published.minilm_inputs()
     expected = npu.InferenceSession(compiled).run(None, feeds)
-    outputs = split_on_small_card(use_card, 32 * MIB, compiled).run(None, feeds)
+    outputs = split_on_small_card(use_card, ddr_bytes, compiled).run(None, feeds)
     assert_same(outputs, expected)
-    assert_close(outputs, oracle(published.minilm_path(), feeds))
+    assert_close(outputs, oracle(published.minilm_path(), feeds), precision)
 
 
-def test_each_cluster_holds_its_part_and_what_crosses_a_cut_is_a_peer_copy(node):
-    session = npu.InferenceSession(tower(), clusters=4)
-    assert reserved_bytes(node) == [2 * WIDTH * WIDTH * 2] * 4
+@pytest.mark.parametrize(("precision", "element_bytes"), [("fp16", 2), ("fp32", 4)])
+def test_each_cluster_holds_its_part_and_what_crosses_a_cut_is_a_peer_copy(
+    node, precision, element_bytes
+):
+    session = npu.InferenceSession(tower(), precision, clusters=4)
+    assert reserved_bytes(node) == [2 * WIDTH * WIDTH * element_bytes] * 4
     session.run(None, rows(5))
     assert have_run(node) == [True] * 4
-    assert [each.counters.peer_bytes // (5 * WIDTH * 2) for each in usages(node)] == [2, 1, 1, 0]
+    tensor_bytes = 5 * WIDTH * element_bytes
+    assert [each.counters.peer_bytes // tensor_bytes for each in usages(node)] == [2, 1, 1, 0]
     del session
     assert reserved_bytes(node) == [0] * 4
 
@@ -124,7 +131,7 @@ def test_parts_may_be_on_several_cards(tmp_path, monkeypatch):
 def test_watched_tensors_come_from_any_part_and_may_stay_on_the_card(use_card):
     names = ["tanh1:0", "y:0", "tanh7:0"]
     expected = npu.InferenceSession(tower(), watch=names[::2]).run(names, rows(3))
-    session = split_on_small_card(use_card, MIB, tower(), watch=names[::2])
+    session = split_on_small_card(use_card, 2 * MIB, tower(), watch=names[::2])
     outputs = session.run_on_device(names, {"x": npu.host.to_device(rows(3)["x"], device=2)})
     assert {each.device.id for each in outputs} == {2}
     assert_same([each.numpy() for each in outputs], expected)
@@ -143,15 +150,16 @@ def test_an_overflow_repeats_the_whole_run_in_fp32_or_is_refused(use_card, ddr_b
     use_card(replace(STCP920, ddr_bytes=ddr_bytes))
     model, feeds = overflowing_tower(), rows(4)
     feeds["x"][3] *= 100
-    assert_close(npu.InferenceSession(model, clusters=4).run(None, feeds), oracle(model, feeds))
+    outputs = npu.InferenceSession(model, "fp16", clusters=4).run(None, feeds)
+    assert_close(outputs, oracle(model, feeds), "fp16")
     with pytest.raises(npu.NpuError, match='node "dense1" overflows FP16'):
-        npu.InferenceSession(model, clusters=4, strict_fp16=True).run(None, feeds)
+        npu.InferenceSession(model, "fp16", clusters=4, strict_fp16=True).run(None, feeds)
 
 
 def test_what_cannot_be_cut_is_named(node):
     m = ModelBuilder()
     wide = m.build(m.MatMul(m.input("x", [1, 1024]), normal(1024, 1024), name="wide"))
-    with pytest.raises(npu.NpuError, match=r'"wide" has 2 MiB of weights.* one operator'):
+    with pytest.raises(npu.NpuError, match=r'"wide" has 4 MiB of weights.* one operator'):
         npu.InferenceSession(wide, clusters=4)
     model = tower()
     model.graph.node.append(onnx.helper.make_node("NonZero", ["y:0"], ["z"], "find"))
@@ -161,7 +169,7 @@ def test_what_cannot_be_cut_is_named(node):
 
 
 def test_a_part_that_finds_its_cluster_full_leaves_nothing_behind(node):
-    tensor = npu.host.zeros(600 * KIB, "uint8", device=3)
+    tensor = npu.host.zeros(1200 * KIB, "uint8", device=3)
     with pytest.raises(npu.NpuError, match="cluster 3 of card 0 is out of DDR") as refusal:
         npu.InferenceSession(tower(), clusters=4)
     assert refusal.traceback

@@ -287,16 +287,16 @@ def test_the_status_follows_nodes_and_their_labels(cluster):
 def test_a_model_split_by_layers_is_ready_while_it_has_all_its_parts(cluster):
     cluster.web.files["/models/tower.onnx"] = tower().SerializeToString()
     spec = {"source": f"{cluster.web.url}/models/tower.onnx", "batching": {"maxBatchSize": 1}}
-    with cluster.daemon("d", card=SMALL_DDR) as daemon:
-        cluster.declare("m", **spec, precision="fp16", clusters=4, nodeSelector={"pool": "d"})
+    with cluster.daemon("small", card=SMALL_DDR) as daemon:
+        cluster.declare("m", **spec, clusters=4, nodeSelector={"pool": "small"})
         cluster.status("m", "Ready", 1, 1)
         assert_close(daemon.infer("m", rows(1)).values(), oracle(tower(), rows(1)))
-        kill(cards := cluster.api.folder / "cards-d", 2)
+        kill(cards := cluster.api.folder / "cards-small", 2)
         (failure,) = cluster.status("m", "LoadFailed", 0, 1)["failures"]
         assert "holds a part of it has a fault" in failure["message"]
         reset_card(cards, 0)
         cluster.status("m", "Ready", 1, 1)
-    cluster.remove_node("d")
+    cluster.remove_node("small")
 
 
 def test_a_new_daemon_tries_its_models_first_is_replaced_if_its_card_fails_and_withdraws(cluster):

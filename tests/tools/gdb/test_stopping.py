@@ -95,7 +95,7 @@ def test_each_cluster_of_a_split_batch_has_its_own_rows(debug):
 
 
 def test_a_node_of_a_later_layer_stops_on_the_cluster_that_has_it(debug, use_card):
-    use_card(replace(STCP920, ddr_bytes=200_000))
+    use_card(replace(STCP920, ddr_bytes=400_000))
     m = ModelBuilder()
     x = m.MatMul(m.input("x", [1, 256]), normal(256, 256, scale=0.1), name="first")
     model = m.build(m.MatMul(m.Relu(x), normal(256, 256, seed=1, scale=0.1), name="second"))
@@ -155,12 +155,12 @@ def test_inf_names_a_division_by_zero_but_not_a_mask(debug):
 
 
 def test_overflow_stops_at_the_node_and_the_run_goes_on_in_fp32(debug):
-    gdb = debug(residual_network(), LARGE)
+    gdb = debug(residual_network(), LARGE, precision="fp16")
     for command in ("break overflow", ""):
         assert "overflows FP16" in gdb(command, "run")
         assert here(gdb)[2] == "residual"
         assert "The run has ended." in gdb("continue")
-    assert_as_undebugged(gdb, residual_network(), LARGE)
+    assert_as_undebugged(gdb, residual_network(), LARGE, precision="fp16")
 
 
 def test_a_bad_index_stops_unasked_and_then_fails_the_run(debug):
