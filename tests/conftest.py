@@ -60,6 +60,18 @@ def preloaded(poison, monkeypatch):
 
 
 @pytest.fixture
+def scheduled(monkeypatch):
+    """Sessions make a scheduled program for each set of shapes, even where lengths are free."""
+    monkeypatch.setattr("npu.runtime.programs._looped", lambda *_: None)
+
+
+@pytest.fixture(params=["looped", "scheduled"])
+def either_program(request):
+    if request.param == "scheduled":
+        request.getfixturevalue("scheduled")
+
+
+@pytest.fixture
 def use_card(tmp_path_factory, monkeypatch):
     """`use_card(spec)` makes a new card the only visible one, and gives its state folder."""
 

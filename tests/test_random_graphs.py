@@ -54,11 +54,13 @@ def check(graph, precision):
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("seed", range(80))
+@pytest.mark.usefixtures("either_program")
 def test_awkward_sizes(seed, precision):
     check(RandomGraph(seed), precision)
 
 
 @pytest.mark.parametrize("seed", range(100, 140))
+@pytest.mark.usefixtures("either_program")
 def test_a_card_with_tiny_memories(seed, use_card):
     use_card(TINY_CARD)
     check(RandomGraph(seed), "fp32" if seed % 2 else "fp16")
@@ -75,6 +77,7 @@ def test_a_card_with_tiny_memories(seed, use_card):
         (205, [4_200_013], STCP920.llb_bytes),
     ],
 )
+@pytest.mark.usefixtures("either_program")
 def test_tensors_larger_than_l1_and_llb(seed, shape, larger_than_bytes):
     assert np.prod(shape) * np.float16().itemsize > larger_than_bytes
     check(RandomGraph(seed, shape, max_elements=2 * np.prod(shape)), "fp16")
@@ -112,6 +115,7 @@ def elements_computed(program):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 5, 8, 9, 16, 37])
+@pytest.mark.usefixtures("scheduled")
 def test_all_levels_agree(batch, use_card):
     use_card(SLOW_LLB_CARD)
     graph = RandomGraph(300 + batch, [batch, 3, 5, 7], max_elements=6000)
@@ -126,6 +130,7 @@ def test_all_levels_agree(batch, use_card):
         (402, [8, 300, 131], TOKEN_LAYERS, STCP920),
     ],
 )
+@pytest.mark.usefixtures("scheduled")
 def test_tensors_come_nearer_with_each_level(seed, shape, kinds, spec, use_card):
     use_card(spec)
     graph = RandomGraph(seed, shape, 6, 2 * np.prod(shape), kinds)
@@ -143,6 +148,7 @@ def test_tensors_come_nearer_with_each_level(seed, shape, kinds, spec, use_card)
         (411, [1, 13, 450, 233], "rows"),
     ],
 )
+@pytest.mark.usefixtures("scheduled")
 def test_images_go_through_llb_in_pieces(seed, shape, axis):
     graph = RandomGraph(seed, shape, 5, 2 * np.prod(shape), IMAGE_LAYERS)
     _, o1, _, o3 = scheduled_at_every_level(graph, "fp32", STCP920)
@@ -199,6 +205,7 @@ def check_branching(graph, **options):
 
 
 @pytest.mark.parametrize("seed", BRANCHING_SEEDS)
+@pytest.mark.usefixtures("either_program")
 def test_every_element_of_a_branching_graph_is_right(seed, use_card):
     graph, spec = branching_case(seed)
     use_card(spec)
@@ -207,6 +214,7 @@ def test_every_element_of_a_branching_graph_is_right(seed, use_card):
 
 
 @pytest.mark.parametrize("seed", BRANCHING_SEEDS)
+@pytest.mark.usefixtures("either_program")
 def test_in_fp16_a_tensor_has_one_value_for_all_its_readers(seed, use_card):
     graph, spec = branching_case(seed)
     use_card(spec)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -70,9 +71,7 @@ def inspect(
     elif schedule:
         lines = _schedule(_program(compiled))
     elif program:
-        from npu.isa.disassembler import disassemble
-
-        lines = disassemble(_program(compiled))
+        lines = _listing(compiled)
     else:
         summary = _summary(compiled)
         lines = [json.dumps(summary, indent=2)] if as_json else _text(summary)
@@ -99,6 +98,17 @@ def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
     return replace(compiled, programs=programs)
 
 
+def _listing(compiled: "CompiledModel") -> Iterator[str]:
+    """Of the scheduled program for the shapes that were given, or else of the looped one."""
+    from npu.compiler.looped.assumptions import NotLoopableError
+    from npu.isa.disassembler import disassemble, disassemble_looped
+
+    if compiled.graph.is_static and not compiled.programs:
+        with suppress(NotLoopableError, ValueError):
+            return disassemble_looped(compiled.lower_looped(None, STCP920))
+    return disassemble(_program(compiled))
+
+
 def _program(compiled: "CompiledModel") -> "Program":
     if not compiled.graph.is_static:
         raise InputError(
@@ -107,7 +117,7 @@ def _program(compiled: "CompiledModel") -> "Program":
         )
     if not compiled.programs:
         raise InputError(
-            "a program is for fixed shapes: give them with --shape NAME=1x3x224x224 "
+            "a scheduled program is for fixed shapes: give them with --shape NAME=1x3x224x224 "
             "or --dim NAME=LENGTH"
         )
     return compiled.programs[-1]

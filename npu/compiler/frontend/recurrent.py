@@ -1,7 +1,4 @@
-"""RNN, GRU and LSTM. One product projects all of the input, and a loop does the rest.
-
-So a new sequence length needs a program for that product alone.
-"""
+"""RNN, GRU and LSTM. One product projects all of the input, and a loop does the rest."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
