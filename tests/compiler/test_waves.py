@@ -1,6 +1,7 @@
 """From waves to phases: what is loaded, how often, and what overlaps."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,12 +9,13 @@ import pytest
 import npu
 from npu.compiler.schedule.budget import tensor_area, weight_ring
 from npu.compiler.schedule.kernels import Kernel
+from npu.compiler.schedule.prefetch import WeightRing
 from npu.compiler.schedule.waves import Wave, phases_of
 from npu.emulator.jit.forwarding import without_copies
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles
 from npu.errors import ProgramError
-from npu.hardware.spec import STCP920
+from npu.hardware.spec import KIB, STCP920
 from npu.isa.disassembler import format_instruction
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Step, Vector
@@ -22,7 +24,7 @@ from npu.isa.tile import Space
 from npu.isa.verifier import verify
 from tests.onnx_models import ModelBuilder, normal, oracle
 from tests.programs import on_npcs, program, tile
-from tests.test_random_graphs import TINY_CARD
+from tests.test_random_graphs import SMALL_LLB_CARD, TINY_CARD
 
 NPCS = STCP920.npcs_per_cluster
 TENSORS = tensor_area(STCP920).start
@@ -135,3 +137,24 @@ def test_broadcasts_are_checked_and_shown():
     for phase in (on_npcs([Copy(l1, llb, broadcast=True)]), Phase(dma_in=(fetch,))):
         with pytest.raises(ProgramError, match="a broadcast goes from LLB to L1"):
             verify(program(phase))
+
+
+@pytest.mark.parametrize("npcs", [1, 2, 3])
+@pytest.mark.parametrize("llb_bytes", [256 * KIB, 333 * KIB])
+def test_tiles_of_an_input_that_are_too_large_for_the_ring_do_not_overwrite_each_other(
+    use_card, npcs, llb_bytes
+):
+    use_card(replace(SMALL_LLB_CARD, npcs_per_cluster=npcs, llb_bytes=llb_bytes))
+    m = ModelBuilder()
+    x = m.input("x", [836, 47])
+    model = m.build(m.MatMul(x, normal(47, 7)), m.Add(x, normal(836, 47, seed=1)))
+    feeds = {"x": normal(836, 47)}
+    outputs = npu.InferenceSession(model, level=0).run(None, feeds)
+    for actual, expected in zip(outputs, oracle(model, feeds), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_a_tile_that_llb_has_no_room_for_is_an_error(monkeypatch):
+    monkeypatch.setattr(WeightRing, "has_room", lambda *_: False)
+    with pytest.raises(npu.NpuError, match='node "matmul0" does not fit in LLB'):
+        layers(4, 32, 1)

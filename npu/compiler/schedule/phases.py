@@ -14,6 +14,7 @@ from npu.compiler.schedule.kernels import Kernel
 from npu.compiler.schedule.pipeline import Round
 from npu.compiler.schedule.prefetch import WeightRing
 from npu.compiler.schedule.transit import TransitArea, common, contains, overlap
+from npu.errors import ProgramError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa import costs
 from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
@@ -101,7 +102,10 @@ class PhaseBuilder:
         else:
             for npc, instructions in enumerate(rounds):
                 for instruction in instructions:
-                    self._make_room([(instruction, (npc,))])
+                    if not self._make_room([(instruction, (npc,))]):
+                        raise ProgramError(
+                            f"a tile of node {quoted(instruction.origin)} does not fit in LLB"
+                        )
                     self._add([(instruction, (npc,))])
         self._drafts[-1].npc_cycles += _cycles(rounds[0], self._spec)
 
@@ -186,7 +190,9 @@ class PhaseBuilder:
             return False
         source = load.source
         is_input = source.space is Space.DDR and source.extent[1] <= self._unwritten_bytes
-        return is_input or source.space is Space.WEIGHTS
+        # An input's tiles are sized for transit, whose areas may be larger than the ring allows.
+        fits = self._ring.can_take(load.target.size_bytes)
+        return (is_input and fits) or source.space is Space.WEIGHTS
 
     def _add(self, issues: list[_Issue]) -> None:
         draft = self._drafts[-1]

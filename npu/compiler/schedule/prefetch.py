@@ -43,6 +43,10 @@ class WeightRing:
         entry = self._latest.get(weights)
         return entry is not None and entry.start >= self._phase_start - self._half_bytes
 
+    def can_take(self, size_bytes: int) -> bool:
+        """Whether a phase that adds nothing else has room for a tile of this size."""
+        return 2 * aligned(size_bytes) <= self._half_bytes
+
     def has_room(self, sizes_bytes: Sequence[int]) -> bool:
         """The end of a lap may waste as much as the largest."""
         needed_bytes = sum(sizes_bytes) + max(sizes_bytes, default=0)
