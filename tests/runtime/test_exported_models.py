@@ -77,14 +77,15 @@ def test_a_model_that_is_trained_here_has_learnt_its_digits(name, inputs):
 
 
 @large
-def test_distilgpt2s_logits_are_right_in_fp16():
-    session = npu.InferenceSession(exported("distilgpt2"), "fp16")
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("fp16", 2e-2)])
+def test_distilgpt2s_logits_are_right(precision, tolerance):
+    session = npu.InferenceSession(exported("distilgpt2"), precision)
     for sentence in published.SENTENCES[2:4]:
         feeds = published.gpt2_inputs(sentence)
         both = session.run(None, feeds)[0], oracle(exported("distilgpt2"), feeds)[0]
         error = relative_error(*(each - each.mean(-1, keepdims=True) for each in both))
-        print(f"distilgpt2 {feeds['input_ids'].shape}: {error:.1e}")
-        assert error < 2e-2
+        print(f"distilgpt2 {precision} {feeds['input_ids'].shape}: {error:.1e}")
+        assert error < tolerance
 
 
 @large

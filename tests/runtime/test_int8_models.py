@@ -31,7 +31,7 @@ def test_the_published_quantised_minilm_gives_onnx_runtimes_embeddings():
     assert len(compiled.weights) < 24 << 20  # It has 22.6 million weights.
 
 
-def test_calibrated_resnet50_is_as_near_to_fp32_as_onnx_runtime_gets(tmp_path):
+def test_calibrated_resnet50_is_as_near_to_fp32_as_onnx_runtime_gets(tmp_path, caplog):
     names = "astronaut", "camera", "coins", "hubble_deep_field", "immunohistochemistry", "retina"
     pictures = [getattr(skimage.data, name)() for name in (*names, "grass", "brick")]
     samples = published.prepared([np.dstack([x] * 3) if x.ndim == 2 else x for x in pictures])
@@ -48,5 +48,9 @@ def test_calibrated_resnet50_is_as_near_to_fp32_as_onnx_runtime_gets(tmp_path):
     ours, theirs = (cosines(each, exact).mean() for each in logits)
     print(f"mean cosine with FP32: {ours:.4f}; ONNX Runtime's {theirs:.4f}")
     assert ours >= max(0.92, theirs - 0.02)
+    session = npu.InferenceSession(compiled)
+    for photograph in feeds["pixel_values"]:
+        session.run(None, {"pixel_values": photograph[None]})
+    assert "clipped" not in caplog.text
     assert int8_share(compiled, feeds) == 1
     assert len(compiled.weights) < 26 << 20  # It has 25.5 million weights.

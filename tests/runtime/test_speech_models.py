@@ -1,4 +1,6 @@
-"""Published text-to-speech models, against ONNX Runtime."""
+"""Published models that make or detect speech, against ONNX Runtime."""
+
+from importlib.metadata import distribution
 
 import numpy as np
 import onnx
@@ -6,7 +8,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import npu
-from tests.onnx_models import assert_close, normal, oracle
+from tests import published
+from tests.onnx_models import assert_close, normal, oracle, relative_error
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 
@@ -21,6 +24,7 @@ def test_piper_with_its_noise_off_gives_onnx_runtimes_samples():
     feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": scales}
     (audio,) = npu.InferenceSession(path, precision="fp32").run(None, feeds)
     (expected,) = oracle(path, feeds)
+    print(f"piper {audio.shape}: {relative_error(audio, expected):.1e}")
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(audio, expected, atol=1e-4, strict=True)
 
@@ -48,4 +52,22 @@ def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
     expected_audio, expected_source, _ = oracle(model, feeds | {"ours": spectrum})
     # The signal is the sine of a running sum over all samples, which magnifies FP32's rounding.
     np.testing.assert_allclose(source, expected_source, atol=2e-3, strict=True)
+    print(f"kokoro {audio.shape}: {relative_error(audio, expected_audio):.1e}")
     assert_close([audio], [expected_audio], "fp32")
+
+
+def test_silero_detects_speech_in_five_minutes_of_audio_in_one_run():
+    file = "silero_vad/data/silero_vad_16k_sequence.onnx"
+    path = distribution("silero-vad").locate_file(file)
+    rate, frame, context = 16_000, 512, 64
+    parts = [x for each in published.SENTENCES for x in (published.spoken(each), np.zeros(rate))]
+    sound = np.resize(np.concatenate(parts), 300 * rate) + normal(300 * rate, scale=0.003)
+    padded = np.pad(np.float32(sound), (context, 0))
+    frames = np.lib.stride_tricks.sliding_window_view(padded, context + frame)[::frame].copy()
+    state = np.zeros((1, 1, 128), np.float32)
+    feeds = {"input": frames, "h": state, "c": state}
+    outputs, expected = npu.InferenceSession(path).run(None, feeds), oracle(path, feeds)
+    print(f"silero {frames.shape}: {max(map(relative_error, outputs, expected)):.1e}")
+    assert 0.3 < np.mean(expected[0] > 0.5) < 0.9
+    np.testing.assert_allclose(outputs[0], expected[0], rtol=0, atol=1e-4, strict=True)
+    assert_close(outputs, expected)

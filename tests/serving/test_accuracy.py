@@ -35,7 +35,9 @@ def test_minilm_as_published_embeds_a_padded_batch(flags, tolerance):
     assert not feeds["attention_mask"].all()
     with serve(f"hf://{published.MINILM}", *flags) as daemon:
         embeddings = daemon.infer("all-MiniLM-L6-v2", feeds)["last_hidden_state"]
-    assert worst_error(embeddings, oracle(published.minilm_path(), feeds)[0]) < tolerance
+    error = worst_error(embeddings, oracle(published.minilm_path(), feeds)[0])
+    print(f"minilm {flags}: {error:.1e}")
+    assert error < tolerance
 
 
 @pytest.mark.model
@@ -45,7 +47,9 @@ def test_resnet50_sees_the_same_in_photographs(flags, tolerance):
     with serve(path, *flags) as daemon:
         logits = daemon.infer("resnet-50", feeds)["logits"]
     expected = oracle(path, feeds)[0]
-    assert worst_error(logits, expected) < tolerance
+    error = worst_error(logits, expected)
+    print(f"resnet-50 {flags}: {error:.1e}")
+    assert error < tolerance
     assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
 
 
