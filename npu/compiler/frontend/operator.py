@@ -39,7 +39,9 @@ _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
 # Made from our types, since some releases of onnx map BF16 and FP8 to other NumPy types.
-_ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType}
+_ELEMENT_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType
+}
 
 
 def operator(*names: str) -> Callable[[_C], _C]:
