@@ -81,6 +81,8 @@ def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
     for family in text_string_to_metric_families(daemon.scrape()):
         if not family.name.startswith("process_"):
             name = family.name + ("_total" if family.type == "counter" else "")
-            labels = ", ".join(sorted(family.samples[0].labels.keys() - {"le"}))
+            # Those of calibrated models have no series here.
+            found = family.samples[0].labels if family.samples else {"model", "version"}
+            labels = ", ".join(sorted({*found} - {"le"}))
             served.append(f"| `{name}` | {family.type} | {labels} | {family.documentation} |")
     assert re.findall(r"^\| `stc_.*", MANUAL.read_text(), re.MULTILINE) == served
