@@ -68,6 +68,30 @@ class StateCollector:
                 quantised.add_metric([model.name, model.version], guard.quantised)
                 clipped.add_metric([model.name, model.version], guard.clipped)
         yield from (queued, ready, overflows, quantised, clipped)
+        yield from self._compilations()
+
+    def _compilations(self) -> Iterator[Metric]:
+        programs = CounterMetricFamily(
+            "stc_serving_compilations_total",
+            "Programs compiled for the model, while it was loaded or since.",
+            labels=_LABELS,
+        )
+        spent = CounterMetricFamily(
+            "stc_serving_compile_host_seconds_total",
+            "Measured host time of compiling the model's programs.",
+            labels=_LABELS,
+        )
+        waited = CounterMetricFamily(
+            "stc_serving_compile_wait_host_seconds_total",
+            "Measured host time that requests waited for a program, summed over the requests.",
+            labels=_LABELS,
+        )
+        for model in self._core.served():
+            labels, counts = [model.name, model.version], model.compilations
+            programs.add_metric(labels, counts.programs)
+            spent.add_metric(labels, counts.host_ns / 1e9)
+            waited.add_metric(labels, counts.waited_ns / 1e9)
+        yield from (programs, spent, waited)
 
 
 class TritonCollector:

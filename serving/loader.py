@@ -18,6 +18,7 @@ from npu.runtime.loading import open_model
 from npu.runtime.outline import Outline
 from npu.runtime.sources import fetched
 from npu.runtime.split.loading import RunnableModel, place_model, spec_to_plan_for
+from serving.compilations import Compilations
 from serving.repository.cache import CompiledFile, compiled_file
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelConfig, Source
@@ -29,6 +30,7 @@ class Loaded:
     model: RunnableModel
     rows_independent: bool
     stored_shapes: tuple[dict[str, Shape], ...]
+    compilations: Compilations
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,11 @@ class Loader:
         outline = Outline.of(compiled)
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
         make = partial(self.workers.call, replace(outline, plan=plan).make_executable)
+        compilations = Compilations()
+        counted = compilations.counting(make)
         strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
-        model = place_model(compiled, plan, self.clusters, self.threads, make, strict)
-        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)
+        model = place_model(compiled, plan, self.clusters, self.threads, counted, strict)
+        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes, compilations)
 
 
 def _snapshot_of_model(path: Path) -> Snapshot:

@@ -11,6 +11,7 @@ from npu.hardware.spec import MIB
 from npu.isa.tile import Shape
 from npu.runtime.split.loading import RunnableModel
 from serving.batch import Job
+from serving.compilations import Compilations
 from serving.errors import QueueFullError, QueueTimeoutError
 
 # How far down the queue a batch looks for requests of its shape.
@@ -38,12 +39,13 @@ class ModelQueue:
     def __init__(
         self,
         model: RunnableModel,
+        compilations: Compilations,
         limits: QueueLimits,
         batch_sizes: tuple[int, ...],
         max_delay_s: float,
         wake: Callable[["ModelQueue"], None],
     ) -> None:
-        self.model = model
+        self.model, self.compilations = model, compilations
         self._limits = limits
         self._batch_sizes = batch_sizes
         self._max_delay_ns = round(max_delay_s * 1e9)
@@ -134,9 +136,14 @@ class ModelQueue:
         return wait_ns > 0
 
     def _make_ready(self, job: Job) -> None:
-        self._cold.pop(job, None)
+        self._end_wait_for_program(job)
         self._ready.setdefault(job.priority, {})[job] = None
         self._wake(self)
+
+    def _end_wait_for_program(self, job: Job) -> None:
+        if job in self._cold:
+            del self._cold[job]
+            self.compilations.count_wait(time.monotonic_ns() - job.queued_ns)
 
     def _remove(self, job: Job) -> bool:
         """Whether it was still waiting."""
@@ -144,7 +151,7 @@ class ModelQueue:
         if job not in level and job not in self._cold:
             return False
         level.pop(job, None)
-        self._cold.pop(job, None)
+        self._end_wait_for_program(job)
         if not level:
             self._ready.pop(job.priority, None)
         self._count, self._bytes = self._count - 1, self._bytes - job.size_bytes

@@ -117,7 +117,8 @@ def _timed_run(
     queue: ModelQueue, jobs: list[Job], may_repeat: bool = True
 ) -> tuple[list[Answer | Exception], int]:
     started_ns = time.monotonic_ns()
-    return run_batch(queue.model, jobs, may_repeat), time.monotonic_ns() - started_ns
+    with queue.compilations.running(len(jobs)):
+        return run_batch(queue.model, jobs, may_repeat), time.monotonic_ns() - started_ns
 
 
 def _yield_to_the_event_loop() -> None:

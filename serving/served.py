@@ -74,6 +74,7 @@ class ServedModel:
         self.name, self.version = spec.name, str(version)
         self.interface = interface
         self.model = loaded.model
+        self.compilations = loaded.compilations
         self.statistics = Statistics()
         self.last_used_ns = time.monotonic_ns()
         self._services = services
@@ -81,6 +82,7 @@ class ServedModel:
         limits, batching = services.limits, spec.config.batching
         self.queue = ModelQueue(
             loaded.model,
+            loaded.compilations,
             replace(limits, requests=policy.max_requests or limits.requests),
             interface.batch_sizes,
             batching.max_delay_s if batching else 0.0,

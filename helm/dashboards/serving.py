@@ -1,4 +1,4 @@
-"""The daemons: rate, errors, latency by stage, batches and queues, by model."""
+"""The daemons: rate, errors, latency by stage, batches, queues and compilations, by model."""
 
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models import units
@@ -48,6 +48,7 @@ def build() -> models.Dashboard:
         "Rate and errors": _traffic(),
         "Latency": _latency(),
         "Batches and queues": [_batches_and_queues()],
+        "Compilations": [_compilations()],
         "Models": [_models()],
     }
     return page("serving", "The inference daemons, by model.", variables, sections)
@@ -136,6 +137,26 @@ def _batches_and_queues() -> Line:
         graph(pace, {"{{model}}": runs}),
         graph(_WAITING, {"{{model}}": _by_model(_QUEUED)}),
         graph(longest, {"{{model}}": f"max by (model) ({_QUEUED})"}),
+    ]
+
+
+def _compilations() -> Line:
+    def total(name: str) -> str:
+        return _by_model(f"stc_serving_{name}_total{{{_MODELS}}}")
+
+    programs = Figure(
+        "Programs compiled",
+        units.Short,
+        Origin.STATE,
+        "By the model's load and since. It is flat unless requests need new programs.",
+    )
+    spent = _duration("Host time compiling", "The total for those programs.")
+    wait = _duration("Host wait for programs", "The mean for a request, or 0 if none came.")
+    waited = _by_model(rate(f"stc_serving_compile_wait_host_seconds_total{{{_MODELS}}}"))
+    return [
+        graph(programs, {"{{model}}": total("compilations")}),
+        graph(spent, {"{{model}}": total("compile_host_seconds")}),
+        graph(wait, {"{{model}}": _share(waited, _by_model(_REQUESTS))}),
     ]
 
 

@@ -1,0 +1,103 @@
+"""The daemon counts the programs that it compiles, and the time that requests wait for them."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from serving.compilations import Compilations
+from serving.errors import QueueTimeoutError
+from tests.onnx_models import ModelBuilder, normal, small_classifier
+from tests.serving.rig import InlineWorkers, put_model, running_core
+
+pytestmark = pytest.mark.anyio
+
+DELAY_S = 0.2
+
+
+class Counts(NamedTuple):
+    programs: float
+    compile_s: float
+    waited_s: float
+
+
+def counts(rig):
+    names = "compilations", "compile_host_seconds", "compile_wait_host_seconds"
+    return Counts(*(rig.metric(f"stc_serving_{name}_total", "m") for name in names))
+
+
+def top_k(k_is_an_input=False):
+    """Sorting needs a program for each length, and a `k` from the data is known only in the run."""
+    m = ModelBuilder()
+    x, k = m.input("x", ["n"]), m.input("k", [1], np.int64) if k_is_an_input else [2]
+    return m.build(*m.TopK(x, k, outputs=2))
+
+
+@pytest.fixture
+async def slow_rig(tmp_path, monkeypatch):
+    def call(_workers, function, *arguments):
+        time.sleep(DELAY_S)
+        return function(*arguments)
+
+    monkeypatch.setattr(InlineWorkers, "call", call)
+    put_model(tmp_path, "m", top_k())
+    async with running_core(tmp_path) as rig:
+        yield rig
+
+
+async def test_a_program_made_at_load_is_counted_and_no_request_waits_for_it(tmp_path):
+    put_model(tmp_path, "m", small_classifier(batch=2))
+    async with running_core(tmp_path) as rig:
+        loaded = counts(rig)
+        await rig.infer("m", {"x": normal(2, 3, 8, 8)})
+        assert counts(rig) == loaded
+    assert (loaded.programs, loaded.waited_s) == (1, 0)
+    assert loaded.compile_s > 0
+
+
+async def test_only_the_first_request_of_a_length_waits_for_a_program(tmp_path):
+    put_model(tmp_path, "m", top_k())
+    async with running_core(tmp_path) as rig:
+        for length in (5, 9):
+            before, started = counts(rig), time.monotonic()
+            await rig.infer("m", {"x": normal(length)})
+            after, elapsed_s = counts(rig), time.monotonic() - started
+            added = Counts(*np.subtract(after, before))
+            assert added.programs == 1
+            assert 0 < added.compile_s <= added.waited_s + 1e-9 <= elapsed_s
+            await rig.infer("m", {"x": normal(length)})
+            assert counts(rig) == after
+
+
+async def test_a_program_that_is_compiled_during_the_run_is_waited_for_too(tmp_path):
+    put_model(tmp_path, "m", top_k(k_is_an_input=True))
+    async with running_core(tmp_path) as rig:
+        before = counts(rig)
+        await rig.infer("m", {"x": normal(7), "k": np.array([3])})
+        added = Counts(*np.subtract(counts(rig), before))
+    assert added.programs > 0
+    assert added.waited_s == pytest.approx(added.compile_s)
+
+
+async def test_each_request_that_waits_for_one_program_adds_its_own_time(slow_rig):
+    before = counts(slow_rig)
+    await asyncio.gather(*(slow_rig.infer("m", {"x": normal(5)}) for _ in range(3)))
+    added = Counts(*np.subtract(counts(slow_rig), before))
+    assert added.programs == 1
+    assert added.waited_s >= 3 * DELAY_S
+
+
+async def test_a_request_that_times_out_before_its_program_is_ready_has_waited(slow_rig):
+    with pytest.raises(QueueTimeoutError):
+        await slow_rig.infer("m", {"x": normal(5)}, timeout_s=DELAY_S / 4)
+    assert counts(slow_rig).waited_s >= DELAY_S / 5
+
+
+def test_a_compilation_that_fails_adds_time_but_no_program():
+    compilations = Compilations()
+    with pytest.raises(ZeroDivisionError):
+        compilations.counting(lambda: 1 / 0)()
+    assert (compilations.programs, compilations.waited_ns) == (0, 0)
+    assert compilations.host_ns > 0
