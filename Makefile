@@ -61,12 +61,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.installed
+# The streams' speech needs espeak-ng.
+bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.installed \
+		$(VENV)-optimum/.installed
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.loadgen
-	$(BIN)/python -m benchmarks.shapes
+	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.graph_sizes
 	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.fft
@@ -116,7 +118,7 @@ $(VENV)-lowest/.installed: pyproject.toml constraints.txt scripts/lowest_constra
 	touch $@
 
 # KServe and MLServer each need an environment of their own: their protobuf names collide with
-# each other's and with tritonclient's.
+# each other's and with tritonclient's. So does optimum, which needs an older transformers.
 $(VENV)-%/.installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<

@@ -12,12 +12,16 @@ from pathlib import Path
 from npu.files import atomic_write
 
 
+def cache_folder():
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stream-npu-tests"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def exported(name, module="tests.torch_models"):
     """The file of what the function `name` of `module` returns, which is a model's bytes."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "stream-npu-tests" / f"{name.replace('_', '-')}.onnx"
+    path = cache_folder() / f"{name.replace('_', '-')}.onnx"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", __name__, module, name, path.absolute()]
         subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     return path

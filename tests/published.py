@@ -19,6 +19,7 @@ BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch16-224"
 DISTILGPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-tiny"
+PIPER = "rhasspy/piper-voices"
 
 SENTENCES = (
     "The train to Lisbon leaves at seven.",
@@ -69,9 +70,13 @@ def calibration_pictures():
 
 def prepared(pictures):
     """A batch for ResNet-50."""
-    pixels = np.stack([_centre_crop(picture) for picture in pictures]) / 255
-    normalized = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2), np.float32)
+    return normalized(np.stack([_centre_crop(picture) for picture in pictures]))
+
+
+def normalized(pixels):
+    """From bytes in NHWC to NCHW, with ImageNet's mean and deviation."""
+    scaled = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2), np.float32)
 
 
 def _centre_crop(picture):
