@@ -20,6 +20,7 @@ from npu.runtime.loading import open_model
 from npu.runtime.outline import Outline
 from npu.runtime.sources import fetched
 from npu.runtime.split.loading import Planned, RunnableModel, place_model, spec_to_plan_for
+from serving.compilations import Compilations
 from serving.repository.cache import CompiledFile, compiled_file
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelConfig, Source
@@ -31,6 +32,7 @@ class Loaded:
     model: RunnableModel
     rows_independent: bool
     stored_shapes: tuple[dict[str, Shape], ...]
+    compilations: Compilations
 
 
 @dataclass(frozen=True)
@@ -73,17 +75,20 @@ class Loader:
             return self.workers.call(function, *arguments)
 
     def load(self, file: CompiledFile, config: ModelConfig) -> Loaded:
-        count = config.clusters
-        planner = partial(self._plan, spec_to_plan_for(count, self.clusters))
+        count, compilations = config.clusters, Compilations()
+        planner = partial(self._plan, compilations, spec_to_plan_for(count, self.clusters))
         compiled = open_model(file.path)
         strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
         model = place_model(compiled, planner, count, self.clusters, self.threads, strict)
-        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes)
+        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes, compilations)
 
-    def _plan(self, spec: CardSpec, compiled: CompiledModel, count: int) -> Planned:
+    def _plan(
+        self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int
+    ) -> Planned:
         outline = Outline.of(compiled)
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
-        return plan, partial(self.workers.call, replace(outline, plan=plan).make_program)
+        make = partial(self.workers.call, replace(outline, plan=plan).make_program)
+        return plan, compilations.counting(make)
 
 
 def _snapshot_of_model(path: Path) -> Snapshot:

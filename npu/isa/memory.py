@@ -2,8 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -91,8 +91,21 @@ class Memory:
         tiles = program.inputs + program.outputs
         if bound is None:
             return [self.addresses[_DDR] + tile.address for tile in tiles]
-        check_bound(program, bound)
+        _check_bound(program, bound)
         return [each.ctypes.data for each in bound]
+
+    @contextmanager
+    def copying(self, program: Program, bound: Bound | None) -> Iterator[None]:
+        """For an executor that needs the inputs and outputs in `ddr` itself."""
+        if bound is None:
+            yield
+            return
+        _check_bound(program, bound)
+        for tile, array in zip(program.inputs, bound, strict=False):
+            tile.array(self.ddr)[...] = array
+        yield
+        for tile, array in zip(program.outputs, bound[len(program.inputs) :], strict=True):
+            array[...] = tile.array(self.ddr)
 
     def check_holds(self, program: Program) -> None:
         """The verifier's proof of bounds is about memories of the sizes that the program names."""
@@ -107,7 +120,7 @@ class Memory:
             raise ProgramError("the program was made for larger or other memories than these")
 
 
-def check_bound(program: Program, bound: Bound) -> None:
+def _check_bound(program: Program, bound: Bound) -> None:
     tiles, first_output = program.inputs + program.outputs, len(program.inputs)
     fit = len(bound) == len(tiles)
     for number, (array, tile) in enumerate(zip(bound, tiles, strict=False)):

@@ -71,8 +71,8 @@ def test_a_result_replaces_the_residual_that_dies_with_it():
 
 
 def test_a_worker_lowers_at_the_model_s_level(monkeypatch):
-    monkeypatch.setattr("npu.runtime.outline.make_executable", lambda compiled, *_: compiled)
-    compiled = Outline.of(npu.compile(convolutions([1, 2, 8, 8]), level=0)).make_executable(None)
+    monkeypatch.setattr("npu.runtime.outline.make_program", lambda compiled, *_: compiled)
+    compiled = Outline.of(npu.compile(convolutions([1, 2, 8, 8]), level=0)).make_program(None)
     groups = compiled.lower({}, STCP920).groups
     assert {tensor.scope for group in groups for tensor in group.tensors} == {Space.DDR}
 

@@ -49,7 +49,7 @@ class GuardedExecutor(executor.JitExecutor):
     The two runs find different poison in LLB, L1, IM and the scratch, and must agree.
     """
 
-    def _encode(self, program, target):
+    def _encode(self, program, target, locate):
         self.used = {}
         return encode(program, target, self._locate)
 
@@ -61,16 +61,15 @@ class GuardedExecutor(executor.JitExecutor):
 
     def run(self, memory, word, team=None, bound=None):
         memory.check_holds(self._frame)
-        inputs, outputs = self._frame.inputs, self._frame.outputs
-        for tile, array in zip(inputs, bound or (), strict=False):
-            tile.array(memory.ddr)[...] = array
+        with memory.copying(self._frame, bound):
+            return self._run_twice(memory, word)
+
+    def _run_twice(self, memory, word):
         _, first = self._run_against(memory, StatusWord(), at_end=False)
         outcome, second = self._run_against(memory, word, at_end=True)
         if Space.DDR in self.used:
             assert np.array_equal(first[Space.DDR], second[Space.DDR])
             memory.ddr[slice(*self.used[Space.DDR])] = second[Space.DDR][0]
-        for tile, array in zip(outputs, (bound or ())[len(inputs) :], strict=False):
-            array[...] = tile.array(memory.ddr)
         return outcome
 
     def _run_against(self, memory, word, at_end):
@@ -89,4 +88,4 @@ class GuardedExecutor(executor.JitExecutor):
             check_holds=lambda _: None,
         )
         with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
-            return super().run(stand_in, word), buffers
+            return executor.TableExecutor.run(self, stand_in, word), buffers

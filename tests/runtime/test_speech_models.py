@@ -1,5 +1,3 @@
-"""Published speech models, against ONNX Runtime."""
-
 """Published models that make or detect speech, against ONNX Runtime."""
 
 from importlib.metadata import distribution

@@ -5,32 +5,49 @@ from itertools import pairwise
 
 from npu.emulator.jit.calls import Place, place_of
 from npu.emulator.jit.dispatcher import BOUND
-from npu.errors import ProgramError
+from npu.isa.dtypes import DType
 from npu.isa.program import Program
 from npu.isa.tile import Space, Tile
 
 
 class Binding:
-    """Finds the tiles that lie in an input or an output, each of which has a base of its own."""
+    """Gives each input and output a base of its own, if that `is_possible`.
+
+    It is not if their DDR holds other tensors too, as it may in a program with custom kernels.
+    """
 
     def __init__(self, program: Program) -> None:
         ends = enumerate(program.inputs + program.outputs, BOUND)
         self._spans = sorted((*tile.extent, base) for base, tile in ends if tile.size)
         self._starts = [start for start, _, _ in self._spans]
-        if any(end > start for (_, end, _), (start, _, _) in pairwise(self._spans)):
-            raise ProgramError("invalid program: its inputs and outputs overlap")
         inputs = range(BOUND, BOUND + len(program.inputs))
-        for transfer in (each for phase in program.phases for each in phase.dma_out):
-            if self.locate(transfer.target, None, program)[0] in inputs:
-                raise ProgramError("invalid program: it writes an input")
+        phases = program.phases
+        read = {tile for phase in phases for each in phase.dma_in for tile in each.reads}
+        written = {each.target for phase in phases for each in phase.dma_out}
+        literals = (
+            Tile(Space.DDR, address, DType.UINT8, (len(data),), (1,))
+            for address, data in program.literals
+        )
+        self.is_possible = (
+            all(end <= start for (_, end, _), (start, _, _) in pairwise(self._spans))
+            and not any(self._span_at(tile) for tile in literals if tile.size)
+            and all(map(self._is_in_one_buffer, read | written))
+            and not any((span := self._span_at(tile)) and span[2] in inputs for tile in written)
+        )
 
     def locate(self, tile: Tile, npc: int | None, program: Program) -> Place:
-        if tile.space is Space.DDR:
-            low, high = tile.extent
-            if before := bisect_right(self._starts, high - 1):
-                start, end, base = self._spans[before - 1]
-                if start <= low and high <= end:
-                    return base, tile.address - start
-                if low < end:
-                    raise ProgramError(f"invalid program: {tile} is partly in an input or output")
+        if self.is_possible and (span := self._span_at(tile)):
+            return span[2], tile.address - span[0]
         return place_of(tile, npc, program)
+
+    def _span_at(self, tile: Tile) -> tuple[int, int, int] | None:
+        """The last that its extent touches."""
+        if tile.space is not Space.DDR:
+            return None
+        low, high = tile.extent
+        before = bisect_right(self._starts, high - 1)
+        return self._spans[before - 1] if before and low < self._spans[before - 1][1] else None
+
+    def _is_in_one_buffer(self, tile: Tile) -> bool:
+        span = self._span_at(tile)
+        return span is None or (span[0] <= tile.extent[0] and tile.extent[1] <= span[1])

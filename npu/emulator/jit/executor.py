@@ -10,7 +10,7 @@ import numpy as np
 
 from npu.emulator.jit import dispatcher
 from npu.emulator.jit.binding import Binding
-from npu.emulator.jit.table import Table, encode
+from npu.emulator.jit.table import Locate, Table, encode
 from npu.emulator.jit.target import MachineCode, Target, host_target, load
 from npu.isa.dtypes import Array
 from npu.isa.memory import Bound, Memory, allocate
@@ -98,8 +98,17 @@ class JitExecutor(TableExecutor):
         verify(program)
         target, totals = target or host_target(), program.totals
         is_long = totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
-        table = self._encode(program, target)
+        binding = Binding(program)
+        self._binds, table = binding.is_possible, self._encode(program, target, binding.locate)
         super().__init__(program.frame, table, dispatcher.dispatcher(target), is_long)
 
-    def _encode(self, program: Program, target: Target) -> Table:
-        return encode(program, target, Binding(program).locate)
+    def run(
+        self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
+    ) -> Outcome:
+        if self._binds:
+            return super().run(memory, word, team, bound)
+        with memory.copying(self._frame, bound):
+            return super().run(memory, word, team)
+
+    def _encode(self, program: Program, target: Target, locate: Locate) -> Table:
+        return encode(program, target, locate)
