@@ -49,8 +49,7 @@ class GuardedProgram:
 
         frame = layout.frame(values, layout.addresses(values))
         regions = [buffer(data, mmap.PROT_READ) for _, data in frame.literals]
-        slots = layout._sizes[len(regions) : layout.first_bound]
-        regions += [poisoned(max(values[each] for each in sizes)) for sizes in slots]
+        regions += map(poisoned, layout.sizes_bytes(values)[len(regions) : layout.first_bound])
         regions += [buffer(each.tobytes(), mmap.PROT_READ) for each in inputs]
         outputs = [poisoned(tile.size_bytes) for tile in frame.outputs]
         addresses = [each.ctypes.data for each in regions + outputs]

@@ -70,15 +70,15 @@ def test_random_graphs_at_random_lengths(first, precision):
     assert covered > valid / 2 > 15
 
 
-def usual_feeds(graph, compiled, program):
-    """The first at which nothing is empty and that the program takes, with their sizes."""
-    rng, looped = np.random.default_rng(0), LoopedExecutable(program, "jit", in_fp32=True)
+def valid_feeds(graph, compiled):
+    """The first that the model takes and in which nothing is empty, with their sizes."""
+    rng = np.random.default_rng(0)
     for _ in range(200):
         feeds = graph.feeds(rng)
         sizes = dict(Signature(compiled.graph).check_tensors(feeds))
-        if 0 not in sizes.values() and (launch := looped.at(sizes)):
-            return feeds, sizes, launch
-    raise AssertionError("the program takes none of these lengths")
+        if 0 not in sizes.values() and exact_answer(compiled, feeds):
+            return feeds, sizes
+    raise AssertionError("the model takes none of these lengths")
 
 
 @pytest.mark.parametrize("spec", [STCP920, TINY_CARD], ids=["stcp920", "tiny"])
@@ -87,8 +87,9 @@ def test_a_launch_is_its_unrolled_program(seed, spec, use_card):
     use_card(spec)
     graph = FreeGraph(seed, layers=4)
     compiled = npu.compile(graph.model)
-    program = compiled.lower_looped(None, spec)
-    feeds, sizes, launch = usual_feeds(graph, compiled, program)
+    feeds, sizes = valid_feeds(graph, compiled)
+    program = compiled.lower_looped(sizes, spec)
+    launch = LoopedExecutable(program, "jit", in_fp32=True).at(sizes)
     by_executor = [
         npu.InferenceSession(compiled, executor=name).run(None, feeds)
         for name in ("jit", "reference")

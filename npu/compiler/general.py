@@ -15,9 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npu.compiler import graph_format
+from npu.compiler.control import Branch
 from npu.compiler.custom import storage
 from npu.compiler.graph import Graph, Node
 from npu.compiler.primitives import Constant, Input
+from npu.compiler.stages import unconditional_nodes
 from npu.errors import ModelError
 from npu.isa import dims, stcm
 from npu.isa.dtypes import Array, DType
@@ -39,6 +41,19 @@ MakeGeneral = Callable[[], General]
 def has_tied_axes(graph: Graph) -> bool:
     free = [dim for node in graph.inputs for dim in node.shape if not isinstance(dim, int)]
     return len(set(free)) < len(free)
+
+
+def may_ignore_inputs(graph: Graph) -> bool:
+    """Whether only the arm of some branch reads an input, as with a merged decoder's cache.
+
+    Callers give such an input any shape when they know that it will be ignored.
+    """
+    if not graph.has(Branch):
+        return False
+    always = {*graph.outputs.values()}
+    for node in unconditional_nodes(graph):
+        always.update(node.inputs[:1] if isinstance(node.op, Branch) else node.inputs)
+    return any(x not in always and graph.use_counts[x] for x in graph.inputs)
 
 
 def breaks_ties(graph: Graph, shapes: Mapping[str, Shape]) -> bool:

@@ -231,16 +231,20 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
-    """The symbols that have no value stay."""
+    """A key is a symbol's name, or the text of a call such as `min(n, 8)`. Others stay."""
 
     def value(atom: _Atom) -> Dim:
-        if not atom.function:
-            return values.get(atom.text, symbol(atom.text))
+        if atom.text in values or not atom.function:
+            return values[atom.text] if atom.text in values else symbol(atom.text)
         return _FUNCTIONS[atom.function](*(substitute(x, values) for x in atom.operands))
 
-    if not isinstance(dim, Symbolic) or symbols(dim).isdisjoint(values):
+    if not isinstance(dim, Symbolic) or not any(key in repr(dim) for key in values):
         return dim
-    return sum(c * product(map(value, atoms)) for atoms, c in _terms(dim))
+    return sum(c * product(map(value, atoms)) for atoms, c in dim.terms)
+
+
+def is_broadcast(dim: Dim) -> bool:
+    return (atom := _as_atom(dim)) is not None and atom.function == "broadcast"
 
 
 def parse(text: str) -> Dim:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
-from npu.errors import DeviceMemoryError
+from npu.errors import DeviceFullError, DeviceMemoryError
 from npu.hardware.holder import HeldCluster, Reservation
 from npu.hardware.spec import CardSpec, format_size
 from npu.hardware.visibility import DEVICES_VARIABLE, STATE_DIR_VARIABLE
@@ -100,12 +100,19 @@ class Residence:
 
     def memory(self, ddr_bytes: int) -> Memory:
         """For the run whose turn it is on the cluster."""
-        if (more_bytes := ddr_bytes - len(self._memory.ddr)) > 0:
-            if ddr_bytes > len(self._room):  # Untouched pages are free, and new ones are slow.
-                self._room = allocate(max(ddr_bytes, 2 * len(self._room)))
-            self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
-            self._memory = replace(self._memory, ddr=self._room[:ddr_bytes])
+        if ddr_bytes > (held_bytes := len(self._memory.ddr)):
+            try:  # A growing cache would otherwise take the cluster's lock for every token.
+                self._grow(max(ddr_bytes, held_bytes + held_bytes // 4))
+            except DeviceFullError:
+                self._grow(ddr_bytes)
         return self._memory
+
+    def _grow(self, ddr_bytes: int) -> None:
+        if ddr_bytes > len(self._room):  # Untouched pages are free, and new ones are slow.
+            self._room = allocate(max(ddr_bytes, 2 * len(self._room)))
+        more_bytes = ddr_bytes - len(self._memory.ddr)
+        self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
+        self._memory = replace(self._memory, ddr=self._room[:ddr_bytes])
 
     def release(self) -> None:
         for reservation in self._reservations:

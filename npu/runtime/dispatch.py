@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from npu.errors import DeviceError, InputError, ModelError, TiedAxesError
+from npu.errors import DeviceError, InputError, ModelError, NpuError, TiedAxesError
 from npu.hardware.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
@@ -18,14 +18,17 @@ PlacedModel = LoadedModel | SplitModel
 class DispatchingModel:
     """Stands in for a LoadedModel, and is as safe to use from several threads.
 
-    `load_general` is called on first need, by `prepare` or a run. The other methods never block.
+    `load_general` is called on first need, by `prepare` or a run; or by `warm`, if it is
+    `expected`. The other methods never block.
     """
 
-    def __init__(self, usual: PlacedModel, load_general: Callable[[], PlacedModel]) -> None:
+    def __init__(
+        self, usual: PlacedModel, load_general: Callable[[], PlacedModel], expected: bool
+    ) -> None:
         self.signature, self.inputs, self.outputs = usual.signature, usual.inputs, usual.outputs
         self.precision, self.cluster_count = usual.precision, usual.cluster_count
         self.guard = usual.guard
-        self._usual, self._load_general = usual, load_general
+        self._usual, self._load_general, self._expected = usual, load_general, expected
         self._general: PlacedModel | None = None
         self._loading_lock = threading.Lock()
         self._is_closed = False
@@ -50,6 +53,9 @@ class DispatchingModel:
 
     def warm(self) -> None:
         self._usual.warm()
+        if self._expected:
+            with suppress(NpuError):  # A request that needs it will hear why.
+                self._load().warm()
 
     def run(
         self,

@@ -16,7 +16,7 @@ import numpy as np
 
 from npu.compiler import graph_format
 from npu.compiler.compiled import CompiledModel, open_stcm
-from npu.compiler.general import General, has_tied_axes
+from npu.compiler.general import General, has_tied_axes, may_ignore_inputs
 from npu.compiler.named_axes import known_shapes
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.errors import InputError, ModelError, quoted
@@ -44,7 +44,8 @@ def open_model(
 ) -> CompiledModel:
     """An ONNX model's general graph is compiled on first need, from `model` opened again.
 
-    If the result is to be `self_contained`, as for saving, that is done now.
+    If the result is to be `self_contained`, as for saving, or if the model is likely to need it,
+    that is done now.
     """
     parsed = _parsed(model)
     with blaming(model) if isinstance(model, str | os.PathLike) else nullcontext():
@@ -57,7 +58,7 @@ def open_model(
             usual = compile_onnx(parsed, options)
             if not has_tied_axes(usual.graph):
                 return usual
-            if self_contained:
+            if self_contained or may_ignore_inputs(usual.graph):
                 return with_general(parsed, options, usual)
     if isinstance(model, str | os.PathLike) and not is_remote(os.fspath(model)):
         model = Path(model).absolute()

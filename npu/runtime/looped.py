@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import compress
 
 from npu.compiler.lowering import check_fits
 from npu.compiler.schedule.waves import MAX_STEPS
@@ -27,7 +28,9 @@ class LoopedExecutable:
 
     def __init__(self, program: LoopedProgram, executor: str, in_fp32: bool) -> None:
         self._registers = registers = Registers()
-        self._conditions = [registers.numbers(each) for each in verify_looped(program)]
+        conditions = verify_looped(program)
+        self._margins = registers.reader(each.margin for each in conditions)
+        self._extents = registers.reader(each.extent for each in conditions)
         self._layout, self._timer = Layout(program, registers), LoopTimer(program, registers)
         self._spec, self._in_fp32, self._executor = program.spec, in_fp32, executor
         self._held_bytes = program.weights_bytes - program.foreign_bytes
@@ -70,6 +73,7 @@ class LoopedExecutable:
 
     def _values(self, sizes: Mapping[str, int]) -> list[int] | None:
         values = self._registers.evaluate(sizes)
-        if values is None or any(values[a] < 0 and values[b] for a, b in self._conditions):
+        if values is None:
             return None
-        return values
+        margins = compress(self._margins(values), self._extents(values))
+        return values if min(margins, default=0) >= 0 else None

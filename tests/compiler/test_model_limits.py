@@ -180,12 +180,18 @@ def test_rows_are_gathered_from_a_table_that_is_too_large_to_store(executor, row
     assert gathered.tolist() == [list(range(8))] * 3
 
 
-def test_a_loop_ends_when_its_run_is_cancelled():
-    def write(m, x):
-        body = m.subgraph(lambda g, trip, going, y: [going, g.Neg(y)], TRIP, GOING, ([1],))
-        return m.Loop(1000, TRUE, x, body=body)
+@pytest.mark.parametrize("trips_per_launch", [1, 1024])
+def test_a_loop_ends_when_its_run_is_cancelled(trips_per_launch):
+    def goes_on(g, trip, going):
+        return going if trips_per_launch > 1 else g.Less(trip, 1000)
 
-    model, answers = load_model(graph_of(write), executor="reference"), [True, False, False]
+    def write(m, x):
+        body = m.subgraph(
+            lambda g, trip, going, y: [goes_on(g, trip, going), g.Neg(y)], TRIP, GOING, ([1],)
+        )
+        return m.Loop(3 * trips_per_launch, TRUE, x, body=body)
+
+    model, answers = load_model(graph_of(write)), [True, False, False]
     with pytest.raises(npu.NpuError, match="CANCELLED"):
         model.run(X, is_cancelled=answers.pop)
     assert not answers

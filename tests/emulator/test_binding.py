@@ -25,18 +25,22 @@ def test_the_bound_arrays_stand_in_for_ddr():
     assert not memory.ddr.any()
 
 
-@pytest.mark.usefixtures("preloaded")
-@pytest.mark.parametrize(
-    ("source", "target", "message"),
-    [
-        (tile("ddr", 60, 8), Y, "partly in an input or output"),
-        (X, tile("ddr", 132, 8), "partly in an input or output"),
-        (Y, X, "writes an input"),
-    ],
-)
-def test_a_program_that_would_misuse_the_arrays_is_refused(source, target, message):
-    with pytest.raises(ProgramError, match=message):
-        copying(source, target)
+def test_a_program_that_writes_over_its_input_gets_a_copy_of_it():
+    there = Phase(dma_in=(Copy(X, SHARED),)), Phase(dma_out=(Copy(SHARED, Y),))
+    backwards = Phase(dma_out=(Copy(SHARED.along(0, range(7, -1, -1)), X),))
+    x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
+    executor = JitExecutor(program(*there, backwards, inputs=(X,), outputs=(Y,)))
+    executor.run(new_memory(), StatusWord(), bound=[x, y])
+    assert x.tolist() == y.tolist() == list(range(8))
+
+
+def test_a_tile_that_spans_two_inputs_finds_both():
+    halves = (X.along(0, range(4)), X.along(0, range(4, 8)))
+    phases = Phase(dma_in=(Copy(X, SHARED),)), Phase(dma_out=(Copy(SHARED, Y),))
+    bound = [np.ones(4, np.float32), np.full(4, 2, np.float32), np.zeros(8, np.float32)]
+    executor = JitExecutor(program(*phases, inputs=halves, outputs=(Y,)))
+    executor.run(new_memory(), StatusWord(), bound=bound)
+    assert bound[-1].tolist() == [1] * 4 + [2] * 4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import npu
 from npu.compiler.general import breaks_ties
 from npu.errors import ModelError, NpuError, ProgramError
 from npu.hardware.spec import MIB, STCP920
-from npu.runtime import flow, programs
+from npu.runtime import executables, flow
 from npu.runtime.loading import open_model
 from npu.tools.inspect import inspect
 from tests.fuzz.guard_pages import GuardedExecutor
@@ -32,7 +32,7 @@ def use(path, feeds, rng):
     listing = rng.choice(["as_json", "graph", "schedule", "program"])
     executor, clusters = rng.choice(["jit", "jit", "reference"]), rng.choice([1, 1, 1, 2])
     with (
-        patch.dict(programs.EXECUTORS, jit=GuardedExecutor),
+        patch.dict(executables.EXECUTORS, jit=GuardedExecutor),
         patch("npu.tools.inspect.STCP920", SMALL_CARD),
         patch("npu.runtime.session.STCP920", SMALL_CARD),
         patch.object(flow, "MAX_TRIPS", 50),  # A loop without end is stopped too slowly.

@@ -148,6 +148,7 @@ async def test_a_long_queue_does_not_starve_another_model(tmp_path):
         assert rig.answered.index("quiet") == 1
 
 
+@pytest.mark.usefixtures("scheduled")
 async def test_compiling_a_new_shape_holds_up_no_other_request(root, monkeypatch):
     may_compile = threading.Event()
     async with running_core(root) as rig:

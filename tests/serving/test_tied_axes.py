@@ -44,7 +44,7 @@ async def test_nothing_is_loaded_or_compiled_for_them_on_the_event_loop(tmp_path
 
     async with running_core(tmp_path) as rig:
         monkeypatch.setattr(Outline, "of", noting(Outline.of))
-        monkeypatch.setattr(Outline, "make_program", noting(Outline.make_executable))
+        monkeypatch.setattr(Outline, "make_program", noting(Outline.make_program))
         for _ in range(2):
             await rig.infer("m", scorer_feeds(keys=(1, 5)))
     assert len(threads) == 2

@@ -148,6 +148,7 @@ def test_an_empty_batch_has_no_throughput(capsys, figures):
     ("layers", "count", "split"), [(2, 4, "batch"), (8, 4, "layers"), (12, 6, "layers")]
 )
 @pytest.mark.parametrize(("precision", "ddr_bytes"), [("fp16", MIB), ("fp32", 2 * MIB)])
+@pytest.mark.usefixtures("scheduled")
 def test_a_split_is_estimated_at_what_a_real_run_is_charged(
     figures, monkeypatch, capsys, layers, count, split, precision, ddr_bytes
 ):

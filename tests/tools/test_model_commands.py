@@ -74,6 +74,8 @@ def test_inspect_shows_a_summary_the_graph_and_the_program():
     assert (
         sum(line.startswith("    ") for line in listing) == summary["programs"][0]["instructions"]
     )
+    loops = printed("inspect", "m.onnx", "--program").splitlines()
+    assert sum(" x weights@" in line and "[batch," in line for line in loops) == 2
 
 
 def test_a_file_keeps_its_level_and_inspect_shows_the_schedule():
@@ -127,7 +129,7 @@ def test_unsupported_operators(folder):
         ("compile m.onnx -o m.onnx", "name it .stcm"),
         ("compile m.onnx -o x.npy", "name it .stcm"),
         ("run m.onnx -o y.txt", "must end in .npz or .npy"),  # Before the run finds no input.
-        ("inspect m.onnx --program", "give them with --shape"),
+        ("inspect m.onnx --schedule", "give them with --shape"),
     ],
 )
 def test_a_mistake_gets_one_line_and_no_file(folder, command, message):

@@ -3,7 +3,7 @@
 `specialise` checks each node once its lengths are known. Here those checks become conditions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from npu.compiler.graph import Graph, Node
 from npu.compiler.looped.assumptions import Assumptions
@@ -28,6 +28,7 @@ from npu.compiler.primitives import (
     Window,
 )
 from npu.compiler.quantised import MAX_SCALED_DEPTH
+from npu.compiler.schedule.fusion import scalar_value
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
@@ -35,7 +36,7 @@ from npu.isa.instructions import PANEL
 
 
 def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
-    """add(x: [n], y: [m])  ->  the same if n == m; or add(x, y[:1]) if the example has m == 1
+    """add(x: [n], y: [m])  ->  add(x, y[:n]) if n == m; or add(x, y[:1]) if the example has m == 1
 
     Unless it is to be `exact`, symbols get values only where the nodes to come depend on them: in
     a sort, a Fourier transform or the step of a slice.
@@ -44,14 +45,21 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
         name for x in graph.nodes for size in _must_be_known(x) for name in dims.symbols(size)
     }
     needed.update(name for node in graph.nodes for name in node.symbols if exact)
-    known = {name: assume.value(name) for name in sorted(needed)}
+    known: dict[str, Dim] = {name: assume.value(name) for name in sorted(needed)}
     counted: Dim = 0
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         nonlocal counted
+        if isinstance(node.op, Elementwise | Broadcast):
+            for axis, length in enumerate(node.shape):
+                if dims.is_broadcast(length) and repr(length) not in known:
+                    known[repr(length)] = _main_length(inputs, axis, length, known, assume)
+                    assume.equal(length, known[repr(length)])
+            shape = tuple(dims.substitute(length, known) for length in node.shape)
+            inputs = tuple(_fitted(x, shape, assume) for x in inputs)
+        elif isinstance(node.op, Concat):
+            inputs = _alike(inputs, node.op.axis, assume)
         op = with_sizes(node.op, known) if known else node.op
-        if isinstance(op, Elementwise | Broadcast):
-            inputs = tuple(_narrowed(x, node.shape, assume) for x in inputs)
         new = (
             node.with_inputs(inputs)
             if op is node.op
@@ -89,13 +97,32 @@ def _depth(node: Node) -> Dim:
     return dims.product(shape[axis] for axis in axes)
 
 
-def _narrowed(x: Node, shape: Dims, assume: Assumptions) -> Node:
-    """An axis broadcasts only if its length is plainly one."""
+def _main_length(
+    operands: Sequence[Node], axis: int, whole: Dim, known: Mapping[str, Dim], assume: Assumptions
+) -> Dim:
+    """That of the operand that broadcasts least. With one formula for a length, more can fuse."""
+    lengths = [x.shape[axis] for x in sorted(operands, key=lambda x: x.shape.count(1))]
+    full = (x for x in lengths if x != 1 and assume.estimate(x) == assume.estimate(whole))
+    return next(full, dims.substitute(whole, known))
+
+
+def _fitted(x: Node, shape: Dims, assume: Assumptions) -> Node:
+    """With each length plainly one, so that it broadcasts, or plainly that of `shape`."""
     for axis, (own, whole) in enumerate(zip(x.shape, shape, strict=True)):
-        if own not in (1, whole) and assume.estimate(own) == 1 != assume.estimate(whole):
-            assume.equal(own, 1)
-            x = Node.make(Slice(axis, 0, 1), (x,), x.origin, x.half)
+        if own not in (1, whole):
+            length = 1 if assume.estimate(own) == 1 != assume.estimate(whole) else whole
+            assume.equal(own, length)
+            if isinstance(own, dims.Symbolic):
+                x = Node.make(Slice(axis, 0, length), (x,), x.origin, x.half)
     return x
+
+
+def _alike(parts: Sequence[Node], axis: int, assume: Assumptions) -> tuple[Node, ...]:
+    """With the same formulas on the other axes, so that they plainly fill their concatenation."""
+    shape = next((x for x in parts if scalar_value(x) is None), parts[0]).shape
+    return tuple(
+        _fitted(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]), assume) for x in parts
+    )
 
 
 def _require_valid(node: Node, assume: Assumptions) -> None:

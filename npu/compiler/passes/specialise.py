@@ -43,7 +43,7 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     return graph.rewrite(rule)
 
 
-def with_sizes(op: Op, sizes: Mapping[str, int]) -> Op:
+def with_sizes(op: Op, sizes: Mapping[str, dims.Dim]) -> Op:
     changes: dict[str, object] = {}
     for field in fields(op):
         value = getattr(op, field.name)

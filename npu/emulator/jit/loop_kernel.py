@@ -19,6 +19,9 @@ from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 from npu.isa.instructions import Step
 
+# A sum of floats is made in blocks of so many terms. One long chain would gather rounding errors.
+_BLOCK_TERMS = 128
+
 
 @dataclass(frozen=True)
 class _Position:
@@ -81,11 +84,18 @@ class _LoopNest(Expression):
         identity = reduction_identity(step.function, step.dtype).item()
         total = self.code.variable(self.code.constant(identity, step.dtype, self.lanes))
         (operand,), new = step.operands, set()
+        in_blocks = step.function == "add" and step.dtype.kind == "f"
+        earlier, count = self.code.variable(total.get()), self.code.variable(0)
 
         def combine(here: _Position) -> None:
             before, values = total.get(), self._values(operand, here, known)
             after = arithmetic.apply(step.function, step.dtype, [values[operand], before])
             total.set(after if here.mask is None else after.where(here.mask, before))
+            if in_blocks:
+                count.set(count.get() + 1)
+                with self.code.when((count.get() & (_BLOCK_TERMS - 1)).equals(0)):
+                    earlier.set(earlier.get() + total.get())
+                    total.set(0)
             for number in self.form.kept:
                 if number in values and number not in self._in_scratch:
                     self._kept_row(number, here).store(values[number])
@@ -93,6 +103,8 @@ class _LoopNest(Expression):
 
         self._nest(self._row_axes, at, combine)
         self._in_scratch |= new
+        if in_blocks:
+            total.set(earlier.get() + total.get())
         if self.form.in_row[-1]:
             return arithmetic.reduce_lanes(step.function, total.get())
         return total.get()

@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from npu.isa.dtypes import DType
 from npu.isa.looped.program import LoopedProgram, buffer_of
-from npu.isa.looped.registers import Registers
+from npu.isa.looped.registers import Reader, Registers, reader_of
 from npu.isa.memory import aligned
 from npu.isa.program import Literal, Program
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import Space, Tile, dense_strides
 
 
 class Footprint(NamedTuple):
@@ -36,10 +36,13 @@ class Layout:
         self.first_bound = len(regions)
         regions += ([tile] for tile in program.inputs + program.outputs)
         self.region_of = {buffer_of(x): n for n, tiles in enumerate(regions) for x in tiles}
-        self._sizes = [{registers.number(x.size_bytes) for x in tiles} for tiles in regions]
-        self._ends = [
-            (tile.dtype, registers.numbers(tile.shape)) for tile in program.inputs + program.outputs
-        ]
+        # A decoder has dozens of inputs and outputs, but of a few shapes.
+        sizes = [frozenset(tile.size_bytes for tile in tiles) for tiles in regions]
+        ends = [(tile.dtype, tile.shape) for tile in program.inputs + program.outputs]
+        kinds, forms = list(dict.fromkeys(sizes)), list(dict.fromkeys(ends))
+        self._sizes, self._size_of = list(map(registers.reader, kinds)), _positions(sizes, kinds)
+        self._forms = [(dtype, registers.reader(shape)) for dtype, shape in forms]
+        self._form_of = _positions(ends, forms)
         self._input_count = len(program.inputs)
         self._literals: list[tuple[DType, int, bytes | tuple[int, ...] | None]] = [
             (x.dtype, registers.number(x.size), registers.numbers(v) if isinstance(v, tuple) else v)
@@ -47,22 +50,22 @@ class Layout:
         ]
         self._fixed = program.spec, program.weights_bytes, program.foreign_bytes
 
+    def sizes_bytes(self, values: Sequence[int]) -> tuple[int, ...]:
+        """Of each region."""
+        return self._size_of([max(read(values)) for read in self._sizes])
+
     def addresses(self, values: Sequence[int]) -> list[int]:
         """Of each region, and then the end of the last."""
-        sizes = (aligned(max([values[each] for each in own])) for own in self._sizes)
-        return list(accumulate(sizes, initial=0))
+        return list(accumulate(map(aligned, self.sizes_bytes(values)), initial=0))
 
     def footprint(self, addresses: Sequence[int]) -> Footprint:
         return Footprint(addresses[-1] - addresses[self.first_bound], addresses[self.first_bound])
 
     def frame(self, values: Sequence[int], addresses: Sequence[int]) -> Program:
         """The program's `frame` at these lengths."""
-        ends = tuple(
-            Tile.dense(Space.DDR, address, dtype, tuple([values[each] for each in shape]))
-            for (dtype, shape), address in zip(
-                self._ends, addresses[self.first_bound :], strict=False
-            )
-        )
+        forms = [(dtype, x := read(values), dense_strides(x)) for dtype, read in self._forms]
+        places = zip(addresses[self.first_bound :], self._form_of(range(len(forms))), strict=False)
+        ends = tuple([Tile(Space.DDR, address, *forms[number]) for address, number in places])
         literals = []
         for (dtype, size, given), address in zip(self._literals, addresses, strict=False):
             if not isinstance(given, bytes):
@@ -73,3 +76,9 @@ class Layout:
         (spec, weights_bytes, foreign_bytes), count = self._fixed, self._input_count
         buffers = ends[:count], ends[count:], tuple(literals), addresses[-1], weights_bytes
         return Program(spec, (), *buffers, foreign_bytes=foreign_bytes)
+
+
+def _positions(items: Sequence[Hashable], distinct: Sequence[Hashable]) -> Reader:
+    """From a value for each of the `distinct` to one for each of the items."""
+    positions = {each: position for position, each in enumerate(distinct)}
+    return reader_of([positions[each] for each in items])

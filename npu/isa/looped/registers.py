@@ -1,12 +1,13 @@
 """The registers of a launch: every formula of a program, evaluated once by straight-line code."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 
 from npu.isa.dims import Dim, Symbolic
 
 _Function = Callable[[int, int], int]
+Reader = Callable[[Sequence[int]], tuple[int, ...]]  # Picks some of the registers of a launch.
 
 
 def _broadcast(a: int, b: int) -> int:
@@ -21,6 +22,15 @@ _FUNCTIONS: dict[str, _Function] = {
     "max": max,
     "broadcast": _broadcast,
 }
+
+
+def reader_of(numbers: Sequence[int]) -> Reader:
+    """It gives a tuple however many there are, and can be pickled."""
+    return operator.itemgetter(*numbers) if len(numbers) > 1 else partial(_few, tuple(numbers))
+
+
+def _few(numbers: Sequence[int], values: Sequence[int]) -> tuple[int, ...]:
+    return (values[numbers[0]],) if numbers else ()
 
 
 class Registers:
@@ -42,8 +52,8 @@ class Registers:
     def numbers(self, lengths: Iterable[Dim]) -> tuple[int, ...]:
         return tuple(map(self.number, lengths))
 
-    def __len__(self) -> int:
-        return len(self._initial)
+    def reader(self, lengths: Iterable[Dim]) -> Reader:
+        return reader_of(self.numbers(lengths))
 
     def evaluate(self, sizes: Mapping[str, int]) -> list[int] | None:
         """None if some formula has no value at these sizes."""

@@ -56,7 +56,10 @@ def counts_of(lengths: Sequence[int], box: Sequence[int]) -> list[int]:
 
 def vector_box(shape: Shape, row_axes: Sequence[int], capacity: Capacity, npcs: int) -> Shape:
     """Whole rows, and few enough of them that a short tensor still reaches every NPC."""
-    most = min(capacity.elements, max(-(-math.prod(shape) // npcs), _LEAST_ELEMENTS))
+    elements = math.prod(shape)
+    most = min(capacity.elements, max(-(-elements // npcs), _LEAST_ELEMENTS))
+    if elements <= most:
+        return shape
     if not row_axes:
         return box_within(shape, most)
     rows = max(most // math.prod([shape[axis] for axis in row_axes]), 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.general import may_ignore_inputs
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.compiler.split.plan import Plan, plan_split
 from npu.errors import DeviceError, check_positive
@@ -82,7 +83,9 @@ def place_model(
         _, make = planner(general, 1)
         return LoadedModel(general, held, threads, make, strict_fp16, own_bytes, loops=True)
 
-    return DispatchingModel(usual, load_general) if compiled.make_general else usual
+    if not compiled.make_general:
+        return usual
+    return DispatchingModel(usual, load_general, may_ignore_inputs(compiled.graph))
 
 
 def _place(

@@ -60,10 +60,10 @@ def test_a_hang_in_a_later_part_is_noticed(node):
 def test_a_tensor_is_lost_with_the_cluster_that_holds_it(node, monkeypatch):
     execute = split_model.execute
 
-    def kill_the_first_under_the_third(executable, memory, cluster, *rest):
+    def kill_the_first_under_the_third(executable, memory, bound, cluster, *rest):
         if int(cluster.id) == 2:
             kill(node, 0)  # The last part still wants the skip from it.
-        return execute(executable, memory, cluster, *rest)
+        return execute(executable, memory, bound, cluster, *rest)
 
     monkeypatch.setattr(split_model, "execute", kill_the_first_under_the_third)
     with pytest.raises(npu.CardFaultError, match="cluster 0 of card 0 is dead"):
@@ -83,11 +83,11 @@ def test_ctrl_c_stops_every_share_and_frees_its_cluster(node, monkeypatch, layer
     sessions = [npu.InferenceSession(tower(layers), threads=threads, clusters=4)]
     execute, all_running = split_model.execute, threading.Barrier(threads, timeout=60)
 
-    def endless(executable, memory, cluster, team, word):
+    def endless(executable, memory, bound, cluster, team, word):
         if all_running.wait() == 0:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         wait_until(lambda: word.status is Status.CANCELLED)
-        return execute(executable, memory, cluster, team, word)
+        return execute(executable, memory, bound, cluster, team, word)
 
     with monkeypatch.context() as patch:
         patch.setattr(split_model, "execute", endless)

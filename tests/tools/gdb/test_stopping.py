@@ -41,6 +41,7 @@ def test_a_fused_node_stops_in_the_instruction_that_took_it_in(debug):
     assert 'node "relu", fused into "log"' in debug(logarithm(), GOOD)("break relu", "run")
 
 
+@pytest.mark.usefixtures("scheduled")
 def test_a_breakpoint_can_be_for_one_instruction_or_npc(debug):
     gdb = debug(logarithm(), GOOD)
     gdb("tbreak log npc 2", "run")
@@ -72,6 +73,7 @@ def test_stepi_stops_at_each_instruction_once_and_next_at_each_node(debug):
     assert nodes == ["dense", "log", "head"]
 
 
+@pytest.mark.usefixtures("scheduled")
 def test_steps_keep_to_the_npc_in_focus(debug):
     gdb = debug(logarithm(), GOOD)
     said = gdb("focus npc 3", "start", *["stepi"] * 6)
@@ -129,12 +131,19 @@ def test_nan_names_the_instruction_that_makes_it_and_not_those_that_pass_it_on(d
     assert np.isnan(gdb.outputs()[0]).any(1).tolist() == [True, False, False, False]
 
 
+@pytest.mark.usefixtures("scheduled")
 def test_nan_names_the_first_use_of_one_that_came_with_the_data(debug):
     x = GOOD["x"].copy()
     x[2, 5] = np.nan
     gdb = debug(logarithm(), {"x": x})
     assert re.search(r"first to use a NaN.*from \$in0\[0,5\] = nan", gdb("break nan", "run"))
     assert here(gdb) == (0, "npc2", "dense")
+
+
+def test_a_looped_program_is_stepped_at_the_lengths_of_its_run(debug):
+    gdb = debug(logarithm(), {"x": GOOD["x"][:3]})
+    assert re.search(r"matmul im@0x0 FP32 \[1,3,32\]", gdb("break dense", "run"))
+    assert_as_undebugged(gdb, logarithm(), {"x": GOOD["x"][:3]})
 
 
 def test_nan_passes_over_rubbish_in_memory_that_no_result_depends_on(debug):
@@ -170,6 +179,7 @@ def test_a_bad_index_stops_unasked_and_then_fails_the_run(debug):
         gdb("continue")
 
 
+@pytest.mark.usefixtures("scheduled")
 def test_watch_stops_after_the_instruction_that_changes_the_element(debug):
     gdb = debug(logarithm(), GOOD)
     said = gdb("start", "set $output0 = 7", "watch $output0[2, 1]", "continue")

@@ -23,13 +23,14 @@ from npu.isa.functions import allowed_indices
 from npu.isa.instructions import PANEL
 from npu.isa.looped.layout import Layout
 from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update, split_address
-from npu.isa.looped.registers import Registers
+from npu.isa.looped.registers import Registers, reader_of
 from npu.isa.looped.tiling import counts_of
 from npu.isa.memory import aligned
 from npu.isa.tile import Space, Tile
 
 # The kinds of blank. Each is a list of values at a launch.
 _REGISTER, _REGION, _GRID, _AREA = range(4)
+_AreaNeed = tuple[int, Dim, int]
 
 
 class _Blank(NamedTuple):
@@ -37,13 +38,34 @@ class _Blank(NamedTuple):
     number: int
 
 
-class _Cut(NamedTuple):
-    """A grid with the registers of its formulas, and each area's bytes as a factor and a mask."""
+class _Cut:
+    """A grid, with the areas of scratch that its loops need: each a number, a factor and a mask."""
 
-    grid: Grid
-    formulas: tuple[int, ...]
-    first_blank: int
-    areas: set[tuple[int, int, int]]
+    def __init__(self, grid: Grid, areas: Sequence[_AreaNeed], registers: Registers) -> None:
+        self._grid, self._areas, self._formula_count = grid, areas, len(grid.formulas)
+        self._read = registers.reader([*grid.formulas, *(factor for _, factor, _ in areas)])
+        self._latest: tuple[Sequence[int], list[int], list[tuple[int, int]]] = ((), [], [])
+
+    def at(self, values: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """Its jobs, whether they are shared, its steps and their counts; and each area's bytes."""
+        # From one token to the next, most of a decoder's loops keep their lengths.
+        if (latest := self._latest)[0] != (key := self._read(values)):
+            self._latest = latest = key, *self._planned(key)
+        return latest[1:]
+
+    def _planned(self, key: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        given, factors = key[: self._formula_count], key[self._formula_count :]
+        rank = len(self._grid.lengths)
+        if 0 in given[: rank + 1]:
+            return [0] * (2 + 2 * rank), []
+        steps = self._grid.steps(given)
+        jobs = math.prod(counts := counts_of(given[:rank], steps))
+        sizes = (*steps, -(-steps[-1] // PANEL)) if steps else ()
+        area_bytes = [
+            (area, factor * math.prod([size for n, size in enumerate(sizes) if mask >> n & 1]))
+            for factor, (area, _, mask) in zip(factors, self._areas, strict=True)
+        ]
+        return [jobs, jobs > 1 and not self._grid.is_ordered, *steps, *counts], area_bytes
 
 
 @lru_cache(maxsize=1024)
@@ -61,8 +83,9 @@ class LoopTable:
     ) -> None:
         encoder = _Encoder(program, cpu, registers, layout)
         self.kernels, self._item_count = tuple(encoder.kernels), len(program.items)
-        self._labels, self._cuts = tuple(encoder.labels), tuple(encoder.cuts.values())
-        self._registers, self._area_count = list(encoder.used), encoder.area_count
+        self._labels = tuple(encoder.labels)
+        self._cuts = [_Cut(grid, list(areas), registers) for grid, areas in encoder.areas.items()]
+        self._read, self._area_count = reader_of(list(encoder.used)), encoder.area_count
         counts = (len(encoder.used), len(set(layout.region_of.values())), encoder.grid_blanks)
         firsts = list(accumulate(counts, initial=0))
         blanks = {n: x for n, x in enumerate(encoder.words) if isinstance(x, _Blank)}
@@ -72,24 +95,13 @@ class LoopTable:
 
     def at(self, values: Sequence[int], addresses: Sequence[int]) -> tuple[Table, bool]:
         """The table of one launch, and whether threads can share any of its loops."""
-        known = [values[each] for each in self._registers]
-        known += addresses[:-1]
+        known = [*self._read(values), *addresses[:-1]]
         areas, is_shared = [0] * self._area_count, False
-        for grid, formulas, _, needs in self._cuts:
-            given, rank = [values[each] for each in formulas], len(grid.lengths)
-            if 0 in given[:rank] or given[rank] == 0:
-                known += [0] * (2 + 2 * rank)
-                continue
-            steps = grid.steps(given)
-            counts = counts_of(given[:rank], steps)
-            jobs = math.prod(counts)
-            known += (jobs, jobs > 1 and not grid.is_ordered, *steps, *counts)
-            is_shared |= jobs > 1 and not grid.is_ordered
-            sizes = (*steps, -(-steps[-1] // PANEL)) if steps else ()
-            for area, factor, mask in needs:
-                size_bytes = values[factor]
-                for axis, size in enumerate(sizes):
-                    size_bytes *= size if mask >> axis & 1 else 1
+        for cut in self._cuts:
+            blanks, area_bytes = cut.at(values)
+            known += blanks
+            is_shared |= bool(blanks[1])
+            for area, size_bytes in area_bytes:
                 areas[area] = max(areas[area], size_bytes)
         known += accumulate(map(aligned, areas), initial=0)
         words = self._words.copy()
@@ -116,7 +128,8 @@ class _Encoder:
         self._cpu, self._registers, self._layout = cpu, registers, layout
         self.kernels: dict[MachineCode, int] = {}
         self.labels: dict[tuple[str, int, bool], int] = {}
-        self.cuts: dict[Grid, _Cut] = {}
+        self.areas: dict[Grid, dict[_AreaNeed, None]] = {}
+        self._first_blanks: dict[Grid, int] = {}
         self.used: dict[int, int] = {}  # The registers that the table has.
         self.grid_blanks = self.area_count = 0
         first = BOUND + len(program.inputs) + len(program.outputs)
@@ -152,7 +165,7 @@ class _Encoder:
 
     def _add(self, loop: TileLoop) -> None:
         plan, words, start = _plan(loop.form, self._cpu), self.words, len(self.words)
-        rank, first = len(plan.grid.lengths), self._cut(plan).first_blank
+        rank, first = len(plan.grid.lengths), self._first_blank(plan)
         words += (0, _Blank(_GRID, first), _Blank(_GRID, first + 1), rank)
         for axis, length in enumerate(plan.grid.lengths, first + 2):
             words += (self._word(length), _Blank(_GRID, axis), _Blank(_GRID, axis + rank))
@@ -161,15 +174,15 @@ class _Encoder:
             self._add_call(call, label, plan.sources, homes, rank)
         words[start] = len(words)
 
-    def _cut(self, plan: JobPlan) -> _Cut:
-        if (grid := plan.grid) not in self.cuts:
-            formulas = self._registers.numbers(grid.formulas)
-            self.cuts[grid] = _Cut(grid, formulas, self.grid_blanks, set())
+    def _first_blank(self, plan: JobPlan) -> int:
+        """Loops with one grid share its blanks."""
+        if (grid := plan.grid) not in self.areas:
+            self.areas[grid], self._first_blanks[grid] = {}, self.grid_blanks
             self.grid_blanks += 2 + 2 * len(grid.lengths)
-        for area, (factor, mask) in enumerate(map(factored, plan.area_bytes)):
-            self.cuts[grid].areas.add((area, self._registers.number(factor), mask))
+        for area, size_bytes in enumerate(plan.area_bytes):
+            self.areas[grid][area, *factored(size_bytes)] = None
         self.area_count = max(self.area_count, len(plan.area_bytes))
-        return self.cuts[grid]
+        return self._first_blanks[grid]
 
     def _label(self, loop: TileLoop) -> int:
         rows, from_end = 0, True
