@@ -145,6 +145,11 @@ class FreeGraph:
         places, updates = m.Unsqueeze(m.Div(rows, 4), [1]), m.Gather(turned, rows)
         return m.Transpose(m.ScatterND(turned, places, updates, reduction="add"), perm=[1, 0, 2, 3])
 
+    def _layer_sort(self, x):
+        """Only the values go on, so a tie that rounding decides cannot matter."""
+        axis = self._free_axis()
+        return self._m.TopK(x, self._length(x, axis), axis=axis, outputs=2)[0]
+
     def _layer_mask(self, x):
         """Its axis is as long as the tensor's, or one."""
         return self._m.Add(x, self._m.Slice(x, [0], [self._pick([1, 7])], [self._free_axis()]))

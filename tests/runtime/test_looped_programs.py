@@ -115,14 +115,34 @@ def test_a_cumulative_sum_past_its_bound_gets_a_larger_one(made):
         assert len(made) == count
 
 
-def test_a_sort_fixes_only_the_lengths_of_its_operand(made):
+def test_a_sort_needs_a_program_only_as_its_length_doubles(made):
     m = ModelBuilder()
-    values, _ = m.TopK(m.input("x", ["n"]), [2], outputs=2)
-    model = m.build(m.MatMul(m.input("y", ["m", 2]), values))
+    model = m.build(*m.TopK(m.input("x", ["rows", "n"]), [3], outputs=2))
     session = npu.InferenceSession(model)
-    for n, rows in [(5, 1), (5, 7), (6, 7), (5, 9)]:
-        check(session, model, {"x": normal(n), "y": normal(rows, 2)})
-    assert [type(each) for each in made if each] == [LoopedExecutable] * 2
+    for rows, n, count in [
+        (1, 3, 1),
+        (7, 128, 1),
+        (2, 129, 2),
+        (0, 256, 2),
+        (3, 1000, 3),
+        (5, 9, 3),
+    ]:
+        check(session, model, {"x": normal(rows, n).round(1)})
+        assert len(made) == count
+    with pytest.raises(InputError, match="cannot take 3 of 2"):
+        session.run(None, {"x": normal(1, 2)})
+
+
+@pytest.mark.parametrize("points", [20, 67, 1024])
+def test_a_fourier_transform_fixes_only_its_own_length(made, points):
+    m = ModelBuilder()
+    session = npu.InferenceSession(m.build(m.DFT(m.input("x", ["frames", "points", 1]))))
+    for frames in (3, 0, 1, 32, 70):
+        x = normal(frames, points, 1)
+        exact = np.fft.fft(x[..., 0].astype(np.float64))
+        expected = np.stack([exact.real, exact.imag], -1)
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, atol=2e-4)
+    assert [type(each) for each in made if each] == [LoopedExecutable]
 
 
 def test_lengths_that_come_from_data_need_no_program_of_their_own(made):

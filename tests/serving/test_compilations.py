@@ -28,11 +28,13 @@ def counts(rig):
     return Counts(*(rig.metric(f"stc_serving_{name}_total", "m") for name in names))
 
 
-def top_k(k_is_an_input=False):
-    """Sorting needs a program for each length, and a `k` from the data is known only in the run."""
+def spectrum(length_is_an_input=False):
+    """A transform needs a program for each length, and one from data is known only in the run."""
     m = ModelBuilder()
-    x, k = m.input("x", ["n"]), m.input("k", [1], np.int64) if k_is_an_input else [2]
-    return m.build(*m.TopK(x, k, outputs=2))
+    x = m.Unsqueeze(m.input("x", ["n"]), [0, 2])
+    return m.build(
+        m.DFT(x, m.Squeeze(m.input("k", [1], np.int64))) if length_is_an_input else m.DFT(x)
+    )
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ async def slow_rig(tmp_path, monkeypatch):
         return function(*arguments)
 
     monkeypatch.setattr(InlineWorkers, "call", call)
-    put_model(tmp_path, "m", top_k())
+    put_model(tmp_path, "m", spectrum())
     async with running_core(tmp_path) as rig:
         yield rig
 
@@ -58,7 +60,7 @@ async def test_a_program_made_at_load_is_counted_and_no_request_waits_for_it(tmp
 
 
 async def test_only_the_first_request_of_a_length_waits_for_a_program(tmp_path):
-    put_model(tmp_path, "m", top_k())
+    put_model(tmp_path, "m", spectrum())
     async with running_core(tmp_path) as rig:
         for length in (5, 9):
             before, started = counts(rig), time.monotonic()
@@ -72,7 +74,7 @@ async def test_only_the_first_request_of_a_length_waits_for_a_program(tmp_path):
 
 
 async def test_a_program_that_is_compiled_during_the_run_is_waited_for_too(tmp_path):
-    put_model(tmp_path, "m", top_k(k_is_an_input=True))
+    put_model(tmp_path, "m", spectrum(length_is_an_input=True))
     async with running_core(tmp_path) as rig:
         before = counts(rig)
         await rig.infer("m", {"x": normal(7), "k": np.array([3])})

@@ -2,6 +2,7 @@
 
 import math
 
+from npu.isa.dims import Dim
 from npu.isa.instructions import PANEL
 
 # Making the tables of a longer transform would take gigabytes of the host's memory.
@@ -32,8 +33,10 @@ def slab_width(points: int, columns: int) -> int:
     return max(widths, key=lambda n: (n % PANEL == 0, n <= _widest(points) and n >= PANEL, n))
 
 
-def batch_width(points: int, batch: int) -> int:
-    """As `slab_width`, but a batch with no good divisor is padded instead."""
+def batch_width(points: int, batch: Dim) -> int:
+    """As `slab_width`, but a batch that is free, or has no good divisor, is padded instead."""
+    if not isinstance(batch, int):
+        return PANEL
     width = slab_width(points, batch)
     if width == batch or width >= PANEL:
         return width

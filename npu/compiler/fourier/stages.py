@@ -1,4 +1,4 @@
-"""A transform of a known size, as contractions on the MME with MTE's transposes between them.
+"""A transform of a known length, as contractions on the MME with MTE's transposes between them.
 
 The MME transforms the columns of *slabs*, which are (slabs, points, parts, columns) and each fit an
 NPC's L1. The parts are real and imaginary, or real alone. The order of a tensor's axes is spelt
@@ -70,7 +70,7 @@ class _Stages(Builder):
             return self.reshape(y, (batch, *shape))
         # Each sequence is a column.
         width, order = factors.batch_width(length, batch), layout.format("sw", "n")
-        sizes = {"s": math.ceil(batch / width), "w": width, "n": length}
+        sizes = {"s": (batch + width - 1) // width, "w": width, "n": length}
         x = self._taken(self._padded(x, 0, sizes["s"] * width), order, "snpw", **sizes)
         y = self._in_order(self._down_columns(self._slabs(x, 1), sign, scale))
         y = self._given(y, "snpw", order, **sizes)

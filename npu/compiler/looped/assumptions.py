@@ -8,6 +8,8 @@ from npu.isa.looped.program import Conditions
 
 # A scan takes a pass for each doubling of its bound, and a new program beyond that.
 _LEAST_BOUND, _BOUND_GROWTH = 4096, 16
+# A sort is padded to its bound.
+_LEAST_CLOSE_BOUND, _MOST_PADDING = 128, 4
 
 
 class NotLoopableError(Exception):
@@ -42,4 +44,14 @@ class Assumptions(Conditions):
         while bound < self.estimate(dim):
             bound *= _BOUND_GROWTH
         self.at_least(bound, dim)
+        return bound
+
+    def close_bound(self, dim: Dim) -> int:
+        """As `bound`, for work that is in proportion to the bound and not to the length."""
+        if isinstance(dim, int):
+            return dim
+        bound = max(1 << (self.estimate(dim) - 1).bit_length(), _LEAST_CLOSE_BOUND)
+        self.at_least(bound, dim)
+        if bound > _LEAST_CLOSE_BOUND:
+            self.at_least(dim, bound // _MOST_PADDING)
         return bound

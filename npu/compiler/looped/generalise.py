@@ -39,7 +39,7 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
     """add(x: [n], y: [m])  ->  add(x, y[:n]) if n == m; or add(x, y[:1]) if the example has m == 1
 
     Unless it is to be `exact`, symbols get values only where the nodes to come depend on them: in
-    a sort, a Fourier transform or the step of a slice.
+    the length of a Fourier transform, or the step of a slice.
     """
     needed = {
         name for x in graph.nodes for size in _must_be_known(x) for name in dims.symbols(size)
@@ -85,8 +85,8 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
 
 
 def _must_be_known(node: Node) -> Dims:
-    if isinstance(node.op, Sort | Fourier):
-        return node.inputs[0].shape + node.shape
+    if isinstance(node.op, Fourier):
+        return node.inputs[0].shape[-2:]
     return (node.op.step,) if isinstance(node.op, Slice) else ()
 
 
@@ -154,6 +154,8 @@ def _require_valid(node: Node, assume: Assumptions) -> None:
             for index in (start, start + (size - 1) * step):
                 assume.at_least(index, 0, size)
                 assume.at_least(operands[0][axis] - 1, index, size)
+        case Sort(count):
+            assume.at_least(operands[0][-1], count)
         case Window(sizes):
             for places in shape[1 : 1 + len(sizes)]:
                 assume.at_least(places, 1)

@@ -70,7 +70,8 @@ def lower_looped(
     if graph.has(Custom):
         raise NotLoopableError
     assume, buffers, longest = Assumptions(example), _Buffers(), row_bytes(spec)
-    graph = expand_sorts(expand_scans(generalise(graph, assume, exact), assume.bound))
+    graph = expand_scans(generalise(graph, assume, exact), assume.bound)
+    graph = expand_sorts(graph, assume.close_bound)
     graph = split_reductions(expand_transforms(graph), longest, assume.estimate)
     dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
     loops = tuple(loop_of(kernel, spec) for kernel in dataflow.kernels)

@@ -1,4 +1,4 @@
-"""Writes sorts as bitonic networks of elementwise nodes, once their lengths are known.
+"""Writes sorts as bitonic networks of elementwise nodes, once a bound on their lengths is known.
 
 An element becomes integers that compare as it should: a key, and then its position, which makes
 the sort stable. They are held as [place in a run, runs, rows]. The places of a run lie in
@@ -13,7 +13,9 @@ import numpy as np
 
 from npu.compiler.builder import Builder
 from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Sort, fixed
+from npu.compiler.primitives import Iota, Sort, fixed
+from npu.isa import dims
+from npu.isa.dims import Estimate
 from npu.isa.dtypes import DType
 
 # One INT64 with both the key and the position or, for a key of 64 bits, one for each.
@@ -23,18 +25,22 @@ _POSITION_BITS = 32
 _LAST = np.iinfo(np.int64).max
 
 
-def expand_sorts(graph: Graph) -> Graph:
-    """sort(x: [2])  ->  a, b = key(x) << 32 | [0, 1]; concat(min(a, b), max(a, b)) & 0xFFFFFFFF"""
+def expand_sorts(graph: Graph, bound: Estimate = dims.typical) -> Graph:
+    """sort(x: [2])  ->  a, b = key(x) << 32 | [0, 1]; concat(min(a, b), max(a, b)) & 0xFFFFFFFF
+
+    The network is made for the `bound` of the length and of the count, and fed padding up to it.
+    """
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Sort):
             return node.with_inputs(inputs)
         b, shape = Builder(node.origin), fixed(node.shape)
         if math.prod(shape) == 0:
-            return b.constant(np.zeros(shape), DType.INT64)
+            return b.broadcast(b.constant(0, DType.INT64), shape)
         rows = b.reshape(inputs[0], (math.prod(shape[:-1]), inputs[0].shape[-1]))
         words = _words(b, b.transpose(rows, (1, 0)), node.op.descending)
-        return b.reshape(b.transpose(_first_positions(b, words, shape[-1]), (1, 0)), shape)
+        first = _first_positions(b, words, bound(rows.shape[1]), bound(shape[-1]))
+        return b.reshape(b.transpose(b.slice(first, 0, 0, shape[-1]), (1, 0)), shape)
 
     return graph.rewrite(rule) if graph.has(Sort) else graph
 
@@ -56,15 +62,20 @@ def _key(b: Builder, x: Node) -> Node:
 def _words(b: Builder, x: Node, descending: bool) -> _Words:
     """For `x`, which is [elements, rows]."""
     key = b.apply("not", _key(b, x)) if descending else _key(b, x)
-    positions = b.constant(np.arange(fixed(x.shape)[0])[:, None], DType.INT64)
+    length = x.shape[0]
+    if isinstance(length, int):
+        positions = b.constant(np.arange(length), DType.INT64)
+    else:
+        positions = b.emit(Iota(length))
+    positions = b.reshape(positions, (length, 1))
     if key.dtype is DType.INT64:
         return key, b.broadcast(positions, x.shape)
     return (b.apply("or", b.apply("shl", b.cast(key, DType.INT64), _POSITION_BITS), positions),)
 
 
-def _first_positions(b: Builder, words: _Words, count: int) -> Node:
+def _first_positions(b: Builder, words: _Words, length: int, count: int) -> Node:
     """Sorts runs of at least `count`, then keeps the lower half of two runs until one is left."""
-    length, rows = fixed(words[0].shape)
+    rows = words[0].shape[1]
     bits = (count - 1).bit_length()
     run = 1 << bits
     runs = -(-length // run)
@@ -80,9 +91,9 @@ def _first_positions(b: Builder, words: _Words, count: int) -> Node:
     positions = b.apply("and", words[-1], (1 << _POSITION_BITS) - 1)
     # All the bits as axes could be more than a tensor may have, so they are reversed one by one.
     for done in range(bits - 1):
-        split = b.reshape(positions, (2, run >> done + 1, rows << done))
+        split = b.reshape(positions, (2, run >> done + 1, rows * (1 << done)))
         positions = b.transpose(split, (1, 0, 2))
-    return b.slice(b.reshape(positions, (run, rows)), 0, 0, count)
+    return b.reshape(positions, (run, rows))
 
 
 def _padded(b: Builder, x: Node, axis: int, length: int) -> Node:

@@ -1,4 +1,4 @@
-"""Writes Fourier transforms as contractions and elementwise nodes, once their sizes are known."""
+"""Writes Fourier transforms as contractions and elementwise nodes, once their lengths are known."""
 
 from npu.compiler.builder import Builder
 from npu.compiler.fourier.stages import transform

@@ -143,6 +143,7 @@ def test_nan_names_the_first_use_of_one_that_came_with_the_data(debug):
 def test_a_looped_program_is_stepped_at_the_lengths_of_its_run(debug):
     gdb = debug(logarithm(), {"x": GOOD["x"][:3]})
     assert re.search(r"matmul im@0x0 FP32 \[1,3,32\]", gdb("break dense", "run"))
+    assert "The run has ended." in gdb("continue")
     assert_as_undebugged(gdb, logarithm(), {"x": GOOD["x"][:3]})
 
 

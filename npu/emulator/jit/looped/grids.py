@@ -61,7 +61,7 @@ class ProductGrid(NamedTuple):
     """
 
     lengths: Dims
-    depth: Dim
+    depth: Dim  # In words: FP32 values, or quads of bytes.
     batch_rank: int
     single: int
     packs_right: bool

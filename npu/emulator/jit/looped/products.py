@@ -90,7 +90,7 @@ class _Planner:
         single = 0 if packs_right else max(self._batch_rank - 1, 0)
         lengths, pixels = (*outer[: len(cut)], self._columns), outer[-1] if in_lines else 0
         return job.plan(
-            ProductGrid(lengths, self._depth, self._batch_rank, single, packs_right, pixels)
+            ProductGrid(lengths, self._words, self._batch_rank, single, packs_right, pixels)
         )
 
     def _has_lines(self) -> bool:
