@@ -6,6 +6,7 @@ from npu.isa import dims
 from npu.isa.dims import Dim
 from npu.isa.looped.program import Conditions
 
+_USUAL_LENGTH = 64
 # A scan takes a pass for each doubling of its bound, and a new program beyond that.
 _LEAST_BOUND, _BOUND_GROWTH = 4096, 16
 # A sort is padded to its bound.
@@ -31,9 +32,9 @@ class Assumptions(Conditions):
         return self._example[name]
 
     def estimate(self, dim: Dim) -> int:
-        """A length to plan for. The usual one is short, but neither zero nor one."""
+        """A length to plan for."""
         if self._example is None:
-            return dim if isinstance(dim, int) else 2
+            return dim if isinstance(dim, int) else _USUAL_LENGTH
         return dims.evaluate(dim, self._example)
 
     def bound(self, dim: Dim) -> int:

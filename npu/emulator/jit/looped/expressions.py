@@ -101,9 +101,13 @@ def _in_best_order(loop: TileLoop) -> tuple[Shape, tuple[tuple[int, ...], ...], 
     if not any(flags):
         order.sort(key=lambda axis: -dims.typical(strides[-1][axis]))
 
-    def votes(axis: int) -> tuple[bool, int]:
+    def votes(axis: int) -> tuple[bool, bool, int]:
         steps = [own[axis] for own in strides]
-        return 1 in steps, steps.count(0) + steps.count(1)
+        return (
+            1 in steps,
+            dims.may_reach(shape[axis], _LEAST_CONTIGUOUS),
+            steps.count(0) + steps.count(1),
+        )
 
     order.append(order.pop(order.index(max(reversed(order), key=votes))))
     reordered = [[own[axis] for axis in order] for own in strides]
