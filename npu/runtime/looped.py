@@ -11,7 +11,7 @@ from npu.emulator.jit.looped.dispatcher import loop_dispatcher
 from npu.emulator.jit.looped.table import LoopTable
 from npu.emulator.jit.target import host_target, load
 from npu.emulator.timing.loops import LoopTimer
-from npu.errors import ModelError
+from npu.errors import DeviceMemoryError, ModelError
 from npu.isa.looped.layout import Footprint, Layout
 from npu.isa.looped.program import LoopedProgram
 from npu.isa.looped.registers import Registers
@@ -50,6 +50,13 @@ class LoopedExecutable:
         if (values := self._values(sizes)) is None:
             return None
         return self._layout.footprint(self._layout.addresses(values))
+
+    def takes(self, sizes: Mapping[str, int]) -> bool:
+        """Whether `at` will give an executable, or say why the card is too small for one."""
+        try:
+            return self.at(sizes) is not None
+        except (DeviceMemoryError, ModelError):
+            return True
 
     def at(self, sizes: Mapping[str, int]) -> Executable | None:
         """None unless it takes these sizes. Raises an NpuError if the card cannot."""

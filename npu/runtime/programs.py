@@ -45,11 +45,9 @@ def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Ma
     has_sizes = bool(sizes) or not (is_free or segment.scan)
     is_stored = has_sizes and stored_program(compiled, variant)
     if segment.scan or (not is_stored and (is_free or is_too_large_to_schedule(segment.graph))):
-        if has_sizes:
-            specialise(
-                segment.graph, sizes
-            )  # It says what is wrong, if the model cannot take them.
-        for exact in (False, True)[: 1 + (is_free and has_sizes)]:
+        if has_sizes:  # This says what is wrong, if the model cannot take them.
+            specialise(segment.graph, sizes)
+        for exact in (False, True) if is_free and has_sizes else (False,):
             if looped := _looped(compiled, executor, variant, has_sizes, exact):
                 return looped
     return make_executable(compiled, executor, variant) if has_sizes and not segment.scan else None
@@ -68,7 +66,7 @@ def _looped(
     ):
         program = compiled.lower_looped(example, spec, half, segment, exact)
         looped = LoopedExecutable(program, executor, compiled.precision == "fp32" or not half)
-        if example is None or looped.footprint(example):
+        if example is None or looped.takes(example):
             return looped
     return None
 
@@ -110,10 +108,7 @@ class ProgramCache:
         if found := self._launch(variant):
             return found
         with self._making_lock:
-            if found := self._launch(variant):
-                return found
-            self._add(variant)
-        return self._launch(variant)
+            return self._launch(variant) or self._add(variant) or self._launch(variant)
 
     def find(self, variant: Variant) -> Executable | None:
         """As `get`, if that would make no program and raise no error."""
@@ -148,16 +143,20 @@ class ProgramCache:
             return ()
         return self._looped.get(variant._replace(sizes=()), ())
 
-    def _add(self, variant: Variant) -> None:
+    def _add(self, variant: Variant) -> Executable | None:
+        """Gives what it made, if that is a scheduled program."""
         made = self._make(variant)
         if isinstance(made, LoopedExecutable):
             made.load()
+            # A stored program for another kind of card is of no use.
             self._stored = [sizes for sizes in self._stored if sizes != variant.sizes]
             # The first is the most general, and stays.
             first, *others = (*self._looped.get(key := variant._replace(sizes=()), ()), made)
             self._looped[key] = (first, *others[1 - MAX_PROGRAMS :])
-        elif made:
+            return None
+        if made:
             self._keep(variant, made)
+        return made
 
     def _launch(self, variant: Variant) -> Executable | None:
         if found := self._kept(variant):

@@ -156,6 +156,16 @@ def test_lengths_that_come_from_data_need_no_program_of_their_own(made):
     assert len(made) == at_load
 
 
+def test_an_empty_tensor_whose_strides_overflow_a_word_is_rejected():
+    m = ModelBuilder()
+    x = m.input("x", ["a", "b", "c"])
+    session = npu.InferenceSession(m.build(m.Add(m.Unsqueeze(x, [2]), m.Unsqueeze(x, [3]))))
+    (empty,) = session.run(None, {"x": np.zeros((0, 3, 2**25), np.float32)})
+    assert empty.shape == (0, 3, 2**25, 2**25)
+    with pytest.raises(InputError, match="too large"):
+        session.run(None, {"x": np.zeros((0, 3, 2**40), np.float32)})
+
+
 def test_a_bad_index_is_reported_against_the_table_of_that_launch():
     m = ModelBuilder()
     rows = m.Gather(m.input("table", ["n", 4]), m.input("ids", ["k"], np.int64), name="lookup")

@@ -60,23 +60,14 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
         elif isinstance(node.op, Concat):
             inputs = _alike(inputs, node.op.axis, assume)
         op = with_sizes(node.op, known) if known else node.op
-        new = (
-            node.with_inputs(inputs)
-            if op is node.op
-            else Node.make(op, inputs, node.origin, node.half)
-        )
+        new = Node.make(op, inputs, node.origin, node.half)
         _require_valid(new, assume)
         counted += positions_in(new)
-        if isinstance(op, Reduce | Contract):
-            if (
-                isinstance(op, Contract)
-                and node.dtype is DType.INT32
-                and dims.symbols(_depth(node))
-            ):
-                assume.at_least(MAX_SCALED_DEPTH, _depth(new))
-            if assume.estimate(length := _depth(new)) == 0:
-                assume.equal(length, 0)
-                return identity_of(new)
+        if isinstance(op, Contract) and node.dtype is DType.INT32 and dims.symbols(_depth(node)):
+            assume.at_least(MAX_SCALED_DEPTH, _depth(new))
+        if isinstance(op, Reduce | Contract) and assume.estimate(_depth(new)) == 0:
+            assume.equal(_depth(new), 0)
+            return identity_of(new)
         return new if any(map(dims.symbols, new.shape)) or new.symbols else simplified(new)
 
     general = graph.rewrite(rule)
