@@ -48,6 +48,7 @@ def load_external_data(model: onnx.ModelProto, folder: Path) -> list[onnx.Tensor
             raise ModelError(f"cannot read its external data {name}: {error.strerror}") from error
         except (ValidationError, RuntimeError, ValueError, TypeError) as error:
             raise ModelError(f"cannot read its external data {name}: {error}") from error
+        tensor.data_location = onnx.TensorProto.DEFAULT  # Older releases of onnx leave it external.
     return tensors
 
 
