@@ -124,7 +124,8 @@ class Scope:
             return value
 
     def _output_type(self, info: onnx.ValueInfoProto, x: Node) -> DType:
-        computed = DType.FP16 if x.dtype is DType.FP32 and self.halves[info.name] else x.dtype
+        is_half = self.halves.get(info.name, False)
+        computed = DType.FP16 if x.dtype is DType.FP32 and is_half else x.dtype
         with _blaming(f"output {quoted(info.name)}"):
             code = info.type.tensor_type.elem_type
             declared = element_type(code) if code else computed
