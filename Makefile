@@ -20,10 +20,10 @@ test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
 LOWEST_TESTS := \
 	tests/compiler/test_element_types.py tests/compiler/test_halves.py \
 	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
-	tests/runtime/test_sources.py tests/runtime/test_downloads.py \
+	tests/sources/test_sources.py tests/sources/test_downloads.py \
 	tests/serving/test_service.py tests/serving/test_http.py tests/serving/test_health.py \
 	tests/serving/test_demo.py tests/serving/test_metrics.py \
-	tests/serving/repository/test_config.py tests/serving/cluster/test_api.py \
+	tests/serving/repository/test_config.py tests/daemonkit/test_k8s.py \
 	tests/deviceplugin/test_registration.py tests/deviceplugin/test_config.py \
 	tests/deviceplugin/test_api_server.py
 lowest-test: $(VENV)-lowest/.installed
@@ -51,7 +51,7 @@ cluster-images: $(VENV)/.installed-dev
 
 cluster-test: cluster-images
 	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
-		$(BIN)/pytest tests/cluster --exitfirst --on-node=$(CLUSTER)/on-node \
+		$(BIN)/pytest tests/e2e --exitfirst --on-node=$(CLUSTER)/on-node \
 		--restart-kubelet='pkill --pidfile /run/kubelet.pid' --own-address=10.200.0.1 \
 		--restart-api-server='pkill -KILL --pidfile /run/kube-apiserver.pid' $(ARGS)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
-from tests.onnx_models import TOLERANCE
+from tests.support.onnx_models import TOLERANCE
 
 LEAST_INT8_COSINE = 0.92  # As in the tests of INT8 models.
 

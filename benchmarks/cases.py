@@ -11,9 +11,9 @@ from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import QuantType
 
 import npu
-from tests import published
-from tests.exports import exported
-from tests.quantisers import quantise_statically
+from tests.support import published
+from tests.support.exports import exported
+from tests.support.quantisers import quantise_statically
 
 
 @dataclass

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cluster.kubectl import Namespace, wait_for
-from tests.cluster.release import NAME, Release, samples
+from tests.e2e.kubectl import Namespace, wait_for
+from tests.e2e.release import NAME, Release, samples
 
 MODELS = 100
 IDLE_S = 90

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from benchmarks.tables import table
 from npu.compiler.options import LEVELS
-from tests.daemons import STC
-from tests.exports import exported
+from tests.support.daemons import STC
+from tests.support.exports import exported
 
 BERT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 # Read off the chart in Zhan and Fan's paper on NeuralScale (CARRV 2021).

@@ -13,8 +13,8 @@ from benchmarks.contenders import take_turn
 from benchmarks.tables import bar, table
 from npu.compiler.fourier import sides
 from npu.emulator.timing.pmu import count_cycles
+from npu.fft.plans import Pass, Problem, compile_problem
 from npu.hardware.spec import STCP920
-from npu.runtime.transforms import Pass, Problem, compile_problem
 
 POINTS = 1 << 20
 LENGTHS = [1 << power for power in range(10, 21)]

@@ -13,7 +13,7 @@ import numpy as np
 
 import npu
 from benchmarks.tables import table
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 TOKENS, WIDTH, HEADS = 16, 64, 4
 ROUNDS = 5

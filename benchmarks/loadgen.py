@@ -11,8 +11,8 @@ from benchmarks.answers import reference
 from benchmarks.cases import MINILM, Case
 from benchmarks.serving_rig import CONCURRENCY, TIMEOUT_S, daemon_of, keep_busy, repository_of
 from benchmarks.tables import table
-from tests import published
-from tests.daemons import triton_inputs
+from tests.support import published
+from tests.support.daemons import triton_inputs
 
 DURATION_S, WARM_UP_REQUESTS = 20, 64
 # Server's load, as a share of what Offline reached, and the p99 that it must keep.

@@ -14,7 +14,7 @@ import npu
 from benchmarks.answers import reference
 from benchmarks.cases import BERT, MINILM, RESNET
 from benchmarks.tables import bar, table
-from npu.emulator.jit.disk_cache import FOLDER_VARIABLE
+from npu.emulator.jit.llvm.disk_cache import FOLDER_VARIABLE
 
 STARTS = 3
 # Prints the time of the answer, on a clock that all processes share, and the peak memory in KiB.

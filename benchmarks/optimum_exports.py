@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
-from tests.exports import cache_folder
+from tests.support.exports import cache_folder
 
 # It needs an older transformers than the tests do, so it has an environment of its own.
 OPTIMUM = Path(__file__).parents[1] / ".venv-optimum" / "bin" / "optimum-cli"

@@ -16,7 +16,7 @@ from benchmarks.answers import reference
 from benchmarks.cases import MINILM, RESNET, Case
 from benchmarks.contenders import onnx_runtime, stream_npu, take_turn
 from benchmarks.tables import bar, spread, table
-from npu.runtime.threads import usable_cores
+from npu.runtime.device.threads import usable_cores
 from tests.serving.models import model
 
 ROUNDS, IDLE_S = 7, 3

@@ -8,7 +8,7 @@ from functools import cache
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from npu.emulator.jit.target import host_target
+from npu.emulator.jit.llvm.target import host_target
 
 STEPS = 5_000_000
 LANES = host_target().lanes

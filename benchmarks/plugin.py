@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.tables import table
-from npu.hardware.faults import Kind
-from npu.hardware.injection import inject, reset_card
-from tests.daemons import wait_until
+from npu.hardware.faults.injection import inject, reset_card
+from npu.hardware.faults.records import Kind
 from tests.deviceplugin.api_server import MockApiServer
 from tests.deviceplugin.kubelet import FakeKubelet
 from tests.deviceplugin.plugins import first_connections, stc_plugin
+from tests.support.daemons import wait_until
 
 CONFIG = "cards: [{count: 8}, {count: 4, mode: cluster}, {count: 4, mode: shared, replicas: 4}]"
 CALLS = 2000

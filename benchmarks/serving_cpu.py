@@ -13,8 +13,8 @@ from tritonclient.utils import InferenceServerException
 
 from benchmarks.serving_rig import cpu_s, daemon_of, keep_busy, repository_of
 from benchmarks.tables import spread, table
-from tests.daemons import wait_until
 from tests.serving.models import model
+from tests.support.daemons import wait_until
 
 ROUNDS, ROUND_S = 7, 1
 

@@ -12,7 +12,7 @@ import tritonclient.http as triton_http
 
 from benchmarks.serving_rig import TIMEOUT_S, check, daemon_of, resident_mib
 from benchmarks.tables import table
-from tests.daemons import triton_inputs
+from tests.support.daemons import triton_inputs
 
 OVERLOAD = 10
 PERIODS, PERIOD_S = 5, 4

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.answers import relative_error
-from npu.hardware.node import create_cards
-from tests.daemons import serve, triton_inputs
+from npu.hardware.state.node import create_cards
+from tests.support.daemons import serve, triton_inputs
 
 CONCURRENCY = 16
 TOLERANCE = 1e-4

@@ -17,9 +17,9 @@ from huggingface_hub import hf_hub_download
 from benchmarks import stream_decoding, stream_inputs, stream_models
 from benchmarks.optimum_exports import detr_without_timm, optimum_export
 from benchmarks.stream_inputs import SIZES
-from tests import published
-from tests.exports import exported
-from tests.onnx_models import TOLERANCE, normal
+from tests.support import published
+from tests.support.exports import exported
+from tests.support.onnx_models import TOLERANCE, normal
 
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _CHAT = (

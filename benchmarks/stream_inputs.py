@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
 
-from tests import published
-from tests.onnx_models import normal
+from tests.support import published
+from tests.support.onnx_models import normal
 
 SIZES = 20
 SAMPLES_PER_S = 16_000

@@ -1,8 +1,8 @@
-"""Models with random weights and free lengths, as bytes for `tests.exports`."""
+"""Models with random weights and free lengths, as bytes for `tests.support.exports`."""
 
 from itertools import count
 
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 UNITS = 64
 LAYERS, HEADS = 6, 8

@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR
 from deviceplugin.resources import MAX_CARDS, check_dns_name
-from deviceplugin.sockets import DEVICE_PLUGIN_DIR
 from npu.errors import InputError
-from npu.hardware.node import NODE_STATE_DIR
-from npu.hardware.visibility import configured_state_dir
+from npu.hardware.access.visibility import configured_state_dir
+from npu.hardware.state.node import NODE_STATE_DIR
 
 
 def plugin(
@@ -44,9 +44,9 @@ def plugin(
 ) -> None:
     """Make this node's cards and offer them to the kubelet."""
     if probe:
-        import deviceplugin.probe
+        import deviceplugin.kubelet.probe
 
-        deviceplugin.probe.probe(kubelet_dir.absolute())
+        deviceplugin.kubelet.probe.probe(kubelet_dir.absolute())
         return
     if cards is not None and config_file is not None:
         raise InputError("give --cards or --config, not both")

@@ -19,11 +19,11 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
-from deviceplugin.placement import Placement
+from deviceplugin.inventory.placement import Placement
 from deviceplugin.resources import DEFAULT_PREFIX, MAX_CARDS, Mode, check_prefix
 from npu.errors import InputError, quoted
-from npu.hardware.injection import HealthPolicy
-from npu.hardware.settings_file import read_settings, shown_line
+from npu.hardware.faults.injection import HealthPolicy
+from npu.text_files import read_text, shown_line
 
 MAX_REPLICAS = 64  # With MAX_CARDS, this keeps a device list far below the kubelet's 4 MiB.
 
@@ -108,7 +108,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 
 
 def _read_yaml(path: Path) -> object:
-    text = read_settings(path)
+    text = read_text(path)
     try:
         # PyYAML takes no tabs. No key is valid at two depths, so a wrong width is never misread.
         return yaml.load(text.expandtabs(2), _Loader)

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from deviceplugin.config import Config
-from deviceplugin.inventory import Inventory
-from deviceplugin.registration import clear_stale_sockets, stay_registered
-from deviceplugin.reporter import NodeReporter
+from deviceplugin.inventory.devices import Inventory
+from deviceplugin.kubelet.registration import clear_stale_sockets, stay_registered
+from deviceplugin.kubelet.service import PluginService
+from deviceplugin.node.reporter import NodeReporter
 from deviceplugin.resources import Mode, node_labels
-from deviceplugin.service import PluginService
 from npu.errors import NpuError
-from npu.hardware.injection import write_policy
-from npu.hardware.visibility import STATE_DIR_VARIABLE
+from npu.hardware.access.visibility import STATE_DIR_VARIABLE
+from npu.hardware.faults.injection import write_policy
 
 logger = logging.getLogger(__name__)
 

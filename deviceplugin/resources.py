@@ -5,8 +5,8 @@ from collections.abc import Collection
 from enum import StrEnum, auto
 
 from npu.errors import quoted
+from npu.hardware.access.visibility import RESOURCE_NAME
 from npu.hardware.spec import MIB, STCP920
-from npu.hardware.visibility import RESOURCE_NAME
 
 DEFAULT_PREFIX = RESOURCE_NAME.partition("/")[0]
 MAX_CARDS = 64

@@ -17,8 +17,9 @@ def user_cache_dir(environ: Mapping[str, str], name: str) -> Path | None:
     return None
 
 
-def writable_cache_dir(environ: Mapping[str, str], name: str) -> Path:
+def writable_cache_dir(name: str) -> Path:
     """The user's or, failing that, a temporary one."""
+    environ = os.environ
     folder = user_cache_dir(environ, name)
     return folder if folder and can_write(folder) else private_temporary_dir(environ, name)
 

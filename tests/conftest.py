@@ -5,15 +5,15 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import settings
 
-from npu.hardware.node import create_cards
-from npu.isa import verifier
-from tests.poison import poisoned_runs
+from npu.hardware.state.node import create_cards
+from npu.isa.verification import verifier
+from tests.support.poison import poisoned_runs
 
 # The same examples on every run and machine, however slow it is.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = ["cluster"]  # Those need a Kubernetes cluster, and run only when they are named.
+collect_ignore = ["e2e"]  # Those need a Kubernetes cluster, and run only when they are named.
 
 
 def pytest_configure(config):
@@ -62,7 +62,7 @@ def preloaded(poison, monkeypatch):
 @pytest.fixture
 def scheduled(monkeypatch):
     """Sessions make a scheduled program for each set of shapes, even where lengths are free."""
-    monkeypatch.setattr("npu.runtime.programs._looped", lambda *_: None)
+    monkeypatch.setattr("npu.runtime.programs.cache._looped", lambda *_: None)
 
 
 @pytest.fixture(params=["looped", "scheduled"])

@@ -12,10 +12,10 @@ from typing import Any
 
 import grpc
 
-from deviceplugin.descriptors import Descriptors
-from deviceplugin.device_ids import clusters_of
+from daemonkit.descriptors import Descriptors
+from deviceplugin.inventory.device_ids import clusters_of
+from deviceplugin.kubelet.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, address
 from deviceplugin.resources import Mode
-from deviceplugin.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, address
 from npu.errors import quoted
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB

@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 
 from deviceplugin.exporter import metrics
 from deviceplugin.exporter.attribution import Attribution
-from deviceplugin.sockets import listens, plugin_sockets
+from deviceplugin.kubelet.sockets import listens, plugin_sockets
 from npu.hardware.ids import ClusterId
-from npu.hardware.node import find_clusters
-from npu.hardware.slots import Counters
+from npu.hardware.state.node import find_clusters
+from npu.hardware.state.slots import Counters
 from npu.hardware.telemetry import ClusterReading, read_cards
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR
 from deviceplugin.resources import DEFAULT_PREFIX, check_prefix
-from deviceplugin.sockets import DEVICE_PLUGIN_DIR
 from npu.errors import InputError
-from npu.hardware.node import NODE_STATE_DIR
-from npu.hardware.visibility import configured_state_dir
+from npu.hardware.access.visibility import configured_state_dir
+from npu.hardware.state.node import NODE_STATE_DIR
 
 
 def exporter(

@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple, TypeVar
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from deviceplugin.exporter.attribution import Attribution
-from npu.hardware.faults import Kind
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.slots import Counters
+from npu.hardware.state.slots import Counters
 from npu.hardware.telemetry import CardReading, ClusterReading
 
 _Subject = TypeVar("_Subject")

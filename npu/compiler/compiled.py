@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from npu.compiler import general, graph_format, named_axes
-from npu.compiler.custom import storage
-from npu.compiler.graph import Graph
-from npu.compiler.looped.lowering import lower_looped
-from npu.compiler.looped.scans import repeated
-from npu.compiler.lowering import lower
+from npu.compiler import general
+from npu.compiler.ir import named_axes
+from npu.compiler.ir.graph import Graph
+from npu.compiler.lowering.looped.lowering import lower_looped
+from npu.compiler.lowering.looped.scans import repeated
+from npu.compiler.lowering.scheduled import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
-from npu.compiler.stages import Segment, Stages, find_stages
+from npu.compiler.partition.stages import Segment, Stages, find_stages
+from npu.compiler.storage import graph_format, kernel_format
 from npu.errors import InputError, ModelError
 from npu.hardware.spec import CardSpec
-from npu.isa import dims, program_format, stcm
+from npu.isa import dims
 from npu.isa.dtypes import Array
 from npu.isa.looped.program import LoopedProgram
 from npu.isa.program import Program
+from npu.isa.storage import program_format, stcm
 from npu.isa.tile import Shape
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
@@ -42,7 +44,9 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
         kernels = graph_format.kernels_in(self.graph)
-        programs = list(map(storage.without_source_folders, self.programs)) if kernels else None
+        programs = (
+            list(map(kernel_format.without_source_folders, self.programs)) if kernels else None
+        )
         sections: dict[str, bytes | Array] = {
             "precision": self.precision.encode(),
             "level": b"%d" % self.level,
@@ -51,7 +55,7 @@ class CompiledModel:
             _PROGRAMS_SECTION: program_format.encode(programs or self.programs),
         }
         if kernels:
-            sections["kernels"] = storage.encode(kernels)
+            sections["kernels"] = kernel_format.encode(kernels)
         if self.declared:
             sections["axes"] = named_axes.encode(self.declared)
         stcm.write(Path(path), sections | general.sections_of(self.make_general))
@@ -115,7 +119,7 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     level = sections["level"].tobytes() if "level" in sections else b"%d" % DEFAULT_LEVEL
     if level not in [b"%d" % each for each in LEVELS]:
         raise stcm.damaged("its level is unknown")
-    kernels = storage.decode(sections["kernels"].tobytes()) if "kernels" in sections else []
+    kernels = kernel_format.decode(sections["kernels"].tobytes()) if "kernels" in sections else []
     weights = sections["weights"]
     graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels, precision == "int8")
     weights, make_general = general.from_sections(sections, graph)

@@ -8,22 +8,22 @@ from functools import partial
 import onnx
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.folding import folding_limited
 from npu.compiler.frontend.importer import import_model
 from npu.compiler.frontend.inputs import declared_axes
 from npu.compiler.general import General, placed_in, pool_beside, unavailable
-from npu.compiler.graph import Graph
-from npu.compiler.named_axes import declared_by, known_shapes
+from npu.compiler.ir.folding import folding_limited
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.named_axes import declared_by, known_shapes
+from npu.compiler.ir.primitives import MAX_RANK
 from npu.compiler.names import check_tensors, kept_in_fp32, results_of
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
-from npu.compiler.passes.dequantise import expand_dequantisations
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
-from npu.compiler.passes.quantise import quantise_products
+from npu.compiler.passes.quantisation.dequantise import expand_dequantisations
+from npu.compiler.passes.quantisation.quantise import quantise_products
 from npu.compiler.passes.sink_views import sink_views
-from npu.compiler.primitives import MAX_RANK
 from npu.errors import InputError, ModelError, TiedAxesError
 
 

@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler import graph_format
-from npu.compiler.control import Branch
-from npu.compiler.custom import storage
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Input
-from npu.compiler.stages import unconditional_nodes
+from npu.compiler.ir.control import Branch
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Constant, Input
+from npu.compiler.partition.stages import unconditional_nodes
+from npu.compiler.storage import graph_format, kernel_format
 from npu.errors import ModelError
-from npu.isa import dims, stcm
+from npu.isa import dims
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import aligned, allocate
+from npu.isa.storage import stcm
 from npu.isa.tile import Shape, Space, Tile
 
 _GRAPH_SECTION, _KERNELS_SECTION = "general.graph", "general.kernels"
@@ -128,7 +128,7 @@ def sections_of(make: MakeGeneral | None) -> dict[str, bytes | Array]:
     sections: dict[str, bytes | Array] = {"weights": general.weights}
     sections[_GRAPH_SECTION] = graph_format.encode(general.graph)
     if kernels := graph_format.kernels_in(general.graph):
-        sections[_KERNELS_SECTION] = storage.encode(kernels)
+        sections[_KERNELS_SECTION] = kernel_format.encode(kernels)
     return sections
 
 
@@ -150,7 +150,7 @@ def from_sections(sections: Mapping[str, Array], usual: Graph) -> tuple[Array, M
 
 def _decode(sections: Mapping[str, Array], usual: Graph) -> General:
     weights, traces = sections["weights"], sections.get(_KERNELS_SECTION)
-    kernels = [] if traces is None else storage.decode(traces.tobytes())
+    kernels = [] if traces is None else kernel_format.decode(traces.tobytes())
     graph = graph_format.decode(sections[_GRAPH_SECTION].tobytes(), weights, kernels)
     if has_tied_axes(graph) or _interface(graph) != _interface(usual):
         raise stcm.damaged("its general graph is that of another model")

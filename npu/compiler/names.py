@@ -7,7 +7,7 @@ import onnx
 
 from npu.compiler.frontend.catalogue import node_name
 from npu.compiler.frontend.inputs import fed_inputs
-from npu.compiler.graph import Graph, Node, under_views
+from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, quoted
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from npu.compiler.custom.primitive import CustomOperator
-from npu.compiler.passes.quantise import Calibration
+from npu.compiler.ir.custom_primitive import CustomOperator
+from npu.compiler.passes.quantisation.quantise import Calibration
 from npu.errors import InputError, quoted
 from npu.isa.tile import Shape
 

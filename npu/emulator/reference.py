@@ -10,7 +10,7 @@ from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatt
 from npu.isa.memory import Bound, Memory
 from npu.isa.program import InstructionList, Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.isa.verifier import verify
+from npu.isa.verification.verifier import verify
 
 
 class ReferenceExecutor:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from npu.errors import InputError
-from npu.hardware.settings_file import read_settings, shown_line
 from npu.hardware.spec import STCP920, CardSpec
 from npu.hardware.spec_ranges import field_problem
+from npu.text_files import read_text, shown_line
 
 
 def read_spec_file(path: Path) -> CardSpec:
     """A file without a `product` gives the card its own name, so no one takes it for the real."""
-    text = read_settings(path)
+    text = read_text(path)
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

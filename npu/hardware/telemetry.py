@@ -11,12 +11,12 @@ from itertools import groupby
 from pathlib import Path
 
 from npu.errors import DeviceError
-from npu.hardware.faults import Kind, read_log
-from npu.hardware.health import Health, read_health
+from npu.hardware.faults.health import Health, read_health
+from npu.hardware.faults.records import Kind, read_log
 from npu.hardware.ids import ClusterId
-from npu.hardware.node import read_cluster
 from npu.hardware.spec import CardSpec
-from npu.hardware.usage import Usage, read_usage
+from npu.hardware.state.node import read_cluster
+from npu.hardware.state.usage import Usage, read_usage
 
 # How far full load takes a card from idle towards shutdown. The vendor gives no figure for it.
 _FULL_LOAD_HEAT = 0.75

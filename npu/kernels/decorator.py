@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.custom.form import Definition
-from npu.compiler.custom.primitive import CustomOperator, outputs_of
 from npu.compiler.custom.validation import MAX_NPCS
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Input, Type
+from npu.compiler.ir.custom_form import Definition
+from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Input, Type
 from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920
+from npu.host.handle import Tensor, ready_feeds
+from npu.host.transfers import host_array
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import allocate
 from npu.kernels.tracing import Recipe, Trace, trace
 from npu.runtime.device.devices import get_device
-from npu.runtime.device.handle import Tensor, ready_feeds
 from npu.runtime.device.tensor import cluster_of
-from npu.runtime.device.transfers import host_array
-from npu.runtime.executables import (
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.programs.cache import ProgramCache
+from npu.runtime.programs.executables import (
     Executable,
     Variant,
     check_executor,
     collector_paused,
     make_executable,
 )
-from npu.runtime.model import LoadedModel
-from npu.runtime.programs import ProgramCache
 
 if TYPE_CHECKING:
     from npu.profiling.profile import Profile

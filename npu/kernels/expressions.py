@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npu.compiler.custom.form import Number
+from npu.compiler.ir.custom_form import Number
 from npu.isa import dims, functions
 from npu.isa.dims import Dims
 from npu.isa.dtypes import DType

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from npu.compiler.custom import form
+from npu.compiler.ir import custom_form as form
 from npu.isa import dims
 from npu.isa.dims import Dim, Symbolic
 from npu.kernels.lines import misuse

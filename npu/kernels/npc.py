@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from npu.compiler.custom import form
-from npu.compiler.custom.form import Allocation, Argument, Statement, View
+from npu.compiler.ir import custom_form as form
+from npu.compiler.ir.custom_form import Allocation, Argument, Statement, View
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType

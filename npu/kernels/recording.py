@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from npu.compiler.custom.form import Allocation, Argument, Line, Statement, View
+from npu.compiler.ir.custom_form import Allocation, Argument, Line, Statement, View
 from npu.isa.origins import Source
 from npu.kernels.lines import here, misuse
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from npu.compiler.custom import form
-from npu.compiler.custom.form import Cut, Number, Reorder, Reshape, View
+from npu.compiler.ir import custom_form as form
+from npu.compiler.ir.custom_form import Cut, Number, Reorder, Reshape, View
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType, tensor_type

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu.compiler.custom import form
-from npu.compiler.custom.form import Argument, Body, Definition, View
 from npu.compiler.custom.validation import check_definition
-from npu.compiler.primitives import Type
+from npu.compiler.ir import custom_form as form
+from npu.compiler.ir.custom_form import Argument, Body, Definition, View
+from npu.compiler.ir.primitives import Type
 from npu.errors import KernelError, NpuError, quoted
 from npu.isa import dims
 from npu.isa.origins import Source

@@ -26,7 +26,7 @@ from npu.profiling.record import (
     Usage,
 )
 from npu.profiling.recorder import Run
-from npu.runtime.executables import Variant
+from npu.runtime.programs.executables import Variant
 
 MAX_PROGRAMS = 100
 

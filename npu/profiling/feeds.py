@@ -8,7 +8,7 @@ import numpy as np
 from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import format_size
 from npu.isa.dtypes import Array
-from npu.runtime.signature import Signature
+from npu.runtime.programs.signature import Signature
 
 
 def made_up_inputs(

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.named_axes import all_shapes
+from npu.compiler.ir.named_axes import all_shapes
 from npu.compiler.options import CARD_PRECISION, CompileOptions
 from npu.errors import InputError, check_positive, quoted
 from npu.files import atomic_write
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.profiling import figures, report, tables, trace
@@ -22,12 +22,12 @@ from npu.profiling.assembly import assemble
 from npu.profiling.feeds import made_up_inputs
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recorder import Recorder
-from npu.runtime.access import without_secrets
-from npu.runtime.kernel_lists import KernelList, kernels_of
-from npu.runtime.loading import ModelSource, open_model
-from npu.runtime.model import LoadedModel
-from npu.runtime.node_lists import NodeList, node_names
-from npu.runtime.threads import check_threads
+from npu.runtime.device.threads import check_threads
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.loading.kernel_lists import KernelList, kernels_of
+from npu.runtime.loading.models import ModelSource, open_model
+from npu.runtime.loading.node_lists import NodeList, node_names
+from npu.sources.access import without_secrets
 
 _RUNS = 3
 

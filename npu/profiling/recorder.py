@@ -18,8 +18,8 @@ from npu.isa.origins import node_of
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.profiling.modelled import Modelled, sum_up
-from npu.runtime.executables import Executable, Variant, make_executable_with
-from npu.runtime.model import LoadedModel
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.programs.executables import Executable, Variant, make_executable_with
 
 # A loop may launch programs without end. All count in the sums, but only the first are drawn.
 MAX_SPANS = 500_000

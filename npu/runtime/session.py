@@ -8,23 +8,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.named_axes import all_shapes
+from npu.compiler.ir.named_axes import all_shapes
+from npu.compiler.multicluster.cuts import FILLS
 from npu.compiler.options import CompileOptions
-from npu.compiler.split.cuts import FILLS
 from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import STCP920
+from npu.host.handle import Tensor, ready_feeds
 from npu.isa.dtypes import Array
-from npu.isa.verifier import verify
+from npu.isa.verification.verifier import verify
 from npu.progress import working_on
-from npu.runtime.calibration import Samples, observe_ranges
 from npu.runtime.device.devices import chosen_cluster
-from npu.runtime.device.handle import Tensor, ready_feeds
-from npu.runtime.kernel_lists import KernelList, kernels_of
-from npu.runtime.loading import ModelSource, open_model
-from npu.runtime.node_lists import NodeList, node_names
-from npu.runtime.programs import is_too_large_to_schedule
-from npu.runtime.signature import Signature, TensorInfo
-from npu.runtime.split.loading import load_model
+from npu.runtime.loading.calibration import Samples, observe_ranges
+from npu.runtime.loading.kernel_lists import KernelList, kernels_of
+from npu.runtime.loading.models import ModelSource, open_model
+from npu.runtime.loading.node_lists import NodeList, node_names
+from npu.runtime.multicluster.loading import load_model
+from npu.runtime.programs.cache import is_too_large_to_schedule
+from npu.runtime.programs.signature import Signature, TensorInfo
 
 
 class InferenceSession:

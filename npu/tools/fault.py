@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from npu.errors import DeviceError, InputError, NpuError
-from npu.hardware import injection
-from npu.hardware.faults import Kind, read_log
-from npu.hardware.health import read_health
+from npu.hardware.access.visibility import visible_clusters
+from npu.hardware.faults import injection
+from npu.hardware.faults.health import read_health
+from npu.hardware.faults.records import Kind, read_log
 from npu.hardware.ids import ClusterId
-from npu.hardware.node import read_cluster
-from npu.hardware.visibility import visible_clusters
+from npu.hardware.state.node import read_cluster
 
 fault = typer.Typer(help="Break a card on purpose, and mend it.", no_args_is_help=True)
 

@@ -51,9 +51,9 @@ def inspect(
         return
 
     from npu.compiler.options import CompileOptions
-    from npu.runtime.kernel_lists import kernels_of
-    from npu.runtime.loading import open_model
-    from npu.runtime.node_lists import node_names
+    from npu.runtime.loading.kernel_lists import kernels_of
+    from npu.runtime.loading.models import open_model
+    from npu.runtime.loading.node_lists import node_names
     from npu.runtime.session import with_program
 
     options = CompileOptions(
@@ -80,9 +80,9 @@ def inspect(
 
 
 def _sha256(source: str) -> str:
-    from npu.runtime.access import blaming
-    from npu.runtime.checksum import HashedModel
-    from npu.runtime.sources import fetched
+    from npu.runtime.loading.checksum import HashedModel
+    from npu.sources.access import blaming
+    from npu.sources.resolve import fetched
 
     with fetched(source) as path, blaming(source):
         return HashedModel.read(path).sha256()
@@ -90,7 +90,7 @@ def _sha256(source: str) -> str:
 
 def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
     """A file's are taken on trust until they run. `stc compile` makes none for other cards."""
-    from npu.isa.verifier import verify
+    from npu.isa.verification.verifier import verify
 
     programs = tuple(each for each in compiled.programs if each.spec == STCP920)
     for each in programs:
@@ -100,7 +100,7 @@ def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
 
 def _listing(compiled: "CompiledModel") -> Iterator[str]:
     """Of the scheduled program for the shapes that were given, or else of the looped one."""
-    from npu.compiler.looped.assumptions import NotLoopableError
+    from npu.compiler.lowering.looped.assumptions import NotLoopableError
     from npu.isa.disassembler import disassemble, disassemble_looped
 
     if compiled.graph.is_static and not compiled.programs:
@@ -134,7 +134,7 @@ def _schedule(program: "Program") -> Iterator[str]:
 
 
 def _summary(compiled: "CompiledModel") -> dict[str, Any]:
-    from npu.runtime.signature import Signature
+    from npu.runtime.programs.signature import Signature
 
     signature = Signature(compiled.graph)
     tensors = {"inputs": signature.inputs, "outputs": signature.outputs}

@@ -67,9 +67,9 @@ def record(
     """Run a model and save its profile. Inputs that are not given are made up."""
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
-    from npu.runtime.loading import read_model
-    from npu.runtime.signature import Signature
-    from npu.runtime.tensor_files import read_inputs
+    from npu.runtime.loading.models import read_model
+    from npu.runtime.loading.tensor_files import read_inputs
+    from npu.runtime.programs.signature import Signature
 
     check_output(output, ".stcp")
     shapes, lengths, feeds = parse_shapes(shape), parse_lengths(dim), {}

@@ -31,11 +31,11 @@ def controller(
     """Keep the status of the NPUModels in the Kubernetes namespace POD_NAMESPACE."""
     from prometheus_client import start_http_server
 
-    from serving.address import Address, free_address
-    from serving.cluster.api import connected
-    from serving.cluster.controller import Controller
-    from serving.logs import log_as_json
-    from serving.metrics import process_registry
+    from daemonkit.address import Address, free_address
+    from daemonkit.k8s import connected
+    from daemonkit.logs import log_as_json
+    from serving.k8s.controller.controller import Controller
+    from serving.telemetry.metrics import process_registry
 
     if not (namespace := os.environ.get("POD_NAMESPACE")):
         raise InputError("set POD_NAMESPACE to the namespace of the NPUModels")

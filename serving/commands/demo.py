@@ -10,15 +10,14 @@ def demo() -> None:
     """Start a card and the daemon, and classify handwritten digits over gRPC."""
     from prometheus_client import CollectorRegistry
 
-    from npu.folders import temporary_root
-    from npu.hardware.holder import held_clusters
-    from npu.hardware.node import create_cards
-    from npu.hardware.visibility import STATE_DIR_VARIABLE
+    from npu.hardware.access.holder import held_clusters
+    from npu.hardware.access.visibility import STATE_DIR_VARIABLE
+    from npu.hardware.state.node import create_cards
     from npu.tools.smi import summary
-    from serving.control import Plan
-    from serving.daemon import Settings, run_daemon
+    from serving.app import Settings, run_daemon
     from serving.digits import MODEL_PATH
     from serving.digits.trial import classify_held_out
+    from serving.models.reconciler import Plan
     from serving.repository.arguments import spec_of_argument
 
     async def serve_and_classify(cache_dir: Path) -> None:
@@ -28,7 +27,7 @@ def demo() -> None:
             trial = await asyncio.to_thread(classify_held_out, str(daemon.grpc))
             print(trial, summary(os.environ), sep="\n\n")
 
-    with tempfile.TemporaryDirectory(prefix="stc-demo-", dir=temporary_root(os.environ)) as folder:
+    with tempfile.TemporaryDirectory(prefix="stc-demo-") as folder:
         if STATE_DIR_VARIABLE not in os.environ:
             create_cards(Path(folder), 1)
             os.environ[STATE_DIR_VARIABLE] = folder

@@ -23,9 +23,9 @@ def infer(
     as_json: OutputsAsJson = False,
 ) -> None:
     """Send one request to a running daemon."""
-    from npu.runtime.tensor_files import describe, read_inputs, to_json, write_outputs
-    from serving.grpc_api.client import Client
-    from serving.security import read_tokens
+    from npu.runtime.loading.tensor_files import describe, read_inputs, to_json, write_outputs
+    from serving.api.kserve.grpc.client import Client
+    from serving.api.security import read_tokens
 
     token = read_tokens(token_file)[0] if token_file else None
     with closing(Client(server, token, tls_ca)) as client:

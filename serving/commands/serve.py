@@ -15,11 +15,11 @@ import typer
 from npu.errors import InputError
 from npu.folders import writable_cache_dir
 from npu.hardware.spec import MIB
-from npu.runtime.threads import check_threads
+from npu.runtime.device.threads import check_threads
 from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads
 
 if TYPE_CHECKING:
-    from serving.daemon import Settings
+    from serving.app import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -116,15 +116,15 @@ def serve(
     """Serve models over gRPC and HTTP with the Open Inference Protocol."""
     import uvloop
 
-    from npu.runtime.node_lists import node_names
-    from serving.cluster.membership import Membership
-    from serving.control import Mode, Plan
-    from serving.daemon import Settings
-    from serving.logs import log_as_json
-    from serving.queue import QueueLimits
+    from daemonkit.logs import log_as_json
+    from npu.runtime.loading.node_lists import node_names
+    from serving.api.security import Security
+    from serving.app import Settings
+    from serving.engines.queue import QueueLimits
+    from serving.k8s.agent.membership import Membership
+    from serving.models.reconciler import Mode, Plan
     from serving.repository.arguments import spec_of_argument
     from serving.repository.folder import Repository
-    from serving.security import Security
 
     mode = Mode(model_control)
     if not model_repository and (not (sources or kubernetes) or mode is not Mode.NONE):
@@ -145,7 +145,7 @@ def serve(
     allowed = allow_source or ["builtin://"]
     settings = Settings(
         Plan(fixed, repository, mode, load_model or (), poll_interval, settle_time),
-        (cache_dir or writable_cache_dir(os.environ, "compiled")).absolute(),
+        (cache_dir or writable_cache_dir("compiled")).absolute(),
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
@@ -192,9 +192,9 @@ def _is_loopback(host: str) -> bool:
 
 async def _serve_until_stopped(settings: "Settings") -> None:
     """The first SIGTERM or Ctrl-C drains, or abandons the start. A second ends the process."""
-    from npu.hardware.holder import held_clusters
-    from serving.daemon import run_daemon
-    from serving.metrics import process_registry
+    from npu.hardware.access.holder import held_clusters
+    from serving.app import run_daemon
+    from serving.telemetry.metrics import process_registry
 
     registry = process_registry()
     clusters = held_clusters(os.environ)

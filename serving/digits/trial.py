@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from serving.api.kserve.grpc.client import Client
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
-from serving.grpc_api.client import Client
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 
 from npu.errors import ModelError, quoted
-from npu.runtime.access import without_secrets
-from npu.runtime.sources import model_name
+from npu.sources.access import without_secrets
+from npu.sources.resolve import model_name
 from serving.digits import MODEL_PATH
 from serving.repository.spec import ModelConfig, ModelSpec, Source
 

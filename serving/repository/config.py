@@ -7,14 +7,14 @@ from difflib import SequenceMatcher
 
 from npu.compiler.options import ANY_PRECISION, PRECISIONS
 from npu.errors import InputError, ModelError, quoted
-from npu.hardware.settings_file import with_plain_spaces
 from npu.isa.tile import Shape
-from npu.runtime.node_lists import parse_node_list
-from npu.runtime.sources import is_remote
+from npu.runtime.loading.node_lists import parse_node_list
+from npu.sources.resolve import is_remote
+from npu.text_files import with_plain_spaces
+from serving.core.tensors import DTYPES
 from serving.repository.arguments import checked_source
 from serving.repository.config_file import ConfigFile, Message
 from serving.repository.spec import Batching, ModelConfig, QueuePolicy, Source, TensorConfig
-from serving.tensors import DTYPES
 
 PARAMETERS = ("precision", "keep_fp32", "strict_fp16", "clusters", "source", "sha256")
 

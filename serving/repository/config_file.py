@@ -11,7 +11,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.message_factory import GetMessages
 
 from npu.errors import ModelError, quoted
-from serving.redaction import without_credentials
+from serving.telemetry.redaction import without_credentials
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any

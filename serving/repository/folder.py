@@ -11,10 +11,10 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from npu.errors import InputError, ModelError, quoted
-from npu.hardware.settings_file import read_text, with_plain_spaces
-from npu.runtime.file_kinds import LFS_POINTER, is_lfs_pointer
-from npu.runtime.node_lists import MAX_LIST_BYTES
-from npu.runtime.paths import stays_inside
+from npu.runtime.loading.node_lists import MAX_LIST_BYTES
+from npu.sources.lfs import LFS_POINTER, is_lfs_pointer
+from npu.sources.paths import stays_inside
+from npu.text_files import read_text
 from serving.errors import IncompleteModelError, UnknownModelError
 from serving.repository import config
 from serving.repository.config_file import ConfigFile
@@ -81,7 +81,7 @@ def _config_file(folder: Path, config_json: str | None) -> ConfigFile | None:
         return ConfigFile.from_json(f"the configuration of {quoted(folder.name)}", config_json)
     if not os.path.lexists(folder / _CONFIG_FILE):
         return None
-    text = with_plain_spaces(_read_text(folder, _CONFIG_FILE))
+    text = _read_text(folder, _CONFIG_FILE)
     return ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
 
 

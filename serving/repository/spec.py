@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from npu.isa.tile import Shape
-from npu.runtime.access import UNRESTRICTED, Access
+from npu.sources.access import UNRESTRICTED, Access
 from serving.repository.settling import Snapshot
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, oracle
+from tests.support.onnx_models import ModelBuilder, oracle
 
 VALUES = np.float32([0, -0.0, 1, -2, 1e-30, np.inf, np.nan])
 FEEDS = {"y": VALUES[:, None], "x": VALUES}

@@ -1,9 +1,9 @@
 import pytest
 
 import npu
-from npu.compiler.batch_axis import keeps_rows_independent
-from tests import published
-from tests.onnx_models import ModelBuilder, normal, small_classifier
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from tests.support import published
+from tests.support.onnx_models import ModelBuilder, normal, small_classifier
 
 
 def independent(write):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 NARROW, WIDE = {"x": normal(2, 1)}, {"x": normal(2, 3)}
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler import graph_format
-from npu.runtime import flow
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from npu.compiler.storage import graph_format
+from npu.runtime.execution import flow
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 TRIP, GOING = ([], np.int64), ([], np.bool_)
 TRUE = np.array(True)

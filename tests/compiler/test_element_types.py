@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import npu
-from tests.onnx_models import ModelBuilder, oracle
+from tests.support.onnx_models import ModelBuilder, oracle
 
 
 def parsed(inputs, body, output="y"):

@@ -7,13 +7,13 @@ import pytest
 
 import npu
 from npu.compiler.compiled import _PROGRAMS_SECTION
-from npu.compiler.graph_checks import MAX_NESTING
+from npu.compiler.storage.checks import MAX_NESTING
 from npu.errors import ModelError, ProgramError
-from npu.isa import stcm
-from npu.runtime import flow
+from npu.isa.storage import stcm
+from npu.runtime.execution import flow
 from npu.tools.inspect import inspect
 from tests.formats.stcm_files import sections_of
-from tests.onnx_models import normal, small_classifier
+from tests.support.onnx_models import normal, small_classifier
 
 FEEDS = {"x": np.ones(2, np.float32)}
 

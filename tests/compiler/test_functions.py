@@ -5,7 +5,7 @@ import onnx.parser
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 HEADER = '<ir_version: 9, opset_import: ["": 18, "local": 1, "com.unused": 3]>'
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'

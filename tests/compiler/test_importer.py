@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 
 def refusal(model):

@@ -6,9 +6,9 @@ import pytest
 import npu
 from npu.errors import InputError, ModelError
 from npu.isa.instructions import Scatter
-from tests.indexing_cases import CASES, Case, model_of
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
-from tests.test_random_graphs import TINY_CARD
+from tests.stack.test_random_graphs import TINY_CARD
+from tests.support.indexing_cases import CASES, Case, model_of
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 
 def run(write, *arrays, precision="fp32", **options):

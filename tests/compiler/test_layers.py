@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, normal
-from tests.operator_checks import Choices, agree
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.operator_checks import Choices, agree
 
 SIZES = dict(zip("abcdE", (2, 3, 4, 5, 6), strict=True))
 

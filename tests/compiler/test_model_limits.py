@@ -8,10 +8,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import npu
-from npu.compiler import flow_builder, folding
-from npu.runtime.split.loading import load_model
+from npu.compiler.ir import flow_builder, folding
+from npu.runtime.multicluster.loading import load_model
 from tests.fuzz.child import child_process
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 X, TRUE = {"x": np.ones(1, np.float32)}, np.array(True)
 TRIP, GOING = ([], np.int64), ([], np.bool_)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, normal
-from tests.operator_checks import Choices, agree
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.operator_checks import Choices, agree
 
 END = np.iinfo(np.int64).max
 

@@ -9,7 +9,7 @@ import pytest
 import npu
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.instructions import Matmul, Vector
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 
 def checked(model, **feeds):

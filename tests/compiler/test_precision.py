@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.primitives import Contract
+from npu.compiler.ir.primitives import Contract
 from npu.isa.dtypes import DType
-from tests.onnx_models import (
+from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,
     normal,
@@ -16,7 +16,7 @@ from tests.onnx_models import (
     relative_error,
     two_convolutions,
 )
-from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
+from tests.support.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
 
 LOWEST = np.finfo(np.float32).min
 

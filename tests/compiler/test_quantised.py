@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 
 import npu
-from npu.compiler.batch_axis import keeps_rows_independent
-from tests.onnx_models import ModelBuilder, normal, oracle, relative_error
-from tests.quantisers import int8_oracle, int8_share, quantise_statically
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from tests.support.onnx_models import ModelBuilder, normal, oracle, relative_error
+from tests.support.quantisers import int8_oracle, int8_share, quantise_statically
 
 SIGNS = [(x, w) for x in (np.uint8, np.int8) for w in (np.uint8, np.int8)]
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import npu
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 
 @pytest.mark.parametrize("executor", ["jit", "reference"])

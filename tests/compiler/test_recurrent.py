@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 SIZE, FEATURES = 6, 5
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.primitives import Input, View
-from tests.onnx_models import ModelBuilder, normal
-from tests.operator_checks import Choices, agree
+from npu.compiler.ir.primitives import Input, View
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.operator_checks import Choices, agree
 
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

@@ -8,8 +8,8 @@ import pytest
 import npu
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.tile import Space
-from npu.runtime.outline import Outline
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from npu.runtime.programs.outline import Outline
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 
 def lowered(model, level, spec=STCP920, precision=None):
@@ -71,7 +71,7 @@ def test_a_result_replaces_the_residual_that_dies_with_it():
 
 
 def test_a_worker_lowers_at_the_model_s_level(monkeypatch):
-    monkeypatch.setattr("npu.runtime.outline.make_program", lambda compiled, *_: compiled)
+    monkeypatch.setattr("npu.runtime.programs.outline.make_program", lambda compiled, *_: compiled)
     compiled = Outline.of(npu.compile(convolutions([1, 2, 8, 8]), level=0)).make_program(None)
     groups = compiled.lower({}, STCP920).groups
     assert {tensor.scope for group in groups for tensor in group.tensors} == {Space.DDR}

@@ -8,7 +8,7 @@ import pytest
 
 import npu
 from npu.tools.hpaa.analysis import analyse
-from tests.onnx_models import ModelBuilder, normal, oracle
+from tests.support.onnx_models import ModelBuilder, normal, oracle
 
 SOUND_IN_FP16, LOST_IN_FP16 = [], []
 

@@ -6,8 +6,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import npu
 from npu.isa.instructions import Copy
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle, relative_error
-from tests.operator_checks import Choices, agree
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, relative_error
+from tests.support.operator_checks import Choices, agree
 
 MOST_ERROR = {"fp32": 2e-6, "fp16": 3e-3}
 

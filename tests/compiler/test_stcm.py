@@ -10,11 +10,11 @@ import npu
 from npu.compiler import compiled as compiled_module
 from npu.compiler.compiled import _PROGRAMS_SECTION
 from npu.hardware.spec import STCP920
-from npu.isa import stcm
 from npu.isa.memory import ALIGNMENT
-from npu.runtime import loading
+from npu.isa.storage import stcm
+from npu.runtime.loading import models as loading
 from tests.formats.stcm_files import sections_of
-from tests.onnx_models import normal, small_classifier
+from tests.support.onnx_models import normal, small_classifier
 
 FEEDS = {"x": normal(2, 3, 8, 8)}
 

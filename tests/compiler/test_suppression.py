@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, oracle
 
 
 @pytest.mark.parametrize("centred", [0, 1])

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.schedule.budget import tensor_area, weight_ring
-from npu.compiler.schedule.kernels import Kernel
-from npu.compiler.schedule.prefetch import WeightRing
-from npu.compiler.schedule.waves import Wave, phases_of
-from npu.emulator.jit.forwarding import without_copies
+from npu.compiler.lowering.budget import tensor_area, weight_ring
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.phasing.prefetch import WeightRing
+from npu.compiler.lowering.phasing.waves import Wave, phases_of
+from npu.emulator.jit.rewrites.forwarding import without_copies
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles
 from npu.errors import ProgramError
@@ -21,10 +21,10 @@ from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.tile import Space
-from npu.isa.verifier import verify
-from tests.onnx_models import ModelBuilder, normal, oracle
-from tests.programs import on_npcs, program, tile
-from tests.test_random_graphs import SMALL_LLB_CARD, TINY_CARD
+from npu.isa.verification.verifier import verify
+from tests.stack.test_random_graphs import SMALL_LLB_CARD, TINY_CARD
+from tests.support.onnx_models import ModelBuilder, normal, oracle
+from tests.support.programs import on_npcs, program, tile
 
 NPCS = STCP920.npcs_per_cluster
 TENSORS = tensor_area(STCP920).start

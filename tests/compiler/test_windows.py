@@ -5,8 +5,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import npu
-from tests.onnx_models import ModelBuilder, assert_close, normal
-from tests.operator_checks import Choices, agree
+from tests.support.onnx_models import ModelBuilder, assert_close, normal
+from tests.support.operator_checks import Choices, agree
 
 
 def image(m, random, channels, rank):

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import grpc
 
-from deviceplugin import protocol
-from deviceplugin.sockets import address
+from deviceplugin.kubelet import protocol
+from deviceplugin.kubelet.sockets import address
 
 PATIENCE_S = 60
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import grpc
 import pytest
 
-from deviceplugin.card import Card
-from deviceplugin.device_ids import clusters_of
-from npu.hardware.node import cluster_folder
-from tests.daemons import wait_until
+from deviceplugin.inventory.card import Card
+from deviceplugin.inventory.device_ids import clusters_of
+from npu.hardware.state.node import cluster_folder
 from tests.deviceplugin.plugins import (
     CLUSTER,
     EVERY_MODE,
@@ -21,6 +20,7 @@ from tests.deviceplugin.plugins import (
     first_connections,
     running_plugin,
 )
+from tests.support.daemons import wait_until
 
 
 def clusters(response):

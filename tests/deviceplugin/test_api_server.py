@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from npu.hardware.faults import Kind
+from npu.hardware.faults.injection import inject, reset_card
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import inject, reset_card
-from npu.hardware.node import create_cards
-from tests.daemons import only_error, stc, wait_until
+from npu.hardware.state.node import create_cards
 from tests.deviceplugin.api_server import MockApiServer
 from tests.deviceplugin.plugins import final_log, stc_plugin
+from tests.support.daemons import only_error, stc, wait_until
 
 OTHERS = {"kubernetes.io/os": "linux", "stream.com/rack": "7"}
 OURS = {

@@ -8,16 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.hardware.ids import ClusterId
-from npu.hardware.node import read_cluster
 from npu.hardware.spec import MIB
-from npu.hardware.usage import read_usage
-from tests.daemons import STC, only_error, stc
+from npu.hardware.state.node import read_cluster
+from npu.hardware.state.usage import read_usage
 from tests.deviceplugin.container import run_in_container
 from tests.deviceplugin.plugins import final_log, stc_plugin
 from tests.hardware.cards import ONE_RUN, python_command, usage
-from tests.onnx_models import assert_close, normal, oracle, small_classifier
+from tests.support.daemons import STC, only_error, stc
+from tests.support.onnx_models import assert_close, normal, oracle, small_classifier
 
 
 def failure(*arguments):

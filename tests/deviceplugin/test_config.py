@@ -5,7 +5,7 @@ import pytest
 
 from deviceplugin.config import Config, load_config
 from npu.errors import InputError
-from npu.hardware.injection import HealthPolicy
+from npu.hardware.faults.injection import HealthPolicy
 
 MANUAL = Path(__file__).parents[2] / "docs/plugin.md"
 

@@ -6,16 +6,15 @@ import time
 
 import pytest
 
-from deviceplugin.card import Card
+from deviceplugin.inventory.card import Card
 from npu.errors import DeviceMemoryError
-from npu.hardware.faults import Kind
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.injection import clear, inject, reset_card
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import clear, inject, reset_card
-from npu.hardware.node import create_cards
-from npu.hardware.slots import Counters
-from npu.hardware.usage import kept_totals
-from tests.daemons import wait_until
+from npu.hardware.state.node import create_cards
+from npu.hardware.state.slots import Counters
+from npu.hardware.state.usage import kept_totals
 from tests.deviceplugin.plugins import (
     ALL_HEALTHY,
     CLUSTER,
@@ -27,6 +26,7 @@ from tests.deviceplugin.plugins import (
     running_plugin,
 )
 from tests.hardware.cards import ONE_RUN, first_cluster, other_process
+from tests.support.daemons import wait_until
 
 ONE_IN_CLUSTERS = [{"mode": "cluster"}, {"mode": "whole"}]
 

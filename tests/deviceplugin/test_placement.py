@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.placement import Placement, prefer
+from deviceplugin.inventory.placement import Placement, prefer
 
 # Three cards, a to c, of four devices each.
 CARDS = {f"{name}{index}": card for card, name in enumerate("abc") for index in range(4)}

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from deviceplugin.probe import probe
+from deviceplugin.kubelet.probe import probe
 from npu.errors import NpuError
 from tests.deviceplugin.kubelet import PATIENCE_S
 from tests.deviceplugin.plugins import EVERY_MODE, first_connections, running_plugin

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from deviceplugin import protocol
+from deviceplugin.kubelet import protocol
 
 
 def test_the_shipped_descriptors_match_the_proto_file(tmp_path):

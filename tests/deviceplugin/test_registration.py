@@ -5,12 +5,11 @@ import asyncio
 import grpc
 import pytest
 
-from deviceplugin import registration
 from deviceplugin.config import MAX_REPLICAS, Config
+from deviceplugin.kubelet import registration
 from deviceplugin.plugin import run
 from deviceplugin.resources import MAX_CARDS
 from npu.errors import NpuError
-from tests.daemons import wait_until
 from tests.deviceplugin.plugins import (
     ALL_HEALTHY,
     CLUSTER,
@@ -19,6 +18,7 @@ from tests.deviceplugin.plugins import (
     WHOLE,
     running_plugin,
 )
+from tests.support.daemons import wait_until
 
 
 def test_the_plugin_registers_its_resource(connection):

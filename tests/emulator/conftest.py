@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.target import Target, host_target
+from npu.emulator.jit.llvm.target import Target, host_target
 
 BASELINE = frozenset({"64bit", "cmov", "cx8", "sse", "sse2"})
 AVX2 = BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "crc32", "avx", "avx2", "fma", "f16c"}

@@ -8,7 +8,7 @@ from npu.errors import ProgramError
 from npu.isa.instructions import Copy
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
-from tests.programs import new_memory, program, tile
+from tests.support.programs import new_memory, program, tile
 
 X, Y, SHARED = tile("ddr", 64, 8), tile("ddr", 128, 8), tile("llb", 0, 8)
 

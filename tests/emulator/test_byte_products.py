@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.target import Target, host_target
+from npu.emulator.jit.llvm.target import Target, host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.errors import ProgramError
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, Matmul
-from npu.isa.verifier import verify
+from npu.isa.verification.verifier import verify
 from tests.emulator.conftest import AVX2, TARGETS
 from tests.emulator.test_kernels import SLOT_BYTES, run
-from tests.programs import on_npcs, program, tile
+from tests.support.programs import on_npcs, program, tile
 
 pytestmark = pytest.mark.usefixtures("preloaded")
 

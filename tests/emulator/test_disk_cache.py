@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import npu
-from npu.emulator.jit import disk_cache
-from npu.emulator.jit.code import Code
-from npu.emulator.jit.disk_cache import FOLDER_VARIABLE, cached_kernel
-from npu.emulator.jit.target import MachineCode, host_target, load
+from npu.emulator.jit.llvm import disk_cache
+from npu.emulator.jit.llvm.code import Code
+from npu.emulator.jit.llvm.disk_cache import FOLDER_VARIABLE, cached_kernel
+from npu.emulator.jit.llvm.target import MachineCode, host_target, load
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 

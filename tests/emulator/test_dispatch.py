@@ -13,8 +13,8 @@ from npu.isa.instructions import Copy, Gather
 from npu.isa.memory import Memory
 from npu.isa.program import Phase
 from npu.isa.status import Outcome, Status, StatusWord
-from tests.onnx_models import ModelBuilder, normal
-from tests.programs import elements, new_memory, program, tile
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.programs import elements, new_memory, program, tile
 
 both_executors = pytest.mark.parametrize("executor", [JitExecutor, ReferenceExecutor])
 

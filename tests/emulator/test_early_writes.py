@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.forwarding import without_copies
+from npu.emulator.jit.rewrites.forwarding import without_copies
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
-from npu.isa.initialisation import find_uninitialised_use
 from npu.isa.instructions import Copy, Matmul, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
+from npu.isa.verification.initialisation import find_uninitialised_use
 from tests.emulator.rewritten import as_the_jit_runs_it
-from tests.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
+from tests.support.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
 
 SLOTS, SLOT_BYTES = 4, 256
 ALL = tile("ddr", 0, 2 * SLOTS + 1, 2, 32)

@@ -5,17 +5,17 @@ import pytest
 
 import npu
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.forwarding import without_copies
 from npu.emulator.jit.operations import are_apart
+from npu.emulator.jit.rewrites.forwarding import without_copies
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
-from npu.isa.initialisation import find_uninitialised_use
 from npu.isa.instructions import Copy, Matmul, Scalar, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
+from npu.isa.verification.initialisation import find_uninitialised_use
 from tests.emulator.rewritten import as_the_jit_runs_it
-from tests.onnx_models import ModelBuilder, normal
-from tests.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.programs import elements, is_valid_phase, new_memory, on_npcs, program, tile
 
 SHAPES = [(2, 4), (2, 4), (2, 4), (4, 4), (1, 5)]
 

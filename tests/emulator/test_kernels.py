@@ -11,8 +11,8 @@ from npu.isa.dtypes import DType
 from npu.isa.functions import FUNCTIONS, REDUCTIONS, result_type
 from npu.isa.instructions import Copy, Matmul, Step, Vector
 from npu.isa.status import Status, StatusWord
-from tests.onnx_models import normal
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from tests.support.onnx_models import normal
+from tests.support.programs import elements, new_memory, on_npcs, program, tile
 
 pytestmark = pytest.mark.usefixtures("preloaded")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import npu
+from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.jit.looped.table import LoopTable
-from npu.emulator.jit.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.hardware.spec import STCP920
 from npu.isa.looped.layout import Layout
@@ -14,8 +14,8 @@ from npu.isa.looped.unrolling import unrolled
 from npu.isa.memory import Memory
 from npu.isa.status import StatusWord
 from tests.emulator.conftest import TARGETS
-from tests.guarded_launches import GuardedProgram
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.guarded_launches import GuardedProgram
+from tests.support.onnx_models import ModelBuilder, normal
 
 
 def network():

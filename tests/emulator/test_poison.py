@@ -5,14 +5,14 @@ import pytest
 
 import npu
 from npu.emulator.jit import executor
-from npu.isa import verifier
 from npu.isa.instructions import Copy, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
-from npu.runtime.executables import EXECUTORS
-from tests.onnx_models import ModelBuilder, normal
-from tests.poison import BYTES
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from npu.isa.verification import verifier
+from npu.runtime.programs.executables import EXECUTORS
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.poison import BYTES
+from tests.support.programs import elements, new_memory, on_npcs, program, tile
 
 LLB, L1, IM, DDR = (tile(space, 40_000, 8) for space in ("llb", "l1", "im", "ddr"))
 READERS = {"im": [Vector((8,), (IM,), (), (), (), L1), Copy(L1, LLB)], "l1": [Copy(L1, LLB)]}
@@ -37,7 +37,7 @@ def test_a_stale_read_on_the_chip_finds_each_poison_in_turn(name, space):
 
 @pytest.mark.usefixtures("unverified")
 def test_an_output_that_is_not_written_is_poison(monkeypatch):
-    monkeypatch.setattr("npu.compiler.lowering.phases_of", lambda waves, spec: ())
+    monkeypatch.setattr("npu.compiler.lowering.scheduled.phases_of", lambda waves, spec: ())
     m = ModelBuilder()
     session = npu.InferenceSession(m.build(m.Exp(m.input("x", [3]))), "fp32")
     (y,) = session.run(None, {"x": normal(3)})

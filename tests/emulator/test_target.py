@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import npu
-from npu.emulator.jit.target import host_target
+from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.status import Outcome, StatusWord
-from tests.onnx_models import ModelBuilder, normal, relative_error
-from tests.programs import elements
+from tests.support.onnx_models import ModelBuilder, normal, relative_error
+from tests.support.programs import elements
 
 LINUX_NAMES = {"avx2": "avx2", "avx512vnni": "avx512_vnni", "neon": "asimd", "dotprod": "asimddp"}
 

@@ -15,8 +15,8 @@ from npu.isa import costs
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Step, Vector
 from npu.isa.program import Phase
-from tests import programs
-from tests.programs import on_npcs, program
+from tests.support import programs
+from tests.support.programs import on_npcs, program
 
 FP16, FP32, INT8 = DType.FP16, DType.FP32, DType.INT8
 BARRIER = 134

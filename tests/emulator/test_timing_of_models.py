@@ -14,8 +14,8 @@ from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import STCP920
 from npu.hardware.telemetry import read_cards
-from tests.onnx_models import ModelBuilder, normal, two_convolutions
-from tests.random_graphs import RandomGraph
+from tests.support.onnx_models import ModelBuilder, normal, two_convolutions
+from tests.support.random_graphs import RandomGraph
 
 CARDS = [
     STCP920,

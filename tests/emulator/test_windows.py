@@ -5,18 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from npu.emulator.jit.forwarding import without_copies
-from npu.emulator.jit.joining import with_whole_lines
+from npu.emulator.jit.llvm.target import host_target
+from npu.emulator.jit.rewrites.forwarding import without_copies
+from npu.emulator.jit.rewrites.joining import with_whole_lines
 from npu.emulator.jit.table import encode
-from npu.emulator.jit.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Matmul, Scalar, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.status import StatusWord
 from tests.emulator.test_kernels import SLOT_BYTES, run
-from tests.onnx_models import normal
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from tests.support.onnx_models import normal
+from tests.support.programs import elements, new_memory, on_npcs, program, tile
 
 pytestmark = pytest.mark.usefixtures("preloaded")
 

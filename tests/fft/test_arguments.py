@@ -7,8 +7,8 @@ import pytest
 import scipy.fft
 
 import npu
-from tests.onnx_models import normal
-from tests.operator_checks import Choices
+from tests.support.onnx_models import normal
+from tests.support.operator_checks import Choices
 
 
 def assert_as_scipy(name, x, *arguments, **keywords):

@@ -1,6 +1,6 @@
 from npu.compiler.fourier.factors import LARGEST_RADIX, LONGEST
-from npu.runtime.transforms import MAX_PLANNED_BYTES, MAX_PLANS
-from tests.manuals import DOCS, run_manual
+from npu.fft.plans import MAX_PLANNED_BYTES, MAX_PLANS
+from tests.support.manuals import DOCS, run_manual
 
 
 def test_the_manuals_code_runs():

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import npu
-from npu.hardware.holder import held_clusters
+from npu.fft.plans import MAX_PLANS, plans
+from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import MIB, STCP920
-from npu.runtime.transforms import MAX_PLANS, plans
-from tests.onnx_models import normal, relative_error
+from tests.support.onnx_models import normal, relative_error
 
 
 def free_bytes():

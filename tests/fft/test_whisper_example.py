@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests import published
-from tests.daemons import serve
-from tests.exports import exported
-from tests.onnx_models import TOLERANCE, oracle, relative_error
+from tests.support import published
+from tests.support.daemons import serve
+from tests.support.exports import exported
+from tests.support.onnx_models import TOLERANCE, oracle, relative_error
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 

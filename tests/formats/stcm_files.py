@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu.isa import stcm
+from npu.isa.storage import stcm
 
 FILES = sorted(Path(__file__).parent.glob("stcm-*/*.stcm"))
 WITH_KERNELS = Path(__file__).parent / "kernels-1.stcm"

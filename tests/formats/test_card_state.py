@@ -11,16 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.card import Card
+from deviceplugin.inventory.card import Card
 from npu.errors import DeviceError
-from npu.hardware.faults import Kind, read_log
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.injection import HealthPolicy, clear, inject, reset_card, write_policy
+from npu.hardware.faults.records import Kind, read_log
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import HealthPolicy, clear, inject, reset_card, write_policy
-from npu.hardware.node import create_cards, find_clusters, read_cluster
-from npu.hardware.slots import Counters
 from npu.hardware.spec import GIB, MIB
-from npu.hardware.statefile import FORMAT_VERSION
+from npu.hardware.state.node import create_cards, find_clusters, read_cluster
+from npu.hardware.state.slots import Counters
+from npu.hardware.state.statefile import FORMAT_VERSION
 from npu.hardware.telemetry import read_cards
 
 SECOND_NS = 10**9

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.passes.sensitivity import is_product
-from npu.isa import stcm
-from npu.runtime.split.loading import load_model
+from npu.compiler.analysis.sensitivity import is_product
+from npu.isa.storage import stcm
+from npu.runtime.multicluster.loading import load_model
 from tests.formats.stcm_files import sections_of, tensors_of
 
 FOLDER = Path(__file__).parent / "stcm-1"

@@ -6,10 +6,10 @@ import struct
 import pytest
 
 import npu
-from npu.compiler import graph_format
-from npu.isa import stcm
+from npu.compiler.storage import graph_format
+from npu.isa.storage import stcm
 from tests.formats.stcm_files import FILES, WITH_KERNELS, sections_of, tensors_of
-from tests.onnx_models import TOLERANCE, assert_close, relative_error
+from tests.support.onnx_models import TOLERANCE, assert_close, relative_error
 
 # The int8 file's answer is that of its source in FP32. Quantising it cost 0.7e-2.
 INT8_TOLERANCE = 1e-2

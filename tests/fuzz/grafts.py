@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from npu.compiler import graph_format
-from npu.compiler import primitives as p
-from npu.compiler.custom import storage
-from npu.compiler.graph import Node
+from npu.compiler.ir import primitives as p
+from npu.compiler.ir.graph import Node
+from npu.compiler.storage import graph_format, kernel_format
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import FUNCTIONS, REDUCTIONS, SCANS
@@ -18,7 +17,7 @@ _LENGTHS = [0, 1, 1, 2, 2, 3, 32, 33, 700]
 
 def grafted(sections, rng):
     """The graph's section, with the new nodes as its outputs."""
-    kernels = storage.decode(sections["kernels"]) if "kernels" in sections else []
+    kernels = kernel_format.decode(sections["kernels"]) if "kernels" in sections else []
     weights = np.frombuffer(sections["weights"], np.uint8)
     graph = graph_format.decode(sections["graph"], weights, kernels)
     old, new = [*graph.inputs, *graph.outputs.values(), *rng.choices(graph.nodes, k=2)], []

@@ -12,7 +12,7 @@ from npu.emulator.jit.dispatcher import MEMORIES
 from npu.emulator.jit.table import encode
 from npu.isa.status import StatusWord
 from npu.isa.tile import NPC_SPACES, Space
-from tests.poison import BYTES, ON_CHIP
+from tests.support.poison import BYTES, ON_CHIP
 
 _GUARD_BYTES = 1 << 20
 _NO_ACCESS = 0

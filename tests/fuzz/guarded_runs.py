@@ -8,11 +8,11 @@ from unittest.mock import patch
 import numpy as np
 
 import npu
-from npu.emulator.jit.target import host_target
+from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.status import Status, StatusWord
 from npu.isa.tile import Space
-from npu.runtime.executables import EXECUTORS
+from npu.runtime.programs.executables import EXECUTORS
 from tests.fuzz.guard_pages import GuardedExecutor
 from tests.fuzz.random_programs import RandomProgram
 

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from serving.tensors import DATATYPES, DTYPES
+from serving.core.tensors import DATATYPES, DTYPES
 from tests.serving import models
 
 

@@ -5,9 +5,9 @@ import hashlib
 import json
 import struct
 
-from npu.isa import stcm
 from npu.isa.dtypes import DType
 from npu.isa.functions import FUNCTIONS
+from npu.isa.storage import stcm
 from npu.isa.tile import Space
 from tests.fuzz.grafts import grafted
 

@@ -12,8 +12,9 @@ import npu
 from npu.compiler.general import breaks_ties
 from npu.errors import ModelError, NpuError, ProgramError
 from npu.hardware.spec import MIB, STCP920
-from npu.runtime import executables, flow
-from npu.runtime.loading import open_model
+from npu.runtime.execution import flow
+from npu.runtime.loading.models import open_model
+from npu.runtime.programs import executables
 from npu.tools.inspect import inspect
 from tests.fuzz.guard_pages import GuardedExecutor
 

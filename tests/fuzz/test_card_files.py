@@ -13,19 +13,19 @@ from io import StringIO
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
-from deviceplugin.card import Card
 from deviceplugin.exporter.attribution import Attribution
 from deviceplugin.exporter.collector import NodeCollector
+from deviceplugin.inventory.card import Card
 from npu.errors import NpuError
-from npu.hardware import holder
-from npu.hardware.faults import Kind
+from npu.hardware.access import holder
+from npu.hardware.faults.injection import HealthPolicy, inject, reset_card, write_policy
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import HealthPolicy, inject, reset_card, write_policy
-from npu.hardware.node import create_cards, find_clusters, read_cluster
-from npu.hardware.slots import Counters, Load, Process, Record
 from npu.hardware.spec import GIB, MIB
+from npu.hardware.state.node import create_cards, find_clusters, read_cluster
+from npu.hardware.state.slots import Counters, Load, Process, Record
+from npu.hardware.state.usage import keep_totals
 from npu.hardware.telemetry import read_cards
-from npu.hardware.usage import keep_totals
 from npu.tools import fault
 from npu.tools.smi import smi
 from npu.tools.smi.csv_query import FIELDS

@@ -11,8 +11,8 @@ from tests.emulator.conftest import TARGETS
 from tests.fuzz.child import child_process
 from tests.fuzz.guarded_runs import overrun, run_model, run_program
 from tests.fuzz.random_programs import KINDS
-from tests.onnx_models import assert_close, oracle
-from tests.random_graphs import RandomGraph
+from tests.support.onnx_models import assert_close, oracle
+from tests.support.random_graphs import RandomGraph
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,7 @@ import pytest
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
-from npu.hardware.node import create_cards
-from tests.daemons import serve
+from npu.hardware.state.node import create_cards
 from tests.fuzz.inference_requests import (
     assert_right,
     changed_bytes,
@@ -28,6 +27,7 @@ from tests.fuzz.inference_requests import (
     texts_of,
 )
 from tests.serving import models
+from tests.support.daemons import serve
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 # To the daemon, a bare NaN is the same as "NaN".

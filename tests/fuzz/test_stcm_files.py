@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import npu
 from npu.compiler.general import breaks_ties
-from npu.runtime.signature import Signature
+from npu.runtime.programs.signature import Signature
 from tests.formats.stcm_files import FILES, WITH_KERNELS, sections_of, tensors_of
 from tests.fuzz.child import child_process
 from tests.fuzz.stcm_mutations import mutated
 from tests.fuzz.stcm_uses import SMALL_CARD, use
-from tests.onnx_models import normal
+from tests.support.onnx_models import normal
 
 
 def original(path, folder):

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from npu.hardware.ids import ClusterId
-from npu.hardware.node import create_cards, read_cluster
 from npu.hardware.spec import MIB, STCP920
-from npu.hardware.usage import read_usage
+from npu.hardware.state.node import create_cards, read_cluster
+from npu.hardware.state.usage import read_usage
 
 SMALL_CARD = replace(STCP920, ddr_bytes=100 * MIB)
 ONE_RUN = {"busy_ns": 1000, "instructions": 10, "macs": 200, "ddr_bytes": 30}
@@ -20,8 +20,8 @@ EVERY_ENGINE_BUSY = dict.fromkeys(
 
 _PRELUDE = f"""
 import os, sys
-from npu.hardware.holder import held_clusters
-from npu.hardware.slots import Counters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.state.slots import Counters
 from npu.hardware.spec import MIB
 ONE_RUN = {ONE_RUN}
 """

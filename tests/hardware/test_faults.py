@@ -3,11 +3,11 @@
 import pytest
 
 from npu.errors import NpuError
-from npu.hardware.faults import FAULTS_FILE, TRAITS, Kind, Scope, read_log
-from npu.hardware.health import HealthReader, read_health
+from npu.hardware.faults.health import HealthReader, read_health
+from npu.hardware.faults.injection import HealthPolicy, clear, inject, reset_card, write_policy
+from npu.hardware.faults.records import FAULTS_FILE, TRAITS, Kind, Scope, read_log
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import HealthPolicy, clear, inject, reset_card, write_policy
-from npu.hardware.node import create_cards, find_clusters, read_cluster
+from npu.hardware.state.node import create_cards, find_clusters, read_cluster
 
 SECOND = 10**9
 TARGET = ClusterId(1, 2)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import pytest
 
 from npu.errors import DeviceError, DeviceMemoryError
-from npu.hardware import slots
-from npu.hardware.holder import held_clusters
-from npu.hardware.slots import Counters
+from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import MIB
+from npu.hardware.state import slots
+from npu.hardware.state.slots import Counters
 from tests.hardware.cards import (
     ONE_RUN,
     first_cluster,

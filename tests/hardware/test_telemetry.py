@@ -3,13 +3,13 @@ import time
 
 import pytest
 
-from npu.hardware.faults import Kind
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.injection import clear, inject
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import clear, inject
-from npu.hardware.node import find_clusters
-from npu.hardware.slots import Counters
-from npu.hardware.statefile import MAX_COUNT
+from npu.hardware.state.node import find_clusters
+from npu.hardware.state.slots import Counters
+from npu.hardware.state.statefile import MAX_COUNT
 from npu.hardware.telemetry import CardReading, read_cards
 from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards
 

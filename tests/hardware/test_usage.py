@@ -4,11 +4,11 @@ import zlib
 
 import pytest
 
-from npu.hardware.holder import held_clusters
-from npu.hardware.slots import Counters, Load, Process, Record
+from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import GIB, MIB
-from npu.hardware.statefile import MAX_COUNT
-from npu.hardware.usage import keep_totals, read_usage
+from npu.hardware.state.slots import Counters, Load, Process, Record
+from npu.hardware.state.statefile import MAX_COUNT
+from npu.hardware.state.usage import keep_totals, read_usage
 from tests.hardware.cards import ONE_RUN, first_cluster, other_process, run_python, usage
 
 SECOND_NS = 10**9

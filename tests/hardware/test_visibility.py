@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from npu.errors import DeviceError
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import STCP920
 from tests.hardware.cards import make_cards, run_python
 

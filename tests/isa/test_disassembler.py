@@ -4,7 +4,7 @@ from npu.isa.disassembler import disassemble
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scalar, Step, Vector
 from npu.isa.program import Phase
-from tests.programs import on_npcs, program, tile
+from tests.support.programs import on_npcs, program, tile
 
 
 def test_a_listing_shows_every_kind_of_instruction():

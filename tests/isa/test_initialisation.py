@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.schedule import pieces
+from npu.compiler.lowering.grouping import pieces
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
 from npu.errors import ProgramError
 from npu.hardware.spec import GIB, STCP920
-from npu.isa import byte_sets
-from npu.isa.byte_sets import ByteSet
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scatter, Vector
 from npu.isa.program import Literal, Phase
 from npu.isa.status import Outcome, StatusWord
-from npu.isa.verifier import verify
+from npu.isa.verification import byte_sets
+from npu.isa.verification.byte_sets import ByteSet
+from npu.isa.verification.verifier import verify
 from tests.isa.test_verifier import bytes_of
-from tests.onnx_models import ModelBuilder, normal
-from tests.programs import elements, new_memory, on_npcs, program, tile
+from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.programs import elements, new_memory, on_npcs, program, tile
 
 X, Y = tile("ddr", 0, 4, 8), tile("ddr", 1024, 4, 8)
 LLB, L1 = tile("llb", 0, 4, 8), tile("l1", 0, 4, 8)

@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 
 from npu.errors import ModelError
-from npu.isa import program_format
 from npu.isa.instructions import Scatter
 from npu.isa.program import Literal, Phase
 from npu.isa.schedule import Group
+from npu.isa.storage import program_format
 from tests.isa.test_verifier import GATHER, MATMUL, VECTOR
-from tests.programs import on_npcs, program
+from tests.support.programs import on_npcs, program
 
 
 def test_every_kind_of_instruction_comes_back_as_it_was():

@@ -13,8 +13,8 @@ from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Scatter
 from npu.isa.program import Phase
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.isa.verifier import verify
-from tests.programs import DDR_BYTES, elements, new_memory, on_npcs, program, tile
+from npu.isa.verification.verifier import verify
+from tests.support.programs import DDR_BYTES, elements, new_memory, on_npcs, program, tile
 
 pytestmark = pytest.mark.usefixtures("preloaded")
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu.isa.dtypes import DType
-from tests.programs import tile
+from tests.support.programs import tile
 
 
 @st.composite

@@ -13,10 +13,10 @@ from npu.hardware.spec import STCP920
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scalar, Step, Vector
 from npu.isa.program import Literal, Phase
-from npu.isa.races import find_race
 from npu.isa.status import StatusWord
-from npu.isa.verifier import verify
-from tests.programs import DDR_BYTES, WEIGHTS_BYTES, new_memory, on_npcs, program, tile
+from npu.isa.verification.races import find_race
+from npu.isa.verification.verifier import verify
+from tests.support.programs import DDR_BYTES, WEIGHTS_BYTES, new_memory, on_npcs, program, tile
 
 pytestmark = pytest.mark.usefixtures("preloaded")
 

@@ -9,7 +9,7 @@ import npu
 from npu import host
 from npu.kernels import kernel
 from tests.kernels.examples import in_l1, matmul, softmax, vector_add
-from tests.onnx_models import normal, relative_error
+from tests.support.onnx_models import normal, relative_error
 
 EXECUTORS = ("jit", "reference")
 

@@ -8,10 +8,10 @@ import onnx
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.daemons import only_error, serve, stc
 from tests.kernels.examples import EXAMPLES, softmax
-from tests.manuals import DOCS, code_blocks
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.daemons import only_error, serve, stc
+from tests.support.manuals import DOCS, code_blocks
+from tests.support.onnx_models import ModelBuilder, normal
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import npu
-from npu.isa import stcm
+from npu.isa.storage import stcm
 from tests.formats.stcm_files import sections_of
 from tests.kernels.examples import EXAMPLES, softmax
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 # Written by the first release that had kernels. It must run for ever, so never make it again.
 VERSION_1 = Path(__file__).parents[1] / "formats" / "kernels-1.stcm"

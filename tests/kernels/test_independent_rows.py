@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.errors import KernelError
-from npu.runtime.split.loading import load_model
-from serving.batch import Job, run_batch
+from npu.runtime.multicluster.loading import load_model
+from serving.engines.batch import Job, run_batch
 from tests.kernels.examples import in_l1
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 
 def compiled(compute, shape=("batch", 32), before=lambda m, x: x):

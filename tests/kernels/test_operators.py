@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import npu
-from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.hardware.spec import MIB, STCP920
 from npu.kernels import KernelError, kernel
 from tests.kernels.examples import in_l1, matmul, softmax, vector_add
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 KERNELS = [matmul, softmax, vector_add]
 DOMAIN = {"domain": "com.example"}

@@ -1,4 +1,4 @@
-"""What can be checked without promtool, which tests/cluster/test_monitoring_chart.py runs."""
+"""What can be checked without promtool, which tests/e2e/test_monitoring_chart.py runs."""
 
 import re
 from pathlib import Path

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from helm.dashboards.__main__ import FOLDER, files
 from helm.dashboards.panels import Origin
-from serving.cluster.controller import Controller
+from serving.k8s.controller.controller import Controller
 from tests.monitoring import schema
 from tests.monitoring.queries import CHART, dashboards, queries
 

@@ -23,10 +23,10 @@ from npu.isa.costs import Engine
 from npu.profiling import recorder, report
 from npu.profiling.modelled import overlapped_cycles
 from npu.profiling.record import read_record
-from tests.daemons import only_error, stc
-from tests.file_servers import https_server
-from tests.onnx_models import ModelBuilder, normal, small_classifier
-from tests.random_graphs import RandomGraph
+from tests.support.daemons import only_error, stc
+from tests.support.file_servers import https_server
+from tests.support.onnx_models import ModelBuilder, normal, small_classifier
+from tests.support.random_graphs import RandomGraph
 
 SHAPES = {"x": (4, 3, 8, 8)}
 HOSTILE = '</script><!--<img src=x onerror="alert(1)">$data\x1b[2J'

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.batch_axis import keeps_rows_independent
-from npu.runtime.calibration import best_range, histogram
-from npu.runtime.split.loading import load_model
-from tests.onnx_models import (
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from npu.runtime.loading.calibration import best_range, histogram
+from npu.runtime.multicluster.loading import load_model
+from tests.support.onnx_models import (
     ModelBuilder,
     embedding,
     normal,
@@ -15,7 +15,7 @@ from tests.onnx_models import (
     relative_error,
     small_classifier,
 )
-from tests.quantisers import int8_share
+from tests.support.quantisers import int8_share
 
 SAMPLES, FEEDS = normal(24, 3, 8, 8, seed=1), {"x": normal(2, 3, 8, 8, seed=2)}
 

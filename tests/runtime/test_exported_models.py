@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import npu
-from tests import published
-from tests.exports import exported
-from tests.generation import generate
-from tests.onnx_models import oracle, oracle_session, relative_error
+from tests.support import published
+from tests.support.exports import exported
+from tests.support.generation import generate
+from tests.support.onnx_models import oracle, oracle_session, relative_error
 
 pytestmark = pytest.mark.model
 large = pytest.mark.large

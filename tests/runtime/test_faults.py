@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 
 import npu
-from npu.hardware.faults import TRAITS, Kind
-from npu.hardware.health import read_health
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.health import read_health
+from npu.hardware.faults.injection import HealthPolicy, clear, inject, reset_card, write_policy
+from npu.hardware.faults.records import TRAITS, Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import HealthPolicy, clear, inject, reset_card, write_policy
-from npu.hardware.node import read_cluster
 from npu.hardware.spec import STCP920
-from npu.hardware.usage import read_usage
+from npu.hardware.state.node import read_cluster
+from npu.hardware.state.usage import read_usage
 from npu.isa.status import Status
-from npu.runtime.split.loading import load_model
-from npu.runtime.watchdog import watchdog
-from tests.daemons import wait_until
-from tests.onnx_models import embedding
+from npu.runtime.device.watchdog import watchdog
+from npu.runtime.multicluster.loading import load_model
+from tests.support.daemons import wait_until
+from tests.support.onnx_models import embedding
 
 FEEDS = {"ids": np.array([1, 2])}
 

@@ -8,9 +8,9 @@ from onnxruntime.quantization import QuantType
 from sklearn.datasets import load_sample_image
 
 import npu
-from tests import published
-from tests.onnx_models import oracle
-from tests.quantisers import int8_oracle, int8_share, quantise_statically
+from tests.support import published
+from tests.support.onnx_models import oracle
+from tests.support.quantisers import int8_oracle, int8_share, quantise_statically
 
 pytestmark = pytest.mark.model
 

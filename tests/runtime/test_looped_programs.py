@@ -10,12 +10,12 @@ import pytest
 import npu
 from npu.errors import DeviceMemoryError, InputError
 from npu.hardware.spec import MIB, STCP920, CardSpec
-from npu.runtime import model as runtime
-from npu.runtime import programs
-from npu.runtime.executables import Variant
-from npu.runtime.looped import LoopedExecutable
-from npu.runtime.split import loading
-from tests.onnx_models import ModelBuilder, assert_close, embedding, normal, oracle
+from npu.runtime.execution import model as runtime
+from npu.runtime.multicluster import loading
+from npu.runtime.programs import cache as programs
+from npu.runtime.programs.executables import Variant
+from npu.runtime.programs.looped import LoopedExecutable
+from tests.support.onnx_models import ModelBuilder, assert_close, embedding, normal, oracle
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import npu
-from npu.runtime.node_lists import node_names, write_node_list
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
-from tests.overflowing import LARGE, residual_network
+from npu.runtime.loading.node_lists import node_names, write_node_list
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
+from tests.support.overflowing import LARGE, residual_network
 
 
 def check_strictly(model, feeds, keep_fp32):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import npu
-from tests import published
-from tests.onnx_models import assert_close, oracle
+from tests.support import published
+from tests.support.onnx_models import assert_close, oracle
 
 pytestmark = pytest.mark.model
 

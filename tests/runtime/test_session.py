@@ -11,9 +11,9 @@ import pytest
 
 import npu
 from npu.hardware.spec import MIB, STCP920
-from npu.runtime import programs
+from npu.runtime.programs import cache as programs
 from tests.hardware.cards import usage
-from tests.onnx_models import (
+from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,
     embedding,

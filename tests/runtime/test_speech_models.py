@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import npu
-from tests import published
-from tests.onnx_models import assert_close, normal, oracle, oracle_session, relative_error
+from tests.support import published
+from tests.support.onnx_models import assert_close, normal, oracle, oracle_session, relative_error
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 

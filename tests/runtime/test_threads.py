@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from npu.runtime.threads import run_on_threads, usable_cores
+from npu.runtime.device.threads import run_on_threads, usable_cores
 
 V1_FILES = "cpu,cpuacct/pod/cpu.cfs_quota_us", "cpu,cpuacct/pod/cpu.cfs_period_us"
 

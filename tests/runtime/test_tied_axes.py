@@ -9,18 +9,18 @@ import pytest
 
 import npu
 from npu.compiler import from_onnx
-from npu.compiler.batch_axis import keeps_rows_independent
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.errors import DeviceError, InputError, ModelError
 from npu.hardware.spec import STCP920
-from npu.isa import stcm
-from npu.runtime.loading import open_model
-from npu.runtime.split.loading import load_model
+from npu.isa.storage import stcm
+from npu.runtime.loading.models import open_model
+from npu.runtime.multicluster.loading import load_model
 from tests.formats.stcm_files import sections_of
 from tests.kernels.examples import softmax
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
-from tests.random_graphs import RandomGraph
-from tests.small_ddr import SMALL_DDR, WIDTH, reserved_bytes, tower
-from tests.tied_axes import masked, masked_feeds, merged_decoder, scorer, scorer_feeds
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
+from tests.support.random_graphs import RandomGraph
+from tests.support.small_ddr import SMALL_DDR, WIDTH, reserved_bytes, tower
+from tests.support.tied_axes import masked, masked_feeds, merged_decoder, scorer, scorer_feeds
 
 DIFFERING = scorer_feeds((2, 3), (1, 5))
 

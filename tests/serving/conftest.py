@@ -1,9 +1,9 @@
 import pytest
 
-from npu.hardware.node import create_cards
+from npu.hardware.state.node import create_cards
 from serving.digits import MODEL_PATH
-from tests.daemons import serve
 from tests.serving import models
+from tests.support.daemons import serve
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from serving.tensors import DATATYPES
+from serving.core.tensors import DATATYPES
 
 TABLE = np.arange(20, dtype=np.float32).reshape(5, 4)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from npu.files import atomic_write
-from serving.forwarding.holders import Holder
+from serving.peers.holders import Holder
 
 _IDENTITY = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "NODE_NAME"), "peer")
 
@@ -39,7 +39,7 @@ def holder(daemon):
 
 @contextmanager
 def serve_peer(listing, *arguments, **environment):
-    from tests.daemons import serve  # The daemon itself has no use for tritonclient.
+    from tests.support.daemons import serve  # The daemon itself has no use for tritonclient.
 
     if not listing.path.exists():
         listing.declare([], [])
@@ -69,5 +69,5 @@ class _Member:
 if __name__ == "__main__":
     from npu.tools.main import main
 
-    sys.modules["serving.cluster.member"] = SimpleNamespace(Member=_Member)
+    sys.modules["serving.k8s.agent.member"] = SimpleNamespace(Member=_Member)
     main()

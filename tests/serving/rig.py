@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager
 import onnx
 from prometheus_client import CollectorRegistry
 
-from npu.hardware.holder import held_clusters
-from serving.catalog import Catalog
-from serving.collectors import StateCollector, TritonCollector
-from serving.control import Control, Mode, Plan
-from serving.core import Core
-from serving.loader import Loader
-from serving.metrics import Metrics
-from serving.queue import QueueLimits
+from npu.hardware.access.holder import held_clusters
+from serving.core.data_plane import Core
+from serving.core.request import InferRequest
+from serving.engines.queue import QueueLimits
+from serving.models.loader import Loader
+from serving.models.reconciler import Control, Mode, Plan
+from serving.models.registry import Catalog
 from serving.repository.folder import Repository
-from serving.request import InferRequest
+from serving.telemetry.collectors import StateCollector, TritonCollector
+from serving.telemetry.metrics import Metrics
 
 
 class InlineWorkers:

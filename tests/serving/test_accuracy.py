@@ -5,9 +5,16 @@ import onnx
 import pytest
 
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
-from tests import published
-from tests.daemons import serve
-from tests.onnx_models import TOLERANCE, ModelBuilder, assert_close, normal, oracle, relative_error
+from tests.support import published
+from tests.support.daemons import serve
+from tests.support.onnx_models import (
+    TOLERANCE,
+    ModelBuilder,
+    assert_close,
+    normal,
+    oracle,
+    relative_error,
+)
 
 each_precision = pytest.mark.parametrize(
     ("flags", "tolerance"),

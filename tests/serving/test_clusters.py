@@ -8,15 +8,15 @@ import yaml
 from tritonclient.utils import InferenceServerException
 
 import npu
-from npu.hardware.injection import reset_card
-from npu.hardware.node import create_cards
-from npu.runtime.access import UNRESTRICTED
-from serving.cluster.npu_model import NpuModel
+from npu.hardware.faults.injection import reset_card
+from npu.hardware.state.node import create_cards
+from npu.sources.access import UNRESTRICTED
+from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.daemons import serve, triton_inputs, wait_until
-from tests.manuals import code_blocks
 from tests.serving.rig import put_model, running_core
-from tests.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages
+from tests.support.daemons import serve, triton_inputs, wait_until
+from tests.support.manuals import code_blocks
+from tests.support.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages
 
 LAYERS = {"deep": 8, "wide": 1}
 ((_, FOUR_CLUSTERS),) = code_blocks("clusters.md", "protobuf")

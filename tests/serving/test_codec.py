@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from npu.errors import InputError
+from serving.api.kserve.grpc.codec import decode_request, encode_tensors
+from serving.api.kserve.grpc.protocol import CALLS
+from serving.core.request import InferRequest
 from serving.errors import UnsupportedError
-from serving.grpc_api.codec import decode_request, encode_tensors
-from serving.grpc_api.protocol import CALLS
-from serving.request import InferRequest
 
 
 def decode(*inputs, raw=()):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from serving.compilations import Compilations
 from serving.errors import QueueTimeoutError
-from tests.onnx_models import ModelBuilder, normal, small_classifier
+from serving.telemetry.compilations import Compilations
 from tests.serving.rig import InlineWorkers, put_model, running_core
+from tests.support.onnx_models import ModelBuilder, normal, small_classifier
 
 pytestmark = pytest.mark.anyio
 

@@ -6,7 +6,7 @@ import onnxruntime
 
 from npu.hardware.spec import CardSpec
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
-from tests.daemons import stc
+from tests.support.daemons import stc
 
 
 def test_the_demo_needs_no_card_scores_as_onnx_runtime_does_and_leaves_nothing(tmp_path):

@@ -6,13 +6,13 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry
 
+from serving.api.security import Security
+from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError
-from serving.forwarding.forwarder import Forwarder
-from serving.forwarding.holders import Holder
-from serving.forwarding.links import Reply, Request, UnreachableError
-from serving.metrics import Metrics
-from serving.queue import QueueLimits
-from serving.security import Security
+from serving.peers.forwarder import Forwarder
+from serving.peers.holders import Holder
+from serving.peers.links import Reply, Request, UnreachableError
+from serving.telemetry.metrics import Metrics
 from tests.serving.peers import Listing
 
 pytestmark = pytest.mark.anyio

@@ -15,14 +15,14 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from npu.hardware.faults import Kind
-from npu.hardware.injection import inject
+from npu.hardware.faults.injection import inject
+from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
-from serving.forwarding.holders import Holder
-from tests.daemons import triton_inputs, wait_until
+from serving.peers.holders import Holder
 from tests.serving import models
 from tests.serving.peers import Listing, holder, serve_peer
 from tests.serving.rig import put_model
+from tests.support.daemons import triton_inputs, wait_until
 
 FORWARDED, REQUESTS = "stc_serving_forwarded_requests_total", "stc_serving_requests_total"
 UNAVAILABLE = r"^\[(StatusCode.UNAVAILABLE|503)\]"

@@ -10,9 +10,9 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from npu.hardware.spec import STCP920
-from serving.grpc_api.stream import MAX_UNANSWERED, answer_stream
-from tests.daemons import serve, triton_inputs
+from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
 from tests.serving.models import TABLE
+from tests.support.daemons import serve, triton_inputs
 
 
 def open_stream(client):

@@ -9,10 +9,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.utils import InferenceServerException
 
-from npu.hardware.faults import Kind
-from npu.hardware.injection import inject, reset_card
+from npu.hardware.faults.injection import inject, reset_card
+from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
-from tests.daemons import serve
+from tests.support.daemons import serve
 
 FEEDS = {"image": np.zeros((1, 1, 8, 8), np.float32)}
 UP, DOWN = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING

@@ -13,11 +13,11 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from npu.hardware.node import create_cards
-from serving.tensors import DATATYPES
-from tests.daemons import serve, wait_until
-from tests.manuals import code_blocks
+from npu.hardware.state.node import create_cards
+from serving.core.tensors import DATATYPES
 from tests.serving import models
+from tests.support.daemons import serve, wait_until
+from tests.support.manuals import code_blocks
 
 LIMIT_BYTES = 2**22
 USER = {"Authorization": "Bearer user"}

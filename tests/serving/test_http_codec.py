@@ -10,12 +10,12 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from hypothesis.strategies import sampled_from
 
 from npu.errors import InputError
+from serving.api.kserve.http.codec import decode_bare_request, decode_request
+from serving.api.kserve.http.compression import inflate
+from serving.api.kserve.http.json_data import read_data, write_data
+from serving.api.kserve.http.service import STATUS_CODES
+from serving.core.tensors import DATATYPES, TensorHeader
 from serving.errors import Outcome
-from serving.http_api.codec import decode_bare_request, decode_request
-from serving.http_api.compression import inflate
-from serving.http_api.json_data import read_data, write_data
-from serving.http_api.service import STATUS_CODES
-from serving.tensors import DATATYPES, TensorHeader
 
 
 def decode(datatype, shape, data, request_id=""):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from npu.errors import NpuError
-from serving.grpc_api.client import Client
-from serving.grpc_api.protocol import CALLS, SERVICE
-from tests.daemons import only_error, stc
+from serving.api.kserve.grpc.client import Client
+from serving.api.kserve.grpc.protocol import CALLS, SERVICE
 from tests.serving.models import TABLE
+from tests.support.daemons import only_error, stc
 
 
 @pytest.fixture

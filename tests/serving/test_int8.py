@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import npu
-from serving.control import Mode
-from tests.onnx_models import normal, small_classifier
+from serving.models.reconciler import Mode
 from tests.serving.rig import put_model, running_core
+from tests.support.onnx_models import normal, small_classifier
 
 pytestmark = pytest.mark.anyio
 

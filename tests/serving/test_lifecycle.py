@@ -8,8 +8,8 @@ import pytest
 
 from npu.errors import DeviceMemoryError, InputError, ModelError, NpuError
 from npu.hardware.spec import KIB, STCP920
-from serving.control import Mode
 from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelError
+from serving.models.reconciler import Mode
 from tests.hardware.cards import usage
 from tests.serving import models
 from tests.serving.rig import put_model, running_core

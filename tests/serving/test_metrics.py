@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from serving.collectors import TritonCollector
-from tests.daemons import STC, announced, scrape
+from serving.telemetry.collectors import TritonCollector
 from tests.deviceplugin.api_server import MockApiServer
+from tests.support.daemons import STC, announced, scrape
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
 

@@ -10,15 +10,15 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from npu.hardware.faults import Kind
+from npu.hardware.faults.injection import inject
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import inject
-from npu.hardware.node import read_cluster
 from npu.hardware.spec import STCP920
-from npu.hardware.usage import read_usage
-from tests.daemons import serve, triton_inputs, wait_until
+from npu.hardware.state.node import read_cluster
+from npu.hardware.state.usage import read_usage
 from tests.serving import models
 from tests.serving.rig import put_model
+from tests.support.daemons import serve, triton_inputs, wait_until
 
 
 @contextmanager

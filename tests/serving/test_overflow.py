@@ -9,14 +9,14 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from npu.errors import Fp16OverflowError, ModelError
-from npu.runtime.access import UNRESTRICTED
-from npu.runtime.programs import ProgramCache
-from serving.cluster.npu_model import NpuModel
+from npu.runtime.programs.cache import ProgramCache
+from npu.sources.access import UNRESTRICTED
+from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.daemons import serve
-from tests.onnx_models import assert_close, oracle
-from tests.overflowing import LARGE, SMALL, residual_network
 from tests.serving.rig import put_model, running_core
+from tests.support.daemons import serve
+from tests.support.onnx_models import assert_close, oracle
+from tests.support.overflowing import LARGE, SMALL, residual_network
 
 COUNTER = "stc_serving_fp16_overflows_total"
 

@@ -9,10 +9,10 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
+from serving.api.kserve.grpc import protocol
+from serving.api.kserve.grpc.service import STATUS_CODES as GRPC_CODES
+from serving.api.kserve.http.service import STATUS_CODES as HTTP_CODES
 from serving.errors import Outcome
-from serving.grpc_api import protocol
-from serving.grpc_api.service import STATUS_CODES as GRPC_CODES
-from serving.http_api.service import STATUS_CODES as HTTP_CODES
 
 FOLDER = Path(protocol.__file__).parent
 MANUAL = Path(__file__).parents[2] / "docs" / "protocol.md"

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from npu.errors import ModelError, NpuError
-from npu.runtime.sources import fetched
-from serving.control import Mode
-from serving.redaction import for_clients
+from npu.sources.resolve import fetched
+from serving.models.reconciler import Mode
 from serving.repository.folder import Repository
+from serving.telemetry.redaction import for_clients
 from tests.serving import models
 from tests.serving.rig import put_model, running_core
 

@@ -15,13 +15,13 @@ import grpc
 import numpy as np
 import pytest
 
-from npu.hardware.node import create_cards
 from npu.hardware.spec import MIB
+from npu.hardware.state.node import create_cards
+from serving.api.kserve.grpc.codec import InferMessage, encode_tensors
+from serving.api.kserve.grpc.protocol import CALLS
 from serving.errors import TooLargeError
-from serving.grpc_api.codec import InferMessage, encode_tensors
-from serving.grpc_api.protocol import CALLS
-from tests.daemons import serve
 from tests.serving import models
+from tests.support.daemons import serve
 
 FILL_BYTES = 33 * MIB
 SPARE_BYTES, SPARE_CPU_S = 384 * MIB, 10
@@ -167,7 +167,7 @@ def test_a_message_that_would_grow_many_times_is_refused(daemon, channel, number
 
 @pytest.mark.parametrize(("field", "value"), [(3, b"\x81\1"), (6, bytes(4))], ids=["INT64", "FP32"])
 def test_typed_values_are_counted_exactly(field, value, monkeypatch):
-    monkeypatch.setattr("serving.request_limits.MAX_LISTED_VALUES", most := 2**20)
+    monkeypatch.setattr("serving.core.request_limits.MAX_LISTED_VALUES", most := 2**20)
     request, _ = InferMessage.parse(nested([5, 5, field], value * most))
     assert len(request.inputs[0].contents.ListFields()[0][1]) == most
     with pytest.raises(TooLargeError, match=f"got {most + 1}"):

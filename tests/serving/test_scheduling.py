@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from npu.errors import InputError
-from npu.runtime import flow
+from npu.runtime.execution import flow
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
-from tests.onnx_models import ModelBuilder
 from tests.serving import models
 from tests.serving.models import TABLE
 from tests.serving.rig import put_model, running_core
+from tests.support.onnx_models import ModelBuilder
 
 pytestmark = pytest.mark.anyio
 

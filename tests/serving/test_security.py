@@ -18,11 +18,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.utils import InferenceServerException
 
 from npu.errors import NpuError
-from npu.hardware.node import create_cards
+from npu.hardware.state.node import create_cards
+from serving.api.security import Security
 from serving.errors import ForbiddenError, UnauthenticatedError
-from serving.security import Security
-from tests.daemons import only_error, serve, stc
 from tests.serving import models
+from tests.support.daemons import only_error, serve, stc
 
 UNAUTHENTICATED = r"^\[(StatusCode.UNAUTHENTICATED|401)\]"
 FORBIDDEN = r"^\[(StatusCode.PERMISSION_DENIED|403)\]"

@@ -10,11 +10,11 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from npu.hardware.spec import MIB, CardSpec
-from npu.runtime.loading import open_model
+from npu.runtime.loading.models import open_model
 from serving.digits import MODEL_PATH
-from tests.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 from tests.serving import models
 from tests.serving.rig import put_model
+from tests.support.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 
 
 def refusal(*arguments):

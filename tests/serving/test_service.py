@@ -14,9 +14,9 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, RepositoryIndexRequ
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from serving.tensors import DTYPES
-from tests.daemons import triton_inputs
+from serving.core.tensors import DTYPES
 from tests.serving.models import TABLE
+from tests.support.daemons import triton_inputs
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A + 1

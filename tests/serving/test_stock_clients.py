@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.manuals import code_blocks
+from tests.support.manuals import code_blocks
 
 INFERENCE = "inference.GRPCInferenceService"
 

@@ -7,11 +7,11 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import npu
-from npu.runtime.outline import Outline
-from tests.daemons import serve, triton_inputs
-from tests.onnx_models import assert_close, oracle
+from npu.runtime.programs.outline import Outline
 from tests.serving.rig import put_model, running_core
-from tests.tied_axes import scorer, scorer_feeds
+from tests.support.daemons import serve, triton_inputs
+from tests.support.onnx_models import assert_close, oracle
+from tests.support.tied_axes import scorer, scorer_feeds
 
 
 def check(outputs, feeds):

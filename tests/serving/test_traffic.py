@@ -19,15 +19,15 @@ import tritonclient.grpc as triton
 import yaml
 from tritonclient.utils import InferenceServerException
 
-from npu.hardware.faults import Kind
-from npu.hardware.injection import inject
-from npu.hardware.node import create_cards
-from serving.forwarding.links import GrpcLink, HttpLink, Request, UnreachableError
-from serving.security import Security
-from tests.daemons import serve, triton_inputs, wait_until
+from npu.hardware.faults.injection import inject
+from npu.hardware.faults.records import Kind
+from npu.hardware.state.node import create_cards
+from serving.api.security import Security
+from serving.peers.links import GrpcLink, HttpLink, Request, UnreachableError
 from tests.serving import models
 from tests.serving.peers import Listing, holder, serve_peer
 from tests.serving.rig import put_model
+from tests.support.daemons import serve, triton_inputs, wait_until
 
 IDS = triton_inputs({"ids": np.array([3])})
 UNAVAILABLE = "StatusCode.UNAVAILABLE"

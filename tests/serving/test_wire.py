@@ -3,8 +3,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from npu.errors import InputError
-from serving.grpc_api.codec import InferMessage
-from serving.grpc_api.protocol import CALLS
+from serving.api.kserve.grpc.codec import InferMessage
+from serving.api.kserve.grpc.protocol import CALLS
 
 REQUEST = CALLS["ModelInfer"].request
 CONTENTS = [b"a" * 40_000, b"", b"bc"]

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from npu.errors import ModelError
-from npu.runtime.loading import open_model
-from serving.worker import Workers
+from npu.runtime.loading.models import open_model
+from serving.models.workers import Workers
 
 
 def test_work_is_done_in_another_process_which_is_replaced_if_it_dies():

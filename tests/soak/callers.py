@@ -11,8 +11,8 @@ import tritonclient.http.aio as http
 from grpc.aio import AioRpcError
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.daemons import triton_inputs
 from tests.soak.ledger import RefusalError
+from tests.support.daemons import triton_inputs
 
 UNANSWERED_S = 120
 _MEAN_PAUSE_S = 0.15

@@ -7,11 +7,11 @@ from asyncio.subprocess import PIPE
 from contextlib import suppress
 from itertools import cycle
 
-from npu.hardware.faults import TRAITS, Kind
-from npu.hardware.health import read_health
-from npu.hardware.injection import HealthPolicy, inject, reset_card, write_policy
-from npu.hardware.node import card_clusters, read_cluster
-from npu.hardware.usage import read_usage
+from npu.hardware.faults.health import read_health
+from npu.hardware.faults.injection import HealthPolicy, inject, reset_card, write_policy
+from npu.hardware.faults.records import TRAITS, Kind
+from npu.hardware.state.node import card_clusters, read_cluster
+from npu.hardware.state.usage import read_usage
 from tests.soak.callers import UNANSWERED_S
 
 _POLICY = HealthPolicy(hold_s=0.1, ecc_threshold=1, quarantine_failures=1_000_000)

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.onnx_models import TOLERANCE, relative_error
+from tests.support.onnx_models import TOLERANCE, relative_error
 
 
 class RefusalError(Exception):

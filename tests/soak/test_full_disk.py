@@ -9,16 +9,16 @@ from huggingface_hub import constants
 import npu
 from npu.compiler.options import CompileOptions
 from npu.errors import StorageError
-from npu.runtime.sources import fetched
-from serving.control import Mode
+from npu.sources.resolve import fetched
 from serving.errors import Outcome, UnavailableModelError, outcome_of
-from serving.repository.cache import compiled_file
+from serving.models.compile_cache import compiled_file
+from serving.models.reconciler import Mode
 from serving.repository.spec import Source
-from tests.daemons import only_error, stc
-from tests.file_servers import https_server, hub_server, s3_server
 from tests.serving import models
 from tests.serving.rig import put_model, running_core
-from tests.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk
+from tests.support.daemons import only_error, stc
+from tests.support.file_servers import https_server, hub_server, s3_server
+from tests.support.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk
 
 FIRST_ROW = {"ids": np.array([0])}
 

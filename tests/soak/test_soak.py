@@ -10,12 +10,12 @@ import time
 from random import Random
 
 from npu.hardware.spec import STCP920
-from tests.daemons import serve, wait_until
 from tests.soak import gauges
 from tests.soak.callers import Ways, call, call_in_bursts, connected
 from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
 from tests.soak.workload import Workload
+from tests.support.daemons import serve, wait_until
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))

@@ -5,8 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.onnx_models import ModelBuilder, embedding, normal, oracle_session, small_classifier
 from tests.serving.rig import put_model
+from tests.support.onnx_models import (
+    ModelBuilder,
+    embedding,
+    normal,
+    oracle_session,
+    small_classifier,
+)
 
 _MINILM_CONFIG = """
 max_batch_size: 2
@@ -46,7 +52,7 @@ class Workload:
         shutil.rmtree(self.root / "swapped" / str(self._swaps - 1))
 
     def _add_the_rest(self):
-        from tests import published
+        from tests.support import published
 
         pictures = [{"x": normal(rows, 3, 8, 8, seed=n)} for n, rows in enumerate([1] * 8 + [2, 3])]
         self._add("classifier", small_classifier(), pictures)

@@ -10,9 +10,9 @@ import pytest
 import npu
 from npu.errors import InputError
 from npu.tools.estimate.command import estimate
-from tests.daemons import only_error, stc
-from tests.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
-from tests.tied_axes import cached_step, scorer, scorer_feeds
+from tests.support.daemons import only_error, stc
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
+from tests.support.tied_axes import cached_step, scorer, scorer_feeds
 
 LENGTHS = ["past_length=6", "past_length + 1=7"]
 DIMS = ["batch=2", *LENGTHS]

@@ -12,14 +12,14 @@ import pytest
 
 import npu
 from npu.emulator.timing.simulation import simulate
-from npu.hardware.node import create_cards
 from npu.hardware.spec import MIB, STCP920
 from npu.hardware.spec_ranges import RANGES
+from npu.hardware.state.node import create_cards
 from npu.runtime.device.clock import card_clock
 from npu.tools.estimate.command import estimate
-from tests.daemons import stc
-from tests.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
-from tests.small_ddr import rows, tower, usages
+from tests.support.daemons import stc
+from tests.support.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
+from tests.support.small_ddr import rows, tower, usages
 
 DOCS = Path(__file__).parents[2] / "docs"
 SHAPE = ["x=2x3x8x8"]

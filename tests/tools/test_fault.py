@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from npu.hardware.faults import TRAITS
-from npu.hardware.injection import HealthPolicy, write_policy
+from npu.hardware.faults.injection import HealthPolicy, write_policy
+from npu.hardware.faults.records import TRAITS
 from npu.hardware.spec import STCP920
-from tests.daemons import only_error, stc
+from tests.support.daemons import only_error, stc
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,9 @@ import npu
 from npu.tools.hpaa.analysis import analyse
 from npu.tools.hpaa.distance import distance
 from npu.tools.hpaa.fix import find_fix
-from tests import flan_t5, published
-from tests.daemons import only_error, stc
-from tests.onnx_models import (
+from tests.support import flan_t5, published
+from tests.support.daemons import only_error, stc
+from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,
     normal,
@@ -22,8 +22,8 @@ from tests.onnx_models import (
     relative_error,
     small_classifier,
 )
-from tests.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
-from tests.random_graphs import RandomGraph
+from tests.support.overflowing import LARGE, SMALL, decomposed_layer_norm, residual_network
+from tests.support.random_graphs import RandomGraph
 
 
 def report_on(model, feeds, kept=()):

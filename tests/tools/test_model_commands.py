@@ -10,8 +10,8 @@ import pytest
 
 import npu
 from npu.hardware.spec import KIB, STCP920
-from tests.daemons import only_error, stc
-from tests.onnx_models import (
+from tests.support.daemons import only_error, stc
+from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,
     embedding,

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import pytest
 
-from npu.hardware.faults import Kind
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.injection import inject
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import inject
-from npu.hardware.node import create_cards
-from npu.hardware.slots import Counters
 from npu.hardware.spec import MIB, STCP920
+from npu.hardware.state.node import create_cards
+from npu.hardware.state.slots import Counters
 from npu.tools.smi import summary
-from tests.daemons import STC, only_error, stc
 from tests.hardware.cards import EVERY_ENGINE_BUSY, ONE_RUN, make_cards, other_process
+from tests.support.daemons import STC, only_error, stc
 
 EVERY_FIELD = (
     "index,name,serial,power.draw,temperature.npu,utilization.npu,memory.total,memory.used"

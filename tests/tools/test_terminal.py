@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 
 from npu.tools.main import COMMAND_GROUP, application
 from npu.tools.progress_lines import ProgressLines
-from tests.daemons import STC, at_a_terminal, stc
-from tests.onnx_models import ModelBuilder, small_classifier
+from tests.support.daemons import STC, at_a_terminal, stc
+from tests.support.onnx_models import ModelBuilder, small_classifier
 
 # `--kernels` runs a file, which can hold up the compiler for as long as a test likes.
 SLOW_COMPILER = """

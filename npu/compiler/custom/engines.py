@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler.custom.form import Compute, Line, Move, Number, Product
 from npu.compiler.custom.tiles import Allocator, Evaluate, MisuseError, Operand
+from npu.compiler.ir.custom_form import Compute, Line, Move, Number, Product
 from npu.isa.dtypes import tensor_type
 from npu.isa.instructions import (
     BYTE_TYPES,

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
-from npu.compiler.custom import form
 from npu.compiler.custom.engines import Work, computing, moving, multiplying
-from npu.compiler.custom.form import Definition, Length, Line, Statement, View
 from npu.compiler.custom.hazards import Lane, Written, check_races
-from npu.compiler.custom.primitive import as_dim
 from npu.compiler.custom.rows import check_rows
 from npu.compiler.custom.tiles import Allocator, MisuseError, Operand, Store, operand_of
+from npu.compiler.ir import custom_form as form
+from npu.compiler.ir.custom_form import Definition, Length, Line, Statement, View
+from npu.compiler.ir.custom_primitive import as_dim
 from npu.errors import KernelError, quoted
 from npu.isa import dims
 from npu.isa.instructions import Copy, Instruction
@@ -17,7 +17,7 @@ from npu.isa.origins import Source, origin_of
 from npu.isa.program import DMA_IN, DMA_OUT, InstructionList, Phase, Program
 from npu.isa.schedule import Occupancy
 from npu.isa.tile import Space, Tile
-from npu.isa.verifier import check_instruction
+from npu.isa.verification.verifier import check_instruction
 
 # Statements, trips, steps of views and parts of formulas. A file must not keep the host for ever.
 MAX_EFFORT = 5_000_000

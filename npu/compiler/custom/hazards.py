@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npu.compiler.custom.engines import Work
-from npu.compiler.custom.form import Line
 from npu.compiler.custom.tiles import MisuseError, Operand, Store, elements_of
+from npu.compiler.ir.custom_form import Line
 from npu.isa.dtypes import Array
 from npu.isa.program import Phase
-from npu.isa.races import find_race
+from npu.isa.verification.races import find_race
 
 
 class Lane(NamedTuple):

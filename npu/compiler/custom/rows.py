@@ -11,9 +11,17 @@ from functools import reduce
 import numpy as np
 
 from npu.compiler.custom.engines import Work
-from npu.compiler.custom.form import Argument, Compute, Definition, Length, Line, Repeat, Statement
-from npu.compiler.custom.primitive import as_dim
 from npu.compiler.custom.tiles import MisuseError, Operand, Store, elements_of
+from npu.compiler.ir.custom_form import (
+    Argument,
+    Compute,
+    Definition,
+    Length,
+    Line,
+    Repeat,
+    Statement,
+)
+from npu.compiler.ir.custom_primitive import as_dim
 from npu.isa import dims
 from npu.isa.dtypes import Array
 from npu.isa.instructions import Matmul, Vector

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler.custom.form import Allocation, Cut, Length, Line, Reorder, Reshape, View
+from npu.compiler.ir.custom_form import Allocation, Cut, Length, Line, Reorder, Reshape, View
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.dtypes import Array
 from npu.isa.memory import aligned
 from npu.isa.tile import Space, Tile
-from npu.isa.verifier import MAX_RANK
+from npu.isa.verification.verifier import MAX_RANK
 
 Evaluate = Callable[[Length], int]
 

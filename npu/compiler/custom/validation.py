@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence, Set
 
-from npu.compiler.custom import form
-from npu.compiler.custom.form import Definition, Length, Line, Statement, View
-from npu.compiler.custom.primitive import as_dim
-from npu.compiler.primitives import require
+from npu.compiler.ir import custom_form as form
+from npu.compiler.ir.custom_form import Definition, Length, Line, Statement, View
+from npu.compiler.ir.custom_primitive import as_dim
+from npu.compiler.ir.primitives import require
 from npu.isa import dims
 
 MAX_NESTING = 16

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from npu.compiler.builder import Builder
-from npu.compiler.graph import Node
-from npu.compiler.primitives import fixed
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Node
+from npu.compiler.ir.primitives import fixed
 from npu.isa.dtypes import DType
 
 _EXPONENT_BITS = 0x7F800000

@@ -5,8 +5,8 @@ Tensors are (..., points, parts), and their lengths may be symbolic.
 
 from collections.abc import Callable
 
-from npu.compiler.builder import Builder
-from npu.compiler.graph import Node
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Node
 from npu.isa import dims
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType

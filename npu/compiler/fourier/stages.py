@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
-from npu.compiler.builder import Builder
 from npu.compiler.fourier import factors, tables
 from npu.compiler.fourier.scaling import Scaling
-from npu.compiler.graph import Node, Op
-from npu.compiler.primitives import Concat, Constant, Contract, Elementwise, View, fixed
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Node, Op
+from npu.compiler.ir.primitives import Concat, Constant, Contract, Elementwise, View, fixed
 from npu.errors import InputError
 from npu.isa.dtypes import Array, DType
 

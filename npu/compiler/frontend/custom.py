@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx
 
-from npu.compiler.custom.primitive import CustomOperator, outputs_of
 from npu.compiler.frontend.operator import Value
-from npu.compiler.graph import Node
+from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
+from npu.compiler.ir.graph import Node
 from npu.errors import KernelError, quoted
 
 

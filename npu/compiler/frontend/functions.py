@@ -7,7 +7,7 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
 from npu.compiler.frontend.operator import Value
-from npu.compiler.graph import Node
+from npu.compiler.ir.graph import Node
 
 Key = tuple[str, str, str]  # A domain, a name and an overload.
 

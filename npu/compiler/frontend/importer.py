@@ -10,22 +10,21 @@ from typing import NamedTuple
 
 import onnx
 
-from npu.compiler import frontend
-from npu.compiler.custom.primitive import CustomOperator
-from npu.compiler.flow_builder import FlowBuilder, Workspace
-from npu.compiler.frontend import catalogue, functions, limits
+from npu.compiler.frontend import catalogue, functions, limits, ops
 from npu.compiler.frontend.custom import call_kernel
 from npu.compiler.frontend.halves import fp16_results
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.operator import OPERATORS, Context, Value, element_type, tensor_data
 from npu.compiler.frontend.readers import Readers
-from npu.compiler.graph import Graph, Node
+from npu.compiler.ir.custom_primitive import CustomOperator
+from npu.compiler.ir.flow_builder import FlowBuilder, Workspace
+from npu.compiler.ir.graph import Graph, Node
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
-for _module in pkgutil.iter_modules(frontend.__path__):  # Each adds its operators to the table.
-    import_module(f"{frontend.__name__}.{_module.name}")
+for _module in pkgutil.iter_modules(ops.__path__):  # Each adds its operators to the table.
+    import_module(f"{ops.__name__}.{_module.name}")
 
 
 def import_model(

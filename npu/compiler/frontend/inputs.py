@@ -8,9 +8,9 @@ from itertools import count
 import onnx
 
 from npu.compiler.frontend.operator import element_type
-from npu.compiler.graph import Node
-from npu.compiler.named_axes import Axes, means_unknown
-from npu.compiler.primitives import Input
+from npu.compiler.ir.graph import Node
+from npu.compiler.ir.named_axes import Axes, means_unknown
+from npu.compiler.ir.primitives import Input
 from npu.errors import quoted
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims

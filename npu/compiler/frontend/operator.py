@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import onnx
 
-from npu.compiler.flow_builder import FlowBuilder
-from npu.compiler.graph import Node
+from npu.compiler.ir.flow_builder import FlowBuilder
+from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import Array, DType
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from npu.compiler.graph import Graph, Node
+from npu.compiler.ir.graph import Graph, Node
 
 # Exporters repeat small constants, not weights, which would take long to compare.
 _MAX_COMPARED_BYTES = 4096

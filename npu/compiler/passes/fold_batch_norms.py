@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from npu.compiler.builder import Builder
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Contract
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Contract
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

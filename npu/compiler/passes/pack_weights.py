@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from npu.compiler.graph import Graph, Node
-from npu.compiler.primitives import Constant, Contract
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Constant, Contract
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.memory import aligned, allocate

@@ -11,9 +11,8 @@ from functools import cache
 
 import numpy as np
 
-from npu.compiler.custom.primitive import Custom
-from npu.compiler.graph import Graph, Node, under_views
-from npu.compiler.passes.sensitivity import (
+from npu.compiler.analysis.fusion import Fusion, find_fusions
+from npu.compiler.analysis.sensitivity import (
     WHOLE_NUMBER_FUNCTIONS,
     Sensitivity,
     copied_operands,
@@ -21,8 +20,9 @@ from npu.compiler.passes.sensitivity import (
     is_product,
     upstream,
 )
-from npu.compiler.primitives import Constant, Contract, Gather
-from npu.compiler.schedule.fusion import Fusion, find_fusions
+from npu.compiler.ir.custom_primitive import Custom
+from npu.compiler.ir.graph import Graph, Node, under_views
+from npu.compiler.ir.primitives import Constant, Contract, Gather
 from npu.isa.dtypes import Array, DType
 
 _FP16 = np.finfo(np.float16)

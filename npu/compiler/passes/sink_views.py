@@ -1,9 +1,9 @@
 """Moves transposes and reshapes towards the outputs, out of the way of fusion."""
 
-from npu.compiler.builder import Builder
-from npu.compiler.folding import fold
-from npu.compiler.graph import Graph, Node, Op
-from npu.compiler.primitives import (
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.folding import fold
+from npu.compiler.ir.graph import Graph, Node, Op
+from npu.compiler.ir.primitives import (
     Broadcast,
     Concat,
     Contract,

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from itertools import pairwise
 
-from npu.emulator.jit.calls import Place, place_of
+from npu.emulator.jit.calls.vector import Place, place_of
 from npu.emulator.jit.dispatcher import BOUND
 from npu.isa.dtypes import DType
 from npu.isa.program import Program

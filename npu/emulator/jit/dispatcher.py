@@ -29,10 +29,10 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from npu.emulator.jit.code import Code, Value, llvm_type
-from npu.emulator.jit.disk_cache import cached_kernel
-from npu.emulator.jit.pointers import Pointer, words
-from npu.emulator.jit.target import MachineCode, Target
+from npu.emulator.jit.llvm.code import Code, Value, llvm_type
+from npu.emulator.jit.llvm.disk_cache import cached_kernel
+from npu.emulator.jit.llvm.pointers import Pointer, words
+from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import MAX_VECTOR_INPUTS
 from npu.isa.tile import Space

@@ -10,13 +10,13 @@ import numpy as np
 
 from npu.emulator.jit import dispatcher
 from npu.emulator.jit.binding import Binding
+from npu.emulator.jit.llvm.target import MachineCode, Target, host_target, load
 from npu.emulator.jit.table import Locate, Table, encode
-from npu.emulator.jit.target import MachineCode, Target, host_target, load
 from npu.isa.dtypes import Array
 from npu.isa.memory import Bound, Memory, allocate
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.isa.verifier import verify
+from npu.isa.verification.verifier import verify
 
 # Calls `work(True)` on this thread, and `work(False)` on any others that can help.
 Team = Callable[[Callable[[bool], None]], None]

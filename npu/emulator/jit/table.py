@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from npu.emulator.jit.calls import (
+from npu.emulator.jit.calls.products import Products
+from npu.emulator.jit.calls.vector import (
     Call,
     Place,
     Scratch,
@@ -20,11 +21,10 @@ from npu.emulator.jit.calls import (
     place_of,
 )
 from npu.emulator.jit.dispatcher import CALL_WORDS, KERNELS, LIST_WORDS
-from npu.emulator.jit.forwarding import without_copies
-from npu.emulator.jit.joining import with_whole_lines
+from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.emulator.jit.operations import Operation
-from npu.emulator.jit.products import Products
-from npu.emulator.jit.target import MachineCode, Target
+from npu.emulator.jit.rewrites.forwarding import without_copies
+from npu.emulator.jit.rewrites.joining import with_whole_lines
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scatter, Vector
 from npu.isa.program import Program

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu.emulator.jit.dispatcher import dispatcher
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.target import host_target
+from npu.emulator.jit.llvm.target import host_target
 from npu.isa.dtypes import Array
 from npu.isa.program import Program
 

@@ -19,7 +19,7 @@ from npu.isa.looped.program import (
     split_address,
 )
 from npu.isa.tile import Space, Tile
-from npu.isa.verifier import require
+from npu.isa.verification.verifier import require
 
 _Axes = tuple[tuple[Dim, Dim], ...]  # Each stride in bytes, with its length.
 

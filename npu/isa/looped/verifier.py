@@ -29,7 +29,7 @@ from npu.isa.looped.program import (
 )
 from npu.isa.looped.tiling import needed_bytes, room_bytes
 from npu.isa.tile import Shape, Space, Tile
-from npu.isa.verifier import MAX_ELEMENTS, MAX_RANK, check_steps, require
+from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_steps, require
 
 _OVERRUN = "at any lengths, a tile overruns its buffer, overlaps itself or leaves bytes unwritten"
 

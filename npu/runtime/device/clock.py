@@ -8,7 +8,7 @@ import os
 import threading
 from weakref import WeakKeyDictionary
 
-from npu.hardware.holder import HeldCluster
+from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 
 # When each cluster ends the last program that a stream gave it. Written in the cluster's turn.

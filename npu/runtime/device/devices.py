@@ -7,8 +7,8 @@ from itertools import groupby
 from numbers import Integral
 
 from npu.errors import DeviceError, InputError
-from npu.hardware.holder import HeldCluster, held_clusters
-from npu.runtime.clusters import first_working, visibility_settings
+from npu.hardware.access.holder import HeldCluster, held_clusters
+from npu.runtime.device.clusters import first_working, visibility_settings
 
 
 class Device:

@@ -9,13 +9,13 @@ import numpy as np
 
 from npu.emulator.timing.links import host_copy_cycles, local_copy_cycles, peer_copy_cycles
 from npu.errors import DeviceError, DeviceFullError, DeviceMemoryError, InputError
-from npu.hardware.holder import HeldCluster, Reservation
-from npu.hardware.slots import Counters
+from npu.hardware.access.holder import HeldCluster, Reservation
+from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.memory import aligned
 from npu.isa.tile import Shape
 from npu.runtime.device.clock import card_clock
-from npu.runtime.watchdog import check_alive
+from npu.runtime.device.watchdog import check_alive
 
 _ADVICE = "close a tensor, unload a model, or end a process that `stc smi` lists"
 

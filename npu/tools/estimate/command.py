@@ -51,12 +51,12 @@ def estimate(
     Times are modelled, on the card's clock.
     An item is one entry along the first axis of the first input.
     """
-    from npu.compiler.named_axes import all_shapes
+    from npu.compiler.ir.named_axes import all_shapes
+    from npu.compiler.multicluster.plan import plan_split
     from npu.compiler.options import CARD_PRECISION, CompileOptions
-    from npu.compiler.split.plan import plan_split
-    from npu.runtime.kernel_lists import kernels_of
-    from npu.runtime.loading import open_model
-    from npu.runtime.node_lists import node_names
+    from npu.runtime.loading.kernel_lists import kernels_of
+    from npu.runtime.loading.models import open_model
+    from npu.runtime.loading.node_lists import node_names
     from npu.tools.estimate import figures, output
 
     spec = STCP920 if card is None else read_spec_file(card)

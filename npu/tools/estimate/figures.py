@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.named_axes import all_shapes, fixed_shapes, means_unknown
-from npu.compiler.split.plan import UNSPLIT, Plan
+from npu.compiler.ir.named_axes import all_shapes, fixed_shapes, means_unknown
+from npu.compiler.multicluster.plan import UNSPLIT, Plan
 from npu.emulator.timing.pmu import is_extrapolated
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape, Space, Tile
-from npu.runtime.executables import collector_paused
-from npu.runtime.signature import Signature
+from npu.runtime.programs.executables import collector_paused
+from npu.runtime.programs.signature import Signature
 from npu.tools.estimate.runs import Turn, time_run
 
 _ON_CHIP = (Space.LLB, Space.L1, Space.IM)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.split.parts import Part
-from npu.compiler.split.plan import Plan, share_rows, with_rows
+from npu.compiler.multicluster.parts import Part
+from npu.compiler.multicluster.plan import Plan, share_rows, with_rows
 from npu.emulator.timing.links import peer_copy_cycles
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.timeline import Timeline
 from npu.hardware.spec import CardSpec
 from npu.isa.program import Program
-from npu.runtime.signature import Sizes
+from npu.runtime.programs.signature import Sizes
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def gdb(
 ) -> None:
     """Debug a model, or a script's kernels and models, on the reference interpreter."""
     from npu.compiler.options import CompileOptions
-    from npu.runtime.kernel_lists import kernels_of
-    from npu.runtime.node_lists import node_names
+    from npu.runtime.loading.kernel_lists import kernels_of
+    from npu.runtime.loading.node_lists import node_names
     from npu.tools.gdb.commands import Commands
     from npu.tools.gdb.console import Console
     from npu.tools.gdb.debuggee import Debuggee

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npu.errors import InputError, NpuError, plain, quoted
 from npu.isa.origins import Source, source_of
-from npu.runtime.tensor_files import write_outputs
+from npu.runtime.loading.tensor_files import write_outputs
 from npu.tools.gdb import views
 from npu.tools.gdb.breakpoints import Breakpoint, Scope
 from npu.tools.gdb.debugger import Debugger

@@ -15,8 +15,8 @@ from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.runtime.executables import EXECUTORS
-from npu.runtime.watchdog import watchdog
+from npu.runtime.device.watchdog import watchdog
+from npu.runtime.programs.executables import EXECUTORS
 
 _POLL_S = 0.05
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npu.emulator.reference import Place
 from npu.errors import InputError
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import allocate
 from npu.isa.status import Outcome, Status

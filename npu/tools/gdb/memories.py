@@ -6,7 +6,7 @@ from typing import NamedTuple
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array
 from npu.isa.tile import Space, Tile
-from npu.runtime.tensor_files import read_inputs
+from npu.runtime.loading.tensor_files import read_inputs
 from npu.tools.gdb.breakpoints import Scope
 from npu.tools.gdb.debugger import Debugger
 from npu.tools.gdb.launch import Launch

@@ -17,12 +17,12 @@ from pathlib import Path
 
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, NpuError, quoted
-from npu.hardware.holder import held_clusters
-from npu.runtime.loading import open_model
-from npu.runtime.model import LoadedModel
-from npu.runtime.signature import Signature
-from npu.runtime.split.loading import load_model
-from npu.runtime.tensor_files import check_writable, describe, read_inputs, write_outputs
+from npu.hardware.access.holder import held_clusters
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.loading.models import open_model
+from npu.runtime.loading.tensor_files import check_writable, describe, read_inputs, write_outputs
+from npu.runtime.multicluster.loading import load_model
+from npu.runtime.programs.signature import Signature
 
 
 class ModelTarget:

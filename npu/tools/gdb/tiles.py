@@ -9,7 +9,7 @@ import numpy as np
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Space, Tile, dense_strides
-from npu.isa.verifier import MAX_ELEMENTS, MAX_RANK
+from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK
 
 _SHOWN_WHOLE, _EDGE_ITEMS, _MAX_SHOWN = 1000, 3, 100_000
 

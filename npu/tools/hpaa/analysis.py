@@ -11,17 +11,17 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from npu.compiler.batch_axis import keeps_rows_independent
-from npu.compiler.custom.primitive import CustomOperator
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.from_onnx import optimised_graph
-from npu.compiler.graph import Graph, Node, in_order
+from npu.compiler.ir.custom_primitive import CustomOperator
+from npu.compiler.ir.graph import Graph, Node, in_order
 from npu.compiler.names import kept_in_fp32, named_nodes
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.precision import is_exact_in_fp16, round_to_fp16
 from npu.errors import InputError
 from npu.isa.dtypes import Array
-from npu.runtime.calibration import sample_runs
-from npu.runtime.signature import Signature, Sizes
+from npu.runtime.loading.calibration import sample_runs
+from npu.runtime.programs.signature import Signature, Sizes
 from npu.tools.hpaa.distance import Distance, distance
 from npu.tools.hpaa.headroom import at_risk
 from npu.tools.hpaa.parts import Part, cut, with_computable_tensors

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from npu.compiler.graph import Graph, Node, under_views
-from npu.compiler.passes.sensitivity import is_copy
+from npu.compiler.analysis.sensitivity import is_copy
+from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.tools.hpaa.report import FP16_MAX, HEADROOM
 
 

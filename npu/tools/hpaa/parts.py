@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from npu.compiler.control import Control, Result
-from npu.compiler.graph import Graph, Node, in_order
-from npu.compiler.primitives import Constant, Input, Iota, Sizes
+from npu.compiler.ir.control import Control, Result
+from npu.compiler.ir.graph import Graph, Node, in_order
+from npu.compiler.ir.primitives import Constant, Input, Iota, Sizes
 from npu.isa import dims
 from npu.isa.dtypes import DType
 

@@ -9,17 +9,17 @@ from functools import cache, partial
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.graph import Graph, Node
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Input
+from npu.compiler.lowering.expansion.specialise import specialise
+from npu.compiler.partition.stages import Segment, find_stages
 from npu.compiler.passes.pack_weights import pool_constants
-from npu.compiler.passes.specialise import specialise
-from npu.compiler.primitives import Input
-from npu.compiler.stages import Segment, find_stages
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
-from npu.runtime.executables import make_executable
-from npu.runtime.flow import Flow
-from npu.runtime.model import LoadedModel
-from npu.runtime.signature import Sizes
+from npu.runtime.execution.flow import Flow
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.programs.executables import make_executable
+from npu.runtime.programs.signature import Sizes
 
 
 class Replay:

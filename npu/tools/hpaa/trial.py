@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.graph import Graph
+from npu.compiler.ir.graph import Graph
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.errors import Fp16OverflowError
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array, DType
 from npu.isa.program import Totals
-from npu.runtime.executables import Executable, Variant, make_executable
-from npu.runtime.model import LoadedModel
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.programs.executables import Executable, Variant, make_executable
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Readings in words, the same in every view."""
 
-from npu.hardware.faults import Kind
+from npu.hardware.faults.records import Kind
 from npu.hardware.spec import format_size
 from npu.hardware.telemetry import CardReading, ClusterReading
 

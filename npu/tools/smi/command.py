@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from npu.errors import InputError
+from npu.hardware.access.visibility import visible_clusters
+from npu.hardware.faults.injection import reset_card
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import reset_card
 from npu.hardware.telemetry import CardReading, read_cards
-from npu.hardware.visibility import visible_clusters
 from npu.tools.smi.csv_query import FIELDS, CsvQuery
 from npu.tools.smi.details import as_json, as_text
 

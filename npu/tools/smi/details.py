@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from npu.hardware.slots import Counters, Record
 from npu.hardware.spec import format_size
+from npu.hardware.state.slots import Counters, Record
 from npu.hardware.telemetry import CardReading, ClusterReading, printable
 from npu.tools.smi import cells
 

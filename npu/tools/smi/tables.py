@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from npu.hardware.slots import Process
 from npu.hardware.spec import format_size
+from npu.hardware.state.slots import Process
 from npu.hardware.telemetry import CardReading, ClusterReading, printable
 from npu.tools.smi import cells
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from deviceplugin.exporter.attribution import POD_RESOURCES
-from deviceplugin.sockets import address
+from deviceplugin.kubelet.sockets import address
 
 ListResponse = POD_RESOURCES.message("ListPodResourcesResponse")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import grpc
 from google.protobuf import descriptor_pb2
 
-from deviceplugin.device_ids import id_of_card, id_of_cluster, id_of_share
 from deviceplugin.exporter import attribution
 from deviceplugin.exporter.attribution import MAX_REPLY_BYTES, POD_RESOURCES, STALE_AFTER_S
+from deviceplugin.inventory.device_ids import id_of_card, id_of_cluster, id_of_share
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
 from tests.deviceplugin.exporter.kubelet import pod, reply

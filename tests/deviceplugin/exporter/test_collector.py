@@ -4,16 +4,16 @@ import shutil
 import time
 from pathlib import Path
 
-from npu.hardware.faults import Kind
-from npu.hardware.holder import held_clusters
+from npu.hardware.access.holder import held_clusters
+from npu.hardware.faults.injection import HealthPolicy, inject, reset_card, write_policy
+from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
-from npu.hardware.injection import HealthPolicy, inject, reset_card, write_policy
-from npu.hardware.slots import Counters
 from npu.hardware.spec import MIB
-from tests.daemons import wait_until
+from npu.hardware.state.slots import Counters
 from tests.deviceplugin.exporter.kubelet import pod, reply
 from tests.deviceplugin.plugins import stc_plugin
 from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards, run_python
+from tests.support.daemons import wait_until
 
 MANUAL = Path(__file__).parents[3] / "docs/monitoring.md"
 ONE_RUN_ON_CLUSTER_0 = "held_clusters(os.environ)[0].record(Counters(**ONE_RUN))"

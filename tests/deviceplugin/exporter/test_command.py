@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from npu.hardware.node import create_cards
-from tests.daemons import STC, only_error, stc, wait_until
+from npu.hardware.state.node import create_cards
 from tests.deviceplugin.exporter.kubelet import pod, reply
 from tests.deviceplugin.exporter.pages import Page
+from tests.support.daemons import STC, only_error, stc, wait_until
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from npu.isa.looped.program import (
 )
 from npu.isa.looped.unrolling import unrolled
 from npu.isa.looped.verifier import verify_looped
-from npu.isa.verifier import verify
-from npu.runtime.signature import Signature
-from tests.free_graphs import FreeGraph
+from npu.isa.verification.verifier import verify
+from npu.runtime.programs.signature import Signature
+from tests.support.free_graphs import FreeGraph
 
 N, M = dims.symbol("n"), dims.symbol("m")
 X, Y, A, B = (buffer_tile(number, DType.FP32, (N, 4)) for number in range(4))

@@ -13,13 +13,13 @@ from npu.compiler.options import CompileOptions
 from npu.errors import ModelError, NpuError
 from npu.folders import writable_cache_dir
 from npu.hardware.spec import CardSpec
-from npu.runtime.loading import open_model
-from serving.repository import cache
-from serving.repository.cache import compiled_file
+from npu.runtime.loading.models import open_model
+from serving.models import compile_cache as cache
+from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
-from tests.daemons import stc
-from tests.file_servers import https_server
 from tests.serving import models
+from tests.support.daemons import stc
+from tests.support.file_servers import https_server
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ import tritonclient.http as http
 
 import npu
 from npu.errors import ModelError, NpuError
-from npu.runtime.access import parse_tokens
-from npu.runtime.node_lists import node_names
-from serving.control import Mode
-from serving.security import read_tokens
-from tests.daemons import serve
+from npu.runtime.loading.node_lists import node_names
+from npu.sources.access import parse_tokens
+from serving.api.security import read_tokens
+from serving.models.reconciler import Mode
 from tests.serving import models
 from tests.serving.rig import put_model, running_core
+from tests.support.daemons import serve
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90\n".encode()
 MODEL = models.lookup().SerializeToString()

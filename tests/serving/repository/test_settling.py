@@ -14,9 +14,9 @@ import onnx
 import pytest
 
 from npu.errors import ModelError
-from npu.runtime.checksum import HashedModel
-from serving.control import Mode
+from npu.runtime.loading.checksum import HashedModel
 from serving.errors import UnavailableModelError, UnsettledError
+from serving.models.reconciler import Mode
 from serving.repository.arguments import spec_of_argument
 from serving.repository.folder import Repository
 from serving.repository.settling import Snapshot

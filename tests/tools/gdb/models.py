@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.onnx_models import ModelBuilder, normal
+from tests.support.onnx_models import ModelBuilder, normal
 
 # For `logarithm`, whose node "log" makes one NaN of the bad input: in row 0 and column 1.
 GOOD = {"x": 1 + np.abs(normal(4, 16))}

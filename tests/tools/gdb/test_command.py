@@ -9,8 +9,8 @@ import pytest
 
 from npu.tools.gdb.commands import COMMANDS
 from npu.tools.gdb.console import PROMPT
-from tests.daemons import at_a_terminal, stc
-from tests.manuals import DOCS, code_blocks
+from tests.support.daemons import at_a_terminal, stc
+from tests.support.manuals import DOCS, code_blocks
 from tests.tools.gdb.models import BAD, logarithm
 
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import npu
-from tests.daemons import stc
-from tests.onnx_models import ModelBuilder
+from tests.support.daemons import stc
+from tests.support.onnx_models import ModelBuilder
 
 SOFTMAX = (Path(__file__).parents[3] / "examples/kernels/softmax.py").read_text()
 # Without the row's maximum taken off, the example's 1000 gives infinity over infinity.

@@ -9,11 +9,11 @@ import pytest
 import npu
 from npu.hardware.spec import STCP920
 from npu.isa.origins import node_of
-from tests.daemons import wait_until
-from tests.onnx_models import ModelBuilder, embedding, normal, small_classifier
-from tests.overflowing import LARGE, residual_network
-from tests.random_graphs import RandomGraph
-from tests.runtime.device.test_tensors import kill
+from tests.host.test_tensors import kill
+from tests.support.daemons import wait_until
+from tests.support.onnx_models import ModelBuilder, embedding, normal, small_classifier
+from tests.support.overflowing import LARGE, residual_network
+from tests.support.random_graphs import RandomGraph
 from tests.tools.gdb.models import BAD, GOOD, logarithm
 
 

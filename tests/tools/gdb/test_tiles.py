@@ -12,7 +12,7 @@ import npu
 from npu.isa.dtypes import DType
 from npu.isa.tile import Space, Tile, dense_strides
 from npu.tools.gdb.tiles import format_values, parse_tile, parse_values
-from tests.onnx_models import assert_close, oracle
+from tests.support.onnx_models import assert_close, oracle
 from tests.tools.gdb.models import GOOD, logarithm
 
 

@@ -15,13 +15,13 @@ from the back, so that each of two threads keeps to its half of a tensor. Calls,
 are as in `jit.dispatcher`. A thread's flags are cleared when a job has other rows than its last.
 """
 
-from npu.emulator.jit.code import Code, Value
-from npu.emulator.jit.disk_cache import cached_kernel
 from npu.emulator.jit.dispatcher import BASES, Caller, wait
-from npu.emulator.jit.pointers import Pointer, words
-from npu.emulator.jit.target import MachineCode, Target
+from npu.emulator.jit.llvm.code import Code, Value
+from npu.emulator.jit.llvm.disk_cache import cached_kernel
+from npu.emulator.jit.llvm.pointers import Pointer, words
+from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.instructions import MAX_VECTOR_INPUTS, MAX_VECTOR_STEPS, PANEL
-from npu.isa.verifier import MAX_RANK
+from npu.isa.verification.verifier import MAX_RANK
 
 HEADER_WORDS, ITEM_WORDS, LOOP_WORDS, AXIS_WORDS, CALL_WORDS, OPERAND_WORDS = 4, 3, 4, 3, 7, 4
 _MAX_PARAMETERS = MAX_RANK * (MAX_VECTOR_INPUTS + 3) + 3 * (MAX_VECTOR_STEPS + 1)

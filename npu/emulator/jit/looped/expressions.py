@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from npu.emulator.jit.calls import Place, copy_work, indexed_work, layout_of, loop_work
+from npu.emulator.jit.calls.vector import Place, copy_work, indexed_work, layout_of, loop_work
+from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.emulator.jit.looped.grids import VectorGrid
 from npu.emulator.jit.looped.jobs import JobBuilder, JobPlan, job_size
-from npu.emulator.jit.target import MAX_LANES, Target
 from npu.isa import dims
 from npu.isa.instructions import Vector
 from npu.isa.looped.program import Lookup, TileLoop, Update

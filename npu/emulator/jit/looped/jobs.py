@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
-from npu.emulator.jit.calls import Call, Condition, Place, Work
+from npu.emulator.jit.calls.vector import Call, Condition, Place, Work
+from npu.emulator.jit.llvm.target import MachineCode
 from npu.emulator.jit.looped.grids import Grid
-from npu.emulator.jit.target import MachineCode
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType

@@ -2,9 +2,12 @@
 
 import math
 
-from npu.emulator.jit import winograd
-from npu.emulator.jit.calls import Condition, Place, after, copy_work
-from npu.emulator.jit.dot_products import WORD_BYTES
+from npu.emulator.jit.calls import winograd
+from npu.emulator.jit.calls.products import dense_rows, multiplication
+from npu.emulator.jit.calls.vector import Condition, Place, after, copy_work
+from npu.emulator.jit.kernels.dot_products import WORD_BYTES
+from npu.emulator.jit.kernels.matmul import Sizes
+from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.looped.expressions import compute, over, strides_of
 from npu.emulator.jit.looped.grids import ProductGrid
 from npu.emulator.jit.looped.jobs import (
@@ -15,9 +18,6 @@ from npu.emulator.jit.looped.jobs import (
     Operand,
     job_size,
 )
-from npu.emulator.jit.matmul_kernel import Sizes
-from npu.emulator.jit.products import dense_rows, multiplication
-from npu.emulator.jit.target import Target
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Matmul

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.emulator.jit.calls import Call
+from npu.emulator.jit.calls.vector import Call
 from npu.emulator.jit.dispatcher import BOUND, KERNELS, MEMORIES, SCRATCH
+from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.emulator.jit.looped.dispatcher import HEADER_WORDS
 from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
 from npu.emulator.jit.looped.grids import Grid
 from npu.emulator.jit.looped.jobs import Area, JobPlan, Operand, Source, factored
 from npu.emulator.jit.looped.products import product_plan
 from npu.emulator.jit.table import Label, Table, number_in
-from npu.emulator.jit.target import MachineCode, Target
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 from npu.isa.functions import allowed_indices

@@ -1,0 +1,1 @@
+"""What the inference daemon, the controller, the device plugin and the exporter share."""

@@ -1,0 +1,1 @@
+"""The devices that the plugin offers, their health, and which to prefer."""

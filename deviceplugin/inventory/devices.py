@@ -1,0 +1,121 @@
+"""The devices that the plugin offers, and their health."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from deviceplugin.config import CardGroup, Config
+from deviceplugin.inventory.card import Card
+from deviceplugin.inventory.device_ids import id_of_card, id_of_cluster, id_of_share
+from deviceplugin.resources import Mode
+from npu.hardware.ids import CLUSTERS_PER_CARD, ClusterId
+from npu.hardware.state.node import card_clusters
+
+
+@dataclass(frozen=True)
+class Device:
+    """One unit of a resource. The kubelet remembers `id`, so it never changes."""
+
+    id: str
+    mode: Mode
+    clusters: tuple[ClusterId, ...]
+    problem: str | None = None
+
+    @property
+    def card(self) -> int:
+        return self.clusters[0].card
+
+
+Snapshot = tuple[Device, ...]
+
+
+@dataclass(frozen=True)
+class HealthChange:
+    """Devices of one card that have the same new problem, or have recovered."""
+
+    device_ids: tuple[str, ...]
+    problem: str | None
+
+    def __str__(self) -> str:
+        ids = self.device_ids
+        # Only shares are so many, and they all change together.
+        names = f"{ids[0]} to {ids[-1]}" if len(ids) > CLUSTERS_PER_CARD else ", ".join(ids)
+        state = f"unhealthy: {self.problem}" if self.problem else "healthy again"
+        return f"{names} {'is' if len(ids) == 1 else 'are'} {state}"
+
+
+class Inventory:
+    """The latest snapshot. Each is computed from scratch, so recovery needs no code of its own."""
+
+    def __init__(self, state_dir: Path, config: Config) -> None:
+        """Make or mend the cards, and take the first snapshot."""
+        groups = list(enumerate(config.group_of_each_card()))
+        self.state_dir = state_dir
+        self._cards = [
+            Card(state_dir, number, group.mode.resource(config.resource_prefix))
+            for number, group in groups
+        ]
+        self._when_healthy = tuple(each for card, group in groups for each in _devices(card, group))
+        self._changed = asyncio.Event()
+        self.devices = self._scan()
+
+    async def watch(self) -> AsyncIterator[Snapshot]:
+        """Yield the snapshot now, and again after each change."""
+        while True:
+            changed = self._changed
+            yield self.devices
+            await changed.wait()
+
+    async def health_changes(self) -> AsyncIterator[HealthChange]:
+        """Yield the problems that there are now, and then each change."""
+        before = self._when_healthy
+        async for after in self.watch():
+            changed = defaultdict(list)
+            for old, new in zip(before, after, strict=True):
+                if old != new:
+                    changed[new.card, new.problem].append(new.id)
+            for (_, problem), device_ids in changed.items():
+                yield HealthChange(tuple(device_ids), problem)
+            before = after
+
+    async def refresh(self) -> None:
+        # On a thread, because the kubelet admits no pod while an Allocate waits.
+        devices = await asyncio.to_thread(self._scan)
+        if devices != self.devices:
+            self.devices = devices
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def keep_totals(self) -> None:
+        for card in self._cards:
+            await asyncio.to_thread(card.keep_totals)
+
+    def _scan(self) -> Snapshot:
+        now_ns = time.time_ns()
+        problems: dict[ClusterId, str] = {}
+        for card in self._cards:
+            problems |= card.problems(now_ns)
+        if not problems:
+            return self._when_healthy
+        return tuple(_with_problem(device, problems) for device in self._when_healthy)
+
+
+def _devices(card: int, group: CardGroup) -> Iterator[Device]:
+    clusters = tuple(card_clusters(card))
+    match group.mode:
+        case Mode.WHOLE:
+            yield Device(id_of_card(card), group.mode, clusters)
+        case Mode.CLUSTER:
+            for cluster_id in clusters:
+                yield Device(id_of_cluster(cluster_id), group.mode, (cluster_id,))
+        case Mode.SHARED:
+            for share in range(group.replicas):
+                yield Device(id_of_share(card, share), group.mode, clusters)
+
+
+def _with_problem(device: Device, problems: Mapping[ClusterId, str]) -> Device:
+    reasons = dict.fromkeys(problems[each] for each in device.clusters if each in problems)
+    return replace(device, problem="; ".join(reasons)) if reasons else device

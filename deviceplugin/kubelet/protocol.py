@@ -1,0 +1,26 @@
+"""The kubelet's vocabulary, loaded from deviceplugin.proto's descriptors."""
+
+from importlib.resources import files
+
+from daemonkit.descriptors import Descriptors
+
+API_VERSION = "v1beta1"
+PLUGIN_SERVICE = f"{API_VERSION}.DevicePlugin"
+OPTIONS_METHOD = f"/{PLUGIN_SERVICE}/GetDevicePluginOptions"
+REGISTER_METHOD = f"/{API_VERSION}.Registration/Register"
+HEALTHY = "Healthy"
+UNHEALTHY = "Unhealthy"
+
+_descriptors = Descriptors(files(__package__) / "deviceplugin.binpb")
+_message = _descriptors.message
+
+DESCRIPTORS = _descriptors.file_set
+AllocateRequest = _message("AllocateRequest")
+AllocateResponse = _message("AllocateResponse")
+DevicePluginOptions = _message("DevicePluginOptions")
+Empty = _message("Empty")
+ListAndWatchResponse = _message("ListAndWatchResponse")
+Mount = _message("Mount")
+PreferredAllocationRequest = _message("PreferredAllocationRequest")
+PreferredAllocationResponse = _message("PreferredAllocationResponse")
+RegisterRequest = _message("RegisterRequest")

@@ -1,0 +1,140 @@
+"""The calls that the kubelet makes. Each is answered from the inventory's snapshot, in memory."""
+
+import logging
+from collections.abc import AsyncIterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from deviceplugin.inventory.devices import Device, Inventory
+from deviceplugin.inventory.placement import Placement, prefer
+from deviceplugin.kubelet import protocol
+from deviceplugin.resources import Mode
+from npu.hardware.access.visibility import STATE_DIR_VARIABLE
+from npu.hardware.ids import ClusterId
+from npu.hardware.state.node import HOLDERS_FOLDER, NODE_STATE_DIR, cluster_folder
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class PluginService:
+    """The DevicePlugin service of one resource, for the life of one registration."""
+
+    def __init__(self, inventory: Inventory, mode: Mode, placement: Placement) -> None:
+        self.ever_watched = False
+        self._inventory = inventory
+        self._mode = mode
+        self._placement = placement
+        self._watchers = 0
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the device stream has ended. The kubelet never opens it again by itself."""
+        return self.ever_watched and not self._watchers
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "GetDevicePluginOptions": grpc.unary_unary_rpc_method_handler(
+                self._get_options,
+                protocol.Empty.FromString,
+                protocol.DevicePluginOptions.SerializeToString,
+            ),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(
+                self._list_and_watch,
+                protocol.Empty.FromString,
+                protocol.ListAndWatchResponse.SerializeToString,
+            ),
+            "GetPreferredAllocation": grpc.unary_unary_rpc_method_handler(
+                self._get_preferred_allocation,
+                protocol.PreferredAllocationRequest.FromString,
+                protocol.PreferredAllocationResponse.SerializeToString,
+            ),
+            "Allocate": grpc.unary_unary_rpc_method_handler(
+                self._allocate,
+                protocol.AllocateRequest.FromString,
+                protocol.AllocateResponse.SerializeToString,
+            ),
+        }
+        return grpc.method_handlers_generic_handler(protocol.PLUGIN_SERVICE, methods)
+
+    def _devices(self) -> list[Device]:
+        return [device for device in self._inventory.devices if device.mode is self._mode]
+
+    async def _get_options(self, request: Any, context: Context) -> Any:
+        return protocol.DevicePluginOptions(get_preferred_allocation_available=True)
+
+    async def _list_and_watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        self.ever_watched = True
+        self._watchers += 1
+        try:
+            sent = None
+            async for _ in self._inventory.watch():
+                listing = protocol.ListAndWatchResponse(devices=map(_listed, self._devices()))
+                # Every message makes the kubelet write a checkpoint, and a new reason is no news.
+                if listing != sent:
+                    yield listing
+                    sent = listing
+        finally:
+            self._watchers -= 1
+
+    async def _get_preferred_allocation(self, request: Any, context: Context) -> Any:
+        """This never fails, since an error would reject the pod."""
+        cards = {device.id: device.card for device in self._devices() if not device.problem}
+        response = protocol.PreferredAllocationResponse()
+        for container in request.container_requests:
+            chosen = prefer(
+                self._placement,
+                cards,
+                container.available_deviceIDs,
+                container.must_include_deviceIDs,
+                container.allocation_size,
+            )
+            response.container_responses.add(deviceIDs=chosen)
+        return response
+
+    async def _allocate(self, request: Any, context: Context) -> Any:
+        known = {device.id: device for device in self._devices()}
+        response = protocol.AllocateResponse()
+        for container in request.container_requests:
+            wanted = sorted(set(container.devices_ids))
+            for name in wanted:
+                if name not in known:
+                    await _refuse(context, grpc.StatusCode.INVALID_ARGUMENT, f"no device {name!r}")
+                if problem := known[name].problem:
+                    reason = f"{name} is unhealthy: {problem}"
+                    await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
+            # A set, since shares of one card have the same clusters.
+            clusters = sorted({each for name in wanted for each in known[name].clusters})
+            # Where two resources set one variable, either wins, so all must set the same value.
+            response.container_responses.add(
+                envs={STATE_DIR_VARIABLE: str(NODE_STATE_DIR)},
+                mounts=[m for each in clusters for m in _mounts(self._inventory.state_dir, each)],
+            )
+            logger.info("allocated %s", ", ".join(wanted))
+        return response
+
+
+def _listed(device: Device) -> dict[str, str]:
+    return {"ID": device.id, "health": protocol.UNHEALTHY if device.problem else protocol.HEALTHY}
+
+
+@cache
+def _mounts(state_dir: Path, cluster_id: ClusterId) -> tuple[Any, ...]:
+    """The cluster's folder read-only, and over that its holders' folder, writable."""
+    return tuple(
+        protocol.Mount(
+            container_path=str(cluster_folder(NODE_STATE_DIR, cluster_id) / part),
+            host_path=str(cluster_folder(state_dir, cluster_id) / part),
+            read_only=read_only,
+        )
+        for part, read_only in ((".", True), (HOLDERS_FOLDER, False))
+    )
+
+
+async def _refuse(context: Context, code: grpc.StatusCode, reason: str) -> None:
+    logger.warning("refused an allocation: %s", reason)
+    await context.abort(code, reason)

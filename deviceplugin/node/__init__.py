@@ -1,0 +1,1 @@
+"""What the plugin tells the API server about its node: labels and Events."""

@@ -1,0 +1,104 @@
+"""Whether a model treats the items of a batch apart, so that batches can be joined or split."""
+
+import re
+
+from npu.compiler.custom.rows import batch_symbols
+from npu.compiler.ir.custom_primitive import Custom
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import (
+    Concat,
+    Fourier,
+    Gather,
+    Input,
+    Iota,
+    Reshape,
+    Scan,
+    Scatter,
+    Sizes,
+    Slice,
+    Sort,
+)
+from npu.errors import quoted
+from npu.isa import dims
+from npu.isa.dims import Dim
+
+
+def keeps_rows_independent(graph: Graph) -> bool:
+    """Whether row i of each output is certain to depend on row i of the inputs alone."""
+    return why_rows_may_mix(graph) is None
+
+
+def why_rows_may_mix(graph: Graph) -> str | None:
+    """What stands in the way of that certainty, if anything does.
+
+    Every tensor that is computed from the inputs must have the batch on one axis, with each row's
+    elements together and in order. Reducing or contracting that axis would lose it.
+    """
+    if control := graph.first_control:
+        return f"node {quoted(control.origin)} needs the host during a run"
+    inputs = {node.op.name: node for node in graph.inputs if isinstance(node.op, Input)}
+    if not inputs:
+        return "it has no inputs"
+    name, first = next(iter(inputs.items()))
+    if not first.shape or dims.symbol_name(first.shape[0]) is None:
+        return f"the first axis of input {quoted(name)} is not of a free length"
+    if mixer := _first_mixer(graph, first.shape[0]):
+        return f"node {quoted(mixer.origin)} may mix its rows, or depend on their number"
+    for role, nodes in (("input", inputs), ("output", graph.outputs)):
+        for name, node in nodes.items():
+            if node.shape[:1] != first.shape[:1]:
+                return f"{role} {quoted(name)} does not have the batch as its first axis"
+    return None
+
+
+def _first_mixer(graph: Graph, batch: Dim) -> Node | None:
+    mention = re.compile(rf"\b{batch}\b")
+
+    def uses_batch(dim: Dim) -> bool:
+        return bool(mention.search(repr(dim)))
+
+    def is_whole_rows(dim: Dim) -> bool:
+        return not uses_batch(dim // batch) and dim // batch * batch == dim
+
+    axis_of: dict[Node, int] = {}
+    for node in graph.nodes:
+        axes = [axis for axis, size in enumerate(node.shape) if uses_batch(size)]
+        if len(axes) > 1 or not all(is_whole_rows(node.shape[axis]) for axis in axes):
+            return node
+        if axes:
+            axis_of[node] = axes[0]
+        elif any(each in axis_of for each in node.inputs):
+            return node
+        match node.op:
+            case Sizes(values) if any(map(uses_batch, values)):
+                return node
+            case Slice(_, start, _, step) if uses_batch(start) or uses_batch(step):
+                return node
+        if axes and _moves_rows(node, axis_of, batch):
+            return node
+    return None
+
+
+def _moves_rows(node: Node, axis_of: dict[Node, int], batch: Dim) -> bool:
+    """Whether a node that has a batch axis takes some row's values from another position."""
+    match node.op:
+        case Iota():
+            return True
+        case Slice(axis) | Concat(axis) | Scan(_, axis):
+            return axis == axis_of[node]
+        case Gather():
+            return axis_of.get(node.inputs[0]) == 0
+        case Scatter():
+            return axis_of[node] == 0 or node.inputs[1] in axis_of
+        case Sort():
+            return axis_of[node] == node.rank - 1
+        case Fourier():
+            return axis_of[node] >= node.rank - 2
+        case Custom(kernel):
+            is_verified = dims.symbol_name(batch) in batch_symbols(kernel)
+            return not is_verified or any(map(axis_of.get, (node, *node.inputs)))
+        case Reshape():
+            (x,) = node.inputs
+            before = x in axis_of and dims.product(x.shape[: axis_of[x]])
+            return before != dims.product(node.shape[: axis_of[node]])
+    return False

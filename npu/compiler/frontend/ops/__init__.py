@@ -1,0 +1,1 @@
+"""ONNX's operators, one file a family, each written in terms of the primitives."""

@@ -1,0 +1,96 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from npu.compiler.frontend.operator import Context, ShapeOnly, Value, normal_axis, operator
+from npu.compiler.ir.flow_builder import Trip
+from npu.compiler.ir.graph import Node
+from npu.isa.dtypes import DType
+
+_NO_LIMIT = 2**63 - 1
+
+
+def _tensors(b: Context, graph: onnx.GraphProto, *arguments: Node) -> list[Node]:
+    outputs = b.import_graph(graph, arguments)
+    if len(tensors := [each for each in outputs if isinstance(each, Node)]) < len(outputs):
+        raise ValueError("a sequence that a branch or a loop gives is not supported")
+    return tensors
+
+
+@operator("If")
+def if_(b: Context, condition: Node) -> list[Value]:
+    if_true, if_false = b.required("then_branch"), b.required("else_branch")
+    shapes_only = set()
+
+    def keep_only_shapes(first: list[Node], second: list[Node]) -> None:
+        for position, (x, y) in enumerate(zip(first, second, strict=False)):
+            if x.rank != y.rank and not b.needs_elements(position):
+                shapes_only.add(position)
+                first[position], second[position] = b.sizes(x.shape), b.sizes(y.shape)
+
+    arms = (lambda: _tensors(b, if_true), lambda: _tensors(b, if_false))
+    results = b.branch(condition, *arms, keep_only_shapes)
+    return [ShapeOnly(x) if n in shapes_only else x for n, x in enumerate(results)]
+
+
+@operator("Loop")
+def loop(
+    b: Context, limit: Node | None = None, starts: Node | None = None, *initial: Node
+) -> list[Node]:
+    graph = b.required("body")
+    if not all(isinstance(each, Node) for each in initial):
+        raise ValueError("a sequence that a loop carries is not supported")
+
+    def body(number: Node, state: Sequence[Node], _: Sequence[Node]) -> Trip:
+        goes_on, *outputs = _tensors(b, graph, number, b.constant(True, DType.BOOL), *state)
+        return Trip(outputs[: len(state)], outputs[len(state) :], goes_on)
+
+    state, stacks = b.loop(limit or b.sizes(_NO_LIMIT), initial, body, starts=starts)
+    return state + stacks
+
+
+@operator("Scan")
+def scan(b: Context, *operands: Node | None) -> list[Node]:
+    tensors = [each for each in operands if each is not None]
+    if b.opset >= 9:
+        return _scan(b, tensors, "scan_input_directions")
+    if operands[0] is not None:
+        raise ValueError("sequence_lens is not supported")
+
+    def item(_: Node, __: Sequence[Node], rows: Sequence[Node]) -> Trip:
+        return Trip((), _scan(b, rows, "directions"))
+
+    # In opset 8, every operand has a batch axis in front.
+    return b.loop(b.sizes(tensors[0].shape[0]), (), item, tensors)[1]
+
+
+def _scan(b: Context, operands: Sequence[Node], directions: str) -> list[Node]:
+    graph, count = b.required("body"), b.required("num_scan_inputs")
+    if not 0 < count <= len(operands):
+        raise ValueError(f"it cannot scan {count} of {len(operands)} inputs")
+    initial, given = operands[:-count], operands[-count:]
+
+    def each_of(name: str, tensors: Sequence[Node]) -> Sequence[int]:
+        values: Sequence[int] = b.attribute(name) or [0] * len(tensors)
+        return values
+
+    axes = zip(given, each_of("scan_input_axes", given), each_of(directions, given), strict=True)
+    scanned = [turned(b, b.move_axis(x, normal_axis(n, x.rank), 0), back) for x, n, back in axes]
+
+    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Trip:
+        outputs = _tensors(b, graph, *state, *items)
+        return Trip(outputs[: len(state)], outputs[len(state) :])
+
+    state, stacks = b.loop(b.sizes(scanned[0].shape[0]), initial, body, scanned)
+    ways = (each_of(f"scan_output_{name}", stacks) for name in ("axes", "directions"))
+    return state + [
+        b.move_axis(turned(b, x, back), 0, normal_axis(axis, x.rank))
+        for x, axis, back in zip(stacks, *ways, strict=True)
+    ]
+
+
+def turned(b: Context, x: Node, backwards: object) -> Node:
+    """With its first axis reversed, if `backwards`."""
+    return b.reverse(x, 0) if backwards else x

@@ -1,0 +1,202 @@
+"""RNN, GRU and LSTM. One product projects all of the input, and a loop does the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from npu.compiler.frontend.operator import Context, operator
+from npu.compiler.frontend.ops.control_flow import turned
+from npu.compiler.frontend.ops.linear import matmul
+from npu.compiler.frontend.ops.positions import counting
+from npu.compiler.ir.flow_builder import Trip
+from npu.compiler.ir.graph import Node
+from npu.isa import dims
+from npu.isa.dtypes import DType
+
+Activation = Callable[[Node], Node]
+
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# Each activation, with the defaults of the `alpha` and `beta` that it takes.
+_ACTIVATIONS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
+    "LeakyRelu": (0.01,),
+    "ThresholdedRelu": (1.0,),
+    "Elu": (1.0,),
+    "HardSigmoid": (0.2, 0.5),
+    "Affine": (1.0, 0.0),
+    "ScaledTanh": (1.0, 1.0),
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer. Each gate has `size` columns of `recurrent`, and of `bias`."""
+
+    b: Context
+    size: dims.Dim
+    recurrent: Node
+    bias: Node  # That of the recurrent product.
+    peepholes: Node | None
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gates(self, x: Node, first: int, count: int = 1) -> Node:
+        return self.b.slice(x, x.rank - 1, first * self.size, count * self.size)
+
+    def recur(self, hidden: Node, first: int, count: int) -> Node:
+        product = matmul(self.b, hidden, self.gates(self.recurrent, first, count))
+        return self.b.add(product, self.gates(self.bias, first, count))
+
+    def activate(self, number: int, x: Node) -> Node:
+        if self.clip is not None:
+            x = self.b.apply("min", self.b.apply("max", x, -self.clip), self.clip)
+        return self.activations[number](x)
+
+
+# (the cell, one step's projected input, the state) -> the next state, hidden part first
+Step = Callable[[_Cell, Node, Sequence[Node]], Sequence[Node]]
+
+
+@operator("RNN")
+def rnn(b: Context, *operands: Node | None) -> list[Node]:
+    def step(cell: _Cell, x: Node, state: Sequence[Node]) -> list[Node]:
+        return [cell.activate(0, b.add(cell.recur(state[0], 0, 1), x))]
+
+    return _layer(b, operands, step, ["Tanh"], state_count=1)
+
+
+@operator("GRU")
+def gru(b: Context, *operands: Node | None) -> list[Node]:
+    resets_last = b.attribute("linear_before_reset", 0)
+
+    def step(cell: _Cell, x: Node, state: Sequence[Node]) -> list[Node]:
+        (hidden,) = state
+        both = cell.activate(0, b.add(cell.recur(hidden, 0, 2), cell.gates(x, 0, 2)))
+        update, reset = cell.gates(both, 0), cell.gates(both, 1)
+        if resets_last:
+            memory = b.mul(cell.recur(hidden, 2, 1), reset)
+        else:
+            memory = cell.recur(b.mul(hidden, reset), 2, 1)
+        candidate = cell.activate(1, b.add(memory, cell.gates(x, 2)))
+        return [b.add(b.mul(b.sub(1, update), candidate), b.mul(update, hidden))]
+
+    return _layer(b, operands, step, ["Sigmoid", "Tanh"], state_count=1)
+
+
+@operator("LSTM")
+def lstm(b: Context, *operands: Node | None) -> list[Node]:
+    coupled = b.attribute("input_forget", 0)
+
+    def step(cell: _Cell, x: Node, state: Sequence[Node]) -> list[Node]:
+        hidden, memory = state
+        sums = b.add(cell.recur(hidden, 0, 4), x)
+
+        def gate(number: int, seen: Node) -> Node:
+            """They are in the order input, output, forget."""
+            total = cell.gates(sums, number)
+            if cell.peepholes:
+                total = b.add(total, b.mul(seen, cell.gates(cell.peepholes, number)))
+            return cell.activate(0, total)
+
+        admitted = gate(0, memory)
+        kept = b.sub(1, admitted) if coupled else gate(2, memory)
+        memory = b.add(b.mul(kept, memory), b.mul(admitted, cell.activate(1, cell.gates(sums, 3))))
+        return [b.mul(gate(1, memory), cell.activations[2](memory)), memory]
+
+    return _layer(b, operands, step, ["Sigmoid", "Tanh", "Tanh"], state_count=2)
+
+
+def _layer(
+    b: Context, operands: Sequence[Node | None], step: Step, defaults: list[str], state_count: int
+) -> list[Node]:
+    """Every step's hidden state, and then the last of each part of the state."""
+    x, weights, recurrent, biases, lengths, *initial, peepholes = [*operands, *[None] * 8][:8]
+    if x is None or weights is None or recurrent is None:
+        raise ValueError("it needs an input and both weights")
+    b.ignore("hidden_size")
+    batch_first, clip = b.attribute("layout", 0), b.attribute("clip")
+    directions = _DIRECTIONS[b.choice("direction", *_DIRECTIONS)]
+    activations = _activations(b, defaults * len(directions))
+    x = b.move_axis(x, 1, 0) if batch_first else x
+    (_, batch, _), (_, columns, size) = x.shape, recurrent.shape
+    biases = biases or _zeros(b, x, (len(directions), 2 * columns))
+    initial = [b.move_axis(s, 1, 0) if s and batch_first else s for s in initial[:state_count]]
+    starts = [each or _zeros(b, x, (len(directions), batch, size)) for each in initial]
+    running = [_running(b, x.shape[0], lengths)] if lengths else []
+
+    by_direction = []
+    for number, backwards in enumerate(directions):
+
+        def own(tensor: Node, number: int = number) -> Node:
+            return b.squeeze(b.slice(tensor, 0, number, 1), [0])
+
+        cell = _Cell(
+            b,
+            size,
+            b.transpose(own(recurrent), (1, 0)),
+            b.slice(own(biases), 0, columns, columns),
+            peepholes and own(peepholes),
+            activations[number * len(defaults) :],
+            clip,
+        )
+        projected = matmul(b, x, b.transpose(own(weights), (1, 0)))
+        scanned = [b.add(projected, b.slice(own(biases), 0, 0, columns)), *running]
+        scanned = [turned(b, each, backwards) for each in scanned]
+        last, hidden = _steps(cell, step, list(map(own, starts)), scanned)
+        by_direction.append([turned(b, hidden, backwards), *last])
+
+    results = []
+    for parts in zip(*by_direction, strict=True):  # The directions' axis comes before the batch.
+        lifted = [b.reshape(each, (*each.shape[:-2], 1, batch, size)) for each in parts]
+        joined = b.concat(lifted, parts[0].rank - 2)
+        results.append(b.move_axis(joined, -2, 0) if batch_first else joined)
+    return results
+
+
+def _steps(
+    cell: _Cell, step: Step, initial: Sequence[Node], scanned: Sequence[Node]
+) -> tuple[list[Node], Node]:
+    b = cell.b
+
+    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Trip:
+        following = step(cell, items[0], state)
+        if len(items) == 1:
+            return Trip(following, following[:1])
+        # A sequence that has ended keeps its state, and gives zeros.
+        kept = [b.apply("select", items[1], *pair) for pair in zip(following, state, strict=True)]
+        return Trip(kept, [b.apply("select", items[1], following[0], 0)])
+
+    last, (hidden,) = b.loop(b.sizes(scanned[0].shape[0]), initial, body, scanned)
+    return last, hidden
+
+
+def _running(b: Context, steps: dims.Dim, lengths: Node) -> Node:
+    """(steps, batch, 1): whether each sequence has that step."""
+    numbers = counting(b, steps, DType.INT64, 2)
+    return b.apply("lt", numbers, b.reshape(b.cast(lengths, DType.INT64), (*lengths.shape, 1)))
+
+
+def _zeros(b: Context, like: Node, shape: dims.Dims) -> Node:
+    return b.broadcast(b.constant(0, like.dtype), shape)
+
+
+def _activations(b: Context, defaults: list[str]) -> list[Activation]:
+    """The alphas and the betas go, in order, to those that take one."""
+    given = [each.decode().lower() for each in b.attribute("activations", ())]
+    known = {name.lower(): name for name in _ACTIVATIONS}
+    if unknown := set(given) - known.keys():
+        raise ValueError(f"the activation {min(unknown)!r} is not supported")
+    if 0 < len(given) < len(defaults):
+        raise ValueError(f"it needs {len(defaults)} activations, not {len(given)}")
+    lists = [iter(b.attribute(f"activation_{name}", ())) for name in ("alpha", "beta")]
+    return [
+        _activation(b, name, list(map(next, lists, _ACTIVATIONS[name])))
+        for name in [known[each] for each in given] or defaults
+    ]
+
+
+def _activation(b: Context, name: str, values: Sequence[float]) -> Activation:
+    if name == "Affine":
+        return lambda x: b.add(b.mul(x, values[0]), values[1])
+    if name == "ScaledTanh":
+        return lambda x: b.mul(b.apply("tanh", b.mul(x, values[1])), values[0])
+    return lambda x: b.call(name, x, **dict(zip(("alpha", "beta"), values, strict=False)))

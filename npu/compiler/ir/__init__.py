@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs of primitives, their builders and constant folding."""

@@ -1,0 +1,213 @@
+"""Constant folding: of numbers, and of the arithmetic that models do on their own shapes."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from npu.compiler.ir.graph import Node
+from npu.compiler.ir.primitives import (
+    Concat,
+    Constant,
+    Contract,
+    Elementwise,
+    Gather,
+    Iota,
+    Reduce,
+    Scan,
+    Scatter,
+    Sizes,
+    View,
+    fixed,
+)
+from npu.isa import dims, functions
+from npu.isa.dims import Dim
+from npu.isa.dtypes import Array, DType
+from npu.isa.tile import Space, Tile
+
+# A result larger than this and than its operands is cheaper to compute than to store.
+MAX_GROWTH_ELEMENTS = 4096
+# As many as a shape or its pads have. These are always folded.
+_FEW_ELEMENTS = 64
+# What folding larger tensors may read and write in one compilation, and how much more for each
+# element of the model's constants. Unpacking weights of 4 bits takes about half of that.
+FOLDED_ELEMENTS = 1 << 26
+FOLDED_PER_WEIGHT = 64
+# A product does about so many multiplications in the time of one elementwise step.
+_MULTIPLICATIONS_PER_ELEMENT = 32
+# Narrower integers would have to wrap.
+_SHAPE_TYPES = (DType.BOOL, DType.INT32, DType.INT64)
+
+
+# Every builder and pass folds, so this is not passed from one to the next.
+_allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
+
+
+def _truncating_divide(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        return 0
+    sign_a, sign_b = 1 - 2 * dims.less(a, 0), 1 - 2 * dims.less(b, 0)
+    return (a * sign_a) // (b * sign_b) * sign_a * sign_b
+
+
+def _unequal(a: Dim, b: Dim) -> Dim:
+    return 1 - dims.equal(a, b)
+
+
+# On dims, with truth as one and zero.
+_DIM_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "div": _truncating_divide,
+    "rem": lambda a, b: 0 if b == 0 else a - b * _truncating_divide(a, b),
+    "abs": lambda a: dims.maximum(a, -a),
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "eq": dims.equal,
+    "lt": dims.less,
+    "le": lambda a, b: 1 - dims.less(b, a),
+    "select": lambda condition, a, b: condition * (a - b) + b,
+}
+_TRUTH_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "not": lambda a: 1 - a,
+    "and": dims.minimum,
+    "or": dims.maximum,
+    "xor": _unequal,
+}
+
+
+def known_value(node: Node) -> Array | None:
+    """A node's elements, if the compiler knows them: numbers, or an object array of dims."""
+    if isinstance(node.op, Sizes):
+        return np.array(node.op.values, object).reshape(node.op.shape)
+    return node.data
+
+
+def literal(value: Array, dtype: DType, origin: str) -> Node:
+    """The node whose `known_value` this is."""
+    if value.dtype == object and not all(isinstance(each, int) for each in value.flat):
+        return Node.make(Sizes(tuple(value.flat), dtype, value.shape), (), origin)
+    return Node.make(Constant(value.astype(dtype.numpy, copy=False), dtype), (), origin)
+
+
+@contextmanager
+def folding_limited(weights: int) -> Iterator[None]:
+    """For a model with so many elements of constants. What is past the limit, the card computes."""
+    token = _allowance.set(FOLDED_ELEMENTS + FOLDED_PER_WEIGHT * weights)
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def fold(node: Node) -> Node:
+    """A constant in place of `node` if its operands are known, and else `node` itself."""
+    values = [value for each in node.inputs if (value := known_value(each)) is not None]
+    if len(values) < len(node.inputs) or not all(isinstance(size, int) for size in node.shape):
+        return node
+    if math.prod(fixed(node.shape)) > max(MAX_GROWTH_ELEMENTS, sum(each.size for each in values)):
+        return node
+    if (work := _work(node, values)) > _FEW_ELEMENTS:
+        if work > _allowance.get():
+            return node
+        _allowance.set(_allowance.get() - work)
+    if any(value.dtype == object for value in values):
+        is_shape = node.dtype in _SHAPE_TYPES and work <= MAX_GROWTH_ELEMENTS
+        result = _short_formulas(node, values) if is_shape else None
+    else:
+        with np.errstate(all="ignore"):
+            result = _evaluate(node, values)
+    return node if result is None else literal(np.asarray(result), node.dtype, node.origin)
+
+
+def _work(node: Node, values: Sequence[Array]) -> int:
+    """The most elements that folding it reads or writes."""
+    size = math.prod(fixed(node.shape))
+    if isinstance(node.op, Contract):
+        size *= max(values[0].shape[-1] // _MULTIPLICATIONS_PER_ELEMENT, 1)
+    only_picks = isinstance(node.op, Gather | View) and values[0].flags.c_contiguous
+    return max([size, *(each.size for each in values[only_picks:])])
+
+
+def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
+    match op := node.op:
+        case Iota():
+            return np.arange(*fixed(node.shape))
+        case Elementwise(function):
+            return functions.apply(function, node.dtype, values)
+        case Reduce(function, axes):
+            return functions.reduce(function, values[0], axes)
+        case Contract(batch_rank=0, depth_rank=1, packed_columns=None):
+            return np.asarray(np.matmul(values[0], values[1], dtype=node.dtype.numpy))
+        case Concat(axis):
+            return np.concatenate(values, axis)
+        case Gather(from_end) if values[1].dtype != object:
+            table, indices = values
+            return np.asarray(table[_checked(indices, len(table), from_end)])
+        case Scatter(reduction) if values[1].dtype != object:
+            table, indices, updates = values
+            if reduction and object in (table.dtype, updates.dtype):
+                return None
+            table = table.astype(np.result_type(table, updates))
+            functions.scatter(table, _checked(indices, len(table)), updates, reduction)
+            return table
+        case Scan(function, axis) if values[0].dtype != object:
+            return functions.scan(function, values[0].astype(node.dtype.numpy), axis)
+        case _ if isinstance(op, View):
+            return _view(op, values[0])
+    return None
+
+
+def _checked(indices: Array, rows: int, from_end: bool = True) -> Array:
+    bad = functions.first_bad_index(indices, functions.allowed_indices(rows, from_end))
+    if bad is not None:
+        raise ValueError(f"index {bad} is out of range for {rows} rows")
+    return indices
+
+
+def _view(op: View, value: Array) -> Array:
+    if value.dtype == object:
+        positions = _view(op, np.arange(value.size).reshape(value.shape))
+        return value.ravel()[positions.ravel()].reshape(positions.shape)
+    tile = op.view(Tile.dense(Space.DDR, 0, DType.of(value), value.shape))
+    assert tile is not None, "a dense tile takes any shape"
+    if tile.size == 0:
+        return np.empty(tile.shape, value.dtype)
+    return tile.array(value.ravel().view(np.uint8))
+
+
+def _short_formulas(node: Node, values: Sequence[Array]) -> Array | None:
+    try:
+        result = _evaluate_dims(node, values)
+    except dims.TooComplexError:
+        return None
+    is_long = result is not None and node.function and any(map(dims.is_unwieldy, result.flat))
+    return None if is_long else result
+
+
+def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:
+    if isinstance(node.op, Gather | Scatter | Scan):
+        return _evaluate(node, values)
+    if any(each.dtype not in _SHAPE_TYPES for each in node.inputs):
+        return None
+    values = [v if v.dtype == object else v.astype(np.int64).astype(object) for v in values]
+    known = _DIM_FUNCTIONS | (_TRUTH_FUNCTIONS if node.dtype is DType.BOOL else {})
+    match node.op:
+        case Elementwise("cast", to):
+            cast = _DIM_FUNCTIONS["add"] if to is not DType.BOOL else _unequal
+            return np.asarray(np.frompyfunc(cast, 2, 1)(values[0], 0), object)
+        case Elementwise(function) if function in known:
+            return np.asarray(np.frompyfunc(known[function], len(values), 1)(*values), object)
+        case Reduce(function, axes):
+            result = values[0]
+            for axis in axes:
+                result = np.frompyfunc(known[function], 2, 1).reduce(result, axis, keepdims=True)
+            return result
+        case Elementwise():
+            return None
+    return _evaluate(node, values)

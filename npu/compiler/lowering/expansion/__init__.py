@@ -1,0 +1,1 @@
+"""Rewrites that need lengths, or bounds on them."""

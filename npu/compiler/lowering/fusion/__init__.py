@@ -1,0 +1,1 @@
+"""From a graph to kernels: one for each fusion, with the buffers that it reads and writes."""

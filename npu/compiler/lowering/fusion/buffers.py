@@ -1,0 +1,73 @@
+"""The tensors that kernels store, before they are given a memory and an address."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.isa.dtypes import DType
+from npu.isa.tile import Shape, Space, Tile
+
+# Until they are placed, buffers lie this far apart in an imaginary DDR, so that any view of one is
+# an ordinary tile whose address tells which buffer it belongs to.
+_SPACING = 1 << 256
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor, or a window on the tensor `whole`: as much of it as one piece of a group needs."""
+
+    address: int
+    size_bytes: int
+    for_host: bool = False
+    in_ddr: bool = False
+    whole: "Buffer | None" = None
+    owners: int = 0  # The NPCs that each have a copy of their own. With none, all share one.
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self.all: list[Buffer] = []
+
+    def new(self, dtype: DType, shape: Shape, for_host: bool = False) -> Tile:
+        """A buffer `for_host` is in DDR from before the program starts until after it ends."""
+        tile = Tile.dense(Space.DDR, len(self.all) * _SPACING, dtype, shape)
+        self.all.append(Buffer(tile.address, max(tile.size_bytes, 1), for_host, for_host))
+        return tile
+
+    def window(self, whole: Buffer, size_bytes: int, owners: int) -> Buffer:
+        self.all.append(Buffer(len(self.all) * _SPACING, size_bytes, whole=whole, owners=owners))
+        return self.all[-1]
+
+    def keep_in_ddr(self, tile: Tile) -> None:
+        if tile.space is not Space.WEIGHTS:
+            self.of(tile).in_ddr = True
+
+    def of(self, tile: Tile) -> Buffer:
+        return self.all[tile.address // _SPACING]
+
+    def among(self, tiles: Iterable[Tile]) -> list[tuple[Buffer, Tile]]:
+        """The tiles that are not weights, each with its buffer."""
+        return [(self.of(tile), tile) for tile in tiles if tile.space is not Space.WEIGHTS]
+
+    def lifetimes(self, kernels: Iterable[tuple[int, Kernel]]) -> dict[Buffer, range]:
+        """When each buffer is in use, given the time of each kernel, in order."""
+        lifetimes: dict[Buffer, range] = {}
+        for time, kernel in kernels:
+            for buffer, _ in self.among(kernel.tiles):
+                first = lifetimes[buffer].start if buffer in lifetimes else time
+                lifetimes[buffer] = range(first, time + 1)
+        return lifetimes
+
+    def overwritable(self, kernel: Kernel) -> list[Buffer]:
+        """The operands that the result could replace, as each element is read only for itself."""
+        target = kernel.expression.target
+        result = self.of(target)
+
+        def layout(buffer: Buffer, tile: Tile) -> tuple[object, ...]:
+            place = tile.address - buffer.address, tile.dtype, tile.shape, tile.strides
+            return buffer.size_bytes, buffer.owners, buffer.in_ddr, *place
+
+        inputs, own = self.among(kernel.expression.inputs), layout(result, target)
+        others = {buffer for buffer, _ in self.among(kernel.head_operands)}
+        others.update(buffer for buffer, tile in inputs if layout(buffer, tile) != own)
+        return [] if result.in_ddr else [buffer for buffer, _ in inputs if buffer not in others]

@@ -1,0 +1,65 @@
+"""A kernel: one fusion's work on whole tensors, before it is cut into tiles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from npu.compiler.ir.primitives import Contract, Gather, Scatter
+from npu.isa.instructions import Vector
+from npu.isa.tile import Box, Space, Tile
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A VME instruction of any size, whose operands may be in any memory.
+
+    With a `head`, the result of that contraction or gather on `head_operands` comes before the
+    expression's other inputs. The expression's origin is that of the tensor that it stores.
+    A scatter's operand is its indices, and the expression's one input is its updates.
+    """
+
+    expression: Vector
+    head: Contract | Gather | Scatter | None = None
+    head_operands: tuple[Tile, ...] = ()
+    head_origin: str = ""
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return (*self.head_operands, *self.expression.inputs)
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return (*self.head_operands, *self.expression.inputs, self.expression.target)
+
+    @property
+    def needs_transit(self) -> bool:
+        """Whether anything but weights has to pass through LLB to or from DDR."""
+        return isinstance(self.head, Gather) or any(t.space is Space.DDR for t in self.tiles)
+
+    def with_tiles(self, change: Callable[[Tile], Tile]) -> "Kernel":
+        inputs, target = tuple(map(change, self.expression.inputs)), change(self.expression.target)
+        expression = replace(self.expression, inputs=inputs, target=target)
+        operands = tuple(map(change, self.head_operands))
+        return replace(self, expression=expression, head_operands=operands)
+
+    def part(self, box: Box) -> "Kernel":
+        """The work for a box with whole rows, or whole columns of a contraction."""
+        whole = self.expression
+        inputs = tuple(_cut(tile, box) for tile in whole.inputs)
+        shape, target = tuple(map(len, box)), _cut(whole.target, box)
+        scalars, steps, origin = whole.scalars, whole.steps, whole.origin
+        expression = Vector(shape, inputs, scalars, steps, whole.row_axes, target, origin)
+        if not isinstance(self.head, Contract):
+            return Kernel(expression)
+        left, right = self.head_operands
+        operands = _cut(left, box[:-1]), _cut(right, box[: self.head.batch_rank])
+        return Kernel(expression, self.head, operands, self.head_origin)
+
+
+def _cut(tile: Tile, box: Box) -> Tile:
+    """The box is on the first axes. Those of length one broadcast, and stay."""
+    shape, skip = list(tile.shape), 0
+    for axis, indices in enumerate(box):
+        if shape[axis] > 1:
+            shape[axis] = len(indices)
+            skip += indices.start * tile.strides[axis]
+    return tile.viewed(shape, tile.strides, skip)

@@ -1,0 +1,1 @@
+"""Graph scheduling: groups operators, slices each group, and places its buffers."""

@@ -1,0 +1,154 @@
+"""From a compiled graph to a looped program, in time that follows the number of its nodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from npu.compiler.analysis.fusion import find_fusions
+from npu.compiler.ir.custom_primitive import Custom
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Constant, Contract, Gather, Iota, Scatter, Sizes, fixed
+from npu.compiler.lowering.budget import row_bytes
+from npu.compiler.lowering.expansion.reductions import split_reductions
+from npu.compiler.lowering.expansion.scans import expand_scans
+from npu.compiler.lowering.expansion.sorts import expand_sorts
+from npu.compiler.lowering.expansion.transforms import expand_transforms
+from npu.compiler.lowering.fusion.dataflow import plan_dataflow
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableError
+from npu.compiler.lowering.looped.generalise import generalise
+from npu.compiler.lowering.looped.slots import temporaries_of
+from npu.hardware.spec import CardSpec
+from npu.isa import dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import PANEL, Vector
+from npu.isa.looped.program import (
+    Capacity,
+    Literal,
+    Lookup,
+    LoopedProgram,
+    Product,
+    TileLoop,
+    Update,
+    buffer_of,
+    buffer_tile,
+)
+from npu.isa.looped.tiling import needed_bytes, room_bytes
+from npu.isa.tile import Shape, Tile
+from npu.isa.verification.verifier import MAX_ELEMENTS
+
+# The host multiplies a whole depth at once, and needs a panel of that depth in memory.
+MAX_DEPTH = 1 << 18
+_ROWS, _PANELS, _LEAST_DEPTH = 128, 4, 64
+
+
+class _Buffers:
+    def __init__(self) -> None:
+        self.tiles: list[Tile] = []
+
+    def new(self, dtype: DType, shape: Shape, for_host: bool = False) -> Tile:
+        self.tiles.append(buffer_tile(len(self.tiles), dtype, shape))
+        return self.tiles[-1]
+
+    def keep_in_ddr(self, tile: Tile) -> None:
+        """They all are."""
+
+
+def lower_looped(
+    graph: Graph,
+    spec: CardSpec,
+    weights_bytes: int,
+    half: bool,
+    example: Mapping[str, int] | None,
+    exact: bool = False,
+) -> LoopedProgram:
+    """It suits the sizes of the `example` or, without one, the usual sizes.
+
+    If `exact`, it takes no others.
+
+    Raises NotLoopableError, or ValueError if its formulas grow too complex.
+    """
+    if graph.has(Custom):
+        raise NotLoopableError
+    assume, buffers, longest = Assumptions(example), _Buffers(), row_bytes(spec)
+    graph = expand_scans(generalise(graph, assume, exact), assume.bound)
+    graph = expand_sorts(graph, assume.close_bound)
+    graph = split_reductions(expand_transforms(graph), longest, assume.estimate)
+    dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
+    loops = tuple(loop_of(kernel, spec) for kernel in dataflow.kernels)
+    for loop in loops:
+        if isinstance(loop.head, Product):
+            depth = loop.head.left.shape[len(loop.expression.shape) - 1 :]
+            assume.at_least(MAX_DEPTH, dims.product(depth))
+    literals = tuple(Literal(tile, _values(op)) for tile, op in dataflow.literals)
+    others = {*map(buffer_of, dataflow.inputs + dataflow.outputs + [x.tile for x in literals])}
+    temporaries = temporaries_of(loops, [x for x in buffers.tiles if buffer_of(x) not in others])
+    ends = tuple(dataflow.inputs), tuple(dataflow.outputs)
+    return LoopedProgram(
+        spec, loops, *ends, literals, temporaries, assume.found, weights_bytes=weights_bytes
+    )
+
+
+def _values(op: Constant | Sizes | Iota) -> bytes | dims.Dims | None:
+    if isinstance(op, Constant):
+        return op.data.tobytes()
+    return op.values if isinstance(op, Sizes) else None
+
+
+def loop_of(kernel: Kernel, spec: CardSpec) -> TileLoop:
+    """Lengths that the conditions make equal get one formula, as the verifier requires."""
+    old, op, operands = kernel.expression, kernel.head, kernel.head_operands
+    target = old.target
+    if isinstance(op, Scatter):
+        shape = old.shape[:1] + target.shape[1:]
+    else:
+        axes = enumerate(zip(target.shape, old.shape, strict=True))
+        shape = tuple(whole if own == 1 and n in old.row_axes else own for n, (own, whole) in axes)
+    inputs = tuple(
+        _shaped(x, [1 if own == 1 else whole for own, whole in zip(x.shape, shape, strict=True)])
+        for x in old.inputs
+    )
+    expression = Vector(shape, inputs, old.scalars, old.steps, old.row_axes, target, old.origin)
+    head: Product | Lookup | Update | None = None
+    if isinstance(op, Contract):
+        head = _product(op, operands[0], operands[1], shape, kernel.head_origin)
+    elif isinstance(op, Gather):
+        table, indices = operands
+        table = _shaped(table, table.shape[:1] + shape[1:])
+        head = Lookup(table, _shaped(indices, shape[:1]), op.from_end)
+    elif isinstance(op, Scatter):
+        head = Update(_shaped(operands[0], shape[:1]), op.reduction)
+    loop = TileLoop(expression, head, Capacity(1))
+    return replace(loop, capacity=_capacity(loop, spec))
+
+
+def _shaped(tile: Tile, shape: Sequence[int]) -> Tile:
+    return tile._replace(shape=tuple(shape))
+
+
+def _product(op: Contract, left: Tile, right: Tile, shape: Shape, origin: str) -> Product:
+    depth, packed = left.shape[len(shape) - 1 :], op.packed_columns is not None
+    head = Product(
+        _shaped(left, shape[:-1] + depth), right, op.batch_rank, packed, op.approximate, origin
+    )
+    matrix: dims.Dims = (dims.product(depth), shape[-1])
+    if packed:
+        words = dims.ceil_div(matrix[0], head.together)
+        matrix = (dims.ceil_div(shape[-1], PANEL), words, right.shape[-1])
+    return head._replace(right=_shaped(right, shape[: op.batch_rank] + fixed(matrix)))
+
+
+def _capacity(loop: TileLoop, spec: CardSpec) -> Capacity:
+    """As much as fits. A product's box of sums shrinks until that leaves it a useful depth."""
+    room = room_bytes(spec)
+    if not isinstance(loop.head, Product):
+        return Capacity(min(room // needed_bytes(loop, Capacity(1)), MAX_ELEMENTS))
+    rows, panels = _ROWS, _PANELS
+    while True:
+        none, one = (needed_bytes(loop, Capacity(rows, panels, depth)) for depth in (0, 1))
+        depth = min((room - none) // (one - none), MAX_DEPTH)
+        fits = rows * panels * PANEL * loop.head.sum_type.size_bytes <= spec.im_bytes
+        if fits and depth >= (_LEAST_DEPTH if rows > 1 else 1):
+            return Capacity(rows, panels, depth)
+        if rows == 1:
+            raise NotLoopableError
+        rows, panels = rows // 2, max(panels // 2, 1)

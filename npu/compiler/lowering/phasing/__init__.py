@@ -1,0 +1,1 @@
+"""Orders tiles into phases: software pipelining, DMA staging and the prefetch of weights."""

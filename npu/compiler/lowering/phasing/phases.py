@@ -1,0 +1,267 @@
+"""Cuts the NPCs' rounds into phases, and routes what lives in DDR through LLB.
+
+An NPC cannot reach DDR. A tensor's tile that phase p needs from there, sysDMA brings into LLB
+during phase p - 1; what it leaves for DDR, sysDMA takes away during phase p + 1. A barrier comes
+only where one NPC needs another's results, or sysDMA's. L1 and IM keep their contents across it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from itertools import zip_longest
+
+from npu.compiler.lowering.budget import TRANSIT_AREAS, split, weight_ring
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.phasing.pipeline import Round
+from npu.compiler.lowering.phasing.prefetch import WeightRing
+from npu.compiler.lowering.tiling.transit import TransitArea, common, contains, overlap
+from npu.errors import ProgramError, quoted
+from npu.hardware.spec import CardSpec
+from npu.isa import costs
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.memory import aligned
+from npu.isa.program import Phase
+from npu.isa.schedule import Occupancy
+from npu.isa.tile import Space, Tile
+
+# The ring gets room back only at barriers, so sysDMA runs further ahead if phases are short.
+_PHASES_PER_LAP = 4
+_IN_DDR = (Space.DDR, Space.WEIGHTS)
+
+# An instruction, and the NPCs that take it at the same point of their lists.
+_Issue = tuple[Instruction, tuple[int, ...]]
+
+
+@dataclass
+class _Draft:
+    npcs: list[list[Instruction]]
+    dma_out: list[Instruction]
+    free_llb: range
+    group: int
+    occupancy: Occupancy
+    dma_in: list[Instruction] = field(default_factory=list)
+    has_transit: bool = False
+    npc_cycles: float = 0
+    ddr_bytes: int = 0
+    audience: tuple[int, ...] = ()  # All the broadcasts of a phase go to the same NPCs.
+    # The tensors in LLB that it touches: by which NPC, or None for all, and whether it writes.
+    touched: set[tuple[Tile, int | None, bool]] = field(default_factory=set)
+
+
+class PhaseBuilder:
+    def __init__(self, spec: CardSpec, unwritten_bytes: int) -> None:
+        """Nothing writes the first `unwritten_bytes` of DDR, so they can travel as weights do."""
+        self._unwritten_bytes = unwritten_bytes
+        self._spec, self._ring = spec, WeightRing(spec)
+        self._phase_bytes = len(weight_ring(spec)) // _PHASES_PER_LAP
+        self._drafts: list[_Draft] = []
+        self._outgoing: list[Instruction] = []
+        self._transit = range(0)
+        self._setting = (range(spec.llb_bytes), 0, Occupancy())
+        self._touched: set[tuple[Tile, int | None, bool]] = set()
+        self._next_phase()
+
+    def start_wave(
+        self,
+        kernels: Sequence[tuple[Kernel, int | None]],
+        free_llb: range,
+        transit: range | None,
+        group: int,
+        occupancy: Occupancy,
+    ) -> None:
+        """Put in the barriers that these kernels need. Each comes with its NPC, or None for all."""
+        self._setting = (free_llb, group, occupancy)
+        self._touched = {
+            (tile, npc, tile == kernel.expression.target)
+            for kernel, npc in kernels
+            for tile in kernel.tiles
+            if tile.space is Space.LLB
+        }
+        draft = self._drafts[-1]
+        joins = transit is None and not draft.has_transit and group == draft.group
+        if len(self._drafts) == 1 or not joins or self._races(draft):
+            self._next_phase()
+        while self._drafts[-1].dma_out and not contains(free_llb, self._transit):
+            self._next_phase()
+        if transit is not None:
+            tiles = {t for kernel, _ in kernels for t in kernel.tiles[:-1] if t.space is Space.DDR}
+            while not self._can_load(tiles, transit):
+                self._next_phase()
+            self._transit = transit
+            self._open_transit()
+        draft = self._drafts[-1]
+        draft.touched |= self._touched
+        draft.free_llb = common(draft.free_llb, free_llb)
+        if draft.occupancy != occupancy:
+            draft.occupancy = Occupancy(*map(max, astuple(draft.occupancy), astuple(occupancy)))
+
+    def add_rounds(self, rounds: Sequence[Round]) -> None:
+        """One for each of the first NPCs. They share a phase if LLB has room for that."""
+        issues = _issues(rounds)
+        if self._make_room(issues):
+            self._add(issues)
+        else:
+            for npc, instructions in enumerate(rounds):
+                for instruction in instructions:
+                    if not self._make_room([(instruction, (npc,))]):
+                        raise ProgramError(
+                            f"a tile of node {quoted(instruction.origin)} does not fit in LLB"
+                        )
+                    self._add([(instruction, (npc,))])
+        self._drafts[-1].npc_cycles += _cycles(rounds[0], self._spec)
+
+    def phases(self) -> tuple[Phase, ...]:
+        self._next_phase()
+        spare = [
+            draft.npc_cycles - _dma_cycles(draft.dma_in + draft.dma_out, self._spec)
+            for draft in self._drafts
+        ]
+        phases = []
+        for draft, (during, after) in zip(self._drafts, self._ring.fetches(spare), strict=True):
+            inward, npcs = (*draft.dma_in, *during), tuple(map(tuple, draft.npcs))
+            phases.append(Phase(inward, tuple(draft.dma_out), npcs, draft.group, draft.occupancy))
+            if after:
+                phases.append(Phase(tuple(after), group=draft.group, occupancy=draft.occupancy))
+        return tuple(phase for phase in phases if phase.lists)
+
+    def _races(self, draft: _Draft) -> bool:
+        return any(
+            (writes or wrote) and (npc is None or npc != other) and overlap(tile, earlier)
+            for tile, npc, writes in self._touched
+            for earlier, other, wrote in draft.touched
+        )
+
+    def _can_load(self, tiles: set[Tile], transit: range) -> bool:
+        """Whether sysDMA may bring parts of these into `transit` during the phase before."""
+        before, draft = self._drafts[-2:]
+        stored = before.dma_out + draft.dma_out
+        return (
+            contains(before.free_llb, transit)
+            and (transit == self._transit or not (stored or before.has_transit))
+            and not any(overlap(each.target, tile) for each in stored for tile in tiles)
+        )
+
+    def _next_phase(self) -> None:
+        npcs: list[list[Instruction]] = [[] for _ in range(self._spec.npcs_per_cluster)]
+        self._ring.start_phase(len(self._drafts))
+        self._drafts.append(_Draft(npcs, self._outgoing, *self._setting, touched={*self._touched}))
+        self._outgoing = []
+        self._open_transit()
+
+    def _open_transit(self) -> None:
+        side, areas = len(self._drafts) % 2, split(self._transit, TRANSIT_AREAS)
+        self._loads, self._stores = TransitArea(areas[side]), TransitArea(areas[2 + side])
+
+    def _make_room(self, issues: list[_Issue]) -> bool:
+        """Go on in a new phase if this one is long or full. False if even that is too small."""
+        weights, loads, stores = needs = self._needs(issues)
+        draft, ddr_bytes = self._drafts[-1], sum(weights) + loads + stores
+        is_long = ddr_bytes and draft.ddr_bytes and draft.ddr_bytes + ddr_bytes > self._phase_bytes
+        if is_long or (not self._has_room(*needs) and draft.ddr_bytes):
+            self._next_phase()
+            weights, loads, stores = needs = self._needs(issues)
+        if not self._has_room(*needs):
+            return False
+        self._drafts[-1].ddr_bytes += sum(weights) + loads + stores
+        return True
+
+    def _has_room(self, weights: list[int], loads: int, stores: int) -> bool:
+        in_transit = self._loads.has_room(loads) and self._stores.has_room(stores)
+        return in_transit and self._ring.has_room(weights)
+
+    def _needs(self, issues: list[_Issue]) -> tuple[list[int], int, int]:
+        """The bytes of each new tile of weights, of all new loads and of all stores."""
+        weights: dict[Tile, int] = {}
+        loads: dict[object, int] = {}
+        stores = 0
+        for each, _ in issues:
+            if isinstance(each, Matmul | Vector):
+                continue
+            if each.target.space is Space.DDR:
+                stores += sum(aligned(tile.size_bytes) for tile in each.reads)
+            elif self._is_constant(each):
+                if not self._ring.holds(each.reads[0]):
+                    weights[each.reads[0]] = aligned(each.target.size_bytes)
+            elif each.reads[0].space in _IN_DDR and each.reads not in self._loads.tiles:
+                loads[each.reads] = aligned(each.target.size_bytes)
+        return list(weights.values()), sum(loads.values()), stores
+
+    def _is_constant(self, load: Instruction) -> bool:
+        if not isinstance(load, Copy):
+            return False
+        source = load.source
+        is_input = source.space is Space.DDR and source.extent[1] <= self._unwritten_bytes
+        # An input's tiles are sized for transit, whose areas may be larger than the ring allows.
+        fits = self._ring.can_take(load.target.size_bytes)
+        return (is_input and fits) or source.space is Space.WEIGHTS
+
+    def _add(self, issues: list[_Issue]) -> None:
+        draft = self._drafts[-1]
+        for instruction, npcs in issues:
+            routed = self._routed(instruction)
+            first = routed[0]
+            is_load = isinstance(first, Copy) and first.source.space is Space.LLB
+            if is_load and len(npcs) > 1 and draft.audience in ((), npcs):
+                draft.audience = npcs
+                routed = [Copy(first.reads[0], first.target, first.origin, broadcast=True)]
+            for npc in npcs:
+                draft.npcs[npc] += routed
+
+    def _routed(self, each: Instruction) -> list[Instruction]:
+        """What is left for the NPC, once sysDMA has been given its part."""
+        if isinstance(each, Matmul | Vector):
+            return [each]
+        source, target, origin = each.reads[0], each.target, each.origin
+        if target.space is Space.DDR:
+            self._drafts[-1].has_transit = True
+            stops = [self._stores.add(tile, tile) for tile in each.reads]
+            if isinstance(each, Scatter):
+                self._outgoing.append(replace(each, updates=stops[0], indices=stops[1]))
+            else:
+                self._outgoing.append(Copy(stops[0], target, origin))
+            return [Copy(*pair, origin) for pair in zip(each.reads, stops, strict=True)]
+        if self._is_constant(each):
+            return [Copy(self._ring.stop(source, origin), target, origin)]
+        if source.space in _IN_DDR:
+            self._drafts[-1].has_transit = True
+            if each.reads not in self._loads.tiles:  # NPCs that need the same tile share it.
+                stop = self._loads.add(each.reads, target)
+                self._drafts[-2].dma_in.append(replace(each, target=stop))
+            return [Copy(self._loads.tiles[each.reads], target, origin)]
+        return [each]
+
+
+def _issues(rounds: Sequence[Round]) -> list[_Issue]:
+    """Loads that all the busy NPCs make at the same point stand once."""
+    npcs = tuple(npc for npc, each in enumerate(rounds) if each)
+    if any(isinstance(each, Scatter) for npc in npcs for each in rounds[npc]):
+        return [(each, (npc,)) for npc in npcs for each in rounds[npc]]  # Their order matters.
+    issues: list[_Issue] = []
+    for column in zip_longest(*(rounds[npc] for npc in npcs)):
+        first = column[0]
+        if (
+            first
+            and first.target.space in (Space.L1, Space.IM)
+            and column.count(first) == len(npcs)
+        ):
+            issues.append((first, npcs))
+        else:
+            issues += ((each, (npc,)) for each, npc in zip(column, npcs, strict=True) if each)
+    return issues
+
+
+def _dma_cycles(transfers: list[Instruction], spec: CardSpec) -> float:
+    moves = (each for each in transfers if isinstance(each, Copy | Gather | Scatter))
+    return sum(costs.dma_cycles(costs.moved_bytes(each), spec) for each in moves)
+
+
+def _cycles(instructions: Round, spec: CardSpec) -> float:
+    """Those of the busiest engine."""
+    mme = vme = mte = 0.0
+    for each in instructions:
+        if isinstance(each, Matmul):
+            mme += costs.matmul_cycles(each, spec)
+        elif isinstance(each, Vector):
+            vme += costs.vector_cycles(each, spec)
+        else:
+            mte += costs.mte_cycles(costs.moved_bytes(each), spec)
+    return max(mme, vme, mte)

@@ -1,0 +1,1 @@
+"""Cuts each kernel into tiles that fit in an NPC's memories."""

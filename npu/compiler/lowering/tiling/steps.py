@@ -1,0 +1,203 @@
+"""A step: as much of a kernel as one NPC holds in L1 at a time, with its loads and stores."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from npu.compiler.lowering.budget import Budget
+from npu.compiler.lowering.tiling.transit import overlap
+from npu.isa.dtypes import DType
+from npu.isa.instructions import Copy, Instruction, Step, Vector
+from npu.isa.memory import aligned
+from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
+
+_HOMES = tuple(Space)
+
+
+class Need(NamedTuple):
+    """The room that one operand of a step takes, in L1's weight buffer if that is its `home`."""
+
+    size_bytes: int
+    home: Space = Space.L1
+
+    @classmethod
+    def of(cls, tile: Tile, elements: int) -> "Need":
+        return cls(aligned(elements * tile.dtype.size_bytes), tile.space)
+
+
+class Workspace:
+    """One NPC's L1 during a kernel. Each operand, by its number in `needs`, has two slots there.
+
+    Steps take them in turn, so that one is filled while the other is read. If there is no room for
+    two, both are the same memory.
+    """
+
+    def __init__(self, budget: Budget, l1: range, needs: Sequence[Need]) -> None:
+        spec, (data_bytes, weight_bytes, _) = budget.spec, _totals(needs)
+        self.is_double = 2 * data_bytes <= len(l1) and 2 * weight_bytes <= spec.l1_weight_bytes
+        free = {False: l1.start, True: spec.l1_data_bytes}
+        self._slots: list[list[tuple[int, Tile | None]]] = []  # The last used comes last.
+        for size_bytes, home in needs:
+            for_weights = home is Space.WEIGHTS
+            self._slots.append([])
+            for _ in range(1 + self.is_double):
+                self._slots[-1].append((free[for_weights], None))
+                free[for_weights] += size_bytes
+
+    def slot(self, operand: int, content: Tile | None) -> tuple[int, bool]:
+        """The address for the operand's next tile, and whether `content` is already there."""
+        slots = self._slots[operand]
+        if content is None or slots[-1][1] != content:
+            address, held = slots.pop(0)
+            slots.append((address, content))
+            return address, content is not None and held == content
+        return slots[-1][0], True
+
+
+class TileStep:
+    """Its copies go straight between L1 and a tensor's home; `phases` routes them through LLB."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.operands: list[Instruction] = []  # Loads for the product.
+        self.product: list[Instruction] = []
+        self.inputs: list[Instruction] = []  # Loads for the expression.
+        self.expression: list[Instruction] = []
+        self.stores: list[Instruction] = []
+
+    def room(self, operand: int, dtype: DType, shape: Shape) -> Tile:
+        return Tile.dense(Space.L1, self.workspace.slot(operand, None)[0], dtype, shape)
+
+    def load(self, operand: int, tile: Tile, loads: list[Instruction], origin: str) -> Tile:
+        """Have each element of `tile` in L1 once, however often the tile repeats it."""
+        if tile.space is Space.L1:
+            return tile
+        run_sizes, run_strides, strides = _runs(tile.shape, tile.strides)
+        source = Tile(tile.space, tile.address, tile.dtype, run_sizes, run_strides)
+        address, is_there = self.workspace.slot(operand, source)
+        if not is_there:
+            loads.append(Copy(source, Tile.dense(Space.L1, address, tile.dtype, run_sizes), origin))
+        return Tile(Space.L1, address, tile.dtype, tile.shape, strides)
+
+    def finish(self, expression: Vector, box: Box, operand: int, *first: Tile) -> None:
+        """Load a box of the inputs that follow `first`, compute it and store it.
+
+        Those inputs and the result are the operands from number `operand` on.
+        """
+        if not first and _is_move(expression):
+            self._move(expression, box, operand)
+            return
+        origin, inputs = expression.origin, list(first)
+        for number, tile in enumerate(expression.inputs, operand):
+            inputs.append(self.load(number, _part(tile, box), self.inputs, origin))
+        result = target = _part(expression.target, box)
+        if not _writes_in_place(expression):
+            result = self.room(operand + len(expression.inputs), target.dtype, target.shape)
+            self.stores.append(Copy(result, target, origin))
+        shape, scalars, steps = tuple(map(len, box)), expression.scalars, expression.steps
+        vector = Vector(shape, tuple(inputs), scalars, steps, expression.row_axes, result, origin)
+        self.expression.append(vector)
+
+    def _move(self, expression: Vector, box: Box, operand: int) -> None:
+        """The load and the store each keep their tensor's own order, and MTE transposes in L1."""
+        source, target = _part(expression.inputs[0], box), _part(expression.target, box)
+        reading, writing, origin = _memory_order(source), _memory_order(target), expression.origin
+        local = self.load(operand, source.transposed(reading), self.inputs, origin)
+        result = target = target.transposed(writing)
+        if not _writes_in_place(expression):
+            result = self.room(operand + 1, target.dtype, target.shape)
+            self.stores.append(Copy(result, target, origin))
+        turned = local.transposed([reading.index(axis) for axis in writing])
+        self.expression.append(Copy(turned, result, origin))
+
+
+# The steps for one box of a kernel's result, with the NPC that takes them.
+Job = tuple[int, list[TileStep]]
+
+
+class Jobs(NamedTuple):
+    """A kernel's. Their steps are counted before any is made, so that too many cost no time."""
+
+    steps: int
+    each: Iterator[Job]
+
+
+def fits(budget: Budget, needs: Iterable[Need]) -> bool:
+    data_bytes, weight_bytes, transit_bytes = _totals(needs)
+    in_l1 = data_bytes <= budget.data_bytes and weight_bytes <= budget.weight_bytes
+    return in_l1 and transit_bytes <= budget.transit_bytes
+
+
+def copied_tiles(expression: Vector) -> tuple[Tile | None, ...]:
+    """The inputs and the target, without their addresses. None for those used where they are."""
+    inputs = [None if tile.space is Space.L1 else tile for tile in expression.inputs]
+    target = None if _writes_in_place(expression) else expression.target
+    return tuple(tile and tile.at(tile.space, 0) for tile in (*inputs, target))
+
+
+def box_needs(tiles: Iterable[Tile | None], box: Shape) -> list[Need]:
+    """At most what `TileStep.finish` takes for a box of this size of the `copied_tiles`."""
+    return [Need.of(t, math.prod(map(min, t.shape, box))) if t else Need(0) for t in tiles]
+
+
+def loaded_elements(tile: Tile, box: Shape) -> int:
+    """What `TileStep.load` takes for a part of this size."""
+    return 0 if tile.space is Space.L1 else math.prod(_runs(box, tile.strides)[0])
+
+
+def _totals(needs: Iterable[Need]) -> tuple[int, int, int]:
+    """The bytes of data, of weights, and of the data that is in transit."""
+    totals = dict.fromkeys(_HOMES, 0)
+    for size_bytes, home in needs:
+        totals[home] += size_bytes
+    weight_bytes = totals.pop(Space.WEIGHTS)
+    return sum(totals.values()), weight_bytes, totals[Space.DDR]
+
+
+def _is_move(expression: Vector) -> bool:
+    """A cast to the type that a tensor already has, which is how a graph asks MTE to reorder it."""
+    target = expression.target
+    return expression.steps == (Step("cast", target.dtype.in_registers, (0,)),) and [
+        (x.dtype, x.shape) for x in expression.inputs
+    ] == [(target.dtype, target.shape)]
+
+
+def _memory_order(tile: Tile) -> list[int]:
+    return sorted(range(len(tile.shape)), key=lambda axis: -abs(tile.strides[axis]))
+
+
+def _writes_in_place(expression: Vector) -> bool:
+    target = expression.target
+    return target.space is Space.L1 and not any(overlap(target, t) for t in expression.inputs)
+
+
+def _part(tile: Tile, box: Box) -> Tile:
+    """Axes of length one broadcast, so every box has them whole."""
+    return tile.part([range(1) if n == 1 else r for n, r in zip(tile.shape, box, strict=True)])
+
+
+@lru_cache(maxsize=4096)
+def _runs(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, tuple[int, ...], tuple[int, ...]]:
+    """A view without repeats that covers this one, and this one's strides on a dense copy of it.
+
+    Axes that overlap or abut, as a convolution's windows do, share a run: a tile's halo is loaded
+    once. The last axis comes first, so that it is contiguous in L1 for the engines' vectors.
+    """
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    runs: list[list[int]] = []  # [size, stride], innermost first.
+    members: dict[int, tuple[int, int]] = {}  # For each axis: its run, and its step within that.
+    for axis in moving[-1:] + sorted(moving[:-1], key=lambda each: abs(strides[each])):
+        for number, run in enumerate(runs):
+            step, misses = divmod(strides[axis], run[1])
+            if not misses and 0 < step <= run[0]:
+                run[0] += (shape[axis] - 1) * step
+                members[axis] = (number, step)
+                break
+        else:
+            members[axis] = (len(runs), 1)
+            runs.append([shape[axis], strides[axis]])
+    sizes = tuple(size for size, _ in reversed(runs))
+    dense = dense_strides(sizes)[::-1]
+    local = [dense[members[a][0]] * members[a][1] if a in members else 0 for a in range(len(shape))]
+    return sizes, tuple(stride for _, stride in reversed(runs)), tuple(local)

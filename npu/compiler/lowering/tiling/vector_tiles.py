@@ -1,0 +1,61 @@
+"""Tiles a kernel that needs only the VME, and sysDMA if it starts with a gather."""
+
+import math
+from collections.abc import Iterator
+from itertools import cycle
+
+from npu.compiler.ir import primitives
+from npu.compiler.lowering.budget import Budget
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.tiling.boxes import box_count, largest_box
+from npu.compiler.lowering.tiling.steps import (
+    Job,
+    Jobs,
+    Need,
+    TileStep,
+    Workspace,
+    box_needs,
+    copied_tiles,
+    fits,
+)
+from npu.isa.instructions import Gather
+from npu.isa.memory import aligned
+from npu.isa.tile import Shape, Space, boxes
+from npu.isa.verification.verifier import MAX_ELEMENTS
+
+# Below this, setting up another NPC costs more than it saves.
+_MIN_ELEMENTS_PER_NPC = 4096
+
+
+def vector_jobs(kernel: Kernel, budget: Budget, l1: range) -> Jobs:
+    expression, tiles = kernel.expression, copied_tiles(kernel.expression)
+    shape = expression.shape
+    share = max(math.ceil(math.prod(shape) / budget.npcs), _MIN_ELEMENTS_PER_NPC)
+    gathered_bytes = sum(table.dtype.size_bytes for table in kernel.head_operands[:1])
+
+    def needs(box: Shape) -> list[Need]:
+        # Gathered rows count as data even if their table is a weight: they depend on the inputs.
+        return [Need(aligned(math.prod(box) * gathered_bytes), Space.DDR), *box_needs(tiles, box)]
+
+    def has_room(box: Shape) -> bool:
+        return math.prod(box) <= min(share, MAX_ELEMENTS) and fits(budget, needs(box))
+
+    outer_axes = [axis for axis in range(len(shape)) if axis not in expression.row_axes]
+    size = largest_box(shape, outer_axes, has_room)
+
+    def jobs() -> Iterator[Job]:
+        workspaces = [Workspace(budget, l1, needs(size)) for _ in range(budget.npcs)]
+        for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
+            step = TileStep(workspaces[npc])
+            if not isinstance(kernel.head, primitives.Gather):
+                step.finish(expression, box, 1)
+            else:
+                table, indices = kernel.head_operands
+                rows = step.room(0, table.dtype, tuple(map(len, box)))
+                columns = table.part((range(table.shape[0]), *box[1:]))
+                listed, from_end = indices.part(box[:1]), kernel.head.from_end
+                step.inputs.append(Gather(columns, listed, rows, expression.origin, from_end))
+                step.finish(expression, box, 1, rows)
+            yield npc, [step]
+
+    return Jobs(box_count(shape, size), jobs())

@@ -1,0 +1,111 @@
+"""The parts of a model that is split by layers, and the program of each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.ir.graph import Graph, Node, in_order
+from npu.compiler.lowering.scheduled import lower
+from npu.compiler.multicluster.cuts import choose_cuts
+from npu.compiler.multicluster.layers import constant_bytes, find_layers
+from npu.compiler.partition.stages import Segment
+from npu.errors import DeviceMemoryError, quoted
+from npu.hardware.spec import CardSpec, format_size
+from npu.isa.looped.program import LoopedProgram
+from npu.isa.program import Program
+
+
+@dataclass(frozen=True)
+class Part:
+    """One cluster's share. Tensors are positions in `graph.nodes`, so it suits any process.
+
+    Its program takes `takes`, which are the model's inputs or what earlier parts passed on. It
+    gives `passes_on`, and then the model's outputs that are named in `gives`.
+    """
+
+    takes: tuple[int, ...]
+    passes_on: tuple[int, ...]
+    gives: tuple[str, ...]
+    weights_bytes: int
+
+
+def cut_into_parts(graph: Graph, count: int, spec: CardSpec) -> tuple[Part, ...]:
+    """At most `count`. Raises DeviceMemoryError if no such parts each fit a cluster."""
+    if control := graph.first_control:
+        raise DeviceMemoryError(
+            f"the model cannot be split by layers for clusters of {format_size(spec.ddr_bytes)}: "
+            f"node {quoted(control.origin)} needs the host during a run, for a branch, a loop, "
+            "a length or a random seed"
+        )
+    layers = find_layers(graph, spec)
+    runs = [layers[run.start : run.stop] for run in choose_cuts(layers, count, spec.ddr_bytes)]
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    wanted_later: set[Node] = set()
+    parts: list[Part] = []
+    for run in reversed(runs):
+        own = {node for layer in run for node in layer.nodes}
+        taken = {node for layer in run for node in layer.operands} - own
+        read = {node for layer in run for node in layer.reads}
+        passed_on = own & wanted_later
+        part = Part(
+            takes=tuple(sorted(positions[x] for x in taken | read.intersection(graph.inputs))),
+            passes_on=tuple(sorted(positions[x] for x in passed_on)),
+            gives=tuple(name for layer in run for name in layer.outputs),
+            weights_bytes=sum(map(constant_bytes, read)),
+        )
+        parts.insert(0, part)
+        wanted_later |= taken
+    return tuple(parts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PartedModel(CompiledModel):
+    """A compiled model whose segments are its parts. They all address the one block of weights."""
+
+    parts: tuple[Part, ...] = ()
+
+    @classmethod
+    def of(cls, compiled: CompiledModel, parts: Sequence[Part]) -> "PartedModel":
+        whole = {each.name: getattr(compiled, each.name) for each in fields(CompiledModel)}
+        return replace(cls(**whole), programs=(), parts=tuple(parts))
+
+    def lower(
+        self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
+    ) -> Program:
+        part, all_bytes = self.parts[segment], len(self.weights)
+        graph = self.segment(segment).graph
+        try:
+            program = lower(graph, sizes, spec, part.weights_bytes, half, self.level)
+        except DeviceMemoryError as error:
+            raise DeviceMemoryError(f"part {segment + 1} of {len(self.parts)}: {error}") from error
+        return replace(
+            program, weights_bytes=all_bytes, foreign_bytes=all_bytes - part.weights_bytes
+        )
+
+    def lower_looped(
+        self,
+        example: Mapping[str, int] | None,
+        spec: CardSpec,
+        half: bool = True,
+        segment: int = 0,
+        exact: bool = False,
+    ) -> LoopedProgram:
+        program = super().lower_looped(example, spec, half, segment, exact)
+        return replace(program, foreign_bytes=len(self.weights) - self.parts[segment].weights_bytes)
+
+    def segment(self, number: int) -> Segment:
+        return Segment(number, _graph_of(self.parts[number], self.graph))
+
+
+def _graph_of(part: Part, whole: Graph) -> Graph:
+    own: dict[Node, Node] = {}
+    for position in part.takes:
+        node = whole.nodes[position]
+        own[node] = node.as_input(str(position))
+    inputs = tuple(own.values())
+    results = {str(position): whole.nodes[position] for position in part.passes_on}
+    results |= {f"output {name}": whole.outputs[name] for name in part.gives}
+    for node in in_order(results.values(), lambda node: node.inputs, own):
+        own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
+    outputs = {name: own[node] for name, node in results.items()}
+    return Graph(inputs, outputs)

@@ -1,0 +1,1 @@
+"""Cuts a graph into subgraphs that become programs of their own."""

@@ -1,0 +1,226 @@
+"""Cuts a graph into segments, each of which becomes a program, and what the host does between.
+
+A model without control flow or lengths from data is one segment. Otherwise a node is computed as
+late as it can be, so that a few scalars that give a shape do not cut up the network around them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npu.compiler.ir.control import (
+    Branch,
+    Control,
+    Loop,
+    LoopParts,
+    Parameter,
+    Result,
+    certain_operands,
+)
+from npu.compiler.ir.graph import Graph, Node, in_order
+from npu.compiler.ir.primitives import Constant, Iota, Sizes, View
+
+TRIPS = "#trips"  # The symbol for the length of a scan. No model's symbol can start so.
+
+
+class ScanForm(NamedTuple):
+    """A loop's body takes so many tensors of state and then items, and gives the state first."""
+
+    carried: int
+    scanned: int
+    origin: str
+
+
+@dataclass(eq=False)
+class Segment:
+    """`graph` computes the model's `outputs` from its `inputs`. Its shapes depend on `symbols`.
+
+    With a `scan`, the graph is a loop's body, and the segment's program makes all the trips.
+    """
+
+    number: int
+    graph: Graph
+    inputs: tuple[Node, ...] = ()
+    outputs: tuple[Node, ...] = ()
+    symbols: tuple[str, ...] = ()
+    scan: ScanForm | None = None
+    is_fallback: bool = False  # It is a body that the host repeats only if the scan cannot run.
+
+
+@dataclass(frozen=True)
+class HostStage:
+    """A control primitive. `regions` are a branch's two arms, or a loop's body.
+
+    A loop whose trips need nothing of the host can also run as one segment, its `scan`.
+    """
+
+    node: Node
+    regions: tuple["Region", ...] = ()
+    scan: Segment | None = None
+
+
+Region = list[Segment | HostStage]
+
+
+@dataclass(frozen=True)
+class Stages:
+    main: Region
+    segments: list[Segment]
+
+
+def find_stages(graph: Graph) -> Stages:
+    """Raises ValueError if the control flow is not properly nested."""
+    if graph.is_static:
+        whole = Segment(0, graph)
+        return Stages([whole], [whole])
+    return _Planner(graph).plan()
+
+
+def unconditional_nodes(graph: Graph) -> list[Node]:
+    """Those that every run computes once: all but the insides of branches and loops."""
+    return _Planner(graph).pending(list(graph.outputs.values()))
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._ready: set[Node] = set(graph.inputs)
+        self._members: dict[Segment, list[Node]] = {}
+        self._scans: list[tuple[Segment, Node, Region]] = []
+        self._wanted: set[Node] = set(graph.outputs.values())  # Those that must reach the host.
+        self._free: set[Node] = set()  # Those that any segment can make for itself.
+        for node in graph.nodes:
+            is_view_of_free = isinstance(node.op, View) and node.inputs[0] in self._free
+            if is_view_of_free or isinstance(node.op, Constant | Sizes | Iota):
+                self._free.add(node)
+
+    def plan(self) -> Stages:
+        main = self._region(list(self._graph.outputs.values()))
+        for segment in reversed(self._members):  # What a later one reads, an earlier one must give.
+            self._finish(segment)
+        for number, (scan, node, body) in enumerate(self._scans, len(self._members)):
+            scan.number = number
+            self._finish_scan(scan, node, body)
+        return Stages(main, [*self._members, *(scan for scan, _, _ in self._scans)])
+
+    def _needs(self, node: Node) -> list[Node]:
+        """What must be there before `node`, whichever way a branch or a loop then goes."""
+        operands = list(certain_operands(node.op, node.inputs))
+        match node.op:
+            case Loop():
+                parameters = node.op.parts(node.inputs).parameters
+                operands += (x for each in parameters for x in self._graph.definitions_for(each))
+            case Parameter():
+                raise ValueError("a loop's parameter is used outside its body")
+        return [*operands, *self._graph.definitions_for(node)]
+
+    def pending(self, targets: Sequence[Node]) -> list[Node]:
+        return in_order(targets, self._needs, self._ready)
+
+    def _region(self, outputs: Sequence[Node], parameters: Sequence[Node] = ()) -> Region:
+        self._wanted.update(outputs)
+        self._ready.update(parameters)
+        pending = self.pending(outputs)
+        region: Region = []
+        for wave in self._waves(pending):
+            region += self._segment([each for node in wave for each in self._needs(node)])
+            for node in wave:
+                region.append(self._host_stage(node))
+                self._ready.add(node)
+        region += self._segment(outputs)
+        self._ready.difference_update(pending, parameters)
+        return region
+
+    def _waves(self, pending: Sequence[Node]) -> Iterator[list[Node]]:
+        """The host's nodes, in groups for which one segment can compute all operands."""
+        depths: dict[Node, int] = {}
+        waves = defaultdict(list)
+        for node in pending:
+            depths[node] = max((depths.get(each, 0) for each in self._needs(node)), default=0)
+            if isinstance(node.op, Control):
+                depths[node] += 1
+                waves[depths[node]].append(node)
+        return (waves[depth] for depth in sorted(waves))
+
+    def _segment(self, targets: Sequence[Node]) -> Region:
+        if not (members := self.pending(targets)):
+            return []
+        segment = Segment(len(self._members), Graph((), {}))
+        self._members[segment] = members
+        self._ready.update(members)
+        return [segment]
+
+    def _host_stage(self, node: Node) -> HostStage:
+        match node.op:
+            case Branch():
+                branch = node.op.parts(node.inputs)
+                self._wanted.add(branch.condition)
+                arms = (self._region(branch.if_true), self._region(branch.if_false))
+                return HostStage(node, arms)
+            case Loop():
+                loop = node.op.parts(node.inputs)
+                self._wanted.update((loop.limit, *loop.initial, *loop.scanned))
+                if any(
+                    not isinstance(x.op, Parameter) or x in self._ready for x in loop.parameters
+                ):
+                    raise ValueError("a loop's parameters are not its own")
+                body = self._region((*loop.following, *loop.collected), loop.parameters)
+                if not _is_scan(loop, body):
+                    return HostStage(node, (body,))
+                self._scans.append((Segment(0, Graph((), {})), node, body))
+                return HostStage(node, (body,), self._scans[-1][0])
+            case Result(position):
+                source = node.inputs[0].op
+                count = source.count if isinstance(source, Branch) else 0
+                count = source.carried + source.collected if isinstance(source, Loop) else count
+                if not 0 <= position < count:
+                    raise ValueError("a result of nothing")
+        self._wanted.update(node.inputs)
+        return HostStage(node)
+
+    def _finish(self, segment: Segment) -> None:
+        segment.outputs = tuple(each for each in self._members[segment] if each in self._wanted)
+        self._extract(segment, set(self._members[segment]))
+        self._wanted.update(segment.inputs)
+
+    def _finish_scan(self, scan: Segment, node: Node, body: Region) -> None:
+        """The trip's number counts as one more item. Its other inputs are those of the body."""
+        assert isinstance(node.op, Loop)
+        loop = node.op.parts(node.inputs)
+        scan.inputs = (*loop.state[1:], loop.trip, *loop.items)
+        scan.outputs = (*loop.following[1:], *loop.collected)
+        scan.scan = ScanForm(len(loop.state) - 1, 1 + len(loop.items), node.origin)
+        members: set[Node] = set()
+        for segment in (each for each in body if isinstance(each, Segment)):
+            segment.is_fallback = True
+            members.update(self._members[segment])
+        self._extract(scan, members)
+
+    def _extract(self, segment: Segment, members: set[Node]) -> None:
+        """Give it its graph. What it needs and cannot make is added to its inputs."""
+
+        def is_own(node: Node) -> bool:
+            return node in members or node in self._free
+
+        own = {node: node.as_input(str(number)) for number, node in enumerate(segment.inputs)}
+        for node in in_order(segment.outputs, lambda x: x.inputs if is_own(x) else (), set(own)):
+            if is_own(node):
+                own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
+            else:
+                own[node] = node.as_input(str(len(segment.inputs)))
+                segment.inputs += (node,)
+        outputs = {str(number): own[node] for number, node in enumerate(segment.outputs)}
+        segment.graph = Graph(tuple(own[node] for node in segment.inputs), outputs)
+        segment.symbols = tuple(sorted({name for node in own.values() for name in node.symbols}))
+
+
+def _is_scan(loop: LoopParts[Node], body: Region) -> bool:
+    """Whether only its count can end it, its shapes stay the same, and the card does all of it."""
+    goes_on, following = loop.following[0], loop.following[1:]
+    return (
+        (goes_on is loop.state[0] or (goes_on.data is not None and bool(goes_on.data)))
+        and all(isinstance(each, Segment) for each in body)
+        and not any(isinstance(x.op, Parameter) and x.op.symbols for x in loop.parameters)
+        and [x.shape for x in loop.state[1:]] == [x.shape for x in following]
+    )

@@ -1,0 +1,1 @@
+"""Passes that put products in INT8, and that expand what is left of a quantised model."""

@@ -1,0 +1,54 @@
+"""Turns into arithmetic the `Dequantize` nodes that no product has taken in."""
+
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.folding import fold
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Gather, Reshape, Slice
+from npu.compiler.ir.quantised import Quantised, as_quantised, centred
+from npu.isa.dtypes import DType
+
+
+def expand_dequantisations(graph: Graph) -> Graph:
+    """gather(dequantize(table, zero, scale), ids)  ->  mul(sub(gather(table, ids), zero), scale)
+
+    Constants fold to floats here, so gathers move first: an embedding table keeps its 8 bits.
+    """
+    if not any(map(Quantised.of, graph.nodes)):
+        return graph
+    return graph.rewrite(_gather_first).rewrite(_expand)
+
+
+def _gather_first(node: Node, inputs: tuple[Node, ...]) -> Node:
+    node = node.with_inputs(inputs)
+    if not isinstance(node.op, Gather):
+        return node
+    b, (table, indices) = Builder(node.origin), inputs
+    within_rows: list[Node] = []  # Such as those that join blocks, each with a scale of its own.
+    while _keeps_rows(table):
+        within_rows.append(table)
+        table = table.inputs[0]
+    if (found := as_quantised(b, table)) is None:
+        return node
+
+    def rows_of(x: Node) -> Node:
+        return b.emit(node.op, x, indices)
+
+    rows = found.moved(rows_of(found.values), lambda x: x if x.shape[0] == 1 else rows_of(x))
+    result = rows.node(b)
+    for view in reversed(within_rows):
+        op = Reshape(indices.shape + view.shape[1:]) if isinstance(view.op, Reshape) else view.op
+        result = b.emit(op, result)
+    return result
+
+
+def _keeps_rows(node: Node) -> bool:
+    if isinstance(node.op, Reshape):
+        return node.shape[:1] == node.inputs[0].shape[:1]
+    return isinstance(node.op, Slice) and node.op.axis > 0
+
+
+def _expand(node: Node, inputs: tuple[Node, ...]) -> Node:
+    if (x := Quantised.of(node.with_inputs(inputs))) is None:
+        return node if inputs == node.inputs else fold(node.with_inputs(inputs))
+    b = Builder(node.origin)
+    return b.mul(b.cast(centred(b, x), DType.FP32), x.scale) if x.scale else centred(b, x)

@@ -1,0 +1,99 @@
+"""Puts the products of a float model's weights in INT8."""
+
+from collections.abc import Callable, Container, Mapping
+
+import numpy as np
+
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Contract, Elementwise, Slice
+from npu.compiler.ir.quantised import (
+    MAX_SCALED_DEPTH,
+    Quantised,
+    as_quantised,
+    integer_product,
+    viewed_operand,
+    whole_steps,
+)
+from npu.compiler.partition.stages import unconditional_nodes
+from npu.errors import InputError, quoted
+from npu.isa.dtypes import Array, DType
+
+# Runs a graph on samples. For each output it gives the range to keep, which includes zero.
+Calibration = Callable[[Graph], Mapping[str, tuple[float, float]]]
+
+_WEIGHT_STEPS, ACTIVATION_STEPS = 127, 255
+# The product of two scales must not underflow.
+_SMALLEST_SCALE = 2.0**-60
+
+
+def quantise_products(graph: Graph, calibration: Calibration, kept: Container[Node]) -> Graph:
+    """contract(window(x), w)  ->  mul(contract(window(x: UINT8), w: INT8) - offsets, scales)
+
+    Weights have a scale for each column, and an activation one scale and a zero point. Left as
+    they are: the `kept` nodes, products of two activations, and the bodies of branches and loops.
+    """
+    products = [x for x in unconditional_nodes(graph) if _can_quantise(x) and x not in kept]
+    sources = {each: _source(each.inputs[0]) for each in products}
+    names = {x: str(number) for number, x in enumerate(dict.fromkeys(sources.values()))}
+    observed = {name: x for x, name in names.items()}
+    ranges = calibration(Graph(graph.inputs, observed, graph.definitions))
+    replacements: dict[Node, Node] = {}
+    activations: dict[Node, Quantised] = {}
+    weights: dict[Node, Quantised] = {}
+
+    def in_bytes(node: Node, op: Contract, left: Node) -> Node | None:
+        b, source, right = Builder(node.origin), sources[node], node.inputs[1]
+        low, high = ranges[names[source]]
+        if not np.isfinite(high - low):
+            raise InputError(
+                f"calibration: the samples give node {quoted(node.origin)} an input that is "
+                "infinite or NaN; use real inputs"
+            )
+        if low == high:  # The samples say nothing of its size, so any scale would be a guess.
+            return None
+        if (x := replacements[source]) not in activations:
+            activations[x] = _activation(b, x, low, high)
+        if right not in weights and right.data is not None:
+            weights[right] = _weights(b, right.data)
+        return integer_product(b, op, as_quantised(b, left, activations.get), weights[right])
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        result = None
+        if node in sources and isinstance(node.op, Contract):
+            result = in_bytes(node, node.op, inputs[0])
+        replacements[node] = result or node.with_inputs(inputs)
+        return replacements[node]
+
+    return graph.rewrite(rule)
+
+
+def _can_quantise(node: Node) -> bool:
+    if not isinstance(node.op, Contract) or node.dtype is not DType.FP32:
+        return False
+    data = node.inputs[1].data
+    if data is None or not data.size or data.shape[-2] > MAX_SCALED_DEPTH:
+        return False
+    return bool(np.isfinite(data).all())
+
+
+def _source(node: Node) -> Node:
+    """What to quantise: an image, not its many windows; but a slice, whose range is its own."""
+    while not isinstance(node.op, Slice) and (operand := viewed_operand(node)):
+        node = operand
+    return node
+
+
+def _activation(b: Builder, x: Node, low: float, high: float) -> Quantised:
+    step = max((high - low) / ACTIVATION_STEPS, _SMALLEST_SCALE)
+    zero = b.with_rank(b.constant(round(-low / step), DType.INT32), x.rank)
+    scale = b.with_rank(b.constant(step, DType.FP32), x.rank)
+    steps = whole_steps(b, b.mul(x, 1 / step), zero)
+    return Quantised(b.emit(Elementwise("saturate", DType.UINT8), steps), zero, scale)
+
+
+def _weights(b: Builder, data: Array) -> Quantised:
+    steps = np.maximum(np.abs(data).max(axis=-2, keepdims=True) / _WEIGHT_STEPS, _SMALLEST_SCALE)
+    zero = b.with_rank(b.constant(0, DType.INT32), data.ndim)
+    values = b.constant(np.rint(data / steps), DType.INT8)
+    return Quantised(values, zero, b.constant(steps, DType.FP32))

@@ -1,0 +1,1 @@
+"""How a graph and its custom kernels are stored in a .stcm file, checked and migrated."""

@@ -1,0 +1,1 @@
+"""Chooses the native kernels, and their arguments, for each instruction."""

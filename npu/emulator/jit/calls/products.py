@@ -1,0 +1,145 @@
+"""The calls that do the work of the MME's instructions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from npu.emulator.jit.calls import winograd
+from npu.emulator.jit.calls.vector import (
+    Call,
+    Condition,
+    Place,
+    Scratch,
+    Work,
+    after,
+    copy_work,
+    layout_of,
+    loop_work,
+    place_of,
+)
+from npu.emulator.jit.kernels.dot_products import SIGN_BIT, WORD_BYTES, flips_rows
+from npu.emulator.jit.kernels.matmul import Sizes, matmul_kernel, tallest_block
+from npu.emulator.jit.llvm.target import Target
+from npu.emulator.jit.operations import Operation
+from npu.isa import dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD, Matmul, Scalar, Step
+from npu.isa.program import Program
+from npu.isa.tile import SHARED_SPACES, Tile, dense_strides
+
+
+class Products:
+    def __init__(
+        self, program: Program, operations: Sequence[Operation], cpu: Target, scratch: Scratch
+    ) -> None:
+        self._program, self._cpu, self._scratch = program, cpu, scratch
+        self._readers: defaultdict[tuple[int, Tile], set[int | None]] = defaultdict(set)
+        self._following: dict[Operation, Operation] = {}
+        latest: dict[int | None, Operation] = {}
+        for each in operations:
+            if isinstance(each.instruction, Matmul):
+                if each.reads[0].space in SHARED_SPACES:
+                    self._readers[each.phase, each.reads[0]].add(each.npc)
+                if each.npc in latest:
+                    self._following[latest[each.npc]] = each
+                latest[each.npc] = each
+
+    def calls(self, operation: Operation, places: Sequence[Place]) -> Iterator[Call]:
+        """`places` are those of its left operand, its right, and its target."""
+        matmul, (left, right) = operation.instruction, operation.reads
+        assert isinstance(matmul, Matmul)
+        places = (*places, place_of(self._next_right(operation), operation.npc, self._program))
+        lines = winograd.lines_of(matmul, left, right)
+        if lines is None:
+            yield from self._direct(operation, matmul, places)
+            return
+        place, flag, once = self._room(operation, lines, lines.transformed_bytes)
+        transform = winograd.input_work(self._cpu, lines)
+        yield Call(transform, (places[0], place), Condition(unless=once, sets=flag))
+        operands = (place, *places[1:])
+        for call in winograd.calls(self._cpu, lines, matmul, right, operands, self._scratch):
+            yield call._replace(condition=Condition(needs=flag))
+        for call in self._direct(operation, matmul, places, may_share=False):
+            yield call._replace(condition=Condition(unless=flag))
+
+    def _next_right(self, operation: Operation) -> Tile:
+        """That of this NPC's next product, whose first panel this one prefetches."""
+        return self._following.get(operation, operation).reads[1]
+
+    def _room(
+        self, operation: Operation, form: object, size_bytes: int, may_share: bool = True
+    ) -> tuple[Place, int, int]:
+        """For some form of the left operand: its place, its flag, and that again if it is shared.
+
+        A tile that several lists read cannot change during their phase.
+        """
+        left = operation.reads[0]
+        is_common = may_share and len(self._readers.get((operation.phase, left), ())) > 1
+        if is_common and (shared := self._scratch.shared((left, form), size_bytes)):
+            return *shared, shared[1]
+        return self._scratch.private(size_bytes), Scratch.PRIVATE_FLAG, 0
+
+    def _direct(
+        self,
+        operation: Operation,
+        matmul: Matmul,
+        places: Sequence[Place],
+        may_share: bool = True,
+    ) -> Iterator[Call]:
+        """Make dense rows of the left operand, which unfolds a convolution's windows; multiply."""
+        (left, right), target = operation.reads, operation.target
+        (batch, panels, words, _), rows = right.shape, target.shape[1]
+        form = (right.dtype, matmul.depth, matmul.lead)
+        place, _, once = self._room(operation, form, batch * rows * words * WORD_BYTES, may_share)
+        depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
+        strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
+        padded = 0 if pitch == depth else batch * rows * pitch
+        unfolded = left._replace(address=matmul.lead, strides=strides)
+        *first, last = dense_rows(self._cpu, left, right.dtype, unfolded, padded, places[0], place)
+        yield from (call._replace(condition=Condition(unless=once)) for call in first)
+        yield last._replace(condition=Condition(unless=once, sets=once))
+        sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2])
+        later = self._next_right(operation)
+        ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
+        work = multiplication(
+            self._cpu, left.dtype, right.dtype, sizes, matmul.accumulate, ahead_bytes
+        )
+        widened = self._scratch.private(work.scratch_bytes)
+        yield Call(work._replace(scratch_bytes=0), (place, *places[1:], widened))
+
+
+def multiplication(
+    cpu: Target, left: DType, right: DType, sizes: Sizes, accumulates: bool, ahead_bytes: int
+) -> Work:
+    """Its scratch is for a widened panel."""
+    types, parameters = (left.in_registers, right), (*sizes.flat, int(accumulates), ahead_bytes)
+    if right is not DType.FP16 or not dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1):
+        return Work(matmul_kernel(cpu, *types, False), parameters)
+    plain = (
+        Work(matmul_kernel(cpu, *types, False), parameters) if dims.symbols(sizes.rows) else None
+    )
+    widened_bytes = sizes.words * PANEL * DType.FP32.size_bytes
+    return Work(matmul_kernel(cpu, *types, True), parameters, widened_bytes, plain)
+
+
+def dense_rows(
+    cpu: Target, left: Tile, right: DType, rows: Tile, padded: int, source: Place, target: Place
+) -> Iterator[Call]:
+    """im2col: unfold the left operand into `rows`, whose address is an offset from the target.
+
+    Floats become FP32. Rows of bytes are whole quads, so first all `padded` bytes are made zero.
+    """
+    if left.dtype is DType.FP32:
+        yield Call(copy_work(cpu, left, rows), (source, target))
+        return
+    if left.dtype is DType.FP16:
+        layouts = layout_of(left), (DType.FP32, rows.shape, rows.strides)
+        yield Call(loop_work(cpu, left.shape, layouts), (source, target))
+        return
+    flipped = flips_rows(cpu, left.dtype, right)
+    zero = (Scalar(DType.UINT8, SIGN_BIT if flipped else 0),)
+    if padded != 0:
+        yield Call(loop_work(cpu, (padded,), ((DType.UINT8, (padded,), (1,)),), zero), (target,))
+    layouts = (DType.UINT8, left.shape, left.strides), (DType.UINT8, rows.shape, rows.strides)
+    flip = (zero, (Step("xor", DType.UINT8, (0, 1)),)) if flipped else ((), ())
+    yield Call(loop_work(cpu, left.shape, layouts, *flip), (source, after(target, rows.address)))

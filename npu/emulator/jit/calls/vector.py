@@ -1,0 +1,174 @@
+"""What a call of a kernel is made of, and the work of every instruction but the MME's."""
+
+from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
+
+from npu.emulator.jit.dispatcher import MEMORIES, SCRATCH
+from npu.emulator.jit.kernels.gather import GatherForm, gather_kernel
+from npu.emulator.jit.kernels.loop import loop_kernel
+from npu.emulator.jit.kernels.loop_form import LoopForm, OperandForm
+from npu.emulator.jit.kernels.transpose import block_for, transpose_kernel
+from npu.emulator.jit.kernels.window import window_form, window_kernel
+from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
+from npu.isa import dims
+from npu.isa.dtypes import DType
+from npu.isa.instructions import Scalar, Step
+from npu.isa.memory import aligned
+from npu.isa.program import Program
+from npu.isa.tile import NPC_SPACES, Shape, Tile, merge_axes
+
+_BITS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
+
+Layout = tuple[DType, Shape, tuple[int, ...]]
+Place = tuple[int, int]  # A memory's number, and an offset in it.
+
+
+class Work(NamedTuple):
+    """A kernel and its parameters: all of a call that does not depend on addresses."""
+
+    kernel: MachineCode
+    parameters: tuple[int, ...]
+    scratch_bytes: int = 0  # If there are any, they are its last operand.
+    # For sizes that are formulas: what to call instead if the kernel finds them too small.
+    fallback: "Work | None" = None
+
+
+class Condition(NamedTuple):
+    """Masks of the flags that a thread keeps during a phase. See `dispatcher`."""
+
+    unless: int = 0
+    needs: int = 0
+    sets: int = 0
+
+
+class Call(NamedTuple):
+    work: Work
+    operands: tuple[Place, ...]
+    condition: Condition = Condition()
+
+
+def place_of(tile: Tile, npc: int | None, program: Program) -> Place:
+    start = npc * program.size_of(tile.space) if npc and tile.space in NPC_SPACES else 0
+    return MEMORIES[tile.space], start + tile.address
+
+
+def after(place: Place, size_bytes: int) -> Place:
+    return place[0], place[1] + size_bytes
+
+
+def layout_of(tile: Tile) -> Layout:
+    return tile.dtype, tile.shape, tile.strides
+
+
+class PrivateMemory(Protocol):
+    def private(self, size_bytes: int) -> Place: ...
+
+
+class Scratch:
+    """Hands out a thread's own memory: to a phase's lists together, or to one instruction."""
+
+    # Less than a core's second-level cache, so that what one list made is still there for the next.
+    SHARED_BYTES = 800_000
+    _FLAGS = 62  # A word's bits, less its sign and `PRIVATE_FLAG`.
+    PRIVATE_FLAG = 1  # It says that what one instruction made for itself is there.
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self.start_phase()
+
+    def start_phase(self) -> None:
+        self._shared: dict[object, tuple[Place, int]] = {}
+        self._shared_end = 0
+        self.start_instruction()
+
+    def start_instruction(self) -> None:
+        self._end = aligned(self.SHARED_BYTES)
+
+    def private(self, size_bytes: int) -> Place:
+        start, self._end = self._end, self._end + aligned(size_bytes)
+        self.size_bytes = max(self.size_bytes, self._end)
+        return SCRATCH, start
+
+    def shared(self, content: object, size_bytes: int) -> tuple[Place, int] | None:
+        """Its place until the phase ends and the flag that says it is there, if there is room."""
+        start, end = self._shared_end, self._shared_end + aligned(size_bytes)
+        has_room = end <= self.SHARED_BYTES and len(self._shared) < self._FLAGS
+        if content not in self._shared and has_room:
+            self._shared[content] = (SCRATCH, start), 2 << len(self._shared)
+            self._shared_end, self.size_bytes = end, max(self.size_bytes, end)
+        return self._shared.get(content)
+
+
+def copy_work(cpu: Target, source: Tile, target: Tile) -> Work:
+    return _copy_work(
+        cpu, _BITS[target.dtype.size_bytes], target.shape, source.strides, target.strides
+    )
+
+
+@lru_cache(maxsize=4096)
+def _copy_work(cpu: Target, bits: DType, shape: Shape, *layouts: tuple[int, ...]) -> Work:
+    """A copy may go in any order, so its innermost loop is the target's finest axis."""
+    axes = sorted(zip(shape, *layouts, strict=True), key=lambda axis: -abs(dims.typical(axis[2])))
+    sizes, *strides = zip(*axes or [(1, 1, 1)], strict=True)
+    sizes, (reads, writes), _ = merge_axes(sizes, strides, [False] * len(sizes))
+    plain = partial(loop_work, cpu, sizes, ((bits, sizes, reads), (bits, sizes, writes)))
+    if (block := block_for(cpu, bits, sizes, reads, writes)) is None:
+        return plain()
+    order = [*(axis for axis in range(len(sizes)) if axis not in block), *block]
+    parameters = tuple(each[axis] for each in (sizes, reads, writes) for axis in order)
+    kernel = transpose_kernel(cpu, bits, len(sizes), tuple(block.values()))
+    may_decline = any(dims.symbols(sizes[axis]) for axis in block)
+    return Work(kernel, parameters, fallback=plain() if may_decline else None)
+
+
+def indexed_work(
+    cpu: Target,
+    source: Tile,
+    indices: Tile,
+    target: Tile,
+    from_end: bool,
+    scatters: bool = False,
+    reduction: str | None = None,
+) -> tuple[Work, MachineCode]:
+    """The work of a gather or a scatter, and the kernel that it calls for each row."""
+    new, old = (tile.sliced(0, 0, 1) for tile in (source, target))
+    if reduction:
+        dtype, layouts = old.dtype, tuple(map(layout_of, (old, new, old)))
+        move = loop_work(cpu, old.shape, layouts, (), (Step(reduction, dtype, (0, 1)),))
+    else:
+        dtype, move = _BITS[old.dtype.size_bytes], copy_work(cpu, new, old)
+    move = move.fallback or move
+    form = GatherForm(indices.dtype, scatters, reduction, dtype if old.size == 1 else None)
+    steps = [tile.strides[0] * tile.dtype.size_bytes for tile in (source, target)]
+    rows = (target if scatters else source).shape[0]
+    parameters = (*indices.shape, *indices.strides, -rows if from_end else 0, rows, *steps)
+    return Work(gather_kernel(cpu, form), parameters + move.parameters), move.kernel
+
+
+@lru_cache(maxsize=4096)
+def loop_work(
+    cpu: Target,
+    shape: Shape,
+    layouts: tuple[Layout, ...],
+    scalars: tuple[Scalar, ...] = (),
+    steps: tuple[Step, ...] = (),
+    row_axes: tuple[int, ...] = (),
+) -> Work:
+    broadcast = [
+        [0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
+        for _, sizes, strides in layouts
+    ]
+    flags = [axis in row_axes for axis in range(len(shape))]
+    sizes, strides, in_row = merge_axes(shape, broadcast, flags)
+    pairs = zip(layouts, strides, strict=True)
+    operands = tuple(OperandForm.of(dtype, each, in_row) for (dtype, _, _), each in pairs)
+    contiguous = all(each[-1] in (0, 1) for each in strides)
+    form = LoopForm(operands, tuple(each.dtype for each in scalars), steps, in_row, contiguous)
+    signed = [each.bits - (each.bits >> 63 << 64) for each in scalars]
+    kept_bytes = len(form.kept) * (sizes[-1] + MAX_LANES) * DType.FP32.size_bytes
+    window = window_form(cpu, form, sizes, strides)
+    parameters = (*sizes, *sum(strides, ()), *signed)
+    if not window:
+        return Work(loop_kernel(cpu, form), parameters, kept_bytes)
+    plain = Work(loop_kernel(cpu, form), parameters) if any(map(dims.symbols, sizes)) else None
+    return Work(window_kernel(cpu, window), parameters, fallback=plain)

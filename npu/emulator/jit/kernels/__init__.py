@@ -1,0 +1,1 @@
+"""Generators of native kernels."""

@@ -1,0 +1,1 @@
+"""Rewrites of a verified program that no result can show."""

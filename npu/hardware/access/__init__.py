@@ -1,0 +1,1 @@
+"""Which NPC clusters a process may use, and its hold on them."""

@@ -1,0 +1,1 @@
+"""Faults: their records, their injection, and the health that follows from them."""

@@ -1,0 +1,1 @@
+"""The cards of a node as files, which several processes share."""

@@ -1,0 +1,1 @@
+"""The .stcm container, and the stored form of programs."""

@@ -1,0 +1,1 @@
+"""Proves a program safe before it runs: bounds, freedom from races, definite initialisation."""

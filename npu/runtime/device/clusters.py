@@ -1,0 +1,119 @@
+"""Hands this process's clusters to its runs: a cluster runs one program at a time."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TypeVar
+
+from npu.errors import DeviceFullError, DeviceMemoryError
+from npu.hardware.access.holder import HeldCluster, Reservation
+from npu.hardware.access.visibility import DEVICES_VARIABLE, STATE_DIR_VARIABLE
+from npu.hardware.spec import CardSpec, format_size
+from npu.isa.dtypes import Array
+from npu.isa.memory import Memory, allocate
+from npu.runtime.device.tensor import cluster_of
+from npu.runtime.device.watchdog import fault_error
+
+_T = TypeVar("_T")
+
+
+def visibility_settings() -> tuple[str | None, ...]:
+    """The variables that decide which clusters are visible: a key for what is kept about them."""
+    return tuple(map(os.environ.get, (STATE_DIR_VARIABLE, DEVICES_VARIABLE, "TMPDIR")))
+
+
+def first_working(clusters: Sequence[HeldCluster]) -> HeldCluster | None:
+    return next((cluster for cluster in clusters if not cluster.health().problem), None)
+
+
+def home_for(
+    feeds: Iterable[object], chosen: HeldCluster | None, clusters: Sequence[HeldCluster]
+) -> HeldCluster:
+    """Where a run leaves its outputs: with its tensors, as chosen, or on the first that works."""
+    return cluster_of(feeds) or chosen or first_working(clusters) or clusters[0]
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._freed = threading.Condition(self._lock)
+        self._is_awaited = False
+        self._busy: set[HeldCluster] = set()
+
+    def run(self, clusters: Sequence[HeldCluster], work: Callable[[HeldCluster], _T]) -> _T:
+        """Call `work` with a cluster, once one is free. Raises CardFaultError if all are dead."""
+        with self._lock:
+            while (cluster := self._first_free(clusters)) is None:
+                self._is_awaited = True
+                self._freed.wait()
+            self._busy.add(cluster)
+        try:
+            return work(cluster)
+        finally:
+            with self._lock:
+                self._busy.remove(cluster)
+                if self._is_awaited:
+                    self._freed.notify_all()
+                    self._is_awaited = False
+
+    def _first_free(self, clusters: Sequence[HeldCluster]) -> HeldCluster | None:
+        """The first, so that a lone caller finds its memory in the CPU's cache."""
+        for cluster in clusters:
+            if cluster not in self._busy and not cluster.health().problem:
+                return cluster
+        if self._busy.isdisjoint(clusters):
+            raise fault_error(clusters[0], clusters[0].health().problem)
+        return None
+
+
+turns = _Turns()
+os.register_at_fork(after_in_child=turns.__init__)  # type: ignore[misc]
+
+
+@cache
+def _on_chip_memory(cluster: HeldCluster) -> Memory:
+    """LLB, L1 and IM, which all the models on a cluster use in turn."""
+    return Memory.for_cluster(cluster.spec, allocate(0), 0)
+
+
+def _check_room_for_weights(size_bytes: int, spec: CardSpec) -> None:
+    if size_bytes > spec.ddr_bytes:
+        raise DeviceMemoryError(
+            f"a cluster is out of DDR: {format_size(size_bytes)} needed for the model's weights, "
+            f"and it has {format_size(spec.ddr_bytes)}; split the model by layers with "
+            "`clusters=N`, or `--clusters N` for a command"
+        )
+
+
+class Residence:
+    """One model's DDR on one cluster: its weights, and room for its largest run so far."""
+
+    def __init__(self, cluster: HeldCluster, weights: Array, held_bytes: int | None = None) -> None:
+        self._cluster = cluster
+        held_bytes = len(weights) if held_bytes is None else held_bytes
+        _check_room_for_weights(held_bytes, cluster.spec)
+        self._reservations: list[Reservation] = [cluster.reserve(held_bytes, "the model's weights")]
+        self._memory = replace(_on_chip_memory(cluster), weights=weights)
+        self._room = self._memory.ddr
+
+    def memory(self, ddr_bytes: int) -> Memory:
+        """For the run whose turn it is on the cluster."""
+        if ddr_bytes > (held_bytes := len(self._memory.ddr)):
+            try:  # A growing cache would otherwise take the cluster's lock for every token.
+                self._grow(max(ddr_bytes, held_bytes + held_bytes // 4))
+            except DeviceFullError:
+                self._grow(ddr_bytes)
+        return self._memory
+
+    def _grow(self, ddr_bytes: int) -> None:
+        if ddr_bytes > len(self._room):  # Untouched pages are free, and new ones are slow.
+            self._room = allocate(max(ddr_bytes, 2 * len(self._room)))
+        more_bytes = ddr_bytes - len(self._memory.ddr)
+        self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
+        self._memory = replace(self._memory, ddr=self._room[:ddr_bytes])
+
+    def release(self) -> None:
+        for reservation in self._reservations:
+            reservation.release()

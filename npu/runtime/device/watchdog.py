@@ -1,0 +1,75 @@
+"""Makes a cluster's faults real for the program that runs on it."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from npu.errors import CardFaultError
+from npu.hardware.access.holder import HeldCluster
+from npu.hardware.faults.records import Kind
+from npu.isa.status import Outcome, Status, StatusWord
+
+_POLL_S = 0.05
+
+
+def fault_error(cluster: HeldCluster, problem: str | None) -> CardFaultError:
+    return CardFaultError(f"{cluster.id} is dead: {problem or 'it had a fault during the run'}")
+
+
+def check_alive(cluster: HeldCluster) -> None:
+    """Raise CardFaultError if it is dead. A hung one answers nothing until the hang is noticed."""
+    while not (health := cluster.health()).problem and Kind.HANG in health.active:
+        time.sleep(_POLL_S)
+    if health.problem:
+        raise fault_error(cluster, health.problem)
+
+
+class _Watchdog:
+    """Its thread looks at the clusters that are running programs, and sleeps when none is."""
+
+    def __init__(self) -> None:
+        self._runs: dict[HeldCluster, StatusWord] = {}
+        self._awake = threading.Event()
+        self._start_lock = threading.Lock()
+
+    def run(
+        self,
+        cluster: HeldCluster,
+        program: Callable[[StatusWord], Outcome],
+        word: StatusWord | None = None,
+    ) -> Outcome:
+        """Call it with a status word. Raises CardFaultError if the cluster dies before it ends."""
+        word = self._runs[cluster] = word or StatusWord()
+        try:
+            if not self._awake.is_set():
+                self._wake()
+            outcome = program(word)
+        finally:
+            del self._runs[cluster]
+        check_alive(cluster)
+        if word.status is Status.CARD_FAULT:
+            raise fault_error(cluster, None)
+        return outcome
+
+    def cluster_of(self, word: StatusWord) -> HeldCluster:
+        """Where the run that was given this word is."""
+        return next(cluster for cluster, own in self._runs.copy().items() if own is word)
+
+    def _wake(self) -> None:
+        if self._start_lock.acquire(blocking=False):  # Never released: there is one thread.
+            threading.Thread(target=self._watch, name="npu-watchdog", daemon=True).start()
+        self._awake.set()
+
+    def _watch(self) -> None:
+        while self._awake.wait():
+            time.sleep(_POLL_S)
+            self._awake.clear()
+            for cluster, word in self._runs.copy().items():
+                self._awake.set()
+                if cluster.health().problem:
+                    word.stop(Status.CARD_FAULT)
+
+
+watchdog = _Watchdog()
+os.register_at_fork(after_in_child=watchdog.__init__)  # type: ignore[misc]

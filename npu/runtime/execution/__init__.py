@@ -1,0 +1,1 @@
+"""Runs a loaded model on one NPC cluster."""

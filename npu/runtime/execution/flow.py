@@ -1,0 +1,199 @@
+"""The host's part in a run that takes several programs: branches, loops, and lengths from data.
+
+It moves tensors and reads scalars. All arithmetic is the card's.
+"""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from npu.compiler.ir.control import Branch, Draw, Loop, Measure, Parameter, Refusal, Result
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.partition.stages import TRIPS, HostStage, Region, Segment
+from npu.errors import DeviceMemoryError, InputError, quoted
+from npu.hardware.spec import format_size
+from npu.isa import dims
+from npu.isa.dtypes import Array, tensor_type
+from npu.isa.status import Outcome, Status
+from npu.runtime.execution.outcomes import failure
+from npu.runtime.programs.signature import Sizes
+
+# Both are for all the loops of one run together. A scan of empty items counts as a plain loop.
+MAX_TRIPS = 100_000
+MAX_SCANNED_ITEMS = 1 << 24
+# Between launches a run can be cancelled or interrupted.
+_TRIPS_PER_LAUNCH = 1024
+
+RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
+
+
+class Flow:
+    """One run. What a loop collects must fit in `ddr_bytes`, as it would have to on the card.
+
+    It asks `is_cancelled` before each launch in a loop, and `can_scan` before it runs a loop as
+    one segment.
+    """
+
+    def __init__(
+        self,
+        run_segment: RunSegment,
+        sizes: Sizes,
+        ddr_bytes: int,
+        is_cancelled: Callable[[], bool] | None = None,
+        can_scan: Callable[[Segment, Sizes], bool] = lambda _segment, _sizes: False,
+    ) -> None:
+        self._run_segment, self._can_scan, self._ddr_bytes = run_segment, can_scan, ddr_bytes
+        self._is_cancelled = is_cancelled
+        self._sizes = dict(sizes)
+        self._values: dict[Node, Array] = {}
+        self._results: dict[Node, Sequence[Array | None]] = {}  # None is a stack of no trips.
+        self._trips = self._scanned_items = 0
+
+    def run(self, graph: Graph, main: Region, inputs: Sequence[Array]) -> Mapping[str, Array]:
+        self._values.update(zip(graph.inputs, inputs, strict=True))
+        outputs = self._region(main, list(graph.outputs.values()))
+        taken = set(map(id, inputs))  # No output may be an input, or another output.
+        for position, each in enumerate(outputs):
+            outputs[position] = each.copy() if id(each) in taken else each
+            taken.add(id(each))
+        return dict(zip(graph.outputs, outputs, strict=True))
+
+    def _region(self, region: Region, outputs: Sequence[Node]) -> list[Array]:
+        for stage in region:
+            if isinstance(stage, HostStage):
+                self._on_host(stage)
+            elif stage.outputs:
+                results = self._run_segment(stage, self._sizes_of(stage), self._read(stage.inputs))
+                self._values.update(zip(stage.outputs, results, strict=True))
+        return self._read(outputs)
+
+    def _sizes_of(self, segment: Segment) -> Sizes:
+        return tuple((name, self._sizes[name]) for name in segment.symbols)
+
+    def _read(self, nodes: Sequence[Node]) -> list[Array]:
+        return [self._values[node] for node in nodes]
+
+    def _on_host(self, stage: HostStage) -> None:
+        node = stage.node
+        match node.op:
+            case Measure(symbols):
+                for name, value in zip(symbols, self._values[node.inputs[0]].tolist(), strict=True):
+                    if value < 0 and dims.never_negative(dims.symbol(name)):
+                        raise _error(node, f"{value} is not a length")
+                    self._sizes[name] = value
+            case Branch():
+                parts = node.op.parts(node.inputs)
+                side = 0 if self._values[parts.condition] else 1
+                arm = (parts.if_true, parts.if_false)[side]
+                self._results[node] = self._region(stage.regions[side], arm)
+            case Loop():
+                self._results[node] = self._loop(node, node.op, stage)
+            case Result(position):
+                self._bind(node, self._results[node.inputs[0]][position])
+            case Draw():
+                self._values[node] = np.array(secrets.randbits(64), np.uint64)
+            case Refusal(reason):
+                raise _error(node, reason)
+
+    def _loop(self, node: Node, op: Loop, stage: HostStage) -> list[Array | None]:
+        parts = op.parts(node.inputs)
+        limit = int(self._values[parts.limit])
+        state, scanned = self._read(parts.initial), self._read(parts.scanned)
+        if wrong := {len(each) for each in scanned} - {limit}:
+            raise _error(node, f"cannot scan sequences of {limit} and {min(wrong)} items together")
+        is_scan = any(each.size for each in scanned)
+        if state[0] and (stage.scan or parts.following[0].data):
+            self._check_ahead(node, limit, is_scan)
+        if state[0] and limit > 0 and stage.scan:
+            self._values[parts.state[0]] = state[0]
+            if (results := self._scan(node, stage.scan, limit, state[1:], scanned)) is not None:
+                self._trips += 0 if is_scan else limit
+                return [state[0], *results]
+        outputs = (*parts.following, *parts.collected)
+        stacks: list[list[Array]] = [[] for _ in parts.collected]
+        trip = collected_bytes = 0
+        while trip < limit and state[0]:
+            self._check_wanted()
+            self._trips += not is_scan
+            if self._trips > MAX_TRIPS:
+                raise _endless(node)
+            arguments = (np.array(trip, np.int64), *state, *(each[trip, ...] for each in scanned))
+            for parameter, value in zip(parts.parameters, arguments, strict=True):
+                self._bind(parameter, value)
+            results = self._region(stage.regions[0], outputs)
+            state = results[: op.carried]
+            for stack, item in zip(stacks, results[op.carried :], strict=True):
+                if stack and item.shape != stack[0].shape:
+                    shapes = f"{list(stack[0].shape)} and {list(item.shape)}"
+                    raise _error(node, f"cannot stack outputs of the shapes {shapes}")
+                stack.append(item)
+                collected_bytes += item.nbytes
+            self._check_collected(node, collected_bytes)
+            trip += 1
+        return [*map(np.copy, state), *(np.stack(stack) if stack else None for stack in stacks)]
+
+    def _scan(
+        self, node: Node, scan: Segment, limit: int, state: list[Array], scanned: list[Array]
+    ) -> list[Array] | None:
+        """The last state and the stacks, from launches of many trips each. None if it cannot."""
+        others = self._read(scan.inputs[len(state) + 1 + len(scanned) :])
+        carried, pieces = len(state), []
+        for start in range(0, limit, _TRIPS_PER_LAUNCH):
+            self._check_wanted()
+            stop = min(start + _TRIPS_PER_LAUNCH, limit)
+            sizes = (*self._sizes_of(scan), (TRIPS, stop - start))
+            if not (start or self._can_scan(scan, sizes)):
+                return None
+            items = (np.arange(start, stop, dtype=np.int64), *(x[start:stop] for x in scanned))
+            results = self._run_segment(scan, sizes, [*state, *items, *others])
+            state = list(results[:carried])
+            pieces.append(results[carried:])
+            self._check_collected(node, limit * sum(each[0].nbytes for each in pieces[0]))
+        stacks = zip(*pieces, strict=True)
+        return [*state, *(np.concatenate(each) if len(each) > 1 else each[0] for each in stacks)]
+
+    def _check_wanted(self) -> None:
+        if self._is_cancelled and self._is_cancelled():
+            raise failure(Outcome(Status.CANCELLED))
+
+    def _check_collected(self, node: Node, size_bytes: int) -> None:
+        if size_bytes > self._ddr_bytes:
+            raise DeviceMemoryError(
+                f"node {quoted(node.origin)}: the loop's outputs have outgrown a cluster's "
+                f"{format_size(self._ddr_bytes)} of DDR"
+            )
+
+    def _check_ahead(self, node: Node, trips: int, is_scan: bool) -> None:
+        """For a loop that only its count can end."""
+        if is_scan:
+            self._scanned_items += trips
+            if self._scanned_items > MAX_SCANNED_ITEMS:
+                raise _error(node, f"the run would scan over {MAX_SCANNED_ITEMS} items")
+        elif self._trips + trips > MAX_TRIPS:
+            raise _endless(node)
+
+    def _bind(self, node: Node, value: Array | None) -> None:
+        """Give a parameter or a result its value, and so its symbols theirs."""
+        assert isinstance(node.op, Parameter | Result)
+        if value is None:
+            self._sizes.update(dict.fromkeys(node.op.symbols, 0))
+            try:
+                shape = [dims.evaluate(each, self._sizes) for each in node.shape[1:]]
+                value = np.empty((0, *shape), node.dtype.numpy)
+            except ValueError:
+                raise _error(node, f"with these inputs, {node.type} is no shape") from None
+        if node.op.symbols:
+            named = zip(map(dims.symbol_name, node.shape), value.shape, strict=False)
+            self._sizes.update((name, size) for name, size in named if name in node.op.symbols)
+        if value.ndim != node.rank or value.dtype != node.dtype.numpy:
+            raise _error(node, f"expected {node.type}, got {tensor_type(node.dtype, value.shape)}")
+        self._values[node] = value
+
+
+def _endless(node: Node) -> InputError:
+    return _error(node, f"the loop does not end within {MAX_TRIPS} trips")
+
+
+def _error(node: Node, problem: str) -> InputError:
+    return InputError(f"node {quoted(node.origin)}: {problem}")

@@ -1,0 +1,308 @@
+"""A model loaded on the clusters that this process holds."""
+
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.multicluster.plan import share_rows, with_rows
+from npu.compiler.partition.stages import Segment
+from npu.emulator.jit.executor import Team
+from npu.errors import DeviceError, InputError
+from npu.hardware.access.holder import HeldCluster
+from npu.hardware.state.slots import Counters
+from npu.isa.dtypes import Array, DType
+from npu.isa.memory import Bound, Memory, empty
+from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.tile import Shape, Tile
+from npu.runtime.device.clock import card_clock
+from npu.runtime.device.clusters import Residence, first_working, home_for, turns
+from npu.runtime.device.tensor import DeviceTensor, contents
+from npu.runtime.device.threads import run_on_threads, usable_cores
+from npu.runtime.device.watchdog import watchdog
+from npu.runtime.execution.flow import Flow
+from npu.runtime.execution.outcomes import RangeGuard, failure
+from npu.runtime.programs.cache import Make, ProgramCache
+from npu.runtime.programs.executables import Executable, Variant
+from npu.runtime.programs.signature import Signature, Sizes
+
+# A phase has no more lists than this for threads to take.
+MAX_THREADS = 10
+_QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
+# With more temporaries than this, a launch would keep them in the host's main memory.
+_SHARE_BYTES = 16 << 20
+_NO_WORK = Counters()
+
+
+class LoadedModel:
+    """Safe to use from several threads; each run takes one free cluster.
+
+    With `strict_fp16`, a run that overflows FP16 fails. `held_bytes` is for a part of a split
+    model, which holds only so much of the weights. `loops` says that `make` gives looped programs.
+    """
+
+    def __init__(
+        self,
+        compiled: CompiledModel,
+        clusters: Sequence[HeldCluster],
+        threads: int | None,
+        make: Make,
+        strict_fp16: bool = False,
+        held_bytes: int | None = None,
+        loops: bool = False,
+    ) -> None:
+        self.signature = Signature(compiled.graph)
+        self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
+        self._output_positions = {info.name: n for n, info in enumerate(self.outputs)}
+        self.precision = compiled.precision
+        self.cluster_count = len(clusters)
+        self._clusters = clusters
+        self._team = team_of(threads)
+        self._graph, self._stages, self._loops = compiled.graph, compiled.stages, loops
+        self._stored_shapes = self.signature.shapes_of(compiled.programs)
+        stored = list(map(self.signature.bind, self._stored_shapes))
+        self.programs = ProgramCache(make, len(compiled.stages.segments), stored)
+        self._free_bytes = clusters[0].spec.ddr_bytes - len(compiled.weights)
+        self._splits_rows = loops and keeps_rows_independent(compiled.graph)
+        self.guard = RangeGuard(strict_fp16)
+        self._residences: dict[HeldCluster, Residence] = {}
+        self._release = weakref.finalize(self, _release, self._residences)
+        try:
+            for cluster in clusters:
+                self._residences[cluster] = Residence(cluster, compiled.weights, held_bytes)
+        except DeviceError:
+            self.close()
+            raise
+
+    def can_run(self) -> bool:
+        """Whether any of its clusters is free of faults now."""
+        return first_working(self._clusters) is not None
+
+    def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether a run at these input shapes, which must be right, has nothing to `prepare`."""
+        if not self._graph.is_static:
+            return True
+        shares = self._shares(self.signature.bind(shapes), half=True, may_make=False)
+        return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(shares))
+
+    def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
+        if not self._graph.is_static:
+            return False
+        sizes, *others = self._shares(self.signature.bind(shapes), half=True, may_make=False)
+        found = self.programs.find(self._variant(sizes))
+        if found is None or others or not self._answers_at_once():
+            return False
+        work = found.totals
+        moved = work.dma_bytes + work.mte_bytes + work.vme_operations
+        return work.macs <= _QUICK_MACS and moved <= _QUICK_BYTES
+
+    def prepare(self, shapes: Mapping[str, Shape]) -> None:
+        """Make the program for these shapes, unless only a run's data can tell which it needs."""
+        sizes = self.signature.check_shapes(shapes)
+        if self._graph.is_static:
+            for share in dict.fromkeys(self._shares(sizes, half=True)):
+                self.programs.get(self._variant(share))
+
+    def warm(self) -> None:
+        """Make now all the programs that do not depend on a run's own shapes or data."""
+        for shapes in self.signature.with_fixed(self._stored_shapes):
+            self.prepare(shapes)
+        for segment in self._stages.segments:
+            if not segment.is_fallback and (self._graph.is_static or segment.outputs):
+                self.warm_segment(segment.number)
+
+    def warm_segment(self, number: int) -> None:
+        self.programs.warm(self._variant((), segment=number))
+
+    def run(
+        self,
+        feeds: Mapping[str, Array],
+        output_names: Sequence[str] | None = None,
+        cluster: HeldCluster | None = None,
+        is_cancelled: Callable[[], bool] | None = None,
+        may_repeat: bool = True,
+    ) -> dict[str, Array]:
+        """On `cluster`, or else on any that is free. Its loops end once it `is_cancelled`.
+
+        Unless it `may_repeat`, an FP16 overflow raises Fp16OverflowError.
+        """
+        clusters = self._clusters if cluster is None else self._only(cluster)
+        wanted = self.signature.check_outputs(output_names)
+        sizes = self.signature.check_tensors(feeds)
+        inputs = [feeds[info.name] for info in self.inputs]
+
+        def attempt(half: bool) -> dict[str, Array]:
+            if self._graph.is_static:
+                positions = [self._output_positions[name] for name in wanted]
+                results = self._run_whole(clusters, half, sizes, inputs, positions)
+                return dict(zip(wanted, results, strict=True))
+            run_segment = partial(self._run_segment, clusters, half)
+            can_scan = partial(self._can_scan, half)
+            flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled, can_scan)
+            outputs = flow.run(self._graph, self._stages.main, inputs)
+            return {name: outputs[name] for name in wanted}
+
+        return self.guard.run(attempt, may_repeat)
+
+    def run_on_device(
+        self,
+        feeds: Mapping[str, Array | DeviceTensor],
+        output_names: Sequence[str] | None = None,
+        cluster: HeldCluster | None = None,
+    ) -> dict[str, DeviceTensor]:
+        """Run where the tensors among `feeds` are, and leave the outputs there.
+
+        With only arrays, that is `cluster`, or else the first that works.
+        """
+        cluster = home_for(feeds.values(), cluster, self._clusters)
+        outputs = self.run({k: contents(v) for k, v in feeds.items()}, output_names, cluster)
+        return {k: DeviceTensor(cluster, DType.of(v), v.shape, v) for k, v in outputs.items()}
+
+    def close(self) -> None:
+        """Give back the model's DDR. That also happens when nothing refers to it any more."""
+        self._release()
+
+    def _only(self, cluster: HeldCluster) -> Sequence[HeldCluster]:
+        for own in self._clusters:
+            if own.current() is cluster.current():
+                return (own,)
+        raise InputError(f"the model is not loaded on {cluster.id}; use another device")
+
+    def _shares(self, sizes: Sizes, half: bool, may_make: bool = True) -> list[Sizes]:
+        """The sizes of each launch of a run. A large batch goes a few rows at a time, if it can."""
+        if not self._splits_rows or sizes[0][1] < 2:
+            return [sizes]
+        footprint = self.programs.footprint(self._variant(sizes, half), may_make)
+        if footprint is None or (room := self._free_bytes - footprint.bound_bytes) <= 0:
+            return [sizes]
+        count = -(-footprint.private_bytes // min(room, _SHARE_BYTES))
+        return [with_rows(sizes, len(rows)) for rows in share_rows(sizes, count)]
+
+    def _run_whole(
+        self,
+        clusters: Sequence[HeldCluster],
+        half: bool,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+        wanted: Sequence[int],
+    ) -> list[Array]:
+        segment, shares = self._stages.segments[0], self._shares(sizes, half)
+        if len(shares) == 1:
+            return self._run_segment(clusters, half, segment, sizes, inputs, wanted)
+        results, start = [], 0
+        for share in shares:
+            rows = [each[start : start + share[0][1]] for each in inputs]
+            results.append(self._run_segment(clusters, half, segment, share, rows, wanted))
+            start += share[0][1]
+        return list(map(np.concatenate, zip(*results, strict=True)))
+
+    def _can_scan(self, half: bool, segment: Segment, sizes: Sizes) -> bool:
+        variant = self._variant(sizes, half, segment.number)
+        return self._loops and self.programs.get_if_possible(variant) is not None
+
+    def _run_segment(
+        self,
+        clusters: Sequence[HeldCluster],
+        half: bool,
+        segment: Segment,
+        sizes: Sizes,
+        inputs: Sequence[Array],
+        wanted: Sequence[int] | None = None,
+    ) -> list[Array]:
+        """The outputs at these positions, or all of them."""
+        variant = self._variant(sizes, half, segment.number)
+        outcome, outputs = self.attempt(clusters, inputs, variant, wanted)
+        if outcome.status is not Status.OK:
+            raise failure(outcome)
+        return outputs
+
+    def _answers_at_once(self) -> bool:
+        """Whether no cluster that a run may take is hung, or needs a program of its own."""
+        healths = [(cluster.spec, cluster.health()) for cluster in self._clusters]
+        spec = self._clusters[0].spec
+        return all(each.problem or (own == spec and not each.active) for own, each in healths)
+
+    def _variant(self, sizes: Sizes, half: bool = True, segment: int = 0) -> Variant:
+        return Variant(sizes, self._clusters[0].spec, half, segment)
+
+    def attempt(
+        self,
+        clusters: Sequence[HeldCluster],
+        inputs: Sequence[Array],
+        variant: Variant,
+        wanted: Sequence[int] | None,
+        through: Callable[[Executable, Memory, Bound, HeldCluster, Team], Outcome] | None = None,
+    ) -> tuple[Outcome, list[Array]]:
+        """Run one program on one of these clusters, whatever its outcome.
+
+        `through` stands in for `execute`, once the cluster has been taken and given the inputs.
+        """
+        # Compile before taking a cluster, which other runs can use meanwhile.
+        prepared = self.programs.get(variant)
+
+        def run_on(cluster: HeldCluster) -> tuple[Outcome, list[Array]]:
+            executable = prepared
+            if cluster.spec is not variant.spec and cluster.spec != variant.spec:
+                executable = self.programs.get(variant._replace(spec=cluster.spec))
+            program = executable.frame
+            if (residence := self._residences.get(cluster)) is None:
+                raise DeviceError("the model has been unloaded")
+            memory = residence.memory(program.ddr_bytes)
+            for address, data in program.literals:
+                memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
+            outputs = [empty(tile.dtype, tile.shape) for tile in program.outputs]
+            bound = [*map(_as_input, inputs, program.inputs), *outputs]
+            outcome = (through or execute)(executable, memory, bound, cluster, self._team)
+            if outcome.status is not Status.OK:
+                return outcome, []
+            if executable.totals.quantised:
+                self.guard.count_clipping(outcome.clipped, executable.totals.quantised)
+            return outcome, outputs if wanted is None else [outputs[each] for each in wanted]
+
+        return turns.run(clusters, run_on)
+
+
+def team_of(threads: int | None) -> Team:
+    return partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
+
+
+def _as_input(tensor: Array, tile: Tile) -> Array:
+    if tensor.shape != tile.shape:  # Only what an earlier segment gave can differ.
+        raise InputError(
+            f"the model cannot take these inputs: a tensor that should have the shape "
+            f"{list(tile.shape)} has {list(tensor.shape)}"
+        )
+    return np.asarray(tensor, tile.dtype.numpy, order="C")
+
+
+def execute(
+    executable: Executable,
+    memory: Memory,
+    bound: Bound,
+    cluster: HeldCluster,
+    team: Team,
+    word: StatusWord | None = None,
+) -> Outcome:
+    """Run a program under the watchdog, and count its time and, if it ends, its work."""
+    work = _NO_WORK
+    start_ns = time.perf_counter_ns()
+    try:
+        outcome = watchdog.run(
+            cluster, lambda own: executable.executor.run(memory, own, team, bound), word
+        )
+        if outcome.status is Status.OK:
+            work = executable.work
+            card_clock.run_program(work.cycles, cluster)
+        return outcome
+    finally:
+        cluster.record(Counters(time.perf_counter_ns() - start_ns, *work[1:]))
+
+
+def _release(residences: dict[HeldCluster, Residence]) -> None:
+    while residences:
+        residences.popitem()[1].release()

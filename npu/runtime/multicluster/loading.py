@@ -1,0 +1,105 @@
+"""Loads a model for runs that take one cluster, or several."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.general import may_ignore_inputs
+from npu.compiler.multicluster.plan import Plan, plan_split
+from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
+from npu.errors import DeviceError, check_positive
+from npu.hardware.access.holder import HeldCluster, held_clusters
+from npu.hardware.spec import CardSpec
+from npu.runtime.device.threads import check_threads
+from npu.runtime.execution.model import LoadedModel
+from npu.runtime.loading.models import ModelSource, open_model
+from npu.runtime.multicluster.batches import BatchSplit
+from npu.runtime.multicluster.dispatch import DispatchingModel, PlacedModel
+from npu.runtime.multicluster.layers import LayerSplit
+from npu.runtime.programs.cache import Make, make_program
+from npu.runtime.programs.executables import check_executor
+
+logger = logging.getLogger(__name__)
+
+RunnableModel = PlacedModel | DispatchingModel
+# The plan of a model's split, and what makes its programs under that plan.
+Planned = tuple[Plan, Make]
+
+
+def load_model(
+    model: ModelSource,
+    options: CompileOptions = DEFAULT_OPTIONS,
+    *,
+    clusters: int = 1,
+    threads: int | None = None,
+    executor: str = "jit",
+    strict_fp16: bool = False,
+) -> RunnableModel:
+    """On the clusters that the environment makes visible, of which a run takes `clusters`."""
+    check_threads(threads)
+    check_executor(executor)
+    held = held_clusters(os.environ)
+    spec = spec_to_plan_for(clusters, held)
+
+    def planner(compiled: CompiledModel, count: int) -> Planned:
+        plan = plan_split(compiled, count, spec)
+        return plan, partial(make_program, plan.applied_to(compiled), executor)
+
+    compiled = open_model(model, options)
+    return place_model(compiled, planner, int(clusters), held, threads, strict_fp16)
+
+
+def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:
+    """That with the least DDR, so that any cluster can take any part. It checks `count`."""
+    check_positive("clusters", count)
+    if count > len(held):
+        raise DeviceError(
+            f"clusters={count}, but this process holds only {len(held)}; "
+            "ask for fewer, or give it more cards or clusters"
+        )
+    return min((cluster.spec for cluster in held), key=lambda spec: spec.ddr_bytes)
+
+
+def place_model(
+    compiled: CompiledModel,
+    planner: Callable[[CompiledModel, int], Planned],
+    count: int,
+    held: Sequence[HeldCluster],
+    threads: int | None,
+    strict_fp16: bool,
+) -> RunnableModel:
+    """For runs that take `count` clusters. Its general graph is placed when a run needs it."""
+    plan, make = planner(compiled, count)
+    usual = _place(compiled, (plan, make), held, threads, strict_fp16)
+
+    def load_general() -> PlacedModel:
+        general = compiled.generalised()
+        if plan.parts:  # Its own cuts may fall elsewhere, so it cannot share their DDR.
+            return _place(general, planner(general, count), held, threads, strict_fp16)
+        # Every cluster has the usual weights already. No one axis is its batch, so it is not split.
+        own_bytes = len(general.weights) - len(compiled.weights)
+        _, make = planner(general, 1)
+        return LoadedModel(general, held, threads, make, strict_fp16, own_bytes, loops=True)
+
+    if not compiled.make_general:
+        return usual
+    return DispatchingModel(usual, load_general, may_ignore_inputs(compiled.graph))
+
+
+def _place(
+    compiled: CompiledModel,
+    planned: Planned,
+    held: Sequence[HeldCluster],
+    threads: int | None,
+    strict_fp16: bool,
+) -> PlacedModel:
+    plan, make = planned
+    if plan.warning:
+        logger.warning("%s", plan.warning)
+    if plan.parts:
+        return LayerSplit(compiled, plan.parts, held, threads, make, strict_fp16)
+    if plan.shares > 1:
+        return BatchSplit(compiled, plan.shares, held, threads, make, strict_fp16)
+    return LoadedModel(compiled, held, threads, make, strict_fp16, loops=True)

@@ -1,0 +1,1 @@
+"""A model's programs: how each is made ready to launch, and the cache of them."""

@@ -1,0 +1,185 @@
+"""The programs of one model: which kind each segment gets, and those that have been made.
+
+A segment with free lengths gets a looped program, which takes nearly all sizes. One with fixed
+lengths gets a scheduled program, which is faster on the card, unless that would take long to make.
+"""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from npu.compiler.compiled import CompiledModel
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Constant, Contract, View, fixed
+from npu.compiler.lowering.expansion.specialise import specialise
+from npu.compiler.lowering.looped.assumptions import NotLoopableError
+from npu.errors import NpuError, ProgramError
+from npu.isa.looped.layout import Footprint
+from npu.progress import working_on
+from npu.runtime.programs.executables import (
+    Executable,
+    Variant,
+    collector_paused,
+    make_executable,
+    stored_program,
+)
+from npu.runtime.programs.looped import LoopedExecutable
+from npu.runtime.programs.signature import Sizes
+
+MAX_PROGRAMS = 32
+# A model of many segments needs a program for each in every run.
+_PROGRAMS_PER_SEGMENT = 4
+# Scheduling so many multiply-adds, or elements of tensors, takes five to ten seconds.
+_MAX_SCHEDULED_MACS, _MAX_SCHEDULED_ELEMENTS = 1 << 37, 1 << 31
+
+Made = Executable | LoopedExecutable | None
+Make = Callable[[Variant], Made]
+
+
+def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Made:
+    """None if it needs sizes and has none, or is a scan that the host will have to repeat."""
+    segment, sizes = compiled.segment(variant.segment), dict(variant.sizes)
+    is_free = any(node.symbols for node in segment.graph.nodes)
+    has_sizes = bool(sizes) or not (is_free or segment.scan)
+    is_stored = has_sizes and stored_program(compiled, variant)
+    if segment.scan or (not is_stored and (is_free or is_too_large_to_schedule(segment.graph))):
+        if has_sizes:  # This says what is wrong, if the model cannot take them.
+            specialise(segment.graph, sizes)
+        for exact in (False, True) if is_free and has_sizes else (False,):
+            if looped := _looped(compiled, executor, variant, has_sizes, exact):
+                return looped
+    return make_executable(compiled, executor, variant) if has_sizes and not segment.scan else None
+
+
+@collector_paused()
+def _looped(
+    compiled: CompiledModel, executor: str, variant: Variant, has_sizes: bool, exact: bool
+) -> LoopedExecutable | None:
+    """Formulas can be too long to write, or too hard for the verifier. Plain numbers are not."""
+    sizes, spec, half, segment = variant
+    example = dict(sizes) if has_sizes else None
+    with (
+        working_on("Making the program"),
+        suppress(NotLoopableError, ProgramError, ValueError, OverflowError),
+    ):
+        program = compiled.lower_looped(example, spec, half, segment, exact)
+        looped = LoopedExecutable(program, executor, compiled.precision == "fp32" or not half)
+        if example is None or looped.takes(example):
+            return looped
+    return None
+
+
+def is_too_large_to_schedule(graph: Graph) -> bool:
+    """Unasked, that is. Its shapes must be fixed."""
+    macs = elements = 0
+    for node in graph.nodes:
+        if not isinstance(node.op, View | Constant):
+            elements += (size := math.prod(fixed(node.shape)))
+            if isinstance(node.op, Contract):
+                macs += size * math.prod(fixed(node.inputs[0].shape)[node.rank - 1 :])
+    return macs > _MAX_SCHEDULED_MACS or elements > _MAX_SCHEDULED_ELEMENTS
+
+
+class ProgramCache:
+    """Keeps what was used last. Making a program does not hold up users of the rest.
+
+    The `stored` sizes have a scheduled program that came with the model, which `make` prefers.
+    """
+
+    def __init__(self, make: Make, segments: int = 1, stored: Collection[Sizes] = ()) -> None:
+        self._make, self._stored = make, stored
+        self._capacity = max(MAX_PROGRAMS, _PROGRAMS_PER_SEGMENT * segments)
+        self._entries: OrderedDict[Variant, Executable] = OrderedDict()
+        # By their variant without its sizes. A tuple is replaced whole, so reading needs no lock.
+        self._looped: dict[Variant, tuple[LoopedExecutable, ...]] = {}
+        self._latest: tuple[Variant, Executable] | None = None
+        self._entries_lock = threading.Lock()
+        self._making_lock = threading.Lock()
+
+    def get(self, variant: Variant) -> Executable:
+        found = self.get_if_possible(variant)
+        if found is None:
+            raise ProgramError("no program can be made for these sizes")
+        return found
+
+    def get_if_possible(self, variant: Variant) -> Executable | None:
+        if found := self._launch(variant):
+            return found
+        with self._making_lock:
+            return self._launch(variant) or self._add(variant) or self._launch(variant)
+
+    def find(self, variant: Variant) -> Executable | None:
+        """As `get`, if that would make no program and raise no error."""
+        try:
+            return self._launch(variant)
+        except NpuError:
+            return None
+
+    def warm(self, variant: Variant) -> None:
+        """For one without sizes. If it cannot be made, a run that needs it will hear why."""
+        with self._making_lock, suppress(NpuError):
+            if variant not in self._looped and not self._kept(variant):
+                self._add(variant)
+
+    def footprint(self, variant: Variant, may_make: bool) -> Footprint | None:
+        """Of the looped program that would be launched, unless it has been at these sizes."""
+        if self._kept(variant):
+            return None
+        if (found := self._footprint(variant)) or not may_make:
+            return found
+        with self._making_lock:
+            if not (self._kept(variant) or self._footprint(variant)):
+                self._add(variant)
+        return self._footprint(variant)
+
+    def _footprint(self, variant: Variant) -> Footprint | None:
+        footprints = (each.footprint(dict(variant.sizes)) for each in self._candidates(variant))
+        return next(filter(None, footprints), None)
+
+    def _candidates(self, variant: Variant) -> tuple[LoopedExecutable, ...]:
+        if variant.half and variant.sizes and variant.sizes in self._stored:
+            return ()
+        return self._looped.get(variant._replace(sizes=()), ())
+
+    def _add(self, variant: Variant) -> Executable | None:
+        """Gives what it made, if that is a scheduled program."""
+        made = self._make(variant)
+        if isinstance(made, LoopedExecutable):
+            made.load()
+            # A stored program for another kind of card is of no use.
+            self._stored = [sizes for sizes in self._stored if sizes != variant.sizes]
+            # The first is the most general, and stays.
+            first, *others = (*self._looped.get(key := variant._replace(sizes=()), ()), made)
+            self._looped[key] = (first, *others[1 - MAX_PROGRAMS :])
+            return None
+        if made:
+            self._keep(variant, made)
+        return made
+
+    def _launch(self, variant: Variant) -> Executable | None:
+        if found := self._kept(variant):
+            return found
+        for looped in self._candidates(variant):
+            if found := looped.at(dict(variant.sizes)):
+                self._keep(variant, found)
+                return found
+        return None
+
+    def _kept(self, variant: Variant) -> Executable | None:
+        # Most runs are like the one before, and comparing a variant is quicker than hashing it.
+        if (latest := self._latest) and latest[0] == variant:
+            return latest[1]
+        with self._entries_lock:
+            if found := self._entries.get(variant):
+                self._entries.move_to_end(variant)
+                self._latest = variant, found
+            return found
+
+    def _keep(self, variant: Variant, executable: Executable) -> None:
+        with self._entries_lock:
+            self._entries[variant] = executable
+            self._latest = variant, executable
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)

@@ -1,0 +1,112 @@
+"""Executables: programs for one set of sizes, with an executor and what a run of them counts."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from npu.compiler.compiled import CompiledModel
+from npu.emulator.jit.executor import JitExecutor, TableExecutor
+from npu.emulator.reference import ReferenceExecutor
+from npu.emulator.timing.pmu import Cycles, count_cycles, is_extrapolated
+from npu.errors import InputError, quoted
+from npu.hardware.spec import CardSpec
+from npu.hardware.state.slots import Counters
+from npu.isa import dims
+from npu.isa.program import Program, Totals
+from npu.progress import working_on
+from npu.runtime.programs.signature import Sizes
+
+Executor = TableExecutor | ReferenceExecutor
+EXECUTORS: dict[str, Callable[[Program], Executor]] = {
+    "jit": JitExecutor,
+    "reference": ReferenceExecutor,
+}
+
+
+def check_executor(name: str) -> None:
+    if not isinstance(name, str) or name not in EXECUTORS:
+        raise InputError(f"executor must be {' or '.join(EXECUTORS)}, not {quoted(name)}")
+
+
+class Variant(NamedTuple):
+    """What a program is for: each symbol's value, the card, and whether activations are FP16.
+
+    A segment that has symbols and is given no sizes stands for itself at the usual ones.
+    """
+
+    sizes: Sizes
+    spec: CardSpec
+    half: bool
+    segment: int = 0
+
+
+class Executable(NamedTuple):
+    frame: Program
+    totals: Totals
+    executor: Executor
+    work: Counters  # What a run adds to the cluster's, besides its time.
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large program is a million objects with no cycles. Searching them took 30% of the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
+    """Of the scheduled program for exactly these sizes."""
+
+    def prepare(program: Program) -> tuple[Executor, Cycles]:
+        runner = EXECUTORS[executor](program)  # It verifies what timing takes on trust.
+        return runner, count_cycles(program)
+
+    with working_on("Making the program for these shapes"):
+        return make_executable_with(compiled, prepare, variant)
+
+
+@collector_paused()
+def make_executable_with(
+    compiled: CompiledModel, prepare: Callable[[Program], tuple[Executor, Cycles]], variant: Variant
+) -> Executable:
+    sizes, spec, half, segment = variant
+    stored = stored_program(compiled, variant)
+    program = stored or compiled.lower(dict(sizes), spec, half, segment)
+    runner, cycles = prepare(program)
+    work = work_of(program.totals, cycles, compiled.precision == "fp32" or not half)
+    return Executable(program.frame, program.totals, runner, work)
+
+
+def work_of(totals: Totals, cycles: Cycles, in_fp32: bool) -> Counters:
+    return Counters(
+        instructions=totals.instructions,
+        macs=totals.macs,
+        ddr_bytes=totals.dma_bytes,
+        mte_bytes=totals.mte_bytes,
+        vme_operations=totals.vme_operations,
+        cycles=round(cycles.total),
+        extrapolated_cycles=round(cycles.total) if is_extrapolated(totals, in_fp32) else 0,
+        **{f"{engine}_cycles": round(busy) for engine, busy in cycles.busy.items()},
+    )
+
+
+def stored_program(compiled: CompiledModel, variant: Variant) -> Program | None:
+    """The program that came with the model for this variant, if one did."""
+    graph, sizes = compiled.graph, dict(variant.sizes)
+    if not (compiled.programs and graph.is_static):
+        return None
+    inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
+    for program in compiled.programs:
+        if (
+            variant.half
+            and program.spec == variant.spec
+            and [(tile.dtype, tile.shape) for tile in program.inputs] == inputs
+        ):
+            return program
+    return None

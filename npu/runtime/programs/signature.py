@@ -1,0 +1,135 @@
+"""A model's inputs and outputs, and the checks of a caller's tensors against them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Input
+from npu.errors import InputError, TiedAxesError, quoted
+from npu.isa import dims
+from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.program import Program
+from npu.isa.tile import Shape
+
+Sizes = tuple[tuple[str, int], ...]  # Each symbol, with its value.
+
+_ONNX_NAMES = {"float32": "float", "float64": "double"}
+_TYPE_NAMES = {dtype.numpy: dtype.name for dtype in DType}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A length that is not fixed is its name or formula, or None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int | str | None]
+
+    @property
+    def type(self) -> str:
+        """As ONNX Runtime spells it, such as `tensor(float)`."""
+        return f"tensor({_ONNX_NAMES.get(self.dtype.name, self.dtype.name)})"
+
+    def __str__(self) -> str:
+        shape = tuple("?" if size is None else size for size in self.shape)
+        return tensor_type(DType(self.dtype.name), shape)
+
+
+def _info(name: str, node: Node) -> TensorInfo:
+    shape = [n if isinstance(n, int) else dims.public_text(n) for n in node.shape]
+    return TensorInfo(name, node.dtype.numpy, shape)
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = {node.op.name: node for node in graph.inputs if isinstance(node.op, Input)}
+        self.inputs = tuple(_info(name, node) for name, node in self._nodes.items())
+        self.outputs = tuple(_info(name, node) for name, node in graph.outputs.items())
+        self._output_names = list(graph.outputs)
+        self._bind = lru_cache(maxsize=256)(partial(_bind, self.inputs, graph.inputs))
+
+    def fixed_shapes(self) -> dict[str, Shape]:
+        """Those of the inputs that have only one."""
+        known = {info.name: [n for n in info.shape if isinstance(n, int)] for info in self.inputs}
+        return {k: tuple(v) for k, v in known.items() if len(v) == self._nodes[k].rank}
+
+    def shapes_of(self, programs: Sequence[Program]) -> tuple[dict[str, Shape], ...]:
+        """The distinct input shapes that these programs were made for."""
+        distinct = dict.fromkeys(tuple(tile.shape for tile in each.inputs) for each in programs)
+        return tuple(dict(zip(self._nodes, shapes, strict=False)) for shapes in distinct)
+
+    def with_fixed(self, shapes: Sequence[Mapping[str, Shape]]) -> list[Mapping[str, Shape]]:
+        """These sets of input shapes, and the model's own if it has only one."""
+        fixed = self.fixed_shapes()
+        return [*shapes, fixed] if len(fixed) == len(self.inputs) else [*shapes]
+
+    def check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
+        """The outputs to give: all of them, if `names` has none."""
+        for name in names or ():
+            if name not in self._output_names:
+                raise InputError(
+                    f"unknown output {quoted(name)}: the model gives {_listed(self._output_names)}"
+                )
+        return names or self._output_names
+
+    def check_tensors(self, feeds: Mapping[str, Array]) -> Sizes:
+        """The value that these tensors give each symbol."""
+        self._check_names(feeds)
+        for info in self.inputs:
+            if (tensor := feeds[info.name]).dtype != info.dtype:
+                kind = _TYPE_NAMES.get(tensor.dtype, tensor.dtype)
+                raise _mismatch(info, f"{kind} [{','.join(map(str, tensor.shape))}]")
+        return self.bind({name: tensor.shape for name, tensor in feeds.items()})
+
+    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes:
+        """As `check_tensors`. Inputs with a fixed shape may be left out."""
+        complete = self.fixed_shapes() | {name: tuple(shape) for name, shape in shapes.items()}
+        self._check_names(complete)
+        for name, shape in complete.items():
+            if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+                raise InputError(f"input {quoted(name)}: {list(shape)} is not a shape")
+        return self.bind({name: tuple(map(int, shape)) for name, shape in complete.items()})
+
+    def _check_names(self, given: Mapping[str, object]) -> None:
+        if given.keys() == self._nodes.keys():
+            return
+        unknown = [name for name in given if name not in self._nodes]
+        missing = [name for name in self._nodes if name not in given]
+        problem = (
+            f"unknown input {_listed(unknown)}" if unknown else f"missing input {_listed(missing)}"
+        )
+        raise InputError(f"{problem}: the model takes {_listed(self._nodes) or 'none'}")
+
+    def bind(self, shapes: Mapping[str, Shape]) -> Sizes:
+        """As `check_shapes`, given a shape for each input."""
+        return self._bind(*[shapes[name] for name in self._nodes])
+
+
+def _bind(infos: Sequence[TensorInfo], nodes: Sequence[Node], *shapes: Shape) -> Sizes:
+    """TiedAxesError means that nothing else is wrong with the shapes."""
+    for info, node, shape in zip(infos, nodes, shapes, strict=True):
+        if len(shape) != node.rank or any(map(dims.differ, shape, node.shape)):
+            raise _mismatch(info, tensor_type(node.dtype, shape))
+    sizes: dict[str, int] = {}
+    for info, node, shape in zip(infos, nodes, shapes, strict=True):
+        for size, dim in zip(shape, node.shape, strict=True):
+            if (name := dims.symbol_name(dim)) and sizes.setdefault(name, size) != size:
+                first = next(x for x, own in zip(infos, nodes, strict=True) if dim in own.shape)
+                axis = f"axis {quoted(name)}" if dims.public_text(dim) else "an axis of one name"
+                raise TiedAxesError(
+                    f"{axis} is {sizes[name]} in input {quoted(first.name)} "
+                    f"but {size} in input {quoted(info.name)}"
+                )
+    return tuple(sizes.items())
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(map(quoted, names))
+
+
+def _mismatch(info: TensorInfo, got: str) -> InputError:
+    return InputError(f"input {quoted(info.name)}: expected {info}, got {got}")

@@ -1,0 +1,1 @@
+"""Where models come from: files, the Hugging Face Hub, HTTPS and S3."""

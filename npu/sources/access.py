@@ -1,0 +1,140 @@
+"""Which sources may be read, what their servers are shown, and how messages name them."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from npu.errors import InputError, ModelError, NpuError, quoted
+from npu.sources.paths import real_path
+
+_SCHEMES = ("builtin", "hf", "https", "s3")
+_HTTPS_PORT = 443
+# As in Hugging Face's own addresses, any other revision that has a slash spells it %2F.
+_HUB_REVISION = re.compile(r"(hf://[^/@]+/[^/@]+)@(refs/(?:pr|convert)/[^/]+|[^/]*)(.*)", re.DOTALL)
+
+DEFAULT_REVISION = "main"
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The start of an address, in whole parts: `hf://a` covers `hf://a/m`, but not `hf://ab`.
+
+    One that names a revision of a Hub repository covers only that revision.
+    """
+
+    parts: tuple[str, ...]
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Prefix":
+        parts = _parts(text)
+        if parts is None or "?" in text or "#" in text:
+            raise InputError(
+                "expected an absolute path, or the start of a builtin://, hf://, https:// or "
+                's3:// address with no "..", user name or query, '
+                f"got {quoted(without_secrets(text))}"
+            )
+        while not parts[-1]:
+            parts.pop()
+        return cls(tuple(parts), split_revision(text)[1])
+
+    def covers(self, source: str) -> bool:
+        if self.revision not in (None, split_revision(source)[1] or DEFAULT_REVISION):
+            return False
+        return tuple((_parts(source) or ())[: len(self.parts)]) == self.parts
+
+
+@dataclass(frozen=True)
+class Access:
+    """With `allowed` None, any source is. `authority` is PEM, trusted beside the system's."""
+
+    allowed: Sequence[Prefix] | None = None
+    tokens: Sequence[tuple[Prefix, str]] = field(default=(), repr=False)
+    authority: str = field(default="", repr=False)
+
+    def check(self, source: str) -> None:
+        if self.allowed is not None and not any(each.covers(source) for each in self.allowed):
+            raise ModelError(
+                f"{without_secrets(source)} is not an allowed source; the operator can add it "
+                "with --allow-source, which is the chart's npuModels.allowedSources"
+            )
+
+    def token_for(self, address: str) -> str | None:
+        """That of the longest prefix."""
+        fitting = [(len(at.parts), token) for at, token in self.tokens if at.covers(address)]
+        return max(fitting)[1] if fitting else None
+
+
+UNRESTRICTED = Access()
+
+
+def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
+    """Lines of `https://HOST/PATH TOKEN`. No error repeats a line, which may hold a token."""
+    tokens = []
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+        if found := re.fullmatch(r"\s*(https://[^/\s@?#][^\s@?#]*)\s+([!-~]+)\s*", line):
+            tokens.append((Prefix.parse(found[1]), found[2]))
+        elif line.strip():
+            raise InputError(f"line {number}: expected https://HOST/PATH, a space and a token")
+    return tuple(tokens)
+
+
+def without_secrets(source: str) -> str:
+    """A source as messages show it. The query of a signed address is a credential."""
+    if web := re.match(r"(\s*[\w+.-]+://)(?:[^/?]*@)?([^?#]*)", source):
+        return web[1] + web[2]
+    return source
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """`hf://a/m@v1/x.onnx` gives `hf://a/m/x.onnx` and `v1`. Other sources have no revision."""
+    if found := _HUB_REVISION.fullmatch(source):
+        return found[1] + found[3], unquote(found[2])
+    return source, None
+
+
+def _parts(source: str) -> list[str] | None:
+    """The kind of source, then its host and folders. None if a server might read it otherwise."""
+    if not source.isprintable():
+        return None
+    if source.startswith("/"):
+        return list(real_path(Path(source)).parts)
+    scheme, separator, rest = source.partition("://")
+    if not separator or scheme not in _SCHEMES:
+        return None
+    if scheme == "https" and rest:
+        return _web_parts(source)
+    if _climbs(rest.replace("@", "/")):
+        return None
+    return [scheme, *split_revision(source)[0].partition("://")[2].split("/")]
+
+
+def _web_parts(address: str) -> list[str] | None:
+    try:
+        split = urlsplit(address)
+        port = _HTTPS_PORT if split.port is None else split.port
+    except ValueError:
+        return None
+    if not re.fullmatch(r"[\w.:\[\]-]+", split.netloc, re.ASCII) or _climbs(split.path):
+        return None
+    return ["https", f"{split.hostname}:{port}", *map(unquote, split.path.split("/")[1:])]
+
+
+def _climbs(path: str) -> bool:
+    """Some servers decode twice, take a backslash for a slash, or drop what follows a semicolon."""
+    while (decoded := unquote(path)) != path:
+        path = decoded
+    return ".." in (part.strip() for part in re.split(r"[/\\;?#\0]", path))
+
+
+@contextmanager
+def blaming(source: str | os.PathLike[str]) -> Iterator[None]:
+    """Make an error say which model it is about."""
+    try:
+        yield
+    except NpuError as error:
+        raise type(error)(f"{without_secrets(os.fspath(source))}: {error}") from error

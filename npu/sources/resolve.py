@@ -1,0 +1,82 @@
+"""Where a model comes from: a file, Hugging Face (`hf://`), `https://` or `s3://`.
+
+Each kind imports what it needs on first use, so that a local file waits for none of it.
+"""
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from urllib.parse import unquote
+
+from npu.errors import ModelError, StorageError
+from npu.progress import working_on
+from npu.sources import hub
+from npu.sources.access import UNRESTRICTED, Access, blaming, without_secrets
+
+_DOWNLOAD_SCHEMES = ("https://", "s3://")
+
+
+@contextmanager
+def fetched(
+    source: str | os.PathLike[str],
+    scratch_dir: Path | None = None,
+    access: Access = UNRESTRICTED,
+    call: Callable[..., Path] = operator.call,
+) -> Iterator[Path]:
+    """A local file that holds the model. One from https:// or s3:// goes when the block ends.
+
+    A download is done by `call(function, *arguments)`, which may use another process.
+    """
+    text = os.fspath(source)
+    access.check(text)
+    if text.startswith(hub.SCHEME):
+        yield call(hub.fetch, text, access)
+    elif text.startswith(_DOWNLOAD_SCHEMES):
+        from npu.sources.downloads import DEFAULT_LIMITS, download_model
+
+        with _scratch_folder(scratch_dir) as folder:
+            with blaming(text), working_on("Downloading the model"):
+                path = call(download_model, text, Path(folder), DEFAULT_LIMITS, access)
+            yield path
+    else:
+        yield _local_file(text)
+
+
+def is_remote(source: str) -> bool:
+    return source.startswith((hub.SCHEME, *_DOWNLOAD_SCHEMES))
+
+
+def model_name(source: str | os.PathLike[str]) -> str:
+    """What the model is called: the stem of its file, or the name of its repository."""
+    text = os.fspath(source)
+    if text.startswith(hub.SCHEME):
+        return hub.HubFile.parse(text).repository.partition("/")[2]
+    if text.startswith("https://"):
+        text = unquote(without_secrets(text))
+    return PurePosixPath(text).stem
+
+
+def _local_file(source: str) -> Path:
+    if source.startswith("http://"):
+        raise ModelError(f"{without_secrets(source)}: http:// can be tampered with; use https://")
+    if "://" in source:
+        raise ModelError(
+            f"{without_secrets(source)}: unknown kind of source; "
+            "give a file, or an hf://, https:// or s3:// address"
+        )
+    try:
+        Path(source).open("rb").close()
+    except OSError as error:
+        raise ModelError(f"cannot read {source}: {error.strerror}") from error
+    return Path(source)
+
+
+def _scratch_folder(parent: Path | None) -> TemporaryDirectory[str]:
+    try:
+        return TemporaryDirectory(prefix=".stc-", suffix=".partial", dir=parent)
+    except OSError as error:
+        where = parent or "the temporary directory"
+        raise StorageError(f"cannot download to {where}: {error.strerror}") from error

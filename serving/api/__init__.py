@@ -1,0 +1,1 @@
+"""What callers connect to: adapters for each protocol, with authentication and TLS."""

@@ -1,0 +1,128 @@
+"""Inference requests and responses as bodies: JSON, then the bytes of each binary tensor."""
+
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from numpy.typing import NDArray
+
+from npu.errors import InputError, quoted
+from serving.api.kserve.http import messages
+from serving.api.kserve.http.json_data import read_data, write_data
+from serving.core.request import InferRequest, Parameters, check_parameters
+from serving.core.request_limits import check_listed_values, check_tensor_count
+from serving.core.tensors import DTYPES, TensorHeader, Tensors, raw_bytes
+
+JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """How the caller wants to be answered."""
+
+    id: str | None = None
+    binary_by_default: bool = False
+    binary_by_output: Mapping[str, bool] = field(default_factory=dict)
+
+    def is_binary(self, output: str) -> bool:
+        return self.binary_by_output.get(output, self.binary_by_default)
+
+
+def json_length(header: str | None, body: bytes) -> int:
+    """How many bytes at the start of the body are JSON, by the value of `JSON_LENGTH_HEADER`."""
+    if header is None:
+        return len(body)
+    if header.isascii() and header.isdigit() and len(header) < 20 and int(header) <= len(body):
+        return int(header)
+    raise InputError(f"{JSON_LENGTH_HEADER}: expected 0 to {len(body)}, got {quoted(header)}")
+
+
+def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ReplyForm]:
+    stream = io.BytesIO(body)
+    message = messages.parse(messages.Infer, stream.read(json_bytes))
+    check_tensor_count(len(message.inputs) + len(message.outputs or ()))
+    inputs: Tensors = {}
+    listed = 0
+    for entry in message.inputs:
+        header = TensorHeader(entry.name, entry.datatype, entry.shape)
+        listed += header.size if entry.has_data else 0
+        check_listed_values(listed, "send the tensors as binary data")
+        if entry.name in inputs:
+            raise header.error("expected it once, got it twice")
+        inputs[entry.name] = _read_input(header, entry, stream)
+    if surplus := len(body) - stream.tell():
+        raise InputError(f"expected the body to end with its inputs, got {surplus} more bytes")
+
+    parameters = message.parameters or {}
+    outputs = [(each.name, each.parameters or {}) for each in message.outputs or ()]
+    by_default = _flag(parameters, "binary_data_output", default=False)
+    by_output = {name: _flag(own, "binary_data", default=by_default) for name, own in outputs}
+    form = ReplyForm(message.id, by_default, by_output)
+    return InferRequest.of(inputs, parameters, outputs), form
+
+
+def decode_bare_request(body: bytes, metadata: Mapping[str, Any]) -> tuple[InferRequest, ReplyForm]:
+    """A body with no JSON is the model's only input, and its length gives the one free size."""
+    if (count := len(metadata["inputs"])) != 1:
+        raise InputError(f"a body with no JSON needs a model with 1 input, and this has {count}")
+    (sole,) = metadata["inputs"]
+    shape = list(sole["shape"])
+    if shape.count(-1) > 1 and shape[0] == -1:
+        shape[0] = 1  # A batch of one.
+    if shape.count(-1) > 1:
+        raise InputError(f"a body with no JSON cannot give the sizes of {sole['shape']}")
+    if -1 in shape:
+        step_bytes = -math.prod(shape) * DTYPES[sole["datatype"]].itemsize
+        shape[shape.index(-1)] = len(body) // max(step_bytes, 1)
+    tensor = TensorHeader(sole["name"], sole["datatype"], tuple(shape)).read_bytes(body)
+    return InferRequest({sole["name"]: tensor}), ReplyForm(binary_by_default=True)
+
+
+def encode_response(
+    name: str, version: str, outputs: Tensors, form: ReplyForm
+) -> tuple[bytes, dict[str, str]]:
+    """The body, and the headers that describe it."""
+    entries, blobs = [], []
+    for output, tensor in outputs.items():
+        datatype = TensorHeader.of(output, tensor).datatype
+        entry: dict[str, object] = {"name": output, "datatype": datatype, "shape": tensor.shape}
+        if form.is_binary(output):
+            blobs.append(raw_bytes(tensor))
+            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            entry["data"] = msgspec.Raw(write_data(tensor))
+        entries.append(entry)
+    message = {"model_name": name, "model_version": version, "outputs": entries}
+    text = msgspec.json.encode(message if form.id is None else {"id": form.id, **message})
+    if not blobs:
+        return text, {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
+    return b"".join([text, *blobs]), headers
+
+
+def _read_input(header: TensorHeader, entry: messages.Input, blobs: io.BytesIO) -> NDArray[Any]:
+    parameters = entry.parameters or {}
+    check_parameters(parameters)
+    size = parameters.get("binary_data_size")
+    if (size is None) != entry.has_data:
+        received = "neither" if size is None else "both"
+        raise header.error(f'expected "data" or "binary_data_size", got {received}')
+    if size is None:
+        return read_data(header, bytes(entry.data))
+    if type(size) is not int or not 0 <= size < 2**63:
+        raise header.error(f'expected a count as "binary_data_size", got {quoted(size)}')
+    # The copy aligns the tensor, and lets it be queued without the rest of the body.
+    blob = blobs.read(size)
+    if len(blob) < size:
+        raise header.error(f"expected {size} bytes after the JSON, got {len(blob)}")
+    return header.read_bytes(blob)
+
+
+def _flag(parameters: Parameters, key: str, *, default: bool) -> bool:
+    value = parameters.get(key, default)
+    if not isinstance(value, bool):
+        raise InputError(f'parameter "{key}": expected true or false, got {quoted(value)}')
+    return value

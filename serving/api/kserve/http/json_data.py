@@ -1,0 +1,117 @@
+"""A tensor's elements as JSON text.
+
+A JSON library holds the GIL for a whole call and makes an object of every number. Going piece by
+piece lets the event loop answer probes meanwhile, and keeps few of those objects alive.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import mul
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from serving.core.tensors import TensorHeader
+
+_PIECE_BYTES = 64 * 1024
+_PIECE_VALUES = 4096
+_SHOWN_CHARACTERS = 40
+
+_Float = float | Literal["NaN", "Infinity", "-Infinity"]
+# By the kind of the dtype.
+_DECODERS: dict[str, msgspec.json.Decoder[list[float]]] = {
+    "b": msgspec.json.Decoder(list[bool]),
+    "i": msgspec.json.Decoder(list[int]),
+    "u": msgspec.json.Decoder(list[int]),
+    "f": msgspec.json.Decoder(list[_Float]),
+}
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+
+
+def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
+    """The tensor in `data`: well-formed JSON, either a flat array or nested as the shape is."""
+    tensor = np.empty(header.size, header.dtype)
+    received, outline = 0, bytearray()
+    for piece in _pieces(data):
+        values = _read_values(header, piece)
+        start, received = received, received + len(values)
+        if received > tensor.size:
+            header.expect(tensor.size, max(received, data.count(b",") + 1), "values")
+        tensor[start:received] = values
+        outline += piece.translate(None, _ALL_BUT_PUNCTUATION)
+    header.expect(tensor.size, received, "values")
+    if not (_outlines(outline, tensor.shape) or _outlines(outline, header.shape)):
+        raise header.error(f"expected data that is flat or nested as {header}, got {_shown(data)}")
+    return tensor.reshape(header.shape)
+
+
+def write_data(tensor: NDArray[Any]) -> bytes:
+    """The elements as a flat array."""
+    flat = tensor.reshape(-1)
+    pieces = (flat[start : start + _PIECE_VALUES] for start in range(0, flat.size, _PIECE_VALUES))
+    return b"[%b]" % b",".join(_write_values(piece)[1:-1] for piece in pieces)
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """`data`, cut after commas so that no number is split."""
+    start = 0
+    while start < len(data):
+        end = data.find(b",", start + _PIECE_BYTES) + 1 or len(data)
+        yield data[start:end]
+        start = end
+
+
+def _read_values(header: TensorHeader, piece: bytes) -> NDArray[Any]:
+    flat = b"[%b]" % piece.translate(None, b"[]").strip(b", \t\r\n")
+    decoder = _DECODERS[header.dtype.kind]
+    try:
+        values = decoder.decode(flat)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        culprit = _shown(_first_misfit(flat, decoder) or piece)
+        raise header.error(f"expected {header.datatype} values, got {culprit}") from None
+    try:
+        with np.errstate(over="raise"):
+            return TensorHeader(header.name, header.datatype, (len(values),)).read_values(values)
+    except FloatingPointError:
+        largest = max((value for value in values if isinstance(value, float)), key=abs)
+        raise header.error(f"expected values that fit {header.datatype}, got {largest}") from None
+
+
+def _first_misfit(flat: bytes, decoder: msgspec.json.Decoder[list[float]]) -> bytes:
+    """The text of the first value that the decoder refuses. Empty where a value is missing."""
+    for text in flat[1:-1].split(b","):
+        try:
+            decoder.decode(b"[%b]" % text)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return text.strip()
+    return b""
+
+
+def _outlines(outline: bytearray, shape: tuple[int, ...]) -> bool:
+    """Whether these are the brackets and commas of the shape, as `[[,,],[,,]]` are of (2, 3)."""
+    # Counted first, as a shape may call for far more text than the caller sent.
+    if outline.count(b"[") != sum(accumulate((1, *shape)[:-1], mul)):
+        return False
+    if 0 in shape:
+        shape = shape[: shape.index(0) + 1]
+    expected = b""
+    for size in reversed(shape):
+        expected = b"[%b]" % ((expected + b",") * size)[:-1]
+    return outline == expected
+
+
+def _shown(text: bytes) -> str:
+    start = " ".join(text[:_SHOWN_CHARACTERS].decode("ascii", errors="replace").split())
+    return start + "..." if len(text) > _SHOWN_CHARACTERS else start
+
+
+def _write_values(values: NDArray[Any]) -> bytes:
+    if values.dtype == object:
+        return msgspec.json.encode([text.decode(errors="replace") for text in values])
+    if np.isfinite(values).all():
+        return msgspec.json.encode(values.tolist())
+    # JSON has no NaN or Infinity, and msgspec would write null. Python's clients read the words.
+    return json.dumps(values.tolist(), separators=(",", ":")).encode()

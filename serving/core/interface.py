@@ -1,0 +1,182 @@
+"""A model as its callers see it: its graph's tensors, as its configuration restates them."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npu.errors import InputError, ModelError, quoted
+from npu.isa.dtypes import Array
+from npu.isa.tile import Shape
+from npu.runtime.programs.signature import Signature, TensorInfo
+from serving.core.tensors import DATATYPES, Tensors
+from serving.repository.spec import ModelConfig, TensorConfig
+
+# For a model with no configuration. A single request may be larger.
+_INFERRED_MAX_BATCH = 8
+# Classes are sorted and spelt out on the event loop.
+_MAX_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class _Port:
+    """`outer` is the shape that callers see, and `inner` the model's. -1 is any length."""
+
+    name: str
+    datatype: str
+    outer: Shape
+    inner: Shape
+    labels: tuple[str, ...] = ()
+
+
+class Interface:
+    """Raises ModelError if the configuration does not describe the graph."""
+
+    def __init__(self, signature: Signature, config: ModelConfig, rows_independent: bool) -> None:
+        self._config = config
+        inferred = config.max_batch_size is None and not config.inputs + config.outputs
+        self.max_batch_size = config.max_batch_size or 0
+        self._inputs = self._ports(signature.inputs, config.inputs, "input")
+        self._outputs = self._ports(signature.outputs, config.outputs, "output")
+        if inferred and rows_independent:
+            self.max_batch_size = _INFERRED_MAX_BATCH
+        self.wants_batching = config.batching is not None and self.max_batch_size > 1
+        # The sizes that requests are joined to. Each needs a program, so there are few.
+        self.batch_sizes: tuple[int, ...] = ()
+        if config.batching and self.wants_batching and rows_independent:
+            largest = self.max_batch_size
+            powers = (2**n for n in range(1, largest.bit_length()))
+            sizes = {*(config.batching.preferred_sizes or powers), largest}
+            self.batch_sizes = tuple(sorted(size for size in sizes if 1 < size <= largest))
+
+    def _ports(
+        self, infos: Sequence[TensorInfo], configs: Sequence[TensorConfig], role: str
+    ) -> dict[str, _Port]:
+        """In the configuration's order. If it lists any outputs, callers see only those."""
+        by_name = {info.name: info for info in infos}
+        names = [each.name for each in configs]
+        for name in names:
+            if name not in by_name:
+                known = ", ".join(map(quoted, by_name))
+                raise ModelError(f"there is no {role} {quoted(name)}: the model has {known}")
+        if role == "input" or not names:
+            names += [name for name in by_name if name not in names]
+        batch = (-1,) if self.max_batch_size else ()
+        ports = {}
+        for info in (by_name[name] for name in names):
+            shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
+            ports[info.name] = _Port(info.name, DATATYPES[info.dtype], shape, shape)
+            takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
+            if batch and not takes_batch:
+                raise ModelError(
+                    f"max_batch_size is {self.max_batch_size}, but the {role} "
+                    f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"
+                )
+        for each in configs:
+            found = ports[each.name]
+            outer = batch + each.dims
+            inner = outer if each.reshape is None else batch + each.reshape
+            if each.datatype != found.datatype or not _compatible(inner, found.inner):
+                raise ModelError(
+                    f"{role} {quoted(each.name)}: the model has {found.datatype} "
+                    f"{list(found.inner)}, but its configuration says {each.datatype} {list(inner)}"
+                )
+            ports[each.name] = _Port(each.name, each.datatype, outer, inner, each.labels)
+        return ports
+
+    def output_names(self, requested: Collection[str]) -> list[str]:
+        """The outputs that a request gets, in order: all, if it names none."""
+        for name in requested:
+            if name not in self._outputs:
+                known = ", ".join(map(quoted, self._outputs))
+                raise InputError(f"unknown output {quoted(name)}: the model gives {known}")
+        return list(requested or self._outputs)
+
+    def model_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Check callers' shapes against the configuration, and give those that the model sees."""
+        result = dict(shapes)
+        for each in self._config.inputs:
+            port, shape = self._inputs[each.name], shapes.get(each.name)
+            if shape is not None and not _compatible(port.outer, shape):
+                raise InputError(
+                    f"input {quoted(port.name)}: expected the shape {list(port.outer)}, "
+                    f"got {list(shape)}"
+                )
+            if shape is not None:
+                result[port.name] = _restated(shape, port.outer, port.inner)
+        if limit := self._config.max_batch_size:
+            rows = sorted({shape[0] for shape in result.values() if shape})
+            if len(rows) > 1 or any(count > limit for count in rows):
+                raise InputError(f"expected one batch size of at most {limit}, got {rows}")
+        return result
+
+    def for_model(self, inputs: Tensors) -> Tensors:
+        if self._config.max_batch_size is None and not self._config.inputs:
+            return inputs
+        shapes = self.model_shapes({name: tensor.shape for name, tensor in inputs.items()})
+        return {name: tensor.reshape(shapes[name]) for name, tensor in inputs.items()}
+
+    def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
+        result = {}
+        for name, tensor in outputs.items():
+            port = self._outputs[name]
+            if port.outer != port.inner:
+                tensor = tensor.reshape(_restated(tensor.shape, port.inner, port.outer))
+            count = classes.get(name)
+            result[name] = self._classify(tensor, count, port.labels) if count else tensor
+        return result
+
+    def _classify(self, scores: Array, count: int, labels: Sequence[str]) -> Array:
+        """The highest scores of each row, as `score:index` or `score:index:label`."""
+        batch = scores.shape[:1] if self.max_batch_size else ()
+        rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
+        count = min(count, rows.shape[1])
+        if len(rows) * count > _MAX_CLASSES:
+            raise InputError(f"expected at most {_MAX_CLASSES} classes, got {len(rows) * count}")
+        # In the output's own type: FP64 cannot tell large integers apart.
+        descending = -rows if rows.dtype.kind == "f" else ~rows
+        best = np.argsort(descending, axis=1, kind="stable")[:, :count]
+        style = "f" if scores.dtype.kind == "f" else "d"
+        texts = [
+            ":".join([format(row[i].item(), style), str(i), *labels[i : i + 1]]).encode()
+            for row, indices in zip(rows, best, strict=True)
+            for i in indices
+        ]
+        return np.array(texts, object).reshape(*batch, count)
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            role: [
+                {"name": port.name, "datatype": port.datatype, "shape": list(port.outer)}
+                for port in ports.values()
+            ]
+            for role, ports in (("inputs", self._inputs), ("outputs", self._outputs))
+        }
+
+    def configuration(self) -> dict[str, Any]:
+        """In Triton's JSON. It has `dynamic_batching` only if requests really are joined."""
+        skip = 1 if self.max_batch_size else 0
+        result: dict[str, Any] = {"max_batch_size": self.max_batch_size}
+        for role, ports in (("input", self._inputs), ("output", self._outputs)):
+            result[role] = [
+                {"name": p.name, "data_type": f"TYPE_{p.datatype}", "dims": list(p.outer[skip:])}
+                for p in ports.values()
+            ]
+        if self.batch_sizes and self._config.batching:
+            result["dynamic_batching"] = {
+                "preferred_batch_size": list(self.batch_sizes),
+                "max_queue_delay_microseconds": round(self._config.batching.max_delay_s * 1e6),
+            }
+        return result
+
+
+def _compatible(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(m == n or -1 in (m, n) for m, n in zip(a, b, strict=True))
+
+
+def _restated(shape: Shape, pattern: Shape, other: Shape) -> Shape:
+    """`other`, with its free lengths taken in order from those that `shape` gives `pattern`."""
+    free = (size for size, stated in zip(shape, pattern, strict=True) if stated == -1)
+    return tuple(next(free) if size == -1 else size for size in other)

@@ -1,0 +1,1 @@
+"""Queues requests, batches them, and shares the NPC clusters between models."""

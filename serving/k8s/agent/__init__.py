@@ -1,0 +1,1 @@
+"""A daemon's part in a Kubernetes cluster: it loads NPUModels and reports on them."""

@@ -1,0 +1,102 @@
+"""A daemon's part in a cluster: it follows NPUModels and its own node, and reports."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+
+from daemonkit.k8s import Api, connected
+from npu.errors import InputError
+from serving.k8s.agent.directory import Directory
+from serving.k8s.agent.keeper import Keeper
+from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.reporter import Reporter
+from serving.k8s.fleet import NODES_PATH, labels_of
+from serving.k8s.mirror import Mirror
+from serving.k8s.npu_model import NpuModel, models_path
+from serving.k8s.report import Report
+from serving.models.reconciler import Control, Mode
+from serving.models.registry import Catalog
+
+_log = logging.getLogger(__name__)
+
+_LAST_REPORT_S = 2
+
+
+class Member:
+    """Use it from one event loop."""
+
+    def __init__(
+        self, api: Api, membership: Membership, catalog: Catalog, reserved: Collection[str]
+    ) -> None:
+        self._api, self._membership, self._catalog = api, membership, catalog
+        self._models = Mirror(api, models_path(membership.namespace), NpuModel.read, self._pursue)
+        own_node = f"metadata.name={membership.node}"
+        self._nodes = Mirror(api, NODES_PATH, labels_of, self._pursue, fieldSelector=own_node)
+        self.holders = Directory(api, membership, lambda name: name in self._models.objects)
+        self._keeper = Keeper(catalog, membership.access, reserved, self.holders.has_keeper)
+        self._reporter: Reporter | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._synced = asyncio.Event()
+        self._withdrawn = False
+
+    @classmethod
+    @asynccontextmanager
+    async def joined(
+        cls, membership: Membership, catalog: Catalog, control: Control
+    ) -> AsyncIterator["Member"]:
+        if control.mode is not Mode.NONE:
+            raise InputError("--kubernetes decides what is loaded, so it takes no --model-control")
+        async with connected() as api:
+            member = cls(api, membership, catalog, await control.own_names())
+            try:
+                yield member
+            finally:
+                await member._leave()
+
+    async def start(self, grpc_port: int, http_port: int, is_ready: Callable[[], bool]) -> None:
+        """Returns when each model meant for the node has been tried, or has had time enough."""
+        me = self._membership
+
+        def describe() -> Report:
+            healthy, ready = self._catalog.has_working_cluster(), is_ready() and not self._withdrawn
+            models = {} if self._withdrawn else self._keeper.states_now()
+            return Report(
+                me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, ready, models
+            )
+
+        self._reporter = Reporter(self._api, me, describe)
+        jobs = (self._models.follow(), self._nodes.follow(), self._reporter.run())
+        self._tasks = [asyncio.create_task(job) for job in jobs]
+        await self._synced.wait()
+        try:
+            await asyncio.wait_for(self._keeper.until_all_tried(), me.patience_s)
+        except TimeoutError:
+            _log.warning("turning ready after %g s, with models still loading", me.patience_s)
+
+    def withdraw(self) -> None:
+        """Tell other daemons to forward nothing more to this one."""
+        self._withdrawn = True
+        if self._reporter:
+            self._reporter.hurry()
+
+    def _pursue(self) -> None:
+        """While the node's object is missing its labels are unknown, which unloads nothing."""
+        self.holders.note_change()
+        labels = self._nodes.objects.get(self._membership.node)
+        if self._models.listed and labels is not None:
+            self._keeper.pursue(self._models.objects, labels)
+            self._synced.set()
+        elif self._nodes.listed and labels is None:
+            _log.warning("Kubernetes has no node %s; check NODE_NAME", self._membership.node)
+
+    async def _leave(self) -> None:
+        self._withdrawn = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._keeper.close()
+        await self.holders.close()
+        if self._reporter:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._reporter.write(), _LAST_REPORT_S)

@@ -1,0 +1,1 @@
+"""The controller, which sums the daemons' reports into each NPUModel's status."""

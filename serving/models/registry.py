@@ -1,0 +1,214 @@
+"""The models that are served now, and the change from one spec to the next."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from npu.errors import DeviceFullError, quoted
+from npu.runtime.device.clusters import first_working
+from npu.sources.access import blaming
+from npu.sources.resolve import is_remote
+from serving.core.interface import Interface
+from serving.engines.queue import QueueLimits
+from serving.engines.scheduler import Scheduler
+from serving.errors import UnknownModelError
+from serving.models.compile_cache import CompiledFile
+from serving.models.loader import Loaded, Loader
+from serving.models.served import ServedModel, Services, warm
+from serving.repository.settling import retry_until_settled
+from serving.repository.spec import ModelConfig, ModelSpec, Source
+from serving.telemetry.metrics import Metrics
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    spec: ModelSpec
+    versions: dict[str, ServedModel]  # Oldest first.
+    evictable: bool
+
+
+class Catalog:
+    """Use it from one event loop. Loads never hold up a request, nor downloads another load."""
+
+    def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
+        self._loader = loader
+        self._metrics = metrics
+        scheduler = Scheduler(len(loader.clusters))
+        self._services = Services(scheduler, metrics, limits, self._make_room_to_run)
+        self._entries: dict[str, _Entry] = {}
+        self._loading = asyncio.Lock()
+        self._applying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def has_working_cluster(self) -> bool:
+        return first_working(self._loader.clusters) is not None
+
+    def can_run(self, name: str) -> bool:
+        """Whether some version has working clusters: if it is split by layers, for every part."""
+        entry = self._entries.get(name)
+        return entry is not None and any(each.model.can_run() for each in entry.versions.values())
+
+    def served(self, name: str | None = None) -> list[ServedModel]:
+        """Every version of one model, or of all. Other threads may call this too."""
+        entries = (entry for key, entry in self._entries.copy().items() if name in (None, key))
+        return [model for entry in entries for model in entry.versions.values()]
+
+    def find(self, name: str, version: str) -> ServedModel:
+        """An empty version means the newest."""
+        if (entry := self._entries.get(name)) is None:
+            served = ", ".join(map(quoted, self._entries)) or "none"
+            raise UnknownModelError(f"unknown model {quoted(name)}: the daemon serves {served}")
+        if (model := entry.versions.get(version or next(reversed(entry.versions)))) is None:
+            expected = " or ".join(map(quoted, entry.versions))
+            raise UnknownModelError(
+                f"model {quoted(name)}: expected version {expected}, got {quoted(version)}"
+            )
+        return model
+
+    async def apply(
+        self, spec: ModelSpec, evictable: bool = False, on_switch: Callable[[], None] = lambda: None
+    ) -> None:
+        """Load and warm what is new, switch, and drain the old.
+
+        If it fails or is cancelled before it calls `on_switch`, nothing changes.
+        """
+        replaced = []
+        async with self._applying.setdefault(spec.name, asyncio.Lock()):
+            old = self._entries.get(spec.name)
+            if not old or old.spec != spec:
+                for warning in spec.warnings:
+                    _log.warning("model %s: %s", quoted(spec.name), warning)
+                try:
+                    replaced = await self._switch(spec, evictable)
+                except Exception:
+                    self._metrics.loads.labels("failed").inc()
+                    raise
+                self._metrics.loads.labels("ok").inc()
+            on_switch()
+        await self._retire(replaced)
+
+    async def remove(self, name: str) -> None:
+        """Answer the requests that the model has, and unload it."""
+        models = self.served(name)
+        if self._entries.pop(name, None):
+            _log.info("model %s: unloading", quoted(name))
+            await self._retire(models)
+
+    async def drain(self) -> None:
+        """Wait until no model has a request."""
+        for model in self.served():
+            await model.until_unused()
+        await asyncio.gather(*self._retiring)
+
+    async def close(self) -> None:
+        models, self._entries = self.served(), {}
+        await self._retire(models)
+        self._services.scheduler.close()
+
+    async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
+        """Returns the versions that it has replaced."""
+        fresh: dict[int, tuple[Loaded, Interface]] = {}
+        try:
+            # A version that was to be kept may be unloaded while the others load.
+            while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
+                async with spec.snapshot.unchanged():
+                    files = {n: await self._compile(spec.versions[n], spec.config) for n in missing}
+                async with self._loading:
+                    for number, file in files.items():
+                        fresh[number] = await self._load_making_room(spec, number, file)
+        except BaseException:
+            for loaded, _ in fresh.values():
+                loaded.model.close()
+            raise
+        kept = self._kept(spec)
+        versions = {
+            str(n): kept.get(n) or ServedModel(spec, n, *fresh[n], self._services)
+            for n in sorted(spec.versions)
+        }
+        replaced = [each for each in self.served(spec.name) if each not in versions.values()]
+        self._entries[spec.name] = _Entry(spec, versions, evictable)
+        _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
+        return replaced
+
+    def _kept(self, spec: ModelSpec) -> dict[int, ServedModel]:
+        old = self._entries.get(spec.name)
+        if not old or old.spec.config != spec.config:
+            return {}
+        same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
+        return {number: old.versions[str(number)] for number in same}
+
+    async def _compile(self, source: Source, config: ModelConfig) -> CompiledFile:
+        """On a thread of its own, or a few slow downloads would take all that the loop has."""
+        abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
+        run = asyncio.get_running_loop().run_in_executor
+
+        async def compile_once_settled() -> CompiledFile:
+            snapshot = await run(thread, self._loader.snapshot, source)
+            await snapshot.settle(self._loader.settle_s)
+            async with snapshot.unchanged():
+                return await run(thread, self._loader.compile, source, config, abandoned)
+
+        try:
+            # A repository's files have settled already, together with their configuration.
+            if source.stamp or is_remote(source.location):
+                return await run(thread, self._loader.compile, source, config, abandoned)
+            return await retry_until_settled(compile_once_settled)
+        finally:
+            abandoned.set()
+            thread.shutdown(wait=False)
+
+    async def _load_making_room(
+        self, spec: ModelSpec, number: int, file: CompiledFile
+    ) -> tuple[Loaded, Interface]:
+        while True:
+            try:
+                with blaming(spec.versions[number].location):
+                    return await asyncio.to_thread(self._load, spec, file)
+            except DeviceFullError:
+                if not await self._make_room(spec.name):
+                    raise
+
+    def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[Loaded, Interface]:
+        with self._loader.turn:
+            loaded = self._loader.load(file, spec.config)
+            try:
+                return loaded, warm(loaded, spec.name, spec.config)
+            except BaseException:
+                loaded.model.close()
+                raise
+
+    async def _make_room_to_run(self, model: ServedModel) -> bool:
+        """Not for a model that is leaving: two could each wait for the other's requests."""
+        return model in self.served(model.name) and await self._make_room(model.name)
+
+    async def _make_room(self, spared: str) -> bool:
+        """Let a model leave: one that already is, or else the evictable one used longest ago."""
+        if self._retiring:
+            await asyncio.wait(self._retiring)
+            return True
+        names = [
+            name for name, entry in self._entries.items() if entry.evictable and name != spared
+        ]
+        if names:
+            await self.remove(min(names, key=self._last_used_ns))
+        return bool(names)
+
+    def _last_used_ns(self, name: str) -> int:
+        return max(model.last_used_ns for model in self.served(name))
+
+    async def _retire(self, models: list[ServedModel]) -> None:
+        tasks = [asyncio.create_task(model.retire()) for model in models]
+        for task in tasks:
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+        # Shielded, or a caller who leaves would leave the model on the card.
+        await asyncio.shield(asyncio.gather(*tasks))

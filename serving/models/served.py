@@ -1,0 +1,167 @@
+"""One version of a model that is on the card, and the way of a request through it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from npu.errors import DeviceFullError, DeviceMemoryError, InputError, TiedAxesError, quoted
+from npu.isa.tile import Shape
+from serving.core.interface import Interface
+from serving.core.request import InferRequest
+from serving.core.tensors import Tensors
+from serving.engines.batch import Answer, Execution, Job
+from serving.engines.queue import ModelQueue, QueueLimits
+from serving.engines.scheduler import Scheduler
+from serving.errors import Outcome, outcome_of
+from serving.models.loader import Loaded
+from serving.repository.spec import ModelConfig, ModelSpec
+from serving.telemetry.metrics import Metrics
+from serving.telemetry.statistics import Statistics
+
+_log = logging.getLogger(__name__)
+
+_LOWEST_PRIORITY = 2**64
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all models share. `make_room` frees DDR for a model's run, and says if it could."""
+
+    scheduler: Scheduler
+    metrics: Metrics
+    limits: QueueLimits
+    make_room: Callable[["ServedModel"], Awaitable[bool]]
+
+
+def warm(loaded: Loaded, name: str, config: ModelConfig) -> Interface:
+    """Check the configuration, and make the programs for all shapes that are known. It blocks."""
+    model = loaded.model
+    interface = Interface(model.signature, config, loaded.rows_independent)
+    if interface.wants_batching and not interface.batch_sizes:
+        _log.warning("model %s is not batched: its rows may depend on each other", quoted(name))
+    model.warm()
+    known: list[Mapping[str, Shape]] = [*loaded.stored_shapes]
+    known += map(interface.model_shapes, config.warmup_shapes)
+    for shapes in known:
+        model.prepare(shapes)
+    declared = {each["name"]: tuple(each["shape"]) for each in interface.metadata()["inputs"]}
+    if interface.max_batch_size:
+        declared = {key: (1, *shape[1:]) for key, shape in declared.items()}
+    if not any(-1 in shape for shape in declared.values()):
+        known.append(interface.model_shapes(declared))
+        with suppress(InputError):  # One row may be too few for it. Requests will hear why.
+            model.prepare(known[-1])
+    for shapes in known:
+        with suppress(InputError, DeviceMemoryError):  # Then it makes do with smaller batches.
+            for rows in interface.batch_sizes:
+                model.prepare({key: (rows, *shape[1:]) for key, shape in shapes.items()})
+    return interface
+
+
+class ServedModel:
+    """Use it from one event loop."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        version: int,
+        loaded: Loaded,
+        interface: Interface,
+        services: Services,
+    ) -> None:
+        self.name, self.version = spec.name, str(version)
+        self.interface = interface
+        self.model = loaded.model
+        self.compilations = loaded.compilations
+        self.statistics = Statistics()
+        self.last_used_ns = time.monotonic_ns()
+        self._services = services
+        self._policy = policy = spec.config.queue
+        limits, batching = services.limits, spec.config.batching
+        self.queue = ModelQueue(
+            loaded.model,
+            loaded.compilations,
+            replace(limits, requests=policy.max_requests or limits.requests),
+            interface.batch_sizes,
+            batching.max_delay_s if batching else 0.0,
+            services.scheduler.wake,
+        )
+        self._series = services.metrics.add_model(self.name, self.version)
+        self._users = 0
+        self._unused = asyncio.Event()
+        services.scheduler.add(self.queue, self._count_execution)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The span of one request. However it ends it is counted, and `retire` waits for it."""
+        self._users += 1
+        started_ns = self.last_used_ns = time.monotonic_ns()
+        outcome = Outcome.OK
+        try:
+            yield
+        except BaseException as error:
+            outcome = outcome_of(error)
+            raise
+        finally:
+            total_ns = time.monotonic_ns() - started_ns
+            self.statistics.count_request(outcome, total_ns)
+            self._series.requests[outcome].inc()
+            # Only answers are timed: refusals are instant, and would make an overload look fast.
+            if outcome is Outcome.OK:
+                self._series.total_seconds.observe(total_ns / 1e9)
+            self._users -= 1
+            if not self._users:
+                self._unused.set()
+
+    async def infer(self, request: InferRequest) -> Tensors:
+        """Check, queue and run a request. One that is cancelled while it waits never runs."""
+        while True:
+            try:
+                answer = await self._answer(request)
+                break
+            except DeviceFullError:
+                if not await self._services.make_room(self):
+                    raise
+        self.statistics.count_answer(answer)
+        self._series.queue_seconds.observe(answer.queue_ns / 1e9)
+        self._series.compute_seconds.observe(answer.execution.total_ns / 1e9)
+        return self.interface.for_caller(answer.outputs, request.outputs)
+
+    async def _answer(self, request: InferRequest) -> Answer:
+        policy, signature = self._policy, self.model.signature
+        names = self.interface.output_names(request.outputs)
+        inputs = self.interface.for_model(request.inputs)
+        may_join = True
+        try:
+            signature.check_tensors(inputs)
+        except TiedAxesError:  # It is for the general graph, whose rows may depend on each other.
+            may_join = False
+        rows = len(next(iter(inputs.values()))) if self.interface.max_batch_size and inputs else 1
+        priority = request.priority
+        if not 0 < priority <= (policy.priority_levels or priority):
+            priority = policy.default_priority or _LOWEST_PRIORITY
+        # As in Triton, a caller can shorten the model's timeout but not lengthen it.
+        timeouts_s = (policy.timeout_s, policy.callers_set_timeout and request.timeout_s)
+        future = asyncio.get_running_loop().create_future()
+        job = Job(inputs, names, rows, priority, future, may_join)
+        with self.queue.holding(job, min(filter(None, timeouts_s), default=None)):
+            return await job.future
+
+    def _count_execution(self, execution: Execution) -> None:
+        self.statistics.count_execution(execution)
+        self._series.batch_rows.observe(execution.rows)
+
+    async def until_unused(self) -> None:
+        while self._users:
+            self._unused.clear()
+            await self._unused.wait()
+
+    async def retire(self) -> None:
+        """Once no new request can find it: answer those that it has, then leave the card."""
+        await self.until_unused()
+        await self._services.scheduler.remove(self.queue)
+        self._services.metrics.remove_model(self.name, self.version)
+        self.model.close()

@@ -1,0 +1,160 @@
+"""Chooses a holder for each request, and another if that one fails."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from npu.errors import quoted
+from serving.api.security import Security, Tls
+from serving.engines.queue import QueueLimits
+from serving.errors import Outcome, QueueFullError, RelayedError, UnavailableModelError, outcome_of
+from serving.peers.holders import Holder, Holders
+from serving.peers.links import FORWARDED_HEADER, Link, Reply, Request, UnreachableError
+from serving.telemetry.metrics import Metrics
+
+# These are about the holder. Any other is about the request, or is load that a retry would add to.
+_TRY_ANOTHER = (Outcome.MODEL_UNAVAILABLE, Outcome.SHUTTING_DOWN, Outcome.DEVICE_ERROR)
+
+_TRIES_PER_LIST = 2
+_AVOID_S = 30
+_IDLE_S = 30
+_ANY_MODEL = ""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _OpenLink:
+    link: Link
+    requests: int = 0
+    used_s: float = 0.0
+
+
+class Forwarder:
+    """Use it from one event loop. `limits` are for all forwarded requests together."""
+
+    def __init__(
+        self, holders: Holders, metrics: Metrics, security: Security, limits: QueueLimits
+    ) -> None:
+        self._holders, self._metrics, self._security = holders, metrics, security
+        self._limits = limits
+        self._links: dict[tuple[type[Link], Holder, Tls | None], _OpenLink] = {}
+        self._failed_s: dict[tuple[Holder, str], float] = {}
+        self._counted_models: set[str] = set()
+        self._requests = self._bytes = 0
+        self._unused = asyncio.Event()
+        self._draining = False
+
+    async def forward(self, transport: type[Link], request: Request) -> Reply | None:
+        """For a request that this daemon cannot run. None leaves the core to say why not."""
+        if FORWARDED_HEADER in request.headers:
+            raise UnavailableModelError(f"this daemon cannot run model {quoted(request.model)}")
+        if self._draining or not self._holders.declares(request.model):
+            return None
+        outcome = Outcome.MODEL_UNAVAILABLE
+        try:
+            with self._admitted(request):
+                if reply := await self._ask_holders(transport, request):
+                    outcome = Outcome.OK
+                return reply
+        except BaseException as error:
+            outcome = outcome_of(error)
+            raise
+        finally:
+            if request.is_inference:
+                self._counted_models.add(request.model)
+                self._metrics.forwards.labels(request.model, outcome).inc()
+
+    async def keep_tidy(self) -> None:
+        while True:
+            await asyncio.sleep(_IDLE_S)
+            await self.tidy(time.monotonic())
+
+    async def tidy(self, now_s: float) -> None:
+        """Let go of what was kept for holders and models that have left."""
+        self._failed_s = {key: at for key, at in self._failed_s.items() if now_s < at + _AVOID_S}
+        for model in [each for each in self._counted_models if not self._holders.declares(each)]:
+            self._counted_models.remove(model)
+            self._metrics.forwards.remove_by_labels({"model": model})
+        idle = [k for k, x in self._links.items() if not x.requests and now_s >= x.used_s + _IDLE_S]
+        await asyncio.gather(*(self._links.pop(key).link.close() for key in idle))
+
+    async def drain(self) -> None:
+        """Forward no more, and return when the requests under way have ended."""
+        self._draining = True
+        while self._requests:
+            self._unused.clear()
+            await self._unused.wait()
+        await self.tidy(float("inf"))
+
+    @contextmanager
+    def _admitted(self, request: Request) -> Iterator[None]:
+        size_bytes = len(request.body)
+        too_large = self._requests and self._bytes + size_bytes > self._limits.input_bytes
+        if too_large or self._requests >= self._limits.requests:
+            if request.is_inference:
+                self._metrics.refusals[Outcome.QUEUE_FULL].inc()
+            raise QueueFullError("too many requests wait for other daemons; try again later")
+        self._requests += 1
+        self._bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._bytes -= size_bytes
+            if not self._requests:
+                self._unused.set()
+
+    async def _ask_holders(self, transport: type[Link], request: Request) -> Reply | None:
+        """Those that failed lately are the last resort, after a look for new ones."""
+        model, tried = request.model, set[Holder]()
+        for refresh in (False, True):
+            found = set(await self._holders.find(model, refresh)) - tried
+            if not found and not tried:
+                break
+            ranked = sorted(found, key=lambda holder: self._rank(transport, holder, model))
+            for holder in ranked[:_TRIES_PER_LIST]:
+                if not refresh and self._last_failure_s(holder, model):
+                    continue
+                tried.add(holder)
+                if reply := await self._ask(transport, holder, request):
+                    return reply
+        return None
+
+    def _rank(self, transport: type[Link], holder: Holder, model: str) -> tuple[float, int, float]:
+        opened = self._links.get((transport, holder, self._security.tls))
+        busy = opened.requests if opened else 0
+        return self._last_failure_s(holder, model), busy, random.random()
+
+    def _last_failure_s(self, holder: Holder, model: str) -> float:
+        """0 if it has not failed lately."""
+        at_s = max(self._failed_s.get((holder, each), 0.0) for each in (model, _ANY_MODEL))
+        return at_s if time.monotonic() < at_s + _AVOID_S else 0.0
+
+    async def _ask(self, transport: type[Link], holder: Holder, request: Request) -> Reply | None:
+        tls = self._security.tls  # A renewed certificate gets new links.
+        if (opened := self._links.get((transport, holder, tls))) is None:
+            opened = self._links[transport, holder, tls] = _OpenLink(transport(holder, tls))
+        opened.requests += 1
+        try:
+            reply = await opened.link.send(request)
+        except RelayedError as error:
+            if error.outcome not in _TRY_ANOTHER:
+                raise
+            self._failed_s[holder, request.model] = time.monotonic()
+            return None
+        except UnreachableError as error:
+            if not self._last_failure_s(holder, _ANY_MODEL):
+                _log.warning("cannot reach the daemon at %s: %s", holder.host, error)
+            self._failed_s[holder, _ANY_MODEL] = time.monotonic()
+            return None
+        finally:
+            opened.requests -= 1
+            opened.used_s = time.monotonic()
+        for each in (request.model, _ANY_MODEL):
+            self._failed_s.pop((holder, each), None)
+        return reply

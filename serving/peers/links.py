@@ -1,0 +1,158 @@
+"""Connections to other daemons. A request goes on by the transport that it came by, undecoded."""
+
+import io
+import json
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import aiohttp
+import grpc
+from yarl import URL
+
+from daemonkit.address import Address
+from serving.api.security import Tls
+from serving.errors import Outcome, RelayedError
+from serving.peers.holders import Holder
+
+# A request with this header has made its one hop. If it fails, the other header names its outcome,
+# which tells the holder's own refusals from a failure of the network.
+FORWARDED_HEADER = "stc-forwarded"
+OUTCOME_HEADER = "stc-outcome"
+
+# A pod that is gone sends no reset. Silence is probed after the first time, and fatal after both.
+PING_INTERVAL_S = 1
+_SILENCE_S = 2
+
+_GRPC_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.min_reconnect_backoff_ms", _SILENCE_S * 1000),  # In fact the time limit for connecting.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", PING_INTERVAL_S * 1000),
+    ("grpc.keepalive_timeout_ms", _SILENCE_S * 1000),
+    ("grpc.http2.ping_timeout_ms", _SILENCE_S * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class UnreachableError(Exception):
+    """No answer came from the holder."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Headers are named in lower case. It needs no deadline: when that passes it is cancelled."""
+
+    model: str
+    path: str
+    body: bytes
+    headers: Mapping[str, str]
+    is_inference: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Only HTTP has a use for the status and the headers."""
+
+    body: bytes
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class Link(Protocol):
+    def __init__(self, holder: Holder, tls: Tls | None) -> None: ...
+
+    async def send(self, request: Request) -> Reply:
+        """Raises RelayedError for the holder's own refusal, or else UnreachableError."""
+
+    async def close(self) -> None: ...
+
+
+class GrpcLink:
+    def __init__(self, holder: Holder, tls: Tls | None) -> None:
+        target = str(Address(holder.host, holder.grpc_port))
+        if tls is None:
+            self._channel = grpc.aio.insecure_channel(target, _GRPC_OPTIONS)
+            return
+        credentials = grpc.ssl_channel_credentials(
+            tls.peers.authorities, tls.private_key, tls.certificate_chain
+        )
+        name = ("grpc.ssl_target_name_override", tls.peers.name or holder.host)
+        self._channel = grpc.aio.secure_channel(target, credentials, (*_GRPC_OPTIONS, name))
+
+    async def send(self, request: Request) -> Reply:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        call = self._channel.unary_unary(request.path)
+        try:
+            return Reply(await call(request.body, metadata=tuple(_marked(request).items())))
+        except grpc.aio.AioRpcError as error:
+            message = error.details() or error.code().name
+            if outcome := error.trailing_metadata().get(OUTCOME_HEADER):
+                raise _relayed(str(outcome), message) from None
+            raise UnreachableError(message) from None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class HttpLink:
+    def __init__(self, holder: Holder, tls: Tls | None) -> None:
+        self._origin = f"{'https' if tls else 'http'}://{Address(holder.host, holder.http_port)}"
+        self._name = tls.peers.name if tls else None
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, ssl=tls.peers.context if tls else True, socket_factory=_watchful_socket
+            ),
+            timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_S),
+            skip_auto_headers=("Accept-Encoding",),
+            auto_decompress=False,
+        )
+
+    async def send(self, request: Request) -> Reply:
+        try:
+            async with self._session.request(
+                "POST" if request.is_inference else "GET",
+                URL(self._origin + request.path, encoded=True),
+                # Given bytes, aiohttp warns if they are many.
+                data=io.BytesIO(request.body) if request.body else None,
+                headers=_marked(request),
+                allow_redirects=False,
+                server_hostname=self._name,
+            ) as response:
+                body = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise UnreachableError(str(error) or type(error).__name__) from None
+        if outcome := response.headers.get(OUTCOME_HEADER):
+            raise _relayed(outcome, json.loads(body)["error"])
+        return Reply(body, response.status, response.headers)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _marked(request: Request) -> dict[str, str]:
+    """The libraries accept characters in a header that they refuse to send."""
+    headers = {name: re.sub(r"[^ -~]", " ", value) for name, value in request.headers.items()}
+    return headers | {FORWARDED_HEADER: "1"}
+
+
+def _relayed(outcome: str, message: str) -> RelayedError:
+    """During an upgrade, the holder may know outcomes that this daemon does not."""
+    known = outcome in set(Outcome)
+    return RelayedError(Outcome(outcome) if known else Outcome.INTERNAL_ERROR, message)
+
+
+def _watchful_socket(address: tuple[Any, ...]) -> socket.socket:
+    """HTTP has no pings, so the kernel sends them."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PING_INTERVAL_S)
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PING_INTERVAL_S)
+    patience_ms = (PING_INTERVAL_S + _SILENCE_S) * 1000
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+    return made

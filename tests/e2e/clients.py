@@ -1,0 +1,104 @@
+"""Stock tritonclient on a cluster's Service: a few calls from a node, or a steady load from here.
+
+python -m tests.e2e.clients ADDRESS MODEL INPUTS.npz ANSWERS.npy
+"""
+
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from tests.e2e.kubectl import TIMEOUT_S, wait_for
+from tests.support.daemons import triton_inputs
+
+# The Service picks a daemon for each connection. This many miss one of two once in 2^23 runs.
+CONNECTIONS = 24
+_PAUSE_S = 0.1
+
+
+def connect(address, arguments=(), **options):
+    """With a connection of its own: gRPC would share one among all clients of a process."""
+    own = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 1000)]
+    return triton.InferenceServerClient(address, channel_args=[*own, *arguments], **options)
+
+
+def first_output(client, model, feeds, **options):
+    result = client.infer(model, triton_inputs(feeds), client_timeout=TIMEOUT_S, **options)
+    return result.as_numpy(result.get_response().outputs[0].name)
+
+
+def over_many_connections(address, model, feeds, headers=None, **options):
+    answers = []
+    for _ in range(CONNECTIONS):
+        with connect(address, **options) as client:
+            answers.append(first_output(client, model, feeds, headers=headers))
+    return answers
+
+
+@dataclass
+class Load:
+    """Callers that retry UNAVAILABLE and nothing else. Each counts its answers and its retries."""
+
+    address: str
+    stopped: threading.Event = field(default_factory=threading.Event)
+    answers: Counter = field(default_factory=Counter)
+    retries: Counter = field(default_factory=Counter)
+    callers: list = field(default_factory=list)
+
+    def call_steadily(self, caller, model, cases, check):
+        with connect(self.address) as client:
+            while not self.stopped.wait(_PAUSE_S):
+                feeds, expected = cases[self.answers[caller] % len(cases)]
+                check(model, self._answer(caller, client, model, feeds), expected)
+                self.answers[caller] += 1
+
+    def _answer(self, caller, client, model, feeds):
+        deadline = time.monotonic() + TIMEOUT_S
+        while True:
+            try:
+                return first_output(client, model, feeds)
+            except InferenceServerException as error:
+                if error.status() != "StatusCode.UNAVAILABLE" or time.monotonic() > deadline:
+                    raise
+            self.retries[caller] += 1
+            time.sleep(_PAUSE_S)
+
+    def wait_for_answers(self):
+        """Until every caller has had three more. Raises what ended one, if any has ended."""
+        before = self.answers.copy()
+
+        def all_answered():
+            for caller in self.callers:
+                if caller.done():
+                    caller.result()
+            return all(self.answers[n] >= before[n] + 3 for n in range(len(self.callers)))
+
+        wait_for("every caller to get answers", all_answered)
+
+
+@contextmanager
+def steady_load(address, work, check):
+    """`work` has a model and its (inputs, expected answer) cases for each caller."""
+    load = Load(address)
+    with ThreadPoolExecutor(len(work)) as pool:
+        try:
+            for number, (model, cases) in enumerate(work):
+                load.callers.append(pool.submit(load.call_steadily, number, model, cases, check))
+            load.wait_for_answers()
+            yield load
+        finally:
+            load.stopped.set()
+    for caller in load.callers:
+        caller.result()
+
+
+if __name__ == "__main__":
+    service, name, inputs, output = sys.argv[1:]
+    np.save(output, over_many_connections(service, name, dict(np.load(inputs))))

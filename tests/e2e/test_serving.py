@@ -1,0 +1,259 @@
+"""The daemons of two nodes as one service: NPUModels, a drill under load, and what Prometheus sees.
+
+The tests share one release, whose daemons fetch models from a file server on this machine.
+"""
+
+import hashlib
+import shlex
+import sys
+import time
+
+import numpy as np
+import pytest
+import yaml
+from tritonclient.utils import InferenceServerException
+
+from serving.digits import HELD_OUT_PATH, MODEL_PATH
+from tests.e2e.clients import CONNECTIONS, over_many_connections, steady_load
+from tests.e2e.examples import EXAMPLES, card_of
+from tests.e2e.kubectl import REPOSITORY, wait_for
+from tests.e2e.prometheus import example_config, run_prometheus
+from tests.e2e.release import NAME, samples
+from tests.monitoring.queries import queries
+from tests.support import published
+from tests.support.file_servers import https_server
+from tests.support.onnx_models import TOLERANCE, ModelBuilder, oracle, relative_error
+
+pytestmark = pytest.mark.model
+
+TOKENS = 16
+FORWARDED = "digits-on-one-node"
+
+
+@pytest.fixture(scope="module")
+def files(own_address, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    with pytest.MonkeyPatch.context() as patch, https_server(folder, patch, own_address) as server:
+        patch.undo()  # Only the daemons are to trust it.
+        server.files["/models/minilm.onnx"] = published.minilm_path().read_bytes()
+        server.authority = (folder / "certificate.pem").read_text()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def service(any_release, files):
+    """The release, serving MiniLM on every node and the digits on the first."""
+    sources = ["builtin://", f"{files.url}/models"]
+    values = {
+        "npuModels": {"allowedSources": sources, "certificateAuthority": files.authority},
+        "controller": {"replaceAfterSeconds": 3},
+        "serving": {"maxConnectionAgeSeconds": 10},
+    }
+    any_release.uninstall()
+    any_release.install(values)
+    only_first = {"kubernetes.io/hostname": any_release.nodes()[0].name}
+    any_release.declare("minilm", **minilm_spec(files, precision="fp16"))
+    any_release.declare(FORWARDED, source="builtin://digits", nodeSelector=only_first)
+    yield any_release
+    any_release.namespace.kubectl("delete", "npumodels", "--all")
+    any_release.uninstall()
+
+
+def minilm_spec(files, **changes):
+    """The example's, from the file server."""
+    example = yaml.safe_load((EXAMPLES / "npumodel.yaml").read_text())["spec"]
+    shapes = {name: [1, TOKENS] for name in example["warmupShapes"][0]}
+    digest = hashlib.sha256(files.files["/models/minilm.onnx"]).hexdigest()
+    source = f"{files.url}/models/minilm.onnx"
+    return example | {"source": source, "sha256": digest, "warmupShapes": [shapes]} | changes
+
+
+@pytest.fixture(scope="module")
+def sentences():
+    """Inputs, each with ONNX Runtime's embeddings."""
+    batches = [published.minilm_inputs([each], TOKENS) for each in published.SENTENCES]
+    return [(feeds, oracle(published.minilm_path(), feeds)[0]) for feeds in batches]
+
+
+@pytest.fixture(scope="module")
+def digits():
+    with np.load(HELD_OUT_PATH) as held_out:
+        batches = [{"image": image[None]} for image in held_out["images"][:5]]
+    return [(feeds, oracle(MODEL_PATH, feeds)[0]) for feeds in batches]
+
+
+def check(model, answer, expected):
+    """MiniLM is declared in FP16, and the digits have the default precision."""
+    assert relative_error(answer, expected) < TOLERANCE["fp16" if model == "minilm" else "fp32"]
+
+
+def worst_error(release, model, case):
+    feeds, expected = case
+    answers = over_many_connections(release.address(), model, feeds)
+    return max(relative_error(answer, expected) for answer in answers)
+
+
+def answered(pod, model, metric="stc_serving_requests_total"):
+    wanted = {"model": model, "outcome": "ok"}.items()
+    found = samples(pod.metrics_page(8002), metric)
+    return sum(each.value for each in found if wanted <= each.labels.items())
+
+
+def test_both_nodes_get_right_embeddings_from_both_daemons(service, on_node, sentences, tmp_path):
+    service.wait_for_model("minilm")
+    table = service.namespace.kubectl("get", "npumodel", "minilm").splitlines()
+    assert [row.split()[:4] for row in table] == [
+        ["NAME", "READY", "DESIRED", "REASON"],
+        ["minilm", "2", "2", "Ready"],
+    ]
+    feeds, expected = sentences[0]
+    inputs, output = tmp_path / "inputs.npz", tmp_path / "answers.npy"
+    np.savez(inputs, **feeds)
+    client = [sys.executable, "-m", "tests.e2e.clients", service.address(), "minilm"]
+    daemons = service.pods("serving")
+    for node in service.nodes():
+        before = [answered(pod, "minilm") for pod in daemons]
+        on_node(node, shlex.join(map(str, ["env", "-C", REPOSITORY, *client, inputs, output])))
+        for answer in np.load(output):
+            check("minilm", answer, expected)
+        counts = [answered(pod, "minilm") - old for pod, old in zip(daemons, before, strict=True)]
+        assert sum(counts) == CONNECTIONS
+        assert min(counts) > 0
+
+
+def test_a_model_that_one_node_holds_answers_through_the_other(service, digits):
+    service.wait_for_model(FORWARDED)
+    holder, other = (node.pod("serving") for node in service.nodes())
+    assert worst_error(service, FORWARDED, digits[0]) < TOLERANCE["fp32"]
+    assert (answered(holder, FORWARDED), answered(other, FORWARDED)) == (CONNECTIONS, 0)
+    assert answered(other, FORWARDED, "stc_serving_forwarded_requests_total") > 0
+
+
+def test_a_broken_model_shows_its_reason_and_harms_no_other(service, files, sentences):
+    m = ModelBuilder()
+    unknown = m.build(m.Frobnicate(m.input("x", [1])))
+    files.files["/models/unknown.onnx"] = unknown.SerializeToString()
+    files.files["/models/moved.onnx"] = lambda call: call.answer(302, Location="/private.onnx")
+    files.files["/private.onnx"] = MODEL_PATH.read_bytes()
+    broken = {
+        "operator": ({"source": f"{files.url}/models/unknown.onnx"}, "Frobnicate"),
+        "missing": ({"source": f"{files.url}/models/missing.onnx"}, "404"),
+        "checksum": ({"source": "builtin://digits", "sha256": "0" * 64}, "sha256"),
+        "forbidden": ({"source": f"{files.url}/private.onnx"}, "allow"),
+        "redirected": ({"source": f"{files.url}/models/moved.onnx"}, "allow"),
+    }
+    service.wait_for_model("minilm")
+    for name, (spec, _) in broken.items():
+        service.declare(name, **spec)
+
+    def row(name):
+        return service.namespace.kubectl("get", "npumodel", name, "--no-headers")
+
+    for name, (_, reason) in broken.items():
+        wait_for(f"{name} to fail", lambda name=name: "LoadFailed" in row(name))
+        assert row(name).split()[1:3] == ["0", "2"]
+        assert reason in row(name).partition("node-")[2]
+    with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        worst_error(service, "operator", sentences[0])
+    assert row("minilm").split()[1:4] == ["2", "2", "Ready"]
+    assert all(pod.is_ready() for pod in service.pods("serving"))
+    assert worst_error(service, "minilm", sentences[1]) < TOLERANCE["fp16"]
+    service.namespace.kubectl("delete", "npumodel", *broken)
+
+
+@pytest.fixture
+def prometheus(cluster, tmp_path):
+    """As the example's comment says to set it up."""
+    kubeconfig = cluster.kubectl("config", "view", "--flatten", "--minify")
+    (tmp_path / "kubeconfig").write_text(kubeconfig)
+    with run_prometheus(tmp_path, example_config()) as started:
+        yield started
+
+
+def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
+    service, files, sentences, digits, prometheus, restart_api_server, stopwatch
+):
+    service.wait_for_model("minilm", FORWARDED)
+    started_s = time.time()
+    node = service.nodes()[-1]
+    card = card_of(node.pod("serving"))
+
+    def card_alerts():
+        return [(each["node"], int(each["card"])) for each in prometheus.firing("NPUCardUnhealthy")]
+
+    def wait_for_new_daemons(nodes, old):
+        def replaced(node):
+            return (pod := node.pod("serving")) and pod.name not in old and pod.is_ready()
+
+        wait_for("new daemons", lambda: all(map(replaced, nodes)))
+        service.wait_for_model("minilm", FORWARDED)
+        load.wait_for_answers()
+
+    work = [("minilm", sentences)] * 3 + [(FORWARDED, digits)] * 3
+    with steady_load(service.address(), work, check) as load:
+        assert worst_error(service, "minilm", sentences[0]) > TOLERANCE["fp32"]
+        with stopwatch("from an edit of MiniLM's NPUModel until it is Ready"):
+            service.declare("minilm", **minilm_spec(files, precision="fp32"))
+            service.wait_for_model("minilm")
+        assert worst_error(service, "minilm", sentences[0]) < TOLERANCE["fp32"]
+        load.wait_for_answers()
+        assert not load.retries
+        assert not card_alerts()
+
+        try:
+            old = {pod.name for pod in service.pods("serving")}
+            with stopwatch("from the death of a daemon's card until it is ready on a spare"):
+                node.stc("fault", "inject", "lost", "--card", card)
+                wait_for_new_daemons([node], old)
+            assert card_of(node.pod("serving")) == 1 - card
+            assert wait_for("the card's alert", card_alerts) == [(node.name, card)]
+
+            old = {pod.name for pod in service.pods("serving")}
+            with stopwatch("from a rollout's start until both daemons are ready"):
+                service.namespace.kubectl("rollout", "restart", f"daemonset/{NAME}-serving")
+                wait_for_new_daemons(service.nodes(), old)
+        finally:
+            node.stc("smi", "-r", "-i", card)
+
+        retries, daemons = load.retries.total(), service.pods("serving")
+        containers = [pod.container_id() for pod in daemons]
+        with stopwatch("from killing the API server until a new NPUModel is Ready"):
+            restart_api_server()
+            load.wait_for_answers()
+            wait_for("the API server", lambda: service.declare("late", source="builtin://digits"))
+            service.wait_for_model("late")
+        load.wait_for_answers()
+        assert load.retries.total() == retries
+        assert [pod.container_id() for pod in daemons] == containers
+        wait_for("the alert to clear", lambda: not card_alerts())
+
+        every = list(queries(node.name, 1 - card))
+        assert prometheus.without_data(every, started_s, time.time()) == []
+
+
+def test_a_deleted_model_is_unloaded(service, digits):
+    service.declare("brief", source="builtin://digits")
+    service.wait_for_model("brief")
+    assert worst_error(service, "brief", digits[0]) < TOLERANCE["fp32"]
+    service.namespace.kubectl("delete", "npumodel", "brief")
+    for pod in service.pods("serving"):
+        wait_for("it to go", lambda pod=pod: '"brief"' not in pod.metrics_page(8002))
+    with pytest.raises(InferenceServerException, match="NOT_FOUND"):
+        worst_error(service, "brief", digits[0])
+
+
+def test_models_are_loaded_and_forwarded_without_the_controller(service, digits):
+    def scale(replicas):
+        service.namespace.kubectl("scale", f"deploy/{NAME}-controller", f"--replicas={replicas}")
+
+    scale(0)
+    wait_for("the controller to go", lambda: not service.pods("controller"))
+    node = service.nodes()[-1]
+    selector = {"kubernetes.io/hostname": node.name}
+    service.declare("unwatched", source="builtin://digits", nodeSelector=selector)
+    reports = ("npumodelreports", "--selector=models.stream.com/unwatched")
+    wait_for("the daemon's report", lambda: service.namespace.get(*reports))
+    assert worst_error(service, "unwatched", digits[0]) < TOLERANCE["fp32"]
+    assert "status" not in service.namespace.get("npumodel", "unwatched")
+    scale(1)
+    service.wait_for_model("unwatched")

@@ -1,0 +1,155 @@
+"""The README and docs/ as a whole: their links, their commands, and the list of what is public."""
+
+import re
+import shlex
+import sys
+from importlib import import_module
+from importlib.metadata import entry_points
+
+import numpy as np
+import onnx
+import pytest
+import typer
+
+import npu
+from npu.tools import main
+from tests.support import overflowing, published
+from tests.support.daemons import serve
+from tests.support.manuals import DOCS, code_blocks, run_manual
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
+
+ROOT = DOCS.parent
+README = ROOT / "README.md"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PUBLIC = (DOCS / "public.md").read_text()
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    return re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def stc_commands(page):
+    """The arguments of each line that starts with `stc`."""
+    blocks = code_blocks(page, "sh") + code_blocks(page, "console")
+    text = "".join(block for _, block in blocks).replace("\\\n", "")
+    lines = re.findall(r"^(?:\$ )?stc (.*)", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_link_and_anchor_resolves():
+    def resolves(page, link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    found = [(page, link) for page in PAGES for link in links(page) if "://" not in link]
+    assert len(found) > len(PAGES)
+    assert [(page.name, link) for page, link in found if not resolves(page, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(README))
+
+
+def test_every_command_in_the_manual_has_the_options_that_it_is_given():
+    root, unknown = typer.main.get_command(main.application([])), []
+    for page in PAGES:
+        for words in stc_commands(page):
+            command = root
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            known = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+            given = re.findall(
+                r"(?<!\S)--?[a-zA-Z][a-z0-9-]*", re.split("[|&]", " ".join(words))[0]
+            )
+            unknown += [(page.name, x) for x in given if x not in known and x[:2] not in known]
+    assert unknown == []
+
+
+def test_the_public_names_are_exactly_those_listed():
+    rows = re.findall(r"^\| `(npu[\w.]*)` \| (.*?) \|", PUBLIC, re.MULTILINE)
+    listed = {module: sorted(re.findall(r"`(\w+)`", names)) for module, names in rows}
+    inner = [f"npu.{x}" for x in npu.__all__ if isinstance(getattr(npu, x), type(npu))]
+    assert listed == {name: sorted(import_module(name).__all__) for name in ("npu", *inner)}
+    assert [name for name in dir(npu) if not name.startswith("_")] == listed["npu"]
+
+
+def test_the_public_commands_and_variables_are_exactly_those_listed():
+    commands = entry_points(group=main.COMMAND_GROUP).names
+    assert set(re.findall(r"`stc (\w+)", PUBLIC)) == commands
+    packages = (ROOT / name for name in ("npu", "serving", "deviceplugin", "daemonkit"))
+    source = "".join(path.read_text() for each in packages for path in each.rglob("*.py"))
+    assert set(re.findall(r"`(STC_\w+)`", PUBLIC)) == set(re.findall(r'"(STC_\w+)"', source))
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    """A folder with small stand-ins for the files that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").symlink_to(DOCS)
+    names = {"resnet": "pixel_values", "resnet-50": "pixel_values", "model": "x"}
+    for file, name in names.items():
+        m = ModelBuilder()
+        corner = m.Slice(m.input(name, ["batch", 3, 224, 224]), [0, 0], [4, 4], [2, 3])
+        onnx.save(m.build(m.MatMul(m.Flatten(corner), normal(48, 10))), f"{file}.onnx")
+    m = ModelBuilder()
+    lengths = ("past_sequence_length", "sequence_length", "past_sequence_length + 1")
+    past, new, mask = (m.input(f"x{n}", ["batch_size", x]) for n, x in enumerate(lengths))
+    onnx.save(m.build(m.Mul(m.Concat(past, new, axis=1), mask)), "decoder.onnx")
+    images = normal(1, 3, 224, 224)
+    np.save("cat.npy", images)
+    np.savez("samples.npz", pixel_values=images)
+    return images
+
+
+def run_commands(page, monkeypatch):
+    """In this process, which is quicker. A daemon would not end."""
+    commands = [words for words in stc_commands(page) if words[0] != "serve"]
+    assert commands
+    for words in commands:
+        monkeypatch.setattr(sys, "argv", ["stc", *words])
+        with pytest.raises(SystemExit) as ending:
+            main.main()
+        assert ending.value.code == 0, words
+
+
+@pytest.mark.parametrize("page", ["models", "int8", "profiling", "scheduling", "timing"])
+def test_a_pages_commands_and_python_run(page, images, monkeypatch):
+    run_commands(f"{page}.md", monkeypatch)
+    if code_blocks(f"{page}.md"):
+        run_manual(f"{page}.md", npu=npu, images=images)
+
+
+def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = overflowing.residual_network()
+    first = model.graph.node[0].output[0]
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["add_1733" if name == first else name for name in names]
+    onnx.save(model, "t5.onnx")
+    np.savez("samples.npz", **overflowing.LARGE)
+    run_commands("precision.md", monkeypatch)
+    assert npu.InferenceSession("t5.stcm", strict_fp16=True).run(None, overflowing.LARGE)
+    assert "add_1733" in np.load("dump.npz")
+
+
+@pytest.mark.large
+def test_the_readme_serves_and_runs_minilm():
+    [(_, source)], names = stc_commands(README), {}
+    with serve(source) as daemon:
+        for _, code in code_blocks(README):
+            exec(code.replace("127.0.0.1:8001", daemon.address), names)
+    expected = oracle(published.minilm_path(), names["feeds"])
+    assert_close([names["result"].as_numpy("last_hidden_state")], expected)
+    assert_close([names["hidden_state"]], expected)

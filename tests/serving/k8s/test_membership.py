@@ -1,0 +1,44 @@
+import pytest
+
+from npu.errors import InputError, ModelError
+from serving.k8s.agent.keeper import fit_to_publish
+from serving.k8s.agent.membership import Membership
+from serving.k8s.npu_model import NpuModel
+
+POD = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "POD_IP", "NODE_NAME"), "x")
+
+
+@pytest.mark.parametrize(
+    ("changes", "allowed", "complaint"),
+    [
+        ({"POD_IP": ""}, [], "needs POD_IP"),
+        ({}, ["models"], "--allow-source: expected"),
+        ({"STC_SOURCE_TOKENS": "\nsecret"}, [], "STC_SOURCE_TOKENS: line 2"),
+        ({"STC_SOURCE_AUTHORITY": "secret"}, [], "STC_SOURCE_AUTHORITY: expected"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(changes, allowed, complaint):
+    with pytest.raises(InputError, match=complaint) as refusal:
+        Membership.of_pod(POD | changes, allowed)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"source": 1}, r"bad spec: .*\$\.source"),
+        ({"source": "/models/m.onnx"}, "not an allowed source"),
+        ({"source": "builtin://other"}, "the only built-in model"),
+    ],
+)
+def test_a_spec_that_the_schema_let_by_is_still_checked(spec, complaint):
+    access = Membership.of_pod(POD, ["builtin://"]).access
+    with pytest.raises(ModelError, match=complaint):
+        NpuModel("m", "uid", 1, spec, {}, unplaced=False).model_spec(access)
+
+
+def test_a_published_message_is_one_short_line_with_no_credentials():
+    text = "https://me:secret@host/m?sig=secret&a=b: bad\nheader 'Bearer secret' or t0ken"
+    assert fit_to_publish(text, ["t0ken"]) == "https://host/m: bad header 'Bearer ...' or ..."
+    long = fit_to_publish("x" * 1000 + ": not found", [])
+    assert (len(long) <= 400, long.endswith("not found")) == (True, True)

@@ -1,0 +1,185 @@
+import time
+from unittest.mock import Mock
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import constants
+from onnx import helper, numpy_helper
+
+from npu.errors import ModelError
+from npu.sources.access import Access, Prefix
+from npu.sources.external_data import external_files
+from npu.sources.resolve import fetched, model_name
+from tests.support.file_servers import hub_server
+
+WEIGHTS = np.arange(4, dtype=np.float32)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))
+    with hub_server(tmp_path, monkeypatch) as server:
+        yield server
+
+
+def refusing(status, code=""):
+    return lambda reply: reply.answer(status, **{"X-Error-Code": code})
+
+
+def resolve(source):
+    with fetched(source) as path:
+        return path
+
+
+def model_file(weights_location=None):
+    weights = numpy_helper.from_array(WEIGHTS, "w")
+    if weights_location:
+        onnx.external_data_helper.set_external_data(weights, weights_location)
+        weights.ClearField("raw_data")
+    return helper.make_model(helper.make_graph([], "g", [], [], [weights])).SerializeToString()
+
+
+def weights_of(path):
+    return numpy_helper.to_array(onnx.load(path).graph.initializer[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("models/resnet.v2.onnx", "resnet.v2"),
+        ("hf://acme/tiny-1.5", "tiny-1.5"),
+        ("hf://acme/tiny/onnx/model_fp16.onnx", "tiny"),
+        ("hf://acme/tiny@v1.0", "tiny"),
+        ("hf://acme/tiny@refs/pr/3/model.onnx", "tiny"),
+        ("https://localhost/models/my%2Dnet.onnx?signature=a/b.c", "my-net"),
+        ("s3://bucket/models/net.stcm", "net"),
+    ],
+)
+def test_a_model_is_named_after_its_file_or_repository(source, name):
+    assert model_name(source) == name
+
+
+def test_a_local_file_is_used_where_it_is(tmp_path):
+    path = tmp_path / "m.onnx"
+    path.write_bytes(model_file())
+    assert resolve(path) == resolve(str(path)) == path
+
+
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("onnx/model.onnx", "hf://acme/tiny"),
+        ("model.onnx", "hf://acme/tiny/"),
+        ("exports/small.onnx", "hf://acme/tiny/exports/small.onnx"),
+    ],
+)
+def test_a_repositorys_model_is_found_and_then_works_offline(hub, monkeypatch, file, source):
+    hub.publish({f"acme/tiny/{file}": model_file()})
+    assert resolve(source).read_bytes() == model_file()
+    hub.commits.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(source).read_bytes() == model_file()
+
+
+def test_external_data_comes_with_the_model_and_then_works_offline(hub, monkeypatch):
+    model = model_file("weights.bin")
+    hub.publish({"acme/big/onnx/model.onnx": model, "acme/big/onnx/weights.bin": WEIGHTS.tobytes()})
+    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big")), WEIGHTS)
+    hub.commits.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big")), WEIGHTS)
+
+
+@pytest.mark.parametrize("file", ["", "/model.onnx"])
+@pytest.mark.parametrize("revision", [f"{1:040}", "v1", "refs/pr/3", "release%2F1"])
+def test_a_revision_gives_its_own_graph_and_weights_offline_too(hub, monkeypatch, revision, file):
+    for weights in (WEIGHTS, WEIGHTS + 1):
+        hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": weights.tobytes()})
+    hub.references |= dict.fromkeys(["v1", "refs/pr/3", "release/1"], f"{1:040}")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        paths = [resolve(f"hf://acme/big{at}{file}") for at in (f"@{revision}", "")]
+        np.testing.assert_array_equal(list(map(weights_of, paths)), [WEIGHTS, WEIGHTS + 1])
+
+
+def test_a_read_only_cache_does_not_answer_with_another_revision(hub, monkeypatch, tmp_path):
+    hub.publish({"acme/tiny/model.onnx": b"first"})
+    hub.publish({"acme/tiny/model.onnx": b"second"})
+    resolve("hf://acme/tiny/model.onnx")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("npu.sources.hub.can_write", lambda folder: folder != tmp_path / "hub")
+    assert resolve(f"hf://acme/tiny@{1:040}/model.onnx").read_bytes() == b"first"
+
+
+def test_an_allowed_revision_has_its_external_data(hub):
+    hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()})
+    hub.references["refs/pr/3"] = f"{1:040}"
+    source = "hf://acme/big@refs/pr/3"
+    with fetched(source, access=Access([Prefix.parse(source)])) as path:
+        np.testing.assert_array_equal(weights_of(path), WEIGHTS)
+
+
+@pytest.mark.parametrize("location", ["../weights.bin", "/weights.bin"])
+def test_external_data_may_not_leave_the_models_folder(hub, location):
+    hub.publish({"acme/big/model.onnx": model_file(location)})
+    with pytest.raises(ModelError, match="is outside its folder"):
+        resolve("hf://acme/big")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("absent.onnx", "cannot read absent.onnx: No such file"),
+        (".", "Is a directory"),
+        ("ftp://localhost/m.onnx", "unknown kind of source"),
+        ("http://localhost/m.onnx", "use https://"),
+        ("hf://tiny", "expected hf://owner/repo"),
+        ("hf://acme/tiny/../m.onnx", "expected hf://owner/repo"),
+        ("hf://acme/tiny@", "expected hf://owner/repo"),
+        ("hf://acme/tiny@..%2Fother", "expected hf://owner/repo"),
+        ("hf://acme/tiny@v9", "tiny@v9/onnx/model.onnx: the repository has no such branch"),
+        ("hf://acme/tiny", "not found; name another file as hf://acme/tiny/path/file.onnx"),
+    ],
+)
+def test_a_source_that_leads_nowhere_is_explained(hub, source, message):
+    with pytest.raises(ModelError, match=message):
+        resolve(source)
+
+
+def test_offline_an_uncached_model_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="not cached and the Hub cannot be reached"):
+        resolve("hf://acme/tiny")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (refusing(401), "needs a token in HF_TOKEN"),
+        (refusing(404, "RepoNotFound"), "no such repository"),
+        (refusing(403, "GatedRepo"), "it is gated; ask for access"),
+        (refusing(429), "limits this caller's rate"),
+        (refusing(503), "answered with status 503"),
+        (refusing(200), "what answered is not the Hub"),
+    ],
+)
+def test_a_refusal_is_explained_and_never_fetches_the_other_model(hub, answer, message):
+    hub.publish({"acme/tiny/onnx/model.onnx": answer, "acme/tiny/model.onnx": model_file()})
+    with pytest.raises(
+        ModelError, match=f"^cannot get hf://acme/tiny/onnx/model.onnx: .*{message}"
+    ):
+        resolve("hf://acme/tiny")
+
+
+def test_a_graph_gets_the_weights_of_its_own_commit(hub, monkeypatch):
+    files = {"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()}
+    hub.publish(files)
+
+    def push_then_read(path):
+        hub.publish(files | {"acme/big/w": (WEIGHTS + 1).tobytes()})
+        return external_files(path)
+
+    monkeypatch.setattr("npu.sources.external_data.external_files", push_then_read)
+    first, second = resolve("hf://acme/big"), resolve("hf://acme/big")
+    np.testing.assert_array_equal([weights_of(first), weights_of(second)], [WEIGHTS, WEIGHTS + 1])
