@@ -10,7 +10,6 @@ from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.loading.node_lists import parse_node_list
 from npu.sources.resolve import is_remote
-from npu.text_files import with_plain_spaces
 from serving.core.tensors import DTYPES
 from serving.repository.arguments import checked_source
 from serving.repository.config_file import ConfigFile, Message
@@ -224,7 +223,7 @@ def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...]:
     if (name := _parameter(file, "keep_fp32")) is None:
         return ()
     try:
-        return parse_node_list(map(with_plain_spaces, read_lines(name)), name)
+        return parse_node_list(read_lines(name), name)
     except (ModelError, InputError) as error:
         kind = type(error) if isinstance(error, ModelError) else ModelError
         raise kind(file.located(f"keep_fp32: {error}", "parameters", "keep_fp32")) from error
