@@ -40,12 +40,12 @@ FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.installed-dev
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest --timeout=0 tests/fuzz $(ARGS)
 
-# A daemon under load, faults and reloads. See docs/serving.md.
+# A daemon under load, faults and reloads. See docs/serving/daemon.md.
 SOAK_SECONDS ?= 1200
 soak: $(VENV)/.installed-dev
 	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/pytest --timeout=0 tests/soak/test_soak.py $(ARGS)
 
-# These need root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes.md.
+# These need root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes/chart.md.
 cluster-images: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 

@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/operators.md from the compiler's own: `make operators`."""
+"""Rewrites the table in docs/reference/operators.md from the compiler's own: `make operators`."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import onnx
 from npu.compiler.frontend import catalogue, importer  # noqa: F401 (it fills the table)
 from npu.compiler.frontend.operator import OPERATORS
 
-PAGE = Path(__file__).parents[1] / "docs/operators.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
 _TABLE = re.compile(r"(?<=\| Operators \|\n\|---\|---\|\n)(\|.*\n)*")
 
 

@@ -9,7 +9,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Card {{ $labels.card }} of node {{ $labels.node }} has a dead NPC cluster.
-          runbook: docs/runbook.md#npucardunhealthy
+          runbook: docs/kubernetes/runbook.md#npucardunhealthy
 
       - alert: NPUPluginMissing
         expr: max by (node) (stc_npu_plugin_up) == 0
@@ -17,7 +17,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No device plugin offers the cards of node {{ $labels.node }}.
-          runbook: docs/runbook.md#npupluginmissing
+          runbook: docs/kubernetes/runbook.md#npupluginmissing
 
       - alert: NPUMetricsMissing
         expr: max by (namespace, pod) (up{app_kubernetes_io_name="stream-npu"}) == 0
@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pod {{ $labels.pod }} cannot be scraped, so its other alerts cannot fire.
-          runbook: docs/runbook.md#npumetricsmissing
+          runbook: docs/kubernetes/runbook.md#npumetricsmissing
 
   - name: stream-npu-serving
     rules:
@@ -40,7 +40,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No node has model {{ $labels.model }} ready.
-          runbook: docs/runbook.md#npumodelunavailable
+          runbook: docs/kubernetes/runbook.md#npumodelunavailable
 
       # The daemons' own series cover models that are no NPUModel, and the controller's absence.
       - alert: NPUModelUnready
@@ -53,7 +53,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Model {{ $labels.model }} is not ready on {{ $value }} of its nodes.
-          runbook: docs/runbook.md#npumodelunready
+          runbook: docs/kubernetes/runbook.md#npumodelunready
 
       # Each of these waits as long as its window, so that one bad moment does not fire it.
       - alert: NPUServingErrors
@@ -69,7 +69,7 @@ groups:
           summary: >-
             {{ humanizePercentage $value }} of the requests
             {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }} fail.
-          runbook: docs/runbook.md#npuservingerrors
+          runbook: docs/kubernetes/runbook.md#npuservingerrors
 
       - alert: NPUServingSlow
         expr: |
@@ -82,7 +82,7 @@ groups:
           summary: >-
             The 99th percentile of model {{ $labels.model }} is {{ humanizeDuration $value }}
             of host time.
-          runbook: docs/runbook.md#npuservingslow
+          runbook: docs/kubernetes/runbook.md#npuservingslow
 
       - alert: NPUQueueFull
         expr: |
@@ -93,4 +93,4 @@ groups:
           summary: >-
             A full queue keeps refusing requests
             {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }}.
-          runbook: docs/runbook.md#npuqueuefull
+          runbook: docs/kubernetes/runbook.md#npuqueuefull

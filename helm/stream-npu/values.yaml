@@ -1,4 +1,4 @@
-# docs/kubernetes.md describes each value.
+# docs/kubernetes/chart.md describes each value.
 
 image:
   repository: localhost/stream-npu

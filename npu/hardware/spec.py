@@ -1,6 +1,7 @@
 """The one description of the card that everything else reads.
 
-Figures are the vendor's own, but for those that docs/timing.md gives as fitted or assumed.
+Figures are the vendor's own, but for those that docs/models/estimates.md gives as fitted or
+assumed.
 """
 
 from dataclasses import dataclass

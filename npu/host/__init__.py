@@ -1,6 +1,6 @@
 """The host's API to the card: devices, tensors in DDR, copies, streams, events and operators.
 
-docs/host.md is its manual.
+docs/programming/host.md is its manual.
 """
 
 from importlib import import_module

@@ -1,7 +1,7 @@
 """What one instruction costs on the card. The timing model and the scheduler both ask here.
 
 Costs are in cycles, set-up included, for an instruction that has the memories to itself.
-docs/timing.md gives the source of every constant.
+docs/models/estimates.md gives the source of every constant.
 """
 
 import math

@@ -1,6 +1,7 @@
 """Kernels in Python: functions over the card's memories, traced into programs.
 
-docs/kernels.md is the manual. The names in `__all__` are public, and the submodules are private.
+docs/programming/kernels.md is the manual. The names in `__all__` are public, and the
+submodules are private.
 """
 
 from npu.errors import KernelError

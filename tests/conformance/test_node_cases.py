@@ -24,5 +24,5 @@ def test_the_list_has_only_cases_that_exist():
 
 
 def test_the_manual_has_the_count():
-    page = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/operators.md").read_text()
     assert f"{len(cases()) - len(NOT_PASSING):,} of the {len(cases()):,}" in page

@@ -7,7 +7,7 @@ from deviceplugin.config import Config, load_config
 from npu.errors import InputError
 from npu.hardware.faults.injection import HealthPolicy
 
-MANUAL = Path(__file__).parents[2] / "docs/plugin.md"
+MANUAL = Path(__file__).parents[2] / "docs/kubernetes/plugin.md"
 
 
 @pytest.fixture

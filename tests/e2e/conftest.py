@@ -1,4 +1,4 @@
-"""These tests need a Kubernetes cluster. See docs/kubernetes.md."""
+"""These tests need a Kubernetes cluster. See docs/kubernetes/chart.md."""
 
 import shlex
 import shutil

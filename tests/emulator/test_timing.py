@@ -181,7 +181,7 @@ def test_a_phase_takes_its_slowest_list_and_a_barrier():
 
 
 def test_the_manual_has_every_constant_with_its_value_and_source():
-    manual = (Path(__file__).parents[2] / "docs/timing.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/models/estimates.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| ([\d,.]+) \| (?:Published|Fitted|Assumed)", manual, re.M)
     in_code = {
         name: value

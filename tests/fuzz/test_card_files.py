@@ -37,7 +37,7 @@ DOCUMENTS = [f"{CLUSTER}/{name}.json" for name in ("identity", "faults", "totals
 DOCUMENTS += ["card-0/offer.json", "policy.json"]
 FOLDERS = [f"{CLUSTER}/holders", CLUSTER, "card-0"]
 RUN = Counters(*range(1, 15))
-# The offsets of a slot's fields, from docs/cards.md.
+# The offsets of a slot's fields, from docs/kubernetes/cards.md.
 SLOT_FIELDS = [0, 4, 8, 12, 76, 140, 148, *range(156, 284, 8), 500]
 
 _ODD = [-1, 0, 1, 2, 2**63, 2**64, 10**400, -(10**400), 5e-324, 1e308, True, "\x1b[2J\ud800\n"]

@@ -66,6 +66,6 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "classifier.onnx").write_bytes(small_classifier().SerializeToString())
     try:
-        run_manual("host.md")
+        run_manual("programming/host.md")
     finally:
         host.set_device(None)

@@ -75,13 +75,13 @@ def test_the_manual_runs_from_its_first_kernel_to_a_served_one(tmp_path, monkeyp
     names = {"__name__": "__main__"}
 
     def run(line, code):
-        exec(compile("\n" * (line - 1) + code, str(DOCS / "kernels.md"), "exec"), names)
+        exec(compile("\n" * (line - 1) + code, str(DOCS / "programming/kernels.md"), "exec"), names)
 
-    *before, (line, client) = code_blocks("kernels.md")
+    *before, (line, client) = code_blocks("programming/kernels.md")
     for block in before:
         run(*block)
     assert "npc 1: doubled to [ 6.  8. 10.]\n" in capsys.readouterr().out
-    [(_, command)] = code_blocks("kernels.md", "sh")
+    [(_, command)] = code_blocks("programming/kernels.md", "sh")
     with serve(*command.removeprefix("stc serve").split()) as daemon:
         assert "localhost:8001" in client
         run(line, client.replace("localhost:8001", daemon.address))

@@ -1,4 +1,4 @@
-"""docs/limits.md against the code.
+"""docs/reference/limits.md against the code.
 
 A row's value ends with a comment that names a constant for each of its numbers, in order:
 
@@ -18,7 +18,9 @@ NUMBER = re.compile(r"\b(\d+(?:,\d{3})*(?:\.\d+)?)(?:\^(\d+))?(?: ([KMGT]iB))?")
 
 def rows():
     """Without the table's head, and the bold rows that head its groups."""
-    lines = [line for line in (DOCS / "limits.md").read_text().splitlines() if line[:1] == "|"]
+    lines = [
+        line for line in (DOCS / "reference/limits.md").read_text().splitlines() if line[:1] == "|"
+    ]
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
     return [each for each in cells if not each[0].startswith("**")]
 

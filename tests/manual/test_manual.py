@@ -20,8 +20,8 @@ from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 ROOT = DOCS.parent
 README = ROOT / "README.md"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
-PUBLIC = (DOCS / "public.md").read_text()
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PUBLIC = (DOCS / "reference/public.md").read_text()
 
 
 def prose(page):
@@ -139,7 +139,7 @@ def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):
             names[:] = ["add_1733" if name == first else name for name in names]
     onnx.save(model, "t5.onnx")
     np.savez("samples.npz", **overflowing.LARGE)
-    run_commands("precision.md", monkeypatch)
+    run_commands("models/precision.md", monkeypatch)
     assert npu.InferenceSession("t5.stcm", strict_fp16=True).run(None, overflowing.LARGE)
     assert "add_1733" in np.load("dump.npz")
 

@@ -18,7 +18,7 @@ tests:
           - exp_labels: {severity: warning, node: a, card: "0"}
             exp_annotations:
               summary: Card 0 of node a has a dead NPC cluster.
-              runbook: docs/runbook.md#npucardunhealthy
+              runbook: docs/kubernetes/runbook.md#npucardunhealthy
       - {eval_time: 40s, alertname: NPUCardUnhealthy}
 
   - name: one plugin stays away, and another is only upgraded
@@ -33,7 +33,7 @@ tests:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
               summary: No device plugin offers the cards of node a.
-              runbook: docs/runbook.md#npupluginmissing
+              runbook: docs/kubernetes/runbook.md#npupluginmissing
       - {eval_time: 4m, alertname: NPUPluginMissing}
 
   - name: one of our pods cannot be scraped, nor can a stranger
@@ -48,7 +48,7 @@ tests:
           - exp_labels: {severity: warning, namespace: "n", pod: a}
             exp_annotations:
               summary: Pod a cannot be scraped, so its other alerts cannot fire.
-              runbook: docs/runbook.md#npumetricsmissing
+              runbook: docs/kubernetes/runbook.md#npumetricsmissing
       - {eval_time: 6m, alertname: NPUMetricsMissing}
 
   - name: no daemon has loaded an NPUModel, until one does
@@ -65,7 +65,7 @@ tests:
           - exp_labels: {severity: critical, model: m}
             exp_annotations:
               summary: No node has model m ready.
-              runbook: docs/runbook.md#npumodelunavailable
+              runbook: docs/kubernetes/runbook.md#npumodelunavailable
       - {eval_time: 3m, alertname: NPUModelUnavailable}
       - eval_time: 5m
         alertname: NPUModelUnready
@@ -73,7 +73,7 @@ tests:
           - exp_labels: {severity: warning, model: m}
             exp_annotations:
               summary: Model m is not ready on 1 of its nodes.
-              runbook: docs/runbook.md#npumodelunready
+              runbook: docs/kubernetes/runbook.md#npumodelunready
       - {eval_time: 6m, alertname: NPUModelUnready}
 
   - name: an NPUModel's selector matches no node
@@ -116,7 +116,7 @@ tests:
           - exp_labels: {severity: critical, model: m}
             exp_annotations:
               summary: 10% of the requests for model m fail.
-              runbook: docs/runbook.md#npuservingerrors
+              runbook: docs/kubernetes/runbook.md#npuservingerrors
       - {eval_time: 15m, alertname: NPUServingErrors}
 
   - name: callers' mistakes, draining, few errors, a lone error and idleness are all well
@@ -149,7 +149,7 @@ tests:
           - exp_labels: {severity: warning, model: m}
             exp_annotations:
               summary: The 99th percentile of model m is 1.75s of host time.
-              runbook: docs/runbook.md#npuservingslow
+              runbook: docs/kubernetes/runbook.md#npuservingslow
       - {eval_time: 15m, alertname: NPUServingSlow}
 
   - name: one queue stays full for a while, and another overflows once
@@ -164,7 +164,7 @@ tests:
           - exp_labels: {severity: warning, model: m}
             exp_annotations:
               summary: A full queue keeps refusing requests for model m.
-              runbook: docs/runbook.md#npuqueuefull
+              runbook: docs/kubernetes/runbook.md#npuqueuefull
       - {eval_time: 7m, alertname: NPUQueueFull}
 
   - name: requests are refused before they reach a model
@@ -178,11 +178,11 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A full queue keeps refusing requests that reach no model.
-              runbook: docs/runbook.md#npuqueuefull
+              runbook: docs/kubernetes/runbook.md#npuqueuefull
       - eval_time: 10m
         alertname: NPUServingErrors
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: 100% of the requests that reach no model fail.
-              runbook: docs/runbook.md#npuservingerrors
+              runbook: docs/kubernetes/runbook.md#npuservingerrors

@@ -16,13 +16,13 @@ CASES = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())
 
 
 def test_the_runbook_has_an_entry_for_each_alert_with_its_severity_and_wait():
-    runbook = (CHART.parents[1] / "docs/runbook.md").read_text()
+    runbook = (CHART.parents[1] / "docs/kubernetes/runbook.md").read_text()
     entries = re.findall(r"^## (\w+)\n\n(\w+), after `(\w+)`", runbook, re.MULTILINE)
     assert entries == [
         (name, rule["labels"]["severity"].title(), rule["for"]) for name, rule in ALERTS.items()
     ]
     for name, rule in ALERTS.items():
-        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/kubernetes/runbook.md#{name.lower()}"
 
 
 @pytest.mark.parametrize("alert", ALERTS)

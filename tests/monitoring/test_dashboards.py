@@ -84,7 +84,7 @@ def test_the_panels_fill_the_grid_and_none_covers_another(dashboard):
 
 def test_queries_and_alerts_name_only_metrics_that_exist():
     """Other tests hold the manual's tables to what the exporter and the daemon give."""
-    manual = "".join(path.read_text() for path in CHART.parents[1].glob("docs/*.md"))
+    manual = "".join(path.read_text() for path in CHART.parents[1].glob("docs/**/*.md"))
     registry = CollectorRegistry()
     Controller(None, "npu", "npu-serving", 0, registry)
     known = set(re.findall(r"^\| `(stc_\w+)", manual, re.MULTILINE))

@@ -19,7 +19,7 @@ from tests.support.manuals import code_blocks
 from tests.support.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages
 
 LAYERS = {"deep": 8, "wide": 1}
-((_, FOUR_CLUSTERS),) = code_blocks("clusters.md", "protobuf")
+((_, FOUR_CLUSTERS),) = code_blocks("models/npc-clusters.md", "protobuf")
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +136,6 @@ def test_a_wrong_parameter_is_explained(tmp_path, value):
 
 
 def test_an_npumodel_takes_clusters():
-    ((_, text),) = code_blocks("clusters.md", "yaml")
+    ((_, text),) = code_blocks("models/npc-clusters.md", "yaml")
     model = NpuModel("m", "uid", 1, yaml.safe_load(text)["spec"], {}, False)
     assert model.model_spec(UNRESTRICTED).config.clusters == 4

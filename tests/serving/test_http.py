@@ -179,7 +179,9 @@ def test_the_routes_and_parameters_of_the_openapi_file_work(daemon):
 
 
 def test_the_manuals_request_gets_the_manuals_answer(daemon):
-    (_, command), (_, answer) = code_blocks("http.md", "sh") + code_blocks("http.md", "json")
+    (_, command), (_, answer) = code_blocks("serving/http.md", "sh") + code_blocks(
+        "serving/http.md", "json"
+    )
     _, url, *_, body = shlex.split(command)
     path = url.removeprefix("localhost:8000")
     assert call(daemon, path, body.encode()) == (200, json.loads(answer))

@@ -107,6 +107,6 @@ def test_grpcurl_is_told_what_was_expected_and_what_came(grpcurl):
 
 
 def test_the_manuals_tritonclient_example_runs(daemon):
-    (_, code), _ = code_blocks("clients.md")
+    (_, code), _ = code_blocks("serving/clients.md")
     exec(code.replace("127.0.0.1:8001", daemon.address), names := {})
     assert names["result"].as_numpy("logits").shape == (1, 10)

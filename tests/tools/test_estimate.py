@@ -57,7 +57,7 @@ def test_it_times_the_compiled_program_with_no_card_in_sight(tmp_path):
     assert found["memory_bytes"]["ddr"] == program.weights_bytes + program.ddr_bytes
     assert all(0 < found["memory_bytes"][x] < STCP920.im_bytes for x in ("llb", "l1", "im"))
 
-    keys = (DOCS / "timing.md").read_text().split("| key |")[1].split("\n\n")[0]
+    keys = (DOCS / "models/estimates.md").read_text().split("| key |")[1].split("\n\n")[0]
     assert set(found) == set(re.findall(r"`(\w+)`", "".join(re.findall(r"\n\|[^|]*", keys))))
 
 

@@ -49,7 +49,7 @@ def test_a_mistake_gets_a_clear_error(command, message):
 
 
 def test_the_docs_give_each_fault_s_scope_and_recovery():
-    page = (Path(__file__).parents[2] / "docs/faults.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/kubernetes/faults.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+)` \| (cluster|card) \|.*\| (Reset|Automatic) \|$", page, re.M)
     assert rows == [
         (kind, traits.scope, "Reset" if traits.needs_reset else "Automatic")

@@ -1,6 +1,7 @@
 """What a copy costs between the host and a cluster's DDR, or between two clusters'.
 
-Costs are in cycles, for a copy that has its links to itself. docs/timing.md gives their sources.
+Costs are in cycles, for a copy that has its links to itself.
+docs/models/estimates.md gives their sources.
 """
 
 from npu.hardware.spec import CardSpec

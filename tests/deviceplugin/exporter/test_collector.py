@@ -15,7 +15,7 @@ from tests.deviceplugin.plugins import stc_plugin
 from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards, run_python
 from tests.support.daemons import wait_until
 
-MANUAL = Path(__file__).parents[3] / "docs/monitoring.md"
+MANUAL = Path(__file__).parents[3] / "docs/kubernetes/monitoring.md"
 ONE_RUN_ON_CLUSTER_0 = "held_clusters(os.environ)[0].record(Counters(**ONE_RUN))"
 
 

@@ -189,7 +189,7 @@ def test_the_manual_runs(tmp_path, monkeypatch, node):
     monkeypatch.chdir(tmp_path)
     onnx.save(tower(2), "small.onnx")
     onnx.save(tower(), "large.onnx")
-    names = run_manual("clusters.md")
+    names = run_manual("models/npc-clusters.md")
     assert "split the model by layers" in names["refusal"]
     assert_close(names["by_batch"], oracle(tower(2), names["feeds"]))
     assert_close(names["by_layers"], oracle(tower(), names["feeds"]))

@@ -202,7 +202,7 @@ def test_a_file_in_another_encoding_is_explained(repository, write):
 
 
 def test_the_manual_has_every_field():
-    manual = (Path(__file__).parents[3] / "docs/repository.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/serving/repository.md").read_text()
     fields = model_config_pb2.ModelConfig.DESCRIPTOR.fields_by_name
     names = [*fields, *REFUSED_FIELDS, *IGNORED_FIELDS, *PARAMETERS]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -22,7 +22,7 @@ def _files(tmp_path, monkeypatch):
 
 
 def test_the_manuals_dialogue_is_true():
-    [(_, text)] = code_blocks("debugging.md", "console")
+    [(_, text)] = code_blocks("programming/debugging.md", "console")
     command, *lines = text.splitlines()
     typed = [line.removeprefix(PROMPT) for line in lines if line.startswith(PROMPT)]
     done = stc(*command.split()[2:], "-o", "y.npy", input="\n".join(typed))
@@ -33,7 +33,7 @@ def test_the_manuals_dialogue_is_true():
 
 
 def test_the_manual_has_every_command():
-    table = (DOCS / "debugging.md").read_text().split("| Command |")[1].split("\n\n")[0]
+    table = (DOCS / "programming/debugging.md").read_text().split("| Command |")[1].split("\n\n")[0]
     cells = " ".join(row.split("|")[1] for row in table.splitlines()[2:])
     assert set(re.findall(r"`([a-z]+)", cells)) == set(COMMANDS)
 
