@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.examples import apply_example, wait_for_right_answers
-from tests.e2e.kubectl import CommandError, Namespace, run, wait_for
+from tests.e2e.kubectl import Namespace, wait_for
 from tests.e2e.release import ALL_DEVICES, NAME, Node, Release, under_prefix
+from tests.support.commands import CommandError, run
 
 WORKLOADS = f"{NAME}-workloads"
 

@@ -5,9 +5,9 @@ import re
 
 import yaml
 
-from tests.e2e.kubectl import REPOSITORY, Pod, wait_for
+from tests.e2e.kubectl import Pod, wait_for
+from tests.support.paths import EXAMPLES
 
-EXAMPLES = REPOSITORY / "deploy/examples"
 RIGHT_ANSWERS = "356 of 360"
 
 

@@ -1,7 +1,6 @@
 """A Kubernetes cluster as its users reach it: through kubectl and helm."""
 
 import json
-import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,22 +8,9 @@ from pathlib import Path
 
 import yaml
 
-REPOSITORY = Path(__file__).parents[2]
+from tests.support.commands import CommandError, run
+
 TIMEOUT_S = 180
-
-
-class CommandError(Exception):
-    pass
-
-
-def run(*command, stdin=""):
-    command = [str(word) for word in command]
-    result = subprocess.run(
-        command, input=stdin, capture_output=True, text=True, timeout=2 * TIMEOUT_S
-    )
-    if result.returncode:
-        raise CommandError(f"{' '.join(command)}\n{result.stdout}{result.stderr}")
-    return result.stdout
 
 
 def wait_for(what, condition):

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 
 import yaml
 
-from tests.e2e.examples import EXAMPLES
 from tests.e2e.kubectl import wait_for
-from tests.monitoring.queries import CHART, Prometheus
+from tests.monitoring.queries import Prometheus
+from tests.support.paths import CHART, EXAMPLES
 
 
 @contextmanager

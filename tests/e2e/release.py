@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.kubectl import REPOSITORY, TIMEOUT_S, Namespace, wait_for
+from tests.e2e.kubectl import TIMEOUT_S, Namespace, wait_for
+from tests.support.paths import CHART
 
-CHART = REPOSITORY / "helm/stream-npu"
 NAME = "stream-npu-test"
 
 # What the default values give each node.

@@ -1,8 +1,9 @@
 """The metrics pages of real pods."""
 
 from tests.e2e.examples import card_of, score_service
-from tests.e2e.kubectl import run, wait_for
+from tests.e2e.kubectl import wait_for
 from tests.e2e.release import NAME, SHARED_CARD, samples
+from tests.support.commands import run
 
 EXPORTER_PORT, DAEMON_PORT = 9836, 8002
 

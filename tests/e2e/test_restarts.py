@@ -4,7 +4,8 @@ import pytest
 
 from tests.e2e.examples import wait_for_right_answers
 from tests.e2e.kubectl import wait_for
-from tests.e2e.release import ALL_DEVICES, CHART, NAME, SHARED_CARD
+from tests.e2e.release import ALL_DEVICES, NAME, SHARED_CARD
+from tests.support.paths import CHART
 
 
 @pytest.fixture

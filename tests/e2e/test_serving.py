@@ -15,14 +15,15 @@ from tritonclient.utils import InferenceServerException
 
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests.e2e.clients import CONNECTIONS, over_many_connections, steady_load
-from tests.e2e.examples import EXAMPLES, card_of
-from tests.e2e.kubectl import REPOSITORY, wait_for
+from tests.e2e.examples import card_of
+from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, run_prometheus
 from tests.e2e.release import NAME, samples
 from tests.monitoring.queries import queries
 from tests.support import published
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import TOLERANCE, ModelBuilder, oracle, relative_error
+from tests.support.paths import EXAMPLES, REPOSITORY
 
 pytestmark = pytest.mark.model
 

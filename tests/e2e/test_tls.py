@@ -6,8 +6,8 @@ from tritonclient.utils import InferenceServerException
 
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests.e2e.clients import over_many_connections
-from tests.e2e.kubectl import run
 from tests.e2e.release import NAME
+from tests.support.commands import run
 from tests.support.onnx_models import assert_close, oracle
 
 SERVER_NAME = f"{NAME}-serving.{NAME}.svc"

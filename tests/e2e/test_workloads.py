@@ -10,8 +10,9 @@ from tests.e2e.examples import (
     score_service,
     start_variant_of_job,
 )
-from tests.e2e.kubectl import TIMEOUT_S, CommandError, Pod, wait_for
+from tests.e2e.kubectl import TIMEOUT_S, Pod, wait_for
 from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, NAME, SHARED_CARD, Node
+from tests.support.commands import CommandError
 
 
 def test_nodes_advertise_their_cards(release):

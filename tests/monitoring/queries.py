@@ -6,9 +6,9 @@ import re
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
-from pathlib import Path
 
-CHART = Path(__file__).parents[2] / "helm/stream-npu"
+from tests.support.paths import CHART
+
 _STEP_S = 2
 
 

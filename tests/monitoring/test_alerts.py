@@ -1,4 +1,4 @@
-"""What can be checked without promtool, which tests/e2e/test_monitoring_chart.py runs."""
+"""What can be checked without promtool, which tests/chart/test_monitoring.py runs."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import yaml
 
 from helm.dashboards.serving import FAILURES
 from serving.errors import Outcome
-from tests.monitoring.queries import CHART
+from tests.support.paths import CHART
 
 GROUPS = yaml.safe_load((CHART / "alerts.yaml").read_text())["groups"]
 ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}

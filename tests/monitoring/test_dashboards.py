@@ -8,7 +8,8 @@ from helm.dashboards.__main__ import FOLDER, files
 from helm.dashboards.panels import Origin
 from serving.k8s.controller.controller import Controller
 from tests.monitoring import schema
-from tests.monitoring.queries import CHART, dashboards, queries
+from tests.monitoring.queries import dashboards, queries
+from tests.support.paths import CHART
 
 each_dashboard = pytest.mark.parametrize("dashboard", dashboards().values(), ids=dashboards())
 

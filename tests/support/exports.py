@@ -3,19 +3,18 @@
 An export runs in a process of its own, since torch's threads and memory would disturb a benchmark.
 """
 
-import os
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 
 from npu.files import atomic_write
+from tests.support.paths import REPOSITORY, TEST_CACHE
 
 
 def cache_folder():
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stream-npu-tests"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    TEST_CACHE.mkdir(parents=True, exist_ok=True)
+    return TEST_CACHE
 
 
 def exported(name, module="tests.support.torch_models"):
@@ -23,7 +22,7 @@ def exported(name, module="tests.support.torch_models"):
     path = cache_folder() / f"{name.replace('_', '-')}.onnx"
     if not path.exists():
         command = [sys.executable, "-m", __name__, module, name, path.absolute()]
-        subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+        subprocess.run(command, cwd=REPOSITORY, check=True)
     return path
 
 

@@ -1,13 +1,14 @@
-"""What the chart gives to Prometheus and Grafana. These need helm and promtool, but no cluster."""
+"""What the chart gives to Prometheus and Grafana."""
 
 import json
 
 import pytest
 import yaml
 
-from tests.e2e.kubectl import REPOSITORY, CommandError, run
-from tests.e2e.test_chart import render
-from tests.monitoring.queries import CHART, dashboards
+from tests.monitoring.queries import dashboards
+from tests.support.chart import render
+from tests.support.commands import CommandError, installed, run
+from tests.support.paths import CHART, REPOSITORY
 
 ON = {"enabled": True, "labels": {"release": "true"}}
 
@@ -34,7 +35,7 @@ def pods_with_metrics(manifests):
 
 def test_each_alert_fires_when_it_should_and_only_then():
     assert "SUCCESS" in run(
-        "promtool", "test", "rules", REPOSITORY / "tests/monitoring/alert_cases.yaml"
+        installed("promtool"), "test", "rules", REPOSITORY / "tests/monitoring/alert_cases.yaml"
     )
 
 

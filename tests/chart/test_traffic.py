@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.e2e.kubectl import CommandError
-from tests.e2e.test_chart import render
+from tests.support.chart import render
+from tests.support.commands import CommandError
 
 
 def daemon_pod(manifests):

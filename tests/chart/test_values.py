@@ -9,15 +9,9 @@ import yaml
 
 from deviceplugin.config import load_config
 from deviceplugin.resources import MAX_CARDS
-from tests.e2e.examples import EXAMPLES
-from tests.e2e.kubectl import REPOSITORY, CommandError, run
-from tests.e2e.release import CHART
-
-
-def render(values):
-    text = run("helm", "template", "npu", CHART, "--values=-", stdin=json.dumps(values))
-    manifests = filter(None, yaml.safe_load_all(text))
-    return {(each["kind"], each["metadata"]["name"]): each for each in manifests}
+from tests.support.chart import render
+from tests.support.commands import CommandError, installed, run
+from tests.support.paths import CHART, EXAMPLES, REPOSITORY
 
 
 def pod_specs(manifests):
@@ -40,7 +34,7 @@ def documented_values(schema, values, prefix=""):
 
 
 def test_helm_finds_no_fault():
-    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART)
+    assert "0 chart(s) failed" in run(installed("helm"), "lint", "--strict", CHART)
 
 
 def test_the_manual_lists_every_value_with_its_default():
