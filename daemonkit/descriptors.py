@@ -8,6 +8,7 @@ from importlib.resources.abc import Traversable
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import FileDescriptor
 
 
 class Descriptors:
@@ -15,11 +16,12 @@ class Descriptors:
 
     def __init__(self, compiled: Traversable) -> None:
         self.file_set = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
-        (file,) = self.file_set.file
-        self._package = file.package
-        self._pool = descriptor_pool.DescriptorPool()
-        self._pool.Add(file)
+        (source,) = self.file_set.file
+        self.pool = descriptor_pool.DescriptorPool()
+        self.pool.Add(source)
+        self.file: FileDescriptor = self.pool.FindFileByName(source.name)
 
     def message(self, name: str) -> Any:
-        descriptor = self._pool.FindMessageTypeByName(f"{self._package}.{name}")
+        """The class of a message, by its name within the file's package."""
+        descriptor = self.pool.FindMessageTypeByName(f"{self.file.package}.{name}")
         return message_factory.GetMessageClass(descriptor)
