@@ -21,9 +21,9 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.status import Status
 from npu.isa.tile import Shape
 from npu.runtime.device.clusters import visibility_settings
-from npu.runtime.execution.model import LoadedModel
 from npu.runtime.execution.outcomes import failure
-from npu.runtime.programs.executables import Variant, make_executable
+from npu.runtime.execution.placement import Placement
+from npu.runtime.programs.executables import Variant
 
 MAX_PLANS = 16
 # Of all the plans' operands together. A plan holds a few times its operand's size in DDR.
@@ -81,9 +81,7 @@ class Plan:
                 f"the transform is too large for a cluster's {format_size(ddr_bytes)} of DDR; "
                 "use a shorter length, or transform the batch in parts"
             )
-        compiled = compile_problem(problem)
-        make = partial(make_executable, compiled, "jit")
-        self._model = LoadedModel(compiled, self._clusters, threads, make)
+        self._model = Placement(self._clusters, threads).load(compile_problem(problem))
 
     @property
     def is_stale(self) -> bool:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from npu.errors import DeviceError, DeviceMemoryError
 from npu.host.events import Event, Launch
-from npu.host.handle import Tensor
 from npu.host.streams import Stream
 from npu.host.transfers import copy, to_device, zeros
 from npu.runtime.device.devices import Card, Device, cards, devices, get_device, set_device
+from npu.runtime.eager.tensor import Tensor
 
 if TYPE_CHECKING:
     from npu.host.operators import ops

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from npu.host.events import Launch, Uses
-from npu.host.handle import Tensor
+from npu.host.events import Launch
+from npu.runtime.eager.pending import Uses
+from npu.runtime.eager.tensor import Tensor
 
 
 class Arguments:

@@ -1,39 +1,14 @@
-"""ONNX's operators, called one at a time: each is compiled and run as a model of one node."""
+"""`ops`, the namespace of ONNX operators that run eagerly on the card."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable
 from difflib import get_close_matches
-from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
-from onnx.defs import OpSchema
 
-from npu.compiler.compiled import CompiledModel
-from npu.compiler.frontend.catalogue import NEWEST_OPSET, OLDEST_OPSET
-from npu.compiler.options import CompileOptions
-from npu.errors import InputError, quoted
-from npu.host.handle import Tensor, ready_feeds
-from npu.host.transfers import host_array
-from npu.isa.dtypes import Array
-from npu.runtime.device.devices import get_device
-from npu.runtime.device.tensor import cluster_of
-from npu.runtime.execution.model import LoadedModel
-from npu.runtime.loading.models import open_model
-from npu.runtime.programs.cache import ProgramCache
-from npu.runtime.programs.executables import Executable, Variant, check_executor, make_executable
-
-MAX_COMPILED = 128
-# Shapes, axes and the like are short, and the compiler does best when it knows them.
-_MAX_CONSTANT_SIZE = 64
-_MAX_OUTPUTS = 4096
-_VARIADIC = OpSchema.FormalParameterOption.Variadic
-_NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
-
-_Operand = Tensor | Array
+from npu.errors import quoted
+from npu.runtime.eager.operators import run_operator
+from npu.runtime.eager.tensor import Tensor
 
 
 class _Operators:
@@ -46,7 +21,7 @@ class _Operators:
             raise AttributeError(f"ONNX has no operator {quoted(name)}{advice}")
 
         def call(*operands: object, **keywords: Any) -> Tensor | tuple[Tensor, ...]:
-            results = run_operator(name, operands, keywords)
+            results = tuple(map(Tensor, run_operator(name, operands, keywords)))
             return results[0] if len(results) == 1 else results
 
         call.__name__ = call.__qualname__ = name
@@ -58,158 +33,3 @@ class _Operators:
 
 
 ops = _Operators()
-
-
-def run_operator(
-    name: str, operands: Sequence[object], keywords: Mapping[str, Any]
-) -> tuple[Tensor, ...]:
-    """`keywords` are the attributes, and `outputs`, `opset` and `executor`."""
-    attributes = {key: value for key, value in keywords.items() if value is not None}
-    executor, opset = attributes.pop("executor", "jit"), attributes.pop("opset", NEWEST_OPSET)
-    check_executor(executor)
-    schema = _schema(name, opset)
-    names, feeds, constants = _sort_operands(schema, operands)
-    count = _output_count(schema, attributes.pop("outputs", None), attributes, operands)
-    node = helper.make_node(name, names, [f"output {n}" for n in range(count)], name)
-    node.attribute.extend(_attribute(schema, *each) for each in sorted(attributes.items()))
-    compiled, make = _compile(_model(node, opset, feeds, constants), executor)
-    ready = ready_feeds(feeds)
-    cluster = cluster_of(ready.values()) or get_device()._cluster
-    # Loaded for the call alone, so that the cache holds no DDR.
-    with closing(LoadedModel(compiled, [cluster], None, make)) as model:
-        return tuple(map(Tensor, model.run_on_device(ready).values()))
-
-
-@lru_cache(MAX_COMPILED)
-def _compile(model: bytes, executor: str) -> tuple[CompiledModel, Callable[[Variant], Executable]]:
-    """In fp32, which narrows nothing: the operands' own types decide."""
-    typed = onnx.shape_inference.infer_shapes(model)  # An untyped output of floats would be FP32.
-    compiled = open_model(typed, CompileOptions("fp32"))
-    return compiled, ProgramCache(partial(make_executable, compiled, executor)).get
-
-
-# A stream may be compiling, and its locks would stay taken in the child.
-os.register_at_fork(after_in_child=_compile.cache_clear)
-
-
-def _schema(name: str, opset: int) -> OpSchema:
-    if type(opset) is not int or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
-        raise InputError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
-    try:
-        return onnx.defs.get_schema(name, opset)
-    except onnx.defs.SchemaError:
-        raise InputError(f"opset {opset} does not have {name}") from None
-
-
-def _sort_operands(
-    schema: OpSchema, operands: Sequence[object]
-) -> tuple[list[str], dict[str, _Operand], dict[str, Array]]:
-    """The node's inputs; those that each run is fed; and those that are compiled in.
-
-    A number beside a tensor, as in `x * 0.5`, is fed: the next call may have another.
-    """
-    if not schema.min_input <= len(operands) <= schema.max_input:
-        takes = ", ".join(formal.name for formal in schema.inputs) or "none"
-        raise InputError(f"{schema.name} got {len(operands)} operands; its inputs are {takes}")
-    formals = [schema.inputs[min(n, len(schema.inputs) - 1)] for n in range(len(operands))]
-    pairs = list(zip(formals, operands, strict=True))
-    bound = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, Tensor)}
-    if schema.name == "Pow" and "T1" in bound:  # ONNX types the base apart, and `2 ** x` has none.
-        bound.setdefault("T", bound["T1"])
-    floats = {formal.type_str: np.dtype(np.float32) for formal, x in pairs if type(x) is float}
-    given = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, np.ndarray)}
-    number_types = floats | given | bound
-    names: list[str] = []
-    feeds: dict[str, _Operand] = {}
-    constants: dict[str, Array] = {}
-    for position, (formal, operand) in enumerate(pairs):
-        name = f"{formal.name}{position}" if formal.option == _VARIADIC else formal.name
-        names.append("" if operand is None else name)
-        if operand is None:
-            if formal.option != OpSchema.FormalParameterOption.Optional:
-                raise InputError(f"{schema.name} needs its input {quoted(name)}")
-            continue
-        dtype = bound.get(formal.type_str)
-        where = f"{schema.name}'s input {quoted(name)}"
-        like = number_types.get(formal.type_str)
-        value = operand if isinstance(operand, Tensor) else _array(operand, formal, like, where)
-        if dtype is not None and formal.is_homogeneous and value.dtype != dtype:
-            raise InputError(f"{where} is {value.dtype}, but another is {dtype}; Cast one of them")
-        if isinstance(value, Tensor) or dtype is not None or value.size > _MAX_CONSTANT_SIZE:
-            feeds[name] = value
-        else:
-            constants[name] = value
-    return names, feeds, constants
-
-
-def _array(
-    operand: object, formal: OpSchema.FormalParameter, dtype: np.dtype[Any] | None, where: str
-) -> Array:
-    """An array keeps its type. Python's numbers take `dtype`, or one that the input allows."""
-    found = host_array(operand)
-    if hasattr(operand, "dtype"):
-        return found
-    if dtype is None:
-        allowed = [np.dtype(each) for name, each in _NUMBER_TYPES.items() if name in formal.types]
-        alike = (each for each in allowed if each.kind == found.dtype.kind and found.size)
-        dtype = next(alike, allowed[-1] if len(allowed) == 1 or not found.size else None)
-        if dtype is None or found.dtype.kind == "b":
-            return found
-    with np.errstate(all="ignore"):
-        array = found.astype(dtype)
-    kept = np.isfinite(array) == np.isfinite(found) if dtype.kind == "f" else array == found
-    if not np.all(kept):
-        raise InputError(f"{where} is {dtype}, which cannot hold {found[~kept][0]}")
-    return array
-
-
-def _output_count(
-    schema: OpSchema, asked: object, attributes: Mapping[str, Any], operands: Sequence[Any]
-) -> int:
-    """By default those that are not optional, or a Split's parts."""
-    if asked is None and schema.name == "Split":
-        lengths = operands[1] if len(operands) > 1 else attributes.get("split")
-        asked = attributes.get("num_outputs") if lengths is None else np.size(lengths)
-    least = max(schema.min_output, 1)
-    if asked is None:
-        return least
-    if not isinstance(asked, int) or not least <= asked <= min(schema.max_output, _MAX_OUTPUTS):
-        gives = ", ".join(formal.name for formal in schema.outputs)
-        raise InputError(f"{schema.name} cannot give {asked!r} outputs; it gives {gives}")
-    return asked
-
-
-def _attribute(schema: OpSchema, name: str, value: Any) -> onnx.AttributeProto:
-    """In the type that ONNX declares: `alpha=1` is a float, and `to=np.float16` a type's number."""
-    if name not in schema.attributes:
-        known = ", ".join(sorted(schema.attributes)) or "none"
-        raise InputError(f"{schema.name} has no attribute {quoted(name)}; it has {known}")
-    kind: Any = schema.attributes[name].type  # Its stubs do not say that it is an enum.
-    try:
-        if kind.name == "FLOAT":
-            value = float(value)
-        elif kind.name == "TENSOR":
-            value = numpy_helper.from_array(host_array(value))
-        elif kind.name == "INT" and isinstance(value, type | np.dtype | str):
-            value = helper.np_dtype_to_tensor_dtype(np.dtype(value))
-        attribute_type: Any = int(kind)
-        return helper.make_attribute(name, value, attr_type=attribute_type)
-    except (TypeError, ValueError, KeyError):
-        raise InputError(
-            f"{schema.name}'s attribute {quoted(name)} must be {kind.name}, not {value!r}"
-        ) from None
-
-
-def _model(
-    node: onnx.NodeProto, opset: int, feeds: Mapping[str, _Operand], constants: Mapping[str, Array]
-) -> bytes:
-    """Equal for calls that need the same program."""
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    ]
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
-    initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    graph = helper.make_graph([node], node.name, inputs, outputs, initializers)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
-    return bytes(model.SerializeToString())

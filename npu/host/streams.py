@@ -13,18 +13,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from npu.errors import DeviceError, InputError
 from npu.host.arguments import Arguments, adopt
-from npu.host.events import (
-    Event,
-    Failure,
-    Launch,
-    Point,
-    Uses,
-    checked_event,
-    refuse_after_fork,
-    refuse_on_a_stream,
-)
-from npu.host.handle import Tensor
+from npu.host.events import Event, Launch, checked_event, refuse_on_a_stream
 from npu.runtime.device.clock import card_clock
+from npu.runtime.eager.pending import Failure, Point, Uses, refuse_after_fork
+from npu.runtime.eager.tensor import Tensor
 
 _T = TypeVar("_T")
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from npu.errors import InputError
-from npu.host.handle import Tensor
 from npu.host.streams import Stream, perform
-from npu.isa.dtypes import Array, DType, tensor_type
-from npu.runtime.device import tensor as ddr
+from npu.isa.dtypes import Array, tensor_type
 from npu.runtime.device.devices import Device, get_device
+from npu.runtime.device.tensor import DeviceTensor, transfer
 from npu.runtime.device.watchdog import check_alive
+from npu.runtime.eager.handle import element_type, host_array
+from npu.runtime.eager.tensor import Tensor
 
 
 def zeros(
@@ -28,7 +29,7 @@ def zeros(
         raise InputError(f"{shape!r} is not a shape: expected whole numbers, none negative")
     cluster = get_device(device)._cluster
     check_alive(cluster)
-    return Tensor(ddr.DeviceTensor(cluster, _element_type(dtype), lengths))
+    return Tensor(DeviceTensor(cluster, element_type(dtype), lengths))
 
 
 def to_device(
@@ -37,7 +38,7 @@ def to_device(
     """A new tensor, on `device` or this thread's, with a copy of an array or of another tensor."""
     source = value if isinstance(value, Tensor) else host_array(value)
     cluster = get_device(device)._cluster
-    target = Tensor(ddr.DeviceTensor(cluster, _element_type(source.dtype), source.shape))
+    target = Tensor(DeviceTensor(cluster, element_type(source.dtype), source.shape))
     try:
         copy(target, source, stream=stream)
     except BaseException:
@@ -68,26 +69,8 @@ def copy(
         source = source.copy()
     reads, writes = ([x] if isinstance(x, Tensor) else [] for x in (source, target))
     ends = (x._stored if isinstance(x, Tensor) else x for x in (target, source))
-    perform(partial(ddr.copy, *ends), reads, writes, stream)
-
-
-def host_array(value: object) -> Array:
-    """In a type that the card has."""
-    if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
-        raise InputError("expected one tensor or array, not a list of tensors; pass each by itself")
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"cannot make an array of this {type(value).__name__}: {error}") from None
-    return array.astype(_element_type(array.dtype).numpy, copy=False)
-
-
-def _element_type(dtype: DTypeLike) -> DType:
-    try:
-        return DType(np.dtype(dtype).name)
-    except (TypeError, ValueError):
-        raise InputError(f"the card has no type {dtype}; use one of {', '.join(DType)}") from None
+    perform(partial(transfer, *ends), reads, writes, stream)
 
 
 def _type_of(value: Tensor | Array) -> str:
-    return tensor_type(_element_type(value.dtype), value.shape)
+    return tensor_type(element_type(value.dtype), value.shape)

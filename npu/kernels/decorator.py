@@ -3,9 +3,8 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from functools import lru_cache, partial, update_wrapper
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from functools import lru_cache, update_wrapper
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -17,22 +16,15 @@ from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import Input, Type
 from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920
-from npu.host.handle import Tensor, ready_feeds
-from npu.host.transfers import host_array
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import allocate
 from npu.kernels.tracing import Recipe, Trace, trace
 from npu.runtime.device.devices import get_device
 from npu.runtime.device.tensor import cluster_of
-from npu.runtime.execution.model import LoadedModel
-from npu.runtime.programs.cache import ProgramCache
-from npu.runtime.programs.executables import (
-    Executable,
-    Variant,
-    check_executor,
-    collector_paused,
-    make_executable,
-)
+from npu.runtime.eager.handle import host_array, ready_feeds
+from npu.runtime.eager.tensor import Tensor
+from npu.runtime.execution.placement import TransientModel
+from npu.runtime.programs.executables import check_executor, collector_paused
 
 if TYPE_CHECKING:
     from npu.profiling.profile import Profile
@@ -56,19 +48,18 @@ class Kernel(CustomOperator):
         """Gives its output, or a tuple of them: tensors if an input is one, or else arrays."""
         check_executor(executor)
         values = [x if isinstance(x, Tensor) else host_array(x) for x in inputs]
-        prepared = _prepare(self._recipe, _types(values), _frozen(attributes), executor)
-        ready = ready_feeds(_feeds(prepared.compiled, values))
+        traced, model = _prepare(self._recipe, _types(values), _frozen(attributes), executor)
+        feeds = _feeds(model.compiled, values)
+        ready = ready_feeds(feeds)
         own = cluster_of(ready.values())
-        # Loaded for the call alone, so that the cache holds no DDR.
-        cluster = own or get_device()._cluster
         results: list[Any]
-        with closing(LoadedModel(prepared.compiled, [cluster], None, prepared.make)) as model:
+        with model.loaded_on(own or get_device()._cluster) as loaded:
             if own:
-                results = list(map(Tensor, model.run_on_device(ready).values()))
+                results = list(map(Tensor, loaded.run_on_device(ready).values()))
             else:
-                results = list(model.run(_feeds(prepared.compiled, values)).values())
-        count = prepared.trace.output_count
-        for each in prepared.trace.prints:
+                results = list(loaded.run(feeds).values())
+        count = traced.output_count
+        for each in traced.prints:
             parts = (
                 x if isinstance(x, str) else np.asarray(results[count + x]) for x in each.parts
             )
@@ -172,12 +163,6 @@ def _model(definition: Definition) -> CompiledModel:
     return CompiledModel(Graph(inputs, outputs), allocate(0), "fp32" if is_wide else "fp16")
 
 
-class _Prepared(NamedTuple):
-    trace: Trace
-    compiled: CompiledModel
-    make: Callable[[Variant], Executable]
-
-
 @lru_cache(MAX_TRACES)
 @collector_paused()
 def _trace(
@@ -189,12 +174,9 @@ def _trace(
 @lru_cache(MAX_TRACES)
 def _prepare(
     recipe: Recipe, inputs: tuple[Type, ...], attributes: _Attributes, executor: str
-) -> _Prepared:
+) -> tuple[Trace, TransientModel]:
     traced = _trace(recipe, inputs, attributes, True)
-    compiled = _model(traced.definition)
-    return _Prepared(
-        traced, compiled, ProgramCache(partial(make_executable, compiled, executor)).get
-    )
+    return traced, TransientModel(_model(traced.definition), executor)
 
 
 # A stream may be compiling, and its locks would stay taken in the child.

@@ -23,7 +23,7 @@ from npu.profiling.feeds import made_up_inputs
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recorder import Recorder
 from npu.runtime.device.threads import check_threads
-from npu.runtime.execution.model import LoadedModel
+from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.kernel_lists import KernelList, kernels_of
 from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.loading.node_lists import NodeList, node_names
@@ -115,7 +115,7 @@ def named_profile(
 ) -> Profile:
     clusters = held_clusters(os.environ)
     recorder, spec = Recorder(compiled), clusters[0].spec
-    with closing(LoadedModel(compiled, clusters, threads, recorder.make)) as loaded:
+    with closing(Placement(clusters, threads).load(compiled, recorder.make)) as loaded:
         made_up = made_up_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
         feeds = {**given, **made_up}
         loaded.signature.check_tensors(feeds)

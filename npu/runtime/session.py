@@ -13,11 +13,12 @@ from npu.compiler.multicluster.cuts import FILLS
 from npu.compiler.options import CompileOptions
 from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import STCP920
-from npu.host.handle import Tensor, ready_feeds
 from npu.isa.dtypes import Array
 from npu.isa.verification.verifier import verify
 from npu.progress import working_on
 from npu.runtime.device.devices import chosen_cluster
+from npu.runtime.eager.handle import ready_feeds
+from npu.runtime.eager.tensor import Tensor
 from npu.runtime.loading.calibration import Samples, observe_ranges
 from npu.runtime.loading.kernel_lists import KernelList, kernels_of
 from npu.runtime.loading.models import ModelSource, open_model
@@ -155,9 +156,15 @@ def compile(
     """
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     observe = None if calibration is None else partial(observe_ranges, calibration)
-    kept, watched = node_names(keep_fp32), _tensor_names(watch)
     options = CompileOptions(
-        precision, kept, watched, examples, observe, level, kernels_of(kernels), dict(dims or {})
+        precision,
+        keep_fp32=node_names(keep_fp32),
+        watch=_tensor_names(watch),
+        shapes=examples,
+        calibration=observe,
+        level=level,
+        kernels=kernels_of(kernels),
+        lengths=dict(dims or {}),
     )
     return with_program(open_model(model, options, self_contained=True), options)
 

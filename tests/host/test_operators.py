@@ -7,7 +7,8 @@ import pytest
 
 import npu
 from npu import host
-from npu.host import operators, ops
+from npu.host import ops
+from npu.runtime.eager import operators
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 X = normal(4, 6)

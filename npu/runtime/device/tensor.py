@@ -78,11 +78,11 @@ class DeviceTensor:
 
 def download(tensor: DeviceTensor) -> Array:
     array = np.empty(tensor.shape, tensor.dtype.numpy)
-    copy(array, tensor)
+    transfer(array, tensor)
     return array
 
 
-def copy(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None:
+def transfer(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None:
     """Of equal types and shapes, and at least one on the card. It takes no cluster's turn."""
     ends = [each for each in (source, target) if isinstance(each, DeviceTensor)]
     into, out_of = contents(target), contents(source)

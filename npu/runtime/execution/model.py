@@ -39,11 +39,7 @@ _NO_WORK = Counters()
 
 
 class LoadedModel:
-    """Safe to use from several threads; each run takes one free cluster.
-
-    With `strict_fp16`, a run that overflows FP16 fails. `held_bytes` is for a part of a split
-    model, which holds only so much of the weights. `loops` says that `make` gives looped programs.
-    """
+    """What `Placement.load` gives. Thread-safe: each run leases one free cluster."""
 
     def __init__(
         self,
@@ -51,9 +47,10 @@ class LoadedModel:
         clusters: Sequence[HeldCluster],
         threads: int | None,
         make: Make,
+        *,
         strict_fp16: bool = False,
+        looped: bool = False,
         held_bytes: int | None = None,
-        loops: bool = False,
     ) -> None:
         self.signature = Signature(compiled.graph)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
@@ -62,12 +59,12 @@ class LoadedModel:
         self.cluster_count = len(clusters)
         self._clusters = clusters
         self._team = team_of(threads)
-        self._graph, self._stages, self._loops = compiled.graph, compiled.stages, loops
+        self._graph, self._stages, self._looped = compiled.graph, compiled.stages, looped
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
         stored = list(map(self.signature.bind, self._stored_shapes))
         self.programs = ProgramCache(make, len(compiled.stages.segments), stored)
         self._free_bytes = clusters[0].spec.ddr_bytes - len(compiled.weights)
-        self._splits_rows = loops and keeps_rows_independent(compiled.graph)
+        self._splits_rows = looped and keeps_rows_independent(compiled.graph)
         self.guard = RangeGuard(strict_fp16)
         self._residences: dict[HeldCluster, Residence] = {}
         self._release = weakref.finalize(self, _release, self._residences)
@@ -203,7 +200,7 @@ class LoadedModel:
 
     def _can_scan(self, half: bool, segment: Segment, sizes: Sizes) -> bool:
         variant = self._variant(sizes, half, segment.number)
-        return self._loops and self.programs.get_if_possible(variant) is not None
+        return self._looped and self.programs.get_if_possible(variant) is not None
 
     def _run_segment(
         self,

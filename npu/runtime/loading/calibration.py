@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ from npu.compiler.ir.graph import Graph
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.quantisation.quantise import ACTIVATION_STEPS
 from npu.errors import InputError, TiedAxesError, quoted
+from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.progress import working_on
+from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.tensor_files import read_inputs
-from npu.runtime.multicluster.loading import load_model
+from npu.runtime.programs.cache import make_program
 from npu.runtime.programs.signature import Signature, TensorInfo
 
 logger = logging.getLogger(__name__)
@@ -93,7 +96,9 @@ def _batch_size(inputs: Sequence[TensorInfo]) -> int | None:
 
 def _histograms(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     counts = {name: np.zeros(_BINS, np.int64) for name in graph.outputs}
-    model = load_model(CompiledModel(*pool_constants(pack_panels(graph)), "fp32"))
+    compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp32")
+    make = partial(make_program, compiled, "jit")
+    model = Placement(held_clusters(os.environ)).load(compiled, make, looped=True)
     with closing(model), working_on("Calibrating") as tell:
         for number, feeds in enumerate(runs, 1):
             tell(f"run {number} of {len(runs)}")

@@ -16,6 +16,7 @@ from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import usable_cores
 from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import Placed, Run, SplitModel, Step
 from npu.runtime.programs.cache import Make
 from npu.runtime.programs.executables import Variant
@@ -32,17 +33,11 @@ class BatchSplit(SplitModel):
     """The model must keep its rows apart. A share whose cluster is dead or busy takes another."""
 
     def __init__(
-        self,
-        compiled: CompiledModel,
-        count: int,
-        clusters: Sequence[HeldCluster],
-        threads: int | None,
-        make: Make,
-        strict_fp16: bool,
+        self, compiled: CompiledModel, count: int, make: Make, placement: Placement
     ) -> None:
-        self._whole = LoadedModel(compiled, clusters, threads, make)
-        super().__init__(compiled, clusters, [self._whole], strict_fp16)
-        self._count, self._threads = count, threads or usable_cores()
+        self._whole, clusters = placement.load(compiled, make), placement.clusters
+        super().__init__(compiled, clusters, [self._whole])
+        self._count, self._threads = count, placement.threads or usable_cores()
         self._positions = {info.name: n for n, info in enumerate(self.outputs)}
         # Each share looks first among clusters that the others come to last.
         own = [clusters[number::count] for number in range(count)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
-from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.isa.status import Outcome, Status
 from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import Placed, Run, SplitModel, Step
 from npu.runtime.programs.cache import Make
 from npu.runtime.programs.executables import Variant
@@ -22,33 +23,26 @@ class LayerSplit(SplitModel):
     """
 
     def __init__(
-        self,
-        compiled: CompiledModel,
-        parts: Sequence[Part],
-        clusters: Sequence[HeldCluster],
-        threads: int | None,
-        make: Make,
-        strict_fp16: bool,
+        self, compiled: CompiledModel, parts: Sequence[Part], make: Make, placement: Placement
     ) -> None:
-        count = len(parts)
+        count, clusters = len(parts), placement.clusters
         used = clusters[: len(clusters) // count * count]
-        self._parts, self._team = parts, team_of(threads)
-        self._holders = [used[number::count] for number in range(count)]
+        self._parts, self._team = parts, team_of(placement.threads)
+        self._replicas = [used[number::count] for number in range(count)]
         with ExitStack() as on_failure:
             members = []
-            for part, holders in zip(parts, self._holders, strict=True):
-                member = LoadedModel(
-                    compiled, holders, threads, make, held_bytes=part.weights_bytes
-                )
+            for part, replicas in zip(parts, self._replicas, strict=True):
+                own = replace(placement, clusters=replicas)
+                member = own.load(compiled, make, held_bytes=part.weights_bytes)
                 members.append(on_failure.enter_context(closing(member)))
             on_failure.pop_all()
-        super().__init__(compiled, used, members, strict_fp16)
+        super().__init__(compiled, used, members)
 
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
         return [(member, self._variant(sizes, True, n)) for n, member in enumerate(self._members)]
 
     def _variant(self, sizes: Sizes, half: bool, number: int) -> Variant:
-        return Variant(sizes, self._holders[number][0].spec, half, number)
+        return Variant(sizes, self._replicas[number][0].spec, half, number)
 
     def _attempt(self, run: Run, half: bool) -> tuple[Outcome, dict[str, Array]]:
         tensors = dict(enumerate(run.inputs))  # A graph's inputs are its first nodes.
@@ -56,7 +50,7 @@ class LayerSplit(SplitModel):
         for number, part in enumerate(self._parts):
             step = Step([tensors[position] for position in part.takes], self._team)
             variant = self._variant(run.sizes, half, number)
-            outcome, results = step.run(self._members[number], self._holders[number], variant)
+            outcome, results = step.run(self._members[number], self._replicas[number], variant)
             if outcome.status is not Status.OK:
                 return outcome, {}
             tensors.update(zip(part.passes_on, results, strict=False))

@@ -13,7 +13,7 @@ from npu.errors import DeviceError, check_positive
 from npu.hardware.access.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
 from npu.runtime.device.threads import check_threads
-from npu.runtime.execution.model import LoadedModel
+from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.multicluster.batches import BatchSplit
 from npu.runtime.multicluster.dispatch import DispatchingModel, PlacedModel
@@ -71,35 +71,28 @@ def place_model(
     strict_fp16: bool,
 ) -> RunnableModel:
     """For runs that take `count` clusters. Its general graph is placed when a run needs it."""
-    plan, make = planner(compiled, count)
-    usual = _place(compiled, (plan, make), held, threads, strict_fp16)
+    placement, (plan, make) = Placement(held, threads, strict_fp16), planner(compiled, count)
+    usual = _place(compiled, plan, make, placement)
 
     def load_general() -> PlacedModel:
         general = compiled.generalised()
         if plan.parts:  # Its own cuts may fall elsewhere, so it cannot share their DDR.
-            return _place(general, planner(general, count), held, threads, strict_fp16)
+            return _place(general, *planner(general, count), placement)
         # Every cluster has the usual weights already. No one axis is its batch, so it is not split.
         own_bytes = len(general.weights) - len(compiled.weights)
         _, make = planner(general, 1)
-        return LoadedModel(general, held, threads, make, strict_fp16, own_bytes, loops=True)
+        return placement.load(general, make, looped=True, held_bytes=own_bytes)
 
     if not compiled.make_general:
         return usual
     return DispatchingModel(usual, load_general, may_ignore_inputs(compiled.graph))
 
 
-def _place(
-    compiled: CompiledModel,
-    planned: Planned,
-    held: Sequence[HeldCluster],
-    threads: int | None,
-    strict_fp16: bool,
-) -> PlacedModel:
-    plan, make = planned
+def _place(compiled: CompiledModel, plan: Plan, make: Make, placement: Placement) -> PlacedModel:
     if plan.warning:
         logger.warning("%s", plan.warning)
     if plan.parts:
-        return LayerSplit(compiled, plan.parts, held, threads, make, strict_fp16)
+        return LayerSplit(compiled, plan.parts, make, placement)
     if plan.shares > 1:
-        return BatchSplit(compiled, plan.shares, held, threads, make, strict_fp16)
-    return LoadedModel(compiled, held, threads, make, strict_fp16, loops=True)
+        return BatchSplit(compiled, plan.shares, make, placement)
+    return placement.load(compiled, make, looped=True)

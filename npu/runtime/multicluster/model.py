@@ -15,9 +15,9 @@ from npu.isa.tile import Shape
 from npu.runtime.device.clusters import home_for
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
 from npu.runtime.execution.model import LoadedModel, execute
-from npu.runtime.execution.outcomes import RangeGuard, failure
+from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.executables import Executable, Variant
-from npu.runtime.programs.signature import Signature, Sizes
+from npu.runtime.programs.signature import Sizes
 
 
 class Placed(NamedTuple):
@@ -85,13 +85,12 @@ class SplitModel(ABC):
         compiled: CompiledModel,
         clusters: Sequence[HeldCluster],
         members: Sequence[LoadedModel],
-        strict_fp16: bool,
     ) -> None:
-        self.signature = Signature(compiled.graph)
+        self.signature = members[0].signature
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
-        self.guard = RangeGuard(strict_fp16)
+        self.guard = members[0].guard
         for member in members:
             member.guard = self.guard
         self._clusters, self._members = clusters, members

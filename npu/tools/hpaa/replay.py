@@ -3,8 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import closing
-from functools import cache, partial
 
 import numpy as np
 
@@ -17,8 +15,7 @@ from npu.compiler.passes.pack_weights import pool_constants
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.runtime.execution.flow import Flow
-from npu.runtime.execution.model import LoadedModel
-from npu.runtime.programs.executables import make_executable
+from npu.runtime.execution.placement import TransientModel
 from npu.runtime.programs.signature import Sizes
 
 
@@ -28,8 +25,8 @@ class Replay:
     def __init__(self, rounded: Collection[str]) -> None:
         self.peaks: dict[str, float] = defaultdict(float)
         self._rounded = rounded
-        self._clusters = held_clusters(os.environ)[:1]
-        self._loaders: dict[Hashable, Callable[[], LoadedModel]] = {}
+        self._cluster = held_clusters(os.environ)[0]
+        self._models: dict[Hashable, TransientModel] = {}
 
     def exact(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
         return self._run(self._note_peak, graph, sizes, inputs)
@@ -67,7 +64,7 @@ class Replay:
         stages = find_stages(graph)
         if graph.is_static:
             return run_segment(stages.segments[0], sizes, inputs)
-        flow = Flow(run_segment, sizes, self._clusters[0].spec.ddr_bytes)
+        flow = Flow(run_segment, sizes, self._cluster.spec.ddr_bytes)
         return list(flow.run(graph, stages.main, inputs).values())
 
     def _apply(self, node: Node, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
@@ -75,14 +72,11 @@ class Replay:
             return node.data.astype(node.dtype.numpy, copy=False)
         given = tuple(Input(str(n), x.dtype, operands[n].shape) for n, x in enumerate(node.inputs))
         key = (node.op, given, tuple(sizes[name] for name in sorted(node.symbols)))
-        if key not in self._loaders:
+        if key not in self._models:
             inputs = tuple(map(Node.make, given))
             graph = specialise(Graph(inputs, {"": Node.make(node.op, inputs)}), sizes)
-            compiled = CompiledModel(*pool_constants(graph), "fp32")
-            make = cache(partial(make_executable, compiled, "jit"))
-            self._loaders[key] = partial(LoadedModel, compiled, self._clusters, None, make)
-        # Only the program is kept: a loaded model would hold on to the room for its tensors.
-        with closing(self._loaders[key]()) as model:
+            self._models[key] = TransientModel(CompiledModel(*pool_constants(graph), "fp32"))
+        with self._models[key].loaded_on(self._cluster) as model:
             return model.run({str(n): x for n, x in enumerate(operands)})[""]
 
 

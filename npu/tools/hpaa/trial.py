@@ -13,7 +13,7 @@ from npu.errors import Fp16OverflowError
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array, DType
 from npu.isa.program import Totals
-from npu.runtime.execution.model import LoadedModel
+from npu.runtime.execution.placement import Placement
 from npu.runtime.programs.executables import Executable, Variant, make_executable
 
 
@@ -49,8 +49,8 @@ def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
     outputs: list[Mapping[str, Array]] = []
     overflow = None
     with (
-        closing(LoadedModel(compiled, clusters, None, make, strict_fp16=True)) as model,
-        closing(LoadedModel(compiled, clusters, None, make_in_fp32)) as repeater,
+        closing(Placement(clusters, strict_fp16=True).load(compiled, make)) as model,
+        closing(Placement(clusters).load(compiled, make_in_fp32)) as repeater,
     ):
         for feeds in runs:
             try:

@@ -1,35 +1,22 @@
 """A tensor as its user holds it: its DDR, and what streams have yet to do with it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from npu.errors import CardFaultError, DeviceError, InputError
-from npu.host.events import Failure, Uses
-from npu.isa.dtypes import Array
+from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Shape
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.devices import Device
 from npu.runtime.device.tensor import DeviceTensor, download
+from npu.runtime.eager.pending import Failure, Uses
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., "Tensor"]:
-    def method(*operands: object) -> "Tensor":
-        from npu.host.operators import run_operator  # It is made of tensors, and of onnx.
-
-        return run_operator(name, operands[::-1] if reflected else operands, {})[0]
-
-    return method
-
-
-class Tensor:
-    """An array in a device's DDR, which is freed by `close` or when nothing refers to it.
-
-    `to_device`, `zeros`, operators and `InferenceSession.run_on_device` make them.
-    """
-
-    __array_ufunc__ = None  # So `array + tensor` is left to the card.
+class TensorHandle:
+    """A `Tensor` without its arithmetic, which is built on this class."""
 
     def __init__(self, stored: DeviceTensor) -> None:
         if not isinstance(stored, DeviceTensor):
@@ -86,25 +73,6 @@ class Tensor:
     def __reduce__(self) -> NoReturn:
         raise InputError("a tensor cannot be pickled or copied so; use its numpy(), or to_device")
 
-    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
-    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
-    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", reflected=True)
-    __neg__, __abs__ = _operator("Neg"), _operator("Abs")
-    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
-    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
-
-    def __eq__(self, other: object) -> Any:
-        return self._equal(other) if _is_numeric(other) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return self._equal(other)._not() if _is_numeric(other) else NotImplemented
-
-    __hash__ = object.__hash__
-    _equal, _not = _operator("Equal"), _operator("Not")
-
     def _settle(self) -> None:
         # On a stream, the uses include the caller itself, and work that comes after it.
         if not card_clock.is_a_stream:
@@ -125,13 +93,27 @@ class Tensor:
         return self._stored
 
 
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray | np.generic | int | float | list | tuple)
-
-
-def ready_feeds(feeds: Mapping[str, Tensor | Array]) -> dict[str, DeviceTensor | Array]:
+def ready_feeds(feeds: Mapping[str, TensorHandle | Array]) -> dict[str, DeviceTensor | Array]:
     """For a run that starts now."""
     for each in feeds.values():
-        if isinstance(each, Tensor):
+        if isinstance(each, TensorHandle):
             each._settle()
-    return {name: x._readable() if isinstance(x, Tensor) else x for name, x in feeds.items()}
+    return {name: x._readable() if isinstance(x, TensorHandle) else x for name, x in feeds.items()}
+
+
+def host_array(value: object) -> Array:
+    """In a type that the card has."""
+    if isinstance(value, list | tuple) and any(isinstance(each, TensorHandle) for each in value):
+        raise InputError("expected one tensor or array, not a list of tensors; pass each by itself")
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"cannot make an array of this {type(value).__name__}: {error}") from None
+    return array.astype(element_type(array.dtype).numpy, copy=False)
+
+
+def element_type(dtype: DTypeLike) -> DType:
+    try:
+        return DType(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        raise InputError(f"the card has no type {dtype}; use one of {', '.join(DType)}") from None
