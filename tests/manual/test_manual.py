@@ -20,7 +20,7 @@ from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 ROOT = DOCS.parent
 README = ROOT / "README.md"
-PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 PUBLIC = (DOCS / "reference/public.md").read_text()
 
 
@@ -29,7 +29,14 @@ def prose(page):
 
 
 def links(page):
-    return re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    """Those that stay inside the repository."""
+    found = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [link for link in found if "://" not in link]
+
+
+def target(page, link):
+    path = link.partition("#")[0]
+    return (page.parent / path).resolve() if path else page
 
 
 def anchors(page):
@@ -48,17 +55,22 @@ def stc_commands(page):
 
 def test_every_link_and_anchor_resolves():
     def resolves(page, link):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(target))
+        file, anchor = target(page, link), link.partition("#")[2]
+        return file.exists() and (not anchor or anchor in anchors(file))
 
-    found = [(page, link) for page in PAGES for link in links(page) if "://" not in link]
+    found = [(page, link) for page in PAGES for link in links(page)]
     assert len(found) > len(PAGES)
-    assert [(page.name, link) for page, link in found if not resolves(page, link)] == []
+    broken = [f"{page.relative_to(ROOT)}: {x}" for page, x in found if not resolves(page, x)]
+    assert not broken, "\n".join(broken)
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(README))
+def test_links_lead_from_the_readme_to_every_page():
+    unreached, reached = set(DOCS.rglob("*.md")), [README]
+    for page in reached:
+        linked = {target(page, link) for link in links(page)}
+        reached += linked & unreached
+        unreached -= linked
+    assert unreached == set()
 
 
 def test_every_command_in_the_manual_has_the_options_that_it_is_given():
@@ -123,7 +135,16 @@ def run_commands(page, monkeypatch):
         assert ending.value.code == 0, words
 
 
-@pytest.mark.parametrize("page", ["models", "int8", "profiling", "scheduling", "timing"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "models/running",
+        "models/int8",
+        "models/profiling",
+        "models/estimates",
+        "internals/scheduling",
+    ],
+)
 def test_a_pages_commands_and_python_run(page, images, monkeypatch):
     run_commands(f"{page}.md", monkeypatch)
     if code_blocks(f"{page}.md"):
