@@ -5,7 +5,7 @@ import pytest
 
 import npu
 from serving.models.reconciler import Mode
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.onnx_models import normal, small_classifier
 
 pytestmark = pytest.mark.anyio

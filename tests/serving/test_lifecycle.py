@@ -12,7 +12,7 @@ from serving.errors import ForbiddenError, UnavailableModelError, UnknownModelEr
 from serving.models.reconciler import Mode
 from tests.hardware.cards import usage
 from tests.serving import models
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 
 pytestmark = pytest.mark.anyio
 

@@ -17,7 +17,7 @@ from npu.hardware.spec import STCP920
 from npu.hardware.state.node import read_cluster
 from npu.hardware.state.usage import read_usage
 from tests.serving import models
-from tests.serving.rig import put_model
+from tests.serving.support.rig import put_model
 from tests.support.daemons import serve, triton_inputs, wait_until
 
 

@@ -15,7 +15,7 @@ from serving.models.compile_cache import compiled_file
 from serving.models.reconciler import Mode
 from serving.repository.spec import Source
 from tests.serving import models
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server, hub_server, s3_server
 from tests.support.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.serving.rig import put_model
+from tests.serving.support.rig import put_model
 from tests.support.onnx_models import (
     ModelBuilder,
     embedding,

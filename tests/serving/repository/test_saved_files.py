@@ -16,7 +16,7 @@ from npu.sources.access import parse_tokens
 from serving.api.security import read_tokens
 from serving.models.reconciler import Mode
 from tests.serving import models
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.daemons import serve
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90\n".encode()

@@ -21,7 +21,7 @@ from serving.repository.arguments import spec_of_argument
 from serving.repository.folder import Repository
 from serving.repository.settling import Snapshot
 from tests.serving import models
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,7 @@ from serving.models.reconciler import Mode
 from serving.repository.folder import Repository
 from serving.telemetry.redaction import for_clients
 from tests.serving import models
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 
 URL = "https://127.0.0.1/m.onnx?id=SECRET&signature=SECRET"
 SOURCE = 'parameters { key: "source" value { string_value: %s } }'

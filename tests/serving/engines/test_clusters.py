@@ -13,7 +13,7 @@ from npu.hardware.state.node import create_cards
 from npu.sources.access import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.manuals import code_blocks
 from tests.support.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages

@@ -25,8 +25,8 @@ from npu.hardware.state.node import create_cards
 from serving.api.security import Security
 from serving.peers.links import GrpcLink, HttpLink, Request, UnreachableError
 from tests.serving import models
-from tests.serving.peers import Listing, holder, serve_peer
-from tests.serving.rig import put_model
+from tests.serving.support.peers import Listing, holder, serve_peer
+from tests.serving.support.rig import put_model
 from tests.support.daemons import serve, triton_inputs, wait_until
 
 IDS = triton_inputs({"ids": np.array([3])})
@@ -216,7 +216,7 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
 
 
 def test_the_command_of_the_kserve_runtime_serves_a_repository(tmp_path):
-    example = Path(__file__).parents[2] / "deploy/examples/kserve-runtime.yaml"
+    example = Path(__file__).parents[3] / "deploy/examples/kserve-runtime.yaml"
     (container,) = yaml.safe_load(example.read_text())["spec"]["containers"]
     put_model(tmp_path, "lookup", models.lookup())
     flags = [each.replace("/mnt/models", os.fspath(tmp_path)) for each in container["args"][1:]]

@@ -9,7 +9,7 @@ import pytest
 
 from serving.errors import QueueTimeoutError
 from serving.telemetry.compilations import Compilations
-from tests.serving.rig import InlineWorkers, put_model, running_core
+from tests.serving.support.rig import InlineWorkers, put_model, running_core
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
 
 pytestmark = pytest.mark.anyio

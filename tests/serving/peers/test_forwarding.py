@@ -20,8 +20,8 @@ from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
 from serving.peers.holders import Holder
 from tests.serving import models
-from tests.serving.peers import Listing, holder, serve_peer
-from tests.serving.rig import put_model
+from tests.serving.support.peers import Listing, holder, serve_peer
+from tests.serving.support.rig import put_model
 from tests.support.daemons import triton_inputs, wait_until
 
 FORWARDED, REQUESTS = "stc_serving_forwarded_requests_total", "stc_serving_requests_total"

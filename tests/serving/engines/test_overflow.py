@@ -13,7 +13,7 @@ from npu.runtime.programs.cache import ProgramCache
 from npu.sources.access import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.daemons import serve
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.overflowing import LARGE, SMALL, residual_network

@@ -14,7 +14,7 @@ from serving.telemetry.collectors import TritonCollector
 from tests.deviceplugin.api_server import MockApiServer
 from tests.support.daemons import STC, announced, scrape
 
-MANUAL = Path(__file__).parents[2] / "docs" / "serving/daemon.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "serving/daemon.md"
 
 
 def test_requests_are_counted_by_outcome_and_timed_by_stage(daemon):

@@ -37,7 +37,7 @@ def kserve_saw(request, daemon):
     """What kserve_client.py got from each of its calls."""
     python = installed(f"{sys.prefix}-kserve/bin/python", "`make test` installs it")
     address = {"grpc": daemon.address, "rest": daemon.http_address}[request.param]
-    script = Path(__file__).with_name("kserve_client.py")
+    script = Path(__file__).parents[1] / "support" / "kserve_client.py"
     return json.loads(printed(run(python, script, request.param, address)))
 
 

@@ -7,7 +7,7 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from tests.serving import models
-from tests.serving.rig import put_model
+from tests.serving.support.rig import put_model
 from tests.support.daemons import serve
 
 # `total` has no batch axis, which does not matter once it is left out.

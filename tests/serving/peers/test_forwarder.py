@@ -13,7 +13,7 @@ from serving.peers.forwarder import Forwarder
 from serving.peers.holders import Holder
 from serving.peers.links import Reply, Request, UnreachableError
 from serving.telemetry.metrics import Metrics
-from tests.serving.peers import Listing
+from tests.serving.support.peers import Listing
 
 pytestmark = pytest.mark.anyio
 

@@ -15,7 +15,7 @@ from serving.api.kserve.http.service import STATUS_CODES as HTTP_CODES
 from serving.errors import Outcome
 
 FOLDER = Path(protocol.__file__).parent
-MANUAL = Path(__file__).parents[2] / "docs" / "serving/protocol.md"
+MANUAL = Path(__file__).parents[4] / "docs" / "serving/protocol.md"
 
 
 def declaration(field):

@@ -11,7 +11,7 @@ from npu.runtime.execution import flow
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from tests.serving import models
 from tests.serving.models import TABLE
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.onnx_models import ModelBuilder
 
 pytestmark = pytest.mark.anyio

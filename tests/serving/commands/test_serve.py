@@ -13,7 +13,7 @@ from npu.hardware.spec import MIB, CardSpec
 from npu.runtime.loading.models import open_model
 from serving.digits import MODEL_PATH
 from tests.serving import models
-from tests.serving.rig import put_model
+from tests.serving.support.rig import put_model
 from tests.support.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
 
 

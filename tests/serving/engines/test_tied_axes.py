@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 import npu
 from npu.runtime.programs.outline import Outline
-from tests.serving.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_core
 from tests.support.daemons import serve, triton_inputs
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.tied_axes import scorer, scorer_feeds
