@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.ir.primitives import Contract
+from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.primitives import Contract, Elementwise, Input
 from npu.isa.dtypes import DType
 from tests.support.onnx_models import (
     ModelBuilder,
@@ -215,3 +216,24 @@ def test_winograd_is_allowed_only_where_no_decision_depends_on_it(ending, allowe
         x = m.Conv(x, normal(32, 32, 3, 3), pads=[1] * 4)
     graph = npu.compile(m.build(m.node(ending, x)), "fp16").graph
     assert [x.op.approximate for x in graph.nodes if isinstance(x.op, Contract)] == allowed
+
+
+@pytest.mark.parametrize("executor", ["jit", "reference"])
+@pytest.mark.parametrize("rows", [1, "n"])
+def test_an_output_stays_fp32_when_its_operator_turns_out_to_do_nothing(executor, rows):
+    m = ModelBuilder()
+    hidden = m.Relu(m.MatMul(m.input("x", [rows, 32]), normal(32, 32)))
+    model = m.build(m.CumSum(hidden, 0), m.MatMul(hidden, normal(32, 8)))
+    compiled, feeds = npu.compile(model, "fp16"), {"x": normal(1, 32)}
+    assert next(iter(compiled.graph.outputs.values())).inputs[0].half
+    outputs = npu.InferenceSession(compiled, executor=executor).run(None, feeds)
+    assert [each.dtype for each in outputs] == [np.float32] * 2
+    assert_close(outputs, oracle(model, feeds), "fp16")
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_no_rewrite_changes_the_stored_type_of_an_output(half):
+    x = Node.make(Input("x", DType.FP32, (4,)), half=not half)
+    graph = Graph((x,), {"y": Node.make(Elementwise("neg"), (x,), half=half)})
+    bypassed = graph.rewrite(lambda node, inputs: inputs[0] if inputs else node)
+    assert bypassed.outputs["y"].stored_type() is graph.outputs["y"].stored_type()

@@ -168,11 +168,14 @@ class Graph:
         return Counter([*operands, *self.outputs.values()])
 
     def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node]) -> "Graph":
-        """Replace each node, in order, by `rule(node, its operands' replacements)`."""
+        """Replace each node, in topological order, by `rule(node, its operands' replacements)`.
+
+        Each output keeps its stored type, because whoever reads it has already been told that type.
+        """
         new: dict[Node, Node] = {}
         for node in (*self.nodes, *self.unused):
             new[node] = rule(node, tuple(new[each] for each in node.inputs))
-        outputs = {name: new[node] for name, node in self.outputs.items()}
+        outputs = {name: _stored_like(node, new[node]) for name, node in self.outputs.items()}
         definitions = {name: new[node] for name, node in self.definitions.items()}
         tensors = {name: new[node] for name, node in self.tensors.items()}
         inputs = tuple(new[node] for node in self.inputs)
@@ -190,6 +193,13 @@ class Graph:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def _stored_like(output: Node, replacement: Node) -> Node:
+    """A no-op, such as a scan of one element, is replaced by its operand, which may be `half`."""
+    if replacement.half == output.half:
+        return replacement
+    return Node.make(Elementwise("cast", output.dtype), (replacement,), output.origin, output.half)
 
 
 def _call_text(node: Node, names: Mapping[Node, str]) -> str:
