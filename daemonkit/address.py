@@ -1,4 +1,4 @@
-"""Where the daemon listens."""
+"""The host and port that a server listens on."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ class Address:
 
 
 def free_address(host: str, port: int) -> Address:
-    """The numeric address to listen on, once a trial has shown that it can be had.
+    """The numeric address to listen on, after a trial bind has shown that it is free.
 
     When gRPC cannot listen it logs a screenful, and raises an error that gives no reason.
     """

@@ -1,4 +1,7 @@
-"""Requests to the Kubernetes API server, in plain JSON. None blocks, and each has a time limit."""
+"""An asynchronous Kubernetes client. Every request has a timeout.
+
+Objects are plain JSON: the generated model classes cost memory, and may refuse a newer field.
+"""
 
 import asyncio
 import json
@@ -16,6 +19,8 @@ from npu.errors import NpuError, quoted
 
 Json = dict[str, Any]
 
+NODES_PATH = "/api/v1/nodes"
+
 _TIMEOUT_S = 10
 # The server ends a watch after this long. One that it fails to end is on a dead connection.
 _WATCH_S = (60, 90)
@@ -23,10 +28,14 @@ _PAGE_ITEMS = 250
 _MAX_RETRY_AFTER_S = 60
 # The parameter keeps the client from encoding the body itself.
 _APPLY = "application/apply-patch+yaml; charset=utf-8"
+_ADVICE: Mapping[int, str] = {
+    HTTPStatus.FORBIDDEN: "; check its RBAC role",
+    HTTPStatus.NOT_FOUND: "; is the chart installed?",
+}
 
 
 class ApiError(NpuError):
-    """A request failed. `status` is the server's answer, if it gave one."""
+    """A request failed. `status` is the HTTP status, if the server answered."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -34,18 +43,18 @@ class ApiError(NpuError):
 
 
 class Api:
-    """Use it from one event loop."""
+    """After a Retry-After header, every request waits that long. Use it from one event loop."""
 
     def __init__(self, connection: Any) -> None:
         self._client = connection
-        self._quiet_until_s = 0.0
+        self._retry_at_s = 0.0
 
     async def pages(
         self, path: str, query: Mapping[str, object]
     ) -> AsyncGenerator[tuple[list[Json], str]]:
         """Each page's items, and the list's resourceVersion. Any page may be short or empty.
 
-        Naming no resourceVersion keeps a server that lags behind from answering.
+        The query has no resourceVersion, so that a lagging server cannot answer with stale data.
         """
         query = {"limit": _PAGE_ITEMS, **query}
         while True:
@@ -66,29 +75,36 @@ class Api:
         seconds = random.randint(*_WATCH_S)
         options = {"watch": True, "allowWatchBookmarks": True, "timeoutSeconds": seconds}
         query = {**query, **options, "resourceVersion": version}
-        async with self._answer("GET", path, query, timeout_s=seconds + _TIMEOUT_S) as answer:
+        async with self._response("GET", path, query, timeout_s=seconds + _TIMEOUT_S) as answer:
             yield (json.loads(line) async for line in answer.content)
 
     async def apply(self, path: str, manifest: Json) -> None:
-        """Create or replace an object."""
+        """Create or replace an object, by server-side apply."""
         query = {"fieldManager": "stream-npu", "force": True}
-        # The server reads this as YAML, which lacks JSON's pairs of escapes for rare characters.
+        # The server reads this as YAML, which does not take JSON's escaped surrogate pairs.
         body = json.dumps(manifest, ensure_ascii=False)
         await self._request("PATCH", path, query, body, _APPLY)
+
+    async def create(self, path: str, manifest: Json) -> None:
+        await self._request("POST", path, {}, manifest)
 
     async def merge(self, path: str, patch: Json) -> None:
         await self._request("PATCH", path, {}, patch, "application/merge-patch+json")
 
+    async def label_node(self, node: str, labels: Mapping[str, str | None]) -> None:
+        """Set these labels and leave the others. None removes one."""
+        await self.merge(f"{NODES_PATH}/{node}", {"metadata": {"labels": dict(labels)}})
+
     async def delete(self, path: str, uid: str) -> None:
-        """Never another object that has taken its name."""
+        """The uid protects a newer object of the same name."""
         await self._request("DELETE", path, {}, {"preconditions": {"uid": uid}})
 
     async def _request(self, *request: Any) -> Any:
-        async with self._answer(*request) as answer:
+        async with self._response(*request) as answer:
             return json.loads(await answer.read())
 
     @asynccontextmanager
-    async def _answer(
+    async def _response(
         self,
         method: str,
         path: str,
@@ -97,7 +113,7 @@ class Api:
         content_type: str = "application/json",
         timeout_s: float = _TIMEOUT_S,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if (wait_s := self._quiet_until_s - time.monotonic()) > 0:
+        if (wait_s := self._retry_at_s - time.monotonic()) > 0:
             await asyncio.sleep(wait_s)
         try:
             # This reads the service account's token again when it may have been rotated.
@@ -113,22 +129,22 @@ class Api:
             reply = await self._client.call_api(*request, _request_timeout=timeout)
             async with reply.response as answer:
                 if not answer.ok:
-                    self._heed(answer.headers.get("Retry-After", ""))
-                    raise ApiError(f"{method} {path}: {await _refusal(answer)}", answer.status)
+                    self._note_retry_after(answer.headers.get("Retry-After", ""))
+                    raise ApiError(f"{method} {path}: {await _error_text(answer)}", answer.status)
                 yield answer
         except (aiohttp.ClientError, OSError, ValueError, config.ConfigException) as error:
-            raise ApiError(f"{method} {path}: {str(error) or 'no answer in time'}") from error
+            raise ApiError(f"{method} {path}: {str(error) or 'timed out'}") from error
 
-    def _heed(self, retry_after: str) -> None:
+    def _note_retry_after(self, retry_after: str) -> None:
         """An overloaded server says how many seconds to stay away."""
         if retry_after.isdecimal():
             until_s = time.monotonic() + min(int(retry_after), _MAX_RETRY_AFTER_S)
-            self._quiet_until_s = max(self._quiet_until_s, until_s)
+            self._retry_at_s = max(self._retry_at_s, until_s)
 
 
 @asynccontextmanager
 async def connected() -> AsyncIterator[Api]:
-    """With the pod's service account, or else the user's kubeconfig."""
+    """A client with the pod's service account, or else the user's kubeconfig."""
     settings = client.Configuration()
     try:
         try:
@@ -141,15 +157,19 @@ async def connected() -> AsyncIterator[Api]:
         connection = client.ApiClient(settings)
     except Exception as error:  # A kubeconfig can be wrong in ways that have no common base.
         raise ApiError(
-            f"cannot reach Kubernetes without a service account or a KUBECONFIG: {quoted(error)}"
+            f"found no service account and no usable kubeconfig ({quoted(error)}); "
+            "set KUBECONFIG, or run in a pod"
         ) from error
     async with connection:
         yield Api(connection)
 
 
-async def _refusal(answer: aiohttp.ClientResponse) -> str:
+def labels_of(manifest: Json) -> dict[str, str]:
+    return dict(manifest["metadata"].get("labels", {}))
+
+
+async def _error_text(answer: aiohttp.ClientResponse) -> str:
     reason = answer.reason
     with suppress(ValueError, LookupError, TypeError):  # A proxy's body may be anything, or empty.
         reason = json.loads(await answer.read())["message"]
-    advice = "; is the chart installed?" if answer.status == HTTPStatus.NOT_FOUND else ""
-    return f"{answer.status} {reason}{advice}"
+    return f"{answer.status} {reason}{_ADVICE.get(answer.status, '')}"

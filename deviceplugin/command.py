@@ -1,16 +1,13 @@
 """`stc plugin`: its flags, environment and signals."""
 
 import asyncio
-import logging
 import os
-import signal
-from collections.abc import Coroutine
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from daemonkit.signals import until_signalled
 from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR
 from deviceplugin.resources import MAX_CARDS, check_dns_name
 from npu.errors import InputError
@@ -56,6 +53,7 @@ def plugin(
         except ValueError as error:
             raise InputError(f"--node-name: {error}") from error
 
+    from daemonkit.logs import log_as_json
     from deviceplugin.config import CardGroup, Config, load_config
     from deviceplugin.plugin import run
 
@@ -63,14 +61,6 @@ def plugin(
         config = load_config(config_file)
     else:
         config = Config() if cards is None else Config(cards=[CardGroup(count=cards)])
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
-    asyncio.run(_until_signalled(run(config, state_dir, kubelet_dir.absolute(), node_name)))
-
-
-async def _until_signalled(work: Coroutine[None, None, None]) -> None:
-    task = asyncio.create_task(work)
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, task.cancel)
-    with suppress(asyncio.CancelledError):
-        await task
+    asyncio.run(until_signalled(run(config, state_dir, kubelet_dir.absolute(), node_name)))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +20,6 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
-from deviceplugin.inventory.placement import Placement
 from deviceplugin.resources import DEFAULT_PREFIX, MAX_CARDS, Mode, check_prefix
 from npu.errors import InputError, quoted
 from npu.hardware.faults.injection import HealthPolicy
@@ -29,6 +29,13 @@ MAX_REPLICAS = 64  # With MAX_CARDS, this keeps a device list far below the kube
 
 _Seconds = Annotated[float, Field(ge=0, lt=2**31, allow_inf_nan=False)]
 _Threshold = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Placement(StrEnum):
+    """The allocation policy: which of the free devices the plugin prefers."""
+
+    PACK = auto()  # Best fit: on few cards, and on the fullest that will do.
+    SPREAD = auto()  # On many cards, and on the emptiest.
 
 
 class _Section(BaseModel):
@@ -110,13 +117,12 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 def _read_yaml(path: Path) -> object:
     text = read_text(path)
     try:
-        # PyYAML takes no tabs. No key is valid at two depths, so a wrong width is never misread.
-        return yaml.load(text.expandtabs(2), _Loader)
+        return yaml.load(text, _Loader)
     except Exception as error:  # A value that does not suit its tag raises errors of every kind.
         reason = " ".join(str(error).split())
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             reason = f"{error.problem}; {shown_line(text, error.problem_mark.line + 1)}"
-        advice = "; indent with spaces, not tabs" if "\t" in text else ""
+        advice = "; use spaces, not tabs" if "\t" in text else ""
         raise InputError(f"{path} is not valid YAML: {reason}{advice}") from error
 
 

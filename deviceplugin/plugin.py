@@ -50,6 +50,8 @@ async def run(
                     resource = mode.resource(config.resource_prefix)
                     new_service = partial(PluginService, inventory, mode, config.placement)
                     tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))
+                if reporter:
+                    tasks.create_task(reporter.run())
                 tasks.create_task(_announce_health(inventory, reporter))
                 tasks.create_task(_every(poll_s, inventory.refresh))
                 tasks.create_task(_every(poll_s * _POLLS_PER_TOTALS, inventory.keep_totals))

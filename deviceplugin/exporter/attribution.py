@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from daemonkit.backoff import Backoff
 from daemonkit.descriptors import Descriptors
 from deviceplugin.inventory.device_ids import clusters_of
 from deviceplugin.kubelet.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, address
@@ -59,29 +60,31 @@ class PodResourcesPoller:
         self._resources = {mode.resource(resource_prefix) for mode in Mode}
         self._clock = clock
         self._answer: tuple[frozenset[Allocation], float] | None = None
-        self._backoff_s: float | None = None
+        self._backoff = Backoff(2 * POLL_INTERVAL_S, MAX_BACKOFF_S)
+        self._failing = False
 
     def poll(self) -> float:
         """Ask the kubelet once, and return the seconds to wait before asking again."""
         try:
             reply = self._list()
         except grpc.RpcError as error:
-            if self._backoff_s is None:
+            if not self._failing:
                 logger.warning(
                     "cannot ask %s which pods hold the cards, and will keep trying: %s %s",
                     *(self._socket, error.code().name, quoted(error.details())),
                 )
+            self._failing = True
             # All of a node's callers share the kubelet's rate limit, so a refusal slows us down.
-            self._backoff_s = min(2 * (self._backoff_s or POLL_INTERVAL_S), MAX_BACKOFF_S)
-            return self._backoff_s
+            return self._backoff.next_s()
         self._answer = (frozenset(self._allocations(reply)), self._clock())
-        if self._backoff_s is not None:
+        if self._failing:
             logger.info("%s answers again", self._socket)
-        self._backoff_s = None
+        self._failing = False
+        self._backoff.reset()
         return POLL_INTERVAL_S
 
     def latest(self) -> Attribution:
-        failing = self._backoff_s is not None
+        failing = self._failing
         if self._answer is None:
             return Attribution(frozenset(), None, failing)
         allocations, answered_s = self._answer

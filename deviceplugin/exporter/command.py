@@ -1,6 +1,5 @@
 """`stc exporter`: its flags, environment and signals."""
 
-import logging
 import os
 import signal
 import time
@@ -33,23 +32,27 @@ def exporter(
     """Serve Prometheus metrics of this node's cards, and of which pods hold them."""
     from prometheus_client import CollectorRegistry
 
+    from daemonkit.address import free_address
+    from daemonkit.logs import log_as_json
+    from daemonkit.metrics_server import metrics_server
     from deviceplugin.exporter.attribution import PodResourcesPoller
     from deviceplugin.exporter.collector import NodeCollector
-    from deviceplugin.exporter.server import serve_http
 
     try:
         check_prefix(resource_prefix)
     except ValueError as error:
         raise InputError(f"--resource-prefix: {error}") from error
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
     poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
     # Without the names that this collects, a scrape that asks for some by `name[]` gets none.
     registry = CollectorRegistry(auto_describe=True)
     registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
+    # Restarting the exporter mends neither a card nor the kubelet, so neither fails the probe.
+    server = metrics_server(free_address(host, port), registry, {"/healthz": lambda: True})
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Polling has the main thread, so that it cannot die and leave the listener serving old answers.
-    with suppress(KeyboardInterrupt), serve_http(host, port, registry) as url:
-        print(f"metrics  {url}", flush=True)
+    with suppress(KeyboardInterrupt), server as address:
+        print(f"metrics  http://{address}/metrics", flush=True)
         while True:
             time.sleep(poller.poll())

@@ -2,12 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from enum import StrEnum, auto
 
-
-class Placement(StrEnum):
-    PACK = auto()  # On few cards, and on the fullest that will do, which keeps others empty.
-    SPREAD = auto()  # On many cards, and on the emptiest.
+from deviceplugin.config import Placement
 
 
 def prefer(

@@ -1,9 +1,10 @@
-"""The liveness check: whether the running plugin would answer the kubelet."""
+"""The liveness probe: whether the running plugin would answer the kubelet."""
 
 import time
 from pathlib import Path
 
 import grpc
+from tenacity import Retrying, retry_if_exception_type, stop_before_delay, wait_fixed
 
 from deviceplugin.kubelet import protocol
 from deviceplugin.kubelet.sockets import (
@@ -19,24 +20,26 @@ _RETRY_S = 0.1
 
 
 def probe(kubelet_dir: Path, timeout_s: float = 3.0) -> None:
-    """Raises NpuError unless all is well at some moment within the time.
+    """Raises NpuError unless a check passes before the timeout.
 
-    One bad look proves nothing, as sockets come and go while the plugin registers again.
+    One failed check proves nothing, as sockets come and go while the plugin registers again.
     """
-    deadline = time.monotonic() + timeout_s
-    while problem := _look(kubelet_dir, deadline):
-        time.sleep(_RETRY_S)
-        if time.monotonic() >= deadline:
-            raise NpuError(problem)
+    retrying = Retrying(
+        retry=retry_if_exception_type(NpuError),
+        wait=wait_fixed(_RETRY_S),
+        stop=stop_before_delay(timeout_s),
+        reraise=True,
+    )
+    retrying(_check, kubelet_dir, time.monotonic() + timeout_s)
 
 
-def _look(kubelet_dir: Path, deadline: float) -> str | None:
+def _check(kubelet_dir: Path, deadline: float) -> None:
     try:
         sockets = plugin_sockets(kubelet_dir)
     except OSError as error:
-        return f"cannot read {kubelet_dir}: {error.strerror}"
+        raise NpuError(f"cannot read {kubelet_dir}: {error.strerror}") from error
     if not sockets and listens(kubelet_dir / KUBELET_SOCKET):
-        return f"the kubelet is up, but the plugin has no socket in {kubelet_dir}"
+        raise NpuError(f"the kubelet is up, but the plugin has no socket in {kubelet_dir}")
     for path in sockets:
         with grpc.insecure_channel(address(path), CHANNEL_OPTIONS) as channel:
             get_options = channel.unary_unary(
@@ -46,6 +49,5 @@ def _look(kubelet_dir: Path, deadline: float) -> str | None:
             )
             try:
                 get_options(protocol.Empty(), timeout=deadline - time.monotonic())
-            except grpc.RpcError:
-                return f"the plugin does not answer on {path}"
-    return None
+            except grpc.RpcError as error:
+                raise NpuError(f"the plugin does not answer on {path}") from error

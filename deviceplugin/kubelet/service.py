@@ -8,8 +8,9 @@ from typing import Any
 
 import grpc
 
+from deviceplugin.config import Placement
 from deviceplugin.inventory.devices import Device, Inventory
-from deviceplugin.inventory.placement import Placement, prefer
+from deviceplugin.inventory.placement import prefer
 from deviceplugin.kubelet import protocol
 from deviceplugin.resources import Mode
 from npu.hardware.access.visibility import STATE_DIR_VARIABLE

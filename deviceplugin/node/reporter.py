@@ -1,94 +1,93 @@
-"""Telling the API server about the node: its labels, and events about its devices' health."""
+"""Labels the plugin's Node, and posts Events about its devices' health."""
 
+import asyncio
 import logging
-import threading
-import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import partial
 from http import HTTPStatus
+from typing import TypeVar
 
+from tenacity import AsyncRetrying, RetryCallState
+
+from daemonkit.backoff import Backoff
+from daemonkit.k8s import Api, ApiError, Json, connected
 from deviceplugin.inventory.devices import HealthChange
-from deviceplugin.node.api_server import ApiError, ApiServer
+from npu.errors import quoted
 
+_T = TypeVar("_T")
 logger = logging.getLogger(__name__)
 
 _COMPONENT = "stream-npu-plugin"
-_MAX_WAITING_EVENTS = 256
-_RELABEL_S = 300  # A Node that was deleted and made again has lost its labels.
-_FIRST_RETRY_S = 0.5
-_LAST_RETRY_S = 30
-# No retry can change these answers to an event. A conflict means that an earlier try got through.
+_EVENTS_PATH = "/api/v1/namespaces/default/events"  # Where Kubernetes keeps those about Nodes.
+_MAX_QUEUED_EVENTS = 256
+_RELABEL_S = 300  # A Node that was deleted and created again has lost its labels.
+# No retry can change these answers to an Event. A conflict means that an earlier try got through.
 _FINAL = {HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY}
 
 
 class NodeReporter:
-    """Works on a daemon thread, so that the API server holds up neither the kubelet nor an exit."""
+    """The API server is optional: neither its outage nor its refusal affects the kubelet."""
 
     def __init__(self, node: str, labels: Mapping[str, str | None]) -> None:
         self._node = node
         self._labels = labels
-        self._labels_due = 0.0
-        self._events: deque[dict[str, object]] = deque(maxlen=_MAX_WAITING_EVENTS)
-        self._unsent: dict[str, object] | None = None
-        self._news = threading.Event()
-        self._complaints: dict[Callable[[], None], int | None] = {}
-        threading.Thread(target=self._run, name="node-reporter", daemon=True).start()
+        self._events: asyncio.Queue[Json] = asyncio.Queue(_MAX_QUEUED_EVENTS)
 
     def report(self, change: HealthChange) -> None:
-        """Never waits. In a long outage the oldest events are dropped."""
-        self._events.append(_event(self._node, change))
-        self._news.set()
+        """Never waits. In a long outage the oldest Events are dropped."""
+        if self._events.full():
+            self._events.get_nowait()
+        self._events.put_nowait(_event(self._node, change))
 
-    @cached_property
-    def _api(self) -> ApiServer:
-        return ApiServer()
+    async def run(self) -> None:
+        """Run until cancelled."""
+        async with AsyncExitStack() as stack:
+            api = await _retried("use Kubernetes", lambda: stack.enter_async_context(connected()))
+            # Separate tasks, since an RBAC role may allow only one of the two.
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_labels(api))
+                tasks.create_task(self._post_events(api))
 
-    def _run(self) -> None:
-        retry_s = _FIRST_RETRY_S
+    async def _keep_labels(self, api: Api) -> None:
+        label = partial(api.label_node, self._node, self._labels)
         while True:
-            self._news.clear()
-            # Both are tried, since a role may allow only one of them.
-            succeeded = [self._attempt(job) for job in (self._send_labels, self._send_events)]
-            if all(succeeded):
-                retry_s = _FIRST_RETRY_S
-                self._news.wait(self._labels_due - time.monotonic())
-            else:
-                self._news.wait(retry_s)
-                retry_s = min(2 * retry_s, _LAST_RETRY_S)
+            await _retried(f"label node {quoted(self._node)}", label)
+            await asyncio.sleep(_RELABEL_S)
 
-    def _attempt(self, job: Callable[[], None]) -> bool:
-        """Logs a failure once, however long it lasts."""
-        try:
-            job()
-        except ApiError as error:
-            if (job, error.status) not in self._complaints.items():
-                logger.warning("%s; the cards work without this, and it will be tried again", error)
-            self._complaints[job] = error.status
-            return False
-        self._complaints.pop(job, None)
-        return True
-
-    def _send_labels(self) -> None:
-        if time.monotonic() >= self._labels_due:
-            self._api.label_node(self._node, self._labels)
-            self._labels_due = time.monotonic() + _RELABEL_S
-
-    def _send_events(self) -> None:
-        while self._unsent or self._events:
-            self._unsent = self._unsent or self._events.popleft()
-            try:
-                self._api.create_event(self._unsent)
-            except ApiError as error:
-                if error.status not in _FINAL:
-                    raise
-                logger.warning("%s; it will not be sent again", error)
-            self._unsent = None
+    async def _post_events(self, api: Api) -> None:
+        while True:
+            await _retried("create an event", partial(_post, api, await self._events.get()))
 
 
-def _event(node: str, change: HealthChange) -> dict[str, object]:
+async def _post(api: Api, event: Json) -> None:
+    try:
+        await api.create(_EVENTS_PATH, event)
+    except ApiError as error:
+        if error.status not in _FINAL:
+            raise
+        logger.warning("cannot create an event: %s; it will not be sent again", error)
+
+
+async def _retried(purpose: str, request: Callable[[], Awaitable[_T]]) -> _T:
+    """Retry after any error, for ever. Each kind of failure is logged once."""
+    logged: set[int | None] = set()
+
+    def log(state: RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        if (status := getattr(error, "status", None)) not in logged:
+            logged.add(status)
+            logger.warning("cannot %s: %s; the cards work without it; retrying", purpose, error)
+
+    async def attempt() -> _T:
+        return await request()
+
+    return await AsyncRetrying(wait=Backoff(0.5, 30), before_sleep=log)(attempt)
+
+
+def _event(node: str, change: HealthChange) -> Json:
     now = datetime.now(UTC).isoformat(timespec="seconds")
     return {
         "metadata": {"name": f"{_COMPONENT}.{uuid.uuid4().hex}"},

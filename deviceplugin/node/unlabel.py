@@ -1,12 +1,16 @@
-"""`stc unlabel`: taking the plugin's labels off the nodes, which the plugin itself never does."""
+"""`stc unlabel`: removes the plugin's node labels, which the plugin leaves behind when it stops."""
 
+import asyncio
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Annotated
 
 import typer
 
 from deviceplugin.resources import DEFAULT_PREFIX, check_prefix, label_names
-from npu.errors import InputError, NpuError
+from npu.errors import InputError, NpuError, quoted
+
+_NODES_PER_PAGE = 100
 
 
 def unlabel(
@@ -20,17 +24,39 @@ def unlabel(
     except ValueError as error:
         raise InputError(f"--resource-prefix: {error}") from error
 
-    from deviceplugin.node.api_server import ApiError, ApiServer
+    asyncio.run(_remove_labels(ours))
 
-    api = ApiServer()
-    labelled = [node for node, labels in api.nodes() if labels.keys() & ours]
+
+async def _remove_labels(names: Sequence[str]) -> None:
+    from tenacity import retry, retry_if_exception, stop_after_attempt
+
+    from daemonkit.k8s import NODES_PATH, Api, ApiError, connected, labels_of
+
+    def is_throttled(error: BaseException) -> bool:
+        return isinstance(error, ApiError) and error.status == HTTPStatus.TOO_MANY_REQUESTS
+
+    # The client itself waits for as long as the server's Retry-After asks.
+    retried = retry(
+        retry=retry_if_exception(is_throttled), stop=stop_after_attempt(4), reraise=True
+    )
+
+    @retried
+    async def labelled_nodes(api: Api) -> list[str]:
+        return [
+            node["metadata"]["name"]
+            async for nodes, _ in api.pages(NODES_PATH, {"limit": _NODES_PER_PAGE})
+            for node in nodes
+            if labels_of(node).keys() & names
+        ]
+
     failures = []
-    for node in labelled:
-        try:
-            api.label_node(node, dict.fromkeys(ours))
-            print(f"unlabelled {node}")
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:  # The node has left since it was listed.
-                failures.append(str(error))
+    async with connected() as api:
+        for node in await labelled_nodes(api):
+            try:
+                await retried(api.label_node)(node, dict.fromkeys(names))
+                print(f"unlabelled {node}")
+            except ApiError as error:
+                if error.status != HTTPStatus.NOT_FOUND:  # The node has left since it was listed.
+                    failures.append(f"cannot label node {quoted(node)}: {error}")
     if failures:
         raise NpuError("; ".join(failures))

@@ -1,9 +1,7 @@
-"""`stc controller`"""
+"""`stc controller`: its flags, environment and signals."""
 
 import asyncio
 import os
-import signal
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -18,7 +16,7 @@ def controller(
         typer.Option(
             metavar="SECONDS",
             min=0,
-            help="Delete a daemon's pod after this long with no healthy cluster. 0 never does.",
+            help="Delete a daemon's pod after this long with no healthy NPC cluster. 0: never.",
         ),
     ] = 60.0,
     host: Annotated[
@@ -29,11 +27,11 @@ def controller(
     ] = 8002,
 ) -> None:
     """Keep the status of the NPUModels in the Kubernetes namespace POD_NAMESPACE."""
-    from prometheus_client import start_http_server
-
-    from daemonkit.address import Address, free_address
+    from daemonkit.address import free_address
     from daemonkit.k8s import connected
     from daemonkit.logs import log_as_json
+    from daemonkit.metrics_server import metrics_server
+    from daemonkit.signals import until_signalled
     from serving.k8s.controller.controller import Controller
     from serving.telemetry.metrics import process_registry
 
@@ -46,14 +44,8 @@ def controller(
     async def run() -> None:
         async with connected() as api:
             work = Controller(api, namespace, daemonset, replace_after, registry)
-            server, _ = start_http_server(address.port, address.host, registry)
-            print(
-                f"metrics  http://{Address(address.host, server.server_port)}/metrics", flush=True
-            )
-            running = asyncio.create_task(work.run())
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, running.cancel)
-            with suppress(asyncio.CancelledError):
-                await running
+            with metrics_server(address, registry) as bound:
+                print(f"metrics  http://{bound}/metrics", flush=True)
+                await work.run()
 
-    asyncio.run(run())
+    asyncio.run(until_signalled(run()))

@@ -70,9 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
         """One node a page: a server may always give fewer than it was asked for."""
         nodes = list(self.server.labels.items())
         name, labels = nodes[index]
+        more = {"continue": str(index + 1)} if index + 1 < len(nodes) else {}
         return {
             "items": [{"metadata": {"name": name} | ({"labels": labels} if labels else {})}],
-            "metadata": {"continue": str(index + 1)} if index + 1 < len(nodes) else {},
+            "metadata": {"resourceVersion": "1"} | more,
         }
 
     def log_message(self, *arguments):

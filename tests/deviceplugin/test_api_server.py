@@ -150,7 +150,8 @@ def test_unlabel_goes_on_past_a_node_that_fails_and_then_names_it(api):
     api.failures = {"/api/v1/nodes/node-1": 403}
     result = stc("unlabel", env=api.environ)
     assert result.returncode == 1
-    assert result.stderr.startswith('error: cannot label node "node-1": 403')
+    assert result.stderr.startswith('error: cannot label node "node-1": ')
+    assert result.stderr.endswith("403 Forbidden; check its RBAC role\n")
     assert api.labels["node-2"] == {}
 
 

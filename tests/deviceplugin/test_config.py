@@ -30,16 +30,12 @@ def test_the_manuals_example_loads_and_shows_the_defaults(load):
     assert config.model_dump(exclude={"cards"}) == Config().model_dump(exclude={"cards"})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    "habit",
-    [("\n", "\r\n"), ("\n", "\r"), ("  ", "\t"), (": ", ":\t"), ("\n", "\t\n"), (" ", "\xa0")],
-    ids=repr,
-)
-def test_a_file_loads_however_it_was_saved(load, encoding, habit):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)
+def test_a_file_loads_however_it_was_saved(load, encoding, line_end):
     text = "# 两张卡\ncards:\n  - count: 2\n    mode: shared\nhealth:\n  holdSeconds: 2.5\n"
     expected = {"cards": [{"count": 2, "mode": "shared"}], "health": {"holdSeconds": 2.5}}
-    assert load(text.replace(*habit), encoding) == Config.model_validate(expected)
+    assert load(text.replace("\n", line_end), encoding) == Config.model_validate(expected)
 
 
 def test_numbers_are_read_as_people_mean_them(load):
@@ -47,9 +43,10 @@ def test_numbers_are_read_as_people_mean_them(load):
     assert (health.hold_seconds, health.ecc_threshold) == (1e-7, 100)
 
 
-def test_a_legacy_encoding_is_named(load):
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
+def test_another_encoding_is_refused(load, encoding):
     with pytest.raises(InputError, match="is not UTF-8 text"):
-        load("# 两张卡\n", "gbk")
+        load("# 两张卡\n", encoding)
 
 
 def test_the_health_settings_become_the_policy(load):
@@ -82,12 +79,15 @@ def test_the_health_settings_become_the_policy(load):
         ('cards: [{count: "2"}]', 'valid integer, not the text "2"'),
         ("placement: Spread", 'not the text "Spread"'),
         ("```yaml\ncards: []\n```", 'line 1 is "```yaml"'),
-        ("health:\n    holdSeconds: 1\n\teccThreshold: 2", "indent with spaces, not tabs"),
+        ("health:\n    holdSeconds: 1\n\teccThreshold: 2", "use spaces, not tabs"),
+        ("cards:\t[]", "use spaces, not tabs"),
+        ("health:\n\xa0\xa0holdSeconds: 1", r'"\u00a0\u00a0holdSeconds": no such field'),
+        ("placement:\xa0pack", r'not the text "placement:\u00a0pack"'),
         ("cards: [", "not valid YAML"),
         ("cards: !!bool x", "not valid YAML"),
         ("cards: !!map x", "not valid YAML"),
         ("cards: !!set [x]", "not valid YAML"),
-        ("\0", "not valid YAML"),
+        ("\0", "not UTF-8 text"),
         pytest.param("[" * 600, "not valid YAML", id="deep"),
         pytest.param("#" * 100_000, "too large", id="long"),
     ],

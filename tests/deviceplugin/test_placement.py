@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.inventory.placement import Placement, prefer
+from deviceplugin.config import Placement
+from deviceplugin.inventory.placement import prefer
 
 # Three cards, a to c, of four devices each.
 CARDS = {f"{name}{index}": card for card, name in enumerate("abc") for index in range(4)}

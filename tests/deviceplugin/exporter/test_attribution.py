@@ -133,7 +133,8 @@ def test_an_old_answer_shows_its_age_and_is_then_dropped(exporter, pod_resources
     assert page.values("stc_npu_attribution_age_seconds") == [0]
 
 
-def test_polls_back_off_while_the_kubelet_refuses_them(exporter, pod_resources):
+def test_polls_back_off_while_the_kubelet_refuses_them(exporter, pod_resources, monkeypatch):
+    monkeypatch.setattr("daemonkit.backoff.random.uniform", max)
     pod_resources.answer = lambda call: call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too fast")
     assert [exporter.poll() for _ in range(4)] == [10, 20, 30, 30]
     pod_resources.answer = reply()

@@ -88,5 +88,5 @@ def test_bad_flags_are_refused_by_name(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        assert f"cannot listen on port {port}" in error("--port", port)
+        assert f"cannot listen on 127.0.0.1:{port}" in error("--port", port)
     assert "--resource-prefix" in error("--port", "0", "--resource-prefix", "stream.com/npu")
