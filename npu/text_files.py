@@ -17,12 +17,12 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > max_bytes:
-        raise InputError(f"{path} is over {max_bytes >> 10:,} KiB, too large for settings")
+        raise InputError(f"{path} is over {max_bytes >> 10:,} KiB, too large for this kind of file")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} is not UTF-8 text, at line {line}; save it as that") from None
+        raise InputError(f"{path} is not UTF-8 text, at line {line}; save it as UTF-8") from None
     if "\0" in text:  # UTF-16 without a byte-order mark decodes, into nonsense.
         raise InputError(f"{path} is not UTF-8 text: it has NUL bytes; save it as UTF-8")
     return text

@@ -18,10 +18,10 @@ from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.profiling import figures, report, tables, trace
-from npu.profiling.assembly import assemble
-from npu.profiling.feeds import made_up_inputs
 from npu.profiling.record import Input, Record, write_record
-from npu.profiling.recorder import Recorder
+from npu.profiling.recording.assembly import assemble
+from npu.profiling.recording.inputs import made_up_inputs
+from npu.profiling.recording.recorder import Recorder
 from npu.runtime.device.threads import check_threads
 from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.kernel_lists import KernelList, kernels_of

@@ -13,11 +13,11 @@ def test_every_field_can_be_set(tmp_path):
     assert read_spec_file(path) == STCP920
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"], ids=repr)
 def test_however_it_was_saved_a_file_names_the_card_and_keeps_the_rest(tmp_path, encoding, end):
     path = tmp_path / "慢 card.TOML"
-    path.write_text("# 更慢\n\tddr_gb_per_s\t= 54\nbarrier_cycles =\xa00", encoding, newline=end)
+    path.write_text("# 更慢\n\tddr_gb_per_s\t= 54\nbarrier_cycles = 0", encoding, newline=end)
     expected = replace(STCP920, product="慢 card", ddr_gb_per_s=54, barrier_cycles=0)
     assert read_spec_file(path) == expected
 
@@ -39,7 +39,10 @@ def test_however_it_was_saved_a_file_names_the_card_and_keeps_the_rest(tmp_path,
         (b"clusters: 4", "is not TOML.*line 1"),
         (b"```toml\nclusters = 4\n```", 'line 1 is "```toml"'),
         ("\nclusters =\u200b4".encode(), r'line 2 is "clusters =\\u200b4"'),
+        ("clusters =\xa04".encode(), r'line 1 is "clusters =\\u00a04"'),
         ("# 更慢".encode("gbk"), "is not UTF-8"),
+        ("clusters = 4".encode("utf-16"), "is not UTF-8"),
+        ("clusters = 4".encode("utf-16-le"), "is not UTF-8"),
         (b"", "sets nothing"),
         pytest.param(b"#" * 100_000, "too large", id="large"),
         (None, "cannot read"),

@@ -89,6 +89,12 @@ def test_numpy_reads_back_outputs_of_any_name(tmp_path):
         np.testing.assert_equal(dict(archive), outputs)
 
 
+def test_a_name_may_end_as_an_archives_members_do(tmp_path):
+    tensors = {"a": X, "a.npy": IDS}
+    write_outputs(tmp_path / "out.npz", tensors)
+    np.testing.assert_equal(read_inputs([str(tmp_path / "out.npz")], list(tensors)), tensors)
+
+
 def test_the_only_output_may_go_to_an_npy_file(tmp_path):
     write_outputs(tmp_path / "out.npy", {"y": X})
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), X, strict=True)

@@ -19,8 +19,7 @@ def check_threads(threads: int | None) -> None:
 @cache
 def usable_cores(root: Path = Path("/")) -> int:
     """What the affinity mask and the cgroup quota allow. More threads would only be throttled."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.floor(min([cores or 1, *_quotas(root)])))
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_quotas(root)])))
 
 
 def _quotas(root: Path) -> list[float]:

@@ -112,17 +112,16 @@ def _load(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     try:
-        if data.startswith(np.lib.format.MAGIC_PREFIX):
-            return _parse_npy(data)
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = archive.namelist()
-            return {name.removesuffix(".npy"): _parse_npy(archive.read(name)) for name in members}
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)  # The path may be a pipe.
+        if isinstance(loaded, np.ndarray):
+            return _in_native_order(loaded)
+        members = loaded.zip.namelist()  # By full name, or "a.npy" would read the tensor "a".
+        return {name.removesuffix(".npy"): _in_native_order(loaded[name]) for name in members}
     except Exception as error:  # NumPy, zipfile and zlib raise a dozen kinds for a bad file.
         raise InputError(
             f"cannot read {path}: it is not a complete .npy or .npz file of numbers"
         ) from error
 
 
-def _parse_npy(data: bytes) -> NDArray[Any]:
-    tensor = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+def _in_native_order(tensor: NDArray[Any]) -> NDArray[Any]:
     return tensor.astype(tensor.dtype.newbyteorder("="), copy=False)

@@ -47,11 +47,11 @@ def gdb(
     from npu.compiler.options import CompileOptions
     from npu.runtime.loading.kernel_lists import kernels_of
     from npu.runtime.loading.node_lists import node_names
-    from npu.tools.gdb.commands import Commands
-    from npu.tools.gdb.console import Console
-    from npu.tools.gdb.debuggee import Debuggee
+    from npu.tools.gdb.debuggee.targets import ModelTarget, ScriptTarget, Target
+    from npu.tools.gdb.debuggee.thread import Debuggee
     from npu.tools.gdb.debugger import Debugger
-    from npu.tools.gdb.targets import ModelTarget, ScriptTarget, Target
+    from npu.tools.gdb.shell.commands import Commands
+    from npu.tools.gdb.shell.console import Console
 
     target: Target
     if program.endswith(".py"):
@@ -73,8 +73,8 @@ def gdb(
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever drives a pipe waits for each answer.
         sys.stdout.reconfigure(line_buffering=True)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A piped script is read as one given to -x is.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
     debuggee = Debuggee()
     debugger = Debugger(target, debuggee)
     opening = _in_order(files or [], texts or [], sys.argv)

@@ -11,11 +11,11 @@ from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import allocate
 from npu.isa.status import Outcome, Status
-from npu.tools.gdb.breakpoints import Breakpoint, Scope
-from npu.tools.gdb.debuggee import Debuggee
-from npu.tools.gdb.launch import Launch
-from npu.tools.gdb.targets import Target
-from npu.tools.gdb.watching import watch
+from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
+from npu.tools.gdb.breakpoints.watchpoints import watch
+from npu.tools.gdb.debuggee.launch import Launch
+from npu.tools.gdb.debuggee.targets import Target
+from npu.tools.gdb.debuggee.thread import Debuggee
 
 # Whether to stop before this instruction.
 Until = Callable[[Launch, Place], bool]

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from npu.compiler.options import CompileOptions
-from npu.tools.gdb.commands import Commands
-from npu.tools.gdb.debuggee import Debuggee
+from npu.tools.gdb.debuggee.targets import ModelTarget, ScriptTarget
+from npu.tools.gdb.debuggee.thread import Debuggee
 from npu.tools.gdb.debugger import Debugger
-from npu.tools.gdb.targets import ModelTarget, ScriptTarget
+from npu.tools.gdb.shell.commands import Commands
 
 
 class Dialogue:

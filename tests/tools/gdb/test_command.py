@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
-from npu.tools.gdb.commands import COMMANDS
-from npu.tools.gdb.console import PROMPT
+from npu.tools.gdb.shell.commands import COMMANDS
+from npu.tools.gdb.shell.console import PROMPT
 from tests.support.daemons import at_a_terminal, stc
 from tests.support.manuals import DOCS, code_blocks
 from tests.tools.gdb.models import BAD, logarithm
@@ -44,6 +44,11 @@ def test_files_and_commands_run_in_order_and_a_failure_ends_only_its_file(tmp_pa
     done = stc("gdb", "log.onnx", "-i", "x.npy", "--batch", *arguments, input="echo no")
     assert (done.returncode, done.stdout) == (1, "1\n2\n3\n")
     assert done.stderr.startswith("error: a.gdb:3: no program is on the card")
+
+
+def test_piped_commands_may_have_a_byte_order_mark_and_any_line_ends():
+    done = stc("gdb", "log.onnx", "-i", "x.npy", input="\ufeff# Hello\recho 1\r\necho 2\r")
+    assert (done.returncode, done.stdout) == (0, "1\n2\n")
 
 
 def test_a_script_gets_its_arguments_and_its_failure_shows_its_own_lines(tmp_path):

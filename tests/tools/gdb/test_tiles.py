@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 import npu
 from npu.isa.dtypes import DType
 from npu.isa.tile import Space, Tile, dense_strides
-from npu.tools.gdb.tiles import format_values, parse_tile, parse_values
+from npu.tools.gdb.tile_syntax import format_values, parse_tile, parse_values
 from tests.support.onnx_models import assert_close, oracle
 from tests.tools.gdb.models import GOOD, logarithm
 

@@ -9,10 +9,10 @@ from npu.emulator.reference import Place
 from npu.isa.dtypes import Array
 from npu.isa.status import Status
 from npu.isa.tile import Tile
-from npu.tools.gdb import nans
-from npu.tools.gdb.breakpoints import OVERFLOW, Breakpoint
-from npu.tools.gdb.launch import Launch
-from npu.tools.gdb.tiles import format_index, format_value
+from npu.tools.gdb.breakpoints import nans
+from npu.tools.gdb.breakpoints.breakpoint import OVERFLOW, Breakpoint
+from npu.tools.gdb.debuggee.launch import Launch
+from npu.tools.gdb.tile_syntax import format_index, format_value
 
 # Called once the instruction has run, it gives what to say if the run should stop.
 Check = Callable[[], str | None]

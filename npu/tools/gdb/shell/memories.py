@@ -7,12 +7,12 @@ from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array
 from npu.isa.tile import Space, Tile
 from npu.runtime.loading.tensor_files import read_inputs
-from npu.tools.gdb.breakpoints import Scope
+from npu.tools.gdb.breakpoints.breakpoint import Scope
+from npu.tools.gdb.breakpoints.taint import OF_AN_NPC
+from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debugger import Debugger
-from npu.tools.gdb.launch import Launch
-from npu.tools.gdb.marks import OF_AN_NPC
-from npu.tools.gdb.tiles import check_bounds, parse_tile, parse_values
-from npu.tools.gdb.views import named_tiles
+from npu.tools.gdb.shell.views import named_tiles
+from npu.tools.gdb.tile_syntax import check_bounds, parse_tile, parse_values
 
 
 class Located(NamedTuple):

@@ -17,7 +17,7 @@ from npu.isa.memory import Bound, Memory
 from npu.isa.origins import node_of
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.profiling.modelled import Modelled, sum_up
+from npu.profiling.recording.modelled import Modelled, sum_up
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.programs.executables import Executable, Variant, make_executable_with
 

@@ -12,7 +12,6 @@ from npu.isa.costs import moved_bytes
 from npu.isa.instructions import Copy, Instruction, Matmul, Vector
 from npu.isa.origins import node_of, source_of
 from npu.isa.tile import Space
-from npu.profiling import recorder
 from npu.profiling.record import (
     Card,
     GroupUsage,
@@ -25,7 +24,8 @@ from npu.profiling.record import (
     Span,
     Usage,
 )
-from npu.profiling.recorder import Run
+from npu.profiling.recording import recorder
+from npu.profiling.recording.recorder import Run
 from npu.runtime.programs.executables import Variant
 
 MAX_PROGRAMS = 100

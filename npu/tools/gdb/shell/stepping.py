@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from npu.emulator.reference import Place
 from npu.errors import InputError
 from npu.isa.origins import source_of
-from npu.tools.gdb import views
+from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debugger import Debugger, Until
-from npu.tools.gdb.launch import Launch
+from npu.tools.gdb.shell import views
 
 # While it is open, Ctrl-C calls the function instead of raising KeyboardInterrupt.
 OnCtrlC = Callable[[Callable[[], None]], AbstractContextManager[object]]

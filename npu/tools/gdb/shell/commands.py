@@ -7,14 +7,16 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from npu.errors import InputError, NpuError, plain, quoted
+from npu.hardware.spec import MIB
 from npu.isa.origins import Source, source_of
 from npu.runtime.loading.tensor_files import write_outputs
-from npu.tools.gdb import views
-from npu.tools.gdb.breakpoints import Breakpoint, Scope
+from npu.text_files import read_text
+from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
 from npu.tools.gdb.debugger import Debugger
-from npu.tools.gdb.memories import assign, locate
-from npu.tools.gdb.running import OnCtrlC, Runner
-from npu.tools.gdb.tiles import format_values, parse_count
+from npu.tools.gdb.shell import views
+from npu.tools.gdb.shell.memories import assign, locate
+from npu.tools.gdb.shell.stepping import OnCtrlC, Runner
+from npu.tools.gdb.tile_syntax import format_values, parse_count
 
 # gdb's own short forms, and its other words for the same thing.
 _OTHER_WORDS = {
@@ -34,6 +36,7 @@ _OTHER_WORDS = {
 }
 ALIASES = {word: name for name, words in _OTHER_WORDS.items() for word in words.split()}
 _TOPIC_ALIASES = {"threads": "npcs", "locals": "tiles", "watchpoints": "breakpoints"}
+_MAX_SCRIPT_BYTES = 16 * MIB  # A `set` can list every element of a tile.
 _REPEATED = ("continue", "next", "step", "stepi")
 
 
@@ -67,7 +70,7 @@ class Commands:
 
     def run_script(self, path: Path) -> None:
         """The first command that fails ends it."""
-        lines = _read_script(path)
+        lines = read_text(path, _MAX_SCRIPT_BYTES).split("\n")
         if (resolved := path.resolve()) in self._open_scripts:
             raise InputError(f"{plain(path)} runs itself")
         self._open_scripts.append(resolved)
@@ -309,15 +312,6 @@ def usage(name: str) -> str:
 
 def purpose(name: str) -> str:
     return inspect.cleandoc(COMMANDS[name].__doc__ or name).partition("\n")[2].strip()
-
-
-def _read_script(path: Path) -> list[str]:
-    try:
-        return path.read_text("utf-8-sig").split("\n")
-    except OSError as error:
-        raise InputError(f"cannot read {plain(path)}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"cannot read {plain(path)}: save it as UTF-8") from None
 
 
 def _split(line: str) -> tuple[str, str]:

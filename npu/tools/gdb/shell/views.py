@@ -13,8 +13,8 @@ from npu.hardware.spec import format_size
 from npu.isa.disassembler import format_instruction
 from npu.isa.origins import Source, node_of, source_of
 from npu.isa.tile import Space, Tile
+from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debugger import Debugger
-from npu.tools.gdb.launch import Launch
 
 _AROUND = 5  # Instructions or lines that a listing has on each side.
 

@@ -11,9 +11,9 @@ from npu.errors import InputError, plain, quoted
 from npu.isa.origins import Source, source_of
 from npu.isa.program import DMA_IN, DMA_OUT
 from npu.isa.tile import Tile
-from npu.tools.gdb.launch import Launch
-from npu.tools.gdb.nans import KINDS
-from npu.tools.gdb.targets import Target
+from npu.tools.gdb.breakpoints.nans import KINDS
+from npu.tools.gdb.debuggee.launch import Launch
+from npu.tools.gdb.debuggee.targets import Target
 
 OVERFLOW = "overflow"
 VALUES = KINDS | {OVERFLOW: "an FP16 overflow"}

@@ -8,7 +8,7 @@ from npu.isa.instructions import Matmul, Vector
 from npu.isa.origins import node_of, source_of
 from npu.isa.status import Outcome
 from npu.isa.tile import Tile
-from npu.tools.gdb.debuggee import Request
+from npu.tools.gdb.debuggee.thread import Request
 
 
 class Launch:

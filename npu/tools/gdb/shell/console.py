@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from npu.errors import NpuError, quoted
-from npu.tools.gdb import views
-from npu.tools.gdb.breakpoints import VALUES
-from npu.tools.gdb.commands import COMMANDS, Commands, Quit
+from npu.tools.gdb.breakpoints.breakpoint import VALUES
+from npu.tools.gdb.shell import views
+from npu.tools.gdb.shell.commands import COMMANDS, Commands, Quit
 
 PROMPT = "(stc-gdb) "
 FAILED, FOUND_VALUE = 1, 3  # Exit statuses. Typer has 2, for a bad command line.

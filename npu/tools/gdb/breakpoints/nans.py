@@ -7,9 +7,9 @@ import numpy as np
 from npu.emulator.reference import Place
 from npu.isa.dtypes import Array
 from npu.isa.instructions import Matmul, Scatter, Vector
-from npu.tools.gdb.launch import Launch
-from npu.tools.gdb.marks import index_of, numbered, one_in_use, spread
-from npu.tools.gdb.tiles import format_index, format_value
+from npu.tools.gdb.breakpoints.taint import index_of, numbered, one_in_use, spread
+from npu.tools.gdb.debuggee.launch import Launch
+from npu.tools.gdb.tile_syntax import format_index, format_value
 
 KINDS = {"nan": "a NaN", "inf": "an infinity"}
 

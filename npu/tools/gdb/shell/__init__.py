@@ -1,0 +1,5 @@
+"""The debugger's command line.
+
+`console` reads lines and `commands` dispatches them: to `stepping`, which resumes the run, to
+`memories`, which reads and writes tiles, and to `views`, which formats the debugger's state.
+"""
