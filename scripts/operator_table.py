@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/reference/operators.md from the compiler's own: `make operators`."""
+"""Rewrites the table in docs/reference/operators.md from the converters: `make operators`."""
 
 import re
 from collections import defaultdict
@@ -6,17 +6,19 @@ from pathlib import Path
 
 import onnx
 
-from npu.compiler.frontend import catalogue, importer  # noqa: F401 (it fills the table)
-from npu.compiler.frontend.operator import OPERATORS
+from npu.compiler.frontend import catalogue
+from npu.compiler.frontend.context import OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
+_ACRONYMS = {"gguf": "GGUF"}
 _TABLE = re.compile(r"(?<=\| Operators \|\n\|---\|---\|\n)(\|.*\n)*")
 
 
 def rows() -> dict[str, list[str]]:
     kinds = defaultdict(list)
     for name, converter in sorted(OPERATORS.items()):
-        kinds[converter.__module__.rpartition(".")[2].replace("_", " ").capitalize()].append(name)
+        family = converter.__module__.rpartition(".")[2]
+        kinds[_ACRONYMS.get(family, family.replace("_", " ").capitalize())].append(name)
     standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
     return {
         **dict(sorted(kinds.items())),

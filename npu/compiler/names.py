@@ -5,8 +5,8 @@ from difflib import get_close_matches
 
 import onnx
 
-from npu.compiler.frontend.catalogue import node_name
 from npu.compiler.frontend.inputs import fed_inputs
+from npu.compiler.frontend.topology import NodeSorter, given_tensors, node_name
 from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, quoted
@@ -16,8 +16,13 @@ _MAX_COMPARED_LENGTH = 200
 
 
 def named_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
-    """Those of its top level, in order."""
+    """The nodes of its main graph with their names, in the order of the file."""
     return ((node_name(node, number), node) for number, node in enumerate(model.graph.node))
+
+
+def sorted_nodes(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProto]]:
+    """As `named_nodes`, but in topological order. The model must be one that compiles."""
+    return NodeSorter().sorted(model.graph.node, given_tensors(model.graph))
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
@@ -29,9 +34,8 @@ def results_of(model: onnx.ModelProto, nodes: Collection[str]) -> list[str]:
 
 
 def check_tensors(model: onnx.ModelProto, names: Iterable[str]) -> None:
-    graph = model.graph
-    known = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-    known.update(x for node in graph.node for x in node.output if x)
+    known = given_tensors(model.graph)
+    known.update(x for node in model.graph.node for x in node.output if x)
     for name in names:
         if name in known:
             continue

@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 from npu.compiler.frontend.importer import import_model
+from npu.isa.dtypes import DType
 
 BODIES = [
     "y = Add (h, h)",
@@ -42,3 +43,16 @@ def test_an_undeclared_output_has_the_type_that_onnx_infers(body):
     (inferred,) = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
     expected = onnx.helper.tensor_dtype_to_np_dtype(inferred.type.tensor_type.elem_type)
     assert import_model(model).outputs["y"].dtype.numpy == expected
+
+
+@pytest.mark.parametrize(
+    "other_arm", ["() => () {}", "() => (float[1, 2] q) { q = Flatten <axis = 0> (x) }"]
+)
+def test_an_arm_that_is_rejected_does_not_decide_the_type_of_an_output(other_arm):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 20]>
+        g (float[2] x, float16[2] h, bool c) => (y) {{
+            y = If (c) <then_branch = t () => (p) {{ p = Neg (h) }}, else_branch = e {other_arm}>
+        }}
+    """)
+    assert import_model(model).outputs["y"].dtype is DType.FP16

@@ -41,7 +41,7 @@ def test_all_unsupported_operators_are_listed_at_once_with_their_nodes():
         (lambda m, x: m.Softmax(x, axis=1.0, name="n"), 'the attribute "axis" must be INT'),
         (lambda m, x: m.Gelu(x, name="n"), "opset 17 does not have this operator"),
         (lambda m, x: m.Constant(value_int=1, value_string="a", name="n"), "is not supported"),
-        (lambda m, x: m.Relu("ghost", name="n"), 'nothing before it defines "ghost"'),
+        (lambda m, x: m.Relu("ghost", name="n"), 'no input, initializer or node defines "ghost"'),
         (lambda m, x: m.Cast(x, to=8, name="n"), "the element type STRING is not supported"),
         (lambda m, x: m.Expand(x, x, name="n"), "the shape must be integers"),
         (lambda m, x: m.Conv(x, name="n"), "its input W is missing"),

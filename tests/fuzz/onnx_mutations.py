@@ -7,7 +7,7 @@ import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from npu.compiler.frontend.catalogue import NEWEST_OPSET, expandable
-from npu.compiler.frontend.operator import OPERATORS
+from npu.compiler.frontend.context import OPERATORS
 from npu.isa.dtypes import DType
 
 WEIGHTS_FILE = "weights.bin"

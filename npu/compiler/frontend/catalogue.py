@@ -1,4 +1,4 @@
-"""Which operators and opsets can be compiled, and the checks of a node against ONNX's schema."""
+"""The supported operators and opsets, and validation of a node against its ONNX schema."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -6,8 +6,9 @@ from functools import cache
 
 import onnx
 
-from npu.compiler.frontend import functions
-from npu.compiler.frontend.operator import OPERATORS
+from npu.compiler.frontend import functions, ops  # noqa: F401 (importing `ops` fills OPERATORS)
+from npu.compiler.frontend.context import OPERATORS
+from npu.compiler.frontend.topology import node_name, subgraphs
 from npu.errors import ModelError, quoted
 
 OLDEST_OPSET = 7
@@ -18,7 +19,7 @@ _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_OPSET) -> int:
-    """Imports of other domains count only if a node uses them."""
+    """The version of the default domain. Other domains matter only if a node uses them."""
     opset = max((x.version for x in imports if x.domain in _DEFAULT_DOMAINS), default=default)
     if not 0 < opset <= NEWEST_OPSET:
         raise _wrong_opset(opset)
@@ -26,19 +27,15 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = NEWEST_O
 
 
 def operator_name(node: onnx.NodeProto) -> str:
-    """As the table of operators has it: `Conv`, or with another domain `com.microsoft.QGemm`."""
+    """Its key in `OPERATORS`: `Conv`, or for another domain `com.microsoft.QGemm`."""
     return str(node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}")
-
-
-def node_name(node: onnx.NodeProto, number: int) -> str:
-    return str(node.name or f"{node.op_type}#{number}")
 
 
 @cache
 def expandable() -> frozenset[str]:
-    """The operators that have no function of ours, but a body of ONNX's that needs only ours.
+    """The operators with no converter, whose ONNX function body uses only supported operators.
 
-    A body that depends on its node is taken on trust: what it lacks is refused when it is expanded.
+    A context-dependent body cannot be checked here: it is checked when a node is expanded.
     """
     bodies = {
         schema.name: {node.op_type for node in schema.function_body.node}
@@ -48,8 +45,8 @@ def expandable() -> frozenset[str]:
     return frozenset(name for name, used in bodies.items() if used <= {*OPERATORS, *bodies})
 
 
-def refuse_unsupported(model: onnx.ModelProto, custom: Collection[str] = ()) -> None:
-    """All at once, so that a user need not find them one by one. `custom` ones have kernels."""
+def check_supported(model: onnx.ModelProto, custom: Collection[str] = ()) -> None:
+    """Reports all unsupported operators in one error. Those in `custom` have custom kernels."""
     unsupported = defaultdict(list)
     for node, name in _operator_nodes(model, custom):
         kind = operator_name(node)
@@ -69,12 +66,12 @@ def refuse_unsupported(model: onnx.ModelProto, custom: Collection[str] = ()) -> 
 def _operator_nodes(
     model: onnx.ModelProto, custom: Collection[str]
 ) -> Iterator[tuple[onnx.NodeProto, str]]:
-    """With their names, in subgraphs too, and in each local function that is called."""
+    """Each operator node with its name, including those of subgraphs and called functions."""
     local = functions.local_functions(model)
     unread, bodies = dict(local), [model.graph.node]
     for body in bodies:
         for number, node in enumerate(body):
-            bodies += [each.node for each in functions.subgraphs(node)]
+            bodies += [each.node for each in subgraphs(node)]
             if operator_name(node) in custom:
                 continue
             if (key := functions.key_of(node)) not in local:
@@ -84,7 +81,7 @@ def _operator_nodes(
 
 
 def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
-    """An opset before the oldest will do for the operators that did not change until then."""
+    """An opset below OLDEST_OPSET is accepted for an operator that has not changed up to it."""
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
     except onnx.defs.SchemaError:
@@ -102,7 +99,7 @@ def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
 
 
 def check_operands(schema: onnx.defs.OpSchema, given: Sequence[object]) -> None:
-    """None is for one that is left out."""
+    """An omitted input is None."""
     if len(given) > schema.max_input:
         raise ValueError(f"it takes at most {schema.max_input} inputs, not {len(given)}")
     for position, formal in enumerate(schema.inputs):

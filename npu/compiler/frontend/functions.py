@@ -1,15 +1,20 @@
-"""Functions: a model's own, and the bodies by which ONNX defines some of its operators."""
+"""Function bodies: a model's local functions, and those by which ONNX defines some operators.
 
-from collections.abc import Iterator, Mapping, Sequence
+The importer inlines a call when it reaches it. The inliners of onnx and onnx-ir cannot take its
+place: they drop the caller's name from the inlined nodes, which errors and `--keep-fp32` rely on,
+and they do not inline a function whose opset differs from the model's.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
-from npu.compiler.frontend.operator import Value
+from npu.compiler.frontend.context import Value
 from npu.compiler.ir.graph import Node
 
-Key = tuple[str, str, str]  # A domain, a name and an overload.
+Key = tuple[str, str, str]  # A function's domain, name and overload.
 
 
 def local_functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
@@ -27,7 +32,7 @@ def has_body(schema: onnx.defs.OpSchema) -> bool:
 def standard_body(
     schema: onnx.defs.OpSchema, opset: int, node: onnx.NodeProto, operands: Sequence[Value | None]
 ) -> onnx.FunctionProto:
-    """Of its bodies for several opsets, the one for `opset`, or else the oldest."""
+    """ONNX's function body for this operator: that of `opset`, or else the oldest."""
     if not has_body(schema):
         raise ValueError("this operator is not supported")
     fixed = schema.function_opset_versions  # type: ignore[attr-defined]
@@ -39,7 +44,7 @@ def standard_body(
         else:
             padded = [*operands, *[None] * (len(node.input) - len(operands))]
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                version, _naming_only(node, padded), [_type(each) for each in padded]
+                version, _without_omitted_inputs(node, padded), [_type(each) for each in padded]
             )
     except (RuntimeError, InferenceError, ValidationError) as error:
         raise ValueError(f"ONNX cannot expand it: {error}") from error
@@ -51,8 +56,8 @@ def standard_body(
     return body
 
 
-def _naming_only(node: onnx.NodeProto, operands: Sequence[Value | None]) -> bytes:
-    """The node, without the names of inputs that an enclosing function was not given."""
+def _without_omitted_inputs(node: onnx.NodeProto, operands: Sequence[Value | None]) -> bytes:
+    """The serialised node, with an empty name for each input that its function was not given."""
     copy = onnx.NodeProto.FromString(node.SerializeToString())
     copy.input[:] = [name if x else "" for name, x in zip(node.input, operands, strict=True)]
     return bytes(copy.SerializeToString())
@@ -66,10 +71,6 @@ def _type(operand: Value | None) -> bytes:
     return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (each.g for each in node.attribute if each.HasField("g"))
-
-
 def attributes_of(
     function: onnx.FunctionProto, call: onnx.NodeProto
 ) -> dict[str, onnx.AttributeProto]:
@@ -77,7 +78,7 @@ def attributes_of(
 
 
 def with_attributes(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
-    """Its nodes, with the caller's attributes or the defaults in place of references to them."""
+    """The function's nodes, with attribute references resolved from the call or the defaults."""
     body = onnx.GraphProto(node=function.node)
     _substitute(body, attributes_of(function, call))
     return body.node

@@ -1,77 +1,72 @@
-"""From an ONNX model to a graph of primitives."""
+"""Walks an ONNX model's graphs and functions, and converts each node into primitives."""
 
-import pkgutil
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import NamedTuple
 
 import onnx
 
-from npu.compiler.frontend import catalogue, functions, limits, ops
-from npu.compiler.frontend.custom import call_kernel
-from npu.compiler.frontend.halves import fp16_results
+from npu.compiler.frontend import catalogue, functions, limits
+from npu.compiler.frontend.context import OPERATORS, Context, Value, element_type, tensor_data
+from npu.compiler.frontend.custom_kernels import call_kernel
+from npu.compiler.frontend.fp16_types import fp16_outputs
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
-from npu.compiler.frontend.operator import OPERATORS, Context, Value, element_type, tensor_data
-from npu.compiler.frontend.readers import Readers
+from npu.compiler.frontend.topology import Consumers, NodeSorter
 from npu.compiler.ir.custom_primitive import CustomOperator
-from npu.compiler.ir.flow_builder import FlowBuilder, Workspace
+from npu.compiler.ir.flow_builder import FlowBuilder, GraphState
 from npu.compiler.ir.graph import Graph, Node
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
-
-for _module in pkgutil.iter_modules(ops.__path__):  # Each adds its operators to the table.
-    import_module(f"{ops.__name__}.{_module.name}")
 
 
 def import_model(
     model: onnx.ModelProto,
     shapes: Mapping[str, Shape] | None = None,
     watched: Sequence[str] = (),
-    followed: Sequence[str] = (),
+    tracked: Sequence[str] = (),
     kernels: Sequence[CustomOperator] = (),
     tie_axes: bool = True,
 ) -> Graph:
     """`shapes` and `tie_axes` are as for `model_inputs`.
 
-    The tensors that are `watched` become further outputs, and those `followed` its `tensors`.
+    The `watched` tensors become extra outputs, and those `tracked` go in `Graph.tensors`.
     """
     graph = model.graph
     custom = {each.operator: each for each in kernels}
-    catalogue.refuse_unsupported(model, custom)
+    catalogue.check_supported(model, custom)
     limits.check_size(model)
     if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
         raise ModelError("the name of an input or output is not UTF-8")
-    workspace = Workspace()
+    state = GraphState()
     opset = catalogue.opset_of(model.opset_import)
     local = functions.local_functions(model)
-    scope = Scope(local, custom, workspace, limits.Tally(), opset, ChainMap())
+    scope = Scope(local, custom, state, limits.ExpansionCounter(), opset, ChainMap())
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
         for name, node in inputs.items():
-            scope.values[name] = FlowBuilder(name, workspace).cast(node, node.dtype.in_registers)
-            scope.halves[name] = node.dtype is DType.FP16
+            scope.values[name] = FlowBuilder(name, state).cast(node, node.dtype.in_registers)
+            scope.fp16[name] = node.dtype is DType.FP16
         scope.convert_graph(graph)
         outputs = scope.outputs(graph.output)
         for name in watched:
             outputs.setdefault(name, scope.tensor(name))
     except ValueError as error:
         raise ModelError(str(error)) from error
-    tensors = {name: x for name in followed if isinstance(x := scope.values.get(name), Node)}
-    return replace(workspace.graph(list(inputs.values()), outputs), tensors=tensors)
+    tensors = {name: x for name in tracked if isinstance(x := scope.values.get(name), Node)}
+    return replace(state.graph(list(inputs.values()), outputs), tensors=tensors)
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _error_context(culprit: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{culprit}: {error}") from error
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        # What operands of the wrong count or rank, or attributes of the wrong kind, lead to.
+        # A converter raises these for operands of the wrong count or rank, or mistyped attributes.
         raise ValueError(f"{culprit} is malformed: {error}") from error
 
 
@@ -79,53 +74,58 @@ class Results(NamedTuple):
     """A node's outputs, and whether the model makes each FP16."""
 
     values: Sequence[Value | None]
-    halves: Iterable[bool]
+    fp16: Iterable[bool]
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The names of one graph or function. In one of ONNX's own, all nodes have one `origin`."""
+    """The symbol table of one graph or function call, and the conversion of its nodes.
+
+    A node's origin is its name after `prefix`, which names the calls and subgraphs around it.
+    Inside one of ONNX's own function bodies, every node has the `origin` of the expanded node.
+    """
 
     functions: Mapping[functions.Key, onnx.FunctionProto]
     kernels: Mapping[str, CustomOperator]
-    workspace: Workspace
-    tally: limits.Tally
+    state: GraphState
+    counter: limits.ExpansionCounter
     opset: int
     values: "ChainMap[str, Value | None]"
     prefix: str = ""
     origin: str = ""
     depth: int = 0
-    halves: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
-    readers: Readers = field(default_factory=Readers)
+    fp16: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
+    consumers: Consumers = field(default_factory=Consumers)
+    sorter: NodeSorter = field(default_factory=NodeSorter)
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
         if graph.sparse_initializer:
             raise ValueError("sparse initializers are not supported")
-        builder = FlowBuilder("", self.workspace)
+        builder = FlowBuilder("", self.state)
         for tensor in graph.initializer:
-            with _blaming(f"initializer {quoted(tensor.name)}"):
+            with _error_context(f"initializer {quoted(tensor.name)}"):
                 self.values[tensor.name] = builder.constant(*tensor_data(tensor))
-            self.halves[tensor.name] = tensor.data_type == onnx.TensorProto.FLOAT16
-        readers = Readers(graph.node, [each.name for each in graph.output])
-        replace(self, readers=readers)._convert_nodes(graph.node)
+            self.fp16[tensor.name] = tensor.data_type == onnx.TensorProto.FLOAT16
+        consumers = Consumers(graph.node, [each.name for each in graph.output])
+        replace(self, consumers=consumers)._convert_nodes(graph.node)
 
     def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Node]:
-        """The model's, in the types that it gives them."""
-        builder = FlowBuilder("", self.workspace)
+        """The model's outputs, cast to their declared types."""
+        builder = FlowBuilder("", self.state)
         tensors = builder.after_checks([self.tensor(info.name) for info in infos])
         pairs = zip(infos, tensors, strict=True)
         return {info.name: builder.cast(x, self._output_type(info, x)) for info, x in pairs}
 
     def tensor(self, name: str) -> Node:
-        with _blaming(f"output {quoted(name)}"):
+        with _error_context(f"output {quoted(name)}"):
             if not isinstance(value := self._value(name), Node):
                 raise ValueError("only tensors are supported")
             return value
 
     def _output_type(self, info: onnx.ValueInfoProto, x: Node) -> DType:
-        is_half = self.halves.get(info.name, False)
-        computed = DType.FP16 if x.dtype is DType.FP32 and is_half else x.dtype
-        with _blaming(f"output {quoted(info.name)}"):
+        is_fp16 = self.fp16.get(info.name, False)
+        computed = DType.FP16 if x.dtype is DType.FP32 and is_fp16 else x.dtype
+        with _error_context(f"output {quoted(info.name)}"):
             code = info.type.tensor_type.elem_type
             declared = element_type(code) if code else computed
             # FP32 holds any FP16. A kernel gets FP16 as FP32, so its FP32 may stand for either.
@@ -140,27 +140,27 @@ class Scope:
 
     def _value(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
-            raise ValueError(f"nothing before it defines {quoted(name)}")
+            raise ValueError(f"no input, initializer or node defines {quoted(name)}")
         return value
 
     def _convert_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
         limits.check_nesting(self.depth)
-        for number, node in enumerate(nodes):
-            self.tally.count_node()
-            origin = self.origin or self.prefix + catalogue.node_name(node, number)
+        for local_name, node in self.sorter.sorted(nodes, self.values):
+            self.counter.count_node()
+            origin = self.origin or self.prefix + local_name
             culprit = f"its {node.op_type}" if self.origin else f"node {quoted(origin)}"
-            with _blaming(culprit if self.origin else f"{culprit} ({node.op_type})"):
-                halves = [self.halves.get(name, False) for name in node.input]
-                results, halves_given = self.results(node, origin, self._operands(node), halves)
+            with _error_context(culprit if self.origin else f"{culprit} ({node.op_type})"):
+                fp16 = [self.fp16.get(name, False) for name in node.input]
+                results, fp16_results = self._convert(node, origin, self._operands(node), fp16)
                 for position, name in enumerate(node.output):
                     if name and (position >= len(results) or results[position] is None):
                         raise ValueError(f"its output {quoted(name)} is not supported")
                     if name:
                         self.values[name] = results[position]
-                self.halves.update(x for x in zip(node.output, halves_given, strict=False) if x[0])
+                self.fp16.update(x for x in zip(node.output, fp16_results, strict=False) if x[0])
 
     def _operands(self, node: onnx.NodeProto) -> list[Value | None]:
-        """A function's parameter that its caller left out has a name, but no value."""
+        """An omitted input is None, as is a function's parameter that the caller omitted."""
         operands = [
             self.values.get(name) if not name or name in self.values else self._value(name)
             for name in node.input
@@ -169,82 +169,88 @@ class Scope:
             operands.pop()
         return operands
 
-    @property
-    def newest(self) -> "Scope":
-        return replace(self, opset=catalogue.NEWEST_OPSET, functions={})
+    def call(self, node: onnx.NodeProto, origin: str, operands: Sequence[Node | None]) -> Node:
+        """The first output of a node that a converter made, which is in the newest opset."""
+        newest = replace(self, opset=catalogue.NEWEST_OPSET, functions={})
+        result = newest._convert(node, origin, operands, [False] * len(operands)).values[0]
+        assert isinstance(result, Node)
+        return result
 
-    def results(
+    def _convert(
         self,
         node: onnx.NodeProto,
         origin: str,
         given: Sequence[Value | None],
-        halves: Sequence[bool],
+        fp16: Sequence[bool],
     ) -> Results:
-        """`halves` says which of the node's inputs are FP16."""
+        """`fp16` says which of the node's inputs are FP16."""
         if kernel := self.kernels.get(catalogue.operator_name(node)):
             outputs = call_kernel(kernel, node, origin, given)
-            builder = FlowBuilder(origin, self.workspace)
+            builder = FlowBuilder(origin, self.state)
             widened = [builder.cast(each, each.dtype.in_registers) for each in outputs]
             return Results(widened, [x.dtype is DType.FP16 for x in outputs])
         if local := self.functions.get(functions.key_of(node)):
-            return replace(self, prefix=f"{origin}/")._call(local, node, given, halves)
+            return replace(self, prefix=f"{origin}/")._inline(local, node, given, fp16)
         schema = None
         if (name := catalogue.operator_name(node)) == node.op_type:  # Other domains have no schema.
             schema = catalogue.checked_schema(node, self.opset)
             catalogue.check_operands(schema, given)
             if name not in OPERATORS:  # Like any operator, its body computes FP16 in FP32.
                 body = functions.standard_body(schema, self.opset, node, given)
-                values = replace(self, origin=origin)._call(body, node, given, ()).values
-                return Results(values, fp16_results(node, schema, halves))
-        context = Context(node, origin, self, halves)
+                values = replace(self, origin=origin)._inline(body, node, given, ()).values
+                return Results(values, fp16_outputs(node, schema, fp16))
+        context = Context(node, origin, self, fp16)
         result = OPERATORS[name](context, *given)
         if unread := context.unread_attributes:
             raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
         values = [result] if isinstance(result, Value) else result
-        if (from_body := context.subgraph_halves) is not None:
+        if (from_body := context.subgraph_fp16) is not None:
             return Results(values, from_body[len(from_body) - len(values) :])
-        return Results(values, fp16_results(node, schema, halves))
+        return Results(values, fp16_outputs(node, schema, fp16))
 
-    def _call(
+    def _inline(
         self,
         function: onnx.FunctionProto,
         call: onnx.NodeProto,
         operands: Sequence[Value | None],
-        halves: Sequence[bool],
+        fp16: Sequence[bool],
     ) -> Results:
         if len(operands) > len(function.input):
             raise ValueError(f"it takes {len(function.input)} inputs, not {len(operands)}")
-        self.tally.count_call(function, call)
+        self.counter.count_call(function, call)
         values = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
         nodes = functions.with_attributes(function, call)
         inner = replace(
             self,
             opset=catalogue.opset_of(function.opset_import, self.opset),
             values=ChainMap(values),
-            halves=ChainMap(dict(zip(function.input, halves, strict=False))),
-            readers=Readers(nodes, function.output),
+            fp16=ChainMap(dict(zip(function.input, fp16, strict=False))),
+            consumers=Consumers(nodes, function.output),
+            sorter=NodeSorter(),  # Its cache must not keep this copy of the body alive.
             depth=self.depth + 1,
         )
         inner._convert_nodes(nodes)
         return Results(
             [inner.values.get(name) for name in function.output],
-            [inner.halves.get(name, False) for name in function.output],
+            [inner.fp16.get(name, False) for name in function.output],
         )
 
     def subgraph(
-        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], halves: Sequence[bool]
-    ) -> tuple[list[Value], list[bool]]:
-        """Its outputs, and which of them are FP16. `halves` says so of the arguments."""
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], fp16: Sequence[bool]
+    ) -> tuple[list[Node], list[bool]]:
+        """Its outputs, and which of them are FP16. `fp16` says which arguments are."""
         names = [info.name for info in fed_inputs(graph)]
         if len(names) != len(arguments):
             raise ValueError(f"its graph takes {len(names)} inputs, not {len(arguments)}")
         inner = replace(
             self,
             values=self.values.new_child(dict(zip(names, arguments, strict=True))),
-            halves=self.halves.new_child(dict(zip(names, halves, strict=True))),
+            fp16=self.fp16.new_child(dict(zip(names, fp16, strict=True))),
             prefix=f"{origin}/",
             depth=self.depth + 1,
         )
         inner.convert_graph(graph)
-        outputs = [info.name for info in graph.output]
-        return list(map(inner._value, outputs)), [inner.halves.get(x, False) for x in outputs]
+        outputs = [inner._value(info.name) for info in graph.output]
+        if len(tensors := [x for x in outputs if isinstance(x, Node)]) < len(outputs):
+            raise ValueError("a sequence as an output of a branch or a loop is not supported")
+        return tensors, [inner.fp16.get(info.name, False) for info in graph.output]

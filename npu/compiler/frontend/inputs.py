@@ -1,4 +1,4 @@
-"""A model's inputs, with a symbol for each length that is not fixed."""
+"""A model's inputs, with a symbolic dimension for each dynamic axis."""
 
 import keyword
 from collections import defaultdict
@@ -7,7 +7,7 @@ from itertools import count
 
 import onnx
 
-from npu.compiler.frontend.operator import element_type
+from npu.compiler.frontend.context import element_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.named_axes import Axes, means_unknown
 from npu.compiler.ir.primitives import Input
@@ -24,7 +24,7 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def declared_axes(graph: onnx.GraphProto) -> dict[str, Axes]:
-    """Of the inputs that declare a rank."""
+    """The axes of each input that declares a rank."""
     return {
         info.name: tuple(map(_axis, info.type.tensor_type.shape.dim))
         for info in fed_inputs(graph)
@@ -64,7 +64,7 @@ class _Symbols:
         return dims.symbol(f"_{next(self._numbers)}")
 
     def named(self, name: str | None, example: int | None) -> Dim:
-        """The first length that a name has in the examples keeps it. Each other gets a symbol."""
+        """If the examples give a name several lengths, all but the first get anonymous symbols."""
         if not (self._tie_axes and name and _is_real_name(name)):
             return self.anonymous()
         if example is None:
@@ -91,7 +91,7 @@ def _input(info: onnx.ValueInfoProto, example: Shape | None, symbols: _Symbols) 
 
 
 def _shape(axes: Axes, example: Shape | None, symbols: _Symbols) -> Dims:
-    """A name that one input has twice is tied only the first time."""
+    """If an input has a name on two axes, only the first shares its symbol with other inputs."""
     lengths = example if example and len(example) == len(axes) else [None] * len(axes)
     shape: list[Dim] = []
     seen: set[str | None] = set()
@@ -105,6 +105,6 @@ def _shape(axes: Axes, example: Shape | None, symbols: _Symbols) -> Dims:
 
 
 def _is_real_name(name: str) -> bool:
-    """Whether it can be a symbol, and is not a way to spell an unknown length."""
+    """Whether it can be a symbol, and is not a placeholder such as `unk`."""
     usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return usable and name[0] != "_" and not means_unknown(name)

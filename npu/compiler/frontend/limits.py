@@ -1,4 +1,4 @@
-"""How large a model may be. Functions that call each other make a small file a vast graph."""
+"""Limits on a model's size. Nested function calls can expand a small file into a huge graph."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from npu.compiler.frontend import functions
+from npu.compiler.frontend.topology import subgraphs
 from npu.errors import ModelError, quoted
 from npu.hardware.spec import MIB, format_size
 
@@ -15,9 +16,9 @@ MAX_EXPANDED_BYTES = 512 * MIB
 
 
 def check_size(model: onnx.ModelProto) -> None:
-    """Counts each function once, so that the refusal takes no longer than reading the file did."""
+    """Counts each function once, so its time is linear in the size of the file."""
     local = functions.local_functions(model)
-    counts: dict[functions.Key, int | None] = {}  # None is for one that is being counted.
+    counts: dict[functions.Key, int | None] = {}  # None while a function is being counted.
 
     def count_call(key: functions.Key, depth: int) -> int:
         if key not in counts:
@@ -31,7 +32,7 @@ def check_size(model: onnx.ModelProto) -> None:
         check_nesting(depth)
         total = 0
         for node in nodes:
-            total += 1 + sum(count(each.node, depth + 1) for each in functions.subgraphs(node))
+            total += 1 + sum(count(each.node, depth + 1) for each in subgraphs(node))
             if (key := functions.key_of(node)) in local:
                 total += count_call(key, depth + 1)
         return total
@@ -53,8 +54,8 @@ def _check_nodes(count: int) -> None:
 
 
 @dataclass
-class Tally:
-    """What only the import can count: ONNX's own bodies, and graphs that a function is passed."""
+class ExpansionCounter:
+    """Counts what `check_size` cannot see: ONNX's function bodies, and graphs as attributes."""
 
     nodes: int = 0
     expanded_bytes: int = 0
@@ -64,7 +65,7 @@ class Tally:
         _check_nodes(self.nodes)
 
     def count_call(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> None:
-        """Each call copies its body, with the caller's attributes for each reference to them."""
+        """Each call copies its body, and an attribute's value for each reference to it."""
         given = functions.attributes_of(function, call)
         self.expanded_bytes += function.ByteSize() + _referenced_bytes(function.node, given)
         if self.expanded_bytes > MAX_EXPANDED_BYTES:
@@ -81,5 +82,5 @@ def _referenced_bytes(
     for node in nodes:
         names = (each.ref_attr_name for each in node.attribute)
         total += sum(given[name].ByteSize() for name in names if name in given)
-        total += sum(_referenced_bytes(each.node, given) for each in functions.subgraphs(node))
+        total += sum(_referenced_bytes(each.node, given) for each in subgraphs(node))
     return total

@@ -115,12 +115,16 @@ class Builder:
         parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
         return parts[0] if len(parts) == 1 else self.emit(Concat(axis), *parts)
 
+    def pad_axis(self, x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
+        """Extend one axis of `x` with the scalar `value`."""
+        first, last = (
+            self.broadcast(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+            for size in (before, after)
+        )
+        return self.concat([first, x, last], axis)
+
     def pad(self, x: Node, before: Dims, after: Dims, value: Node) -> Node:
         """Surround `x` with the scalar `value`, by these amounts on each axis."""
         for axis in reversed(range(x.rank)):
-            first, last = (
-                self.broadcast(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
-                for size in (before[axis], after[axis])
-            )
-            x = self.concat([first, x, last], axis)
+            x = self.pad_axis(x, axis, before[axis], after[axis], value)
         return x

@@ -35,7 +35,7 @@ MAX_REREADINGS = 1024
 
 
 @dataclass
-class Workspace:
+class GraphState:
     """What the builders of one graph share."""
 
     definitions: dict[str, Node] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Workspace:
         return Graph(tuple(inputs), outputs, kept)
 
 
-class Trip(NamedTuple):
+class Iteration(NamedTuple):
     """What a loop's body gives. Without `goes_on`, only the limit ends the loop."""
 
     state: Sequence[Node]
@@ -73,28 +73,28 @@ class Trip(NamedTuple):
 
 
 # (the trip's number, the state, an item of each scanned tensor)
-Body = Callable[[Node, Sequence[Node], Sequence[Node]], Trip]
+Body = Callable[[Node, Sequence[Node], Sequence[Node]], Iteration]
 Arm = Callable[[], Sequence[Node]]
 # Given both arms' results, it changes them in place so that their ranks agree.
 Reconcile = Callable[[list[Node], list[Node]], None]
 
 
 class FlowBuilder(Builder):
-    def __init__(self, origin: str, workspace: Workspace) -> None:
+    def __init__(self, origin: str, state: GraphState) -> None:
         super().__init__(origin)
-        self._workspace = workspace
+        self._state = state
 
     def emit(self, op: Op, *inputs: Node) -> Node:
-        self._workspace.primitives += 1
-        if self._workspace.primitives > MAX_PRIMITIVES:  # A ValueError would only fail an arm.
+        self._state.primitives += 1
+        if self._state.primitives > MAX_PRIMITIVES:  # A ValueError would only fail an arm.
             raise ModelError(
                 f"the model takes over {MAX_PRIMITIVES} primitives; export it in parts"
             )
         node = super().emit(op, *inputs)
         if node.inputs or isinstance(op, Draw):
-            self._workspace.ages[node] = self._workspace.now()
+            self._state.ages[node] = self._state.now()
         if isinstance(op, Measure | Parameter | Result):
-            self._workspace.definitions.update(dict.fromkeys(op.symbols, node))
+            self._state.definitions.update(dict.fromkeys(op.symbols, node))
         if node.inputs and any(map(dims.is_unwieldy, node.shape)):
             return self.emit(Reshape(tuple(map(self._shortened, node.shape))), node)
         return node
@@ -102,18 +102,18 @@ class FlowBuilder(Builder):
     def _shortened(self, size: Dim) -> Dim:
         if not dims.is_unwieldy(size):
             return size
-        if size not in self._workspace.names:
-            (self._workspace.names[size],) = self._measure(self.sizes([size]), 1, signed=False)
-        return self._workspace.names[size]
+        if size not in self._state.names:
+            (self._state.names[size],) = self._measure(self.sizes([size]), 1, signed=False)
+        return self._state.names[size]
 
     def _measure(self, x: Node, count: int, signed: bool) -> list[Dim]:
-        names = tuple(self._workspace.new_symbol(signed) for _ in range(count))
+        names = tuple(self._state.new_symbol(signed) for _ in range(count))
         self.emit(Measure(names), self.reshape(x, (count,)))
         return [dims.symbol(name) for name in names]
 
     def unique_name(self) -> str:
         """For a primitive that must never be merged with one like it."""
-        return str(self._workspace.now())
+        return str(self._state.now())
 
     def dims(self, x: Node, role: str) -> list[Dim]:
         """The integers in `x`. Those that depend on data become symbols, which may be negative."""
@@ -140,7 +140,7 @@ class FlowBuilder(Builder):
             return x
         size = dims.product(x.shape)
         assert isinstance(size, int)
-        if found := self._workspace.measured.get((x, signed)):
+        if found := self._state.measured.get((x, signed)):
             return found
         whole = [dims.product(each.shape) for each in x.inputs]
         is_assembled = isinstance(x.op, Concat | View) and depth < _MAX_ASSEMBLED_DEPTH
@@ -148,7 +148,7 @@ class FlowBuilder(Builder):
             found = self.emit(x.op, *(self._measured(each, signed, depth + 1) for each in x.inputs))
         else:
             found = self.reshape(self.sizes(self._measure(x, size, signed)), x.shape)
-        self._workspace.measured[x, signed] = found
+        self._state.measured[x, signed] = found
         return found
 
     def branch(
@@ -161,7 +161,7 @@ class FlowBuilder(Builder):
         condition = self.reshape(condition, ())
         if condition.data is not None:
             return list(if_true() if condition.data else if_false())
-        start, earlier_checks = self._workspace.now(), len(self._workspace.checks)
+        start, earlier_checks = self._state.now(), len(self._state.checks)
         arms = [self._attempt(arm) for arm in (if_true, if_false)]
         built = [arm for arm in arms if not isinstance(arm, ValueError)]
         if not built:
@@ -183,7 +183,7 @@ class FlowBuilder(Builder):
         return results
 
     def _attempt(self, arm: Arm) -> list[Node] | ValueError:
-        start = self._workspace.now()
+        start = self._state.now()
         try:
             return self.after_checks(arm(), start)
         except ValueError as error:
@@ -191,7 +191,7 @@ class FlowBuilder(Builder):
 
     def _record_check(self, results: list[Node], earlier_checks: int, refuses: bool) -> None:
         """A branch or a loop takes the place of the checks inside it."""
-        checks = self._workspace.checks
+        checks = self._state.checks
         if refuses or len(checks) > earlier_checks:
             checks[earlier_checks:] = results[:1]
 
@@ -201,11 +201,11 @@ class FlowBuilder(Builder):
         A branch's results have the ranks and lengths of the arm that does not refuse. Constant
         folding uses those without using the results, which could leave the check as dead code.
         """
-        ages = self._workspace.ages
-        checks = list(takewhile(lambda x: ages[x] >= start, reversed(self._workspace.checks)))
+        ages = self._state.ages
+        checks = list(takewhile(lambda x: ages[x] >= start, reversed(self._state.checks)))
         if not (checks and outputs):
             return list(outputs)
-        definitions = Graph((), {}, self._workspace.definitions)
+        definitions = Graph((), {}, self._state.definitions)
 
         def needs(node: Node) -> list[Node]:
             if ages.get(node, start) < start:
@@ -215,7 +215,7 @@ class FlowBuilder(Builder):
         reached = set(in_order(outputs, needs))
         if not (dead := [each for each in checks if each.inputs[0] not in reached]):
             return list(outputs)
-        first, now = outputs[0], self._workspace.now()
+        first, now = outputs[0], self._state.now()
         always = self.constant(True, DType.BOOL)
         source = self.emit(Branch(1), always, first, first, *self._captured([first], now), *dead)
         return [self._result(source, 0, first.dtype, first.shape, now), *outputs[1:]]
@@ -239,14 +239,14 @@ class FlowBuilder(Builder):
         starts: Node | None = None,
     ) -> tuple[list[Node], list[Node]]:
         """The last state, and the stack of each collected tensor. `body` may be called again."""
-        start, always = self._workspace.now(), self.constant(True, DType.BOOL)
+        start, always = self._state.now(), self.constant(True, DType.BOOL)
         limit = self.reshape(limit, ())
         initial = [self.reshape(starts or always, ()), *initial]
         # A length is kept if a trip keeps it. If not it gets a symbol, which may unsettle others.
         shapes: list[list[Dim | None]] = [list(each.shape) for each in initial]
-        earlier_checks = len(self._workspace.checks)
+        earlier_checks = len(self._state.checks)
         while True:
-            del self._workspace.checks[earlier_checks:]
+            del self._state.checks[earlier_checks:]
             number = self._parameter(DType.INT64, ())
             state = [self._parameter(x.dtype, s) for x, s in zip(initial, shapes, strict=True)]
             items = [self._parameter(each.dtype, each.shape[1:]) for each in scanned]
@@ -255,8 +255,8 @@ class FlowBuilder(Builder):
             if (kept := _kept_lengths(shapes, following)) == shapes:
                 break
             shapes = kept
-            self._workspace.rereadings += 1
-            if self._workspace.rereadings > MAX_REREADINGS:
+            self._state.rereadings += 1
+            if self._state.rereadings > MAX_REREADINGS:
                 raise ModelError(
                     f"node {quoted(self.origin)}: the loops' lengths have not settled "
                     f"after {MAX_REREADINGS} readings of their bodies; nest them less deeply"
@@ -286,20 +286,20 @@ class FlowBuilder(Builder):
         """Symbols that were made since `start` mean nothing outside the arm or the body."""
 
         def outlives(size: Dim) -> bool:
-            return all(self._workspace.ages.get(name, -1) < start for name in dims.symbols(size))
+            return all(self._state.ages.get(name, -1) < start for name in dims.symbols(size))
 
         shape = [size if size is not None and outlives(size) else None for size in shape]
         return self.emit(Result(position, dtype, *self._completed(shape)), source)
 
     def _completed(self, shape: Sequence[Dim | None]) -> tuple[Dims, tuple[str, ...]]:
         """The shape with a new symbol for each None, and those symbols."""
-        names = {n: self._workspace.new_symbol() for n, size in enumerate(shape) if size is None}
+        names = {n: self._state.new_symbol() for n, size in enumerate(shape) if size is None}
         sizes = (dims.symbol(names[n]) if size is None else size for n, size in enumerate(shape))
         return tuple(sizes), tuple(names.values())
 
     def _captured(self, outputs: Sequence[Node], start: int) -> list[Node]:
         def is_outer(node: Node) -> bool:
-            return self._workspace.ages.get(node, start) < start
+            return self._state.ages.get(node, start) < start
 
         return list(filter(is_outer, in_order(outputs, lambda x: () if is_outer(x) else x.inputs)))
 

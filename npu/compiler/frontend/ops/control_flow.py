@@ -2,21 +2,13 @@
 
 from collections.abc import Sequence
 
-import onnx
-
-from npu.compiler.frontend.operator import Context, ShapeOnly, Value, normal_axis, operator
-from npu.compiler.ir.flow_builder import Trip
+from npu.compiler.frontend.common.indices import reversed_if
+from npu.compiler.frontend.context import Context, ShapeOnly, Value, normal_axis, operator
+from npu.compiler.ir.flow_builder import Iteration
 from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import DType
 
 _NO_LIMIT = 2**63 - 1
-
-
-def _tensors(b: Context, graph: onnx.GraphProto, *arguments: Node) -> list[Node]:
-    outputs = b.import_graph(graph, arguments)
-    if len(tensors := [each for each in outputs if isinstance(each, Node)]) < len(outputs):
-        raise ValueError("a sequence that a branch or a loop gives is not supported")
-    return tensors
 
 
 @operator("If")
@@ -30,7 +22,7 @@ def if_(b: Context, condition: Node) -> list[Value]:
                 shapes_only.add(position)
                 first[position], second[position] = b.sizes(x.shape), b.sizes(y.shape)
 
-    arms = (lambda: _tensors(b, if_true), lambda: _tensors(b, if_false))
+    arms = (lambda: b.import_graph(if_true), lambda: b.import_graph(if_false))
     results = b.branch(condition, *arms, keep_only_shapes)
     return [ShapeOnly(x) if n in shapes_only else x for n, x in enumerate(results)]
 
@@ -43,9 +35,9 @@ def loop(
     if not all(isinstance(each, Node) for each in initial):
         raise ValueError("a sequence that a loop carries is not supported")
 
-    def body(number: Node, state: Sequence[Node], _: Sequence[Node]) -> Trip:
-        goes_on, *outputs = _tensors(b, graph, number, b.constant(True, DType.BOOL), *state)
-        return Trip(outputs[: len(state)], outputs[len(state) :], goes_on)
+    def body(number: Node, state: Sequence[Node], _: Sequence[Node]) -> Iteration:
+        goes_on, *outputs = b.import_graph(graph, number, b.constant(True, DType.BOOL), *state)
+        return Iteration(outputs[: len(state)], outputs[len(state) :], goes_on)
 
     state, stacks = b.loop(limit or b.sizes(_NO_LIMIT), initial, body, starts=starts)
     return state + stacks
@@ -59,8 +51,8 @@ def scan(b: Context, *operands: Node | None) -> list[Node]:
     if operands[0] is not None:
         raise ValueError("sequence_lens is not supported")
 
-    def item(_: Node, __: Sequence[Node], rows: Sequence[Node]) -> Trip:
-        return Trip((), _scan(b, rows, "directions"))
+    def item(_: Node, __: Sequence[Node], rows: Sequence[Node]) -> Iteration:
+        return Iteration((), _scan(b, rows, "directions"))
 
     # In opset 8, every operand has a batch axis in front.
     return b.loop(b.sizes(tensors[0].shape[0]), (), item, tensors)[1]
@@ -77,20 +69,17 @@ def _scan(b: Context, operands: Sequence[Node], directions: str) -> list[Node]:
         return values
 
     axes = zip(given, each_of("scan_input_axes", given), each_of(directions, given), strict=True)
-    scanned = [turned(b, b.move_axis(x, normal_axis(n, x.rank), 0), back) for x, n, back in axes]
+    scanned = [
+        reversed_if(b, b.move_axis(x, normal_axis(n, x.rank), 0), back) for x, n, back in axes
+    ]
 
-    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Trip:
-        outputs = _tensors(b, graph, *state, *items)
-        return Trip(outputs[: len(state)], outputs[len(state) :])
+    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Iteration:
+        outputs = b.import_graph(graph, *state, *items)
+        return Iteration(outputs[: len(state)], outputs[len(state) :])
 
     state, stacks = b.loop(b.sizes(scanned[0].shape[0]), initial, body, scanned)
     ways = (each_of(f"scan_output_{name}", stacks) for name in ("axes", "directions"))
     return state + [
-        b.move_axis(turned(b, x, back), 0, normal_axis(axis, x.rank))
+        b.move_axis(reversed_if(b, x, back), 0, normal_axis(axis, x.rank))
         for x, axis, back in zip(stacks, *ways, strict=True)
     ]
-
-
-def turned(b: Context, x: Node, backwards: object) -> Node:
-    """With its first axis reversed, if `backwards`."""
-    return b.reverse(x, 0) if backwards else x

@@ -1,17 +1,20 @@
-"""Arithmetic, logic and activations."""
+"""Elementwise arithmetic, comparisons, logic and casts."""
 
 import math
 from functools import partial, reduce
 
-from npu.compiler.frontend.operator import Context, element_type, operator
-from npu.compiler.frontend.ops.atan2 import with_atan2_at_origin
+from npu.compiler.frontend.common.atan2 import with_atan2_at_origin
+from npu.compiler.frontend.context import Context, element_type, operator
 from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import DType
 
 _DIRECT = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt")},
-    **{name: name.lower() for name in ("Exp", "Log", "Erf", "Tanh", "Sin", "Cos")},
+    **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Erf")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
     **{name: name.lower() for name in ("Floor", "Ceil", "Round", "And", "Or", "Xor", "Not")},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "Equal": "eq",
     "Less": "lt",
     "LessOrEqual": "le",
@@ -19,6 +22,7 @@ _DIRECT = {
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
 _MAX_UNROLLED_POWER = 16
+_SHIFTS = {"LEFT": "shl", "RIGHT": "shr"}
 
 
 @operator(*_DIRECT)
@@ -109,82 +113,41 @@ def clip(b: Context, x: Node, low: Node | None = None, high: Node | None = None)
     return x
 
 
-@operator("Relu")
-def relu(b: Context, x: Node) -> Node:
-    return b.apply("max", x, 0)
-
-
-@operator("LeakyRelu", "PRelu")
-def leaky_relu(b: Context, x: Node, slope: Node | None = None) -> Node:
-    return b.apply("select", b.apply("lt", x, 0), b.mul(x, slope or b.attribute("alpha", 0.01)), x)
-
-
-@operator("Shrink")
-def shrink(b: Context, x: Node) -> Node:
-    """ONNX's own body would cast the attributes to an integer operand's type, and wrap."""
-    limit, bias = b.attribute("lambd", 0.5), b.attribute("bias", 0.0)
-    real = x if x.dtype.kind == "f" else b.cast(x, DType.FP64)
-    above = b.apply("select", b.apply("lt", limit, real), b.sub(real, bias), 0)
-    return b.cast(b.apply("select", b.apply("lt", real, -limit), b.add(real, bias), above), x.dtype)
-
-
-@operator("Sigmoid")
-def sigmoid(b: Context, x: Node) -> Node:
-    return b.div(1, b.add(b.apply("exp", b.apply("neg", x)), 1))
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(b: Context, x: Node) -> Node:
-    return _ramp(b, x, b.attribute("alpha", 0.2), b.attribute("beta", 0.5))
-
-
-@operator("HardSwish")
-def hard_swish(b: Context, x: Node) -> Node:
-    return b.mul(x, _ramp(b, x, 1 / 6, 0.5))
-
-
-def _ramp(b: Context, x: Node, slope: float, offset: float) -> Node:
-    return b.apply("min", b.apply("max", b.add(b.mul(x, slope), offset), 0), 1)
-
-
-@operator("Gelu")
-def gelu(b: Context, x: Node) -> Node:
-    if b.choice("approximate", "none", "tanh") == "tanh":
-        inner = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715), 1))
-        gate = b.apply("tanh", b.mul(inner, math.sqrt(2 / math.pi)))
-    else:
-        gate = b.apply("erf", b.mul(x, math.sqrt(0.5)))
-    return b.mul(b.mul(x, 0.5), b.add(gate, 1))
-
-
 @operator("Mean")
 def mean(b: Context, *operands: Node) -> Node:
     return b.div(reduce(b.add, operands), len(operands))
 
 
-@operator("Elu")
-def elu(b: Context, x: Node) -> Node:
-    return _exponential_below_zero(b, x, x, b.attribute("alpha", 1.0))
+@operator("BitShift")
+def bit_shift(b: Context, x: Node, distance: Node) -> Node:
+    if (direction := b.required("direction")) not in _SHIFTS:
+        raise ValueError(f"the direction must be LEFT or RIGHT, not {direction!r}")
+    return b.apply(_SHIFTS[direction], x, distance)
 
 
-@operator("Celu")
-def celu(b: Context, x: Node) -> Node:
-    alpha = b.attribute("alpha", 1.0)
-    return _exponential_below_zero(b, x, b.div(x, alpha), alpha)
+@operator("BitCast")
+def bit_cast(b: Context, x: Node) -> Node:
+    to = element_type(b.required("to"))
+    x = b.cast(x, b.model_type(x, 0))
+    if x.dtype is to:
+        return b.cast(x, to.in_registers)
+    if DType.BOOL in (x.dtype, to) and x.dtype.size_bytes == to.size_bytes:
+        return b.cast(x, to)
+    return b.cast(b.bitcast(x, to), to.in_registers)
 
 
-@operator("Selu")
-def selu(b: Context, x: Node) -> Node:
-    y = _exponential_below_zero(b, x, x, b.attribute("alpha", 1.6732632423543772))
-    return b.mul(y, b.attribute("gamma", 1.0507009873554805))
+@operator("IsInf")
+def is_infinite(b: Context, x: Node) -> Node:
+    x = b.convert(x, b.model_type(x, 0))  # An FP16 model uses this to find its own overflows.
+    above, below = (
+        b.apply("and", b.apply("eq", x, infinity), bool(b.attribute(name, 1)))
+        for name, infinity in (("detect_positive", math.inf), ("detect_negative", -math.inf))
+    )
+    return b.apply("or", above, below)
 
 
-def _exponential_below_zero(b: Context, x: Node, exponent: Node, alpha: float) -> Node:
-    return b.apply("select", b.apply("lt", x, 0), b.mul(b.apply("expm1", exponent), alpha), x)
-
-
-@operator("Softplus")
-def softplus(b: Context, x: Node) -> Node:
-    """In a form whose exponential cannot overflow."""
-    tail = b.apply("log1p", b.apply("exp", b.apply("neg", b.apply("abs", x))))
-    return b.add(b.apply("max", x, 0), tail)
+@operator("Sign")
+def sign(b: Context, x: Node) -> Node:
+    """Zero and NaN stay as they are."""
+    rest = x if x.dtype.kind == "u" else b.apply("select", b.apply("lt", x, 0), -1, x)
+    return b.apply("select", b.apply("lt", 0, x), 1, rest)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.control_flow import turned
-from npu.compiler.frontend.ops.linear import matmul
-from npu.compiler.frontend.ops.positions import counting
-from npu.compiler.ir.flow_builder import Trip
+from npu.compiler.frontend.common.indices import counting, reversed_if
+from npu.compiler.frontend.context import Context, operator
+from npu.compiler.frontend.ops.linear_algebra import matmul
+from npu.compiler.ir.flow_builder import Iteration
 from npu.compiler.ir.graph import Node
 from npu.isa import dims
 from npu.isa.dtypes import DType
@@ -140,9 +139,9 @@ def _layer(
         )
         projected = matmul(b, x, b.transpose(own(weights), (1, 0)))
         scanned = [b.add(projected, b.slice(own(biases), 0, 0, columns)), *running]
-        scanned = [turned(b, each, backwards) for each in scanned]
+        scanned = [reversed_if(b, each, backwards) for each in scanned]
         last, hidden = _steps(cell, step, list(map(own, starts)), scanned)
-        by_direction.append([turned(b, hidden, backwards), *last])
+        by_direction.append([reversed_if(b, hidden, backwards), *last])
 
     results = []
     for parts in zip(*by_direction, strict=True):  # The directions' axis comes before the batch.
@@ -157,13 +156,13 @@ def _steps(
 ) -> tuple[list[Node], Node]:
     b = cell.b
 
-    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Trip:
+    def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Iteration:
         following = step(cell, items[0], state)
         if len(items) == 1:
-            return Trip(following, following[:1])
+            return Iteration(following, following[:1])
         # A sequence that has ended keeps its state, and gives zeros.
         kept = [b.apply("select", items[1], *pair) for pair in zip(following, state, strict=True)]
-        return Trip(kept, [b.apply("select", items[1], following[0], 0)])
+        return Iteration(kept, [b.apply("select", items[1], following[0], 0)])
 
     last, (hidden,) = b.loop(b.sizes(scanned[0].shape[0]), initial, body, scanned)
     return last, hidden

@@ -1,19 +1,27 @@
-"""Reductions, and the softmaxes."""
+"""Reductions, and cumulative sums and products."""
 
 import math
 from collections.abc import Sequence
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.axes import are_from_data, axis_flags, count_of, without_flagged
-from npu.compiler.frontend.ops.positions import counting
+from npu.compiler.frontend.common.algebra import norm
+from npu.compiler.frontend.common.dynamic_axes import (
+    are_from_data,
+    axis_flags,
+    count_of,
+    without_flagged,
+)
+from npu.compiler.frontend.common.indices import checked_indices, counting
+from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.primitives import Sizes
+from npu.compiler.ir.primitives import Iota, Scan, Sizes
 from npu.isa import dims
 from npu.isa.dtypes import DType
+from npu.isa.functions import reduction_identity
 
 _PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 _OF_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 _CAN_OVERFLOW = ("ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare")
+_FUNCTIONS = {"CumSum": "add", "CumProd": "mul"}
 
 
 @operator(*_PLAIN, *_OF_FLOATS, "ReduceMean", "ReduceL1", "ReduceSumSquare")
@@ -83,22 +91,6 @@ def _formula(b: Context, x: Node, axes: Sequence[int]) -> Node:
     return b.reduce(_PLAIN[b.op_type], x, axes)
 
 
-def norm(b: Context, x: Node, axes: Sequence[int], p: float) -> Node:
-    if p <= 0:
-        raise ValueError(f"p must be positive, not {p}")
-    if p == 1:
-        return b.reduce("add", b.apply("abs", x), axes)
-    if p == 2:
-        return b.apply("sqrt", b.reduce("add", b.mul(x, x), axes))
-    # High powers overflow long before their root would.
-    sizes = b.cast(b.apply("abs", x), DType.FP64)
-    peak = b.reduce("max", sizes, axes)
-    is_usable = b.apply("and", b.apply("lt", 0, peak), b.apply("lt", peak, math.inf))
-    unit = b.apply("select", is_usable, peak, 1)
-    total = b.reduce("add", b.apply("pow", b.div(sizes, unit), p), axes)
-    return b.cast(b.mul(b.apply("pow", total, 1 / p), unit), x.dtype)
-
-
 @operator("ArgMax", "ArgMin")
 def arg_extreme(b: Context, x: Node) -> Node:
     axis = b.axis(0, x.rank)
@@ -112,31 +104,29 @@ def arg_extreme(b: Context, x: Node) -> Node:
     return result if b.attribute("keepdims", 1) else b.squeeze(result, [axis])
 
 
-@operator("Softmax", "LogSoftmax")
-def softmax(b: Context, x: Node) -> Node:
-    axes = _row_axes(b, x)
-    shifted = b.sub(x, b.reduce("max", x, axes))
-    powers = b.apply("exp", shifted)
-    if b.op_type == "Softmax":
-        return b.div(powers, b.reduce("add", powers, axes))
-    # The peak's own 1 is kept out of the sum, where it would swallow what the others add.
-    is_peak = b.apply("eq", shifted, 0)
-    ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), axes), 1)
-    others = b.reduce("add", b.apply("select", is_peak, 0, powers), axes)
-    return b.sub(shifted, b.apply("log1p", b.add(others, ties)))
+@operator(*_FUNCTIONS)
+def cumulative(b: Context, x: Node, axis: Node) -> Node:
+    axis = b.reshape(axis, ())
+    if axis.data is not None:
+        return _along(b, x, normal_axis(b.integers(axis, "the axis")[0], x.rank))
+    # An axis from data becomes the middle one of three.
+    beyond = b.sub(b.emit(Iota(x.rank)), checked_indices(b, axis, x.rank))
+    sides = b.apply("lt", beyond, 0), b.apply("eq", beyond, 0), b.apply("lt", 0, beyond)
+    sizes = [b.reduce("mul", b.apply("select", each, b.sizes(x.shape), 1), [0]) for each in sides]
+    folded = b.reshape(x, b.lengths(b.concat(sizes, 0), "the lengths"))
+    return b.reshape(_along(b, folded, 1), x.shape)
 
 
-@operator("Hardmax")
-def hardmax(b: Context, x: Node) -> Node:
-    axes = _row_axes(b, x)
-    length = dims.product(x.shape[axis] for axis in axes)
-    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
-    rows = b.reshape(x, (*before, length, *after))
-    positions = counting(b, length, DType.INT64, len(after))
-    is_first = b.apply("eq", positions, b.call("ArgMax", rows, axis=axes[0]))
-    return b.reshape(b.cast(is_first, x.dtype), x.shape)
+def _along(b: Context, x: Node, axis: int) -> Node:
+    function, backwards = _FUNCTIONS[b.op_type], b.attribute("reverse", 0)
+    x = b.reverse(x, axis) if backwards else x
+    if b.attribute("exclusive", 0):
+        identity = b.constant(reduction_identity(function, x.dtype), x.dtype)
+        x = b.slice(b.pad_axis(x, axis, 1, 0, identity), axis, 0, x.shape[axis])
+    x = b.emit(Scan(function, axis), x)
+    return b.reverse(x, axis) if backwards else x
 
 
-def _row_axes(b: Context, x: Node) -> list[int]:
-    """Before opset 13, a row is the axis together with all that follow it."""
-    return [b.axis(-1, x.rank)] if b.opset >= 13 else list(range(b.axis(1, x.rank), x.rank))
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(b: Context, x: Node) -> Node:
+    return b.emit(Scan("logaddexp", b.axis(0, x.rank)), x)

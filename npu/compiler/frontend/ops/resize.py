@@ -6,16 +6,16 @@ element is the nearest.
 
 from dataclasses import dataclass
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.axes import checked, count_of
-from npu.compiler.frontend.ops.interpolation import (
+from npu.compiler.frontend.common.dynamic_axes import checked, count_of
+from npu.compiler.frontend.common.indices import counting, rows_at
+from npu.compiler.frontend.common.interpolation import (
     as_float,
     clamped,
     summed,
     taps_around,
     zero_outside,
 )
-from npu.compiler.frontend.ops.positions import counting, rows_at
+from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Concat
 from npu.isa import dims

@@ -1,7 +1,8 @@
 """Operators that read an image at places which their operands give."""
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.interpolation import (
+from npu.compiler.frontend.common.algebra import contract
+from npu.compiler.frontend.common.indices import counting
+from npu.compiler.frontend.common.interpolation import (
     Taps,
     as_float,
     clamped,
@@ -10,9 +11,8 @@ from npu.compiler.frontend.ops.interpolation import (
     weighted_taps,
     zero_outside,
 )
-from npu.compiler.frontend.ops.linear import contract
-from npu.compiler.frontend.ops.positions import counting
-from npu.compiler.frontend.ops.windows import window_layout
+from npu.compiler.frontend.common.windows import window_layout
+from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.graph import Node
 from npu.isa import dims
 from npu.isa.dims import Dim

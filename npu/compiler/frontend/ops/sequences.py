@@ -1,6 +1,6 @@
 """Sequences whose length the compiler knows, as exporters write lists, and optional tensors."""
 
-from npu.compiler.frontend.operator import Context, TensorList, Value, normal_axis, operator
+from npu.compiler.frontend.context import Context, TensorList, Value, normal_axis, operator
 from npu.compiler.frontend.ops.slicing import parts_of
 from npu.compiler.ir.graph import Node
 from npu.isa.dims import Dim

@@ -1,7 +1,6 @@
 """Operators that make tensors from shapes, or give a tensor's elements another shape."""
 
-from npu.compiler.frontend.operator import Context, ShapeOnly, element_type, operator
-from npu.compiler.frontend.ops.axes import (
+from npu.compiler.frontend.common.dynamic_axes import (
     are_from_data,
     axis_flags,
     checked,
@@ -9,7 +8,8 @@ from npu.compiler.frontend.ops.axes import (
     with_flagged,
     without_flagged,
 )
-from npu.compiler.frontend.ops.positions import counting
+from npu.compiler.frontend.common.indices import counting
+from npu.compiler.frontend.context import Context, ShapeOnly, element_type, operator
 from npu.compiler.ir.folding import known_value
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import MAX_RANK, Iota

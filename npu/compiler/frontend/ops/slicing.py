@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from npu.compiler.frontend.operator import Context, normal_axis, operator
-from npu.compiler.frontend.ops.axes import (
+from npu.compiler.frontend.common.dynamic_axes import (
     are_from_data,
     axis_matrix,
     checked,
     count_of,
     for_every_axis,
 )
+from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Iota
 from npu.isa import dims
@@ -126,7 +126,7 @@ def pad(
         ahead, behind = dims.maximum(before, 0), dims.maximum(after, 0)
         size = before + x.shape[axis] + after
         if mode == "constant":  # A negative pad crops, even into the other side's padding.
-            x = b.slice(padded(b, x, axis, ahead, behind, filler), axis, ahead - before, size)
+            x = b.slice(b.pad_axis(x, axis, ahead, behind, filler), axis, ahead - before, size)
         else:
             x = b.slice(x, axis, ahead - before, size - ahead - behind)
             x = _continued(b, x, axis, ahead, behind, mode)
@@ -138,14 +138,9 @@ def crop_or_pad(b: Context, x: Node, shape: Node) -> Node:
     axes = b.axes(None, x.rank) or range(x.rank)
     for axis, size in zip(axes, b.lengths(shape, "the shape"), strict=True):
         excess, lack = (dims.maximum(n, 0) for n in (x.shape[axis] - size, size - x.shape[axis]))
-        x = padded(b, x, axis, lack // 2, lack - lack // 2, b.constant(0, x.dtype))
+        x = b.pad_axis(x, axis, lack // 2, lack - lack // 2, b.constant(0, x.dtype))
         x = b.slice(x, axis, excess // 2, size)
     return x
-
-
-def padded(b: Context, x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
-    sides = (tuple(n if a == axis else 0 for a in range(x.rank)) for n in (before, after))
-    return b.pad(x, next(sides), next(sides), value)
 
 
 def _continued(b: Context, x: Node, axis: int, before: Dim, after: Dim, mode: str) -> Node:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npu.compiler.frontend.operator import Context
+from npu.compiler.frontend.context import Context
 from npu.compiler.ir.control import Refusal
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import MAX_RANK, Iota

@@ -1,10 +1,10 @@
-"""DFT and STFT."""
+"""Signal processing: Fourier transforms and the mel filter bank."""
 
 from functools import partial
 
 from npu.compiler.fourier import sides
-from npu.compiler.frontend.operator import Context, normal_axis, operator
-from npu.compiler.frontend.ops.positions import checked_indices, rows_at
+from npu.compiler.frontend.common.indices import checked_indices, counting, rows_at
+from npu.compiler.frontend.context import Context, element_type, normal_axis, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Fourier, Iota, Window, require
 from npu.isa import dims
@@ -12,6 +12,7 @@ from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 _AXIS_IS_INPUT_FROM = 20
+_MEL_CORNER_HZ = 700
 
 
 @operator("DFT")
@@ -88,3 +89,24 @@ def _transformed(b: Context, x: Node, length: Dim, inverse: bool, one_sided: boo
         require(is_real, "onesided needs a real signal, with a last axis of 1, not {}", x.type)
         side = sides.to_one_side
     return side(b, x, length, partial(b.emit, Fourier(inverse)))
+
+
+@operator("MelWeightMatrix")
+def mel_weights(b: Context, bands: Node, length: Node, rate: Node, low: Node, high: Node) -> Node:
+    (count,), (points,) = b.lengths(bands, "num_mel_bins"), b.lengths(length, "dft_length")
+    rate, low, high, spread, parts = (
+        b.cast(b.reshape(each, ()), DType.FP64)
+        for each in (rate, low, high, b.sizes(points + 1), b.sizes(count + 2))
+    )
+    # Even steps in mels are even steps in this logarithm.
+    low, high = (b.apply("log1p", b.div(each, _MEL_CORNER_HZ)) for each in (low, high))
+    pitches = b.add(b.mul(counting(b, count + 2, DType.FP64), b.div(b.sub(high, low), parts)), low)
+    hertz = b.mul(b.apply("expm1", pitches), _MEL_CORNER_HZ)
+    edges = b.apply("floor", b.div(b.mul(hertz, spread), rate))
+    left, centre, right = (b.slice(edges, 0, start, count) for start in range(3))
+    bins = counting(b, points // 2 + 1, DType.FP64, 1)
+    foot = b.apply("select", b.apply("lt", bins, centre), left, right)
+    slope = b.apply("max", b.div(b.sub(bins, foot), b.sub(centre, foot)), 0)
+    slope = b.apply("select", b.apply("eq", centre, foot), 0, slope)
+    weights = b.apply("select", b.apply("eq", bins, centre), 1, slope)
+    return b.convert(weights, element_type(b.attribute("output_datatype", 1)))

@@ -1,27 +1,21 @@
-"""The table of ONNX operators, and what the function for one operator is given.
-
-Adding an operator is one function: it takes a `Context`, then the node's inputs (None for one left
-out), and returns its output or outputs. It raises ValueError for what it cannot do.
-"""
+"""The table of converters, and the `Context` in which a converter turns a node into primitives."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
 
-from npu.compiler.ir.flow_builder import FlowBuilder
+from npu.compiler.frontend.topology import Consumers
+from npu.compiler.ir.flow_builder import FlowBuilder, GraphState
 from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from npu.compiler.frontend.importer import Scope
 
 
 @dataclass(frozen=True)
 class TensorList:
-    """One of ONNX's sequences. The compiler must know its length, so no run ever sees one."""
+    """An ONNX sequence. Its length is known at compile time, so it does not exist at run time."""
 
     items: tuple[Node, ...]
 
@@ -45,6 +39,8 @@ _ELEMENT_TYPES: dict[int, DType] = {
 
 
 def operator(*names: str) -> Callable[[_C], _C]:
+    """Register the decorated function as the converter of these operators."""
+
     def register(converter: _C) -> _C:
         OPERATORS.update(dict.fromkeys(names, converter))
         return converter
@@ -69,45 +65,63 @@ def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
     return onnx.numpy_helper.to_array(proto), dtype.in_registers
 
 
+class Importer(Protocol):
+    """What a context needs of the importer, which stands above the converters."""
+
+    @property
+    def state(self) -> GraphState: ...
+
+    @property
+    def opset(self) -> int: ...
+
+    @property
+    def consumers(self) -> Consumers: ...
+
+    def call(self, node: onnx.NodeProto, origin: str, operands: Sequence[Node | None]) -> Node: ...
+
+    def subgraph(
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], fp16: Sequence[bool]
+    ) -> tuple[list[Node], list[bool]]: ...
+
+
 class Context(FlowBuilder):
-    """One ONNX node, being converted. `halves` says which of its inputs the model makes FP16."""
+    """A builder for one ONNX node, with its attributes. `fp16` says which inputs are FP16."""
 
     def __init__(
-        self, node: onnx.NodeProto, origin: str, scope: "Scope", halves: Sequence[bool]
+        self, node: onnx.NodeProto, origin: str, importer: Importer, fp16: Sequence[bool]
     ) -> None:
-        super().__init__(origin, scope.workspace)
+        super().__init__(origin, importer.state)
         self.op_type: str = node.op_type
-        self.opset = scope.opset
+        self.opset = importer.opset
         self.output_count = len(node.output)
-        self.subgraph_halves: list[bool] | None = None  # For the outputs of the last one imported.
-        self._scope, self._halves, self._output_names = scope, halves, node.output
+        self.subgraph_fp16: list[bool] | None = None  # Which outputs of its subgraph are FP16.
+        self._importer, self._fp16, self._output_names = importer, fp16, node.output
         self._attributes = {each.name: each for each in node.attribute}
         self.unread_attributes = set(self._attributes)
 
-    def import_graph(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Value]:
-        """The outputs of a graph that is one of its attributes."""
+    def import_graph(self, graph: onnx.GraphProto, *arguments: Node) -> list[Node]:
+        """Convert a subgraph that is one of the node's attributes, and return its outputs."""
         # A body's last inputs have the types of the node's last inputs.
-        halves = [*[False] * len(arguments), *self._halves][len(self._halves) :]
-        values, self.subgraph_halves = self._scope.subgraph(self.origin, graph, arguments, halves)
-        return values
+        fp16 = [*[False] * len(arguments), *self._fp16][len(self._fp16) :]
+        outputs, fp16_outputs = self._importer.subgraph(self.origin, graph, arguments, fp16)
+        if self.subgraph_fp16 is None:  # As in `branch`, the first arm that converts decides.
+            self.subgraph_fp16 = fp16_outputs
+        return outputs
 
     def needs_elements(self, position: int) -> bool:
         """Whether the model reads more of this output than its shape."""
         names = self._output_names[position : position + 1]
-        return any(map(self._scope.readers.need_elements, names))
+        return any(map(self._importer.consumers.need_elements, names))
 
     def model_type(self, x: Node, position: int) -> DType:
         """The type that the model gives `x`, which is the input at `position`."""
-        return DType.FP16 if x.dtype is DType.FP32 and self._halves[position] else x.dtype
+        return DType.FP16 if x.dtype is DType.FP32 and self._fp16[position] else x.dtype
 
     def call(self, op_type: str, *operands: Node | None, **attributes: Any) -> Node:
-        """The first output of another operator, as the newest opset has it."""
+        """Convert another ONNX operator, in the newest opset, and return its first output."""
         names = [f"x{number}" if each else "" for number, each in enumerate(operands)]
         node = onnx.helper.make_node(op_type, names, ["y"], **attributes)
-        halves = [False] * len(operands)
-        result = self._scope.newest.results(node, self.origin, operands, halves).values[0]
-        assert isinstance(result, Node)
-        return result
+        return self._importer.call(node, self.origin, operands)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread_attributes.discard(name)
@@ -145,7 +159,7 @@ class Context(FlowBuilder):
         return list(x.data.astype(np.int64).ravel().tolist())
 
     def axes(self, given: Node | None, rank: int) -> list[int] | None:
-        """`axes`, which newer opsets give as an input and older ones as an attribute."""
+        """The non-negative `axes`, which newer opsets give as an input, older as an attribute."""
         axes = self.attribute("axes") if given is None else self.integers(given, "axes")
         return None if axes is None else [normal_axis(axis, rank) for axis in axes]
 

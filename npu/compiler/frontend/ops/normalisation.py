@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.reductions import norm
-from npu.compiler.frontend.ops.slicing import padded
+from npu.compiler.frontend.common.algebra import norm
+from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Window
 from npu.isa import dims
@@ -84,7 +83,7 @@ def lp_norm(b: Context, x: Node) -> Node:
 @operator("LRN")
 def local_response_norm(b: Context, x: Node) -> Node:
     size, last = b.required("size"), b.move_axis(x, 1, -1)
-    wide = padded(b, last, x.rank - 1, (size - 1) // 2, size // 2, b.constant(0, x.dtype))
+    wide = b.pad_axis(last, x.rank - 1, (size - 1) // 2, size // 2, b.constant(0, x.dtype))
     rows = b.reshape(wide, (dims.product(wide.shape[:-1]), wide.shape[-1], 1))
     near = b.emit(Window((size,), (1,), (1,)), rows)
     energy = b.reshape(b.reduce("add", b.mul(near, near), [2]), last.shape)

@@ -1,10 +1,10 @@
-"""Nodes that a user's kernel computes."""
+"""Converts a node that a user's custom kernel computes."""
 
 from collections.abc import Sequence
 
 import onnx
 
-from npu.compiler.frontend.operator import Value
+from npu.compiler.frontend.context import Value
 from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
 from npu.compiler.ir.graph import Node
 from npu.errors import KernelError, quoted

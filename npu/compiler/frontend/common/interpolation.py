@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from npu.compiler.frontend.operator import Context
-from npu.compiler.frontend.ops.positions import counting
+from npu.compiler.frontend.common.indices import counting
+from npu.compiler.frontend.context import Context
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Gather
 from npu.isa import dims

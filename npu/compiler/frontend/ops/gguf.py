@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from npu.compiler.frontend.operator import Context, element_type, operator
-from npu.compiler.frontend.ops.positions import rows_at
+from npu.compiler.frontend.common.indices import rows_at
+from npu.compiler.frontend.context import Context, element_type, operator
 from npu.compiler.ir.graph import Node
 from npu.errors import quoted
 from npu.isa.dtypes import Array, DType

@@ -1,39 +1,15 @@
-"""The tables and counts that front ends for audio and text are made of."""
+"""Text features: counts of n-grams."""
 
 import numpy as np
 
-from npu.compiler.frontend.operator import Context, element_type, operator
-from npu.compiler.frontend.ops.interpolation import summed
-from npu.compiler.frontend.ops.positions import counting
-from npu.compiler.frontend.ops.slicing import padded
+from npu.compiler.frontend.common.interpolation import summed
+from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.graph import Node
 from npu.isa import dims
 from npu.isa.dtypes import Array, DType
 
-_MEL_CORNER_HZ = 700
 _MAX_COLUMNS = 1 << 24
 _MAX_SKIPS = 256
-
-
-@operator("MelWeightMatrix")
-def mel_weights(b: Context, bands: Node, length: Node, rate: Node, low: Node, high: Node) -> Node:
-    (count,), (points,) = b.lengths(bands, "num_mel_bins"), b.lengths(length, "dft_length")
-    rate, low, high, spread, parts = (
-        b.cast(b.reshape(each, ()), DType.FP64)
-        for each in (rate, low, high, b.sizes(points + 1), b.sizes(count + 2))
-    )
-    # Even steps in mels are even steps in this logarithm.
-    low, high = (b.apply("log1p", b.div(each, _MEL_CORNER_HZ)) for each in (low, high))
-    pitches = b.add(b.mul(counting(b, count + 2, DType.FP64), b.div(b.sub(high, low), parts)), low)
-    hertz = b.mul(b.apply("expm1", pitches), _MEL_CORNER_HZ)
-    edges = b.apply("floor", b.div(b.mul(hertz, spread), rate))
-    left, centre, right = (b.slice(edges, 0, start, count) for start in range(3))
-    bins = counting(b, points // 2 + 1, DType.FP64, 1)
-    foot = b.apply("select", b.apply("lt", bins, centre), left, right)
-    slope = b.apply("max", b.div(b.sub(bins, foot), b.sub(centre, foot)), 0)
-    slope = b.apply("select", b.apply("eq", centre, foot), 0, slope)
-    weights = b.apply("select", b.apply("eq", bins, centre), 1, slope)
-    return b.convert(weights, element_type(b.attribute("output_datatype", 1)))
 
 
 @operator("TfIdfVectorizer")
@@ -62,7 +38,7 @@ def term_frequencies(b: Context, x: Node) -> Node:
         raise ValueError("each n-gram needs an index of its own")
     sources = np.full(max(columns) + 1, len(columns))  # A column of no n-gram reads the padding.
     sources[columns] = range(len(columns))
-    found = padded(b, found, 1, 0, 1, b.constant(0, DType.FP32))
+    found = b.pad_axis(found, 1, 0, 1, b.constant(0, DType.FP32))
     y = b.call("Gather", found, b.constant(sources, DType.INT64), axis=1)
     return b.reshape(y, (*x.shape[:-1], len(sources)))
 

@@ -93,3 +93,8 @@ def slice_numbers(b: Builder, shape: Dims, indices: Node, batch_rank: int = 0) -
         checked_indices(b, each, length) for each, length in zip(coordinates, shape, strict=False)
     ]
     return b.broadcast(row_numbers(b, inside, shape[:rank]), outer), rank
+
+
+def reversed_if(b: Builder, x: Node, backwards: object) -> Node:
+    """`x`, with its first axis reversed if `backwards`."""
+    return b.reverse(x, 0) if backwards else x

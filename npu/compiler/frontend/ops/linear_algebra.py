@@ -1,17 +1,53 @@
-"""Einsum, as a chain of matrix products from left to right."""
+"""Matrix products, Einsum and the determinant."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.linear import contract
+from npu.compiler.frontend.common.algebra import contract
+from npu.compiler.frontend.common.indices import counting
+from npu.compiler.frontend.context import Context, operator
+from npu.compiler.ir.flow_builder import Iteration
 from npu.compiler.ir.graph import Node
 from npu.isa import dims
+from npu.isa.dtypes import DType
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
+
+
+@operator("MatMul")
+def matmul(b: Context, left: Node, right: Node) -> Node:
+    if right.rank == 1:
+        product = matmul(b, left, b.reshape(right, (*right.shape, 1)))
+        return b.squeeze(product, [product.rank - 1])
+    if all(size == 1 for size in right.shape[:-2]):
+        product = contract(b, left, b.reshape(right, right.shape[-2:]), 0)
+        return b.with_rank(product, right.rank - (left.rank == 1))
+    rank = max(left.rank, right.rank)
+    operands = [b.with_rank(each, rank) for each in (left, right)]
+    batch = tuple(map(dims.broadcast, *(each.shape[:-2] for each in operands)))
+    rows, columns = (b.broadcast(each, batch + each.shape[-2:]) for each in operands)
+    product = contract(b, rows, columns, len(batch))
+    return b.squeeze(product, [rank - 2]) if left.rank == 1 else product
+
+
+@operator("Gemm")
+def gemm(b: Context, left: Node, right: Node, bias: Node | None = None) -> Node:
+    def scaled(x: Node, name: str) -> Node:
+        factor = b.attribute(name, 1.0)
+        if x.dtype.kind != "f" and factor % 1:
+            raise ValueError(f"{name} must be whole for integers")
+        return x if factor == 1 else b.mul(x, factor)
+
+    left = b.move_axis(left, -1, -2) if b.attribute("transA", 0) else left
+    right = b.transpose(right, (1, 0) if b.attribute("transB", 0) else (0, 1))
+    product = scaled(contract(b, left, right, 0), "alpha")
+    if bias is None or b.attribute("beta") == 0:
+        b.ignore("beta")
+        return product
+    return b.add(product, scaled(bias, "beta"))
 
 
 class _Labelled(NamedTuple):
@@ -94,3 +130,35 @@ def _product(b: Context, left: _Labelled, right: _Labelled, kept: set[str]) -> _
     product = contract(b, first, second, len(batch)) if depth else b.mul(first, second)
     labels = batch + rows + columns
     return _Labelled(b.reshape(product, [sizes[label] for label in labels]), labels)
+
+
+@operator("Det")
+def determinant(b: Context, x: Node) -> Node:
+    batch, size = x.shape[:-2], x.shape[-2]
+    down, across = x.rank - 2, x.rank - 1
+    rows, columns = counting(b, size, DType.INT64, 1), counting(b, size, DType.INT64)
+
+    def picked(matrix: Node, is_wanted: Node, axis: int) -> Node:
+        return b.reduce("add", b.apply("select", is_wanted, matrix, 0), [axis])
+
+    def eliminate(number: Node, state: Sequence[Node], _: Sequence[Node]) -> Iteration:
+        matrix, product = state
+        is_row, is_column = (b.apply("eq", each, number) for each in (rows, columns))
+        sizes = b.apply("abs", picked(matrix, is_column, across))
+        best = b.call(
+            "ArgMax", b.apply("select", b.apply("lt", rows, number), -1, sizes), axis=down
+        )
+        is_best = b.apply("eq", rows, best)
+        pivot_row = picked(matrix, is_best, down)
+        # The row that gives way takes the pivot's place. Rows up to this one are not read again.
+        matrix = b.apply("select", is_best, picked(matrix, is_row, down), matrix)
+        pivot = picked(pivot_row, is_column, across)
+        divisor = b.apply("select", b.apply("eq", pivot, 0), 1, pivot)
+        matrix = b.sub(matrix, b.mul(b.div(picked(matrix, is_column, across), divisor), pivot_row))
+        signed = b.apply("select", b.apply("eq", best, number), pivot, b.apply("neg", pivot))
+        return Iteration([matrix, b.mul(product, signed)])
+
+    square = b.cast(b.reshape(x, (*batch, size, size)), DType.FP64)
+    ones = b.broadcast(b.constant(1, DType.FP64), (*batch, 1, 1))
+    state, _ = b.loop(b.sizes(size), [square, ones], eliminate)
+    return b.cast(b.reshape(state[1], batch), x.dtype)

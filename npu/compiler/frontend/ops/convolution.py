@@ -1,14 +1,14 @@
-"""The operators that spread each place over a window, and add up the overlaps."""
+"""Convolutions in any number of dimensions. Each becomes im2col and a GEMM."""
 
 import math
 
 import numpy as np
 
-from npu.compiler.frontend.operator import Context, operator
-from npu.compiler.frontend.ops.interpolation import clamped, summed
-from npu.compiler.frontend.ops.positions import counting, rows_at
-from npu.compiler.frontend.ops.slicing import padded
-from npu.compiler.frontend.ops.windows import auto_pad, window_layout
+from npu.compiler.frontend.common.algebra import contract
+from npu.compiler.frontend.common.indices import counting, rows_at
+from npu.compiler.frontend.common.interpolation import clamped, summed
+from npu.compiler.frontend.common.windows import auto_pad, window_geometry, window_layout
+from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import fixed
 from npu.isa import dims
@@ -17,6 +17,34 @@ from npu.isa.dtypes import DType
 
 # Zeros may make the filters this large, or else so many times larger.
 _MAX_SPREAD_WEIGHTS, _MAX_SPREAD = 1 << 25, 8
+
+
+@operator("Conv")
+def convolution(b: Context, x: Node, weights: Node, bias: Node | None = None) -> Node:
+    b.ignore("kernel_shape")
+    groups = b.attribute("group", 1)
+    filters, depth, *sizes = weights.shape
+    if dims.differ(x.shape[1], depth * groups) or filters // groups * groups != filters:
+        raise ValueError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
+    geometry = window_geometry(b, x, sizes)
+    windows = geometry.windows(b, x, 0, 0)
+    windows = b.reshape(windows, (*windows.shape[:-1], depth * groups))
+    places = windows.shape[: 1 + len(sizes)]
+    taps = b.transpose(weights, (*range(2, weights.rank), 1, 0))  # (window..., depth, filters)
+    column = dims.product(sizes) * depth
+
+    if groups == 1:
+        y = contract(b, windows, b.reshape(taps, (column, filters)), 0, len(sizes) + 1)
+    elif depth == 1 and filters == groups:
+        # One channel for each filter would leave all of a panel but one column idle.
+        products = b.mul(windows, b.reshape(taps, (*sizes, filters)))
+        y = b.reshape(b.reduce("add", products, geometry.window_axes), (*places, filters))
+    else:
+        left = b.move_axis(b.reshape(windows, (*places, *sizes, groups, depth)), -2, 0)
+        right = b.move_axis(b.reshape(taps, (column, groups, filters // groups)), 1, 0)
+        y = contract(b, left, right, 1, len(sizes) + 1)
+        y = b.reshape(b.move_axis(y, 0, -2), (*places, filters))
+    return b.move_axis(b.add(y, bias) if bias else y, -1, 1)
 
 
 @operator("ConvTranspose")
@@ -53,7 +81,7 @@ def transposed_convolution(b: Context, x: Node, weights: Node, bias: Node | None
     x = b.move_axis(x, 1, -1)
     for axis, (start, size) in enumerate(crops):
         after = dims.maximum((start + size - 1) // steps[axis] + 1 - x.shape[1 + axis], 0)
-        x = padded(b, x, 1 + axis, (taps[axis] - 1) * gaps[axis], after, b.constant(0, x.dtype))
+        x = b.pad_axis(x, 1 + axis, (taps[axis] - 1) * gaps[axis], after, b.constant(0, x.dtype))
     y = b.call("Conv", b.move_axis(x, -1, 1), weights, bias, group=groups, dilations=gaps)
     batch, _, *places = y.shape
     y = b.reshape(b.move_axis(y, 1, -1), (batch, *places, *filters))
@@ -119,7 +147,7 @@ def columns_to_image(b: Context, x: Node, image_shape: Node, block_shape: Node) 
         x = b.move_axis(b.move_axis(x, 2 + rank, 0), 3, 0)
         others = x.shape[2:]
         table = b.reshape(x, (size * count, *others))
-        table = padded(b, table, 0, 0, 1, b.constant(0, x.dtype))
+        table = b.pad_axis(table, 0, 0, 1, b.constant(0, x.dtype))
         taps = counting(b, size, DType.INT64, 1)
         start = b.sub(b.add(counting(b, length, DType.INT64), pads[axis]), b.mul(taps, gaps[axis]))
         place = clamped(b, b.div(start, steps[axis]), count)
