@@ -1,81 +1,132 @@
-# docs/kubernetes/chart.md describes each value.
+# `make docs` generates docs/reference/values.md from the comment above each value.
 
 image:
+  # The image for every pod.
   repository: localhost/stream-npu
+  # Defaults to the chart's `appVersion`.
   tag: ""
+  # The image pull policy.
   pullPolicy: IfNotPresent
+# Image pull secrets for every pod.
 imagePullSecrets: []
 
+# Selects the nodes that get cards.
 nodeSelector: {}
+# Tolerations for every pod.
 tolerations: []
+# The priority class of the plugin and the exporter.
 priorityClassName: system-node-critical
 
+# The domain of the extended resources and node labels.
 resourcePrefix: stream.com
+# The host folder for card state. Pods with cards can fill its file system.
 stateDir: /var/lib/stream-npu
 kubelet:
+  # The kubelet's device-plugin folder, which its `--root-dir` does not move.
   devicePluginDir: /var/lib/kubelet/device-plugins
+  # The kubelet's pod-resources folder, which its `--root-dir` does move.
   podResourcesDir: /var/lib/kubelet/pod-resources
 
 plugin:
+  # Each node's cards, at most 64, in groups by mode: `whole`, `cluster` or `shared`.
   cards:
     - {count: 2, mode: whole}
     - {count: 1, mode: cluster}
     - {count: 1, mode: shared, replicas: 4}
+  # Whether to `pack` a container's devices onto few cards or `spread` them over many.
   placement: pack
+  # Any of `holdSeconds`, `eccThreshold`, `quarantineFailures` and `quarantineWindowSeconds`.
   health: {}
+  # The plugin's CPU and memory. Probes and `kubectl exec` count towards them.
   resources:
     requests: {cpu: 20m, memory: 128Mi}
     limits: {memory: 384Mi}
 
 exporter:
+  # Run the metrics exporter.
   enabled: true
+  # The exporter's CPU and memory.
   resources:
     requests: {cpu: 10m, memory: 96Mi}
     limits: {memory: 256Mi}
 
 npuModels:
+  # Install the NPUModel CRDs and controller, and serve NPUModels.
   enabled: true
+  # The prefixes that an NPUModel's source may have.
   allowedSources: ["builtin://"]
+  # A Secret with credentials for those sources. Its keys become the daemons' environment variables.
   credentialsSecret: ""
+  # Extra PEM certificates to trust for `https://` sources.
   certificateAuthority: ""
 
 controller:
+  # How long a daemon may have no healthy NPC cluster before its pod is replaced. 0 disables this.
   replaceAfterSeconds: 60
+  # The controller's CPU and memory.
   resources:
     requests: {cpu: 10m, memory: 96Mi}
     limits: {memory: 512Mi}
 
 serving:
+  # Run the inference daemon.
   enabled: true
+  # Sources that every daemon serves, such as `hf://Xenova/all-MiniLM-L6-v2`. May be empty if
+  # NPUModels are enabled.
   models: [builtin://digits]
-  devices: {count: 1, mode: whole}
+  devices:
+    # How many devices each daemon requests.
+    count: 1
+    # Their mode, which must be one in `plugin.cards`.
+    mode: whole
+  # The daemon's CPU and memory, on which its cards compute.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 4Gi}
+  # Clients must reconnect after this long, which rebalances them. 0 disables this.
   maxConnectionAgeSeconds: 120
+  # How long a terminating pod keeps accepting requests.
   shutdownDelaySeconds: 5
+  # How long it then has to finish them.
   drainSeconds: 60
+  # How many daemons a rollout replaces at once, or a percentage such as `10%`.
   maxUnavailable: 1
   tls:
+    # A Secret with `tls.crt`, `tls.key` and `ca.crt`. Setting it turns TLS on.
     secret: ""
+    # The name that peers verify in that certificate. Defaults to `RELEASE-serving.NAMESPACE.svc`.
     serverName: ""
+    # Require client certificates signed by `ca.crt`.
     requireClientCertificate: false
+  # A Secret whose key `tokens` lists the callers' bearer tokens, one per line.
   tokenSecret: ""
   networkPolicy:
+    # Restrict ingress to the daemons themselves, `clients` and `scrapers`.
     enabled: false
+    # NetworkPolicy peers that may use gRPC and HTTP. The default is the release's namespace.
     clients: [{podSelector: {}}]
+    # NetworkPolicy peers that may read metrics. The default is every pod.
     scrapers: [{namespaceSelector: {}}]
 
 monitoring:
+  # Add the annotations `prometheus.io/scrape` and `prometheus.io/port` to the pods.
   scrapeAnnotations: true
   serviceMonitor:
+    # Create a ServiceMonitor for the Prometheus Operator.
     enabled: false
+    # The labels by which your Prometheus selects monitors.
     labels: {}
   prometheusRule:
+    # Create a PrometheusRule with the alerts.
     enabled: false
+    # The labels by which your Prometheus selects rules.
     labels: {}
+    # Alert when more than this fraction of a model's requests fail.
     errorRatio: 0.05
+    # Alert when a model's p99 latency exceeds this. Must be under 60.
     latencySeconds: 1
   dashboards:
+    # Create a ConfigMap for each Grafana dashboard.
     enabled: true
+    # The labels by which Grafana's sidecar finds them.
     labels: {grafana_dashboard: "1"}

@@ -1,7 +1,9 @@
 """The README and docs/ as a whole: their links, their commands, and the list of what is public."""
 
+import os
 import re
 import shlex
+import subprocess
 import sys
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -14,7 +16,7 @@ import typer
 import npu
 from npu.tools import main
 from tests.support import overflowing, published
-from tests.support.daemons import serve
+from tests.support.daemons import STC, serve
 from tests.support.manuals import DOCS, code_blocks, run_manual
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
@@ -163,6 +165,17 @@ def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):
     run_commands("models/precision.md", monkeypatch)
     assert npu.InferenceSession("t5.stcm", strict_fp16=True).run(None, overflowing.LARGE)
     assert "add_1733" in np.load("dump.npz")
+
+
+def test_the_first_servers_commands_run(tmp_path):
+    page = "getting-started/first-server.md"
+    [(_, transcript)], (_, script) = code_blocks(page, "console"), code_blocks(page, "sh")[0]
+    with serve(transcript.split()[3]) as daemon:
+        script = script.replace("localhost:8000", f"--fail --noproxy '*' {daemon.http_address}")
+        script = script.replace("stc infer", f"stc infer --server {daemon.address}")
+        environ = os.environ | {"PATH": f"{STC.parent}:{os.environ['PATH']}"}
+        subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environ, check=True)
+    assert np.load(tmp_path / "logits.npy").shape == (1, 10)
 
 
 @pytest.mark.large
