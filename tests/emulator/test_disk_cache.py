@@ -1,4 +1,4 @@
-"""The disk cache of machine code. Decorating a maker anew stands for a new process."""
+"""The disk cache of machine code. Decorating a generator again stands for a new process."""
 
 import ctypes
 import os
@@ -50,21 +50,22 @@ def test_a_kernel_is_compiled_once_for_each_form_cpu_and_toolchain(monkeypatch):
     assert compiles()
 
 
-def test_makers_and_named_arguments_are_told_apart():
+def test_generators_and_named_arguments_are_told_apart():
     def one(target, extra=b""):
         return MachineCode("one", extra)
 
     def other(target, extra=b""):
         return MachineCode("other", extra)
 
-    for maker, named in [(one, {}), (other, {}), (one, {"extra": b"\n\0"})] * 2:
-        assert cached_kernel(maker)(host_target(), **named) == maker(host_target(), **named)
+    for generate, named in [(one, {}), (other, {}), (one, {"extra": b"\n\0"})] * 2:
+        assert cached_kernel(generate)(host_target(), **named) == generate(host_target(), **named)
 
 
 def test_processes_share_entries_until_the_source_is_edited(folder, tmp_path):
     shutil.copytree(Path(npu.__file__).parent, tmp_path / "npu")
     script = (
-        "from npu.emulator.jit import dispatcher, target\n"
+        "from npu.emulator.jit import dispatcher\n"
+        "from npu.emulator.jit.llvm import target\n"
         "dispatcher.dispatcher(target.host_target())"
     )
 
@@ -155,6 +156,7 @@ def test_a_folder_that_takes_no_more_is_still_read(folder):
 )
 def test_the_environment_chooses_the_folder(tmp_path, monkeypatch, environment, place):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # The user has no home but HOME.
     for name in ("HOME", "XDG_CACHE_HOME", FOLDER_VARIABLE):
         monkeypatch.delenv(name, raising=False)
     for name, value in environment.items():
@@ -170,7 +172,7 @@ def filler(target, number):
 
 def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_CACHE_BYTES", 50_000)
-    monkeypatch.setattr(disk_cache, "_WRITES_PER_PRUNING", 1)
+    monkeypatch.setattr(disk_cache, "_WRITES_PER_EVICTION", 1)
     compiles()
     (folder / "notes.txt").write_text("Not ours.")
     for number in range(20):
@@ -182,9 +184,9 @@ def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch
     assert (folder / "notes.txt").exists()
 
 
-def test_readers_writers_and_pruners_may_race(monkeypatch):
+def test_readers_writers_and_evictions_may_race(monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_CACHE_BYTES", 30_000)
-    monkeypatch.setattr(disk_cache, "_WRITES_PER_PRUNING", 1)
+    monkeypatch.setattr(disk_cache, "_WRITES_PER_EVICTION", 1)
     numbers, host = [number // 2 % 5 for number in range(400)], host_target()
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda number: cached_kernel(filler)(host, number), numbers))

@@ -164,7 +164,7 @@ def test_a_full_cache_drops_the_least_recently_used_and_what_was_abandoned(
     foreign.write_bytes(b"not the cache's")
     for used_at, path in enumerate((abandoned, foreign, reused, oldest, newer)):
         os.utime(path, (used_at, used_at))
-    get(model_file, max_bytes=reused.stat().st_size + newer.stat().st_size)
+    get(model_file, max_bytes=sum(max(each.stat().st_size, 4096) for each in (reused, newer)))
     assert set(cache_dir.iterdir()) == {reused, newer, foreign}
 
 
@@ -173,17 +173,20 @@ def test_a_cache_folder_that_cannot_be_made_is_explained(model_file):
         compiled_file(Source(str(model_file)), CompileOptions(), model_file / "cache")
 
 
-def test_the_default_folder_is_the_users(tmp_path):
-    home = {"HOME": str(tmp_path)}
-    assert writable_cache_dir(home, "compiled") == tmp_path / ".cache/stream-npu/compiled"
-    xdg = {"XDG_CACHE_HOME": str(tmp_path / "xdg")}
-    assert writable_cache_dir(home | xdg, "compiled") == tmp_path / "xdg/stream-npu/compiled"
+def test_the_default_folder_is_the_users(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert writable_cache_dir("compiled") == tmp_path / ".cache/stream-npu/compiled"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert writable_cache_dir("compiled") == tmp_path / "xdg/stream-npu/compiled"
 
 
-def test_without_a_writable_home_a_temporary_folder_is_used_if_it_is_private(tmp_path):
-    environ = {"HOME": os.devnull, "TMPDIR": str(tmp_path)}
-    folder = writable_cache_dir(environ, "compiled")
+def test_without_a_writable_home_a_temporary_folder_is_used_if_it_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", os.devnull)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    folder = writable_cache_dir("compiled")
     assert (folder.parent, folder.stat().st_mode & 0o777) == (tmp_path, 0o700)
     folder.chmod(0o777)
     with pytest.raises(NpuError, match="is not private"):
-        writable_cache_dir(environ, "compiled")
+        writable_cache_dir("compiled")

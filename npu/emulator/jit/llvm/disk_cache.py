@@ -1,148 +1,62 @@
-"""Machine code on disk, named after all that went into it, for later processes to reuse.
+"""Keeps native kernels on disk, for later processes to reuse.
 
-The cache only saves time: whatever goes wrong with it, the kernel is made again and nothing is
-said. An entry appears whole or not at all, and two that have one name are alike, so there are no
-locks.
+The cache only saves time: if anything is wrong with it, the kernel is silently compiled again.
 """
 
-import hashlib
 import os
-import re
-import stat
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache, partial, wraps
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec, cast
 
 import npu
+from npu.disk_cache import DiskCache, source_digest
 from npu.emulator.jit.llvm.target import TOOLCHAIN, MachineCode, Target
 from npu.folders import user_cache_dir
 
 FOLDER_VARIABLE = "STC_KERNEL_CACHE"
 MAX_CACHE_BYTES = 64 << 20
 
-# Pruning reads the whole folder, so only one key in so many sets it off.
-_WRITES_PER_PRUNING = 64
-_BLOCK_BYTES = 4096
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.partial)?")
+# Eviction reads the whole folder, so only one key in this many triggers it.
+_WRITES_PER_EVICTION = 64
+# The JIT and all that it may import. Read at import: later, the files may have been edited.
+_SOURCE = source_digest(
+    *(Path(npu.__file__).parent / each for each in ("emulator/jit", "isa", "hardware"))
+)
 
-_Form = ParamSpec("_Form")
-_Maker = Callable[Concatenate[Target, _Form], MachineCode]
-
-
-def _source_digest() -> str | None:
-    """Of the JIT and all that it may import: in a checkout they change while the version stays."""
-    root, folders = Path(npu.__file__).parent, ("emulator/jit", "isa", "hardware")
-    try:
-        sources = [path.read_bytes() for each in folders for path in _modules(root / each)]
-    except OSError:
-        return None
-    return hashlib.sha256(b"\0".join(sources)).hexdigest() if sources else None
+_Arguments = ParamSpec("_Arguments")
+_Generator = Callable[Concatenate[Target, _Arguments], MachineCode]
 
 
-def _modules(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*.py") if path.stem.isidentifier())
+def cached_kernel(generate: _Generator[_Arguments]) -> _Generator[_Arguments]:
+    """`functools.cache`, across processes. An argument's `repr` must describe it completely."""
 
-
-# Read at once: later, the files might no longer be those that this process runs.
-_SOURCE = _source_digest()
-
-
-def cached_kernel(maker: _Maker[_Form]) -> _Maker[_Form]:
-    """`functools.cache`, across processes. An argument's `repr` must say all that matters of it."""
-
-    @wraps(maker)
-    def find_or_make(target: Target, /, *form: _Form.args, **named: _Form.kwargs) -> MachineCode:
-        folder = _configured_folder(os.environ)
+    @wraps(generate)
+    def load_or_generate(
+        target: Target, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> MachineCode:
+        folder = _configured_folder()
         if folder is None or _SOURCE is None:
-            return maker(target, *form, **named)
-        recipe = (maker.__module__, maker.__qualname__, form, named)
-        key = repr((_SOURCE, TOOLCHAIN, target.cpu, sorted(target.features), recipe))
-        name = f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
-        with suppress(OSError), _opened(folder) as descriptor:
-            if found := _read(descriptor, name):
-                return found
-        code = maker(target, *form, **named)
+            return generate(target, *args, **kwargs)
+        kernels = DiskCache(folder, ".kernel", MAX_CACHE_BYTES)
+        call = (generate.__module__, generate.__qualname__, args, kwargs)
+        entry = kernels.entry(_SOURCE, TOOLCHAIN, target.cpu, sorted(target.features), call)
+        # An entry is the function's name on a line, and then the object file.
+        if body := kernels.read(entry):
+            name, _, object_file = body.partition(b"\n")
+            return MachineCode(name.decode(), object_file)
+        code = generate(target, *args, **kwargs)
         with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with _opened(folder) as descriptor:
-                if int(name[:4], 16) % _WRITES_PER_PRUNING == 0:
-                    _prune(descriptor)
-                _write(descriptor, name, code)
+            kernels.write(entry, code.name.encode() + b"\n" + code.object_file)
+            if int(entry.name[:4], 16) % _WRITES_PER_EVICTION == 0:
+                kernels.evict()
         return code
 
-    return cast("_Maker[_Form]", cache(find_or_make))
+    return cast("_Generator[_Arguments]", cache(load_or_generate))
 
 
-def _configured_folder(environ: Mapping[str, str]) -> Path | None:
-    if setting := environ.get(FOLDER_VARIABLE):
+def _configured_folder() -> Path | None:
+    if setting := os.environ.get(FOLDER_VARIABLE):
         return None if setting == "off" else Path(setting)
-    return user_cache_dir(environ, "kernels")
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    """Files are reached through the descriptor, so the folder that was checked is the one used."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        _check_ours(descriptor)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _check_ours(descriptor: int) -> None:
-    """Entries are run as they are, so whoever can write one can act as this user."""
-    status = os.fstat(descriptor)
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError
-
-
-def _open_file(folder: int, name: str, flags: int) -> int:
-    return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-
-
-def _checksum(name: str, body: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + body).digest()
-
-
-def _read(folder: int, name: str) -> MachineCode | None:
-    """An entry is a checksum, the function's name on a line, and the object file."""
-    with open(name, "rb", opener=partial(_open_file, folder)) as file:
-        _check_ours(file.fileno())
-        checksum, body = file.read(_CHECKSUM_BYTES), file.read()
-        if checksum != _checksum(name, body):
-            return None
-        with suppress(OSError):
-            os.utime(file.fileno())
-    function, _, object_file = body.partition(b"\n")
-    return MachineCode(function.decode(), object_file)
-
-
-def _write(folder: int, name: str, code: MachineCode) -> None:
-    """With no fsync, which may cost more than the kernel did: the checksum covers a crash."""
-    body = code.name.encode() + b"\n" + code.object_file
-    unfinished = f"{name}.{os.urandom(8).hex()}.partial"
-    try:
-        with open(unfinished, "xb", opener=partial(_open_file, folder)) as file:
-            file.write(_checksum(name, body) + body)
-        os.replace(unfinished, name, src_dir_fd=folder, dst_dir_fd=folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(unfinished, dir_fd=folder)
-
-
-def _prune(folder: int) -> None:
-    """Remove the least recently used entries. Another process may be doing the same."""
-    found = {}
-    for name in filter(_OWN_FILE.fullmatch, os.listdir(folder)):
-        with suppress(OSError):
-            found[name] = os.lstat(name, dir_fd=folder)
-    total_bytes = 0
-    for name in sorted(found, key=lambda each: found[each].st_mtime_ns, reverse=True):
-        total_bytes += max(found[name].st_size, _BLOCK_BYTES)
-        if total_bytes > MAX_CACHE_BYTES:
-            with suppress(OSError):
-                os.unlink(name, dir_fd=folder)
+    return user_cache_dir("kernels")
