@@ -17,11 +17,12 @@ _HTTPS_PORT = 443
 _HUB_REVISION = re.compile(r"(hf://[^/@]+/[^/@]+)@(refs/(?:pr|convert)/[^/]+|[^/]*)(.*)", re.DOTALL)
 
 DEFAULT_REVISION = "main"
+S3_VERSION = "?versionId="
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """The start of an address, in whole parts: `hf://a` covers `hf://a/m`, but not `hf://ab`.
+    """The start of an address, in whole segments: `hf://a` covers `hf://a/m`, but not `hf://ab`.
 
     One that names a revision of a Hub repository covers only that revision.
     """
@@ -50,7 +51,11 @@ class Prefix:
 
 @dataclass(frozen=True)
 class Access:
-    """With `allowed` None, any source is. `authority` is PEM, trusted beside the system's."""
+    """An allow-list of sources, and the bearer tokens to send to them.
+
+    With `allowed` None, every source is allowed. `authority` has CA certificates in PEM, which are
+    trusted beside the system's.
+    """
 
     allowed: Sequence[Prefix] | None = None
     tokens: Sequence[tuple[Prefix, str]] = field(default=(), repr=False)
@@ -64,9 +69,9 @@ class Access:
             )
 
     def token_for(self, address: str) -> str | None:
-        """That of the longest prefix."""
-        fitting = [(len(at.parts), token) for at, token in self.tokens if at.covers(address)]
-        return max(fitting)[1] if fitting else None
+        """The token of the longest prefix that covers the address."""
+        matches = [(len(at.parts), token) for at, token in self.tokens if at.covers(address)]
+        return max(matches)[1] if matches else None
 
 
 UNRESTRICTED = Access()
@@ -74,13 +79,14 @@ UNRESTRICTED = Access()
 
 def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
     """Lines of `https://HOST/PATH TOKEN`. No error repeats a line, which may hold a token."""
-    tokens = []
+    tokens: dict[Prefix, str] = {}
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
         if found := re.fullmatch(r"\s*(https://[^/\s@?#][^\s@?#]*)\s+([!-~]+)\s*", line):
-            tokens.append((Prefix.parse(found[1]), found[2]))
+            if tokens.setdefault(Prefix.parse(found[1]), found[2]) != found[2]:
+                raise InputError(f"line {number}: an earlier line gives this address another token")
         elif line.strip():
             raise InputError(f"line {number}: expected https://HOST/PATH, a space and a token")
-    return tuple(tokens)
+    return tuple(tokens.items())
 
 
 def without_secrets(source: str) -> str:
@@ -98,7 +104,7 @@ def split_revision(source: str) -> tuple[str, str | None]:
 
 
 def _parts(source: str) -> list[str] | None:
-    """The kind of source, then its host and folders. None if a server might read it otherwise."""
+    """The scheme, the host and the path's segments. None if a server might parse it otherwise."""
     if not source.isprintable():
         return None
     if source.startswith("/"):
@@ -108,7 +114,7 @@ def _parts(source: str) -> list[str] | None:
         return None
     if scheme == "https" and rest:
         return _web_parts(source)
-    if _climbs(rest.replace("@", "/")):
+    if _has_traversal(rest.replace("@", "/")):
         return None
     return [scheme, *split_revision(source)[0].partition("://")[2].split("/")]
 
@@ -119,13 +125,16 @@ def _web_parts(address: str) -> list[str] | None:
         port = _HTTPS_PORT if split.port is None else split.port
     except ValueError:
         return None
-    if not re.fullmatch(r"[\w.:\[\]-]+", split.netloc, re.ASCII) or _climbs(split.path):
+    if not re.fullmatch(r"[\w.:\[\]-]+", split.netloc, re.ASCII) or _has_traversal(split.path):
         return None
     return ["https", f"{split.hostname}:{port}", *map(unquote, split.path.split("/")[1:])]
 
 
-def _climbs(path: str) -> bool:
-    """Some servers decode twice, take a backslash for a slash, or drop what follows a semicolon."""
+def _has_traversal(path: str) -> bool:
+    """Whether a path has a `..` segment, in any spelling.
+
+    Some servers decode twice, take a backslash for a slash, or drop what follows a semicolon.
+    """
     while (decoded := unquote(path)) != path:
         path = decoded
     return ".." in (part.strip() for part in re.split(r"[/\\;?#\0]", path))
@@ -133,7 +142,7 @@ def _climbs(path: str) -> bool:
 
 @contextmanager
 def blaming(source: str | os.PathLike[str]) -> Iterator[None]:
-    """Make an error say which model it is about."""
+    """Start the message of any NpuError with the source that it is about."""
     try:
         yield
     except NpuError as error:

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -14,6 +15,8 @@ from npu.sources.access import DEFAULT_REVISION, Access, blaming, split_revision
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
+_XET_VARIABLE = "HF_XET_CACHE"
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 class _NotFoundError(ModelError):
@@ -21,7 +24,7 @@ class _NotFoundError(ModelError):
 
 
 class _NotCachedError(ModelError):
-    """The Hub cannot say, and the cache has no such file."""
+    """The Hub cannot be reached, and the cache has no such file."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,26 @@ class HubFile:
         return f"{SCHEME}{self.repository}{at}/{self.name}"
 
 
-def fetch(source: str, access: Access) -> Path:
-    wanted = HubFile.parse(source)
-    with _keeping_the_cached_revision(wanted):
-        file, path = _first_of(wanted)
-        return _with_external_data(file, path, access)
+def fetch(source: str, policy: Access) -> Path:
+    """The model's file in the Hub's cache, with its external data beside it."""
+    from npu.sources.external_data import external_files
+
+    file, path = _first_of(HubFile.parse(source))
+    with blaming(str(file)):
+        locations = external_files(path)
+    # By commit, so that a graph never gets the weights of a later push.
+    commit = path.parents[len(Path(file.name).parts) - 1].name
+    weights = [replace(file, name=(Path(file.name).parent / each).as_posix()) for each in locations]
+    for each in weights:
+        policy.check(str(each))
+    if [_download(each, commit) for each in weights] == [path.parent / each for each in locations]:
+        return path
+    # A read-only cache has only some of the files, and they must all be in one folder.
+    return [_download(each, commit, use_read_only=False) for each in (*weights, file)][-1]
 
 
 def _first_of(wanted: HubFile) -> tuple[HubFile, Path]:
-    """The second of the usual files may be another model, so a passing failure never fetches it."""
+    """The second of the usual files may be another model, so only a 404 leads to it."""
     failures: list[ModelError] = []
     for name in (wanted.name,) if wanted.name else _USUAL_FILES:
         file = replace(wanted, name=name)
@@ -69,84 +83,53 @@ def _first_of(wanted: HubFile) -> tuple[HubFile, Path]:
     raise ModelError("; ".join(map(str, failures)) + advice)
 
 
-@contextmanager
-def _keeping_the_cached_revision(file: HubFile) -> Iterator[None]:
-    """The client points a branch at a new commit before it has that commit's files.
-
-    After a failed download, the model that was cached would no longer be found offline.
-    """
-    from huggingface_hub import constants
-
-    folder = _writable(constants.HF_HUB_CACHE) / f"models--{file.repository.replace('/', '--')}"
-    reference, commit = folder / "refs" / file.revision, b""
-    with suppress(OSError, ValueError):
-        commit = reference.read_bytes()
-    try:
-        yield
-    except BaseException:
-        with suppress(OSError):
-            if commit and reference.read_bytes() != commit:
-                reference.write_bytes(commit)  # In place: a full disk has no room for a copy.
-        raise
-
-
-def _with_external_data(file: HubFile, cached: Path, access: Access) -> Path:
-    """The model's file in a folder that also holds the weights that it keeps in other files."""
-    from huggingface_hub import constants
-
-    from npu.sources.external_data import external_files
-
-    with blaming(str(file)):
-        locations = external_files(cached)
-    if not locations:
-        return cached
-    # The Hub's cache is made of links, which lead outside the model's folder. Each commit has a
-    # folder of its own, so that no graph ever meets the weights of another.
-    commit = cached.parents[len(Path(file.name).parts) - 1].name
-    folder = _writable(constants.HF_ASSETS_CACHE) / "stream-npu" / file.repository / commit
-    for location in locations:
-        beside = replace(file, name=(Path(file.name).parent / location).as_posix())
-        access.check(str(beside))
-        _download(beside, folder, commit)
-    return _download(file, folder, commit)
-
-
 def _download(
-    file: HubFile, folder: Path | None = None, commit: str | None = None, offline: bool = False
+    file: HubFile, commit: str | None = None, offline: bool = False, use_read_only: bool = True
 ) -> Path:
     """One file of a repository. The Hub's client retries, and falls back on its cache."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-    cache = _writable(constants.HF_HUB_CACHE)
+    revision, cache = commit or file.revision, Path(constants.HF_HUB_CACHE)
     try:
-        # An image may come with its models in a cache that cannot be written to.
-        is_frozen = folder is None and not can_write(Path(constants.HF_HUB_CACHE))
-        if is_frozen:
-            found = try_to_load_from_cache(file.repository, file.name, revision=file.revision)
-            if isinstance(found, str):
+        if not can_write(cache):  # An image may come with its models in a read-only cache.
+            found = try_to_load_from_cache(file.repository, file.name, revision=revision)
+            if use_read_only and isinstance(found, str):
                 return Path(found)
-        if not can_write(Path(constants.HF_XET_CACHE)):  # Its native transport reads only this.
-            os.environ["HF_XET_CACHE"] = str(_writable(constants.HF_XET_CACHE))
-        path = hf_hub_download(
-            file.repository,
-            file.name,
-            revision=commit or file.revision,
-            cache_dir=cache,
-            local_dir=folder,
-            local_files_only=offline,
-        )
+            cache = private_temporary_dir("downloaded") / "hub"
+        with _writable_xet_cache():
+            path = hf_hub_download(
+                file.repository,
+                file.name,
+                revision=revision,
+                cache_dir=cache,
+                local_files_only=offline,
+            )
     except Exception as error:  # Its errors and those of its transports have no common base.
-        kind, reason = _explained(error, folder or cache)
+        kind, reason = _explained(error, cache)
         raise kind(f"cannot get {file}: {reason}") from error
     return Path(path)
 
 
-def _writable(usual: str) -> Path:
-    """One of the Hub's folders or, where the home is read-only, a temporary one for it."""
-    folder = Path(usual)
-    if can_write(folder):
-        return folder
-    return private_temporary_dir(os.environ, "downloaded") / folder.name
+@contextmanager
+def _writable_xet_cache() -> Iterator[None]:
+    """Xet, the Hub's native transport, fails in a read-only home.
+
+    Only an environment variable can give it another folder, so that is set for one download.
+    """
+    from huggingface_hub import constants
+
+    if can_write(Path(constants.HF_XET_CACHE)):
+        yield
+        return
+    with _ENVIRONMENT_LOCK:
+        before = os.environ.get(_XET_VARIABLE)
+        os.environ[_XET_VARIABLE] = str(private_temporary_dir("downloaded") / "xet")
+        try:
+            yield
+        finally:
+            del os.environ[_XET_VARIABLE]
+            if before is not None:
+                os.environ[_XET_VARIABLE] = before
 
 
 def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
@@ -172,7 +155,7 @@ def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
         return kind, "what answered is not the Hub; check HF_ENDPOINT and any proxy"
     if is_uncached:
         return kind, "it is not cached and the Hub cannot be reached"
-    # The native transport has only the words of the system's error.
+    # Xet's errors have no errno, only its text.
     for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         if reason in str(error):
             return StorageError, f"cannot write to {folder}: {reason}"

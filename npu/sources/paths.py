@@ -1,7 +1,12 @@
 """File names that come from a model or a caller, and so cannot be trusted."""
 
 import os
+import re
 from pathlib import Path, PurePosixPath
+
+_HUB_SNAPSHOT = re.compile(
+    r"(?P<repository>(?P<cache>.*/)models--[^/]+)/snapshots/[0-9a-f]{40}(/.*)?", re.DOTALL
+)
 
 
 def is_downward(name: str) -> bool:
@@ -16,5 +21,13 @@ def real_path(path: Path) -> Path:
 
 
 def stays_inside(folder: Path, name: str) -> bool:
-    """Links are allowed if they end inside the folder, as those of a mounted ConfigMap do."""
-    return is_downward(name) and real_path(folder / name).is_relative_to(real_path(folder))
+    """Symbolic links are allowed if they end inside the folder, as a mounted ConfigMap's do.
+
+    A snapshot in Hugging Face's cache consists of links to that cache's blobs, so those count too.
+    """
+    if not is_downward(name):
+        return False
+    target, roots = real_path(folder / name), [real_path(folder)]
+    if snapshot := _HUB_SNAPSHOT.fullmatch(str(roots[0])):
+        roots += [Path(snapshot[each], "blobs") for each in ("repository", "cache")]
+    return any(map(target.is_relative_to, roots))

@@ -1,6 +1,6 @@
-"""Where a model comes from: a file, Hugging Face (`hf://`), `https://` or `s3://`.
+"""Turns a source (a path, or an `hf://`, `https://` or `s3://` address) into a local file.
 
-Each kind imports what it needs on first use, so that a local file waits for none of it.
+Each kind imports its client on first use, so that opening a local file stays quick.
 """
 
 import operator
@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from npu.errors import ModelError, StorageError
 from npu.progress import working_on
 from npu.sources import hub
-from npu.sources.access import UNRESTRICTED, Access, blaming, without_secrets
+from npu.sources.access import S3_VERSION, UNRESTRICTED, Access, blaming, without_secrets
 
 _DOWNLOAD_SCHEMES = ("https://", "s3://")
 
@@ -26,7 +26,7 @@ def fetched(
     access: Access = UNRESTRICTED,
     call: Callable[..., Path] = operator.call,
 ) -> Iterator[Path]:
-    """A local file that holds the model. One from https:// or s3:// goes when the block ends.
+    """A local file that holds the model. An https:// or s3:// download is deleted on exit.
 
     A download is done by `call(function, *arguments)`, which may use another process.
     """
@@ -56,7 +56,7 @@ def model_name(source: str | os.PathLike[str]) -> str:
         return hub.HubFile.parse(text).repository.partition("/")[2]
     if text.startswith("https://"):
         text = unquote(without_secrets(text))
-    return PurePosixPath(text).stem
+    return PurePosixPath(text.partition(S3_VERSION)[0]).stem
 
 
 def _local_file(source: str) -> Path:

@@ -112,6 +112,11 @@ def test_each_redirect_must_be_allowed_and_gets_only_its_own_token(web):
     assert [each["Authorization"] for each in web.requests[1:]] == ["Bearer t0ken", None]
 
 
+def test_an_address_with_two_tokens_is_refused_without_showing_them():
+    with pytest.raises(InputError, match=r"^line 2: an earlier line gives this address another"):
+        parse_tokens("https://a.example/m one\nhttps://A.example:443/m/ two")
+
+
 def test_external_data_must_be_allowed(web):
     web.files |= {"/m.onnx": with_weights_in("table"), "/table": WEIGHTS}
     with pytest.raises(ModelError, match="/table is not an allowed source"):

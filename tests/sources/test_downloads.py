@@ -1,7 +1,7 @@
 import sys
 import time
 from unittest.mock import Mock
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import onnx
 import pytest
@@ -76,14 +76,14 @@ def in_turn(*answers):
 def test_a_download_that_is_always_cut_short_leaves_no_file(store, tmp_path):
     store.files["/models/m.onnx"] = cut_short
     with pytest.raises(ModelError, match="cannot download it"):
-        download_model(f"{store.url}/models/m.onnx", tmp_path, Limits(pause_s=0))
+        download_model(f"{store.url}/models/m.onnx", tmp_path, Limits(retry_delay_s=0))
     assert not list(tmp_path.iterdir())
     assert len(store.requests) == ATTEMPTS
 
 
 def test_a_download_that_breaks_is_begun_again(store, tmp_path):
     store.files["/models/m.onnx"] = in_turn(cut_short, cut_short)
-    limits = Limits(size_bytes=len(MODEL), pause_s=0)
+    limits = Limits(size_bytes=len(MODEL), retry_delay_s=0)
     assert download_model(f"{store.url}/models/m.onnx", tmp_path, limits).read_bytes() == MODEL
 
 
@@ -111,9 +111,9 @@ def test_an_answer_that_is_not_the_file_and_will_not_soon_be_is_final(web, tmp_p
         download_model(f"{web.url}/m.onnx", tmp_path)
 
 
-def test_an_empty_file_is_called_that(store):
+def test_an_empty_file_is_no_model(store):
     store.files["/models/m.onnx"] = b""
-    with pytest.raises(ModelError, match=r"m\.onnx: it is empty"):
+    with pytest.raises(ModelError, match=r"m\.onnx: it is not an ONNX"):
         open_model(f"{store.url}/models/m.onnx")
 
 
@@ -144,7 +144,57 @@ def test_a_download_has_a_deadline(web, tmp_path):
 def test_a_silent_server_is_given_up_on(web, tmp_path):
     web.files["/m.onnx"] = lambda reply: reply.rfile.read(1)
     with pytest.raises(ModelError, match="timed out"):
-        download_model(f"{web.url}/m.onnx", tmp_path, Limits(silence_s=0.05))
+        download_model(f"{web.url}/m.onnx", tmp_path, Limits(silence_s=0.05, retry_delay_s=0))
+
+
+def test_a_download_that_stalls_is_begun_again(store, tmp_path):
+    def stall(reply):
+        cut_short(reply)
+        reply.rfile.read(1)
+
+    store.files["/models/m.onnx"] = in_turn(stall)
+    limits = Limits(silence_s=1, retry_delay_s=0)
+    assert download_model(f"{store.url}/models/m.onnx", tmp_path, limits).read_bytes() == MODEL
+
+
+def only_with(query, contents):
+    return lambda reply: reply.answer(200 if urlsplit(reply.path).query == query else 403, contents)
+
+
+def test_a_token_in_the_query_also_opens_the_external_data(web):
+    web.files["/m.onnx"] = only_with("sig=a%2Fb", with_weights_in("table"))
+    web.files["/table"] = only_with("sig=a%2Fb", WEIGHTS)
+    assert_is_lookup(f"{web.url}/m.onnx?sig=a%2Fb")
+
+
+def test_an_s3_version_is_that_of_the_model_alone(s3):
+    s3.files["/models/m.onnx"] = only_with("versionId=a%2Fb.c", with_weights_in("table"))
+    s3.files["/models/table"] = only_with("", WEIGHTS)
+    assert_is_lookup("s3://models/m.onnx?versionId=a/b.c")
+
+
+def test_a_request_names_this_program_and_its_query_stays_out_of_the_log(web, caplog):
+    caplog.set_level("INFO")
+    web.files["/m.onnx"] = MODEL
+    assert_is_lookup(f"{web.url}/m.onnx?sig=secret")
+    assert web.requests[0]["User-Agent"] == "stream-npu"
+    assert "secret" not in caplog.text
+
+
+def test_the_proxy_is_used_unless_the_host_is_exempt(web, s3, monkeypatch):
+    web.files["/m.onnx"] = MODEL
+    monkeypatch.setenv("https_proxy", f"127.0.0.1:{s3.server_port}")  # It refuses CONNECT.
+    monkeypatch.setenv("no_proxy", "fd00::/8,127.0.0.1")
+    assert_is_lookup(f"{web.url}/m.onnx")
+    monkeypatch.setenv("no_proxy", "fd00::/8")
+    with pytest.raises(ModelError, match="501"):
+        open_model(f"{web.url}/m.onnx")
+
+
+def test_the_body_of_a_redirect_is_not_read(web):
+    endless = {"Location": "/m.onnx", "Content-Length": 1 << 40}
+    web.files |= {"/old.onnx": lambda reply: reply.answer(302, **endless), "/m.onnx": MODEL}
+    assert_is_lookup(f"{web.url}/old.onnx")
 
 
 def test_a_redirect_to_https_is_followed(web):

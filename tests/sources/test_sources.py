@@ -1,15 +1,17 @@
+import os
 import time
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from onnx import helper, numpy_helper
 
 from npu.errors import ModelError
 from npu.sources.access import Access, Prefix
-from npu.sources.external_data import external_files
+from npu.sources.external_data import external_files, load_external_data
 from npu.sources.resolve import fetched, model_name
 from tests.support.file_servers import hub_server
 
@@ -41,7 +43,9 @@ def model_file(weights_location=None):
 
 
 def weights_of(path):
-    return numpy_helper.to_array(onnx.load(path).graph.initializer[0])
+    model = onnx.load(path, load_external_data=False)
+    load_external_data(model, path.parent)
+    return numpy_helper.to_array(model.graph.initializer[0])
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,7 @@ def weights_of(path):
         ("hf://acme/tiny@refs/pr/3/model.onnx", "tiny"),
         ("https://localhost/models/my%2Dnet.onnx?signature=a/b.c", "my-net"),
         ("s3://bucket/models/net.stcm", "net"),
+        ("s3://bucket/net.onnx?versionId=a/b.c", "net"),
     ],
 )
 def test_a_model_is_named_after_its_file_or_repository(source, name):
@@ -103,12 +108,43 @@ def test_a_revision_gives_its_own_graph_and_weights_offline_too(hub, monkeypatch
         np.testing.assert_array_equal(list(map(weights_of, paths)), [WEIGHTS, WEIGHTS + 1])
 
 
+def test_what_another_program_cached_loads_by_its_path_and_offline(hub, monkeypatch):
+    files = {"onnx/model.onnx": model_file("w"), "onnx/w": WEIGHTS.tobytes()}
+    hub.publish({f"acme/big/{name}": contents for name, contents in files.items()})
+    snapshot, _ = (Path(hf_hub_download("acme/big", name)) for name in files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for source in (snapshot, "hf://acme/big"):
+        np.testing.assert_array_equal(weights_of(resolve(source)), WEIGHTS)
+
+
+def test_a_link_in_a_snapshot_may_lead_only_to_the_caches_blobs(hub, tmp_path):
+    hub.publish({"acme/big/model.onnx": model_file("w")})
+    snapshot = Path(hf_hub_download("acme/big", "model.onnx"))
+    (tmp_path / "hub/token").write_bytes(WEIGHTS.tobytes())
+    snapshot.with_name("w").symlink_to(tmp_path / "hub/token")
+    with pytest.raises(ModelError, match="is outside its folder"):
+        weights_of(snapshot)
+
+
+def make_read_only(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("npu.sources.hub.can_write", lambda folder: False)
+
+
+def test_a_read_only_cache_that_lacks_the_weights_is_passed_over(hub, monkeypatch, tmp_path):
+    hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()})
+    hf_hub_download("acme/big", "model.onnx")
+    make_read_only(monkeypatch, tmp_path)
+    before = dict(os.environ)
+    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big/model.onnx")), WEIGHTS)
+    assert os.environ == before
+
+
 def test_a_read_only_cache_does_not_answer_with_another_revision(hub, monkeypatch, tmp_path):
     hub.publish({"acme/tiny/model.onnx": b"first"})
     hub.publish({"acme/tiny/model.onnx": b"second"})
     resolve("hf://acme/tiny/model.onnx")
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr("npu.sources.hub.can_write", lambda folder: folder != tmp_path / "hub")
+    make_read_only(monkeypatch, tmp_path)
     assert resolve(f"hf://acme/tiny@{1:040}/model.onnx").read_bytes() == b"first"
 
 

@@ -82,7 +82,7 @@ def hub_server(cache_dir, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_CACHE": str(cache_dir / "hub"),
-            "HF_ASSETS_CACHE": str(cache_dir / "assets"),
+            "HF_XET_CACHE": str(cache_dir / "xet"),
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
