@@ -122,8 +122,10 @@ def _read_yaml(path: Path) -> object:
         reason = " ".join(str(error).split())
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             reason = f"{error.problem}; {shown_line(text, error.problem_mark.line + 1)}"
-        advice = "; use spaces, not tabs" if "\t" in text else ""
-        raise InputError(f"{path} is not valid YAML: {reason}{advice}") from error
+        if odd := re.search("[\t\xa0]", text):  # The parser may stumble only on a later line.
+            line = text.count("\n", 0, odd.start()) + 1
+            reason += f"; use plain spaces, not tabs or no-break spaces as on line {line}"
+        raise InputError(f"{path} is not valid YAML: {reason}") from error
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -32,7 +32,7 @@ async def run(
     poll_s: float = 0.5,
 ) -> None:
     """Run until cancelled. The cards and labels stay, so that running pods go on computing."""
-    with _sole_manager(state_dir):
+    with _exclusive_lock(state_dir):
         clear_stale_sockets(kubelet_dir)
         try:
             write_policy(state_dir, config.health.policy())
@@ -52,14 +52,14 @@ async def run(
                     tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))
                 if reporter:
                     tasks.create_task(reporter.run())
-                tasks.create_task(_announce_health(inventory, reporter))
+                tasks.create_task(_report_health(inventory, reporter))
                 tasks.create_task(_every(poll_s, inventory.refresh))
                 tasks.create_task(_every(poll_s * _POLLS_PER_TOTALS, inventory.keep_totals))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
 
-async def _announce_health(inventory: Inventory, reporter: NodeReporter | None) -> None:
+async def _report_health(inventory: Inventory, reporter: NodeReporter | None) -> None:
     async for change in inventory.health_changes():
         logger.log(logging.WARNING if change.problem else logging.INFO, "%s", change)
         if reporter:
@@ -73,8 +73,8 @@ async def _every(interval_s: float, action: Callable[[], Awaitable[None]]) -> No
 
 
 @contextmanager
-def _sole_manager(state_dir: Path) -> Iterator[None]:
-    """With two plugins for one resource, an older kubelet drops both when the first one leaves."""
+def _exclusive_lock(state_dir: Path) -> Iterator[None]:
+    """With two plugins for one resource, an older kubelet drops both when the first exits."""
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)

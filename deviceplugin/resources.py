@@ -17,7 +17,7 @@ _QUOTA_PREFIX = "requests."  # A resource's name must still be valid with this b
 
 
 class Mode(StrEnum):
-    """How a card is offered. The kubelet keeps separate books per resource, so it has only one."""
+    """How a card is advertised. It has one mode, as the kubelet counts each resource separately."""
 
     WHOLE = auto()
     CLUSTER = auto()
@@ -28,7 +28,7 @@ class Mode(StrEnum):
 
 
 def node_labels(prefix: str, cards: int, offered: Collection[Mode]) -> dict[str, str | None]:
-    """Every label of ours. None is for one that the node must not have."""
+    """All of the plugin's labels. None marks one that the node must not have."""
     return {
         f"{prefix}/npu.product": STCP920.product,
         f"{prefix}/npu.count": str(cards),

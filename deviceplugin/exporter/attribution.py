@@ -1,4 +1,4 @@
-"""Which containers hold which clusters, according to the kubelet's pod-resources API.
+"""Which containers have which NPC clusters, according to the kubelet's pod-resources API.
 
 A scrape never waits for the kubelet: it takes the latest answer, unless that has grown stale.
 """
@@ -14,7 +14,7 @@ import grpc
 
 from daemonkit.backoff import Backoff
 from daemonkit.descriptors import Descriptors
-from deviceplugin.inventory.device_ids import clusters_of
+from deviceplugin.inventory.device_ids import npc_clusters_of
 from deviceplugin.kubelet.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, address
 from deviceplugin.resources import Mode
 from npu.errors import quoted
@@ -36,7 +36,7 @@ _ListResponse = POD_RESOURCES.message("ListPodResourcesResponse")
 
 @dataclass(frozen=True, order=True)
 class Allocation:
-    cluster: ClusterId
+    npc_cluster: ClusterId
     resource: str
     namespace: str
     pod: str
@@ -45,7 +45,7 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Attribution:
-    """`age_s` is that of the kubelet's last answer, and None before its first."""
+    """`age_s` is the time since the kubelet's last answer, and None before its first."""
 
     allocations: frozenset[Allocation]
     age_s: float | None
@@ -53,7 +53,7 @@ class Attribution:
 
 
 class PodResourcesPoller:
-    """One thread polls, and any may ask for the latest."""
+    """One thread polls, and any thread may call `latest`."""
 
     def __init__(self, folder: Path, resource_prefix: str, clock: Callable[[], float]) -> None:
         self._socket = folder / KUBELET_SOCKET
@@ -103,14 +103,14 @@ class PodResourcesPoller:
     def _allocations(self, reply: Any) -> Iterator[Allocation]:
         for pod in reply.pod_resources:
             for container in pod.containers:
-                for resource, cluster in self._clusters(container):
-                    yield Allocation(cluster, resource, pod.namespace, pod.name, container.name)
+                for resource, npc_cluster in self._npc_clusters(container):
+                    yield Allocation(npc_cluster, resource, pod.namespace, pod.name, container.name)
 
-    def _clusters(self, container: Any) -> Iterator[tuple[str, ClusterId]]:
+    def _npc_clusters(self, container: Any) -> Iterator[tuple[str, ClusterId]]:
         return (
-            (devices.resource_name, cluster)
+            (devices.resource_name, npc_cluster)
             for devices in container.devices
             if devices.resource_name in self._resources
             for device_id in devices.device_ids
-            for cluster in clusters_of(device_id) or ()
+            for npc_cluster in npc_clusters_of(device_id) or ()
         )

@@ -1,4 +1,4 @@
-"""What a scrape does. It reads the cards afresh, so their figures cannot freeze."""
+"""The Prometheus collector. Each scrape reads the cards again, so no value can go stale."""
 
 import logging
 import threading
@@ -34,12 +34,12 @@ class NodeCollector(Collector):
 
     def collect(self) -> list[Metric]:
         with self._lock:
-            cards = read_cards(self._state_dir, self._find_clusters(), time.time_ns())
-            clusters = [cluster for card in cards for cluster in card.clusters]
-            counters = self._rising_counters(clusters)
+            cards = read_cards(self._state_dir, self._find_npc_clusters(), time.time_ns())
+            readings = [reading for card in cards for reading in card.clusters]
+            counters = self._monotonic_counters(readings)
         return [
             *metrics.card_metrics(cards),
-            *metrics.cluster_metrics(clusters),
+            *metrics.npc_cluster_metrics(readings),
             *metrics.counter_metrics(counters),
             *metrics.attribution_metrics(self._attribution()),
             metrics.plugin_metric(self._plugin_listens()),
@@ -50,10 +50,10 @@ class NodeCollector(Collector):
             return any(map(listens, plugin_sockets(self._kubelet_dir)))
         return False
 
-    def _find_clusters(self) -> list[ClusterId]:
+    def _find_npc_clusters(self) -> list[ClusterId]:
         try:
             found = find_clusters(self._state_dir)
-            problem = None if found else "the device plugin has made none there"
+            problem = None if found else "the device plugin has created none there"
         except OSError as error:
             found, problem = [], error.strerror
         if problem and problem != self._problem:
@@ -61,16 +61,16 @@ class NodeCollector(Collector):
         self._problem = problem
         return found
 
-    def _rising_counters(self, clusters: Sequence[ClusterReading]) -> dict[ClusterId, Counters]:
-        """A spoiled slot loses the work since the plugin last kept its totals.
+    def _monotonic_counters(self, readings: Sequence[ClusterReading]) -> dict[ClusterId, Counters]:
+        """A corrupt slot file loses the work since the plugin last saved the totals.
 
-        Prometheus would take that dip for a restart from zero, and count all earlier work again.
+        Prometheus would take that dip for a counter reset, and count all earlier work again.
         """
-        floors = {cluster.id: self._highest.get(cluster.id, Counters()) for cluster in clusters}
+        floors = {reading.id: self._highest.get(reading.id, Counters()) for reading in readings}
         counters = {
-            cluster.id: cluster.usage.counters.at_least(floors[cluster.id])
-            for cluster in clusters
-            if cluster.usage
+            reading.id: reading.usage.counters.at_least(floors[reading.id])
+            for reading in readings
+            if reading.usage
         }
         self._highest = floors | counters
         return counters

@@ -45,7 +45,7 @@ def exporter(
     log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
     poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
-    # Without the names that this collects, a scrape that asks for some by `name[]` gets none.
+    # Without auto_describe, a scrape that filters by `name[]` gets nothing.
     registry = CollectorRegistry(auto_describe=True)
     registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
     # Restarting the exporter mends neither a card nor the kubelet, so neither fails the probe.

@@ -1,6 +1,6 @@
 """The exporter's metrics. Dashboards and alerts depend on these names, so they never change.
 
-No series of a card or a cluster names a pod: it would break in two whenever the holder changed.
+No series of a card or an NPC cluster names a pod: it would split whenever the pod changed.
 Queries join with `stc_npu_allocation_info` instead.
 """
 
@@ -17,11 +17,11 @@ from npu.hardware.telemetry import CardReading, ClusterReading
 
 _Subject = TypeVar("_Subject")
 _Labels = tuple[str, ...]
-_CLUSTER_LABELS = ("card", "npc_cluster")
+_NPC_CLUSTER_LABELS = ("card", "npc_cluster")
 _HOLDER_LABELS = ("resource", "holder_namespace", "holder_pod", "holder_container")
 
 
-class _Figure(NamedTuple, Generic[_Subject]):
+class _MetricSpec(NamedTuple, Generic[_Subject]):
     """A metric with a series for each subject whose value is not None."""
 
     name: str
@@ -29,109 +29,109 @@ class _Figure(NamedTuple, Generic[_Subject]):
     value: Callable[[_Subject], float | None]
 
 
-_OF_CARDS: Sequence[_Figure[CardReading]] = (
-    _Figure(
+_OF_CARDS: Sequence[_MetricSpec[CardReading]] = (
+    _MetricSpec(
         "stc_npu_healthy",
         "1 if all of the card's NPC clusters work, otherwise 0.",
         lambda card: card.healthy,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_quarantined",
         "1 if the card has failed so often that it needs a reset, otherwise 0.",
         lambda card: card.quarantined,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_host_utilisation_ratio",
         "Measured share of about the last second of host time spent busy, as the clusters' mean.",
         lambda card: card.host_utilisation,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_memory_used_bytes",
         "The card's DDR that living processes have reserved.",
         lambda card: card.memory_used_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_memory_capacity_bytes",
         "All of the card's DDR.",
         lambda card: card.memory_capacity_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_modelled_power_watts",
         "Power draw, modelled from the utilisation in host time and the engines' card cycles.",
         lambda card: card.modelled_power_w,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_modelled_temperature_celsius",
         "Temperature, modelled from the power draw and any overheating.",
         lambda card: card.modelled_temperature_c,
     ),
 )
 
-_OF_CLUSTERS: Sequence[_Figure[ClusterReading]] = (
-    _Figure(
+_OF_NPC_CLUSTERS: Sequence[_MetricSpec[ClusterReading]] = (
+    _MetricSpec(
         "stc_npu_cluster_healthy",
         "1 if the NPC cluster works, otherwise 0.",
-        lambda cluster: cluster.healthy,
+        lambda reading: reading.healthy,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_host_utilisation_ratio",
         "Measured share of about the last second of host time spent running programs.",
-        lambda cluster: cluster.host_utilisation,
+        lambda reading: reading.host_utilisation,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_memory_used_bytes",
         "The cluster's DDR that living processes have reserved.",
-        lambda cluster: cluster.memory_used_bytes,
+        lambda reading: reading.memory_used_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_memory_capacity_bytes",
         "All of the cluster's DDR.",
-        lambda cluster: cluster.memory_capacity_bytes,
+        lambda reading: reading.memory_capacity_bytes,
     ),
 )
 
-_OF_COUNTERS: Sequence[_Figure[Counters]] = (
-    _Figure(
+_OF_COUNTERS: Sequence[_MetricSpec[Counters]] = (
+    _MetricSpec(
         "stc_npu_cluster_host_busy_seconds_total",
         "Measured host time spent running programs.",
         lambda counters: counters.busy_ns / 1e9,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_instructions_total",
         "Instructions of the programs that ran.",
         lambda counters: counters.instructions,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_mme_macs_total",
         "Multiply-accumulates by the matrix engines, counted from the instructions.",
         lambda counters: counters.macs,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_vme_operations_total",
         "Operations by the vector engines, counted from the instructions.",
         lambda counters: counters.vme_operations,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_mte_bytes_total",
         "Bytes moved to and from L1, counted from the instructions.",
         lambda counters: counters.mte_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_sysdma_bytes_total",
         "Bytes moved to and from DDR, by instructions and by copies between tensors.",
         lambda counters: counters.ddr_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_peer_bytes_total",
         "Bytes that peer copies sent to other clusters, of this card or another.",
         lambda counters: counters.peer_bytes,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_modelled_cycles_total",
         "Card cycles that the timing model gives programs and copies. Not host time.",
         lambda counters: counters.cycles,
     ),
-    _Figure(
+    _MetricSpec(
         "stc_npu_cluster_modelled_extrapolated_cycles_total",
         "Those of the modelled card cycles that are extrapolated, being of programs in FP32.",
         lambda counters: counters.extrapolated_cycles,
@@ -150,34 +150,36 @@ def card_metrics(cards: Sequence[CardReading]) -> Iterator[Metric]:
     yield from _families(_OF_CARDS, ("card",), {(str(card.index),): card for card in cards})
 
 
-def cluster_metrics(clusters: Sequence[ClusterReading]) -> Iterator[Metric]:
-    yield from _families(_OF_CLUSTERS, _CLUSTER_LABELS, {_labels(c.id): c for c in clusters})
+def npc_cluster_metrics(readings: Sequence[ClusterReading]) -> Iterator[Metric]:
+    yield from _families(
+        _OF_NPC_CLUSTERS, _NPC_CLUSTER_LABELS, {_labels(c.id): c for c in readings}
+    )
     kinds: dict[_Labels, tuple[ClusterReading, Kind]] = {
-        (*_labels(cluster.id), kind): (cluster, kind)
-        for cluster in clusters
-        for kind in cluster.fault_totals
+        (*_labels(reading.id), kind): (reading, kind)
+        for reading in readings
+        for kind in reading.fault_totals
     }
     yield _family(
         "stc_npu_cluster_fault_active",
         "1 while the fault is in effect, otherwise 0.",
-        (*_CLUSTER_LABELS, "kind"),
-        {labels: kind in cluster.health.active for labels, (cluster, kind) in kinds.items()},
+        (*_NPC_CLUSTER_LABELS, "kind"),
+        {labels: kind in reading.health.active for labels, (reading, kind) in kinds.items()},
     )
     yield _family(
         "stc_npu_cluster_faults_total",
         "Faults so far. One of the whole card counts on each of its clusters.",
-        (*_CLUSTER_LABELS, "kind"),
-        {labels: cluster.fault_totals[kind] for labels, (cluster, kind) in kinds.items()},
+        (*_NPC_CLUSTER_LABELS, "kind"),
+        {labels: reading.fault_totals[kind] for labels, (reading, kind) in kinds.items()},
     )
 
 
 def counter_metrics(counters: Mapping[ClusterId, Counters]) -> Iterator[Metric]:
     by_labels = {_labels(cluster_id): counts for cluster_id, counts in counters.items()}
-    yield from _families(_OF_COUNTERS, _CLUSTER_LABELS, by_labels)
+    yield from _families(_OF_COUNTERS, _NPC_CLUSTER_LABELS, by_labels)
     yield _family(
         "stc_npu_cluster_modelled_busy_cycles_total",
         "Modelled card cycles in which the engine was busy; for an NPC's, the mean over the NPCs.",
-        (*_CLUSTER_LABELS, "engine"),
+        (*_NPC_CLUSTER_LABELS, "engine"),
         {
             (*labels, engine): busy
             for labels, counts in by_labels.items()
@@ -190,9 +192,9 @@ def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
     yield _family(
         "stc_npu_allocation_info",
         "Always 1: the kubelet has given this NPC cluster to this container.",
-        (*_CLUSTER_LABELS, *_HOLDER_LABELS),
+        (*_NPC_CLUSTER_LABELS, *_HOLDER_LABELS),
         {
-            (*_labels(each.cluster), each.resource, each.namespace, each.pod, each.container): 1
+            (*_labels(each.npc_cluster), each.resource, each.namespace, each.pod, each.container): 1
             for each in sorted(attribution.allocations)
         },
     )
@@ -220,11 +222,13 @@ def _labels(cluster_id: ClusterId) -> _Labels:
 
 
 def _families(
-    figures: Sequence[_Figure[_Subject]], label_names: _Labels, subjects: Mapping[_Labels, _Subject]
+    specs: Sequence[_MetricSpec[_Subject]],
+    label_names: _Labels,
+    subjects: Mapping[_Labels, _Subject],
 ) -> Iterator[Metric]:
-    for figure in figures:
-        values = {labels: figure.value(subject) for labels, subject in subjects.items()}
-        yield _family(figure.name, figure.help, label_names, values)
+    for spec in specs:
+        values = {labels: spec.value(subject) for labels, subject in subjects.items()}
+        yield _family(spec.name, spec.help, label_names, values)
 
 
 def _family(

@@ -1,1 +1,5 @@
-"""The devices that the plugin offers, their health, and which to prefer."""
+"""The devices that the plugin advertises, and their health.
+
+`card` creates and checks one card, and `devices` combines the cards into snapshots. `device_ids`
+names devices for the kubelet, and `placement` chooses among the free ones.
+"""

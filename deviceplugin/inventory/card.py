@@ -1,4 +1,4 @@
-"""Looking after one card. Whatever goes wrong here becomes a problem of this card alone."""
+"""Creates one card and checks its health. Any error here makes only this card unhealthy."""
 
 import logging
 from contextlib import suppress
@@ -16,17 +16,17 @@ from npu.hardware.state.usage import keep_totals
 logger = logging.getLogger(__name__)
 
 _OFFER_FILE = "offer.json"
-# Reading every file at every poll would cost an idle plugin more than all else that it does.
+# Reading every file at every poll would cost an idle plugin more than everything else it does.
 _POLLS_PER_FULL_CHECK = 10
 
 
 class Card:
     def __init__(self, state_dir: Path, number: int, resource: str) -> None:
-        """Make the card, or mend it. It is to be offered as `resource`."""
+        """Create or repair the card, which will be advertised as `resource`."""
         self._state_dir = state_dir
-        self._clusters = card_clusters(number)
+        self._npc_clusters = card_clusters(number)
         self._resource = resource
-        self._offer_file = cluster_folder(state_dir, self._clusters[0]).parent / _OFFER_FILE
+        self._offer_file = cluster_folder(state_dir, self._npc_clusters[0]).parent / _OFFER_FILE
         self._readers: dict[ClusterId, HealthReader] = {}
         self._quick_checks_left = 0
         try:
@@ -36,55 +36,57 @@ class Card:
         self._changing_resource = self._last_resource() != resource
 
     def problems(self, now_ns: int) -> dict[ClusterId, str]:
-        """Why each cluster that must not be allocated is so."""
+        """The NPC clusters that must not be allocated, each with the reason."""
         if self._quick_checks_left and not self._has_fault(now_ns):
             self._quick_checks_left -= 1
             return {}
-        obstacle = self._change_resource() if self._changing_resource else None
+        blocker = self._change_resource() if self._changing_resource else None
         problems = {
-            cluster_id: problem
-            for cluster_id in self._clusters
-            if (problem := self._examine(cluster_id, now_ns) or obstacle)
+            npc_cluster_id: problem
+            for npc_cluster_id in self._npc_clusters
+            if (problem := self._check(npc_cluster_id, now_ns) or blocker)
         }
         self._quick_checks_left = 0 if problems else _POLLS_PER_FULL_CHECK - 1
         return problems
 
     def keep_totals(self) -> None:
-        for cluster_id in self._clusters:
-            # The slots still hold the counters, and `problems` reports a broken cluster.
+        for npc_cluster_id in self._npc_clusters:
+            # The slots still hold the counters, and `problems` reports a broken NPC cluster.
             with suppress(NpuError):
-                keep_totals(read_cluster(self._state_dir, cluster_id))
+                keep_totals(read_cluster(self._state_dir, npc_cluster_id))
 
     def _has_fault(self, now_ns: int) -> bool:
         return any(reader.at(now_ns).problem for reader in self._readers.values())
 
-    def _examine(self, cluster_id: ClusterId, now_ns: int) -> str | None:
+    def _check(self, npc_cluster_id: ClusterId, now_ns: int) -> str | None:
         try:
-            cluster = read_cluster(self._state_dir, cluster_id)
+            npc_cluster = read_cluster(self._state_dir, npc_cluster_id)
         except NpuError as error:
             return str(error)
-        return self._readers.setdefault(cluster_id, HealthReader(cluster)).at(now_ns).problem
+        return (
+            self._readers.setdefault(npc_cluster_id, HealthReader(npc_cluster)).at(now_ns).problem
+        )
 
     def _last_resource(self) -> object:
-        """What the card's holders were given it as, or None if that is lost."""
+        """The resource that the card was last advertised as, or None if that is unknown."""
         try:
             if not self._offer_file.exists():
                 return RESOURCE_NAME
             return read_document(self._offer_file).get("resource")
         except NewerStateError:
-            return None  # Writing it anew is refused too, which becomes the card's problem.
+            return None  # Rewriting it is refused too, which becomes the card's problem.
         except (NpuError, OSError) as error:
-            logger.warning("%s; it will be written anew once its card is idle", error)
+            logger.warning("%s; it will be rewritten once its card is idle", error)
             return None
 
     def _change_resource(self) -> str | None:
-        """Record the new resource, or say why not yet.
+        """Record the new resource, or return why that must wait.
 
-        The kubelet takes a held card for free under its new name, and would book it twice.
+        Under a new resource name the kubelet takes a held card for free, and allocates it twice.
         """
         try:
-            for cluster_id in self._clusters:
-                holders_folder = read_cluster(self._state_dir, cluster_id).holders_folder
+            for npc_cluster_id in self._npc_clusters:
+                holders_folder = read_cluster(self._state_dir, npc_cluster_id).holders_folder
                 if any(slot.held for slot in read_slots(holders_folder)):
                     return (
                         f"the card is still held from before it became {self._resource}; "

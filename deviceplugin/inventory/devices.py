@@ -1,4 +1,4 @@
-"""The devices that the plugin offers, and their health."""
+"""The devices that the plugin advertises, and their health."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deviceplugin.config import CardGroup, Config
 from deviceplugin.inventory.card import Card
-from deviceplugin.inventory.device_ids import id_of_card, id_of_cluster, id_of_share
+from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
 from deviceplugin.resources import Mode
 from npu.hardware.ids import CLUSTERS_PER_CARD, ClusterId
 from npu.hardware.state.node import card_clusters
@@ -17,16 +17,16 @@ from npu.hardware.state.node import card_clusters
 
 @dataclass(frozen=True)
 class Device:
-    """One unit of a resource. The kubelet remembers `id`, so it never changes."""
+    """One unit of a resource. The kubelet checkpoints `id`, so it never changes."""
 
     id: str
     mode: Mode
-    clusters: tuple[ClusterId, ...]
+    npc_clusters: tuple[ClusterId, ...]
     problem: str | None = None
 
     @property
     def card(self) -> int:
-        return self.clusters[0].card
+        return self.npc_clusters[0].card
 
 
 Snapshot = tuple[Device, ...]
@@ -41,7 +41,7 @@ class HealthChange:
 
     def __str__(self) -> str:
         ids = self.device_ids
-        # Only shares are so many, and they all change together.
+        # Only a shared card's replicas are this many, and they all change together.
         names = f"{ids[0]} to {ids[-1]}" if len(ids) > CLUSTERS_PER_CARD else ", ".join(ids)
         state = f"unhealthy: {self.problem}" if self.problem else "healthy again"
         return f"{names} {'is' if len(ids) == 1 else 'are'} {state}"
@@ -51,7 +51,7 @@ class Inventory:
     """The latest snapshot. Each is computed from scratch, so recovery needs no code of its own."""
 
     def __init__(self, state_dir: Path, config: Config) -> None:
-        """Make or mend the cards, and take the first snapshot."""
+        """Create or repair the cards, and take the first snapshot."""
         groups = list(enumerate(config.group_of_each_card()))
         self.state_dir = state_dir
         self._cards = [
@@ -70,7 +70,7 @@ class Inventory:
             await changed.wait()
 
     async def health_changes(self) -> AsyncIterator[HealthChange]:
-        """Yield the problems that there are now, and then each change."""
+        """Yield the current problems, and then each change."""
         before = self._when_healthy
         async for after in self.watch():
             changed = defaultdict(list)
@@ -104,18 +104,18 @@ class Inventory:
 
 
 def _devices(card: int, group: CardGroup) -> Iterator[Device]:
-    clusters = tuple(card_clusters(card))
+    npc_clusters = tuple(card_clusters(card))
     match group.mode:
         case Mode.WHOLE:
-            yield Device(id_of_card(card), group.mode, clusters)
+            yield Device(id_of_card(card), group.mode, npc_clusters)
         case Mode.CLUSTER:
-            for cluster_id in clusters:
-                yield Device(id_of_cluster(cluster_id), group.mode, (cluster_id,))
+            for npc_cluster_id in npc_clusters:
+                yield Device(id_of_npc_cluster(npc_cluster_id), group.mode, (npc_cluster_id,))
         case Mode.SHARED:
-            for share in range(group.replicas):
-                yield Device(id_of_share(card, share), group.mode, clusters)
+            for replica in range(group.replicas):
+                yield Device(id_of_replica(card, replica), group.mode, npc_clusters)
 
 
 def _with_problem(device: Device, problems: Mapping[ClusterId, str]) -> Device:
-    reasons = dict.fromkeys(problems[each] for each in device.clusters if each in problems)
+    reasons = dict.fromkeys(problems[each] for each in device.npc_clusters if each in problems)
     return replace(device, problem="; ".join(reasons)) if reasons else device

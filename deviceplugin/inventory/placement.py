@@ -1,4 +1,4 @@
-"""Which of the free devices a container had best get."""
+"""The preferred allocation: which of the free devices a container should get."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ def prefer(
 ) -> list[str]:
     """Choose `size` device ids, or as many as there are, beginning with the required ones.
 
-    `cards` gives the card of each healthy device, in the order in which ties go. Any other id is
+    `cards` gives the card of each healthy device, in the order that breaks ties. Any other id is
     a last resort.
     """
     chosen = list(dict.fromkeys(required))

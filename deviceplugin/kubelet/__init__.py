@@ -1,1 +1,5 @@
-"""The kubelet's device plugin API: registration, and the calls that it makes."""
+"""The kubelet's device plugin API.
+
+`service` answers the kubelet's calls, `registration` keeps it registered across kubelet restarts,
+and `probe` checks it from another process. `protocol` has the messages and `sockets` the paths.
+"""

@@ -1,4 +1,4 @@
-"""The kubelet's vocabulary, loaded from deviceplugin.proto's descriptors."""
+"""The messages of the device plugin API, loaded from deviceplugin.proto's descriptors."""
 
 from importlib.resources import files
 

@@ -44,7 +44,7 @@ def clear_stale_sockets(kubelet_dir: Path) -> None:
 async def stay_registered(
     resource: str, new_service: Callable[[], PluginService], kubelet_dir: Path, poll_s: float
 ) -> None:
-    """Offer one resource until cancelled. Raises NpuError if the kubelet refuses it."""
+    """Advertise one resource until cancelled. Raises NpuError if the kubelet refuses it."""
     last_outcome = None
     while True:
         outcome = await _serve_one_registration(resource, new_service(), kubelet_dir, poll_s)

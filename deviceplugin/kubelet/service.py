@@ -75,7 +75,7 @@ class PluginService:
             sent = None
             async for _ in self._inventory.watch():
                 listing = protocol.ListAndWatchResponse(devices=map(_listed, self._devices()))
-                # Every message makes the kubelet write a checkpoint, and a new reason is no news.
+                # Every message makes the kubelet write a checkpoint, so a new reason sends none.
                 if listing != sent:
                     yield listing
                     sent = listing
@@ -108,12 +108,14 @@ class PluginService:
                 if problem := known[name].problem:
                     reason = f"{name} is unhealthy: {problem}"
                     await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
-            # A set, since shares of one card have the same clusters.
-            clusters = sorted({each for name in wanted for each in known[name].clusters})
+            # A set, since the replicas of a shared card have the same NPC clusters.
+            npc_clusters = sorted({each for name in wanted for each in known[name].npc_clusters})
             # Where two resources set one variable, either wins, so all must set the same value.
             response.container_responses.add(
                 envs={STATE_DIR_VARIABLE: str(NODE_STATE_DIR)},
-                mounts=[m for each in clusters for m in _mounts(self._inventory.state_dir, each)],
+                mounts=[
+                    m for each in npc_clusters for m in _mounts(self._inventory.state_dir, each)
+                ],
             )
             logger.info("allocated %s", ", ".join(wanted))
         return response
@@ -124,12 +126,12 @@ def _listed(device: Device) -> dict[str, str]:
 
 
 @cache
-def _mounts(state_dir: Path, cluster_id: ClusterId) -> tuple[Any, ...]:
-    """The cluster's folder read-only, and over that its holders' folder, writable."""
+def _mounts(state_dir: Path, npc_cluster_id: ClusterId) -> tuple[Any, ...]:
+    """The NPC cluster's folder read-only, and over that its holders' folder, writable."""
     return tuple(
         protocol.Mount(
-            container_path=str(cluster_folder(NODE_STATE_DIR, cluster_id) / part),
-            host_path=str(cluster_folder(state_dir, cluster_id) / part),
+            container_path=str(cluster_folder(NODE_STATE_DIR, npc_cluster_id) / part),
+            host_path=str(cluster_folder(state_dir, npc_cluster_id) / part),
             read_only=read_only,
         )
         for part, read_only in ((".", True), (HOLDERS_FOLDER, False))

@@ -28,12 +28,12 @@ def fresh_plugin_socket(kubelet_dir: Path) -> Path:
 
 
 def plugin_sockets(kubelet_dir: Path) -> list[Path]:
-    """Living or not. It may raise OSError."""
+    """Stale ones too. Raises OSError if the folder cannot be read."""
     return sorted(kubelet_dir.glob(_PLUGIN_SOCKET.format("*")))
 
 
 def listens(path: Path) -> bool:
-    """A process that was killed leaves its socket behind, so only a connection tells."""
+    """A process that was killed leaves its socket behind, so only connecting can tell."""
     with socket.socket(socket.AF_UNIX) as client:
         client.setblocking(False)
         try:

@@ -1,1 +1,4 @@
-"""What the plugin tells the API server about its node: labels and Events."""
+"""What the plugin tells the API server about its Node.
+
+`reporter` sets labels and posts Events, and `unlabel` is the command that removes the labels.
+"""

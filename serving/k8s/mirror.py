@@ -1,4 +1,4 @@
-"""A copy of some of the API server's objects, kept up to date by a list and then a watch."""
+"""An informer: a local cache of Kubernetes objects, kept up to date by list and watch."""
 
 import asyncio
 import logging
@@ -14,14 +14,14 @@ from npu.errors import quoted
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
-# A watch that ends sooner than this is no sign that the server is well.
-_STEADY_S = 5
+# A watch that ends sooner than this does not reset the back-off.
+_MIN_HEALTHY_WATCH_S = 5
 
 
 class Mirror(Generic[_T]):
-    """`objects` has what `read` makes of each, by name. `on_change` hears only of changes to that.
+    """`objects` maps each name to what `read` returned. `on_change` is called when that changes.
 
-    While the server is away the objects stay as they were, and `current` is False.
+    While the API server is unreachable the objects stay as they were, and `current` is False.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Mirror(Generic[_T]):
         self.listed = self.current = False
 
     async def follow(self) -> None:
-        """Until it is cancelled."""
+        """Run until cancelled."""
         backoff = Backoff(0.5, 15)
         while True:
             started_s = time.monotonic()
@@ -47,14 +47,14 @@ class Mirror(Generic[_T]):
                 if not self._version:
                     await self._list()
                 await self._watch()
-            except Exception as error:  # No answer, however odd, may end the following.
+            except Exception as error:  # No response, however odd, may stop the informer.
                 self.current = False
-                # A server may have forgotten the version. Or it comes back restored from a backup,
-                # and would take a watch from a version that it has yet to reach, and say nothing.
+                # List again: the version may have expired. Or the server was restored from a
+                # backup, and would accept a watch from a future version and send no events.
                 if not isinstance(error, ApiError) or error.status != HTTPStatus.TOO_MANY_REQUESTS:
                     self._version = ""
-                _log.warning("cannot follow Kubernetes, and will try again: %s", error)
-            if time.monotonic() - started_s > _STEADY_S and self.current:
+                _log.warning("cannot watch Kubernetes, and will try again: %s", error)
+            if time.monotonic() - started_s > _MIN_HEALTHY_WATCH_S and self.current:
                 backoff.reset()
             else:
                 await asyncio.sleep(backoff.next_s())
@@ -79,9 +79,9 @@ class Mirror(Generic[_T]):
                     raise ApiError(message, manifest.get("code"))
                 self._version = manifest["metadata"]["resourceVersion"]
                 if kind != "BOOKMARK":
-                    self._note(kind, manifest)
+                    self._handle_event(kind, manifest)
 
-    def _note(self, kind: str, manifest: Json) -> None:
+    def _handle_event(self, kind: str, manifest: Json) -> None:
         name = manifest["metadata"]["name"]
         before = self.objects.get(name)
         if kind == "DELETED":
@@ -92,7 +92,7 @@ class Mirror(Generic[_T]):
             self._on_change()
 
     def _store(self, manifest: Json, objects: dict[str, _T]) -> None:
-        """One that cannot be read stays as it was."""
+        """An object that cannot be read keeps its last good value."""
         name = manifest["metadata"]["name"]
         try:
             objects[name] = self._read(manifest)

@@ -1,10 +1,12 @@
-"""The NPUModelReport resource: what one daemon says of itself."""
+"""The NPUModelReport resource: one daemon's health, address and models."""
 
 import random
 import zlib
+from dataclasses import dataclass
 from enum import StrEnum
 
-import msgspec
+from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic.alias_generators import to_camel
 
 from daemonkit.k8s import Json
 from serving.k8s.npu_model import API_VERSION
@@ -13,16 +15,19 @@ from serving.k8s.npu_model import API_VERSION
 _SHARDS = 16
 _SHARD_LABEL = "stream.com/shard"
 _MODEL_LABEL = "models.stream.com/{}"
+_CAMEL_CASE = ConfigDict(alias_generator=to_camel)
 
 
 class Phase(StrEnum):
     LOADING = "Loading"
     READY = "Ready"
     FAILED = "Failed"
-    LEAVING = "Leaving"  # No longer meant for the node, and served until another has it.
+    LEAVING = "Leaving"  # It no longer selects this node, and is served until a peer has it.
 
 
-class ModelState(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+@with_config(_CAMEL_CASE)
+@dataclass(frozen=True)
+class ModelState:
     """`phase` is that of `generation`. `serving_generation` answers requests, unless it is 0."""
 
     uid: str
@@ -32,8 +37,10 @@ class ModelState(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True
     message: str = ""
 
 
-class Report(msgspec.Struct, frozen=True, rename="camel"):
-    """`healthy` is whether it has a healthy cluster, and `ready` whether it wants traffic."""
+@with_config(_CAMEL_CASE)
+@dataclass(frozen=True)
+class Report:
+    """`healthy` is whether it has a healthy NPC cluster, and `ready` whether it takes traffic."""
 
     pod_uid: str
     node: str
@@ -44,12 +51,12 @@ class Report(msgspec.Struct, frozen=True, rename="camel"):
     ready: bool
     models: dict[str, ModelState]
 
-    @classmethod
-    def read(cls, manifest: Json) -> "Report":
-        return msgspec.convert(manifest["report"], cls)
+    @staticmethod
+    def read(manifest: Json) -> "Report":
+        return _REPORT.validate_python(manifest["report"])
 
     def manifest(self, pod: str) -> Json:
-        """It has a label for each model that other daemons may forward to it."""
+        """It has a label for each model whose requests peers may forward to this daemon."""
         labels = {
             _MODEL_LABEL.format(name): "leaving"
             if state.phase is Phase.LEAVING
@@ -63,22 +70,25 @@ class Report(msgspec.Struct, frozen=True, rename="camel"):
             "apiVersion": API_VERSION,
             "kind": "NPUModelReport",
             "metadata": {"name": pod, "labels": labels, "ownerReferences": [owner]},
-            "report": msgspec.to_builtins(self),
+            "report": _REPORT.dump_python(self, mode="json", by_alias=True, exclude_defaults=True),
         }
+
+
+_REPORT = TypeAdapter(Report)
 
 
 def reports_path(namespace: str) -> str:
     return f"/apis/{API_VERSION}/namespaces/{namespace}/npumodelreports"
 
 
-def holding(model: str) -> str:
-    """Selects the reports of the daemons that answer for a model."""
+def serving_selector(model: str) -> str:
+    """A label selector for the reports of the daemons that serve a model."""
     return _MODEL_LABEL.format(model)
 
 
-def keeping(model: str, generation: int) -> str:
-    """Selects those of them that have seen this generation, and are still meant to have it."""
-    return f"{holding(model)}={generation}"
+def generation_selector(model: str, generation: int) -> str:
+    """Selects only the daemons that have seen this generation, and whose nodes it selects."""
+    return f"{serving_selector(model)}={generation}"
 
 
 def in_some_shard(selector: str) -> str:

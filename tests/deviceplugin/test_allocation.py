@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from deviceplugin.inventory.card import Card
-from deviceplugin.inventory.device_ids import clusters_of
+from deviceplugin.inventory.device_ids import npc_clusters_of
 from npu.hardware.state.node import cluster_folder
 from tests.deviceplugin.plugins import (
     CLUSTER,
@@ -65,7 +65,7 @@ def test_every_listed_id_parses_to_the_clusters_that_it_mounts(tmp_path, every_m
     for connection in every_mode:
         for device_id in connection.devices:
             (response,) = connection.allocate([device_id])
-            folders = [str(cluster_folder(tmp_path, each)) for each in clusters_of(device_id)]
+            folders = [str(cluster_folder(tmp_path, each)) for each in npc_clusters_of(device_id)]
             assert [mount.host_path for mount in response.mounts if mount.read_only] == folders
 
 
@@ -75,7 +75,7 @@ def test_every_listed_id_parses_to_the_clusters_that_it_mounts(tmp_path, every_m
     ids=lambda name: name[:20],
 )
 def test_a_foreign_id_names_no_cluster(device_id):
-    assert clusters_of(device_id) is None
+    assert npc_clusters_of(device_id) is None
 
 
 def test_clusters_of_different_cards_can_go_to_one_container(every_mode):

@@ -1,1 +1,5 @@
-"""A daemon's part in a Kubernetes cluster: it loads NPUModels and reports on them."""
+"""The part of a daemon that talks to Kubernetes.
+
+It watches the NPUModels and its own Node, and loads the models that select that node. `reporter`
+publishes their state, and `directory` finds peers to forward the other models' requests to.
+"""

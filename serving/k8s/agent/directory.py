@@ -1,4 +1,4 @@
-"""Finds the other daemons that hold a model, by short lists of their reports."""
+"""Peer discovery: finds the daemons that serve a model, by short lists of their reports."""
 
 import asyncio
 import logging
@@ -8,35 +8,41 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from msgspec import ValidationError
+from pydantic import ValidationError
 
 from daemonkit.k8s import Api, ApiError, Json
 from serving.k8s.agent.membership import Membership
 from serving.k8s.npu_model import NpuModel
-from serving.k8s.report import Report, holding, in_some_shard, keeping, reports_path
+from serving.k8s.report import (
+    Report,
+    generation_selector,
+    in_some_shard,
+    reports_path,
+    serving_selector,
+)
 from serving.peers.holders import Holder
 
 _log = logging.getLogger(__name__)
 
-_FEW = 4
+_PEERS_WANTED = 4
 # Each list makes the server scan every report, so a daemon's rate must not grow with its models.
 _RENEWAL_INTERVAL_S = 30
-# A model that has no holder is looked for less often the longer that lasts.
-_MIN_RETRY_S, _MAX_RETRY_S, _RETRY_SHARE = 1, 30, 0.1
-# A request waits no longer for the API server.
-_PATIENCE_S = 2
+# A model that no peer serves is looked up less often the longer that lasts.
+_MIN_RETRY_S, _MAX_RETRY_S, _RETRY_FRACTION = 1, 30, 0.1
+# The longest that a request waits for the API server.
+_LOOKUP_TIMEOUT_S = 2
 
 
 @dataclass
 class _Entry:
-    held_s: float  # When it was first wanted, or last seen to have a holder.
-    holders: Sequence[Holder] = ()
-    asked_s: float = -math.inf
+    served_s: float  # When it was first wanted, or last seen on a peer.
+    peers: Sequence[Holder] = ()
+    looked_up_s: float = -math.inf
     lookup: asyncio.Task[None] | None = None
 
 
 class Directory:
-    """The `Holders` of a daemon in Kubernetes. Use it from one event loop."""
+    """Caches which peers serve each NPUModel. Use it from one event loop."""
 
     def __init__(
         self,
@@ -57,30 +63,30 @@ class Directory:
             return ()
         now_s = self._clock()
         entry = self._entries.setdefault(model, _Entry(now_s))
-        if refresh or not entry.holders:
-            vacant_s = 0 if entry.holders else now_s - entry.held_s
-            retry_s = min(max(_RETRY_SHARE * vacant_s, _MIN_RETRY_S), _MAX_RETRY_S)
-            if now_s - entry.asked_s > retry_s:
-                self._ask(model)
+        if refresh or not entry.peers:
+            unserved_s = 0 if entry.peers else now_s - entry.served_s
+            retry_s = min(max(_RETRY_FRACTION * unserved_s, _MIN_RETRY_S), _MAX_RETRY_S)
+            if now_s - entry.looked_up_s > retry_s:
+                self._start_lookup(model)
             if entry.lookup:
-                await asyncio.wait([entry.lookup], timeout=_PATIENCE_S)
+                await asyncio.wait([entry.lookup], timeout=_LOOKUP_TIMEOUT_S)
         elif now_s - self._renewed_s > _RENEWAL_INTERVAL_S:
             self._renewed_s = now_s
-            self._ask(min(self._entries, key=lambda name: self._entries[name].asked_s))
-        return entry.holders
+            self._start_lookup(min(self._entries, key=lambda name: self._entries[name].looked_up_s))
+        return entry.peers
 
     async def has_keeper(self, model: NpuModel) -> bool:
-        """Whether a daemon that the model is meant for is known to answer for it."""
+        """Whether a peer on a node that the model selects is known to serve it."""
         try:
-            return bool(await self._list(keeping(model.name, model.generation)))
+            return bool(await self._list(generation_selector(model.name, model.generation)))
         except ApiError:
             return False
 
     def note_change(self) -> None:
-        """What is declared has changed, which may give a holder to a model that had none."""
+        """The NPUModels have changed, so a model that had no peer may soon have one."""
         self._entries = {name: each for name, each in self._entries.items() if self.declares(name)}
         for entry in self._entries.values():
-            entry.held_s = self._clock()
+            entry.served_s = self._clock()
 
     async def close(self) -> None:
         lookups = [entry.lookup for entry in self._entries.values() if entry.lookup]
@@ -88,40 +94,40 @@ class Directory:
             lookup.cancel()
         await asyncio.gather(*lookups, return_exceptions=True)
 
-    def _ask(self, model: str) -> None:
+    def _start_lookup(self, model: str) -> None:
         entry = self._entries[model]
         entry.lookup = entry.lookup or asyncio.create_task(self._look_up(model, entry))
 
     async def _look_up(self, model: str, entry: _Entry) -> None:
         try:
-            holders = await self._list(in_some_shard(holding(model)))
-            if len(holders) < _FEW:
-                holders += await self._list(holding(model))
-            if holders or entry.holders:
-                entry.held_s = self._clock()
-            entry.holders = tuple(dict.fromkeys(holders))
+            peers = await self._list(in_some_shard(serving_selector(model)))
+            if len(peers) < _PEERS_WANTED:
+                peers += await self._list(serving_selector(model))
+            if peers or entry.peers:
+                entry.served_s = self._clock()
+            entry.peers = tuple(dict.fromkeys(peers))
         except ApiError as error:
-            _log.warning("cannot look for other daemons: %s", error)
+            _log.warning("cannot look up peers: %s", error)
         finally:
-            entry.asked_s, entry.lookup = self._clock(), None
+            entry.looked_up_s, entry.lookup = self._clock(), None
 
     async def _list(self, selector: str) -> list[Holder]:
         query = {
             "labelSelector": selector,
             "fieldSelector": f"metadata.name!={self._membership.pod}",
-            "limit": _FEW,
+            "limit": _PEERS_WANTED,
         }
-        holders: list[Holder] = []
+        peers: list[Holder] = []
         path = reports_path(self._membership.namespace)
         async with aclosing(self._api.pages(path, query)) as pages:
             async for manifests, _ in pages:
-                holders += _holders_in(manifests)
-                if len(holders) >= _FEW:
+                peers += _peers_in(manifests)
+                if len(peers) >= _PEERS_WANTED:
                     break
-        return holders
+        return peers
 
 
-def _holders_in(manifests: Iterable[Json]) -> Iterator[Holder]:
+def _peers_in(manifests: Iterable[Json]) -> Iterator[Holder]:
     for manifest in manifests:
         with suppress(KeyError, ValidationError):  # The controller logs a malformed report.
             report = Report.read(manifest)

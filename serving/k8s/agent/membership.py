@@ -1,4 +1,4 @@
-"""Who a daemon is in its cluster, and what it may load there."""
+"""The agent's settings: its pod's identity, and the sources that it may load."""
 
 import ssl
 from collections.abc import Mapping, Sequence
@@ -28,10 +28,10 @@ class Membership:
         if missing := [name for name in _IDENTITY if not environ.get(name)]:
             raise InputError(f"--kubernetes needs {', '.join(missing)} from the downward API")
         namespace, pod, pod_uid, host, node = (environ[name] for name in _IDENTITY)
-        return cls(namespace, pod, pod_uid, host, node, _access(environ, allowed))
+        return cls(namespace, pod, pod_uid, host, node, _source_policy(environ, allowed))
 
 
-def _access(environ: Mapping[str, str], allowed: Sequence[str]) -> Access:
+def _source_policy(environ: Mapping[str, str], allowed: Sequence[str]) -> Access:
     try:
         prefixes = tuple(map(Prefix.parse, allowed))
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Keeps a daemon's report true, with as few writes as that takes."""
+"""Publishes a daemon's NPUModelReport whenever it changes."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from serving.k8s.report import Report, reports_path
 _log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1
-# In case someone has deleted it. The server stores nothing and tells nobody if it is the same.
+# In case someone has deleted it. An unchanged apply costs the server no write and no watch event.
 _REWRITE_S = 300
 
 
@@ -27,7 +27,7 @@ class Reporter:
         self._urgent = asyncio.Event()
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Run until cancelled."""
         backoff = Backoff(2 * _INTERVAL_S, 15)
         while True:
             self._urgent.clear()
@@ -41,7 +41,7 @@ class Reporter:
         self._urgent.set()
 
     async def write(self) -> bool:
-        """Returns whether the server has the report as it is now."""
+        """Returns whether the API server now has the current report."""
         report = self._describe()
         if report != self._written or time.monotonic() - self._written_s > _REWRITE_S:
             self._written = None  # A write that seems to fail may have been made.

@@ -1,1 +1,5 @@
-"""The controller, which sums the daemons' reports into each NPUModel's status."""
+"""The controller, which aggregates the daemons' reports into each NPUModel's status.
+
+`controller` is the reconcile loop. `fleet` works out which nodes should have a daemon, `status`
+computes a status from their reports, and `rate_limits` decides when to write or to replace a pod.
+"""

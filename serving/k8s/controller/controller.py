@@ -1,6 +1,6 @@
 """Writes each NPUModel's status, and replaces daemons whose cards have failed.
 
-It keeps nothing that matters, and no request depends on it.
+It is stateless, and not on the path of any request.
 """
 
 import asyncio
@@ -16,18 +16,18 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from daemonkit.k8s import Api, ApiError, Json
-from serving.k8s.controller.pacing import ReplacementPacer, StatusPacer
+from daemonkit.k8s import NODES_PATH, Api, ApiError, Json
+from serving.k8s.controller.fleet import DaemonNode, DaemonSet, Node, Pod, daemon_nodes
+from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
-from serving.k8s.fleet import NODES_PATH, DaemonSet, Node, Pod, Post, posts
 from serving.k8s.mirror import Mirror
 from serving.k8s.npu_model import NpuModel, models_path
 from serving.k8s.report import Report, reports_path
 
 _log = logging.getLogger(__name__)
 
-_ROUND_S = 1
-_STATUS_WRITES_PER_ROUND = 5
+_RECONCILE_INTERVAL_S = 1
+_STATUS_WRITES_PER_INTERVAL = 5
 _DAEMON_PODS = "app.kubernetes.io/component=serving"
 _GAUGES = {
     "desired_nodes": "Nodes that should serve the NPUModel.",
@@ -37,13 +37,13 @@ _GAUGES = {
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredModel:
     model: NpuModel
     status: Json
     version: str
 
     @classmethod
-    def read(cls, manifest: Json) -> "_Stored":
+    def read(cls, manifest: Json) -> "_StoredModel":
         version = manifest["metadata"]["resourceVersion"]
         return cls(NpuModel.read(manifest), manifest.get("status", {}), version)
 
@@ -62,23 +62,23 @@ class Controller(Collector):
         self._api, self._daemon_set = api, daemon_set
         self._models_path = models_path(namespace)
         self._pods_path = f"/api/v1/namespaces/{namespace}/pods"
-        touch = self._note_change
-        self._models = Mirror(api, self._models_path, _Stored.read, touch)
-        self._reports = Mirror(api, reports_path(namespace), Report.read, touch)
-        self._nodes = Mirror(api, NODES_PATH, Node.read, touch)
-        self._pods = Mirror(api, self._pods_path, Pod.read, touch, labelSelector=_DAEMON_PODS)
+        on_change = self._note_change
+        self._models = Mirror(api, self._models_path, _StoredModel.read, on_change)
+        self._reports = Mirror(api, reports_path(namespace), Report.read, on_change)
+        self._nodes = Mirror(api, NODES_PATH, Node.read, on_change)
+        self._pods = Mirror(api, self._pods_path, Pod.read, on_change, labelSelector=_DAEMON_PODS)
         self._sets = Mirror(
             api,
             f"/apis/apps/v1/namespaces/{namespace}/daemonsets",
             DaemonSet.read,
-            touch,
+            on_change,
             fieldSelector=f"metadata.name={daemon_set}",
         )
         self._changed = True
-        self._posts: list[Post] = []
+        self._daemon_nodes: list[DaemonNode] = []
         self._summaries: dict[str, Summary] = {}
-        self._statuses = StatusPacer()
-        self._replacer = ReplacementPacer(replace_after_s or float("inf"))
+        self._statuses = StatusLimiter()
+        self._replacer = ReplacementLimiter(replace_after_s or float("inf"))
         self._replacements = Counter(
             "stc_controller_pod_replacements",
             "Daemon pods deleted for having no healthy NPC cluster.",
@@ -87,7 +87,7 @@ class Controller(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Another thread calls this."""
+        """Called on the metrics server's thread."""
         summaries = self._summaries
         for field, meaning in _GAUGES.items():
             gauge = GaugeMetricFamily(f"stc_controller_model_{field}", meaning, labels=["model"])
@@ -96,33 +96,37 @@ class Controller(Collector):
             yield gauge
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        mirrors: list[Mirror[Any]]
-        mirrors = [self._models, self._reports, self._nodes, self._pods, self._sets]
+        """Run until cancelled."""
+        informers: list[Mirror[Any]]
+        informers = [self._models, self._reports, self._nodes, self._pods, self._sets]
         async with asyncio.TaskGroup() as tasks:
-            for mirror in mirrors:
-                tasks.create_task(mirror.follow())
+            for informer in informers:
+                tasks.create_task(informer.follow())
             while True:
-                await asyncio.sleep(_ROUND_S)
-                if all(mirror.current for mirror in mirrors):
-                    self._sum_up()
+                await asyncio.sleep(_RECONCILE_INTERVAL_S)
+                if all(informer.current for informer in informers):
+                    self._summarise()
                     await self._write_statuses()
                     await self._replace_a_pod()
-                else:  # A daemon may have recovered unseen, so its time starts again.
+                else:  # A daemon may have recovered unseen, so its timer restarts.
                     self._replacer.due([], time.monotonic())
 
     def _note_change(self) -> None:
         self._changed = True
 
-    def _sum_up(self) -> None:
+    def _summarise(self) -> None:
         if not self._changed:
             return
-        self._changed, self._posts = False, []
+        self._changed, self._daemon_nodes = False, []
         if daemon_set := self._sets.objects.get(self._daemon_set):
             nodes, pods, reports = self._nodes.objects, self._pods.objects, self._reports.objects
-            self._posts = posts(daemon_set, nodes.values(), pods.values(), reports.values())
+            self._daemon_nodes = daemon_nodes(
+                daemon_set, nodes.values(), pods.values(), reports.values()
+            )
         models = self._models.objects
-        self._summaries = {name: Summary.of(x.model, self._posts) for name, x in models.items()}
+        self._summaries = {
+            name: Summary.of(x.model, self._daemon_nodes) for name, x in models.items()
+        }
         self._statuses.keep_only(models)
 
     async def _write_statuses(self) -> None:
@@ -131,30 +135,30 @@ class Controller(Collector):
             status = self._summaries[name].status(stored.status, datetime.now(UTC))
             if status != stored.status:
                 changes[name] = (stored.status, status)
-        due = self._statuses.due(changes, len(self._posts), time.monotonic())
-        for name in due[:_STATUS_WRITES_PER_ROUND]:
+        due = self._statuses.due(changes, len(self._daemon_nodes), time.monotonic())
+        for name in due[:_STATUS_WRITES_PER_INTERVAL]:
             self._statuses.note_write(name, time.monotonic())
-            # The version keeps it off an object that has been edited or made anew meanwhile.
+            # Optimistic concurrency: this fails if the object was edited or recreated meanwhile.
             metadata = {"resourceVersion": models[name].version}
             patch = {"metadata": metadata, "status": changes[name][1]}
             try:
                 await self._api.merge(f"{self._models_path}/{name}/status", patch)
             except ApiError as error:
-                _log_unless_overtaken(error)
+                _log_unless_stale(error)
 
     async def _replace_a_pod(self) -> None:
         """A restarted container would keep its card. Only a new pod is given another."""
-        if pod := self._replacer.due(self._posts, time.monotonic()):
+        if pod := self._replacer.due(self._daemon_nodes, time.monotonic()):
             self._replacer.note_attempt(pod, time.monotonic())
             try:
                 await self._api.delete(f"{self._pods_path}/{pod.name}", pod.uid)
             except ApiError as error:
-                _log_unless_overtaken(error)
+                _log_unless_stale(error)
             else:
                 self._replacements.inc()
                 _log.warning("replacing pod %s on %s: no healthy NPC cluster", pod.name, pod.node)
 
 
-def _log_unless_overtaken(error: ApiError) -> None:
+def _log_unless_stale(error: ApiError) -> None:
     if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
         _log.error("%s", error)

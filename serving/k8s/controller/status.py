@@ -1,4 +1,4 @@
-"""Sums the daemons' reports into an NPUModel's status."""
+"""Aggregates the daemons' reports into an NPUModel's status."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import Enum, auto
 
 from daemonkit.k8s import Json
-from serving.k8s.fleet import Pod, Post
+from serving.k8s.controller.fleet import DaemonNode, Pod
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import Phase, Report
 
@@ -15,7 +15,7 @@ _MAX_FAILURES = 3
 
 
 class _Reason(Enum):
-    """Why a node is not ready, with what most needs a person first."""
+    """Why a node is not ready, most serious first."""
 
     LoadFailed = auto()
     NoHealthyCluster = auto()
@@ -38,10 +38,10 @@ class Summary:
     problems: Sequence[_Problem]
 
     @classmethod
-    def of(cls, model: NpuModel, posts: Sequence[Post]) -> "Summary":
-        meant = [post for post in posts if model.is_meant_for(post.node.labels)]
-        problems = filter(None, (_problem_at(post, model) for post in meant))
-        return cls(model.generation, len(meant), sorted(problems, key=_rank))
+    def of(cls, model: NpuModel, nodes: Sequence[DaemonNode]) -> "Summary":
+        selected = [target for target in nodes if model.is_meant_for(target.node.labels)]
+        problems = filter(None, (_problem_at(target, model) for target in selected))
+        return cls(model.generation, len(selected), sorted(problems, key=_rank))
 
     @property
     def ready_nodes(self) -> int:
@@ -53,7 +53,7 @@ class Summary:
 
     def status(self, previous: Json, now: datetime) -> Json:
         """Equal to `previous` if nothing has changed."""
-        condition = {"type": "Ready", "observedGeneration": self.generation, **self._verdict()}
+        condition = {"type": "Ready", "observedGeneration": self.generation, **self._condition()}
         before = ready_condition(previous)
         since = before.get("status") == condition["status"] and before.get("lastTransitionTime")
         condition["lastTransitionTime"] = since or now.strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -69,7 +69,7 @@ class Summary:
             ],
         }
 
-    def _verdict(self) -> Json:
+    def _condition(self) -> Json:
         if not self.desired_nodes:
             message = "no Ready node both runs the daemon and matches spec.nodeSelector"
             return {"status": "False", "reason": "NoMatchingNodes", "message": message}
@@ -88,14 +88,14 @@ def _rank(problem: _Problem) -> int:
     return problem.reason.value
 
 
-def _problem_at(post: Post, model: NpuModel) -> _Problem | None:
-    """Of two daemons on a node, the one that is further on counts."""
+def _problem_at(target: DaemonNode, model: NpuModel) -> _Problem | None:
+    """Of two daemons on a node, the one that is closer to ready counts."""
     problems = []
-    for pod, report in post.daemons:
+    for pod, report in target.daemons:
         if (found := _problem_of(pod, report, model)) is None:
             return None
-        problems.append(_Problem(post.node.name, *found))
-    absent = _Problem(post.node.name, _Reason.NoDaemon, "no daemon pod runs on the node")
+        problems.append(_Problem(target.node.name, *found))
+    absent = _Problem(target.node.name, _Reason.NoDaemon, "no daemon pod runs on the node")
     return max(problems, key=_rank, default=absent)
 
 

@@ -7,7 +7,7 @@ from google.protobuf import descriptor_pb2
 
 from deviceplugin.exporter import attribution
 from deviceplugin.exporter.attribution import MAX_REPLY_BYTES, POD_RESOURCES, STALE_AFTER_S
-from deviceplugin.inventory.device_ids import id_of_card, id_of_cluster, id_of_share
+from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
 from tests.deviceplugin.exporter.kubelet import pod, reply
@@ -47,8 +47,8 @@ def test_a_reply_with_the_kubelets_field_numbers_names_the_holder(exporter, pod_
 def test_cards_clusters_and_shares_all_join_with_the_clusters_series(exporter, pod_resources):
     for resource, device_id, clusters in [
         ("stream.com/npu", id_of_card(1), [4, 5, 6, 7]),
-        ("stream.com/npu-cluster", id_of_cluster(ClusterId(1, 2)), [6]),
-        ("stream.com/npu-shared", id_of_share(0, 9), [0, 1, 2, 3]),
+        ("stream.com/npu-cluster", id_of_npc_cluster(ClusterId(1, 2)), [6]),
+        ("stream.com/npu-shared", id_of_replica(0, 9), [0, 1, 2, 3]),
     ]:
         pod_resources.answer = reply(pod("web", resource, device_id))
         exporter.poll()

@@ -1,4 +1,4 @@
-"""How often a daemon asks the API server for holders. The clock and the server are stand-ins."""
+"""How often a daemon asks the API server for peers. The clock and the server are stand-ins."""
 
 import asyncio
 from collections import Counter
@@ -12,15 +12,15 @@ from serving.k8s.report import Report
 
 pytestmark = pytest.mark.anyio
 
-HOLDERS = [
+PEERS = [
     Report("uid", "node", f"10.0.0.{number}", 1, 2, True, True, {}).manifest("pod")
     for number in range(4)
 ]
 
 
 class World:
-    def __init__(self, holders):
-        self.holders, self.now_s, self.lists = holders, 0, Counter()
+    def __init__(self, peers):
+        self.peers, self.now_s, self.lists = peers, 0, Counter()
         me = Membership("npu", "me", "uid", "10.0.0.9", "node", Access())
         self.directory = Directory(self, me, lambda _: True, lambda: self.now_s)
 
@@ -28,8 +28,8 @@ class World:
         if "shard" in (selector := query["labelSelector"]):
             self.lists[selector.partition(",")[0]] += 1
         yield [], "1"  # A selector may leave nothing of a page that is not the last.
-        yield self.holders, "1"
-        assert not self.holders, "these were enough"
+        yield self.peers, "1"
+        assert not self.peers, "these were enough"
 
     async def request_every_second(self, models, seconds):
         for _ in range(seconds):
@@ -41,20 +41,20 @@ class World:
 
 @pytest.mark.parametrize("count", [1, 10])
 async def test_the_rate_of_lookups_does_not_grow_with_the_models(count):
-    world = World(HOLDERS)
+    world = World(PEERS)
     await world.request_every_second([f"model-{number}" for number in range(count)], 620)
     assert world.lists.total() == count + 20
     assert set(world.lists.values()) == {1 + 20 // count}
 
 
-async def test_a_model_with_no_holder_is_looked_for_ever_less_until_something_is_edited():
+async def test_a_model_with_no_peer_is_looked_for_ever_less_until_something_is_edited():
     world = World([])
     await world.request_every_second(["broken"], 600)
     world.lists.clear()
     await world.request_every_second(["broken"], 310)
     assert world.lists.total() == 10
 
-    world.holders = HOLDERS
+    world.peers = PEERS
     world.directory.note_change()
     world.now_s += 2
     assert len(await world.directory.find("broken")) == 4

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from serving.k8s.controller.controller import Controller
-from serving.k8s.controller.pacing import ReplacementPacer, StatusPacer
+from serving.k8s.controller.fleet import DaemonSet, Node, Pod, daemon_nodes
+from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
-from serving.k8s.fleet import DaemonSet, Node, Pod, posts
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase, Report
 from tests.serving.k8s.control_plane import REPOSITORY
@@ -37,7 +37,9 @@ def report(name, state=LOADED, healthy=True):
 
 
 def status(nodes, pods, reports, previous=None, now=NOW):
-    return Summary.of(MODEL, posts(DAEMON_SET, nodes, pods, reports)).status(previous or {}, now)
+    return Summary.of(MODEL, daemon_nodes(DAEMON_SET, nodes, pods, reports)).status(
+        previous or {}, now
+    )
 
 
 def status_of(states, **options):
@@ -90,25 +92,25 @@ def test_a_status_is_small_right_and_steady(states):
 
 
 def test_in_a_large_cluster_a_count_waits_but_a_verdict_does_not():
-    pacer = StatusPacer()
+    limiter = StatusLimiter()
     old = status_of([FAILED, FAILED])
     changes = {"count": (old, status_of([FAILED, LOADED])), "verdict": (old, status_of([LOADED]))}
     for name in changes:
-        pacer.note_write(name, 0)
-    assert pacer.due(changes, nodes=1000, now_s=0.5) == []
-    assert pacer.due(changes, nodes=1000, now_s=99) == ["verdict"]
-    assert pacer.due(changes, nodes=1000, now_s=100) == ["count", "verdict"]
+        limiter.note_write(name, 0)
+    assert limiter.due(changes, nodes=1000, now_s=0.5) == []
+    assert limiter.due(changes, nodes=1000, now_s=99) == ["verdict"]
+    assert limiter.due(changes, nodes=1000, now_s=100) == ["count", "verdict"]
 
 
 def test_a_rollouts_status_writes_have_one_bound_whatever_the_nodes():
     ready, short = status_of([LOADED]), status([node("a")], [], [])
 
     def writes(nodes):
-        pacer, stored, count = StatusPacer(), ready, 0
+        limiter, stored, count = StatusLimiter(), ready, 0
         for now_s in range(30 * nodes):  # Each node is away for 25 s, and the next goes 5 s later.
             wanted = short if now_s % 30 < 25 else ready
-            if wanted != stored and pacer.due({"m": (stored, wanted)}, nodes, now_s):
-                pacer.note_write("m", now_s)
+            if wanted != stored and limiter.due({"m": (stored, wanted)}, nodes, now_s):
+                limiter.note_write("m", now_s)
                 stored, count = wanted, count + 1
         return count
 
@@ -117,23 +119,23 @@ def test_a_rollouts_status_writes_have_one_bound_whatever_the_nodes():
 
 
 def test_replacements_wait_are_spaced_and_slow_down_where_they_do_not_help():
-    pacer, replaced = ReplacementPacer(after_s=60), []
-    sick = posts(
+    limiter, replaced = ReplacementLimiter(after_s=60), []
+    unhealthy = daemon_nodes(
         DAEMON_SET, map(node, "ab"), map(pod, "ab"), [report(x, healthy=False) for x in "ab"]
     )
     for now_s in range(425):
-        if due := pacer.due(sick, now_s):
-            pacer.note_attempt(due, now_s)
+        if due := limiter.due(unhealthy, now_s):
+            limiter.note_attempt(due, now_s)
             replaced.append((due.name, now_s))
     assert replaced == [("a", 60), ("b", 70), ("a", 180), ("b", 190), ("a", 420)]
 
 
 def test_a_recovery_starts_the_time_again():
-    pacer = ReplacementPacer(after_s=60)
+    limiter = ReplacementLimiter(after_s=60)
     for now_s, healthy in ((0, False), (50, True), (55, False), (110, False)):
-        now = posts(DAEMON_SET, [node("a")], [pod("a")], [report("a", healthy=healthy)])
-        assert pacer.due(now, now_s) is None
-    assert pacer.due(now, 115) == pod("a")
+        now = daemon_nodes(DAEMON_SET, [node("a")], [pod("a")], [report("a", healthy=healthy)])
+        assert limiter.due(now, now_s) is None
+    assert limiter.due(now, 115) == pod("a")
 
 
 def test_the_manual_lists_the_controllers_metrics():
