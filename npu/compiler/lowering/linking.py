@@ -13,7 +13,8 @@ from typing import Any
 from npu.compiler.custom.expansion import expand
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import Constant, fixed
-from npu.compiler.partition.custom_kernels import Call, Piece, cut_at_kernels, is_weight
+from npu.compiler.partition.custom_kernels import Call, cut_at_kernels, is_weight
+from npu.compiler.partition.subgraphs import Subgraph
 from npu.hardware.spec import CardSpec
 from npu.isa.instructions import Instruction
 from npu.isa.memory import aligned
@@ -33,7 +34,7 @@ def link(
     """`lower` is for graphs without kernels, and `check_fits` is told the bytes of DDR needed."""
     stages = cut_at_kernels(graph)
     tiles, tensors_bytes = _place(graph, stages, half)
-    programs = {n: lower(x.graph) for n, x in enumerate(stages) if isinstance(x, Piece)}
+    programs = {n: lower(x.graph) for n, x in enumerate(stages) if isinstance(x, Subgraph)}
     literals: list[Literal] = []
     literal_addresses: dict[int, list[int]] = {number: [] for number in programs}
     for number, program in programs.items():
@@ -72,7 +73,7 @@ def link(
 
 
 def _place(
-    graph: Graph, stages: Sequence[Piece | Call], half: bool
+    graph: Graph, stages: Sequence[Subgraph | Call], half: bool
 ) -> tuple[dict[Node, Tile], int]:
     """A tile for each tensor that passes between stages: the first place that is free for it."""
     last_use = {x: n for n, stage in enumerate(stages) for x in (*stage.outputs, *stage.inputs)}

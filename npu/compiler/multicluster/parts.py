@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.ir.graph import Graph, Node, in_order
+from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.lowering.scheduled import lower
 from npu.compiler.multicluster.cuts import choose_cuts
 from npu.compiler.multicluster.layers import constant_bytes, find_layers
 from npu.compiler.partition.stages import Segment
+from npu.compiler.partition.subgraphs import extract
 from npu.errors import DeviceMemoryError, quoted
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.looped.program import LoopedProgram
@@ -94,18 +95,7 @@ class PartedModel(CompiledModel):
         return replace(program, foreign_bytes=len(self.weights) - self.parts[segment].weights_bytes)
 
     def segment(self, number: int) -> Segment:
-        return Segment(number, _graph_of(self.parts[number], self.graph))
-
-
-def _graph_of(part: Part, whole: Graph) -> Graph:
-    own: dict[Node, Node] = {}
-    for position in part.takes:
-        node = whole.nodes[position]
-        own[node] = node.as_input(str(position))
-    inputs = tuple(own.values())
-    results = {str(position): whole.nodes[position] for position in part.passes_on}
-    results |= {f"output {name}": whole.outputs[name] for name in part.gives}
-    for node in in_order(results.values(), lambda node: node.inputs, own):
-        own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
-    outputs = {name: own[node] for name, node in results.items()}
-    return Graph(inputs, outputs)
+        part, nodes = self.parts[number], self.graph.nodes
+        outputs = [nodes[position] for position in part.passes_on]
+        outputs += [self.graph.outputs[name] for name in part.gives]
+        return Segment(number, extract(outputs, [nodes[each] for each in part.takes]).graph)

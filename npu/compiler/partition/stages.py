@@ -19,7 +19,7 @@ from npu.compiler.ir.control import (
     certain_operands,
 )
 from npu.compiler.ir.graph import Graph, Node, in_order
-from npu.compiler.ir.primitives import Constant, Iota, Sizes, View
+from npu.compiler.partition.subgraphs import Subgraph, cut, extract, is_among, rematerialisable
 
 TRIPS = "#trips"  # The symbol for the length of a scan. No model's symbol can start so.
 
@@ -89,16 +89,13 @@ class _Planner:
         self._members: dict[Segment, list[Node]] = {}
         self._scans: list[tuple[Segment, Node, Region]] = []
         self._wanted: set[Node] = set(graph.outputs.values())  # Those that must reach the host.
-        self._free: set[Node] = set()  # Those that any segment can make for itself.
-        for node in graph.nodes:
-            is_view_of_free = isinstance(node.op, View) and node.inputs[0] in self._free
-            if is_view_of_free or isinstance(node.op, Constant | Sizes | Iota):
-                self._free.add(node)
+        self._copied = rematerialisable(graph)
 
     def plan(self) -> Stages:
         main = self._region(list(self._graph.outputs.values()))
-        for segment in reversed(self._members):  # What a later one reads, an earlier one must give.
-            self._finish(segment)
+        subgraphs = cut(list(self._members.values()), self._wanted, self._copied)
+        for segment, subgraph in zip(self._members, subgraphs, strict=True):
+            _fill(segment, subgraph)
         for number, (scan, node, body) in enumerate(self._scans, len(self._members)):
             scan.number = number
             self._finish_scan(scan, node, body)
@@ -179,40 +176,23 @@ class _Planner:
         self._wanted.update(node.inputs)
         return HostStage(node)
 
-    def _finish(self, segment: Segment) -> None:
-        segment.outputs = tuple(each for each in self._members[segment] if each in self._wanted)
-        self._extract(segment, set(self._members[segment]))
-        self._wanted.update(segment.inputs)
-
     def _finish_scan(self, scan: Segment, node: Node, body: Region) -> None:
         """The trip's number counts as one more item. Its other inputs are those of the body."""
         assert isinstance(node.op, Loop)
         loop = node.op.parts(node.inputs)
-        scan.inputs = (*loop.state[1:], loop.trip, *loop.items)
-        scan.outputs = (*loop.following[1:], *loop.collected)
         scan.scan = ScanForm(len(loop.state) - 1, 1 + len(loop.items), node.origin)
         members: set[Node] = set()
         for segment in (each for each in body if isinstance(each, Segment)):
             segment.is_fallback = True
             members.update(self._members[segment])
-        self._extract(scan, members)
+        inputs = (*loop.state[1:], loop.trip, *loop.items)
+        outputs = (*loop.following[1:], *loop.collected)
+        _fill(scan, extract(outputs, inputs, is_among(members, self._copied)))
 
-    def _extract(self, segment: Segment, members: set[Node]) -> None:
-        """Give it its graph. What it needs and cannot make is added to its inputs."""
 
-        def is_own(node: Node) -> bool:
-            return node in members or node in self._free
-
-        own = {node: node.as_input(str(number)) for number, node in enumerate(segment.inputs)}
-        for node in in_order(segment.outputs, lambda x: x.inputs if is_own(x) else (), set(own)):
-            if is_own(node):
-                own[node] = node.with_inputs(tuple(own[each] for each in node.inputs))
-            else:
-                own[node] = node.as_input(str(len(segment.inputs)))
-                segment.inputs += (node,)
-        outputs = {str(number): own[node] for number, node in enumerate(segment.outputs)}
-        segment.graph = Graph(tuple(own[node] for node in segment.inputs), outputs)
-        segment.symbols = tuple(sorted({name for node in own.values() for name in node.symbols}))
+def _fill(segment: Segment, subgraph: Subgraph) -> None:
+    segment.graph, segment.inputs, segment.outputs = subgraph
+    segment.symbols = tuple(sorted({name for x in segment.graph.nodes for name in x.symbols}))
 
 
 def _is_scan(loop: LoopParts[Node], body: Region) -> bool:
