@@ -9,6 +9,7 @@ from pathlib import Path
 from npu.compiler import general
 from npu.compiler.ir import named_axes
 from npu.compiler.ir.graph import Graph
+from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
 from npu.compiler.lowering.looped.lowering import lower_looped
 from npu.compiler.lowering.looped.scans import repeated
 from npu.compiler.lowering.scheduled import lower
@@ -83,10 +84,16 @@ class CompiledModel:
         return find_stages(self.graph)
 
     def lower(
-        self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
+        self,
+        sizes: Mapping[str, int],
+        spec: CardSpec,
+        half: bool = True,
+        segment: int = 0,
+        host: HostCosts | None = HOST_COSTS,
     ) -> Program:
-        """The scheduled program for these sizes."""
-        return lower(self.segment(segment).graph, sizes, spec, len(self.weights), half, self.level)
+        """The scheduled program for these sizes. With `host` None, it is for the card alone."""
+        graph = self.segment(segment).graph
+        return lower(graph, sizes, spec, len(self.weights), half, self.level, host)
 
     def lower_looped(
         self,

@@ -62,7 +62,7 @@ def test_private_waves_work_in_place_with_one_broadcast_and_no_barrier():
     kept, weights = tile("l1", 0, 4, 8), tile("weights", 0, 4, 8)
     first = private(lambda npc: adding(slice_of(npc), weights, kept))
     second = private(lambda npc: adding(kept, kept, slice_of(npc)))
-    fetch, work = phases_of([first, second], STCP920)
+    fetch, work = phases_of([first, second], STCP920, None)
     verify(program(fetch, work))
     assert [each.source.space for each in fetch.dma_in] == [Space.WEIGHTS]
     for own in work.npcs:
@@ -75,7 +75,7 @@ def test_a_barrier_comes_before_an_npc_reads_another_s_result():
     kept = tile("l1", 0, 4, 8)
     first = private(lambda npc: adding(kept, kept, slice_of(npc)))
     second = private(lambda npc: adding(slice_of((npc + 1) % NPCS), kept, slice_of(npc, 4096)))
-    assert len(phases_of([first, second], STCP920)) == 2
+    assert len(phases_of([first, second], STCP920, None)) == 2
 
 
 def test_weights_larger_than_the_ring_leave_ddr_once(tall):

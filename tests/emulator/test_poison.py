@@ -37,7 +37,7 @@ def test_a_stale_read_on_the_chip_finds_each_poison_in_turn(name, space):
 
 @pytest.mark.usefixtures("unverified")
 def test_an_output_that_is_not_written_is_poison(monkeypatch):
-    monkeypatch.setattr("npu.compiler.lowering.scheduled.phases_of", lambda waves, spec: ())
+    monkeypatch.setattr("npu.compiler.lowering.scheduled.phases_of", lambda *_: ())
     m = ModelBuilder()
     session = npu.InferenceSession(m.build(m.Exp(m.input("x", [3]))), "fp32")
     (y,) = session.run(None, {"x": normal(3)})

@@ -11,11 +11,13 @@ import onnx
 import pytest
 
 import npu
+from npu.compiler.lowering.host_costs import HOST_COSTS
 from npu.emulator.timing.simulation import simulate
 from npu.hardware.spec import MIB, STCP920
 from npu.hardware.spec_ranges import RANGES
 from npu.hardware.state.node import create_cards
 from npu.runtime.device.clock import card_clock
+from npu.tools.estimate import runs
 from npu.tools.estimate.command import estimate
 from tests.support.daemons import stc
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
@@ -50,7 +52,7 @@ def test_it_times_the_compiled_program_with_no_card_in_sight(tmp_path):
     result = stc("estimate", "m.onnx", "--shape", *SHAPE, "-O1", "--json", env=environ)
     assert (result.returncode, result.stderr) == (0, "")
     found = json.loads(result.stdout)
-    (program,) = npu.compile("m.onnx", "fp16", shapes={"x": (2, 3, 8, 8)}, level=1).programs
+    program = npu.compile("m.onnx", "fp16", level=1).lower({"batch": 2}, STCP920, host=None)
     assert found["latency_ms"] == pytest.approx(simulate(program).cycles / 1e6)
     assert found["throughput_per_s"] == pytest.approx(4 * 2 * 1000 / found["latency_ms"])
     assert found["busy_cycles"][found["bound_by"]] == max(found["busy_cycles"].values())
@@ -75,6 +77,14 @@ def test_fp32_is_marked_as_extrapolated_in_every_view(capsys, figures, options, 
 
 def test_fp16_is_extrapolated_too_if_most_of_the_work_is_on_fp32_inputs(figures):
     assert figures(precision="fp16", shape=SHAPE)["extrapolated"]
+
+
+def test_it_leaves_out_the_host_costs_that_a_session_s_program_is_scheduled_for(figures):
+    onnx.save(tower(2), "m.onnx")
+    compiled = npu.compile("m.onnx", "fp16")
+    for_session = simulate(compiled.lower({"batch": 2}, STCP920)).cycles
+    for_card = simulate(compiled.lower({"batch": 2}, STCP920, host=None)).cycles
+    assert figures(shape=["x=2x384"])["cycles"] == round(for_card) < round(for_session)
 
 
 def test_a_sweep_gives_what_each_shape_does(figures):
@@ -152,6 +162,7 @@ def test_an_empty_batch_has_no_throughput(capsys, figures):
 def test_a_split_is_estimated_at_what_a_real_run_is_charged(
     figures, monkeypatch, capsys, layers, count, split, precision, ddr_bytes
 ):
+    monkeypatch.setattr(runs, "_HOST_COSTS", HOST_COSTS)  # So that both have the same programs.
     onnx.save(tower(layers), "m.onnx")
     options = {"batch": "7", "clusters": count, "card": card(f"ddr_bytes = {ddr_bytes}")}
     options["precision"] = precision

@@ -17,6 +17,7 @@ from npu.compiler.lowering.expansion.transforms import expand_transforms
 from npu.compiler.lowering.fusion.buffers import Buffers
 from npu.compiler.lowering.fusion.dataflow import Dataflow, plan_dataflow
 from npu.compiler.lowering.grouping.scheduling import schedule
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.linking import link
 from npu.compiler.lowering.phasing.waves import phases_of
 from npu.errors import DeviceMemoryError
@@ -31,6 +32,7 @@ def lower(
     weights_bytes: int,
     half: bool,
     level: int,
+    host: HostCosts | None,
 ) -> Program:
     """`sizes` gives each symbol's value. With `half` false, no activation is stored as FP16."""
     if graph.has(Custom):
@@ -39,18 +41,18 @@ def lower(
             half,
             spec,
             weights_bytes,
-            lambda piece: lower(piece, {}, spec, weights_bytes, half, level),
+            lambda piece: lower(piece, {}, spec, weights_bytes, half, level, host),
             partial(check_fits, spec, weights_bytes),
         )
     buffers = Buffers()
     dataflow = _dataflow(graph, sizes, spec, buffers, half)
     check_fits(spec, weights_bytes, max((each.size_bytes for each in buffers.all), default=0))
-    placement, groups = schedule(dataflow, buffers, spec, level)
+    placement, groups = schedule(dataflow, buffers, spec, level, host)
     check_fits(spec, weights_bytes, placement.ddr_bytes)
     literals = [(placement.tile(tile), cast(Constant, op).data) for tile, op in dataflow.literals]
     return Program(
         spec,
-        phases_of(placement.waves(), spec),
+        phases_of(placement.waves(), spec, host),
         inputs=tuple(map(placement.tile, dataflow.inputs)),
         outputs=tuple(map(placement.tile, dataflow.outputs)),
         literals=tuple(Literal(tile.address, data.tobytes()) for tile, data in literals),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
 from npu.compiler.lowering.scheduled import lower
 from npu.compiler.multicluster.cuts import choose_cuts
 from npu.compiler.multicluster.layers import constant_bytes, find_layers
@@ -71,12 +72,17 @@ class PartedModel(CompiledModel):
         return replace(cls(**whole), programs=(), parts=tuple(parts))
 
     def lower(
-        self, sizes: Mapping[str, int], spec: CardSpec, half: bool = True, segment: int = 0
+        self,
+        sizes: Mapping[str, int],
+        spec: CardSpec,
+        half: bool = True,
+        segment: int = 0,
+        host: HostCosts | None = HOST_COSTS,
     ) -> Program:
         part, all_bytes = self.parts[segment], len(self.weights)
         graph = self.segment(segment).graph
         try:
-            program = lower(graph, sizes, spec, part.weights_bytes, half, self.level)
+            program = lower(graph, sizes, spec, part.weights_bytes, half, self.level, host)
         except DeviceMemoryError as error:
             raise DeviceMemoryError(f"part {segment + 1} of {len(self.parts)}: {error}") from error
         return replace(

@@ -15,6 +15,9 @@ from npu.hardware.spec import CardSpec
 from npu.isa.program import Program
 from npu.runtime.programs.signature import Sizes
 
+# An estimate describes the card alone. A session's programs also weigh what they cost the host.
+_HOST_COSTS = None
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -59,7 +62,7 @@ def time_run(compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec) 
 
     @cache
     def turn(sizes: Sizes, segment: int = 0) -> Turn:
-        program = model.lower(dict(sizes), spec, segment=segment)
+        program = model.lower(dict(sizes), spec, segment=segment, host=_HOST_COSTS)
         return Turn(program, simulate(program))
 
     if plan.parts:

@@ -17,6 +17,7 @@ from npu.compiler.lowering.grouping.operators import Operator, lifetimes_of, liv
 from npu.compiler.lowering.grouping.pieces import Split, can_split, splits_of
 from npu.compiler.lowering.grouping.placement import Placement
 from npu.compiler.lowering.grouping.trials import Trial
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.phasing.waves import Wave
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Space
@@ -37,12 +38,17 @@ class Run:
 
 
 def choose_groups(
-    operators: Sequence[Operator], buffers: Buffers, spec: CardSpec, level: int, batch: int
+    operators: Sequence[Operator],
+    buffers: Buffers,
+    spec: CardSpec,
+    level: int,
+    batch: int,
+    host: HostCosts | None,
 ) -> list[Run]:
     ends = _narrow_places(operators, buffers)
     if level < 2:
         return [Run(range(start, stop)) for start, stop in pairwise([0, *ends])]
-    search = _Search(operators, buffers, spec, level, batch)
+    search = _Search(operators, buffers, spec, level, batch, host)
     runs = search.best(ends)
     return search.merged(runs) if level > 2 else runs
 
@@ -70,18 +76,19 @@ class _Search:
         spec: CardSpec,
         level: int,
         batch: int,
+        host: HostCosts | None,
     ) -> None:
         self._operators, self._buffers, self._spec = operators, buffers, spec
         lifetimes = lifetimes_of(operators, buffers)
         live = live_bytes(operators, buffers, after=True)
-        self._trial = partial(Trial, operators, lifetimes, live, buffers, spec)
+        penalty = host.slicing_penalty if host else 1.0
+        self._trial = partial(Trial, operators, lifetimes, live, buffers, spec, penalty)
         waves = [Wave((kernel,)) for operator in operators for kernel in operator]
         self._unsplit = Placement(waves, buffers, spec)
         spills = any(self._unsplit.scope(x) is Space.DDR and not x.in_ddr for x in lifetimes)
         self._depth_first = level > 2 and spills
-        # With a small batch an NPC's piece is a few rows. The card gains next to nothing by that,
-        # and the host would read all the weights for each NPC.
-        self._may_split = spills or 2 * batch > spec.npcs_per_cluster
+        small_batch = host and batch <= host.small_batch_fraction * spec.npcs_per_cluster
+        self._may_split = spills or not small_batch
 
     def best(self, ends: list[int]) -> list[Run]:
         reach = max(_SEARCHED_OPERATORS // max(len(ends), 1), _MIN_REACH)

@@ -15,6 +15,7 @@ from npu.compiler.lowering.grouping.operators import (
 )
 from npu.compiler.lowering.grouping.pieces import Piece, Split, elements, split_axes
 from npu.compiler.lowering.grouping.placement import SCOPES, Placement
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.phasing.waves import Wave
 from npu.hardware.spec import CardSpec
 from npu.isa.schedule import Group, StoredTensor
@@ -22,7 +23,7 @@ from npu.isa.tile import Space, Tile
 
 
 def schedule(
-    dataflow: Dataflow, buffers: Buffers, spec: CardSpec, level: int
+    dataflow: Dataflow, buffers: Buffers, spec: CardSpec, level: int, host: HostCosts | None
 ) -> tuple[Placement, tuple[Group, ...]]:
     operators = find_operators(dataflow.kernels, buffers)
     if level > 2:
@@ -30,7 +31,7 @@ def schedule(
     batch = next((tile.shape[0] for tile in dataflow.inputs if tile.shape), 1)
     cutter = _Cutter(operators, buffers, spec)
     runs, waves = [], []
-    for number, run in enumerate(choose_groups(operators, buffers, spec, level, batch)):
+    for number, run in enumerate(choose_groups(operators, buffers, spec, level, batch, host)):
         pieces = cutter.waves(run, run.split, number) if run.split else None
         runs.append(run if pieces else Run(run.operators))
         waves += pieces or [Wave((kernel,), group=number) for kernel in _kernels(operators, run)]

@@ -21,8 +21,6 @@ from npu.isa.instructions import PANEL
 from npu.isa.memory import aligned
 from npu.isa.tile import Space
 
-# A split makes more instructions and has the host read the weights more often, so it must gain.
-_SPLIT_HANDICAP = 1.05
 # Halos only grow, so the walk can stop at a contraction that is done this many times over.
 _MAX_EXCESS = 2.5
 # Each step sorts the tensors that are live, which long skips would make quadratic.
@@ -39,12 +37,13 @@ class Trial:
         live_after_bytes: Sequence[int],
         buffers: Buffers,
         spec: CardSpec,
+        penalty: float,
         end: int,
         split: Split,
     ) -> None:
         self._operators, self._lifetimes, self._buffers = operators, lifetimes, buffers
         self._spec, self._end, self._split = spec, end, split
-        self.start = end
+        self.start, self._penalty = end, penalty
         self._owners = min(split.factor, spec.npcs_per_cluster) if split.private else 1
         self._rounds = -(-split.factor // self._owners)
         self._share = split.share((split.factor // split.outer - 1) // 2)
@@ -93,7 +92,7 @@ class Trial:
                 fits = not buffer.in_ddr and buffer.size_bytes <= room
                 room -= buffer.size_bytes if fits else 0
             cycles += self._cost(self._moved_bytes[buffer], Space.LLB if fits else Space.DDR)
-        return cycles * _SPLIT_HANDICAP
+        return cycles * self._penalty
 
     def _outlives(self, buffer: Buffer) -> bool:
         return buffer.in_ddr or self._lifetimes[buffer].stop > self._end

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from npu.compiler.ir.primitives import Contract, Scatter
 from npu.compiler.lowering.budget import Budget, tensor_area
 from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.phasing.phases import PhaseBuilder
 from npu.compiler.lowering.phasing.pipeline import Round, rounds_of
 from npu.compiler.lowering.tiling.matmul_tiles import matmul_jobs
@@ -46,8 +47,8 @@ class _Plan(NamedTuple):
     jobs: list[Jobs | None]
 
 
-def phases_of(waves: Sequence[Wave], spec: CardSpec) -> tuple[Phase, ...]:
-    plans = [_plan(x, waves[max(n - 1, 0) : n + 2], spec) for n, x in enumerate(waves)]
+def phases_of(waves: Sequence[Wave], spec: CardSpec, host: HostCosts | None) -> tuple[Phase, ...]:
+    plans = [_plan(x, waves[max(n - 1, 0) : n + 2], spec, host) for n, x in enumerate(waves)]
     if sum(jobs.steps for plan in plans for jobs in plan.jobs if jobs) > MAX_STEPS:
         raise ModelError(f"the program would have over {MAX_STEPS} tiles; use a smaller batch")
     targets = (kernel.expression.target for wave in waves for kernel in wave.kernels)
@@ -65,12 +66,14 @@ def phases_of(waves: Sequence[Wave], spec: CardSpec) -> tuple[Phase, ...]:
     return builder.phases()
 
 
-def _plan(wave: Wave, neighbours: Sequence[Wave], spec: CardSpec) -> _Plan:
+def _plan(wave: Wave, neighbours: Sequence[Wave], spec: CardSpec, host: HostCosts | None) -> _Plan:
     transit = _transit(wave, neighbours, spec)
     l1 = range(spec.l1_data_bytes) if wave.free_l1 is None else wave.free_l1
     budget = Budget.for_kernel(spec, 1 if wave.private else spec.npcs_per_cluster, l1, transit)
     pairs = zip(wave.kernels, (None, *wave.kernels), strict=False)
-    jobs = [None if kernel == before else _jobs(kernel, budget, l1) for kernel, before in pairs]
+    jobs = [
+        None if kernel == before else _jobs(kernel, budget, l1, host) for kernel, before in pairs
+    ]
     return _Plan(transit, budget.npcs, jobs)
 
 
@@ -90,9 +93,9 @@ def _transit(wave: Wave, neighbours: Sequence[Wave], spec: CardSpec) -> range | 
     return shared if len(shared) >= least_bytes else wave.free_llb
 
 
-def _jobs(kernel: Kernel, budget: Budget, l1: range) -> Jobs:
+def _jobs(kernel: Kernel, budget: Budget, l1: range, host: HostCosts | None) -> Jobs:
     if isinstance(kernel.head, Contract):
-        return matmul_jobs(kernel, kernel.head, budget, l1)
+        return matmul_jobs(kernel, kernel.head, budget, l1, host)
     if isinstance(kernel.head, Scatter):
         return scatter_jobs(kernel, kernel.head.reduction, budget, l1)
     return vector_jobs(kernel, budget, l1)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from npu.compiler.ir.primitives import Contract
 from npu.compiler.lowering.budget import Budget
 from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.tiling.boxes import box_count
 from npu.compiler.lowering.tiling.matmul_tiling import Product, choose_tiling
 from npu.compiler.lowering.tiling.steps import Job, Jobs, Need, TileStep, Workspace, copied_tiles
@@ -19,8 +20,10 @@ from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
 _LEFT, _RIGHT, _EPILOGUE = range(3)
 
 
-def matmul_jobs(kernel: Kernel, contract: Contract, budget: Budget, l1: range) -> Jobs:
-    tiler = _Tiler(_with_flat_rows(kernel, contract), contract, budget)
+def matmul_jobs(
+    kernel: Kernel, contract: Contract, budget: Budget, l1: range, host: HostCosts | None
+) -> Jobs:
+    tiler = _Tiler(_with_flat_rows(kernel, contract), contract, budget, host)
     return Jobs(tiler.step_count(), tiler.jobs(l1))
 
 
@@ -44,7 +47,9 @@ def _with_flat_rows(kernel: Kernel, contract: Contract) -> Kernel:
 
 
 class _Tiler:
-    def __init__(self, kernel: Kernel, contract: Contract, budget: Budget) -> None:
+    def __init__(
+        self, kernel: Kernel, contract: Contract, budget: Budget, host: HostCosts | None
+    ) -> None:
         self._expression, self._budget = kernel.expression, budget
         self._left, self._right = kernel.head_operands
         self._origin, self._approximate = kernel.head_origin, contract.approximate
@@ -67,7 +72,7 @@ class _Tiler:
             budget,
             contract.approximate,
         )
-        self._tiling = choose_tiling(self._product)
+        self._tiling = choose_tiling(self._product, host)
 
     def step_count(self) -> int:
         whole, box = ((*x.outer, x.panels, *x.depth) for x in (self._product, self._tiling))

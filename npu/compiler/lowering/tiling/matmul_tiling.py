@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
 from npu.compiler.lowering.budget import Budget, weight_ring
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.tiling.boxes import box_count, largest_box
 from npu.compiler.lowering.tiling.steps import Need, box_needs, fits, loaded_elements
 from npu.isa import costs
@@ -15,12 +16,6 @@ from npu.isa.tile import Shape, Space, Tile
 
 # A box must leave room for this much depth in a step, or it would be mostly loads and stores of IM.
 _MIN_STEP_DEPTH = 128
-# Tilings this close on the card count as equal there.
-_NEARLY = 1.04
-# On the host, in the time that it takes to move an element: what a step's calls cost.
-_HOST_STEP_COST = 4000
-# And what Winograd's method saves of each multiply-add, which it needs whole lines of a window for.
-_HOST_LINE_SAVING = 0.1
 # What the less busy of sysDMA and the NPCs still counts for: neighbouring kernels can use its time.
 _SLACK_WORTH = 0.25
 
@@ -82,11 +77,13 @@ class Product:
 
 
 @lru_cache(maxsize=1024)
-def choose_tiling(product: Product) -> Tiling:
+def choose_tiling(product: Product, host: HostCosts | None) -> Tiling:
     cycles = {tiling: _card_cycles(product, tiling) for tiling in _candidates(product)}
-    limit = min(cycles.values()) * _NEARLY
+    if host is None:
+        return min(cycles, key=cycles.__getitem__)
+    limit = min(cycles.values()) * host.tiling_tolerance
     close = [tiling for tiling in cycles if cycles[tiling] <= limit]
-    return min(close, key=lambda tiling: (_host_cost(product, tiling), cycles[tiling]))
+    return min(close, key=lambda tiling: (_host_cost(product, tiling, host), cycles[tiling]))
 
 
 def _candidates(product: Product) -> Iterator[Tiling]:
@@ -180,12 +177,12 @@ def _card_cycles(product: Product, tiling: Tiling) -> float:
     return max(npc, dma) + _SLACK_WORTH * min(npc, dma)
 
 
-def _host_cost(product: Product, tiling: Tiling) -> float:
+def _host_cost(product: Product, tiling: Tiling, host: HostCosts) -> float:
     """The host unfolds the left operand for each box, and streams the right and the sums."""
     rows, columns, steps = _pieces(product, tiling)
     batch = math.prod(tiling.outer[: product.batch_rank])
     height, width, depth = math.prod(tiling.outer), tiling.panels * PANEL, math.prod(product.depth)
-    moved = (height + batch * width) * depth + steps * (height * width + _HOST_STEP_COST)
+    moved = (height + batch * width) * depth + steps * (height * width + host.iteration_cost)
     has_lines = product.has_winograd_lines and tiling.depth[1:] == product.depth[1:]
-    saved = _HOST_LINE_SAVING if has_lines else 0
+    saved = host.winograd_saving if has_lines else 0
     return rows * columns * moved - saved * math.prod(product.shape) * depth
