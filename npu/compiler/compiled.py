@@ -66,7 +66,7 @@ class CompiledModel:
         return self.declared or named_axes.declared_by(self.graph)
 
     def generalised(self) -> "CompiledModel":
-        """With its general graph for the usual one. That may take a compilation."""
+        """The model with its general graph, which ties no axes. That may take a compilation."""
         if self.make_general is None:
             return self
         graph, weights = self.make_general()
@@ -139,7 +139,7 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
 
 
 def _is_for(program: Program, graph: Graph, weights_bytes: int) -> bool:
-    """Whether it takes and gives what the graph does, at some sizes. If not, it is left out."""
+    """Whether a stored program has the graph's inputs and outputs, at some sizes."""
     sizes = {
         name: size
         for node, tile in zip(graph.inputs, program.inputs, strict=False)

@@ -39,7 +39,7 @@ def test_one_large_image_stays_out_of_ddr_by_computing_halos_twice():
     assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))
 
 
-def test_an_overflow_in_the_last_piece_is_noticed():
+def test_an_overflow_in_the_last_slice_is_noticed():
     model, x = convolutions([12, 2, 96, 96], gain=8), normal(12, 2, 96, 96)
     assert max(group.split_factor for group in lowered(model, 3, precision="fp16").groups) > 1
     session = npu.InferenceSession(model, "fp16", strict_fp16=True)

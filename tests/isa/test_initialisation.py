@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.lowering.grouping import pieces
+from npu.compiler.lowering.grouping import slices
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
 from npu.errors import ProgramError
@@ -224,14 +224,14 @@ def test_dense_tiles_take_no_memory_in_proportion_to_their_size(monkeypatch):
     assert peak_bytes < 1 << 20
 
 
-def scalar_beside_split_layers():
+def scalar_beside_sliced_layers():
     m = ModelBuilder()
     hidden = m.Relu(m.MatMul(m.input("x", [2000, 64]), normal(64, 2048, scale=0.1)))
     return m.build(m.Exp(m.input("s", [])), m.MatMul(hidden, normal(2048, 64, scale=0.02)))
 
 
-def test_a_scalar_output_of_a_split_group_is_computed():
-    compiled = npu.compile(scalar_beside_split_layers(), "fp32")
+def test_a_scalar_output_of_a_sliced_group_is_computed():
+    compiled = npu.compile(scalar_beside_sliced_layers(), "fp32")
     (group,) = (x for x in compiled.programs[0].groups if any("exp" in t.origin for t in x.tensors))
     assert group.split_factor > 1
     feeds = {"x": normal(2000, 64), "s": np.array(1, np.float32)}
@@ -240,10 +240,10 @@ def test_a_scalar_output_of_a_split_group_is_computed():
 
 
 def test_a_scheduler_that_drops_a_scalar_output_is_caught(monkeypatch):
-    box_of = pieces._box_of
-    monkeypatch.setattr(pieces, "_box_of", lambda *arguments: box_of(*arguments) or None)
+    box_of = slices._box_of
+    monkeypatch.setattr(slices, "_box_of", lambda *arguments: box_of(*arguments) or None)
     with pytest.raises(ProgramError, match=r"nothing writes element 0 of output 0, .* FP32 \[\]"):
-        npu.compile(scalar_beside_split_layers(), "fp32")
+        npu.compile(scalar_beside_sliced_layers(), "fp32")
 
 
 def test_a_stored_program_that_leaves_an_output_unwritten_never_runs(tmp_path):

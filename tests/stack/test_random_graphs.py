@@ -9,7 +9,7 @@ import pytest
 import npu
 from npu.compiler.lowering import scheduled as lowering
 from npu.compiler.lowering.grouping import scheduling
-from npu.compiler.lowering.grouping.pieces import elements
+from npu.compiler.lowering.grouping.slices import elements
 from npu.compiler.options import LEVELS
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.instructions import Matmul, Vector
@@ -149,7 +149,7 @@ def test_tensors_come_nearer_with_each_level(seed, shape, kinds, spec, use_card)
     ],
 )
 @pytest.mark.usefixtures("scheduled")
-def test_images_go_through_llb_in_pieces(seed, shape, axis):
+def test_images_go_through_llb_in_slices(seed, shape, axis):
     graph = RandomGraph(seed, shape, 5, 2 * np.prod(shape), IMAGE_LAYERS)
     _, o1, _, o3 = scheduled_at_every_level(graph, "fp32", STCP920)
     assert axis in split_axes(o3)
@@ -171,7 +171,7 @@ BRANCHING_SEEDS = range(1000, 1048)
 
 
 def branching_case(seed):
-    """A graph and a card. Seeds take turns at the sizes that lead to each kind of split."""
+    """A graph and a card. Seeds take turns at the sizes that lead to each kind of slicing."""
     rng = np.random.default_rng(seed)
     batch, rows, length = (int(rng.integers(*each)) for each in ((5, 20), (30, 70), (250, 1200)))
     shape, kinds, spec = [
@@ -221,22 +221,22 @@ def test_in_fp16_a_tensor_has_one_value_for_all_its_readers(seed, use_card):
     assert_decisions_follow_their_operands(graph, run_by_name(graph, "fp16"))
 
 
-def count_splits(monkeypatch):
-    """Gives a counter of the kinds of split that the compiler makes from now on."""
-    found, cut, split = Counter(), scheduling._Cutter.waves, lowering.split_reductions
+def count_slicings(monkeypatch):
+    """Gives a counter of the kinds of slicing that the compiler makes from now on."""
+    found, cut, factor = Counter(), scheduling._Slicer.tasks, lowering.factor_reductions
 
-    def waves(self, run, how, group):
-        if made := cut(self, run, how, group):
-            whole = scheduling._kernels(self._operators, run)
-            parts = [kernel for wave in made for kernel in wave.kernels]
+    def tasks(self, choice, how, group):
+        if made := cut(self, choice, how, group):
+            whole = scheduling._kernels(self._operators, choice)
+            parts = [kernel for task in made for kernel in task.kernels]
             whole_sums, part_sums = (sum(elements(x) for x in y if x.head) for y in (whole, parts))
             npcs = self._spec.npcs_per_cluster
             targets = (x.expression.target for x in whole)
             kinds = {
-                "private pieces": how.private,
-                "private pieces in several rounds": how.private and how.factor > npcs,
-                "shared pieces": not how.private,
-                "uneven shares": how.length % how.step,
+                "per-NPC slices": how.per_npc,
+                "per-NPC slices in several rounds": how.per_npc and how.factor > npcs,
+                "shared slices": not how.per_npc,
+                "uneven slices": how.length % how.step,
                 "two axes": how.outer > 1,
                 "halos": part_sums > whole_sums,
                 "a scalar output": any(not x.shape and self._buffers.of(x).in_ddr for x in targets),
@@ -244,18 +244,18 @@ def count_splits(monkeypatch):
             found.update({kind: int(bool(is_so)) for kind, is_so in kinds.items()})
         return made
 
-    def split_reductions(graph, row_bytes):
-        result = split(graph, row_bytes)
-        found["split reductions"] += len(result.nodes) > len(graph.nodes)
+    def factor_reductions(graph, row_bytes):
+        result = factor(graph, row_bytes)
+        found["factored reductions"] += len(result.nodes) > len(graph.nodes)
         return result
 
-    monkeypatch.setattr(scheduling._Cutter, "waves", waves)
-    monkeypatch.setattr(lowering, "split_reductions", split_reductions)
+    monkeypatch.setattr(scheduling._Slicer, "tasks", tasks)
+    monkeypatch.setattr(lowering, "factor_reductions", factor_reductions)
     return found
 
 
-def test_the_branching_graphs_reach_every_kind_of_split(monkeypatch):
-    found, operators = count_splits(monkeypatch), set()
+def test_the_branching_graphs_reach_every_kind_of_slicing(monkeypatch):
+    found, operators = count_slicings(monkeypatch), set()
     for graph, spec in map(branching_case, BRANCHING_SEEDS):
         operators.update(node.op_type for node in graph.model.graph.node)
         shapes = {name: value.shape for name, value in graph.feeds.items()}
@@ -263,7 +263,7 @@ def test_the_branching_graphs_reach_every_kind_of_split(monkeypatch):
         program = compiled.lower(dict(Signature(compiled.graph).check_shapes(shapes)), spec)
         found.update(scopes(program))
         products = (each for each in program.instructions() if isinstance(each, Matmul))
-        found["split depths"] += any(each.accumulate for each in products)
+        found["tiled depths"] += any(each.accumulate for each in products)
     assert {Space.L1, Space.LLB, Space.DDR, "halos"} <= found.keys()
     assert min(found.values()) > 0, found
     assert {"TopK", "Where", *COMPARISONS} <= operators

@@ -1,4 +1,4 @@
-"""The instructions for one statement of a kernel, whose operands are known."""
+"""Instruction selection for one statement of a custom kernel, whose operands are resolved."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,8 +22,8 @@ from npu.isa.instructions import (
 from npu.isa.tile import Shape, Space, Tile
 
 
-class Work(NamedTuple):
-    """A statement that is carried out."""
+class LoweredStatement(NamedTuple):
+    """One execution of a statement: its operands, and the instructions for it."""
 
     line: Line
     target: Operand
@@ -35,7 +35,7 @@ def _type(tile: Tile) -> str:
     return tensor_type(tile.dtype, tile.shape)
 
 
-def moving(move: Move, target: Operand, source: Operand, origin: str) -> Work:
+def moving(move: Move, target: Operand, source: Operand, origin: str) -> LoweredStatement:
     if _type(target.tile) != _type(source.tile):
         raise MisuseError(
             move.line,
@@ -43,13 +43,13 @@ def moving(move: Move, target: Operand, source: Operand, origin: str) -> Work:
             "and the type",
         )
     copy = Copy(source.tile, target.tile, origin, move.broadcast)
-    return Work(move.line, target, [source], [copy])
+    return LoweredStatement(move.line, target, [source], [copy])
 
 
 def multiplying(
     product: Product, target: Operand, left: Operand, right: Operand, adds: bool, origin: str
-) -> Work:
-    """Bytes come in quads of depths: the right operand is then (depth / 4, columns, 4)."""
+) -> LoweredStatement:
+    """A GEMM. For 8-bit types K is in quads: the right operand is (depth / 4, columns, 4)."""
     sums, a, b = target.tile, left.tile, right.tile
     given = f"cannot multiply {_type(a)} by {_type(b)} into {_type(sums)}"
     if len(sums.shape) != 2 or len(a.shape) != 2:
@@ -61,7 +61,7 @@ def multiplying(
         wanted = f"{list(expected)} on the right, and sums of [{rows}, {columns}]"
         raise MisuseError(product.line, f"{given}: that takes {wanted}")
     if not sums.size or (adds and not depth):
-        return Work(product.line, target, [], [])
+        return LoweredStatement(product.line, target, [], [])
     if not depth:
         raise MisuseError(product.line, f"{given}: the depth is zero")
     if columns % PANEL:
@@ -73,7 +73,9 @@ def multiplying(
     panels = b.viewed((1, columns // PANEL, b.shape[0], width), (0, width, b.strides[0], 1))
     batch_of_a, batch_of_sums = (x.viewed((1, *x.shape), (0, *x.strides)) for x in (a, sums))
     matmul = Matmul(batch_of_a, panels, batch_of_sums, adds, origin)
-    return Work(product.line, target, [left, right, target] if adds else [left, right], [matmul])
+    return LoweredStatement(
+        product.line, target, [left, right, target] if adds else [left, right], [matmul]
+    )
 
 
 def computing(
@@ -83,8 +85,8 @@ def computing(
     evaluate: Evaluate,
     own: Allocator,
     origin: str,
-) -> Work:
-    """The VME cannot write where it reads, so such a result goes by way of L1's free end."""
+) -> LoweredStatement:
+    """The VME cannot write where it reads, so such a result goes through a temporary in L1."""
     rank = max(len(each.tile.shape) for each in (target, *inputs))
     if not all(-rank <= axis < 0 for axis in compute.axes):
         raise MisuseError(compute.line, "a reduction over an axis that is not there")
@@ -92,18 +94,20 @@ def computing(
     result, *tiles = (_with_rank(each.tile, rank) for each in (target, *inputs))
     shape = _whole_shape(compute, result.shape, [each.shape for each in tiles], axes)
     if not result.size:
-        return Work(compute.line, target, [], [])
+        return LoweredStatement(compute.line, target, [], [])
     if 0 in shape:
         raise MisuseError(compute.line, "a reduction of no elements")
     scalars = tuple(_scalar(each, evaluate) for each in compute.numbers)
     steps = tuple(Step(x.function, x.dtype, x.operands, x.reduces) for x in compute.operations)
-    stop = result
-    if any(each.store is target.store and _meet(each.tile, result) for each in inputs):
+    temporary = result
+    if any(each.storage is target.storage and _overlap(each.tile, result) for each in inputs):
         dense = Tile.dense(Space.L1, 0, result.dtype, result.shape)
-        stop = own.next(dense, compute.line, "a copy of this result, which replaces its operand,")
-    vector = Vector(shape, tuple(tiles), scalars, steps, axes, stop, origin)
-    moved = [] if stop is result else [Copy(stop, result, origin)]
-    return Work(compute.line, target, inputs, [vector, *moved])
+        temporary = own.next(
+            dense, compute.line, "a copy of this result, which replaces its operand,"
+        )
+    vector = Vector(shape, tuple(tiles), scalars, steps, axes, temporary, origin)
+    moved = [] if temporary is result else [Copy(temporary, result, origin)]
+    return LoweredStatement(compute.line, target, inputs, [vector, *moved])
 
 
 def _with_rank(tile: Tile, rank: int) -> Tile:
@@ -111,14 +115,14 @@ def _with_rank(tile: Tile, rank: int) -> Tile:
     return tile.viewed((1,) * more + tile.shape, (0,) * more + tile.strides)
 
 
-def _meet(a: Tile, b: Tile) -> bool:
+def _overlap(a: Tile, b: Tile) -> bool:
     return a.extent[0] < b.extent[1] and b.extent[0] < a.extent[1]
 
 
 def _whole_shape(
     compute: Compute, target: Shape, inputs: list[Shape], axes: tuple[int, ...]
 ) -> Shape:
-    """That of the instruction, once NumPy's rules are seen to give the same meaning."""
+    """The instruction's shape. Raises MisuseError unless NumPy's rules give the same meaning."""
 
     def joined(*shapes: Shape) -> Shape:
         lengths = [set(each) - {1} or {1} for each in zip(*shapes, strict=True)]

@@ -1,12 +1,12 @@
-"""From a kernel's lasting form to the phases of one call, at known lengths and addresses."""
+"""Unrolls one call of a custom kernel into phases, at known lengths and addresses."""
 
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
-from npu.compiler.custom.engines import Work, computing, moving, multiplying
-from npu.compiler.custom.hazards import Lane, Written, check_races
+from npu.compiler.custom.engines import LoweredStatement, computing, moving, multiplying
+from npu.compiler.custom.hazards import Initialisation, IssueQueue, check_races
 from npu.compiler.custom.rows import check_rows
-from npu.compiler.custom.tiles import Allocator, MisuseError, Operand, Store, operand_of
+from npu.compiler.custom.tiles import Allocator, MisuseError, Operand, Storage, operand_of
 from npu.compiler.ir import custom_form as form
 from npu.compiler.ir.custom_form import Definition, Length, Line, Statement, View
 from npu.compiler.ir.custom_primitive import as_dim
@@ -19,10 +19,10 @@ from npu.isa.schedule import Occupancy
 from npu.isa.tile import Space, Tile
 from npu.isa.verification.verifier import check_instruction
 
-# Statements, trips, steps of views and parts of formulas. A file must not keep the host for ever.
+# A budget of statements, trips, view operations and terms, so that no file can stall the host.
 MAX_EFFORT = 5_000_000
 _FORMULA_CHARACTERS_PER_EFFORT = 32
-_TRIPS_TO_JUDGE_BY = 64
+_SAMPLED_TRIPS = 64
 
 
 def expand(
@@ -56,9 +56,9 @@ class _Expansion:
             for body in kernel.bodies
         ]
         self._line = kernel.line
-        self._stores: dict[form.Owner, list[Store]] = {}
+        self._storages: dict[form.Owner, list[Storage]] = {}
         self._own = Allocator(frame.spec, None)
-        self._rounds: list[list[Lane]] = []  # This NPC's three lanes in each phase.
+        self._by_phase: list[list[IssueQueue]] = []  # This NPC's three queues in each phase.
         self._barriers: list[Line] = []
         self.npc: int | None = None
 
@@ -73,41 +73,45 @@ class _Expansion:
         # A part of a split model is charged for its own weights, but addresses the whole block.
         ends = (tile.extent[1] for tile in tiles if tile.space is Space.WEIGHTS)
         self._memory_sizes[Space.WEIGHTS] = max(ends, default=0)
-        self._stores["arguments"] = [
-            Store(quoted(each.name), tile, None, number < kernel.input_count)
+        self._storages["arguments"] = [
+            Storage(quoted(each.name), tile, None, number < kernel.input_count)
             for number, (each, tile) in enumerate(zip(kernel.arguments, tiles, strict=True))
         ]
-        self._stores["shared"] = [llb.store(each, self._evaluate) for each in kernel.shared]
+        self._storages["shared"] = [llb.storage(each, self._evaluate) for each in kernel.shared]
         by_npc, barriers, l1_bytes = [], [], 0
         for self.npc, body in enumerate(kernel.bodies):
-            self._own, self._rounds, self._barriers = Allocator(self._spec, self.npc), [], []
-            self._stores["own"] = [self._own.store(each, self._evaluate) for each in body.own]
-            self._next_round(self.npc)
-            self._run(body.statements, self.npc)
-            by_npc.append(self._rounds)
+            self._own, self._by_phase, self._barriers = Allocator(self._spec, self.npc), [], []
+            self._storages["own"] = [self._own.storage(each, self._evaluate) for each in body.own]
+            self._next_phase(self.npc)
+            self._unroll(body.statements, self.npc)
+            by_npc.append(self._by_phase)
             barriers.append(self._barriers)
             l1_bytes = max(l1_bytes, self._own.used[Space.L1])
         self.npc = None
         _check_barriers(barriers)
-        rounds = [[x for own in each for x in own if x.works] for each in zip(*by_npc, strict=True)]
-        self._check_hazards(rounds)
-        works = [work for lanes in rounds for lane in lanes for work in lane.works]
-        check_rows(kernel, self._sizes, self._stores["arguments"], works)
+        by_phase = [
+            [x for own in each for x in own if x.statements] for each in zip(*by_npc, strict=True)
+        ]
+        self._check_hazards(by_phase)
+        statements = [
+            lowered for queues in by_phase for queue in queues for lowered in queue.statements
+        ]
+        check_rows(kernel, self._sizes, self._storages["arguments"], statements)
         occupancy = Occupancy(self._memory_sizes[Space.DDR], llb.used[Space.LLB], l1_bytes)
-        return [_phase(lanes, len(by_npc), occupancy) for lanes in rounds if lanes]
+        return [_phase(queues, len(by_npc), occupancy) for queues in by_phase if queues]
 
-    def _check_hazards(self, rounds: Sequence[Sequence[Lane]]) -> None:
-        written = Written()
-        for lanes in rounds:
-            check_races(lanes, self.place)
-            for lane in lanes:
-                self.npc = lane.npc
-                for work in lane.works:
-                    written.follow(work)
+    def _check_hazards(self, by_phase: Sequence[Sequence[IssueQueue]]) -> None:
+        written = Initialisation()
+        for queues in by_phase:
+            check_races(queues, self.place)
+            for queue in queues:
+                self.npc = queue.npc
+                for lowered in queue.statements:
+                    written.follow(lowered)
             self.npc = None
-        for store in self._stores["arguments"][self._kernel.input_count :]:
-            if (index := written.first_gap(Operand(store, store.tile))) is not None:
-                problem = f"nothing writes element {index} of the output {store.name}"
+        for storage in self._storages["arguments"][self._kernel.input_count :]:
+            if (index := written.first_gap(Operand(storage, storage.tile))) is not None:
+                problem = f"nothing writes element {index} of the output {storage.name}"
                 raise MisuseError(self._kernel.line, problem)
 
     def _spend(self, effort: int, foreseen: int = 0) -> None:
@@ -137,12 +141,12 @@ class _Expansion:
 
     def _operand(self, view: View) -> Operand:
         self._spend(1 + len(view.steps))
-        return operand_of(view, self._stores[view.owner], self._evaluate)
+        return operand_of(view, self._storages[view.owner], self._evaluate)
 
-    def _next_round(self, npc: int) -> None:
-        self._rounds.append([Lane(npc, dma, []) for dma in (DMA_IN, DMA_OUT, None)])
+    def _next_phase(self, npc: int) -> None:
+        self._by_phase.append([IssueQueue(npc, dma, []) for dma in (DMA_IN, DMA_OUT, None)])
 
-    def _run(self, statements: Sequence[Statement], npc: int) -> None:
+    def _unroll(self, statements: Sequence[Statement], npc: int) -> None:
         for statement in statements:
             self._line = statement.line
             self._spend(1)
@@ -150,7 +154,7 @@ class _Expansion:
                 case form.Barrier(line):
                     self._spend(8)
                     self._barriers.append(line)
-                    self._next_round(npc)
+                    self._next_phase(npc)
                 case form.Repeat():
                     self._repeat(statement, npc)
                 case form.Require(line, condition, message):
@@ -158,25 +162,25 @@ class _Expansion:
                         raise MisuseError(line, quoted(message)[1:-1])
                 case _:
                     try:
-                        self._add(self._work(statement), npc)
+                        self._add(self._lower(statement), npc)
                     except (ValueError, OverflowError) as error:
                         raise MisuseError(statement.line, str(error)) from None
 
     def _repeat(self, loop: form.Repeat, npc: int) -> None:
-        """It is refused early if trips like its cheapest, on each NPC that has it, are too many."""
+        """Unroll a loop. It is refused early if even its cheapest trips would exceed the budget."""
         self._spend(trips := max(self._evaluate(loop.count), 0))
         alike = sum(loop.line in lines for lines in self._loop_lines[npc + 1 :])
         cheapest = MAX_EFFORT
         for trip in range(trips):
             self._sizes[loop.symbol], before = trip, self._effort
             self._values.clear()
-            self._run(loop.body, npc)
+            self._unroll(loop.body, npc)
             cheapest = min(cheapest, self._effort - before)
-            if trip == _TRIPS_TO_JUDGE_BY:
+            if trip == _SAMPLED_TRIPS:
                 self._line = loop.line
                 self._spend(0, foreseen=cheapest * (trips * (1 + alike) - trip - 1))
 
-    def _work(self, statement: form.Move | form.Product | form.Compute) -> Work:
+    def _lower(self, statement: form.Move | form.Product | form.Compute) -> LoweredStatement:
         file, number = statement.line
         origin = origin_of(self._node, Source(self._kernel.files[file], number))
         target = self._operand(statement.target)
@@ -192,19 +196,21 @@ class _Expansion:
                 inputs = list(map(self._operand, statement.inputs))
                 return computing(statement, target, inputs, self._evaluate, self._own, origin)
 
-    def _add(self, work: Work, npc: int) -> None:
-        if work.target.store.is_input:
-            raise MisuseError(work.line, f"{work.target} is an input, which cannot be written")
-        if not (work.instructions and work.target.tile.size):
+    def _add(self, lowered: LoweredStatement, npc: int) -> None:
+        if lowered.target.storage.is_input:
+            raise MisuseError(
+                lowered.line, f"{lowered.target} is an input, which cannot be written"
+            )
+        if not (lowered.instructions and lowered.target.tile.size):
             return
-        inward, outward, own = self._rounds[-1]
-        lane = outward if work.target.tile.space is Space.DDR else own
-        if any(each.tile.space in (Space.DDR, Space.WEIGHTS) for each in work.reads):
-            lane = inward
-        owner = InstructionList(lane.dma or "the MTE", None if lane.dma else npc, ())
-        for instruction in work.instructions:
+        inward, outward, own = self._by_phase[-1]
+        queue = outward if lowered.target.tile.space is Space.DDR else own
+        if any(each.tile.space in (Space.DDR, Space.WEIGHTS) for each in lowered.reads):
+            queue = inward
+        owner = InstructionList(queue.dma or "the MTE", None if queue.dma else npc, ())
+        for instruction in lowered.instructions:
             check_instruction(instruction, owner, self._memory_sizes)
-        lane.works.append(work)
+        queue.statements.append(lowered)
 
 
 def _check_barriers(barriers: Sequence[Sequence[Line]]) -> None:
@@ -217,17 +223,19 @@ def _check_barriers(barriers: Sequence[Sequence[Line]]) -> None:
             raise MisuseError(line, f"{problem}; all must pass the same number of barriers")
 
 
-def _phase(lanes: Sequence[Lane], npcs: int, occupancy: Occupancy) -> Phase:
+def _phase(queues: Sequence[IssueQueue], npcs: int, occupancy: Occupancy) -> Phase:
     lists: dict[str | int, list[Instruction]] = {key: [] for key in (DMA_IN, DMA_OUT, *range(npcs))}
-    heard: list[tuple[Line, Copy]] = []
-    for lane in lanes:
-        issued = [(work.line, each) for work in lane.works for each in work.instructions]
-        lists[lane.dma or lane.npc] += [each for _, each in issued]
+    broadcasts: list[tuple[Line, Copy]] = []
+    for queue in queues:
+        issued = [
+            (lowered.line, each) for lowered in queue.statements for each in lowered.instructions
+        ]
+        lists[queue.dma or queue.npc] += [each for _, each in issued]
         own = [(line, x) for line, x in issued if isinstance(x, Copy) and x.broadcast]
-        heard = heard or own
-        for ours, theirs in zip_longest(own, heard) if own else ():
+        broadcasts = broadcasts or own
+        for ours, theirs in zip_longest(own, broadcasts) if own else ():
             if ours != theirs:
                 problem = "the NPCs that take part in broadcasts must all make the same ones"
-                raise MisuseError((ours or theirs)[0], f"{problem}, and NPC {lane.npc} does not")
+                raise MisuseError((ours or theirs)[0], f"{problem}, and NPC {queue.npc} does not")
     dma_in, dma_out, *each_npc = map(tuple, lists.values())
     return Phase(dma_in, dma_out, tuple(each_npc), occupancy=occupancy)

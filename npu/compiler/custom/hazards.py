@@ -1,4 +1,4 @@
-"""Finds races, and reads of what nothing wrote, at the lines of a kernel that cause them."""
+"""Finds data races and uninitialised reads, at the lines of a custom kernel that cause them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,85 +7,93 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler.custom.engines import Work
-from npu.compiler.custom.tiles import MisuseError, Operand, Store, elements_of
+from npu.compiler.custom.engines import LoweredStatement
+from npu.compiler.custom.tiles import MisuseError, Operand, Storage, elements_of
 from npu.compiler.ir.custom_form import Line
 from npu.isa.dtypes import Array
 from npu.isa.program import Phase
 from npu.isa.verification.races import find_race
 
 
-class Lane(NamedTuple):
-    """What one NPC does, or asks of one sysDMA, between two barriers. It is done in order."""
+class IssueQueue(NamedTuple):
+    """What one NPC executes, or asks of one sysDMA, between two barriers, in order."""
 
     npc: int
     dma: str | None
-    works: list[Work]
+    statements: list[LoweredStatement]
 
     def __str__(self) -> str:
         return f"{self.dma} for NPC {self.npc}" if self.dma else f"NPC {self.npc}"
 
 
-def check_races(lanes: Sequence[Lane], place: Callable[[Line], str]) -> None:
+def check_races(queues: Sequence[IssueQueue], place: Callable[[Line], str]) -> None:
     """Stricter than the verifier, for which the order of the NPCs' DMAs happens to be fixed."""
-    if not _race([lane.works for lane in lanes]):
+    if not _race([queue.statements for queue in queues]):
         return
-    ours, theirs = next((a, b) for a, b in combinations(lanes, 2) if _race([a.works, b.works]))
-    first = _first_racing(ours.works, theirs.works)
-    second = _first_racing(theirs.works, [first])
+    ours, theirs = next(
+        (a, b) for a, b in combinations(queues, 2) if _race([a.statements, b.statements])
+    )
+    first = _first_racing(ours.statements, theirs.statements)
+    second = _first_racing(theirs.statements, [first])
     # A reader is blamed, since the missing barrier nearly always belongs just before it.
-    if first.target.store in [each.store for each in second.reads]:
+    if first.target.storage in [each.storage for each in second.reads]:
         ours, first, theirs, second = theirs, second, ours, first
-    store = second.target.store
-    reads = store in [each.store for each in first.reads]
+    storage = second.target.storage
+    reads = storage in [each.storage for each in first.reads]
     advice = "put a barrier between them" if reads else "give each NPC a part of its own"
     raise MisuseError(
         first.line,
-        f"a race: {ours} {'reads' if reads else 'writes'} part of {store.name} that {theirs} "
+        f"a race: {ours} {'reads' if reads else 'writes'} part of {storage.name} that {theirs} "
         f"writes at {place(second.line)}; {advice}",
     )
 
 
-def _first_racing(works: Sequence[Work], others: Sequence[Work]) -> Work:
-    return works[
-        bisect_left(range(len(works)), True, key=lambda n: _race([works[: n + 1], others]))
+def _first_racing(
+    statements: Sequence[LoweredStatement], others: Sequence[LoweredStatement]
+) -> LoweredStatement:
+    return statements[
+        bisect_left(
+            range(len(statements)), True, key=lambda n: _race([statements[: n + 1], others])
+        )
     ]
 
 
-def _race(lists: Sequence[Sequence[Work]]) -> bool:
-    npcs = tuple(tuple(x for work in works for x in work.instructions) for works in lists)
+def _race(lists: Sequence[Sequence[LoweredStatement]]) -> bool:
+    npcs = tuple(
+        tuple(x for lowered in statements for x in lowered.instructions) for statements in lists
+    )
     return find_race(Phase(npcs=npcs)) is not None
 
 
-class Written:
-    """Which elements have a value. The others hold whatever an earlier run left there."""
+class Initialisation:
+    """Which elements have been written. The others hold whatever an earlier launch left there."""
 
     def __init__(self) -> None:
-        self._marks: dict[Store, Array] = {}
+        self._marks: dict[Storage, Array] = {}
         self._whole: set[Operand] = set()
 
-    def follow(self, work: Work) -> None:
-        for operand in work.reads:
-            if not operand.store.is_input and operand not in self._whole:
+    def follow(self, lowered: LoweredStatement) -> None:
+        for operand in lowered.reads:
+            if not operand.storage.is_input and operand not in self._whole:
                 if (index := self.first_gap(operand)) is not None:
                     raise MisuseError(
-                        work.line,
+                        lowered.line,
                         f"it reads {operand}, but nothing has written element {index} of that",
                     )
                 self._whole.add(operand)
-        if work.target not in self._whole:
-            self._cells(work.target)[...] = True
-            self._whole.add(work.target)
+        if lowered.target not in self._whole:
+            self._cells(lowered.target)[...] = True
+            self._whole.add(lowered.target)
 
     def first_gap(self, operand: Operand) -> list[int] | None:
-        """The index, in its store, of an element that has no value."""
+        """The index, in its storage, of an element that has no value."""
         if not operand.tile.size or (cells := self._cells(operand)).all():
             return None
         index = np.unravel_index(cells.argmin(), cells.shape)
         offset = operand.offset + int(np.dot(index, operand.tile.strides))
-        return list(map(int, np.unravel_index(offset, operand.store.tile.shape)))
+        return list(map(int, np.unravel_index(offset, operand.storage.tile.shape)))
 
     def _cells(self, operand: Operand) -> Array:
-        if (store := operand.store) not in self._marks:
-            self._marks[store] = np.zeros(store.tile.size, np.bool_)
-        return elements_of(operand, self._marks[store])
+        if (storage := operand.storage) not in self._marks:
+            self._marks[storage] = np.zeros(storage.tile.size, np.bool_)
+        return elements_of(operand, self._marks[storage])

@@ -10,8 +10,8 @@ from functools import reduce
 
 import numpy as np
 
-from npu.compiler.custom.engines import Work
-from npu.compiler.custom.tiles import MisuseError, Operand, Store, elements_of
+from npu.compiler.custom.engines import LoweredStatement
+from npu.compiler.custom.tiles import MisuseError, Operand, Storage, elements_of
 from npu.compiler.ir.custom_form import (
     Argument,
     Compute,
@@ -30,7 +30,7 @@ _NO_ROW = 0  # Row r has the label r + 1.
 
 
 def batch_symbols(kernel: Definition) -> list[str]:
-    """The free lengths along which it may be batched, and for which its claim is verified.
+    """The symbols along which the kernel may be batched, and for which its claim is verified.
 
     Such a length is only ever a factor of a first axis, and the kernel does not compute with it.
     """
@@ -68,15 +68,20 @@ def _is_multiple(size: dims.Dim, batch: dims.Dim) -> bool:
 
 
 def check_rows(
-    kernel: Definition, sizes: Mapping[str, int], stores: Sequence[Store], works: Sequence[Work]
+    kernel: Definition,
+    sizes: Mapping[str, int],
+    storages: Sequence[Storage],
+    statements: Sequence[LoweredStatement],
 ) -> None:
-    """`stores` are its arguments, and `works` are in an order that they may run in."""
+    """`storages` are its arguments, and `statements` are in a valid order of execution."""
     for batch in batch_symbols(kernel):
         if sizes[batch] > 1:
-            pairs = zip(kernel.arguments, stores, strict=True)
-            batched = [store for each, store in pairs if store.tile.size and _has(each, batch)]
+            pairs = zip(kernel.arguments, storages, strict=True)
+            batched = [
+                storage for each, storage in pairs if storage.tile.size and _has(each, batch)
+            ]
             labels = _Labels(sizes[batch], [each for each in batched if each.is_input])
-            labels.follow(works)
+            labels.follow(statements)
             for output in (each for each in batched if not each.is_input):
                 labels.check(output, kernel.line)
 
@@ -86,24 +91,24 @@ def _has(argument: Argument, batch: str) -> bool:
 
 
 class _Labels:
-    def __init__(self, rows: int, inputs: Sequence[Store]) -> None:
+    def __init__(self, rows: int, inputs: Sequence[Storage]) -> None:
         self._rows = rows
         self._mixed = np.array(rows + 1, np.min_scalar_type(rows + 1))
         self._clean = np.zeros_like(self._mixed)
-        self._labels = {store: self._numbered(store) for store in inputs}
+        self._labels = {storage: self._numbered(storage) for storage in inputs}
 
-    def _numbered(self, store: Store) -> Array:
+    def _numbered(self, storage: Storage) -> Array:
         labels = np.arange(1, self._rows + 1, dtype=self._mixed.dtype)
-        return labels.repeat(store.tile.size // self._rows)
+        return labels.repeat(storage.tile.size // self._rows)
 
-    def follow(self, works: Iterable[Work]) -> None:
-        for work in works:
-            labels, store = self._result(work), work.target.store
-            if store not in self._labels:
-                self._labels[store] = np.zeros(store.tile.size, self._mixed.dtype)
-            elements_of(work.target, self._labels[store])[...] = labels
+    def follow(self, statements: Iterable[LoweredStatement]) -> None:
+        for lowered in statements:
+            labels, storage = self._result(lowered), lowered.target.storage
+            if storage not in self._labels:
+                self._labels[storage] = np.zeros(storage.tile.size, self._mixed.dtype)
+            elements_of(lowered.target, self._labels[storage])[...] = labels
 
-    def check(self, output: Store, line: Line) -> None:
+    def check(self, output: Storage, line: Line) -> None:
         found, own = self._labels[output], self._numbered(output)
         if not (wrong := (found != own) & (found != _NO_ROW)).any():
             return
@@ -116,9 +121,9 @@ class _Labels:
             "the rows apart",
         )
 
-    def _result(self, work: Work) -> Array:
-        reads = list(map(self._read, work.reads))
-        match work.instructions[0]:
+    def _result(self, lowered: LoweredStatement) -> Array:
+        reads = list(map(self._read, lowered.reads))
+        match lowered.instructions[0]:
             case Matmul():
                 left, right, *sums = reads
                 depth = (0, 2)[: right.ndim - 1]  # Bytes come as (depth / 4, columns, 4).
@@ -134,9 +139,9 @@ class _Labels:
         return reads[0]
 
     def _read(self, operand: Operand) -> Array:
-        if operand.store not in self._labels or not operand.tile.size:
+        if operand.storage not in self._labels or not operand.tile.size:
             return np.broadcast_to(self._clean, operand.tile.shape)
-        return elements_of(operand, self._labels[operand.store])
+        return elements_of(operand, self._labels[operand.storage])
 
     def _merged(self, *labels: Array) -> Array:
         def merge(a: Array, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Gives a kernel's tiles their addresses, and works out each view of them."""
+"""Allocates a custom kernel's tiles, and resolves each view of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class MisuseError(Exception):
         self.line, self.problem = line, problem
 
 
-class Store(NamedTuple):
+class Storage(NamedTuple):
     """A whole argument or allocation. `npc` is None for those that NPCs share."""
 
     name: str
@@ -33,45 +33,45 @@ class Store(NamedTuple):
 
 
 class Operand(NamedTuple):
-    store: Store
+    storage: Storage
     tile: Tile
 
     @property
     def offset(self) -> int:
-        """Of its first element in its store, in elements."""
-        whole = self.store.tile
+        """Of its first element in its storage, in elements."""
+        whole = self.storage.tile
         return (self.tile.address - whole.address) // whole.dtype.size_bytes
 
     def __str__(self) -> str:
-        return self.store.name
+        return self.storage.name
 
 
 def elements_of(operand: Operand, cells: Array) -> Array:
-    """`cells` has a value for each element of the operand's store. This is the operand's part."""
+    """`cells` has a value for each element of the operand's storage. This is the operand's part."""
     tile, size = operand.tile, cells.itemsize
     strides = [each * size for each in tile.strides]
     return np.ndarray(tile.shape, cells.dtype, cells, operand.offset * size, strides)
 
 
 class Allocator:
-    """Tiles lie one after another, and last until the kernel ends."""
+    """A bump allocator. Tiles stay live until the custom kernel ends."""
 
     def __init__(self, spec: CardSpec, npc: int | None) -> None:
         self._npc = npc
         self._sizes = {Space.LLB: spec.llb_bytes, Space.L1: spec.l1_bytes, Space.IM: spec.im_bytes}
         self.used = dict.fromkeys(self._sizes, 0)
 
-    def store(self, allocation: Allocation, evaluate: Evaluate) -> Store:
+    def storage(self, allocation: Allocation, evaluate: Evaluate) -> Storage:
         space, line = Space(allocation.memory), allocation.line
         shape = tuple(map(evaluate, allocation.shape))
         if len(shape) > MAX_RANK or min(shape, default=0) < 0:
             raise MisuseError(line, f"{list(shape)} is not a shape")
         tile = self.next(Tile.dense(space, 0, allocation.dtype, shape), line, "this tile")
         self.used[space] += aligned(tile.size_bytes)
-        return Store(f"the {space.name} tile of line {line[1]}", tile, self._npc)
+        return Storage(f"the {space.name} tile of line {line[1]}", tile, self._npc)
 
     def next(self, tile: Tile, line: Line, what: str) -> Tile:
-        """Where it would lie, after all the others."""
+        """The tile at the next free address, without reserving it."""
         used, size = self.used[tile.space], self._sizes[tile.space]
         if used + tile.size_bytes > size:
             raise MisuseError(
@@ -83,20 +83,20 @@ class Allocator:
         return tile.at(tile.space, used)
 
 
-def operand_of(view: View, stores: Sequence[Store], evaluate: Evaluate) -> Operand:
-    store = stores[view.number]
-    tile = store.tile
+def operand_of(view: View, storages: Sequence[Storage], evaluate: Evaluate) -> Operand:
+    storage = storages[view.number]
+    tile = storage.tile
     for step in view.steps:
         match step:
             case Cut():
-                tile = _cut(tile, step, store.name, evaluate)
+                tile = _cut(tile, step, storage.name, evaluate)
             case Reorder(line, order):
                 if sorted(order) != list(range(len(tile.shape))):
                     raise MisuseError(line, f"{list(order)} is not an order of the axes")
                 tile = tile.transposed(order)
             case Reshape():
                 tile = _reshaped(tile, step, evaluate)
-    return Operand(store, tile)
+    return Operand(storage, tile)
 
 
 def _cut(tile: Tile, cut: Cut, name: str, evaluate: Evaluate) -> Tile:

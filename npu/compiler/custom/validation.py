@@ -1,4 +1,4 @@
-"""Checks all of a kernel that is the same for every shape. `expansion` checks the rest."""
+"""The checks of a custom kernel that need no shapes. `expansion` makes the others."""
 
 from collections.abc import Iterable, Sequence, Set
 
@@ -14,7 +14,7 @@ MAX_NPCS = 64
 
 
 def check_definition(kernel: Definition) -> None:
-    """Raises ValueError unless all that it refers to is there."""
+    """Raises ValueError unless the definition is well formed, with no dangling reference."""
     require(0 < len(kernel.bodies) <= MAX_NPCS, "a wrong number of NPCs")
     require(kernel.input_count < len(kernel.arguments), "it has no output")
     require(all(path and path.isprintable() for path in kernel.files), "an unprintable file name")

@@ -1,9 +1,10 @@
-"""How the compiler shares out a cluster's memories.
+"""How the compiler divides an NPC cluster's memories.
 
-    LLB:  | the weights' ring | tensors -> ...        ... <- transit, four areas |
+    LLB:  | ring buffer for weights | tensors -> ...        ... <- four staging buffers |
 
-Weights and tensors that live in DDR pass through LLB. Loads and stores have two areas each, so that
-sysDMA works on one while the NPCs work on the other. Transit takes whatever the live tensors leave.
+Weights and tensors that live in DDR pass through LLB. Loads and stores have two staging buffers
+each (double buffering), so that sysDMA works on one while the NPCs work on the other. The staging
+buffers take whatever the live tensors leave.
 """
 
 from dataclasses import dataclass
@@ -12,14 +13,14 @@ from npu.hardware.spec import CardSpec
 from npu.isa.instructions import MAX_VECTOR_INPUTS
 from npu.isa.memory import ALIGNMENT
 
-TRANSIT_AREAS = 4
+STAGING_BUFFERS = 4
 
 # What aligning every operand of one instruction can waste.
 _SLACK_BYTES = (MAX_VECTOR_INPUTS + 1) * ALIGNMENT
 
 
-def split(memory: range, count: int) -> list[range]:
-    """Equal, aligned areas."""
+def divide(memory: range, count: int) -> list[range]:
+    """Divide memory into equal, aligned areas."""
     size = len(memory) // count // ALIGNMENT * ALIGNMENT
     return [memory[number * size : (number + 1) * size] for number in range(count)]
 
@@ -29,22 +30,22 @@ def weight_ring(spec: CardSpec) -> range:
 
 
 def tensor_area(spec: CardSpec) -> range:
-    """All of LLB but the weights' quarter and the eighth that transit can always count on."""
-    eighths = split(range(spec.llb_bytes), 8)
+    """All of LLB but the weights' quarter, and an eighth that is reserved for staging."""
+    eighths = divide(range(spec.llb_bytes), 8)
     return range(eighths[2].start, eighths[7].start)
 
 
 def row_bytes(spec: CardSpec) -> int:
     """The most that the operands of one row may take, wherever they come from."""
-    least_transit = split(range(tensor_area(spec).stop, spec.llb_bytes), TRANSIT_AREAS)[0]
-    return min(spec.l1_data_bytes, spec.l1_weight_bytes, len(least_transit)) - _SLACK_BYTES
+    least_staging = divide(range(tensor_area(spec).stop, spec.llb_bytes), STAGING_BUFFERS)[0]
+    return min(spec.l1_data_bytes, spec.l1_weight_bytes, len(least_staging)) - _SLACK_BYTES
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What one step should take of L1's two buffers, of IM and of an area for transit.
+    """How much one iteration may take of L1's two buffers, of IM and of a staging buffer.
 
-    One row may take more. `npcs` share the kernel.
+    A single row may take more. The kernel is tiled across `npcs` NPCs.
     """
 
     spec: CardSpec
@@ -52,13 +53,13 @@ class Budget:
     data_bytes: int
     weight_bytes: int
     sums_bytes: int
-    transit_bytes: int
+    staging_bytes: int
 
     @classmethod
-    def for_kernel(cls, spec: CardSpec, npcs: int, l1: range, transit: range | None) -> "Budget":
-        """Half of each, and no more than lets every NPC have a step in each phase."""
-        transit_bytes = len(transit or ()) // TRANSIT_AREAS // spec.npcs_per_cluster
+    def for_kernel(cls, spec: CardSpec, npcs: int, l1: range, staging: range | None) -> "Budget":
+        """Half of each, for double buffering, and little enough for every NPC in one phase."""
+        staging_bytes = len(staging or ()) // STAGING_BUFFERS // spec.npcs_per_cluster
         # One share more, for what the end of the ring wastes.
         weight_bytes = min(spec.l1_weight_bytes // 2, len(weight_ring(spec)) // 2 // (npcs + 1))
-        sums_bytes = len(split(range(spec.im_bytes), 2)[0])
-        return cls(spec, npcs, len(l1) // 2, weight_bytes, sums_bytes, transit_bytes)
+        sums_bytes = len(divide(range(spec.im_bytes), 2)[0])
+        return cls(spec, npcs, len(l1) // 2, weight_bytes, sums_bytes, staging_bytes)

@@ -1,7 +1,7 @@
-"""Joins a graph's custom kernels, and the programs for what lies between them, into one program.
+"""Links a graph's custom kernels, and the programs for the subgraphs between, into one program.
 
-Tensors pass from one to the next in DDR. So a model with kernels is run, timed, profiled and
-debugged as any other is.
+Tensors pass from one to the next in DDR. So a model with custom kernels is launched, timed,
+profiled and debugged as any other is.
 """
 
 from bisect import bisect_right
@@ -31,7 +31,7 @@ def link(
     lower: Callable[[Graph], Program],
     check_fits: Callable[[int], None],
 ) -> Program:
-    """`lower` is for graphs without kernels, and `check_fits` is told the bytes of DDR needed."""
+    """`lower` takes a graph without custom kernels. `check_fits` is given the DDR needed."""
     stages = cut_at_kernels(graph)
     tiles, tensors_bytes = _place(graph, stages, half)
     programs = {n: lower(x.graph) for n, x in enumerate(stages) if isinstance(x, Subgraph)}
@@ -75,7 +75,7 @@ def link(
 def _place(
     graph: Graph, stages: Sequence[Subgraph | Call], half: bool
 ) -> tuple[dict[Node, Tile], int]:
-    """A tile for each tensor that passes between stages: the first place that is free for it."""
+    """First-fit allocation in DDR, by liveness, of the tensors that pass between stages."""
     last_use = {x: n for n, stage in enumerate(stages) for x in (*stage.outputs, *stage.inputs)}
     last_use.update(dict.fromkeys((*graph.inputs, *graph.outputs.values()), len(stages)))
     tiles: dict[Node, Tile] = {}
@@ -108,7 +108,7 @@ def _host_bytes(program: Program) -> int:
 
 
 def _moved(program: Program, places: Sequence[int]) -> list[Phase]:
-    """Its phases, with each input, output and literal, and then all else in DDR, at its place."""
+    """Relocation: its phases, with each input, output and literal, then all else, at `places`."""
     starts = [each.address for each in program.inputs + program.outputs]
     starts += [*(each.address for each in program.literals), _host_bytes(program)]
     moves = dict(zip(starts, places, strict=True))

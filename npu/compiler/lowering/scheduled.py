@@ -1,4 +1,4 @@
-"""From a compiled graph to the program for one set of input shapes on one kind of card."""
+"""From a compiled graph to the scheduled program for one set of input shapes and one card."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,7 +9,7 @@ from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.primitives import Constant
 from npu.compiler.lowering.budget import row_bytes
-from npu.compiler.lowering.expansion.reductions import split_reductions
+from npu.compiler.lowering.expansion.reductions import factor_reductions
 from npu.compiler.lowering.expansion.scans import expand_scans
 from npu.compiler.lowering.expansion.sorts import expand_sorts
 from npu.compiler.lowering.expansion.specialise import specialise
@@ -41,7 +41,7 @@ def lower(
             half,
             spec,
             weights_bytes,
-            lambda piece: lower(piece, {}, spec, weights_bytes, half, level, host),
+            lambda subgraph: lower(subgraph, {}, spec, weights_bytes, half, level, host),
             partial(check_fits, spec, weights_bytes),
         )
     buffers = Buffers()
@@ -52,7 +52,7 @@ def lower(
     literals = [(placement.tile(tile), cast(Constant, op).data) for tile, op in dataflow.literals]
     return Program(
         spec,
-        phases_of(placement.waves(), spec, host),
+        phases_of(placement.tasks(), spec, host),
         inputs=tuple(map(placement.tile, dataflow.inputs)),
         outputs=tuple(map(placement.tile, dataflow.outputs)),
         literals=tuple(Literal(tile.address, data.tobytes()) for tile, data in literals),
@@ -76,5 +76,5 @@ def _dataflow(
     graph: Graph, sizes: Mapping[str, int], spec: CardSpec, buffers: Buffers, half: bool
 ) -> Dataflow:
     graph = expand_sorts(expand_scans(specialise(graph, sizes)))
-    graph = split_reductions(expand_transforms(graph), row_bytes(spec))
+    graph = factor_reductions(expand_transforms(graph), row_bytes(spec))
     return plan_dataflow(graph, find_fusions(graph, row_bytes(spec)), buffers, half)

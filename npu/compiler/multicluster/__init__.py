@@ -1,1 +1,5 @@
-"""Splits a model across clusters: by the rows of its batch, or into parts that run in turn."""
+"""Splits a model across NPC clusters: by batch (data parallel), or by layers (pipeline parallel).
+
+`plan` chooses between the two. For a pipeline, `layers` lists where the graph may be cut, `cuts`
+chooses among those boundaries, and `parts` extracts and lowers each NPC cluster's part.
+"""

@@ -1,7 +1,7 @@
-"""A graph as a row of layers, between any two of which it can be cut.
+"""A graph as a sequence of layers, between any two of which it can be cut.
 
 A layer is what one kernel computes. A cut inside one would store a value that the whole model keeps
-in registers. Views belong to no layer: whoever needs one takes it afresh.
+in registers. Views belong to no layer: each reader rematerialises them.
 """
 
 import math
@@ -22,7 +22,7 @@ _TYPICAL_LENGTH = 61
 
 @dataclass(frozen=True)
 class Layer:
-    """`reads` is all that it needs from outside. `outputs` names those of the model's it gives."""
+    """`reads` are its live-in tensors. `outputs` names the model's outputs that it computes."""
 
     nodes: tuple[Node, ...]
     reads: tuple[Node, ...]
@@ -39,7 +39,7 @@ class Layer:
 
 
 def find_layers(graph: Graph, spec: CardSpec) -> list[Layer]:
-    """Each after those that it reads. The graph must be static."""
+    """In topological order. The graph must be static."""
     roots = _kernel_roots(graph, spec)
     members = defaultdict(list)
     for node in filter(_is_computed, graph.nodes):

@@ -19,7 +19,7 @@ from npu.isa.program import Program
 
 @dataclass(frozen=True)
 class Part:
-    """One cluster's share. Tensors are positions in `graph.nodes`, so it suits any process.
+    """One NPC cluster's pipeline stage. Tensors are positions in `graph.nodes`, for any process.
 
     Its program takes `takes`, which are the model's inputs or what earlier parts passed on. It
     gives `passes_on`, and then the model's outputs that are named in `gives`.
@@ -40,23 +40,23 @@ def cut_into_parts(graph: Graph, count: int, spec: CardSpec) -> tuple[Part, ...]
             "a length or a random seed"
         )
     layers = find_layers(graph, spec)
-    runs = [layers[run.start : run.stop] for run in choose_cuts(layers, count, spec.ddr_bytes)]
+    spans = [layers[span.start : span.stop] for span in choose_cuts(layers, count, spec.ddr_bytes)]
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    wanted_later: set[Node] = set()
+    live_out: set[Node] = set()
     parts: list[Part] = []
-    for run in reversed(runs):
-        own = {node for layer in run for node in layer.nodes}
-        taken = {node for layer in run for node in layer.operands} - own
-        read = {node for layer in run for node in layer.reads}
-        passed_on = own & wanted_later
+    for span in reversed(spans):
+        own = {node for layer in span for node in layer.nodes}
+        taken = {node for layer in span for node in layer.operands} - own
+        read = {node for layer in span for node in layer.reads}
+        passed_on = own & live_out
         part = Part(
             takes=tuple(sorted(positions[x] for x in taken | read.intersection(graph.inputs))),
             passes_on=tuple(sorted(positions[x] for x in passed_on)),
-            gives=tuple(name for layer in run for name in layer.outputs),
+            gives=tuple(name for layer in span for name in layer.outputs),
             weights_bytes=sum(map(constant_bytes, read)),
         )
         parts.insert(0, part)
-        wanted_later |= taken
+        live_out |= taken
     return tuple(parts)
 
 

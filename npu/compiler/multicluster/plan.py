@@ -1,4 +1,4 @@
-"""Whether a model that is given several clusters is split by its batch or by layers."""
+"""Chooses how a model that is given several NPC clusters is split: by batch, or by layers."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -20,7 +20,7 @@ _FILL_WORTH_CUTTING = 0.25
 
 @dataclass(frozen=True)
 class Plan:
-    """A run goes through the `parts`. With none, its batch is cut into at most `shares`."""
+    """A run goes through the pipeline of `parts`. With none, its batch is cut into `shares`."""
 
     parts: tuple[Part, ...] = ()
     shares: int = 1

@@ -13,7 +13,7 @@ from npu.isa.dtypes import DType
 
 @dataclass(frozen=True)
 class Call:
-    """One run of a kernel. `outputs` has a node for each of its results, used or not."""
+    """One call of a custom kernel. `outputs` has a node for each of its results, used or not."""
 
     kernel: Definition
     sizes: dict[str, int]
@@ -22,13 +22,13 @@ class Call:
 
 
 def is_weight(node: Node) -> bool:
-    """Whether a kernel can read it where it lies."""
+    """Whether a custom kernel can read it straight from the weights."""
     op = node.op
     return isinstance(op, Constant) and op.address is not None and DType.of(op.data) is node.dtype
 
 
 def cut_at_kernels(graph: Graph) -> list[Subgraph | Call]:
-    """In the order that they run. The graph must have no symbols."""
+    """The calls and the subgraphs between, in execution order. The graph must have no symbols."""
     copied = rematerialisable(graph)
     results: defaultdict[object, dict[int, Node]] = defaultdict(dict)
     for node in graph.nodes:

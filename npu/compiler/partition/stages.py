@@ -1,7 +1,8 @@
-"""Cuts a graph into segments, each of which becomes a program, and what the host does between.
+"""Cuts a graph at control flow: into segments for the card, and host stages between them.
 
-A model without control flow or lengths from data is one segment. Otherwise a node is computed as
-late as it can be, so that a few scalars that give a shape do not cut up the network around them.
+Each segment becomes a program. A model without control flow or data-dependent shapes is one
+segment. Otherwise a node is scheduled as late as possible, so that a few scalars that give a shape
+do not cut up the network around them.
 """
 
 from collections import defaultdict
@@ -25,7 +26,7 @@ TRIPS = "#trips"  # The symbol for the length of a scan. No model's symbol can s
 
 
 class ScanForm(NamedTuple):
-    """A loop's body takes so many tensors of state and then items, and gives the state first."""
+    """A loop body's inputs: `carried` states, then `scanned` items. It outputs the states first."""
 
     carried: int
     scanned: int
@@ -78,7 +79,7 @@ def find_stages(graph: Graph) -> Stages:
 
 
 def unconditional_nodes(graph: Graph) -> list[Node]:
-    """Those that every run computes once: all but the insides of branches and loops."""
+    """The nodes that every run computes once: all but the insides of branches and loops."""
     return _Planner(graph).pending(list(graph.outputs.values()))
 
 
@@ -88,12 +89,12 @@ class _Planner:
         self._ready: set[Node] = set(graph.inputs)
         self._members: dict[Segment, list[Node]] = {}
         self._scans: list[tuple[Segment, Node, Region]] = []
-        self._wanted: set[Node] = set(graph.outputs.values())  # Those that must reach the host.
+        self._live_out: set[Node] = set(graph.outputs.values())  # Those that must reach the host.
         self._copied = rematerialisable(graph)
 
     def plan(self) -> Stages:
         main = self._region(list(self._graph.outputs.values()))
-        subgraphs = cut(list(self._members.values()), self._wanted, self._copied)
+        subgraphs = cut(list(self._members.values()), self._live_out, self._copied)
         for segment, subgraph in zip(self._members, subgraphs, strict=True):
             _fill(segment, subgraph)
         for number, (scan, node, body) in enumerate(self._scans, len(self._members)):
@@ -116,29 +117,29 @@ class _Planner:
         return in_order(targets, self._needs, self._ready)
 
     def _region(self, outputs: Sequence[Node], parameters: Sequence[Node] = ()) -> Region:
-        self._wanted.update(outputs)
+        self._live_out.update(outputs)
         self._ready.update(parameters)
         pending = self.pending(outputs)
         region: Region = []
-        for wave in self._waves(pending):
-            region += self._segment([each for node in wave for each in self._needs(node)])
-            for node in wave:
+        for level in self._levels(pending):
+            region += self._segment([each for node in level for each in self._needs(node)])
+            for node in level:
                 region.append(self._host_stage(node))
                 self._ready.add(node)
         region += self._segment(outputs)
         self._ready.difference_update(pending, parameters)
         return region
 
-    def _waves(self, pending: Sequence[Node]) -> Iterator[list[Node]]:
-        """The host's nodes, in groups for which one segment can compute all operands."""
+    def _levels(self, pending: Sequence[Node]) -> Iterator[list[Node]]:
+        """The host's nodes by dependency depth. One segment computes all operands of a level."""
         depths: dict[Node, int] = {}
-        waves = defaultdict(list)
+        levels = defaultdict(list)
         for node in pending:
             depths[node] = max((depths.get(each, 0) for each in self._needs(node)), default=0)
             if isinstance(node.op, Control):
                 depths[node] += 1
-                waves[depths[node]].append(node)
-        return (waves[depth] for depth in sorted(waves))
+                levels[depths[node]].append(node)
+        return (levels[depth] for depth in sorted(levels))
 
     def _segment(self, targets: Sequence[Node]) -> Region:
         if not (members := self.pending(targets)):
@@ -152,12 +153,12 @@ class _Planner:
         match node.op:
             case Branch():
                 branch = node.op.parts(node.inputs)
-                self._wanted.add(branch.condition)
+                self._live_out.add(branch.condition)
                 arms = (self._region(branch.if_true), self._region(branch.if_false))
                 return HostStage(node, arms)
             case Loop():
                 loop = node.op.parts(node.inputs)
-                self._wanted.update((loop.limit, *loop.initial, *loop.scanned))
+                self._live_out.update((loop.limit, *loop.initial, *loop.scanned))
                 if any(
                     not isinstance(x.op, Parameter) or x in self._ready for x in loop.parameters
                 ):
@@ -173,11 +174,11 @@ class _Planner:
                 count = source.carried + source.collected if isinstance(source, Loop) else count
                 if not 0 <= position < count:
                     raise ValueError("a result of nothing")
-        self._wanted.update(node.inputs)
+        self._live_out.update(node.inputs)
         return HostStage(node)
 
     def _finish_scan(self, scan: Segment, node: Node, body: Region) -> None:
-        """The trip's number counts as one more item. Its other inputs are those of the body."""
+        """The trip number is one more scanned item. Its other inputs are those of the body."""
         assert isinstance(node.op, Loop)
         loop = node.op.parts(node.inputs)
         scan.scan = ScanForm(len(loop.state) - 1, 1 + len(loop.items), node.origin)
@@ -196,7 +197,7 @@ def _fill(segment: Segment, subgraph: Subgraph) -> None:
 
 
 def _is_scan(loop: LoopParts[Node], body: Region) -> bool:
-    """Whether only its count can end it, its shapes stay the same, and the card does all of it."""
+    """Whether it is a counted loop with fixed state shapes, whose whole body is on the card."""
     goes_on, following = loop.following[0], loop.following[1:]
     return (
         (goes_on is loop.state[0] or (goes_on.data is not None and bool(goes_on.data)))

@@ -50,7 +50,7 @@ def extract(
 def cut(
     partitions: Sequence[Sequence[Node]], live_out: Iterable[Node], copied: Set[Node]
 ) -> list[Subgraph]:
-    """A subgraph for each partition, which are in execution order. Any may copy from `copied`.
+    """A subgraph for each of the `partitions`, in execution order. Any may copy from `copied`.
 
     By backward liveness, a partition outputs its nodes that are in `live_out` or that a later
     partition reads.

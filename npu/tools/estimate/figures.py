@@ -15,7 +15,7 @@ from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape, Space, Tile
 from npu.runtime.programs.executables import collector_paused
 from npu.runtime.programs.signature import Signature
-from npu.tools.estimate.runs import Turn, time_run
+from npu.tools.estimate.runs import ClusterLaunch, time_run
 
 _ON_CHIP = (Space.LLB, Space.L1, Space.IM)
 _Key = TypeVar("_Key")
@@ -66,16 +66,16 @@ def estimate(
         advice = "give --shape NAME=8x128 or --dim NAME=LENGTH"
         raise InputError(f"an estimate is for fixed shapes, but {listed}: {advice}")
     run = time_run(compiled, plan, signature.check_shapes(shapes), spec)
-    path, programs = run.longest_path, [turn.program for turn in run.turns]
-    cycles, hertz = sum(turn.cycles for turn in path), spec.frequency_mhz * 1e6
-    busy = _summed(busy_cycles(turn.timeline.events, spec) for turn in path)
+    path, programs = run.longest_path, [launch.program for launch in run.launches]
+    cycles, hertz = sum(launch.cycles for launch in path), spec.frequency_mhz * 1e6
+    busy = _summed(busy_cycles(launch.timeline.events, spec) for launch in path)
     complete = signature.fixed_shapes() | dict(shapes)
     given = {info.name: complete[info.name] for info in signature.inputs}
     items = next((shape[0] for shape in given.values() if shape), 1)
     cards = math.ceil(max(plan.shares, len(plan.parts)) / spec.clusters)
     between = run.cycles_between_runs(cards * spec.clusters)
-    memories = list(map(_memory_bytes, run.turns))
-    moved = _summed(link_bytes(turn.timeline.events) for turn in run.turns)
+    memories = list(map(_memory_bytes, run.launches))
+    moved = _summed(link_bytes(launch.timeline.events) for launch in run.launches)
     return Estimate(
         card=spec.product,
         precision=compiled.precision,
@@ -84,7 +84,7 @@ def estimate(
         items=items,
         split=run.split,
         cards=cards,
-        clusters=list(map(_on_cluster, run.turns)),
+        clusters=list(map(_on_cluster, run.launches)),
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
         extrapolated=any(is_extrapolated(x.totals, compiled.precision == "fp32") for x in programs),
@@ -96,8 +96,10 @@ def estimate(
     )
 
 
-def _on_cluster(turn: Turn) -> OnCluster:
-    return OnCluster(round(turn.cycles), turn.ddr_bytes, turn.peer_bytes, round(turn.peer_cycles))
+def _on_cluster(launch: ClusterLaunch) -> OnCluster:
+    return OnCluster(
+        round(launch.cycles), launch.ddr_bytes, launch.peer_bytes, round(launch.peer_cycles)
+    )
 
 
 def _summed(tables: Iterable[Mapping[_Key, float]]) -> dict[_Key, int]:
@@ -129,11 +131,11 @@ def at_batch(
     return all_shapes(declared, batched, lengths) if lengths else fixed_shapes(declared) | batched
 
 
-def _memory_bytes(turn: Turn) -> dict[str, int]:
+def _memory_bytes(launch: ClusterLaunch) -> dict[str, int]:
     """On the chip, the bytes that are written at some time. For L1 and IM, by any NPC."""
-    written = {instruction.target for instruction in turn.program.instructions()}
+    written = {instruction.target for instruction in launch.program.instructions()}
     return {
-        "ddr": turn.ddr_bytes,
+        "ddr": launch.ddr_bytes,
         **{s.value: _covered_bytes(tile for tile in written if tile.space is s) for s in _ON_CHIP},
     }
 

@@ -1,4 +1,4 @@
-"""The programs of one run on its clusters, and the copies between them, as they would be timed."""
+"""The modelled time of one run: a launch on each NPC cluster, and the peer copies between."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,8 @@ _HOST_COSTS = None
 
 
 @dataclass(frozen=True)
-class Turn:
-    """What one cluster does for a run: it takes tensors from its peers, and runs a program."""
+class ClusterLaunch:
+    """One NPC cluster's part in a run: it receives tensors from others, then launches a program."""
 
     program: Program
     timeline: Timeline
@@ -39,18 +39,22 @@ class Turn:
 
 @dataclass(frozen=True)
 class TimedRun:
-    """`split` is "layers" if the turns come one after another, and "batch" if side by side."""
+    """`split` is "layers" if the launches form a pipeline, and "batch" if they are concurrent."""
 
     split: str | None
-    turns: Sequence[Turn]
+    launches: Sequence[ClusterLaunch]
 
     @property
-    def longest_path(self) -> Sequence[Turn]:
-        return self.turns if self.split == "layers" else [max(self.turns, key=lambda x: x.cycles)]
+    def longest_path(self) -> Sequence[ClusterLaunch]:
+        return (
+            self.launches
+            if self.split == "layers"
+            else [max(self.launches, key=lambda x: x.cycles)]
+        )
 
     def cycles_between_runs(self, clusters: int) -> float:
-        """With that many kept busy. A share takes any that is free, but a part only its own."""
-        cycles = [turn.cycles for turn in self.turns]
+        """The initiation interval on that many NPC clusters. A pipeline stage keeps to its own."""
+        cycles = [launch.cycles for launch in self.launches]
         if self.split == "layers":
             return max(cycles) / (clusters // len(cycles))
         return sum(cycles) / clusters
@@ -61,26 +65,28 @@ def time_run(compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec) 
     model = plan.applied_to(compiled)
 
     @cache
-    def turn(sizes: Sizes, segment: int = 0) -> Turn:
+    def launch(sizes: Sizes, segment: int = 0) -> ClusterLaunch:
         program = model.lower(dict(sizes), spec, segment=segment, host=_HOST_COSTS)
-        return Turn(program, simulate(program))
+        return ClusterLaunch(program, simulate(program))
 
     if plan.parts:
-        turns = [turn(sizes, number) for number in range(len(plan.parts))]
-        return TimedRun("layers", list(_with_copies(turns, plan.parts, spec)))
+        launches = [launch(sizes, number) for number in range(len(plan.parts))]
+        return TimedRun("layers", list(_with_copies(launches, plan.parts, spec)))
     if plan.shares > 1:
         shares = share_rows(sizes, plan.shares)
-        return TimedRun("batch", [turn(with_rows(sizes, len(rows))) for rows in shares])
-    return TimedRun(None, [turn(sizes)])
+        return TimedRun("batch", [launch(with_rows(sizes, len(rows))) for rows in shares])
+    return TimedRun(None, [launch(sizes)])
 
 
-def _with_copies(turns: Sequence[Turn], parts: Sequence[Part], spec: CardSpec) -> Iterator[Turn]:
+def _with_copies(
+    launches: Sequence[ClusterLaunch], parts: Sequence[Part], spec: CardSpec
+) -> Iterator[ClusterLaunch]:
     cards = {x: n // spec.clusters for n, part in enumerate(parts) for x in part.passes_on}
-    for number, (turn, part) in enumerate(zip(turns, parts, strict=True)):
+    for number, (launch, part) in enumerate(zip(launches, parts, strict=True)):
         copies = [
             (math.prod(tile.shape) * tile.dtype.size_bytes, cards[x] == number // spec.clusters)
-            for x, tile in zip(part.takes, turn.program.inputs, strict=True)
+            for x, tile in zip(part.takes, launch.program.inputs, strict=True)
             if x in cards
         ]
         cycles = sum(peer_copy_cycles(size, spec, spec, same_card) for size, same_card in copies)
-        yield replace(turn, peer_bytes=sum(size for size, _ in copies), peer_cycles=cycles)
+        yield replace(launch, peer_bytes=sum(size for size, _ in copies), peer_cycles=cycles)

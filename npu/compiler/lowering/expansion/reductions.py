@@ -1,4 +1,4 @@
-"""Cuts reductions whose rows would not fit in L1 into ones whose rows do."""
+"""Factors a reduction whose rows would not fit in L1 into a tree of shorter reductions."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from npu.isa.dims import Estimate
 _ROWS_IN_L1 = 4
 
 
-def split_reductions(graph: Graph, row_bytes: int, estimate: Estimate = dims.typical) -> Graph:
+def factor_reductions(graph: Graph, row_bytes: int, estimate: Estimate = dims.typical) -> Graph:
     """sum(x: [2500])  ->  sum(sum(reshape(x[:2000], [2,1000]))) + sum(x[2000:])"""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -40,14 +40,14 @@ def _reduce_axis(
     if estimate(length) <= longest:
         return make(Reduce(function, (axis,)), x)
     # A row cannot be empty, so a length that is not known yet always leaves something over.
-    pieces = (length if isinstance(length, int) else length - 1) // longest
-    left_over = length - pieces * longest
+    chunks = (length if isinstance(length, int) else length - 1) // longest
+    left_over = length - chunks * longest
     before, after = shape[:axis], shape[axis + 1 :]
-    whole = make(Slice(axis, 0, pieces * longest), x)
-    rows = make(Reshape((*before, pieces, longest, *after)), whole)
-    partial = make(Reshape((*before, pieces, *after)), make(Reduce(function, (axis + 1,)), rows))
+    whole = make(Slice(axis, 0, chunks * longest), x)
+    rows = make(Reshape((*before, chunks, longest, *after)), whole)
+    partial = make(Reshape((*before, chunks, *after)), make(Reduce(function, (axis + 1,)), rows))
     result = _reduce_axis(partial, axis, function, longest, origin, estimate)
     if left_over == 0:
         return result
-    rest = make(Reduce(function, (axis,)), make(Slice(axis, pieces * longest, left_over), x))
+    rest = make(Reduce(function, (axis,)), make(Slice(axis, chunks * longest, left_over), x))
     return make(Elementwise(function), result, rest)

@@ -36,7 +36,7 @@ def _scan(b: Builder, op: Scan, x: Node) -> Node:
 
 
 def _by_doubling(b: Builder, op: Scan, x: Node, longest: int) -> Node:
-    """Each pass doubles how many elements each result covers."""
+    """The Hillis-Steele scan: each pass doubles how many elements each result covers."""
     axis, length, covered = op.axis, x.shape[op.axis], 1
     while covered < longest:
         done = dims.minimum(covered, length)
@@ -47,7 +47,7 @@ def _by_doubling(b: Builder, op: Scan, x: Node, longest: int) -> Node:
 
 
 def _by_pairs(b: Builder, op: Scan, x: Node) -> Node:
-    """A scan of the pairs gives every second result, and the others are one step from those."""
+    """The work-efficient scan: a scan of pairs gives the odd results, and those the even."""
     axis, shape = op.axis, fixed(x.shape)
     pairs, unpaired = divmod(shape[axis], 2)
     before, after = shape[:axis], shape[axis + 1 :]

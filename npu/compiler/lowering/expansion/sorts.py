@@ -1,7 +1,7 @@
 """Writes sorts as bitonic networks of elementwise nodes, once a bound on their lengths is known.
 
-An element becomes integers that compare as it should: a key, and then its position, which makes
-the sort stable. They are held as [place in a run, runs, rows]. The places of a run lie in
+An element becomes integers that compare as it should: a key, and then its position, which makes the
+sort stable. They are held as [place in a sorted run, sorted runs, rows]. The places lie in
 bit-reversed order, so the pairs that are compared most often are the furthest apart, and nearly
 every stage works on long stretches of contiguous memory.
 """
@@ -74,7 +74,7 @@ def _words(b: Builder, x: Node, descending: bool) -> _Words:
 
 
 def _first_positions(b: Builder, words: _Words, length: int, count: int) -> Node:
-    """Sorts runs of at least `count`, then keeps the lower half of two runs until one is left."""
+    """Top-k: makes sorted runs of at least `count`, then keeps the lower half of each two."""
     rows = words[0].shape[1]
     bits = (count - 1).bit_length()
     run = 1 << bits
@@ -82,17 +82,17 @@ def _first_positions(b: Builder, words: _Words, length: int, count: int) -> Node
     words = [_padded(b, each, 0, run * runs) for each in words]
     for level in range(bits):
         merged = _stage(b, words, level, mirrored=True)
-        words = _cleaned(b, merged, level)
+        words = _bitonic_merge(b, merged, level)
     while runs > 1:
         words = [b.reshape(each, (run, runs, rows)) for each in words]
         runs = -(-runs // 2)
         lower, _ = _exchange(b, [_padded(b, each, 1, 2 * runs) for each in words], run, True)
-        words = _cleaned(b, lower, bits)
+        words = _bitonic_merge(b, lower, bits)
     positions = b.apply("and", words[-1], (1 << _POSITION_BITS) - 1)
     # All the bits as axes could be more than a tensor may have, so they are reversed one by one.
     for done in range(bits - 1):
-        split = b.reshape(positions, (2, run >> done + 1, rows * (1 << done)))
-        positions = b.transpose(split, (1, 0, 2))
+        halves = b.reshape(positions, (2, run >> done + 1, rows * (1 << done)))
+        positions = b.transpose(halves, (1, 0, 2))
     return b.reshape(positions, (run, rows))
 
 
@@ -101,8 +101,8 @@ def _padded(b: Builder, x: Node, axis: int, length: int) -> Node:
     return b.pad(x, (0,) * x.rank, after, b.constant(_LAST, DType.INT64))
 
 
-def _cleaned(b: Builder, words: _Words, bits: int) -> _Words:
-    """Sorts runs of 2**bits that rise and then fall, or the reverse."""
+def _bitonic_merge(b: Builder, words: _Words, bits: int) -> _Words:
+    """Sorts bitonic sequences of 2**bits elements."""
     for level in reversed(range(bits)):
         words = _stage(b, words, level, mirrored=False)
     return words

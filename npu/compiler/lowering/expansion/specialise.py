@@ -1,4 +1,4 @@
-"""Fixes every length, for one set of input shapes."""
+"""Shape specialisation: replaces every symbolic length by its value for one set of inputs."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 
 # For all the iotas and sorts of a graph together: their positions are stored in its program.
-MAX_COUNTED = 1 << 26
+MAX_POSITIONS = 1 << 26
 
 
 def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
@@ -24,15 +24,15 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 
     Raises InputError if some node cannot take the shapes that it now gets.
     """
-    counted = 0
+    positions = 0
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        nonlocal counted
+        nonlocal positions
         try:
             new = Node.make(with_sizes(node.op, sizes), inputs, node.origin, node.half)
-            counted += positions_in(new)
-            if counted > MAX_COUNTED:
-                raise ValueError(f"its ranges of positions come to over {MAX_COUNTED} numbers")
+            positions += positions_in(new)
+            if positions > MAX_POSITIONS:
+                raise ValueError(f"its ranges of positions come to over {MAX_POSITIONS} numbers")
             _check_depth(node, new)
             return simplified(new)
         except (ValueError, OverflowError) as error:
@@ -61,7 +61,7 @@ def positions_in(node: Node) -> int:
 
 
 def _check_depth(node: Node, new: Node) -> None:
-    """The frontend turns to floats for a product of bytes that it knows to be too deep."""
+    """Reject an INT32 sum that could wrap. For a fixed depth, the frontend has used floats."""
     if isinstance(node.op, Contract) and node.dtype is DType.INT32:
         before, depth = (dims.product(x.inputs[0].shape[node.rank - 1 :]) for x in (node, new))
         if before != depth and isinstance(depth, int) and depth > MAX_SCALED_DEPTH:

@@ -1,4 +1,4 @@
-"""The tensors that kernels store, before they are given a memory and an address."""
+"""Virtual buffers: the tensors that kernels store, before memory is allocated for them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _SPACING = 1 << 256
 
 @dataclass(eq=False)
 class Buffer:
-    """A tensor, or a window on the tensor `whole`: as much of it as one piece of a group needs."""
+    """A tensor or, with `whole`, a slice buffer: the part of it that one slice of a group needs."""
 
     address: int
     size_bytes: int
@@ -34,7 +34,7 @@ class Buffers:
         self.all.append(Buffer(tile.address, max(tile.size_bytes, 1), for_host, for_host))
         return tile
 
-    def window(self, whole: Buffer, size_bytes: int, owners: int) -> Buffer:
+    def slice_buffer(self, whole: Buffer, size_bytes: int, owners: int) -> Buffer:
         self.all.append(Buffer(len(self.all) * _SPACING, size_bytes, whole=whole, owners=owners))
         return self.all[-1]
 
@@ -49,17 +49,17 @@ class Buffers:
         """The tiles that are not weights, each with its buffer."""
         return [(self.of(tile), tile) for tile in tiles if tile.space is not Space.WEIGHTS]
 
-    def lifetimes(self, kernels: Iterable[tuple[int, Kernel]]) -> dict[Buffer, range]:
-        """When each buffer is in use, given the time of each kernel, in order."""
-        lifetimes: dict[Buffer, range] = {}
+    def live_ranges(self, kernels: Iterable[tuple[int, Kernel]]) -> dict[Buffer, range]:
+        """Liveness: from first to last use of each buffer, given each kernel's time, in order."""
+        live_ranges: dict[Buffer, range] = {}
         for time, kernel in kernels:
             for buffer, _ in self.among(kernel.tiles):
-                first = lifetimes[buffer].start if buffer in lifetimes else time
-                lifetimes[buffer] = range(first, time + 1)
-        return lifetimes
+                first = live_ranges[buffer].start if buffer in live_ranges else time
+                live_ranges[buffer] = range(first, time + 1)
+        return live_ranges
 
     def overwritable(self, kernel: Kernel) -> list[Buffer]:
-        """The operands that the result could replace, as each element is read only for itself."""
+        """The operands that the kernel could overwrite in place: it reads them elementwise."""
         target = kernel.expression.target
         result = self.of(target)
 

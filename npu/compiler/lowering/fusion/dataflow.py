@@ -1,8 +1,8 @@
-"""Decides where each tensor lies, and lists the kernels that put it there.
+"""Bufferisation: gives each tensor a buffer, and lists the kernels that fill the buffers.
 
-A view costs nothing: it is other strides on its operand's buffer. A tensor with one use is computed
-only when that use asks for it, and straight into the place where it is wanted: an output, a part of
-a concatenation (so padding copies nothing), or the order that a reshape needs.
+A view costs nothing: it is other strides on its operand's buffer. A tensor with one use is deferred
+until that use, and then computed straight into its destination (destination passing): an output, a
+part of a concatenation (so padding copies nothing), or the layout that a reshape needs.
 """
 
 import math
@@ -43,7 +43,7 @@ class Buffers(Protocol):
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The tiles are in buffers that have yet to be placed."""
+    """The kernels in order. Their tiles are in virtual buffers, which have no memory yet."""
 
     kernels: list[Kernel]
     inputs: list[Tile]
@@ -64,7 +64,7 @@ class _Planner:
     ) -> None:
         self._graph, self._fusions, self._buffers, self._half = graph, fusions, buffers, half
         self._tiles: dict[Node, Tile] = {}
-        self._homes: dict[Node, Tile] = {}  # An output's other readers find it where the host will.
+        self._output_tiles: dict[Node, Tile] = {}  # An output's other readers use these too.
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
         self._literals: list[tuple[Tile, Constant | Sizes | Iota]] = []
@@ -73,7 +73,7 @@ class _Planner:
         inputs = list(map(self._for_host, self._graph.inputs))
         self._tiles.update(zip(self._graph.inputs, inputs, strict=True))
         outputs = list(map(self._for_host, self._graph.outputs.values()))
-        self._homes.update(zip(self._graph.outputs.values(), outputs, strict=True))
+        self._output_tiles.update(zip(self._graph.outputs.values(), outputs, strict=True))
         for node in self._graph.nodes:
             self._visit(node)
         for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
@@ -135,7 +135,7 @@ class _Planner:
 
     def _stored(self, node: Node) -> Tile:
         dtype = node.stored_type(self._half)
-        tile = self._homes.get(node) or self._buffers.new(dtype, fixed(node.shape))
+        tile = self._output_tiles.get(node) or self._buffers.new(dtype, fixed(node.shape))
         if isinstance(node.op, Reshape):
             source = node.inputs[0]
             self._write(source, Tile.dense(tile.space, tile.address, dtype, fixed(source.shape)))
@@ -148,7 +148,7 @@ class _Planner:
         op = node.op
         if math.prod(target.shape) == 0:
             return
-        # A wider place would skip the rounding, so the tensor goes there by way of its own.
+        # A wider destination would skip the rounding to FP16, so the tensor gets its own buffer.
         is_wider = node in self._fusions and target.dtype is not node.stored_type(self._half)
         if node not in self._deferred or (is_wider and node.half):
             self._copy(node, target)

@@ -1,4 +1,4 @@
-"""A kernel: one fusion's work on whole tensors, before it is cut into tiles."""
+"""A kernel: one fused computation on whole tensors, before it is cut into tiles."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ from npu.isa.tile import Box, Space, Tile
 class Kernel:
     """A VME instruction of any size, whose operands may be in any memory.
 
-    With a `head`, the result of that contraction or gather on `head_operands` comes before the
-    expression's other inputs. The expression's origin is that of the tensor that it stores.
-    A scatter's operand is its indices, and the expression's one input is its updates.
+    With a `head`, the expression is the epilogue of that contraction or gather on `head_operands`,
+    whose result is its first input. The expression's origin is that of the tensor that it stores.
+    For a scatter, the head's operand is the indices, and the expression's one input is the updates.
     """
 
     expression: Vector
@@ -31,7 +31,7 @@ class Kernel:
         return (*self.head_operands, *self.expression.inputs, self.expression.target)
 
     @property
-    def needs_transit(self) -> bool:
+    def needs_staging(self) -> bool:
         """Whether anything but weights has to pass through LLB to or from DDR."""
         return isinstance(self.head, Gather) or any(t.space is Space.DDR for t in self.tiles)
 
@@ -42,7 +42,7 @@ class Kernel:
         return replace(self, expression=expression, head_operands=operands)
 
     def part(self, box: Box) -> "Kernel":
-        """The work for a box with whole rows, or whole columns of a contraction."""
+        """The kernel restricted to a box with whole rows, or whole columns of a contraction."""
         whole = self.expression
         inputs = tuple(_cut(tile, box) for tile in whole.inputs)
         shape, target = tuple(map(len, box)), _cut(whole.target, box)
@@ -56,7 +56,7 @@ class Kernel:
 
 
 def _cut(tile: Tile, box: Box) -> Tile:
-    """The box is on the first axes. Those of length one broadcast, and stay."""
+    """The tile's part in a box on its first axes. Axes of length one broadcast, and stay."""
     shape, skip = list(tile.shape), 0
     for axis, indices in enumerate(box):
         if shape[axis] > 1:

@@ -1,8 +1,7 @@
-"""Operators, the units of graph scheduling, and the order that they run in.
+"""Operators, the units of graph scheduling, and the order that they execute in.
 
-An operator is the kernels that fill one buffer: a convolution and its padding, or all the parts
-of a concatenation. Nothing writes a buffer afterwards, so any order is right that has each operator
-after those whose results it reads.
+An operator is the kernels that fill one buffer: a convolution and its padding, or all the parts of
+a concatenation. Nothing writes the buffer afterwards, so any topological order is valid.
 """
 
 from collections.abc import Sequence
@@ -28,26 +27,26 @@ def find_operators(kernels: Sequence[Kernel], buffers: Buffers) -> list[Operator
     return operators
 
 
-def lifetimes_of(operators: Sequence[Operator], buffers: Buffers) -> dict[Buffer, range]:
+def live_ranges_of(operators: Sequence[Operator], buffers: Buffers) -> dict[Buffer, range]:
     timed = ((time, kernel) for time, operator in enumerate(operators) for kernel in operator)
-    return buffers.lifetimes(timed)
+    return buffers.live_ranges(timed)
 
 
 def live_bytes(operators: Sequence[Operator], buffers: Buffers, after: bool = False) -> list[int]:
-    """What the intermediate tensors take during each operator, or just `after` it."""
+    """The bytes of live intermediate tensors during each operator, or just `after` it."""
     changes = [0] * (len(operators) + 1)
-    for buffer, lifetime in lifetimes_of(operators, buffers).items():
+    for buffer, live_range in live_ranges_of(operators, buffers).items():
         if not buffer.for_host:
-            changes[lifetime.start] += buffer.size_bytes
-            changes[lifetime.stop - after] -= buffer.size_bytes
+            changes[live_range.start] += buffer.size_bytes
+            changes[live_range.stop - after] -= buffer.size_bytes
     return list(accumulate(changes[:-1]))
 
 
 def reordered(operators: list[Operator], buffers: Buffers) -> list[Operator]:
-    """Depth-first, if that lowers the peak.
+    """The operators in depth-first order, if that lowers the peak of live bytes.
 
-    Of an operator's sources, the first to run is the one that needs most beyond what it leaves, as
-    in Sethi and Ullman's numbering of registers.
+    As in Sethi-Ullman numbering, an operator's first source is the one whose peak most exceeds its
+    result.
     """
     writer: dict[Buffer, int] = {}
     sources: list[list[int]] = []
@@ -74,5 +73,5 @@ def reordered(operators: list[Operator], buffers: Buffers) -> list[Operator]:
         else:
             number = stack.pop()
             order.setdefault(number, operators[number])
-    choices = operators, list(order.values())
-    return min(choices, key=lambda choice: max(live_bytes(choice, buffers), default=0))
+    orders = operators, list(order.values())
+    return min(orders, key=lambda each: max(live_bytes(each, buffers), default=0))

@@ -1,4 +1,4 @@
-"""Gives each buffer a memory scope and an address: the nearest memory in which it fits."""
+"""Static memory allocation: each buffer goes to the nearest memory with room for its live range."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from npu.compiler.lowering.budget import tensor_area
 from npu.compiler.lowering.fusion.buffers import Buffer, Buffers
 from npu.compiler.lowering.fusion.kernels import Kernel
-from npu.compiler.lowering.phasing.waves import Wave
+from npu.compiler.lowering.phasing.tasks import Task
 from npu.hardware.spec import CardSpec
 from npu.isa.memory import ALIGNMENT, aligned
 from npu.isa.schedule import Occupancy
@@ -19,146 +19,152 @@ SCOPES = (Space.L1, Space.LLB, Space.DDR)  # Nearest first.
 
 
 def l1_tensor_bytes(spec: CardSpec) -> int:
-    """What tensors may take of an NPC's data buffer. The rest is for the steps' tiles."""
+    """What tensors may take of an NPC's data buffer. The rest is for double-buffered tiles."""
     return spec.l1_data_bytes * 13 // 16 // ALIGNMENT * ALIGNMENT
 
 
 @dataclass
-class _Tenancy:
-    """Buffers at one address, each of which is written over the one before."""
+class _Allocation:
+    """Buffers at one address, each of which overwrites the one before in place."""
 
     buffers: list[Buffer]
-    lifetime: range
+    live_range: range
     uses: int
 
     @property
     def priority(self) -> tuple[bool, int, int]:
-        """Pieces were cut to fit. Then come tensors that seldom idle; and large ones pack best."""
+        """Slice buffers first, as they were sized to fit; then densely used; then large ones."""
         first = self.buffers[0]
-        idleness = (len(self.lifetime) // (4 * self.uses)).bit_length()
+        idleness = (len(self.live_range) // (4 * self.uses)).bit_length()
         return first.whole is None, idleness, -first.size_bytes
 
 
 class _Memory:
-    """First fit, among what is there at any time of a lifetime."""
+    """A first-fit allocator. A block conflicts with those whose live ranges overlap its own."""
 
-    def __init__(self, area: range, waves: int, most_tenants: int) -> None:
+    def __init__(self, area: range, tasks: int, most_blocks: int) -> None:
         self._area = area
-        self._tenants = np.empty((4, most_tenants), np.int64)
+        self._blocks = np.empty((4, most_blocks), np.int64)
         self._count = 0
-        self.tops = np.full(waves, area.start)
-        self.used_bytes = np.zeros(waves, np.int64)
+        self.tops = np.full(tasks, area.start)
+        self.used_bytes = np.zeros(tasks, np.int64)
 
-    def take(self, size_bytes: int, lifetime: range) -> int | None:
-        starts, ends, births, deaths = self._tenants[:, : self._count]
-        meet = np.flatnonzero((births < lifetime.stop) & (deaths > lifetime.start))
+    def take(self, size_bytes: int, live_range: range) -> int | None:
+        starts, ends, first_times, end_times = self._blocks[:, : self._count]
+        meet = np.flatnonzero((first_times < live_range.stop) & (end_times > live_range.start))
         meet = meet[np.argsort(starts[meet], kind="stable")]
         free_from = np.maximum.accumulate(np.append(self._area.start, ends[meet]))
         gaps = np.flatnonzero(starts[meet] - free_from[:-1] >= size_bytes)
         address = int(free_from[gaps[0] if len(gaps) else -1])
         if (end := address + size_bytes) > self._area.stop:
             return None
-        self._tenants[:, self._count] = address, end, lifetime.start, lifetime.stop
+        self._blocks[:, self._count] = address, end, live_range.start, live_range.stop
         self._count += 1
-        during = slice(lifetime.start, lifetime.stop)
+        during = slice(live_range.start, live_range.stop)
         self.tops[during] = np.maximum(self.tops[during], end)
         self.used_bytes[during] += size_bytes
         return address
 
 
 class Placement:
-    """Of the buffers that `waves` use. Without `on_chip`, all are in DDR."""
+    """The addresses of the buffers that `tasks` use. Without `on_chip`, all are in DDR."""
 
     def __init__(
-        self, waves: Sequence[Wave], buffers: Buffers, spec: CardSpec, on_chip: bool = True
+        self, tasks: Sequence[Task], buffers: Buffers, spec: CardSpec, on_chip: bool = True
     ) -> None:
-        self._waves, self._buffers, self._spec = waves, buffers, spec
-        self._places: dict[Buffer, tuple[Space, int]] = {}
+        self._tasks, self._buffers, self._spec = tasks, buffers, spec
+        self._locations: dict[Buffer, tuple[Space, int]] = {}
         self._host_bytes = 0
         for buffer in buffers.all:
             if buffer.for_host:
-                self._places[buffer] = Space.DDR, self._host_bytes
+                self._locations[buffer] = Space.DDR, self._host_bytes
                 self._host_bytes += aligned(buffer.size_bytes)
 
-        tenancies = sorted(self._tenancies(), key=lambda each: each.priority)
+        allocations = sorted(self._allocations(), key=lambda each: each.priority)
         areas = range(l1_tensor_bytes(spec)), tensor_area(spec), range(self._host_bytes, 1 << 62)
         self._memories = {
-            scope: _Memory(area, len(waves), len(tenancies))
+            scope: _Memory(area, len(tasks), len(allocations))
             for scope, area in zip(SCOPES, areas, strict=True)
         }
-        for tenancy in tenancies:
-            self._settle(tenancy, on_chip)
+        for allocation in allocations:
+            self._allocate(allocation, on_chip)
 
     @property
     def ddr_bytes(self) -> int:
         return int(self._memories[Space.DDR].tops.max(initial=self._host_bytes))
 
     def scope(self, buffer: Buffer) -> Space:
-        return self._places[buffer][0]
+        return self._locations[buffer][0]
 
     def tile(self, tile: Tile, npc: int = 0) -> Tile:
         if tile.space is Space.WEIGHTS:
             return tile
         buffer = self._buffers.of(tile)
-        scope, address = self._places[buffer]
+        scope, address = self._locations[buffer]
         if buffer.owners and scope is not Space.L1:
             address += npc * aligned(buffer.size_bytes)
         return tile.at(scope, address + tile.address - buffer.address)
 
-    def waves(self) -> list[Wave]:
-        """With real addresses, and the memory that is free while each runs."""
+    def tasks(self) -> list[Task]:
+        """The tasks with real addresses, and with the memory that is free during each."""
         l1, llb, ddr = (self._memories[scope] for scope in SCOPES)
         return [
-            Wave(
-                tuple(self._kernel(kernel, npc) for npc, kernel in enumerate(wave.kernels)),
-                wave.private,
+            Task(
+                tuple(self._kernel(kernel, npc) for npc, kernel in enumerate(task.kernels)),
+                task.per_npc,
                 free_llb=range(llb.tops[time], self._spec.llb_bytes),
-                free_l1=range(l1.tops[time], self._spec.l1_data_bytes) if wave.private else None,
-                group=wave.group,
+                free_l1=range(l1.tops[time], self._spec.l1_data_bytes) if task.per_npc else None,
+                group=task.group,
                 occupancy=Occupancy(
                     self._host_bytes + int(ddr.used_bytes[time]),
                     int(llb.used_bytes[time]),
                     int(l1.used_bytes[time]),
                 ),
             )
-            for time, wave in enumerate(self._waves)
+            for time, task in enumerate(self._tasks)
         ]
 
     def _kernel(self, kernel: Kernel, npc: int) -> Kernel:
         return kernel.with_tiles(lambda tile: self.tile(tile, npc))
 
-    def _tenancies(self) -> list[_Tenancy]:
-        buffers, waves = self._buffers, self._waves
-        firsts = [wave.kernels[0] for wave in waves]  # The others use the same buffers.
-        lifetimes = buffers.lifetimes(enumerate(firsts))
+    def _allocations(self) -> list[_Allocation]:
+        buffers, tasks = self._buffers, self._tasks
+        firsts = [task.kernels[0] for task in tasks]  # The others use the same buffers.
+        live_ranges = buffers.live_ranges(enumerate(firsts))
         uses = Counter(buffer for kernel in firsts for buffer, _ in buffers.among(kernel.tiles))
         writes = Counter(buffers.of(kernel.expression.target) for kernel in firsts)
-        tenancies: dict[Buffer, _Tenancy] = {}  # By the last of their buffers.
-        for buffer, lifetime in lifetimes.items():
+        allocations: dict[Buffer, _Allocation] = {}  # By the last of their buffers.
+        for buffer, live_range in live_ranges.items():
             if buffer.for_host:
                 continue
-            tenancy = _Tenancy([buffer], lifetime, uses[buffer])
-            if writes[buffer] == 1 and (old := self._replaced(buffer, lifetime.start, lifetimes)):
-                before = tenancies.pop(old)
-                whole_life = range(before.lifetime.start, lifetime.stop)
-                tenancy = _Tenancy(
-                    [*before.buffers, buffer], whole_life, before.uses + uses[buffer]
+            allocation = _Allocation([buffer], live_range, uses[buffer])
+            if writes[buffer] == 1 and (
+                old := self._replaced(buffer, live_range.start, live_ranges)
+            ):
+                before = allocations.pop(old)
+                joined = range(before.live_range.start, live_range.stop)
+                allocation = _Allocation(
+                    [*before.buffers, buffer], joined, before.uses + uses[buffer]
                 )
-            tenancies[buffer] = tenancy
-        return list(tenancies.values())
+            allocations[buffer] = allocation
+        return list(allocations.values())
 
-    def _replaced(self, buffer: Buffer, time: int, lifetimes: dict[Buffer, range]) -> Buffer | None:
-        """An operand that dies as the wave at `time` writes `buffer`, and can lend it its place."""
-        first, *others = map(self._buffers.overwritable, self._waves[time].kernels)
-        dying = (each for each in first if lifetimes[each].stop == time + 1)
+    def _replaced(
+        self, buffer: Buffer, time: int, live_ranges: dict[Buffer, range]
+    ) -> Buffer | None:
+        """An operand whose last use is the task at `time`, and that `buffer` can overwrite."""
+        first, *others = map(self._buffers.overwritable, self._tasks[time].kernels)
+        dying = (each for each in first if live_ranges[each].stop == time + 1)
         return next((each for each in dying if all(each in some for some in others)), None)
 
-    def _settle(self, tenancy: _Tenancy, on_chip: bool) -> None:
-        first = tenancy.buffers[0]
+    def _allocate(self, allocation: _Allocation, on_chip: bool) -> None:
+        first = allocation.buffers[0]
         nearest = Space.DDR if first.in_ddr or not on_chip else SCOPES[0 if first.owners else 1]
         for scope in SCOPES[SCOPES.index(nearest) :]:
             copies = 1 if scope is Space.L1 else max(first.owners, 1)
             size_bytes = copies * aligned(first.size_bytes)
-            if (address := self._memories[scope].take(size_bytes, tenancy.lifetime)) is not None:
-                self._places.update(dict.fromkeys(tenancy.buffers, (scope, address)))
+            if (
+                address := self._memories[scope].take(size_bytes, allocation.live_range)
+            ) is not None:
+                self._locations.update(dict.fromkeys(allocation.buffers, (scope, address)))
                 return

@@ -1,4 +1,4 @@
-"""What lowering takes for granted about lengths. Each assumption becomes a condition of launch."""
+"""Shape guards: what lowering assumes about lengths. Each becomes a condition of launch."""
 
 from collections.abc import Mapping
 
@@ -18,14 +18,14 @@ class NotLoopableError(Exception):
 
 
 class Assumptions(Conditions):
-    """Without an `example` of the sizes they are the usual ones. With one, they hold for it."""
+    """They hold for the `example` of the sizes or, without one, for typical sizes."""
 
     def __init__(self, example: Mapping[str, int] | None) -> None:
         super().__init__()
         self._example = example
 
     def value(self, name: str) -> int:
-        """Fix a symbol."""
+        """Specialise a symbol to its value in the example."""
         if self._example is None:
             raise NotLoopableError
         self.equal(dims.symbol(name), self._example[name])
@@ -38,7 +38,7 @@ class Assumptions(Conditions):
         return dims.evaluate(dim, self._example)
 
     def bound(self, dim: Dim) -> int:
-        """A length that it will not exceed."""
+        """A generous upper bound on the length, which becomes a guard."""
         if isinstance(dim, int):
             return dim
         bound = _LEAST_BOUND

@@ -1,6 +1,6 @@
-"""Readies a graph for lowering with its lengths still free.
+"""Prepares a graph for lowering with its lengths still symbolic.
 
-`specialise` checks each node once its lengths are known. Here those checks become conditions.
+`specialise` checks each node once its lengths are known. Here those checks become shape guards.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ from npu.compiler.ir.primitives import (
 )
 from npu.compiler.ir.quantised import MAX_SCALED_DEPTH
 from npu.compiler.lowering.expansion.specialise import (
-    MAX_COUNTED,
+    MAX_POSITIONS,
     identity_of,
     positions_in,
     simplified,
@@ -46,10 +46,10 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
     }
     needed.update(name for node in graph.nodes for name in node.symbols if exact)
     known: dict[str, Dim] = {name: assume.value(name) for name in sorted(needed)}
-    counted: Dim = 0
+    positions: Dim = 0
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        nonlocal counted
+        nonlocal positions
         if isinstance(node.op, Elementwise | Broadcast):
             for axis, length in enumerate(node.shape):
                 if dims.is_broadcast(length) and repr(length) not in known:
@@ -62,7 +62,7 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
         op = with_sizes(node.op, known) if known else node.op
         new = Node.make(op, inputs, node.origin, node.half)
         _require_valid(new, assume)
-        counted += positions_in(new)
+        positions += positions_in(new)
         if isinstance(op, Contract) and node.dtype is DType.INT32 and dims.symbols(_depth(node)):
             assume.at_least(MAX_SCALED_DEPTH, _depth(new))
         if isinstance(op, Reduce | Contract) and assume.estimate(_depth(new)) == 0:
@@ -71,7 +71,7 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
         return new if any(map(dims.symbols, new.shape)) or new.symbols else simplified(new)
 
     general = graph.rewrite(rule)
-    assume.at_least(MAX_COUNTED, counted)
+    assume.at_least(MAX_POSITIONS, positions)
     return general
 
 
@@ -91,14 +91,14 @@ def _depth(node: Node) -> Dim:
 def _main_length(
     operands: Sequence[Node], axis: int, whole: Dim, known: Mapping[str, Dim], assume: Assumptions
 ) -> Dim:
-    """That of the operand that broadcasts least. With one formula for a length, more can fuse."""
+    """The length of the operand that broadcasts least. With one formula for it, more can fuse."""
     lengths = [x.shape[axis] for x in sorted(operands, key=lambda x: x.shape.count(1))]
     full = (x for x in lengths if x != 1 and assume.estimate(x) == assume.estimate(whole))
     return next(full, dims.substitute(whole, known))
 
 
 def _fitted(x: Node, shape: Dims, assume: Assumptions) -> Node:
-    """With each length plainly one, so that it broadcasts, or plainly that of `shape`."""
+    """`x`, with each length either the constant one or the same formula as in `shape`."""
     for axis, (own, whole) in enumerate(zip(x.shape, shape, strict=True)):
         if own not in (1, whole):
             length = 1 if assume.estimate(own) == 1 != assume.estimate(whole) else whole
@@ -109,7 +109,7 @@ def _fitted(x: Node, shape: Dims, assume: Assumptions) -> Node:
 
 
 def _alike(parts: Sequence[Node], axis: int, assume: Assumptions) -> tuple[Node, ...]:
-    """With the same formulas on the other axes, so that they plainly fill their concatenation."""
+    """The parts with the same formulas on the other axes, so they provably fill the result."""
     shape = next((x for x in parts if scalar_value(x) is None), parts[0]).shape
     return tuple(
         _fitted(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]), assume) for x in parts

@@ -1,4 +1,4 @@
-"""From a compiled graph to a looped program, in time that follows the number of its nodes."""
+"""From a compiled graph to a looped program, in time proportional to the number of its nodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.primitives import Constant, Contract, Gather, Iota, Scatter, Sizes, fixed
 from npu.compiler.lowering.budget import row_bytes
-from npu.compiler.lowering.expansion.reductions import split_reductions
+from npu.compiler.lowering.expansion.reductions import factor_reductions
 from npu.compiler.lowering.expansion.scans import expand_scans
 from npu.compiler.lowering.expansion.sorts import expand_sorts
 from npu.compiler.lowering.expansion.transforms import expand_transforms
@@ -50,7 +50,7 @@ class _Buffers:
         return self.tiles[-1]
 
     def keep_in_ddr(self, tile: Tile) -> None:
-        """They all are."""
+        """In a looped program every buffer is in DDR already."""
 
 
 def lower_looped(
@@ -72,7 +72,7 @@ def lower_looped(
     assume, buffers, longest = Assumptions(example), _Buffers(), row_bytes(spec)
     graph = expand_scans(generalise(graph, assume, exact), assume.bound)
     graph = expand_sorts(graph, assume.close_bound)
-    graph = split_reductions(expand_transforms(graph), longest, assume.estimate)
+    graph = factor_reductions(expand_transforms(graph), longest, assume.estimate)
     dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
     loops = tuple(loop_of(kernel, spec) for kernel in dataflow.kernels)
     for loop in loops:
@@ -138,7 +138,7 @@ def _product(op: Contract, left: Tile, right: Tile, shape: Shape, origin: str) -
 
 
 def _capacity(loop: TileLoop, spec: CardSpec) -> Capacity:
-    """As much as fits. A product's box of sums shrinks until that leaves it a useful depth."""
+    """The largest tile that fits. A GEMM's accumulators shrink until it has a useful depth."""
     room = room_bytes(spec)
     if not isinstance(loop.head, Product):
         return Capacity(min(room // needed_bytes(loop, Capacity(1)), MAX_ELEMENTS))

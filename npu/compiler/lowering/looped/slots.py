@@ -1,4 +1,4 @@
-"""Gives temporaries their slots, by liveness. A launch makes each slot as large as it must be."""
+"""Buffer reuse: gives temporaries slots by liveness. Each launch sets the sizes of the slots."""
 
 from collections.abc import Sequence
 

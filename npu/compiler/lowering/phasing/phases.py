@@ -1,19 +1,20 @@
-"""Cuts the NPCs' rounds into phases, and routes what lives in DDR through LLB.
+"""Cuts the NPCs' rounds into phases, and stages what lives in DDR through LLB.
 
-An NPC cannot reach DDR. A tensor's tile that phase p needs from there, sysDMA brings into LLB
-during phase p - 1; what it leaves for DDR, sysDMA takes away during phase p + 1. A barrier comes
-only where one NPC needs another's results, or sysDMA's. L1 and IM keep their contents across it.
+An NPC cannot reach DDR. If phase p reads a tile from DDR, sysDMA loads it into a staging buffer
+during phase p - 1. If it writes one, sysDMA stores it during phase p + 1. A barrier comes only
+where one NPC needs another's results, or sysDMA's. L1 and IM keep their contents across it.
 """
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from itertools import zip_longest
 
-from npu.compiler.lowering.budget import TRANSIT_AREAS, split, weight_ring
+from npu.compiler.lowering.budget import STAGING_BUFFERS, divide, weight_ring
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.phasing.pipeline import Round
 from npu.compiler.lowering.phasing.prefetch import WeightRing
-from npu.compiler.lowering.tiling.transit import TransitArea, common, contains, overlap
+from npu.compiler.lowering.phasing.staging import StagingBuffer
+from npu.compiler.lowering.tiling.intervals import common, contains, overlap
 from npu.errors import ProgramError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa import costs
@@ -23,7 +24,7 @@ from npu.isa.program import Phase
 from npu.isa.schedule import Occupancy
 from npu.isa.tile import Space, Tile
 
-# The ring gets room back only at barriers, so sysDMA runs further ahead if phases are short.
+# The ring buffer frees room only at barriers, so short phases let sysDMA prefetch further.
 _PHASES_PER_LAP = 4
 _IN_DDR = (Space.DDR, Space.WEIGHTS)
 
@@ -39,32 +40,32 @@ class _Draft:
     group: int
     occupancy: Occupancy
     dma_in: list[Instruction] = field(default_factory=list)
-    has_transit: bool = False
+    has_staging: bool = False
     npc_cycles: float = 0
     ddr_bytes: int = 0
-    audience: tuple[int, ...] = ()  # All the broadcasts of a phase go to the same NPCs.
+    receivers: tuple[int, ...] = ()  # All the broadcasts of a phase go to the same NPCs.
     # The tensors in LLB that it touches: by which NPC, or None for all, and whether it writes.
     touched: set[tuple[Tile, int | None, bool]] = field(default_factory=set)
 
 
 class PhaseBuilder:
     def __init__(self, spec: CardSpec, unwritten_bytes: int) -> None:
-        """Nothing writes the first `unwritten_bytes` of DDR, so they can travel as weights do."""
+        """The first `unwritten_bytes` of DDR are read-only, so are prefetched like weights."""
         self._unwritten_bytes = unwritten_bytes
         self._spec, self._ring = spec, WeightRing(spec)
         self._phase_bytes = len(weight_ring(spec)) // _PHASES_PER_LAP
         self._drafts: list[_Draft] = []
         self._outgoing: list[Instruction] = []
-        self._transit = range(0)
+        self._staging = range(0)
         self._setting = (range(spec.llb_bytes), 0, Occupancy())
         self._touched: set[tuple[Tile, int | None, bool]] = set()
         self._next_phase()
 
-    def start_wave(
+    def start_task(
         self,
         kernels: Sequence[tuple[Kernel, int | None]],
         free_llb: range,
-        transit: range | None,
+        staging: range | None,
         group: int,
         occupancy: Occupancy,
     ) -> None:
@@ -77,17 +78,17 @@ class PhaseBuilder:
             if tile.space is Space.LLB
         }
         draft = self._drafts[-1]
-        joins = transit is None and not draft.has_transit and group == draft.group
+        joins = staging is None and not draft.has_staging and group == draft.group
         if len(self._drafts) == 1 or not joins or self._races(draft):
             self._next_phase()
-        while self._drafts[-1].dma_out and not contains(free_llb, self._transit):
+        while self._drafts[-1].dma_out and not contains(free_llb, self._staging):
             self._next_phase()
-        if transit is not None:
+        if staging is not None:
             tiles = {t for kernel, _ in kernels for t in kernel.tiles[:-1] if t.space is Space.DDR}
-            while not self._can_load(tiles, transit):
+            while not self._can_load(tiles, staging):
                 self._next_phase()
-            self._transit = transit
-            self._open_transit()
+            self._staging = staging
+            self._open_staging()
         draft = self._drafts[-1]
         draft.touched |= self._touched
         draft.free_llb = common(draft.free_llb, free_llb)
@@ -95,7 +96,7 @@ class PhaseBuilder:
             draft.occupancy = Occupancy(*map(max, astuple(draft.occupancy), astuple(occupancy)))
 
     def add_rounds(self, rounds: Sequence[Round]) -> None:
-        """One for each of the first NPCs. They share a phase if LLB has room for that."""
+        """Add a round for each of the first NPCs. They share a phase if LLB has room for that."""
         issues = _issues(rounds)
         if self._make_room(issues):
             self._add(issues)
@@ -130,13 +131,13 @@ class PhaseBuilder:
             for earlier, other, wrote in draft.touched
         )
 
-    def _can_load(self, tiles: set[Tile], transit: range) -> bool:
-        """Whether sysDMA may bring parts of these into `transit` during the phase before."""
+    def _can_load(self, tiles: set[Tile], staging: range) -> bool:
+        """Whether sysDMA may bring parts of these into `staging` during the phase before."""
         before, draft = self._drafts[-2:]
         stored = before.dma_out + draft.dma_out
         return (
-            contains(before.free_llb, transit)
-            and (transit == self._transit or not (stored or before.has_transit))
+            contains(before.free_llb, staging)
+            and (staging == self._staging or not (stored or before.has_staging))
             and not any(overlap(each.target, tile) for each in stored for tile in tiles)
         )
 
@@ -145,11 +146,11 @@ class PhaseBuilder:
         self._ring.start_phase(len(self._drafts))
         self._drafts.append(_Draft(npcs, self._outgoing, *self._setting, touched={*self._touched}))
         self._outgoing = []
-        self._open_transit()
+        self._open_staging()
 
-    def _open_transit(self) -> None:
-        side, areas = len(self._drafts) % 2, split(self._transit, TRANSIT_AREAS)
-        self._loads, self._stores = TransitArea(areas[side]), TransitArea(areas[2 + side])
+    def _open_staging(self) -> None:
+        side, areas = len(self._drafts) % 2, divide(self._staging, STAGING_BUFFERS)
+        self._loads, self._stores = StagingBuffer(areas[side]), StagingBuffer(areas[2 + side])
 
     def _make_room(self, issues: list[_Issue]) -> bool:
         """Go on in a new phase if this one is long or full. False if even that is too small."""
@@ -165,8 +166,8 @@ class PhaseBuilder:
         return True
 
     def _has_room(self, weights: list[int], loads: int, stores: int) -> bool:
-        in_transit = self._loads.has_room(loads) and self._stores.has_room(stores)
-        return in_transit and self._ring.has_room(weights)
+        in_staging = self._loads.has_room(loads) and self._stores.has_room(stores)
+        return in_staging and self._ring.has_room(weights)
 
     def _needs(self, issues: list[_Issue]) -> tuple[list[int], int, int]:
         """The bytes of each new tile of weights, of all new loads and of all stores."""
@@ -190,7 +191,7 @@ class PhaseBuilder:
             return False
         source = load.source
         is_input = source.space is Space.DDR and source.extent[1] <= self._unwritten_bytes
-        # An input's tiles are sized for transit, whose areas may be larger than the ring allows.
+        # An input's tiles are sized for a staging buffer, which may be more than the ring allows.
         fits = self._ring.can_take(load.target.size_bytes)
         return (is_input and fits) or source.space is Space.WEIGHTS
 
@@ -200,38 +201,38 @@ class PhaseBuilder:
             routed = self._routed(instruction)
             first = routed[0]
             is_load = isinstance(first, Copy) and first.source.space is Space.LLB
-            if is_load and len(npcs) > 1 and draft.audience in ((), npcs):
-                draft.audience = npcs
+            if is_load and len(npcs) > 1 and draft.receivers in ((), npcs):
+                draft.receivers = npcs
                 routed = [Copy(first.reads[0], first.target, first.origin, broadcast=True)]
             for npc in npcs:
                 draft.npcs[npc] += routed
 
     def _routed(self, each: Instruction) -> list[Instruction]:
-        """What is left for the NPC, once sysDMA has been given its part."""
+        """Queue sysDMA's part of a transfer, and give what is left for the NPC."""
         if isinstance(each, Matmul | Vector):
             return [each]
         source, target, origin = each.reads[0], each.target, each.origin
         if target.space is Space.DDR:
-            self._drafts[-1].has_transit = True
-            stops = [self._stores.add(tile, tile) for tile in each.reads]
+            self._drafts[-1].has_staging = True
+            staged = [self._stores.add(tile, tile) for tile in each.reads]
             if isinstance(each, Scatter):
-                self._outgoing.append(replace(each, updates=stops[0], indices=stops[1]))
+                self._outgoing.append(replace(each, updates=staged[0], indices=staged[1]))
             else:
-                self._outgoing.append(Copy(stops[0], target, origin))
-            return [Copy(*pair, origin) for pair in zip(each.reads, stops, strict=True)]
+                self._outgoing.append(Copy(staged[0], target, origin))
+            return [Copy(*pair, origin) for pair in zip(each.reads, staged, strict=True)]
         if self._is_constant(each):
-            return [Copy(self._ring.stop(source, origin), target, origin)]
+            return [Copy(self._ring.stage(source, origin), target, origin)]
         if source.space in _IN_DDR:
-            self._drafts[-1].has_transit = True
+            self._drafts[-1].has_staging = True
             if each.reads not in self._loads.tiles:  # NPCs that need the same tile share it.
-                stop = self._loads.add(each.reads, target)
-                self._drafts[-2].dma_in.append(replace(each, target=stop))
+                staged = self._loads.add(each.reads, target)
+                self._drafts[-2].dma_in.append(replace(each, target=staged))
             return [Copy(self._loads.tiles[each.reads], target, origin)]
         return [each]
 
 
 def _issues(rounds: Sequence[Round]) -> list[_Issue]:
-    """Loads that all the busy NPCs make at the same point stand once."""
+    """In issue order. A load that all the busy NPCs make together appears once."""
     npcs = tuple(npc for npc, each in enumerate(rounds) if each)
     if any(isinstance(each, Scatter) for npc in npcs for each in rounds[npc]):
         return [(each, (npc,)) for npc in npcs for each in rounds[npc]]  # Their order matters.
@@ -255,7 +256,7 @@ def _dma_cycles(transfers: list[Instruction], spec: CardSpec) -> float:
 
 
 def _cycles(instructions: Round, spec: CardSpec) -> float:
-    """Those of the busiest engine."""
+    """The cycles of the busiest engine."""
     mme = vme = mte = 0.0
     for each in instructions:
         if isinstance(each, Matmul):

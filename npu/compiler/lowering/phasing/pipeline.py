@@ -1,7 +1,7 @@
-"""Orders an NPC's steps so that its three engines work at once.
+"""Software pipelining: overlaps an NPC's iterations, so that its three engines work at once.
 
-An NPC issues in order, so an instruction that has to wait holds up all behind it. Each *round*
-therefore starts with what is ready, and ends with the copies that later rounds need:
+An NPC issues in order, so an instruction that stalls holds up all behind it. Each *round* of the
+pipeline therefore starts with what is ready, and ends with the copies that later rounds need:
 
     product n, expression n - 1, operands of product n + 1, earlier stores, inputs of expression n
 
@@ -10,31 +10,31 @@ A barrier between two rounds costs little, since the next product's operands are
 
 from collections.abc import Iterator, Sequence
 
-from npu.compiler.lowering.tiling.steps import TileStep
+from npu.compiler.lowering.tiling.iterations import Iteration
 from npu.isa.instructions import Instruction
 
 Round = list[Instruction]
 
 
-def rounds_of(steps: Sequence[TileStep]) -> list[Round]:
-    if all(step.workspace.is_double for step in steps):
-        return list(_overlapped(steps))
-    return [[*s.operands, *s.product, *s.inputs, *s.expression, *s.stores] for s in steps]
+def rounds_of(iterations: Sequence[Iteration]) -> list[Round]:
+    if all(iteration.buffers.is_double for iteration in iterations):
+        return list(_overlapped(iterations))
+    return [[*s.operands, *s.product, *s.inputs, *s.expression, *s.stores] for s in iterations]
 
 
-def _overlapped(steps: Sequence[TileStep]) -> Iterator[Round]:
-    if not steps:
+def _overlapped(iterations: Sequence[Iteration]) -> Iterator[Round]:
+    if not iterations:
         return
-    yield steps[0].operands
+    yield iterations[0].operands
     expression: Round = []
     stores: Round = []  # Of `expression`.
     waiting: Round = []  # Of the one before, which may run under several products.
-    for number, step in enumerate(steps):
+    for number, iteration in enumerate(iterations):
         due: Round = []
         if stores or expression:
             due, waiting = waiting, stores
-        ahead = steps[number + 1].operands if number + 1 < len(steps) else []
-        yield [*step.product, *expression, *ahead, *due, *step.inputs]
-        expression, stores = step.expression, step.stores
+        ahead = iterations[number + 1].operands if number + 1 < len(iterations) else []
+        yield [*iteration.product, *expression, *ahead, *due, *iteration.inputs]
+        expression, stores = iteration.expression, iteration.stores
     yield expression + waiting
     yield stores

@@ -1,9 +1,9 @@
-"""The ring in LLB through which weights pass, and when sysDMA fills it.
+"""Weight prefetch: a ring buffer in LLB, and when sysDMA fills it.
 
-Weights take their places in the order of their first use, whichever kernel they belong to. In each
-phase sysDMA fetches those of the next, and goes on for as long as the NPCs are busy and the ring
-has room. So it works through attention and normalisation for the products that follow them.
-The model's inputs do not change either, and come the same way.
+Weights enter in the order of their first use, whichever kernel they belong to. In each phase sysDMA
+fetches those of the next, and goes on for as long as the NPCs are busy and the ring has room. So
+during attention and normalisation it fetches for the GEMMs that follow them. The model's inputs are
+read-only too, and come the same way.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,14 +20,14 @@ from npu.isa.tile import Space, Tile
 @dataclass(slots=True)
 class _Entry:
     fetch: Copy
-    start: int  # Positions count on from lap to lap.
+    start: int  # Positions grow without wrapping round.
     end: int
     first_phase: int
     last_phase: int
 
 
 class WeightRing:
-    """A phase may add half a ring, and use the half before that again."""
+    """A phase may fill half of the ring, and reuse what is in the half before that."""
 
     def __init__(self, spec: CardSpec) -> None:
         self._spec, self._memory = spec, weight_ring(spec)
@@ -48,12 +48,12 @@ class WeightRing:
         return 2 * aligned(size_bytes) <= self._half_bytes
 
     def has_room(self, sizes_bytes: Sequence[int]) -> bool:
-        """The end of a lap may waste as much as the largest."""
+        """Whether these fit in this phase. Wrapping round may waste as much as the largest."""
         needed_bytes = sum(sizes_bytes) + max(sizes_bytes, default=0)
         return self._head + needed_bytes <= self._phase_start + self._half_bytes
 
-    def stop(self, weights: Tile, origin: str) -> Tile:
-        """Where the current phase finds these weights."""
+    def stage(self, weights: Tile, origin: str) -> Tile:
+        """Where the current phase finds these weights. Queues their fetch if they are not there."""
         if not self.holds(weights):
             lap_bytes, size_bytes = len(self._memory), aligned(weights.size_bytes)
             if self._head % lap_bytes + size_bytes > lap_bytes:

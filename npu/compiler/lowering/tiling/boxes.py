@@ -1,4 +1,4 @@
-"""Cutting a shape into boxes."""
+"""Tile sizes: cutting a shape into equal boxes."""
 
 import math
 from bisect import bisect_left

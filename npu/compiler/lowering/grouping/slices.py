@@ -1,9 +1,9 @@
-"""Cuts a run of kernels into pieces.
+"""Tile and fuse: each slice computes its part of the group's live-out tensors.
 
-A piece owes a share of each tensor that outlives the run. Walking backwards, each kernel is cut
-down to what the later ones need of its result, and what it then reads is needed in turn. Needs are
-ranges of bytes, so this is right for any view. A convolution needs more rows than it gives, which
-is its halo; a kernel that mixes all rows needs all of its operand, which makes the split too dear.
+Bounds are inferred backwards: each kernel is restricted to what later kernels need of its result,
+and what it then reads is needed in turn. Needs are ranges of bytes, so this is right for any view.
+A convolution reads more rows than it writes, which is its halo. A kernel that mixes all rows needs
+all of its operand, which makes the slicing too expensive.
 """
 
 import math
@@ -20,8 +20,8 @@ from npu.isa.tile import Tile
 Span = tuple[int, int]  # The address of a first byte, and that after the last.
 
 
-class Share(NamedTuple):
-    """From `start` to `stop` of a tensor that is `whole` long."""
+class Portion(NamedTuple):
+    """The fraction of a tensor from `start / whole` to `stop / whole`."""
 
     start: int
     stop: int
@@ -29,38 +29,38 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
-    """Pieces of `step` along an axis of `length`, for each of the `outer` indices before it."""
+class Slicing:
+    """Slices of `step` along an axis of `length`, for each of the `outer` indices before it."""
 
     outer: int
     length: int
     step: int
-    private: bool = False  # Each piece is one NPC's, instead of being tiled over all of them.
+    per_npc: bool = False  # Each slice is one NPC's, instead of being tiled across all of them.
 
     @property
     def factor(self) -> int:
         return self.outer * -(-self.length // self.step)
 
-    def share(self, piece: int) -> Share:
-        outer, inner = divmod(piece, self.factor // self.outer)
+    def portion(self, group_slice: int) -> Portion:
+        outer, inner = divmod(group_slice, self.factor // self.outer)
         start, stop = inner * self.step, min((inner + 1) * self.step, self.length)
         offset = outer * self.length
-        return Share(offset + start, offset + stop, self.outer * self.length)
+        return Portion(offset + start, offset + stop, self.outer * self.length)
 
 
-def splits_of(kernel: Kernel) -> Iterator[Split]:
-    """Ever finer: halves of the first split axis, and then of the next."""
+def slicings_of(kernel: Kernel) -> Iterator[Slicing]:
+    """From coarse to fine: repeated halves of the first slice axis, and then of the next."""
     outer = 1
-    for axis in split_axes(kernel)[:2]:
+    for axis in slice_axes(kernel)[:2]:
         step = length = kernel.expression.shape[axis]
         while step > 1:
             step = -(-step // 2)
-            yield Split(outer, length, step)
+            yield Slicing(outer, length, step)
         outer = length
 
 
-def split_axes(kernel: Kernel) -> list[int]:
-    """Outermost first in the main operand, so that a piece needs a short range of that."""
+def slice_axes(kernel: Kernel) -> list[int]:
+    """Outermost first in the main operand, so that a slice needs a short range of that."""
     expression = kernel.expression
     if isinstance(kernel.head, Contract):
         return _axes_in_memory(kernel, kernel.head_operands[0])
@@ -76,29 +76,31 @@ def _axes_in_memory(kernel: Kernel, tile: Tile) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(tile.strides[axis]))
 
 
-def can_split(kernel: Kernel) -> bool:
-    """Which rows a gather or a scatter touches depends on data."""
+def can_slice(kernel: Kernel) -> bool:
+    """A gather or a scatter cannot be sliced: the rows that it touches depend on data."""
     is_direct = kernel.head is None or isinstance(kernel.head, Contract)
     return is_direct and all(tile.size for tile in kernel.reads)
 
 
-class Piece:
-    """One piece, to which the operators are shown from last to first."""
+class GroupSlice:
+    """The bounds of one slice. Give it the group's operators from last to first."""
 
-    def __init__(self, share: Share, buffers: Buffers, outlives: Callable[[Buffer], bool]) -> None:
-        self._share, self._buffers, self._outlives = share, buffers, outlives
+    def __init__(
+        self, portion: Portion, buffers: Buffers, is_live_out: Callable[[Buffer], bool]
+    ) -> None:
+        self._portion, self._buffers, self._is_live_out = portion, buffers, is_live_out
         self._needs: dict[Buffer, Span] = {}
         self.spans: dict[Buffer, Span] = {}  # All that it reads or writes.
 
-    def parts_of(self, operator: Operator, private: bool) -> list[Kernel | None]:
-        """What the piece has to do of each kernel, if anything.
+    def parts_of(self, operator: Operator, per_npc: bool) -> list[Kernel | None]:
+        """Each kernel restricted to this slice, or None if the slice needs nothing of it.
 
-        A private wave needs a kernel for each NPC. One that has no share in a side of some padding
-        fills another side again.
+        A per-NPC task needs a kernel for every NPC. So a slice that does not reach one side of some
+        padding fills another side twice.
         """
         parts = [self._part_of(kernel) for kernel in reversed(operator)][::-1]
-        fills = {self._result(x): x for x in parts if private and x and not x.reads}
-        fills = {result: x for result, x in fills.items() if not self._outlives(result)}
+        fills = {self._result(x): x for x in parts if per_npc and x and not x.reads}
+        fills = {result: x for result, x in fills.items() if not self._is_live_out(result)}
         return [
             part or (None if kernel.reads else fills.get(self._result(kernel)))
             for kernel, part in zip(operator, parts, strict=True)
@@ -111,8 +113,8 @@ class Piece:
         result = self._result(kernel)
         box = _box_over(kernel, self._needs[result]) if result in self._needs else None
         # The box of a scalar is an empty list, so only None means that there is nothing to do.
-        if self._outlives(result) and (owed := _box_of(kernel, self._share)) is not None:
-            both = zip(owed, owed if box is None else box, strict=True)
+        if self._is_live_out(result) and (required := _box_of(kernel, self._portion)) is not None:
+            both = zip(required, required if box is None else box, strict=True)
             box = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in both]
         if box is None:
             return None
@@ -132,11 +134,11 @@ def _hull(span: Span, other: Span | None) -> Span:
     return (min(span[0], other[0]), max(span[1], other[1])) if other else span
 
 
-def _box_of(kernel: Kernel, share: Share) -> list[range] | None:
-    """A box with that share of the result. Together, a split's shares cover all of it."""
+def _box_of(kernel: Kernel, portion: Portion) -> list[range] | None:
+    """A box with that portion of the result. A slicing's portions together cover all of it."""
     box = [range(size) for size in kernel.expression.shape]
-    start, stop, whole = share
-    if not (axes := split_axes(kernel)):
+    start, stop, whole = portion
+    if not (axes := slice_axes(kernel)):
         return None if start else box
     for axis in axes:
         size = len(box[axis])

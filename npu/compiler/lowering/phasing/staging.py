@@ -1,4 +1,4 @@
-"""The stops in LLB for tiles on their way between an NPC and DDR."""
+"""DMA staging buffers in LLB, for tiles on their way between an NPC and DDR."""
 
 from dataclasses import dataclass, field
 
@@ -7,8 +7,8 @@ from npu.isa.tile import Space, Tile
 
 
 @dataclass(eq=False)
-class TransitArea:
-    """Part of LLB for one phase, and the tiles put there, by what they stand for."""
+class StagingBuffer:
+    """A bump allocator over part of LLB for one phase. `tiles` is keyed by what was staged."""
 
     memory: range
     tiles: dict[object, Tile] = field(default_factory=dict)
@@ -22,16 +22,3 @@ class TransitArea:
         self.used_bytes += aligned(like.size_bytes)
         self.tiles[key] = Tile.dense(Space.LLB, address, like.dtype, like.shape)
         return self.tiles[key]
-
-
-def common(*areas: range) -> range:
-    return range(max(each.start for each in areas), min(each.stop for each in areas))
-
-
-def contains(outer: range, inner: range) -> bool:
-    return outer.start <= inner.start and inner.stop <= outer.stop
-
-
-def overlap(one: Tile, other: Tile) -> bool:
-    """Whether their extents do."""
-    return one.space is other.space and bool(common(range(*one.extent), range(*other.extent)))

@@ -8,12 +8,12 @@ from npu.compiler.ir import primitives
 from npu.compiler.lowering.budget import Budget
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.tiling.boxes import box_count, largest_box
-from npu.compiler.lowering.tiling.steps import (
-    Job,
-    Jobs,
-    Need,
-    TileStep,
-    Workspace,
+from npu.compiler.lowering.tiling.iterations import (
+    BoxWork,
+    DoubleBuffers,
+    Iteration,
+    L1Need,
+    TiledKernel,
     box_needs,
     copied_tiles,
     fits,
@@ -27,15 +27,15 @@ from npu.isa.verification.verifier import MAX_ELEMENTS
 _MIN_ELEMENTS_PER_NPC = 4096
 
 
-def vector_jobs(kernel: Kernel, budget: Budget, l1: range) -> Jobs:
+def tile_vector(kernel: Kernel, budget: Budget, l1: range) -> TiledKernel:
     expression, tiles = kernel.expression, copied_tiles(kernel.expression)
     shape = expression.shape
     share = max(math.ceil(math.prod(shape) / budget.npcs), _MIN_ELEMENTS_PER_NPC)
     gathered_bytes = sum(table.dtype.size_bytes for table in kernel.head_operands[:1])
 
-    def needs(box: Shape) -> list[Need]:
+    def needs(box: Shape) -> list[L1Need]:
         # Gathered rows count as data even if their table is a weight: they depend on the inputs.
-        return [Need(aligned(math.prod(box) * gathered_bytes), Space.DDR), *box_needs(tiles, box)]
+        return [L1Need(aligned(math.prod(box) * gathered_bytes), Space.DDR), *box_needs(tiles, box)]
 
     def has_room(box: Shape) -> bool:
         return math.prod(box) <= min(share, MAX_ELEMENTS) and fits(budget, needs(box))
@@ -43,19 +43,19 @@ def vector_jobs(kernel: Kernel, budget: Budget, l1: range) -> Jobs:
     outer_axes = [axis for axis in range(len(shape)) if axis not in expression.row_axes]
     size = largest_box(shape, outer_axes, has_room)
 
-    def jobs() -> Iterator[Job]:
-        workspaces = [Workspace(budget, l1, needs(size)) for _ in range(budget.npcs)]
+    def work() -> Iterator[BoxWork]:
+        buffers = [DoubleBuffers(budget, l1, needs(size)) for _ in range(budget.npcs)]
         for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
-            step = TileStep(workspaces[npc])
+            iteration = Iteration(buffers[npc])
             if not isinstance(kernel.head, primitives.Gather):
-                step.finish(expression, box, 1)
+                iteration.finish(expression, box, 1)
             else:
                 table, indices = kernel.head_operands
-                rows = step.room(0, table.dtype, tuple(map(len, box)))
+                rows = iteration.room(0, table.dtype, tuple(map(len, box)))
                 columns = table.part((range(table.shape[0]), *box[1:]))
                 listed, from_end = indices.part(box[:1]), kernel.head.from_end
-                step.inputs.append(Gather(columns, listed, rows, expression.origin, from_end))
-                step.finish(expression, box, 1, rows)
-            yield npc, [step]
+                iteration.inputs.append(Gather(columns, listed, rows, expression.origin, from_end))
+                iteration.finish(expression, box, 1, rows)
+            yield npc, [iteration]
 
-    return Jobs(box_count(shape, size), jobs())
+    return TiledKernel(box_count(shape, size), work())

@@ -1,4 +1,4 @@
-"""A step: as much of a kernel as one NPC holds in L1 at a time, with its loads and stores."""
+"""An iteration of a tile loop: what one NPC holds in L1 at a time, with its loads and stores."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from npu.compiler.lowering.budget import Budget
-from npu.compiler.lowering.tiling.transit import overlap
+from npu.compiler.lowering.tiling.intervals import overlap
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Instruction, Step, Vector
 from npu.isa.memory import aligned
@@ -15,25 +15,25 @@ from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
 _HOMES = tuple(Space)
 
 
-class Need(NamedTuple):
-    """The room that one operand of a step takes, in L1's weight buffer if that is its `home`."""
+class L1Need(NamedTuple):
+    """The L1 that one operand takes. It is in the weight buffer if its `home` is the weights."""
 
     size_bytes: int
     home: Space = Space.L1
 
     @classmethod
-    def of(cls, tile: Tile, elements: int) -> "Need":
+    def of(cls, tile: Tile, elements: int) -> "L1Need":
         return cls(aligned(elements * tile.dtype.size_bytes), tile.space)
 
 
-class Workspace:
-    """One NPC's L1 during a kernel. Each operand, by its number in `needs`, has two slots there.
+class DoubleBuffers:
+    """One NPC's L1 during a kernel: two slots for each operand, by its number in `needs`.
 
-    Steps take them in turn, so that one is filled while the other is read. If there is no room for
-    two, both are the same memory.
+    Iterations alternate between them, so that one is filled while the other is read. If there is no
+    room for two, each operand has a single slot.
     """
 
-    def __init__(self, budget: Budget, l1: range, needs: Sequence[Need]) -> None:
+    def __init__(self, budget: Budget, l1: range, needs: Sequence[L1Need]) -> None:
         spec, (data_bytes, weight_bytes, _) = budget.spec, _totals(needs)
         self.is_double = 2 * data_bytes <= len(l1) and 2 * weight_bytes <= spec.l1_weight_bytes
         free = {False: l1.start, True: spec.l1_data_bytes}
@@ -55,11 +55,11 @@ class Workspace:
         return slots[-1][0], True
 
 
-class TileStep:
-    """Its copies go straight between L1 and a tensor's home; `phases` routes them through LLB."""
+class Iteration:
+    """Its copies go straight between L1 and a tensor's home. Phasing stages them through LLB."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+    def __init__(self, buffers: DoubleBuffers) -> None:
+        self.buffers = buffers
         self.operands: list[Instruction] = []  # Loads for the product.
         self.product: list[Instruction] = []
         self.inputs: list[Instruction] = []  # Loads for the expression.
@@ -67,17 +67,17 @@ class TileStep:
         self.stores: list[Instruction] = []
 
     def room(self, operand: int, dtype: DType, shape: Shape) -> Tile:
-        return Tile.dense(Space.L1, self.workspace.slot(operand, None)[0], dtype, shape)
+        return Tile.dense(Space.L1, self.buffers.slot(operand, None)[0], dtype, shape)
 
     def load(self, operand: int, tile: Tile, loads: list[Instruction], origin: str) -> Tile:
         """Have each element of `tile` in L1 once, however often the tile repeats it."""
         if tile.space is Space.L1:
             return tile
-        run_sizes, run_strides, strides = _runs(tile.shape, tile.strides)
-        source = Tile(tile.space, tile.address, tile.dtype, run_sizes, run_strides)
-        address, is_there = self.workspace.slot(operand, source)
+        sizes, source_strides, strides = _covering_view(tile.shape, tile.strides)
+        source = Tile(tile.space, tile.address, tile.dtype, sizes, source_strides)
+        address, is_there = self.buffers.slot(operand, source)
         if not is_there:
-            loads.append(Copy(source, Tile.dense(Space.L1, address, tile.dtype, run_sizes), origin))
+            loads.append(Copy(source, Tile.dense(Space.L1, address, tile.dtype, sizes), origin))
         return Tile(Space.L1, address, tile.dtype, tile.shape, strides)
 
     def finish(self, expression: Vector, box: Box, operand: int, *first: Tile) -> None:
@@ -112,21 +112,21 @@ class TileStep:
         self.expression.append(Copy(turned, result, origin))
 
 
-# The steps for one box of a kernel's result, with the NPC that takes them.
-Job = tuple[int, list[TileStep]]
+# The iterations for one box of a kernel's result, with the NPC that executes them.
+BoxWork = tuple[int, list[Iteration]]
 
 
-class Jobs(NamedTuple):
-    """A kernel's. Their steps are counted before any is made, so that too many cost no time."""
+class TiledKernel(NamedTuple):
+    """The work is made lazily, so that a kernel with too many iterations is refused at once."""
 
-    steps: int
-    each: Iterator[Job]
+    iterations: int
+    each: Iterator[BoxWork]
 
 
-def fits(budget: Budget, needs: Iterable[Need]) -> bool:
-    data_bytes, weight_bytes, transit_bytes = _totals(needs)
+def fits(budget: Budget, needs: Iterable[L1Need]) -> bool:
+    data_bytes, weight_bytes, staging_bytes = _totals(needs)
     in_l1 = data_bytes <= budget.data_bytes and weight_bytes <= budget.weight_bytes
-    return in_l1 and transit_bytes <= budget.transit_bytes
+    return in_l1 and staging_bytes <= budget.staging_bytes
 
 
 def copied_tiles(expression: Vector) -> tuple[Tile | None, ...]:
@@ -136,18 +136,18 @@ def copied_tiles(expression: Vector) -> tuple[Tile | None, ...]:
     return tuple(tile and tile.at(tile.space, 0) for tile in (*inputs, target))
 
 
-def box_needs(tiles: Iterable[Tile | None], box: Shape) -> list[Need]:
-    """At most what `TileStep.finish` takes for a box of this size of the `copied_tiles`."""
-    return [Need.of(t, math.prod(map(min, t.shape, box))) if t else Need(0) for t in tiles]
+def box_needs(tiles: Iterable[Tile | None], box: Shape) -> list[L1Need]:
+    """At most what `Iteration.finish` takes for a box of this size of the `copied_tiles`."""
+    return [L1Need.of(t, math.prod(map(min, t.shape, box))) if t else L1Need(0) for t in tiles]
 
 
 def loaded_elements(tile: Tile, box: Shape) -> int:
-    """What `TileStep.load` takes for a part of this size."""
-    return 0 if tile.space is Space.L1 else math.prod(_runs(box, tile.strides)[0])
+    """What `Iteration.load` takes for a part of this size."""
+    return 0 if tile.space is Space.L1 else math.prod(_covering_view(box, tile.strides)[0])
 
 
-def _totals(needs: Iterable[Need]) -> tuple[int, int, int]:
-    """The bytes of data, of weights, and of the data that is in transit."""
+def _totals(needs: Iterable[L1Need]) -> tuple[int, int, int]:
+    """The bytes of data, of weights, and of the data that must be staged."""
     totals = dict.fromkeys(_HOMES, 0)
     for size_bytes, home in needs:
         totals[home] += size_bytes
@@ -178,26 +178,29 @@ def _part(tile: Tile, box: Box) -> Tile:
 
 
 @lru_cache(maxsize=4096)
-def _runs(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, tuple[int, ...], tuple[int, ...]]:
+def _covering_view(
+    shape: Shape, strides: tuple[int, ...]
+) -> tuple[Shape, tuple[int, ...], tuple[int, ...]]:
     """A view without repeats that covers this one, and this one's strides on a dense copy of it.
 
-    Axes that overlap or abut, as a convolution's windows do, share a run: a tile's halo is loaded
+    Axes that overlap or abut, as a convolution's windows do, are merged, so a tile's halo is loaded
     once. The last axis comes first, so that it is contiguous in L1 for the engines' vectors.
     """
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
-    runs: list[list[int]] = []  # [size, stride], innermost first.
-    members: dict[int, tuple[int, int]] = {}  # For each axis: its run, and its step within that.
+    merged: list[list[int]] = []  # [size, stride], innermost first.
+    # For each axis: its merged axis, and its stride in that.
+    members: dict[int, tuple[int, int]] = {}
     for axis in moving[-1:] + sorted(moving[:-1], key=lambda each: abs(strides[each])):
-        for number, run in enumerate(runs):
-            step, misses = divmod(strides[axis], run[1])
-            if not misses and 0 < step <= run[0]:
-                run[0] += (shape[axis] - 1) * step
+        for number, outer in enumerate(merged):
+            step, misses = divmod(strides[axis], outer[1])
+            if not misses and 0 < step <= outer[0]:
+                outer[0] += (shape[axis] - 1) * step
                 members[axis] = (number, step)
                 break
         else:
-            members[axis] = (len(runs), 1)
-            runs.append([shape[axis], strides[axis]])
-    sizes = tuple(size for size, _ in reversed(runs))
+            members[axis] = (len(merged), 1)
+            merged.append([shape[axis], strides[axis]])
+    sizes = tuple(size for size, _ in reversed(merged))
     dense = dense_strides(sizes)[::-1]
     local = [dense[members[a][0]] * members[a][1] if a in members else 0 for a in range(len(shape))]
-    return sizes, tuple(stride for _, stride in reversed(runs)), tuple(local)
+    return sizes, tuple(stride for _, stride in reversed(merged)), tuple(local)

@@ -1,4 +1,4 @@
-"""From waves to phases: what is loaded, how often, and what overlaps."""
+"""From tasks to phases: what is loaded, how often, and what overlaps."""
 
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +10,8 @@ import npu
 from npu.compiler.lowering.budget import tensor_area, weight_ring
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.phasing.prefetch import WeightRing
-from npu.compiler.lowering.phasing.waves import Wave, phases_of
+from npu.compiler.lowering.phasing.tasks import Task
+from npu.compiler.lowering.phasing.waves import phases_of
 from npu.emulator.jit.rewrites.forwarding import without_copies
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles
@@ -48,9 +49,9 @@ def adding(left, right, target):
     return Kernel(Vector(target.shape, (left, right), (), (step,), (), target))
 
 
-def private(kernel_of):
+def per_npc(kernel_of):
     kernels = tuple(map(kernel_of, range(NPCS)))
-    return Wave(kernels, private=True, free_l1=range(4096, STCP920.l1_data_bytes))
+    return Task(kernels, per_npc=True, free_l1=range(4096, STCP920.l1_data_bytes))
 
 
 def slice_of(npc, start=0):
@@ -58,10 +59,10 @@ def slice_of(npc, start=0):
 
 
 @pytest.mark.usefixtures("preloaded")
-def test_private_waves_work_in_place_with_one_broadcast_and_no_barrier():
+def test_per_npc_tasks_work_in_place_with_one_broadcast_and_no_barrier():
     kept, weights = tile("l1", 0, 4, 8), tile("weights", 0, 4, 8)
-    first = private(lambda npc: adding(slice_of(npc), weights, kept))
-    second = private(lambda npc: adding(kept, kept, slice_of(npc)))
+    first = per_npc(lambda npc: adding(slice_of(npc), weights, kept))
+    second = per_npc(lambda npc: adding(kept, kept, slice_of(npc)))
     fetch, work = phases_of([first, second], STCP920, None)
     verify(program(fetch, work))
     assert [each.source.space for each in fetch.dma_in] == [Space.WEIGHTS]
@@ -73,8 +74,8 @@ def test_private_waves_work_in_place_with_one_broadcast_and_no_barrier():
 
 def test_a_barrier_comes_before_an_npc_reads_another_s_result():
     kept = tile("l1", 0, 4, 8)
-    first = private(lambda npc: adding(kept, kept, slice_of(npc)))
-    second = private(lambda npc: adding(slice_of((npc + 1) % NPCS), kept, slice_of(npc, 4096)))
+    first = per_npc(lambda npc: adding(kept, kept, slice_of(npc)))
+    second = per_npc(lambda npc: adding(slice_of((npc + 1) % NPCS), kept, slice_of(npc, 4096)))
     assert len(phases_of([first, second], STCP920, None)) == 2
 
 
@@ -101,7 +102,7 @@ def test_the_jit_makes_no_copy_of_weights(tall):
     assert not [each for each in copies if each.reads[0].space is Space.WEIGHTS]
 
 
-def test_npcs_that_split_the_columns_hear_the_left_operand_once():
+def test_npcs_that_divide_the_columns_load_the_left_operand_once():
     lowered = layers(16, 2048, 1, "fp16")  # An NPC's columns in FP32 would take two passes.
     heard = [
         each.target.size

@@ -1,4 +1,4 @@
-"""Tiles a contraction: each job sums one box of the result in IM, then finishes it on the VME."""
+"""Tiles a GEMM: each box of the result accumulates in IM, and its epilogue runs on the VME."""
 
 import itertools
 import math
@@ -10,8 +10,15 @@ from npu.compiler.lowering.budget import Budget
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.tiling.boxes import box_count
-from npu.compiler.lowering.tiling.matmul_tiling import Product, choose_tiling
-from npu.compiler.lowering.tiling.steps import Job, Jobs, Need, TileStep, Workspace, copied_tiles
+from npu.compiler.lowering.tiling.gemm_search import Gemm, choose_tiling
+from npu.compiler.lowering.tiling.iterations import (
+    BoxWork,
+    DoubleBuffers,
+    Iteration,
+    L1Need,
+    TiledKernel,
+    copied_tiles,
+)
 from npu.isa.costs import vector_cycles
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, Copy, Matmul
@@ -20,11 +27,11 @@ from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
 _LEFT, _RIGHT, _EPILOGUE = range(3)
 
 
-def matmul_jobs(
+def tile_gemm(
     kernel: Kernel, contract: Contract, budget: Budget, l1: range, host: HostCosts | None
-) -> Jobs:
+) -> TiledKernel:
     tiler = _Tiler(_with_flat_rows(kernel, contract), contract, budget, host)
-    return Jobs(tiler.step_count(), tiler.jobs(l1))
+    return TiledKernel(tiler.iteration_count(), tiler.work(l1))
 
 
 def _with_flat_rows(kernel: Kernel, contract: Contract) -> Kernel:
@@ -61,7 +68,7 @@ class _Tiler:
         in_place = right.space is Space.L1 and in_panels and self._sum_type is DType.FP32
         in_place &= right.reshaped((math.prod(right.shape[:-2]), *right.shape[-2:])) is not None
         sums = Tile.dense(Space.IM, 0, self._sum_type, expression.shape)
-        self._product = Product(
+        self._gemm = Gemm(
             expression.shape,
             contract.batch_rank,
             left.at(left.space, 0),
@@ -72,81 +79,85 @@ class _Tiler:
             budget,
             contract.approximate,
         )
-        self._tiling = choose_tiling(self._product, host)
+        self._tiling = choose_tiling(self._gemm, host)
 
-    def step_count(self) -> int:
-        whole, box = ((*x.outer, x.panels, *x.depth) for x in (self._product, self._tiling))
+    def iteration_count(self) -> int:
+        whole, box = ((*x.outer, x.panels, *x.depth) for x in (self._gemm, self._tiling))
         return box_count(whole, box)
 
-    def jobs(self, l1: range) -> Iterator[Job]:
-        product, tiling, budget = self._product, self._tiling, self._budget
+    def work(self, l1: range) -> Iterator[BoxWork]:
+        gemm, tiling, budget = self._gemm, self._tiling, self._budget
         needs = self._needs()
-        workspaces = [Workspace(budget, l1, needs) for _ in range(budget.npcs)]
-        outers = boxes(product.outer, tiling.outer)
-        widths = [panels for (panels,) in boxes((product.panels,), (tiling.panels,))]
+        buffers = [DoubleBuffers(budget, l1, needs) for _ in range(budget.npcs)]
+        outers = boxes(gemm.outer, tiling.outer)
+        widths = [panels for (panels,) in boxes((gemm.panels,), (tiling.panels,))]
         pairs = ((outer, panels) for outer in outers for panels in widths)
         if tiling.rows_first:
-            pairs = ((o, panels) for panels in widths for o in boxes(product.outer, tiling.outer))
+            pairs = ((o, panels) for panels in widths for o in boxes(gemm.outer, tiling.outer))
         for number, (outer, panels) in enumerate(pairs):
             turn, npc = divmod(number, budget.npcs)
-            yield npc, self._job(workspaces[npc], turn % 2 * budget.sums_bytes, outer, panels)
+            yield npc, self._box_work(buffers[npc], turn % 2 * budget.sums_bytes, outer, panels)
 
-    def _needs(self) -> list[Need]:
-        """The most of any step. At an edge, windows may overlap less than in a whole box."""
-        product, tiling, rank = self._product, self._tiling, len(self._tiling.outer)
+    def _needs(self) -> list[L1Need]:
+        """The most L1 that any iteration needs. At an edge, sliding windows may overlap less."""
+        gemm, tiling, rank = self._gemm, self._tiling, len(self._tiling.outer)
         axes = zip(self._left.shape, tiling.outer + tiling.depth, strict=True)
         sizes = itertools.product(*({step, size % step or step} for size, step in axes))
-        every = (product.needs(size[:rank], tiling.panels, size[rank:]) for size in sizes)
+        every = (gemm.needs(size[:rank], tiling.panels, size[rank:]) for size in sizes)
         return [max(each) for each in zip(*every, strict=True)]
 
-    def _job(self, workspace: Workspace, im: int, outer: Box, panels: range) -> list[TileStep]:
+    def _box_work(
+        self, buffers: DoubleBuffers, im: int, outer: Box, panels: range
+    ) -> list[Iteration]:
         sizes, width = tuple(map(len, outer)), len(panels) * PANEL
         batch, rows = math.prod(sizes[: self._batch_rank]), math.prod(sizes[self._batch_rank :])
         sums = Tile.dense(Space.IM, im, self._sum_type, (batch, rows, width))
         columns = range(panels.start * PANEL, min(panels.stop * PANEL, self._columns))
-        steps: list[TileStep] = []
+        iterations: list[Iteration] = []
         depth = range(0)
-        for part in boxes(self._product.depth, self._tiling.depth):
+        for part in boxes(self._gemm.depth, self._tiling.depth):
             depth = range(depth.stop, depth.stop + math.prod(map(len, part)))
-            step = TileStep(workspace)
-            left = step.load(_LEFT, self._left.part((*outer, *part)), step.operands, self._origin)
-            right = self._load_right(step, outer[: self._batch_rank], depth, panels, columns)
-            lead = depth.start % self._product.together if self._packed else 0
-            step.product.append(
+            iteration = Iteration(buffers)
+            left = iteration.load(
+                _LEFT, self._left.part((*outer, *part)), iteration.operands, self._origin
+            )
+            right = self._load_right(iteration, outer[: self._batch_rank], depth, panels, columns)
+            lead = depth.start % self._gemm.together if self._packed else 0
+            iteration.product.append(
                 Matmul(left, right, sums, depth.start > 0, self._origin, lead, self._approximate)
             )
-            steps.append(step)
+            iterations.append(iteration)
         padded = Tile.dense(Space.IM, im, sums.dtype, (*sizes, width))
         result = padded.along(-1, range(len(columns)))
-        steps[-1].finish(self._expression, (*outer, columns), _EPILOGUE, result)
-        return steps
+        iterations[-1].finish(self._expression, (*outer, columns), _EPILOGUE, result)
+        return iterations
 
     def _load_right(
-        self, step: TileStep, batch: Box, depth: range, panels: range, columns: range
+        self, iteration: Iteration, batch: Box, depth: range, panels: range, columns: range
     ) -> Tile:
         """Load part of the right operand, and give it in the panels that the MME takes."""
-        right, sizes, together = self._right, tuple(map(len, batch)), self._product.together
+        right, sizes, together = self._right, tuple(map(len, batch)), self._gemm.together
         if self._packed:
             words = range(depth.start // together, math.ceil(depth.stop / together))
             source = right.part((*batch, panels, words, range(PANEL * together)))
-            address, is_there = step.workspace.slot(_RIGHT, source)
+            address, is_there = iteration.buffers.slot(_RIGHT, source)
             local = Tile.dense(Space.L1, address, right.dtype, source.shape)
             if not is_there:
-                step.operands.append(Copy(source, local, self._origin))
+                iteration.operands.append(Copy(source, local, self._origin))
             shape = (math.prod(sizes), *source.shape[-3:])
             return local.viewed(shape, dense_strides(shape))
         source = right.part((*batch, depth, columns))
         count, width = math.ceil(len(depth) / together), len(panels) * PANEL * together
         shape = (math.prod(sizes), len(panels), count, PANEL * together)
-        if not self._product.copies_right:
+        if not self._gemm.copies_right:
             flat = source.reshaped((shape[0], count, width))
             assert flat, "the batch axes of an operand that is used in place merge"
             return flat.viewed(shape, (flat.strides[0], PANEL, flat.strides[1], 1))
-        address, is_there = step.workspace.slot(_RIGHT, source)
+        address, is_there = iteration.buffers.slot(_RIGHT, source)
         local = Tile.dense(Space.L1, address, right.dtype, (*sizes, count, width))
         for place in range(0 if is_there else min(together, len(depth))):
             depths = range(place, len(depth), together)
             places = range(place, len(columns) * together, together)
             target = local.along(-2, range(len(depths))).along(-1, places)
-            step.operands.append(Copy(source.along(-2, depths), target, self._origin))
+            iteration.operands.append(Copy(source.along(-2, depths), target, self._origin))
         return local.viewed(shape, (count * width, PANEL * together, width, 1))
