@@ -11,7 +11,7 @@ def quoted(name: object) -> str:
 
 
 def plain(name: object) -> str:
-    """As it is, unless it holds something that a terminal would act on."""
+    """The name as it is, or quoted if it has characters that a terminal would interpret."""
     return str(name) if str(name).isprintable() else quoted(name)
 
 
@@ -24,11 +24,11 @@ class ModelError(NpuError):
 
 
 class InputError(NpuError):
-    """The caller's arguments or tensors do not suit the model."""
+    """The caller's arguments or tensors do not match what the model takes."""
 
 
 class Fp16OverflowError(InputError):
-    """These inputs make a tensor too large for FP16, and the run may not be repeated in FP32."""
+    """A tensor overflows FP16 on these inputs, and the run may not be retried in FP32."""
 
     def __init__(self, message: str, origin: str = "") -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ class Fp16OverflowError(InputError):
 
 
 class TiedAxesError(InputError):
-    """Axes with one name differ in length, which a graph that gives them one symbol cannot take."""
+    """Two axes with the same symbolic name have different lengths in these inputs."""
 
 
 class KernelError(InputError):
@@ -56,18 +56,18 @@ class DeviceError(NpuError):
 
 
 class DeviceMemoryError(DeviceError):
-    """A cluster's DDR cannot hold what was asked of it."""
+    """An allocation does not fit in an NPC cluster's DDR."""
 
 
 class DeviceFullError(DeviceMemoryError):
-    """It would fit in the cluster's DDR, but for what is there already."""
+    """An allocation would fit in an empty NPC cluster, but too little of its DDR is free."""
 
 
 class CardFaultError(DeviceError):
-    """The cluster that was to do the work has a fault. The request itself may be fine."""
+    """The NPC cluster that was to do the work has a fault. The request itself may be fine."""
 
 
 def check_positive(name: str, number: object) -> None:
-    """For an argument that counts something."""
+    """Raise InputError unless the argument is a positive integer."""
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
         raise InputError(f"{name} must be a positive number, not {number!r}")

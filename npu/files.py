@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of it or none of it."""
+"""Atomic file writes: a reader sees either the old file or the whole new one."""
 
 import os
 from collections.abc import Iterator

@@ -1,17 +1,17 @@
-"""Long work says what it is. `stc` shows that at a terminal; otherwise nobody listens."""
+"""Progress reports from long operations. `stc` shows them at a terminal; others ignore them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 # Takes how far the work has come, such as "12 of 50".
-Tell = Callable[[str], object]
-Listener = Callable[[str], AbstractContextManager[Tell]]
+ReportProgress = Callable[[str], object]
+Listener = Callable[[str], AbstractContextManager[ReportProgress]]
 
 _listeners: list[Listener] = []
 
 
-def working_on(what: str) -> AbstractContextManager[Tell]:
-    """The block must not write to standard output, which may be the same terminal."""
+def working_on(what: str) -> AbstractContextManager[ReportProgress]:
+    """Report a long operation. It must not write to stdout, which may be the same terminal."""
     return _listeners[-1](what) if _listeners else nullcontext(lambda _: None)
 
 

@@ -29,6 +29,6 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def shown_line(text: str, number: int) -> str:
-    """For a syntax error. Quoting brings out what the eye misses, such as a no-break space."""
+    """Quote a line for a syntax error, with invisible characters such as U+00A0 escaped."""
     line = "".join(text.split("\n")[number - 1 : number])
     return f"line {number} is {quoted(line[:_MAX_SHOWN_CHARACTERS])}"

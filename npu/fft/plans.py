@@ -1,4 +1,4 @@
-"""Plans for `npu.fft`: each is a small model on the card, and those used last are kept."""
+"""FFT plans: each is a small model on the card, and they are kept in an LRU cache."""
 
 import math
 import os
@@ -26,7 +26,7 @@ from npu.runtime.execution.placement import Placement
 from npu.runtime.programs.executables import Variant
 
 MAX_PLANS = 16
-# Of all the plans' operands together. A plan holds a few times its operand's size in DDR.
+# A limit on the sum of the plans' operands. A plan holds a few times its operand's size in DDR.
 MAX_PLANNED_BYTES = 128 << 20
 _ORIGIN = "fft"
 
@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 
 
 class Problem(NamedTuple):
-    shape: Shape  # With a last axis of parts.
+    shape: Shape  # The last axis has the real and imaginary parts, or only the real.
     passes: tuple[Pass, ...]
     precision: str
 
@@ -71,8 +71,8 @@ def compile_problem(problem: Problem) -> CompiledModel:
     return CompiledModel(*pool_constants(graph), problem.precision)
 
 
-class Plan:
-    """A problem's program on this process's clusters. It works in the caller's arrays."""
+class FftPlan:
+    """A problem's program, loaded on this process's clusters. It reads the caller's array."""
 
     def __init__(self, problem: Problem, threads: int | None) -> None:
         self._clusters = held_clusters(os.environ)
@@ -89,18 +89,18 @@ class Plan:
 
     def run(self, x: Array) -> Array:
         variant = Variant((), self._clusters[0].spec, half=True)
-        outcome, outputs = self._model.attempt(self._clusters, [x.reshape(-1)], variant, None)
+        outcome, outputs = self._model.launch(self._clusters, [x.reshape(-1)], variant, None)
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return outputs[0]
 
 
-class Plans:
-    """Safe to use from several threads. A dropped plan's DDR is freed when its last run ends."""
+class PlanCache:
+    """Thread-safe. An evicted plan's DDR is freed when its last run ends."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._plans: OrderedDict[tuple[Problem, object], Plan] = OrderedDict()
+        self._plans: OrderedDict[tuple[Problem, object], FftPlan] = OrderedDict()
 
     def run(self, problem: Problem, x: Array, threads: int | None) -> Array:
         try:
@@ -113,14 +113,14 @@ class Plans:
         with self._lock:
             self._plans.clear()
 
-    def _plan(self, problem: Problem, threads: int | None) -> Plan:
+    def _plan(self, problem: Problem, threads: int | None) -> FftPlan:
         # Reading the cards' files for every call would take longer than most transforms.
         key = problem, (threads, visibility_settings())
         with self._lock:
             if key in self._plans and not self._plans[key].is_stale:
                 self._plans.move_to_end(key)
                 return self._plans[key]
-        plan = Plan(problem, threads)
+        plan = FftPlan(problem, threads)
         with self._lock:
             self._plans[key] = plan
             self._plans.move_to_end(key)
@@ -133,5 +133,5 @@ class Plans:
         return len(self._plans) > MAX_PLANS or planned_bytes > MAX_PLANNED_BYTES
 
 
-plans = Plans()
+plans = PlanCache()
 os.register_at_fork(after_in_child=plans.__init__)  # type: ignore[misc]

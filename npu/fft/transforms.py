@@ -211,7 +211,7 @@ def _transform(
     real: bool = False,
 ) -> Array:
     if plan is not None:
-        raise InputError("plan must be None: plans are made, and kept, without being asked for")
+        raise InputError("plan must be None: plans are made and cached automatically")
     if precision not in ("fp16", "fp32"):
         raise InputError(f"precision must be fp16 or fp32, not {quoted(str(precision))}")
     if not isinstance(norm, str | None) or norm not in _NORMS:
@@ -262,7 +262,7 @@ def _operand(x: ArrayLike) -> Array:
 def _lengths(
     shape: Sequence[int], s: _Integers, axes: _Integers, from_one_side: bool
 ) -> dict[int, int]:
-    """Of the transform along each axis, in the order given."""
+    """The transform's length along each axis, in the order given."""
     rank, sizes = len(shape), None if s is None else _integers(s, "a length")
     chosen = list(range(-len(shape if sizes is None else sizes), 0))
     chosen = chosen if axes is None else _integers(axes, "an axis")

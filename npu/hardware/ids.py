@@ -7,7 +7,7 @@ CLUSTERS_PER_CARD = 4
 
 @dataclass(frozen=True, order=True)
 class ClusterId:
-    """A cluster of a node: its card, and its index on that card."""
+    """An NPC cluster of a node: its card, and its index on that card."""
 
     card: int
     index: int

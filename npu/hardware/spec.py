@@ -51,7 +51,7 @@ class CardSpec:
 
     @property
     def ddr_bytes_per_cycle(self) -> float:
-        """Of one cluster."""
+        """The DDR bandwidth of one NPC cluster."""
         return self.ddr_gb_per_s * 1000 / self.frequency_mhz / self.clusters
 
 

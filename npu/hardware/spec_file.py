@@ -12,7 +12,7 @@ from npu.text_files import read_text, shown_line
 
 
 def read_spec_file(path: Path) -> CardSpec:
-    """A file without a `product` gives the card its own name, so no one takes it for the real."""
+    """Without a `product` the card is named after the file, so as not to pass for an STCP920."""
     text = read_text(path)
     try:
         values = tomllib.loads(text)

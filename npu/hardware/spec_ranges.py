@@ -1,4 +1,4 @@
-"""What each field of a `CardSpec` may be, whether a user's file or a card's identity gives it."""
+"""The valid range of each field of a `CardSpec`, in a user's file or in the card state."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -20,7 +20,7 @@ class _Range(NamedTuple):
 
 
 _RATE, _DELAY = _Range(1, 2**20), _Range(0, 10**6)
-# Wide enough for any chip that could be built. The least memories are what the tiler needs.
+# Wide enough for any chip that could be built. The smallest memories are what the tiler needs.
 RANGES = {
     "clusters": _Range(1, 1024),
     "npcs_per_cluster": _Range(1, 64),
@@ -50,7 +50,7 @@ RANGES = {
     "idle_temperature_c": _Range(1, 200),
     "shutdown_temperature_c": _Range(1, 200),
 }
-# A card on a node has ids for so many clusters, and may have too little DDR for any model.
+# A card on a node has ids for only four clusters, and may have too little DDR for any model.
 NODE_RANGES = RANGES | {
     "clusters": _Range(1, CLUSTERS_PER_CARD),
     "ddr_bytes": _Range(1, RANGES["ddr_bytes"].high),

@@ -1,8 +1,8 @@
-"""One reading of the cards, which `stc smi` and the exporter both show.
+"""A snapshot of the cards' telemetry, which `stc smi` and the exporter both show.
 
 Utilisation is measured on the host. Power and temperature are modelled from it and from the
-engines' modelled cycles: each rises in a straight line from the idle card's figure to that of a
-card whose engines are all busy.
+engines' modelled cycles: each is interpolated linearly between an idle card and one whose engines
+are all busy.
 """
 
 from collections.abc import Iterable, Mapping
@@ -52,7 +52,7 @@ class ClusterReading:
 
 @dataclass(frozen=True)
 class CardReading:
-    """A card as far as its visible clusters show it. A figure is None if none of them has it."""
+    """A card, summed over its visible clusters. A value is None if none of them has it."""
 
     index: int
     clusters: tuple[ClusterReading, ...]
@@ -115,7 +115,7 @@ class CardReading:
 
     @property
     def _load(self) -> float | None:
-        """The activity of the whole card, in which a cluster that is out of sight is idle."""
+        """The activity of the whole card. A cluster that is not visible counts as idle."""
         if self.spec is None or self.host_utilisation is None:
             return None
         activity = sum(cluster.usage.activity for cluster in self.clusters if cluster.usage)
@@ -131,7 +131,7 @@ def read_cards(state_dir: Path, cluster_ids: Iterable[ClusterId], now_ns: int) -
 
 
 def printable(text: str) -> str:
-    """Text from another process: valid UTF-8, and never a command to the terminal."""
+    """Sanitise text from another process: replace what is not printable, such as escape codes."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 

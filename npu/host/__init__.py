@@ -1,6 +1,8 @@
 """The host's API to the card: devices, tensors in DDR, copies, streams, events and operators.
 
-docs/programming/host.md is its manual.
+`streams` queues work, with its `arguments`, and hands out `events`. `transfers` allocates and
+copies, and `operators` is `ops`. Devices and tensors are the runtime's, in `npu.runtime.device` and
+`npu.runtime.eager`. docs/programming/host.md is the manual.
 """
 
 from importlib import import_module

@@ -12,35 +12,35 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from npu.errors import DeviceError, InputError
-from npu.host.arguments import Arguments, adopt
+from npu.host.arguments import Arguments, track_result
 from npu.host.events import Event, Launch, checked_event, refuse_on_a_stream
 from npu.runtime.device.clock import card_clock
-from npu.runtime.eager.pending import Failure, Point, Uses, refuse_after_fork
+from npu.runtime.eager.pending import Fence, PendingUses, StreamFailure, refuse_after_fork
 from npu.runtime.eager.tensor import Tensor
 
 _T = TypeVar("_T")
 
-# Told how a task ended: with None, or with the failure that it caused or was skipped for.
-_Ending = Callable[[Failure | None], None]
+# Called when a task ends: with None, or with the failure that it caused or was skipped for.
+_OnEnd = Callable[[StreamFailure | None], None]
 
 
 class _Task(NamedTuple):
     work: Callable[[], object]
-    ending: _Ending
-    uses: Sequence[Uses]
-    end: Point
+    on_end: _OnEnd
+    uses: Sequence[PendingUses]
+    end: Fence
     earliest_card_ns: float
 
 
-def _nothing(*_: object) -> None:
-    """The work of a task that only marks a place."""
+def _no_op(*_: object) -> None:
+    """The work of a task that only records an event."""
 
 
 class Stream:
-    """Runs what it is given in order, each piece on the device that its tensors are on.
+    """An in-order queue of work. Each task runs on the device that its tensors are on.
 
-    After an error it skips its work until `synchronize` has raised that error. It has a thread
-    only while it has work.
+    After an error it skips its work until `synchronize` has raised that error. It has a thread only
+    while it has work.
     """
 
     def __init__(self) -> None:
@@ -49,11 +49,11 @@ class Stream:
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
         self._card_ns = 0.0
-        self._failure: Failure | None = None
+        self._failure: StreamFailure | None = None
         self._is_closed = False
 
     def launch(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Launch[_T]:
-        """Call a function in its turn: an operator, a kernel, a session's `run_on_device` or any.
+        """Queue a call of any function, such as an operator, a kernel or `run_on_device`.
 
         Arrays among the arguments are copied now, and earlier launches stand for their results.
         """
@@ -64,33 +64,33 @@ class Stream:
             )
         arguments = Arguments(args, kwargs)
         work = partial(copy_context().run, arguments.apply, function)
-        return Launch(self._give(work, partial(_doubt, arguments.uses), arguments.uses))
+        return Launch(self._enqueue(work, partial(_record_failure, arguments.uses), arguments.uses))
 
     def record(self) -> Event:
-        """An event that is reached when all the work given so far has ended."""
-        return Event(self._give(_nothing))
+        """An event that is reached when all the work queued so far has ended."""
+        return Event(self._enqueue(_no_op))
 
     def wait(self, event: Event) -> None:
         """Hold later work back until `event` is reached. If its stream has failed, so does this."""
-        self._give(checked_event(event)._point.join)
+        self._enqueue(checked_event(event)._fence.join)
 
     def is_done(self) -> bool:
-        """Whether all the work given so far has ended."""
+        """Whether all the work queued so far has ended."""
         refuse_after_fork(self._pid)
         with self._lock:
             if not self._tasks:
-                card_clock.witness(self._card_ns)
+                card_clock.observe(self._card_ns)
             return not self._tasks
 
     def synchronize(self) -> None:
-        """Wait for all the work given so far, and raise its first error. The stream goes on."""
+        """Wait for all the work queued so far, and raise its first error. That clears it."""
         if failure := self._drain(close=False):
-            failure.throw()
+            failure.reraise()
 
     def close(self) -> None:
         """Synchronize, and take no more work."""
         if failure := self._drain(close=True):
-            failure.throw()
+            failure.reraise()
 
     def __enter__(self) -> Self:
         return self
@@ -100,45 +100,49 @@ class Stream:
         if error is None:
             self.close()
         elif self._pid == os.getpid():  # A forked child may leave the block by `sys.exit`.
-            self._fail(Failure(DeviceError(f"its work was dropped after {error!r}"), is_news=False))
+            self._fail(
+                StreamFailure(
+                    DeviceError(f"its work was dropped after {error!r}"), warn_if_unseen=False
+                )
+            )
             self._drain(close=True)
 
-    def _drain(self, close: bool) -> Failure | None:
+    def _drain(self, close: bool) -> StreamFailure | None:
         refuse_on_a_stream()
         refuse_after_fork(self._pid)
         with self._lock:
             self._is_closed |= close
             last, failure = self._tasks[-1].end if self._tasks else None, self._failure
-            card_clock.witness(self._card_ns)
+            card_clock.observe(self._card_ns)
         if last is not None:
             last.wait()
             failure = last.failure
         # Here and not on the stream's thread, so that an interrupted wait loses no error.
         with self._lock:
-            if failure is None or failure.is_over:
+            if failure is None or failure.is_reported:
                 return None
             if self._failure is failure:
                 self._failure = None
-            failure.is_over = True
+            failure.is_reported = True
         return failure
 
-    def _give(
-        self, work: Callable[[], object], ending: _Ending = _nothing, uses: Sequence[Uses] = ()
-    ) -> Point:
+    def _enqueue(
+        self, work: Callable[[], object], on_end: _OnEnd = _no_op, uses: Sequence[PendingUses] = ()
+    ) -> Fence:
         refuse_after_fork(self._pid)
-        end = Point()
+        end = Fence()
         with self._lock:
             if self._is_closed:
                 raise DeviceError("the stream is closed; make another")
             if self._thread is None:
                 self._thread = self._start()
-            self._tasks.append(_Task(work, ending, uses, end, card_clock.earliest_start_ns()))
+            self._tasks.append(_Task(work, on_end, uses, end, card_clock.earliest_start_ns()))
             for each in uses:
                 each.ends.add(end)
         return end
 
     def _start(self) -> threading.Thread:
-        # No daemon, so that a process finishes what it has queued before it ends.
+        # Not a daemon thread, so that a process finishes what it has queued before it ends.
         thread = threading.Thread(target=self._serve, name="npu-stream", daemon=False)
         try:
             thread.start()
@@ -163,36 +167,36 @@ class Stream:
                 self._tasks.popleft()
                 self._card_ns = card_clock.now_ns
                 end.reach(failure)
-                del end, failure  # Whoever waited must find the result free to be collected.
+                del end, failure  # Keep no reference that would delay freeing the result.
 
-    def _run_first(self) -> Failure | None:
-        work, ending, uses, end, earliest_card_ns = self._tasks[0]
+    def _run_first(self) -> StreamFailure | None:
+        work, on_end, uses, end, earliest_card_ns = self._tasks[0]
         card_clock.catch_up(earliest_card_ns)
         if (failure := self._failure) is None:
             try:
                 end.value = work()
-                adopt(end.value, end.value_uses)
+                track_result(end.value, end.value_uses)
             except BaseException as error:  # Even SystemExit must not strand the queue.
-                failure = self._fail(Failure(error))
-        ending(failure)
+                failure = self._fail(StreamFailure(error))
+        on_end(failure)
         for each in uses:
             each.finish(end)
         return failure
 
-    def _fail(self, failure: Failure) -> Failure:
-        """The first failure stands."""
+    def _fail(self, failure: StreamFailure) -> StreamFailure:
+        """Record a failure, unless there is an earlier one. Returns whichever came first."""
         with self._lock:
             self._failure = self._failure or failure
             return self._failure
 
 
-def perform(
+def run_in_order(
     work: Callable[[], object],
     reads: Sequence[Tensor],
     writes: Sequence[Tensor],
     stream: Stream | None,
 ) -> None:
-    """Do it in its turn on `stream` or, without one, once streams have done with its tensors."""
+    """Queue the work on `stream` or, without one, wait for its tensors and do it now."""
     if not isinstance(stream, Stream | None):
         raise InputError(f"stream must be a Stream or None, not {type(stream).__name__}")
     uses = (*reads, *writes)
@@ -205,20 +209,20 @@ def perform(
         work()
 
     if stream is not None:
-        stream._give(checked_work, partial(_mark, writes), [each._uses for each in uses])
+        stream._enqueue(checked_work, partial(_record_write, writes), [each._uses for each in uses])
         return
     for tensor in uses:
-        tensor._settle()
+        tensor._wait_for_streams()
     checked_work()
-    _mark(writes, None)
+    _record_write(writes, None)
 
 
-def _mark(written: Sequence[Tensor], failure: Failure | None) -> None:
+def _record_write(written: Sequence[Tensor], failure: StreamFailure | None) -> None:
     for tensor in written:
-        tensor._unwritten = failure
+        tensor._write_failure = failure
 
 
-def _doubt(arguments: Sequence[Uses], failure: Failure | None) -> None:
+def _record_failure(arguments: Sequence[PendingUses], failure: StreamFailure | None) -> None:
     if failure is not None:
         for each in arguments:
-            each.doubt = failure
+            each.failure = failure

@@ -1,4 +1,4 @@
-"""Making tensors and copying them, with the checks of a user's arguments."""
+"""Allocates tensors and copies them, after checking the user's arguments."""
 
 import operator
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from npu.errors import InputError
-from npu.host.streams import Stream, perform
+from npu.host.streams import Stream, run_in_order
 from npu.isa.dtypes import Array, tensor_type
 from npu.runtime.device.devices import Device, get_device
 from npu.runtime.device.tensor import DeviceTensor, transfer
@@ -69,7 +69,7 @@ def copy(
         source = source.copy()
     reads, writes = ([x] if isinstance(x, Tensor) else [] for x in (source, target))
     ends = (x._stored if isinstance(x, Tensor) else x for x in (target, source))
-    perform(partial(transfer, *ends), reads, writes, stream)
+    run_in_order(partial(transfer, *ends), reads, writes, stream)
 
 
 def _type_of(value: Tensor | Array) -> str:

@@ -1,7 +1,8 @@
-"""Kernels in Python: functions over the card's memories, traced into programs.
+"""Custom kernels in Python: functions over the card's memories, traced into programs.
 
-docs/programming/kernels.md is the manual. The names in `__all__` are public, and the
-submodules are private.
+`decorator` makes and calls a kernel. `tracing` runs its function on an `npc`, with `tiles`,
+`expressions` and symbolic `lengths`, which add statements to a `recording`, each with its source
+line from `lines`. docs/programming/kernels.md is the manual.
 """
 
 from npu.errors import KernelError

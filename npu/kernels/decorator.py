@@ -1,4 +1,4 @@
-"""The decorator, and calls of a kernel: each is compiled and run as a model of one node."""
+"""The `kernel` decorator. A direct call is compiled and run as a model of one node."""
 
 import inspect
 import os
@@ -18,7 +18,7 @@ from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import allocate
-from npu.kernels.tracing import Recipe, Trace, trace
+from npu.kernels.tracing import KernelSpec, Trace, trace
 from npu.runtime.device.devices import get_device
 from npu.runtime.device.tensor import cluster_of
 from npu.runtime.eager.handle import host_array, ready_feeds
@@ -35,20 +35,20 @@ _Attributes = tuple[tuple[str, str, object], ...]
 
 
 class Kernel(CustomOperator):
-    """What `kernel` makes of a function. `operator` is its domain and name in ONNX."""
+    """A custom kernel. `operator` is its ONNX operator's domain and name."""
 
-    def __init__(self, recipe: Recipe, operator: str) -> None:
-        self._recipe, self.operator = recipe, operator
-        update_wrapper(self, recipe.function, updated=())
+    def __init__(self, spec: KernelSpec, operator: str) -> None:
+        self._spec, self.operator = spec, operator
+        update_wrapper(self, spec.function, updated=())
 
     def __repr__(self) -> str:
-        return f"<kernel {self._recipe.name} of {self._recipe.source}>"
+        return f"<kernel {self._spec.name} of {self._spec.source}>"
 
     def __call__(self, *inputs: Any, executor: str = "jit", **attributes: Any) -> Any:
-        """Gives its output, or a tuple of them: tensors if an input is one, or else arrays."""
+        """Return its output, or a tuple of them: tensors if any input is one, or else arrays."""
         check_executor(executor)
         values = [x if isinstance(x, Tensor) else host_array(x) for x in inputs]
-        traced, model = _prepare(self._recipe, _types(values), _frozen(attributes), executor)
+        traced, model = _prepare(self._spec, _types(values), _frozen(attributes), executor)
         feeds = _feeds(model.compiled, values)
         ready = ready_feeds(feeds)
         own = cluster_of(ready.values())
@@ -72,10 +72,10 @@ class Kernel(CustomOperator):
 
         arrays = [x.numpy() if isinstance(x, Tensor) else host_array(x) for x in inputs]
         compiled = _model(self._define(_types(arrays), attributes))
-        return named_profile(self._recipe.name, compiled, _feeds(compiled, arrays))
+        return named_profile(self._spec.name, compiled, _feeds(compiled, arrays))
 
     def _define(self, inputs: Sequence[Type], attributes: Mapping[str, object]) -> Definition:
-        return _trace(self._recipe, tuple(inputs), _frozen(attributes), False).definition
+        return _trace(self._spec, tuple(inputs), _frozen(attributes), False).definition
 
 
 @overload
@@ -101,11 +101,11 @@ def kernel(
 
     Args:
         outputs: given the inputs' `shape` and `dtype`, returns an input for an output like it, or a
-            (shape, dtype), or a list of those. By default it gives the first input.
+            (shape, dtype), or a list of those. By default, one like the first input.
         operator: its domain and name in ONNX. By default "custom." and the function's name.
         independent_rows: declares that row i of each output depends only on row i of the batch, so
             that a server may batch requests. It is verified for each shape of a model.
-        npcs: how many run it.
+        npcs: how many NPCs run it.
     """
     if type(npcs) is not int or not 0 < npcs <= MAX_NPCS:
         raise InputError(f"npcs must be from 1 to {MAX_NPCS}, not {npcs!r}")
@@ -121,8 +121,8 @@ def kernel(
     def decorate(function: _Function) -> Kernel:
         if not inspect.isfunction(function):
             raise InputError(f"a kernel is made of a function, not {type(function).__name__}")
-        recipe = Recipe(function, outputs, npcs, bool(independent_rows))
-        return Kernel(recipe, operator or f"custom.{recipe.name}")
+        spec = KernelSpec(function, outputs, npcs, bool(independent_rows))
+        return Kernel(spec, operator or f"custom.{spec.name}")
 
     return decorate if function is None else decorate(function)
 
@@ -132,7 +132,7 @@ def _types(values: Sequence[Tensor | Array]) -> tuple[Type, ...]:
 
 
 def _frozen(attributes: Mapping[str, object]) -> _Attributes:
-    """A key for the caches. It has each value's text too, since 1, 1.0 and True are equal."""
+    """A cache key. It includes each value's repr, since 1, 1.0 and True compare equal."""
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in sorted(attributes.items())}
     for name, value in values.items():
         try:
@@ -151,7 +151,7 @@ def _feeds(compiled: CompiledModel, values: Sequence[Any]) -> dict[str, Any]:
 
 
 def _model(definition: Definition) -> CompiledModel:
-    """Its precision narrows nothing. It only tells whether the card's time is extrapolated."""
+    """The model's precision converts nothing here. It only marks FP32 timing as extrapolated."""
     inputs = tuple(
         Node.make(Input(x.name, x.dtype, tuple(map(int, x.shape))), (), x.name)
         for x in definition.arguments[: definition.input_count]
@@ -166,18 +166,18 @@ def _model(definition: Definition) -> CompiledModel:
 @lru_cache(MAX_TRACES)
 @collector_paused()
 def _trace(
-    recipe: Recipe, inputs: tuple[Type, ...], attributes: _Attributes, prints: bool
+    spec: KernelSpec, inputs: tuple[Type, ...], attributes: _Attributes, prints: bool
 ) -> Trace:
-    return trace(recipe, inputs, {name: value for name, _, value in attributes}, prints)
+    return trace(spec, inputs, {name: value for name, _, value in attributes}, prints)
 
 
 @lru_cache(MAX_TRACES)
 def _prepare(
-    recipe: Recipe, inputs: tuple[Type, ...], attributes: _Attributes, executor: str
+    spec: KernelSpec, inputs: tuple[Type, ...], attributes: _Attributes, executor: str
 ) -> tuple[Trace, TransientModel]:
-    traced = _trace(recipe, inputs, attributes, True)
+    traced = _trace(spec, inputs, attributes, True)
     return traced, TransientModel(_model(traced.definition), executor)
 
 
-# A stream may be compiling, and its locks would stay taken in the child.
+# A stream may be compiling, and its locks would stay held in the child.
 os.register_at_fork(after_in_child=_prepare.cache_clear)

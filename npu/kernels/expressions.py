@@ -1,4 +1,4 @@
-"""The VME's expressions, written as NumPy's. One assignment makes one fused instruction."""
+"""Expressions for the vector engine (VME), written as in NumPy. An assignment fuses them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -12,7 +12,7 @@ from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Scalar
 from npu.kernels.lengths import Length, length_of, shape_of, stored
-from npu.kernels.lines import misuse
+from npu.kernels.lines import kernel_error
 
 _NAMES: dict[object, str] = {
     known.compute: name
@@ -46,7 +46,9 @@ def _operator(function: object, reflected: bool = False) -> Callable[..., Any]:
 def _reduction(function: str) -> Callable[..., "Value"]:
     def method(self: "Value", axis: Any = None, keepdims: bool = True) -> "Value":
         if not keepdims:
-            raise misuse("a reduction keeps its axes; reshape the tile that it is assigned to")
+            raise kernel_error(
+                "a reduction keeps its axes; reshape the tile that it is assigned to"
+            )
         axes = self._axes(axis)
         dtype = _typed(functions.reduction_type, function, self._dtype.in_registers)
         shape = tuple(1 if n in axes else x for n, x in enumerate(self._shape, -len(self._shape)))
@@ -88,28 +90,28 @@ class Value:
         return _divide(self.sum(axis, keepdims), length_of(count))
 
     def _axes(self, axis: Any) -> tuple[int, ...]:
-        """Counted from the end, which broadcasting does not change."""
+        """Normalise to negative axes, which broadcasting does not change."""
         rank = len(self._shape)
         axes = range(rank) if axis is None else shape_of(axis)
         if not all(isinstance(each, int) and -rank <= each < rank for each in axes):
-            raise misuse(f"axis {axis} is out of range for {rank} axes")
+            raise kernel_error(f"axis {axis} is out of range for {rank} axes")
         return tuple(sorted({each % rank - rank for each in axes if isinstance(each, int)}))
 
     def _writes(self) -> int:
-        """How many statements so far have written the tile that it is part of."""
+        """The version of its buffer: how many statements have written it so far."""
         return 0
 
     def __bool__(self) -> NoReturn:
-        raise misuse("a program has no branches on data; choose between values with np.where")
+        raise kernel_error("a program has no branches on data; choose between values with np.where")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise misuse(
+        raise kernel_error(
             "a tile has no values while the kernel is traced; k.print shows those of a run"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> Any:
         if method != "__call__" or kwargs:
-            raise misuse(f"the VME has np.{ufunc.__name__} only as a plain call")
+            raise kernel_error(f"the VME has np.{ufunc.__name__} only as a plain call")
         return _call(ufunc, operands, {})
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -132,7 +134,7 @@ class Value:
 
 
 class Expression(Value):
-    """With `axes`, a reduction. `writes` lets an assignment see that an operand has changed."""
+    """A lazy operation, or with `axes` a reduction. `writes` has its operands' versions."""
 
     def __init__(
         self,
@@ -151,11 +153,11 @@ def element_type(dtype: DTypeLike) -> DType:
     try:
         return DType(np.dtype(dtype).name)
     except (TypeError, ValueError):
-        raise misuse(f"the card has no type {dtype!r}") from None
+        raise kernel_error(f"the card has no type {dtype!r}") from None
 
 
 def apply(function: str, *operands: object) -> Value:
-    """Numbers take the type of the value beside them. No other type is changed."""
+    """Scalars take the type of the other operand. There is no other type promotion."""
     alike = operands[1:] if function == "select" else operands
     default = DType.FP32 if any(isinstance(x, float | np.floating) for x in alike) else DType.INT64
     like = next((x._dtype.in_registers for x in alike if isinstance(x, Value)), default)
@@ -164,7 +166,7 @@ def apply(function: str, *operands: object) -> Value:
     dtype = _typed(functions.result_type, function, types)
     shapes = [x._shape for x in values if isinstance(x, Value)]
     rank = max(map(len, shapes), default=0)
-    # Lengths that do not broadcast are refused later, and only if the statement is carried out.
+    # Lengths that do not broadcast are refused later, and only if the statement is executed.
     axes = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
     shape = tuple(next((size for size in lengths if size != 1), 1) for lengths in axes)
     return Expression(function, values, dtype, shape)
@@ -174,7 +176,9 @@ def number(value: object, dtype: DType) -> Number:
     if isinstance(value, Length):
         return Number(dtype, length=stored(value.dim))
     if not isinstance(value, int | float | np.number | np.bool_) or np.iscomplexobj(value):
-        raise misuse(f"an operand is a tile, an expression or a number, not {type(value).__name__}")
+        raise kernel_error(
+            f"an operand is a tile, an expression or a number, not {type(value).__name__}"
+        )
     try:
         with np.errstate(over="raise", invalid="raise"):
             array = np.array(value, dtype.numpy)
@@ -182,13 +186,15 @@ def number(value: object, dtype: DType) -> Number:
             return Number(dtype, Scalar.of(array).bits)
     except (OverflowError, ValueError, FloatingPointError):
         pass
-    raise misuse(f"{dtype.name} cannot hold {value}; convert the other operand with astype")
+    raise kernel_error(f"{dtype.name} cannot hold {value}; convert the other operand with astype")
 
 
 def _divide(a: object, b: object) -> Value:
     quotient = apply("div", a, b)
     if quotient._dtype.kind != "f":
-        raise misuse('`/` is for floats; use astype, or k.apply("div", a, b), which truncates')
+        raise kernel_error(
+            '`/` is for floats; use astype, or k.apply("div", a, b), which truncates'
+        )
     return quotient
 
 
@@ -196,7 +202,7 @@ def _typed(rule: Callable[..., DType], *arguments: object) -> DType:
     try:
         return rule(*arguments)
     except ValueError as error:
-        raise misuse(f"the VME {error}") from None
+        raise kernel_error(f"the VME {error}") from None
 
 
 def _call(function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Value:
@@ -204,5 +210,5 @@ def _call(function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> V
         return _COMPOSED[function](*operands, **keywords)
     if function not in _NAMES:
         advice = "; k.matmul uses the MME" if function in (np.matmul, np.dot) else ""
-        raise misuse(f"the VME has no np.{function.__name__}{advice}")
+        raise kernel_error(f"the VME has no np.{function.__name__}{advice}")
     return apply(_NAMES[function], *operands)

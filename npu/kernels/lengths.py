@@ -1,4 +1,4 @@
-"""Integers that only a run can tell: a model's free lengths, and counters of loops over them."""
+"""Symbolic integers, known only at run time: dynamic axes, and counters of loops over them."""
 
 import operator
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from npu.compiler.ir import custom_form as form
 from npu.isa import dims
 from npu.isa.dims import Dim, Symbolic
-from npu.kernels.lines import misuse
+from npu.kernels.lines import kernel_error
 
 _INTEGERS = (int, np.integer, np.bool_)
 
@@ -33,7 +33,7 @@ def is_true(a: Dim) -> Dim:
 
 
 class Length:
-    """A formula. Comparisons give one or zero."""
+    """A symbolic integer expression. Comparisons give one or zero."""
 
     __array_ufunc__ = None
 
@@ -44,15 +44,15 @@ class Length:
         return repr(self.dim)
 
     def __bool__(self) -> NoReturn:
-        raise misuse(
-            "only a run can tell whether this holds, since the model has a free length: use "
+        raise kernel_error(
+            "this condition is known only at run time, since the model has a dynamic axis: use "
             "k.when or k.require for `if`, and k.min and k.max for min and max"
         )
 
     def __index__(self) -> NoReturn:
-        raise misuse(
-            "only a run can tell this number, since the model has a free length: use k.range for "
-            "range, and index tiles rather than lists"
+        raise kernel_error(
+            "this number is known only at run time, since the model has a dynamic axis: use "
+            "k.range for range, and index tiles rather than lists"
         )
 
     def __neg__(self) -> Any:
@@ -71,7 +71,7 @@ class Length:
 
 
 def length_of(dim: Dim) -> Any:
-    """As a kernel sees it."""
+    """Wrap a dimension for the user's code: an int, or a Length if it is symbolic."""
     return Length(dim) if isinstance(dim, Symbolic) else dim
 
 
@@ -79,7 +79,9 @@ def dim_of(value: object) -> Dim:
     if isinstance(value, Length):
         return value.dim
     if not isinstance(value, _INTEGERS):
-        raise misuse(f"expected an integer that the shapes decide, got {type(value).__name__}")
+        raise kernel_error(
+            f"expected an integer that the shapes decide, got {type(value).__name__}"
+        )
     return int(value)
 
 
@@ -88,12 +90,13 @@ def shape_of(value: object) -> dims.Dims:
 
 
 def stored(dim: Dim) -> form.Length:
+    """A dimension as a kernel's definition stores it: an int, or a formula's text."""
     if isinstance(dim, int):
         if abs(dim) >> 63:
-            raise misuse(f"{dim} is too large")
+            raise kernel_error(f"{dim} is too large")
         return dim
     if len(text := repr(dim)) > form.MAX_FORMULA:
-        raise misuse("a length depends on the input shapes in too complex a way")
+        raise kernel_error("a length depends on the input shapes in too complex a way")
     return text
 
 

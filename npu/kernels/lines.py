@@ -1,4 +1,4 @@
-"""Which line of the user's source is being traced."""
+"""Source locations: finds the line of the user's code that is being traced."""
 
 import sys
 from pathlib import Path
@@ -8,12 +8,14 @@ from npu.errors import KernelError
 from npu.isa.origins import Source
 
 _OWN_FOLDER = f"{Path(__file__).parent}/"
-# These stand between a kernel's line and us in `with k.when(...)` and in NumPy's operators.
-_GO_BETWEENS = ("contextlib", "numpy")
+# Their frames lie between the user's and ours in `with k.when(...)` and in NumPy's operators.
+_WRAPPER_MODULES = ("contextlib", "numpy")
 
 
 def _is_users(path: str, module: object) -> bool:
-    return not path.startswith(_OWN_FOLDER) and str(module).partition(".")[0] not in _GO_BETWEENS
+    return (
+        not path.startswith(_OWN_FOLDER) and str(module).partition(".")[0] not in _WRAPPER_MODULES
+    )
 
 
 def here() -> Source:
@@ -23,12 +25,12 @@ def here() -> Source:
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
-def misuse(problem: str) -> KernelError:
+def kernel_error(problem: str) -> KernelError:
     return KernelError(f"{here()}: {problem}")
 
 
-def blamed(error: Exception, function: Source) -> KernelError:
-    """For what a kernel's own Python raised: at its innermost line in the kernel's file."""
+def user_code_error(error: Exception, function: Source) -> KernelError:
+    """Wrap an exception from the user's code, at its innermost line in the kernel's file."""
     frames = walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == function.path]
     source = Source(function.path, lines[-1]) if lines else function

@@ -16,11 +16,11 @@ from npu.isa.tile import Space
 from npu.kernels import expressions
 from npu.kernels.expressions import Value, element_type
 from npu.kernels.lengths import count_of, dim_of, is_true, length_of, shape_of, stored
-from npu.kernels.lines import misuse
+from npu.kernels.lines import kernel_error
 from npu.kernels.recording import Printed, Recording
 from npu.kernels.tiles import Tile, assign, view_of
 
-# A loop's body is traced this often. Python's own state shows as a difference between the traces.
+# A loop's body is traced twice, to detect a dependence on Python's own state.
 _TRACED_TRIPS = 2
 
 
@@ -31,7 +31,7 @@ class Npc:
         self.npc, self.npcs = recording.npc, npcs
         self._recording = recording
         self._llb_count = 0
-        self._print_stops: dict[tuple[DType, Dims], Tile] = {}
+        self._print_buffers: dict[tuple[DType, Dims], Tile] = {}
 
     def llb(self, shape: Any, dtype: DTypeLike = "float32") -> Tile:
         """A tile that all NPCs share: the n-th call gives each of them the same one."""
@@ -42,7 +42,7 @@ class Npc:
         number = common.named[self._llb_count]
         self._llb_count += 1
         if wanted != common.shared[number]:
-            raise misuse("the NPCs share LLB, so each must make the same tiles of it in turn")
+            raise kernel_error("the NPCs share LLB, so each must make the same tiles of it in turn")
         return Tile(
             self._recording, Space.LLB, View("shared", number), wanted.dtype, shape_of(shape)
         )
@@ -52,18 +52,18 @@ class Npc:
         return self._own(self._allocation(Space.L1, shape, dtype), shape_of(shape))
 
     def im(self, shape: Any, dtype: DTypeLike = "float32") -> Tile:
-        """A tile of this NPC's IM, for the MME's sums."""
+        """A tile of this NPC's IM, the accumulator memory of the matrix engine (MME)."""
         return self._own(self._allocation(Space.IM, shape, dtype), shape_of(shape))
 
     def dma(self, target: Tile, source: Tile) -> None:
-        """Have sysDMA copy between DDR and LLB. The copy is whole at the next barrier."""
+        """Copy between DDR and LLB with sysDMA. The copy is complete at the next barrier."""
         into = self._view(target, "a DMA's target", Space.DDR, Space.LLB)
         other = Space.LLB if target._space is Space.DDR else Space.DDR
         out_of = self._view(source, f"the source of a DMA to {target._space.name}", other)
         self._recording.add(form.Move(self._recording.line(), into, out_of), into)
 
     def copy(self, target: Tile, source: Tile, *, broadcast: bool = False) -> None:
-        """Copy between LLB and L1, or within L1, on the MTE. LLB serves a `broadcast` only once."""
+        """Copy between LLB and L1, or within L1, on the MTE. A `broadcast` reads LLB only once."""
         into = self._view(target, "a copy's target", Space.LLB, Space.L1)
         others = (Space.LLB, Space.L1) if target._space is Space.L1 else (Space.L1,)
         out_of = self._view(source, f"the source of a copy to {target._space.name}", *others)
@@ -81,25 +81,25 @@ class Npc:
         return expressions.apply(function, *operands)
 
     def barrier(self) -> None:
-        """Wait for all NPCs, and for all that they have asked of sysDMA."""
+        """Wait for all NPCs, and for all their DMA copies."""
         self._recording.add(form.Barrier(self._recording.line()))
         self._recording.barriers += not self._recording.is_skipping
 
     def range(self, *bounds: Any) -> Iterator[Any]:
-        """Python's `range`, but its start and stop may depend on a model's free lengths."""
+        """Python's `range`, but its start and stop may depend on a model's dynamic axes."""
         given = [dim_of(each) for each in bounds]
         if not 1 <= len(given) <= 3:
-            raise misuse("k.range takes a stop, or a start, a stop and perhaps a step")
+            raise kernel_error("k.range takes a stop, or a start, a stop and perhaps a step")
         start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
         if not isinstance(step, int) or not step:
-            raise misuse("a range's step must be a fixed number, and not zero")
+            raise kernel_error("a range's step must be a fixed number, and not zero")
         if isinstance(count := count_of(start, stop, step), int):
             return (length_of(start + trip * step) for trip in range(count))
         return self._loop(start, count, step)
 
     @contextmanager
     def when(self, condition: Any) -> Iterator[None]:
-        """Carry out the block only if a condition on lengths holds. Its Python runs anyway."""
+        """Predicate the block on a condition on lengths. Its Python is traced either way."""
         recording, count = self._recording, is_true(dim_of(condition))
         line, symbol, was_skipping = recording.line(), self._symbol(), recording.is_skipping
         recording.is_skipping = was_skipping or count == 0
@@ -110,10 +110,10 @@ class Npc:
             recording.add(form.Repeat(line, symbol, stored(count), body))
 
     def require(self, condition: Any, message: str) -> None:
-        """Refuse the shapes for which a condition on lengths does not hold."""
+        """Reject the shapes for which a condition on lengths does not hold."""
         holds = dim_of(condition)
         if holds == 0 and len(self._recording.blocks) == 1:
-            raise misuse(message)
+            raise kernel_error(message)
         if holds != 1:
             self._recording.add(form.Require(self._recording.line(), stored(holds), str(message)))
 
@@ -127,30 +127,32 @@ class Npc:
         """When a call ends, print these, with the values that tiles and expressions have here."""
         recording = self._recording
         if recording.common.prints is not None and not recording.is_skipping:
-            parts = tuple(self._kept(x) if isinstance(x, Value) else str(x) for x in values)
+            parts = tuple(
+                self._stage_for_print(x) if isinstance(x, Value) else str(x) for x in values
+            )
             recording.common.prints.append(Printed(recording.barriers, self.npc, parts))
 
-    def _kept(self, value: Value) -> int:
-        """The card has no instruction that prints: a value goes to LLB, and from there to DDR."""
+    def _stage_for_print(self, value: Value) -> int:
+        """The card cannot print, so stage the value in LLB, to become a hidden output."""
         recording, dtype, shape = self._recording, value._dtype, value._shape
         common, line, lengths = recording.common, recording.line(), tuple(map(stored, shape))
-        stop = Tile(recording, Space.LLB, View("shared", len(common.shared)), dtype, shape)
+        staged = Tile(recording, Space.LLB, View("shared", len(common.shared)), dtype, shape)
         common.shared.append(Allocation(line, "llb", dtype, lengths))
         if isinstance(value, Tile) and value._space is Space.DDR:
-            self.dma(stop, value)
+            self.dma(staged, value)
         elif isinstance(value, Tile) and value._space is Space.L1:
-            self.copy(stop, value)
+            self.copy(staged, value)
         else:
-            if (dtype, shape) not in self._print_stops:
+            if (dtype, shape) not in self._print_buffers:
                 allocation = Allocation(line, "l1", dtype, lengths)
-                self._print_stops[dtype, shape] = self._own(allocation, shape)
-            near = self._print_stops[dtype, shape]
+                self._print_buffers[dtype, shape] = self._own(allocation, shape)
+            near = self._print_buffers[dtype, shape]
             if isinstance(value, Tile) and value._space is Space.LLB:
                 self.copy(near, value)
             else:
                 assign(near, value)
-            self.copy(stop, near)
-        common.hidden.append((Argument("printed", dtype, lengths), stop._view))
+            self.copy(staged, near)
+        common.hidden.append((Argument("printed", dtype, lengths), staged._view))
         return len(common.hidden) - 1
 
     def _view(self, tile: Tile, role: str, *spaces: Space) -> View:
@@ -158,7 +160,9 @@ class Npc:
 
     def _allocation(self, space: Space, shape: Any, dtype: DTypeLike) -> Allocation:
         if len(self._recording.blocks) > 1:
-            raise misuse("a tile lasts until the kernel ends; make it before k.range or k.when")
+            raise kernel_error(
+                "a tile lasts until the kernel ends; make it before k.range or k.when"
+            )
         memory: Any = space.value
         lengths = tuple(map(stored, shape_of(shape)))
         return Allocation(self._recording.line(), memory, element_type(dtype), lengths)
@@ -169,7 +173,7 @@ class Npc:
         return Tile(self._recording, Space(allocation.memory), view, allocation.dtype, shape)
 
     def _symbol(self) -> str:
-        """Named after its place: no other loop has it, yet each trace of this one does."""
+        """A loop counter's name, from its position: unique, yet equal in each trace of the loop."""
         return "_trip" + "_".join(str(len(block)) for block in self._recording.blocks)
 
     def _loop(self, start: Dim, count: Dim, step: int) -> Iterator[Any]:
@@ -180,14 +184,14 @@ class Npc:
             recording.blocks.append([])
             yield length_of(start + dims.symbol(symbol) * step)
             if len(recording.blocks) != depth + 1:
-                raise misuse(LEFT_EARLY)
+                raise kernel_error(LEFT_EARLY)
             bodies.add(tuple(recording.blocks.pop()))
         if len(bodies) > 1:
-            raise misuse(
-                "this loop's trips differ in more than its counter, and only a run can tell how "
-                "many there are; work out from the counter whatever changes, as in tiles[i % 2]"
+            raise kernel_error(
+                "this loop's trips differ in more than its counter, and their number is known "
+                "only at run time; compute what changes from the counter, as in tiles[i % 2]"
             )
         recording.add(form.Repeat(line, symbol, stored(count), bodies.pop()))
 
 
-LEFT_EARLY = "break or return leaves a k.range over a free length; use k.when in their place"
+LEFT_EARLY = "break or return leaves a k.range over a dynamic axis; use k.when in their place"

@@ -1,11 +1,11 @@
-"""The statements of a kernel, as its function makes them."""
+"""Collects the statements of a custom kernel while its function is traced."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from npu.compiler.ir.custom_form import Allocation, Argument, Line, Statement, View
 from npu.isa.origins import Source
-from npu.kernels.lines import here, misuse
+from npu.kernels.lines import here, kernel_error
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,24 @@ class Printed:
 
 
 @dataclass
-class Common:
+class SharedRecording:
     """What the NPCs' recordings share. Without `prints`, printing does nothing."""
 
     prints: list[Printed] | None
     files: dict[str, int] = field(default_factory=dict)
     shared: list[Allocation] = field(default_factory=list)
     named: list[int] = field(default_factory=list)  # Those of `shared` that the kernel asked for.
-    hidden: list[tuple[Argument, View]] = field(default_factory=list)  # Each, and its stop in LLB.
+    # The outputs that `k.print` adds, each with its staging buffer in LLB.
+    hidden: list[tuple[Argument, View]] = field(default_factory=list)
 
     def line(self, source: Source) -> Line:
         return self.files.setdefault(source.path, len(self.files)), source.line
 
 
 class Recording:
-    """One NPC's. `blocks` has the statements of the function, and of each open loop within it."""
+    """One NPC's trace. `blocks` has the statements of the function, and of each open loop."""
 
-    def __init__(self, common: Common, npc: int) -> None:
+    def __init__(self, common: SharedRecording, npc: int) -> None:
         self.common, self.npc = common, npc
         self.own: list[Allocation] = []
         self.blocks: list[list[Statement]] = [[]]
@@ -48,7 +49,9 @@ class Recording:
 
     def add(self, statement: Statement, target: View | None = None) -> None:
         if self.is_over:
-            raise misuse("this belongs to an NPC whose trace has ended; keep no tiles between them")
+            raise kernel_error(
+                "this belongs to an NPC whose trace has ended; do not reuse its tiles"
+            )
         if target:
             self.writes[target.owner, target.number] += 1
         if not self.is_skipping:

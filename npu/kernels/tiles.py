@@ -11,7 +11,7 @@ from npu.isa.dtypes import DType, tensor_type
 from npu.isa.tile import Space
 from npu.kernels.expressions import Expression, Value, number
 from npu.kernels.lengths import count_of, dim_of, shape_of, stored
-from npu.kernels.lines import misuse
+from npu.kernels.lines import kernel_error
 from npu.kernels.recording import Recording
 
 
@@ -42,12 +42,12 @@ class Tile(Value):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> "Tile":
-        """As in NumPy, except that a slice which passes the end is an overrun."""
+        """As in NumPy, except that a slice past the end is an error and is not clamped."""
         parts = list(key) if isinstance(key, tuple) else [key]
         dots = [place for place, part in enumerate(parts) if part is ...]
         spare = self.ndim - sum(part is not None and part is not ... for part in parts)
         if spare < 0 or len(dots) > 1:
-            raise misuse(f"too many indices for {self!r}")
+            raise kernel_error(f"too many indices for {self!r}")
         for place in dots:
             parts[place : place + 1] = [slice(None)] * spare
         line, shape, axis = self._recording.line(), list(self._shape), 0
@@ -83,7 +83,7 @@ class Tile(Value):
         given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         order = tuple(x + self.ndim if x < 0 else x for x in given or range(self.ndim)[::-1])
         if sorted(order) != list(range(self.ndim)):
-            raise misuse(f"{list(given)} is not an order of the axes of {self!r}")
+            raise kernel_error(f"{list(given)} is not an order of the axes of {self!r}")
         step = Reorder(self._recording.line(), tuple(map(int, order)))
         return self._viewed(tuple(self._shape[axis] for axis in order), step)
 
@@ -111,10 +111,10 @@ def _from_end(index: object, length: Dim) -> Dim:
 
 
 def _range(part: slice, length: Dim) -> tuple[Dim, Dim, int]:
-    """Its start, count and step."""
+    """A slice's start, count and step."""
     step = 1 if part.step is None else dim_of(part.step)
     if not isinstance(step, int) or not step:
-        raise misuse("a slice's step must be a fixed number, and not zero")
+        raise kernel_error("a slice's step must be a fixed number, and not zero")
     first, last = (0, length) if step > 0 else (length - 1, -1)
     start = first if part.start is None else _from_end(part.start, length)
     stop = last if part.stop is None else _from_end(part.stop, length)
@@ -122,12 +122,14 @@ def _range(part: slice, length: Dim) -> tuple[Dim, Dim, int]:
 
 
 def view_of(tile: object, recording: Recording, role: str, *spaces: Space) -> View:
-    """For an operand that must be in one of these memories."""
+    """The view of an operand, after checking that it is a tile in one of these memories."""
     if not isinstance(tile, Tile) or tile._space not in spaces:
         got = repr(tile) if isinstance(tile, Tile) else type(tile).__name__.lower()
-        raise misuse(f"{role} must be a tile in {' or '.join(x.name for x in spaces)}, not {got}")
+        raise kernel_error(
+            f"{role} must be a tile in {' or '.join(x.name for x in spaces)}, not {got}"
+        )
     if tile._recording is not recording:
-        raise misuse(f"{role} is a tile of another NPC or call; keep no tiles between them")
+        raise kernel_error(f"{role} is a tile of another NPC or call; do not reuse its tiles")
     return tile._view
 
 
@@ -136,8 +138,10 @@ def assign(target: Tile, value: object) -> None:
     view = view_of(target, recording, "what the VME writes", Space.L1)
     root = value if isinstance(value, Value) else number(value, target._dtype.in_registers)
     if isinstance(root, Value) and root._dtype.in_registers is not target._dtype.in_registers:
-        raise misuse(f"cannot assign {root._dtype.name} to {target!r}; convert it with astype")
-    order = _in_order(root)
+        raise kernel_error(
+            f"cannot assign {root._dtype.name} to {target!r}; convert it with astype"
+        )
+    order = _post_order(root)
     tiles = [each for each in order if isinstance(each, Tile)]
     views = [view_of(x, recording, "what the VME reads", Space.L1, Space.IM) for x in tiles]
     inputs = list(dict.fromkeys(views))
@@ -148,7 +152,7 @@ def assign(target: Tile, value: object) -> None:
     places |= {id(x): n for n, x in enumerate(steps, len(inputs) + len(numbers))}
     axes = {each.axes for each in steps if each.axes is not None}
     if len(axes) > 1:
-        raise misuse("the reductions of one assignment must all be over the same axes")
+        raise kernel_error("the reductions of one assignment must all be over the same axes")
     operations = tuple(
         form.Operation(x.function, x._dtype, tuple(places[id(y)] for y in x.operands), bool(x.axes))
         for x in steps
@@ -157,8 +161,8 @@ def assign(target: Tile, value: object) -> None:
     recording.add(form.Compute(recording.line(), view, *parts), view)
 
 
-def _in_order(root: Value | Number) -> list[Value | Number]:
-    """Each value once, after its operands."""
+def _post_order(root: Value | Number) -> list[Value | Number]:
+    """The expression's values in topological order: each once, after its operands."""
     order: dict[int, Value | Number] = {}
 
     def visit(value: Value | Number) -> None:
@@ -167,7 +171,7 @@ def _in_order(root: Value | Number) -> list[Value | Number]:
         if isinstance(value, Expression):
             for operand, writes in zip(value.operands, value.writes, strict=True):
                 if isinstance(operand, Tile) and operand._writes() != writes:
-                    raise misuse(
+                    raise kernel_error(
                         f"{operand!r} has been written since this expression was made of it, and "
                         "an expression is computed only when assigned; assign it before that"
                     )

@@ -1,4 +1,4 @@
-"""Runs a kernel's function once for each NPC, and gives what it did as data."""
+"""Traces a custom kernel: runs its function once for each NPC, and returns its definition."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -17,9 +17,9 @@ from npu.isa.origins import Source
 from npu.isa.tile import Space
 from npu.kernels.expressions import element_type
 from npu.kernels.lengths import length_of, shape_of, stored
-from npu.kernels.lines import blamed
+from npu.kernels.lines import user_code_error
 from npu.kernels.npc import LEFT_EARLY, Npc
-from npu.kernels.recording import Common, Printed, Recording
+from npu.kernels.recording import Printed, Recording, SharedRecording
 from npu.kernels.tiles import Tile
 
 
@@ -31,8 +31,8 @@ class TensorType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that was said to the decorator."""
+class KernelSpec:
+    """The function and the decorator's arguments."""
 
     function: Callable[..., object]
     outputs: Callable[..., object] | None
@@ -61,34 +61,35 @@ class Trace(NamedTuple):
 
 
 def trace(
-    recipe: Recipe, inputs: Sequence[Type], attributes: Mapping[str, object], prints: bool = False
+    spec: KernelSpec, inputs: Sequence[Type], attributes: Mapping[str, object], prints: bool = False
 ) -> Trace:
     try:
-        return _trace(recipe, inputs, attributes, Common([] if prints else None))
+        return _trace(spec, inputs, attributes, SharedRecording([] if prints else None))
     except NpuError:
         raise
     except Exception as error:
-        raise blamed(error, recipe.source) from error
+        raise user_code_error(error, spec.source) from error
 
 
 def _trace(
-    recipe: Recipe, inputs: Sequence[Type], attributes: Mapping[str, object], common: Common
+    spec: KernelSpec,
+    inputs: Sequence[Type],
+    attributes: Mapping[str, object],
+    common: SharedRecording,
 ) -> Trace:
-    line = common.line(recipe.source)
-    outputs = _output_types(recipe, inputs, attributes)
+    line = common.line(spec.source)
+    outputs = _output_types(spec, inputs, attributes)
     types = [*inputs, *outputs]
-    names = _names(recipe, len(inputs), len(outputs), attributes)
-    recordings = [Recording(common, npc) for npc in range(recipe.npcs)]
+    names = _names(spec, len(inputs), len(outputs), attributes)
+    recordings = [Recording(common, npc) for npc in range(spec.npcs)]
     for recording in recordings:
         tiles = (Tile(recording, Space.DDR, View("arguments", n), *x) for n, x in enumerate(types))
-        result = recipe.function(Npc(recording, recipe.npcs), *tiles, **attributes)
+        result = spec.function(Npc(recording, spec.npcs), *tiles, **attributes)
         recording.is_over = True
         if result is not None:
-            raise recipe.error(
-                "returns a value; a kernel writes to its last parameters, with k.dma"
-            )
+            raise spec.error("returns a value; a kernel writes to its last parameters, with k.dma")
         if len(recording.blocks) > 1:
-            raise recipe.error(f"is cut short: {LEFT_EARLY}")
+            raise spec.error(f"ends early: {LEFT_EARLY}")
     arguments = [
         Argument(name, each.dtype, tuple(map(stored, each.shape)))
         for name, each in zip(names, types, strict=True)
@@ -96,11 +97,11 @@ def _trace(
     if common.hidden:
         for recording in recordings:
             recording.blocks[0].append(form.Barrier(line))
-    for argument, stop in common.hidden:
-        recordings[0].blocks[0].append(form.Move(line, View("arguments", len(arguments)), stop))
+    for argument, staged in common.hidden:
+        recordings[0].blocks[0].append(form.Move(line, View("arguments", len(arguments)), staged))
         arguments.append(argument)
     definition = Definition(
-        name=recipe.name,
+        name=spec.name,
         files=tuple(common.files),
         line=line,
         symbols=tuple(sorted({x for each in inputs for n in each.shape for x in dims.symbols(n)})),
@@ -108,39 +109,39 @@ def _trace(
         input_count=len(inputs),
         shared=tuple(common.shared),
         bodies=tuple(Body(tuple(each.own), tuple(each.blocks[0])) for each in recordings),
-        independent_rows=recipe.independent_rows,
+        independent_rows=spec.independent_rows,
     )
     try:
         check_definition(definition)
     except ValueError as error:
-        raise recipe.error(f"cannot be kept: {error}") from None
+        raise spec.error(f"is invalid: {error}") from None
     printed = sorted(common.prints or (), key=lambda each: (each.phase, each.npc))
     return Trace(definition, len(outputs), printed)
 
 
 def _output_types(
-    recipe: Recipe, inputs: Sequence[Type], attributes: Mapping[str, object]
+    spec: KernelSpec, inputs: Sequence[Type], attributes: Mapping[str, object]
 ) -> list[Type]:
-    if recipe.outputs is None:
+    if spec.outputs is None:
         if not inputs:
-            raise recipe.error("has no input, so it needs `outputs`")
+            raise spec.error("has no input, so it needs `outputs`")
         return [inputs[0]]
-    defaults = getattr(inspect.unwrap(recipe.function), "__kwdefaults__", None) or {}
-    signature = inspect.signature(recipe.outputs)
+    defaults = getattr(inspect.unwrap(spec.function), "__kwdefaults__", None) or {}
+    signature = inspect.signature(spec.outputs)
     asked = {k: v for k, v in {**defaults, **attributes}.items() if k in signature.parameters}
     given = [TensorType(tuple(map(length_of, x.shape)), x.dtype.numpy) for x in inputs]
     try:
         signature.bind(*given, **asked)
     except TypeError as error:
-        raise recipe.error(f"cannot take {len(inputs)} inputs: {error}") from None
-    result = recipe.outputs(*given, **asked)
+        raise spec.error(f"cannot take {len(inputs)} inputs: {error}") from None
+    result = spec.outputs(*given, **asked)
     results: list[Any] = result if isinstance(result, list) else [result]
     if not results or not all(_is_type(each) for each in results):
-        raise recipe.error("needs `outputs` to give an input, a (shape, dtype), or a list of them")
+        raise spec.error("needs `outputs` to give an input, a (shape, dtype), or a list of them")
     types = [Type(element_type(dtype), shape_of(shape)) for shape, dtype in results]
     for each in types:
         if any(isinstance(size, int) and size < 0 for size in each.shape):
-            raise recipe.error(f"cannot have an output of {each}")
+            raise spec.error(f"cannot have an output of {each}")
     return types
 
 
@@ -149,14 +150,14 @@ def _is_type(value: object) -> bool:
 
 
 def _names(
-    recipe: Recipe, inputs: int, outputs: int, attributes: Mapping[str, object]
+    spec: KernelSpec, inputs: int, outputs: int, attributes: Mapping[str, object]
 ) -> list[str]:
-    """Of its arguments, once they and the attributes are seen to suit the function."""
+    """The names of the tensor arguments, after checking the call against the signature."""
     try:
-        bound = inspect.signature(recipe.function).bind(*range(-1, inputs + outputs), **attributes)
+        bound = inspect.signature(spec.function).bind(*range(-1, inputs + outputs), **attributes)
     except TypeError as error:
         given = f"{inputs} inputs and {outputs} outputs"
-        raise recipe.error(f"cannot take {given}, and these attributes: {error}") from None
+        raise spec.error(f"cannot take {given}, and these attributes: {error}") from None
     names: list[str] = []
     for name, value in bound.arguments.items():
         is_many = isinstance(value, tuple) and name not in attributes

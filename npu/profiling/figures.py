@@ -1,4 +1,4 @@
-"""A record's figures as plain data, for JSON and for Python. Each lies under its clock's name."""
+"""A record as plain data, for JSON and Python. Values are under "modelled" or "measured"."""
 
 from typing import Any
 
@@ -42,12 +42,12 @@ def detail(record: Record, by: str) -> list[dict[str, Any]]:
 
 
 def group_nodes(group: GroupUsage) -> list[str]:
-    """Those whose results it stores."""
+    """The nodes whose results the group stores."""
     return list(dict.fromkeys(tensor.origin for tensor in group.schedule.tensors))
 
 
 def group_label(record: Record, group: GroupUsage) -> str:
-    """Its number, after its program's if there are several."""
+    """The group's number, prefixed by its program's if there are several."""
     return f"{group.program}.{group.number}" if record.program_count > 1 else str(group.number)
 
 

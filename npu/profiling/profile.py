@@ -20,7 +20,7 @@ from npu.isa.tile import Shape
 from npu.profiling import figures, report, tables, trace
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recording.assembly import assemble
-from npu.profiling.recording.inputs import made_up_inputs
+from npu.profiling.recording.inputs import synthetic_inputs
 from npu.profiling.recording.recorder import Recorder
 from npu.runtime.device.threads import check_threads
 from npu.runtime.execution.placement import Placement
@@ -56,7 +56,7 @@ class Profile:
             file.writelines(trace.chrome_trace(self._record, clock))
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file, which needs nothing else."""
+        """Write one self-contained HTML file."""
         with atomic_write(Path(path)) as file:
             file.write(report.page(self._record).encode())
 
@@ -79,7 +79,7 @@ def profile(
 ) -> Profile:
     """Run a model, measure it on the host, and model it on one cluster of the card.
 
-    Inputs that are not given are made up, at their `shapes`, or else the model's own with the
+    Inputs that are not given are synthetic, at their `shapes`, or else the model's own with the
     lengths that `dims` gives its named axes. After a run to warm up there are `runs` more, and the
     profile is of the one with the median time. The other arguments are those of
     `InferenceSession`, but the default precision is the real card's: "fp16".
@@ -116,7 +116,7 @@ def named_profile(
     clusters = held_clusters(os.environ)
     recorder, spec = Recorder(compiled), clusters[0].spec
     with closing(Placement(clusters, threads).load(compiled, recorder.make)) as loaded:
-        made_up = made_up_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
+        made_up = synthetic_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
         feeds = {**given, **made_up}
         loaded.signature.check_tensors(feeds)
         try:
@@ -131,7 +131,7 @@ def named_profile(
 
 
 def _name(model: ModelSource) -> str:
-    """Without its folders, or an address's signature, since profiles get passed around."""
+    """The model's name without folders or a URL's signature, since profiles get shared."""
     if not isinstance(model, str | os.PathLike):
         return "model"
     return os.fsencode(Path(without_secrets(os.fspath(model))).name).decode(errors="replace")

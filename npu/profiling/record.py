@@ -1,4 +1,4 @@
-"""All that a profile holds, and its file: JSON in gzip, whose checksum covers it."""
+"""The record of a profile, and its .stcp file: JSON in gzip, whose checksum covers it."""
 
 import gzip
 import zlib
@@ -119,7 +119,7 @@ class HostSpan(Struct, array_like=True, gc=False):
 
 
 class Record(Struct):
-    """Nodes and groups are referred to by their places in these lists.
+    """Nodes and groups are referred to by their indices in these lists.
 
     `usage` and `nodes` cover the whole run. To bound the size, `programs` and `groups` may list
     only the first of `program_count`, and the spans may end before the run does.

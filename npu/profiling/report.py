@@ -1,7 +1,7 @@
 """A record as one HTML file. The page's own sources are in `page/`.
 
 Names reach the page only as JSON, and its scripts only ever set them as text. Should that fail, the
-policy lets nothing run but those scripts, and lets nothing be fetched.
+content security policy lets only those scripts run, and nothing be fetched.
 """
 
 import base64
@@ -67,11 +67,11 @@ def _data(record: Record) -> dict[str, Any]:
         "groups": [
             {
                 "name": f"group {group_label(record, each)}",
-                "first": place - each.number,
+                "first": index - each.number,
                 **msgspec.to_builtins(each.schedule),
                 **_usage(each.usage),
             }
-            for place, each in enumerate(record.groups)
+            for index, each in enumerate(record.groups)
         ],
         "lanes": _lanes(record),
     }
@@ -108,7 +108,7 @@ def _lanes(record: Record) -> list[dict[str, Any]]:
 
 
 def _joined(bars: Sequence[_Bar], within_cycles: int) -> list[_Bar]:
-    """Join the neighbours that together take no longer than this."""
+    """Merge adjacent bars that together span at most `within_cycles`."""
     joined: list[_Bar] = []
     for bar in bars:
         if joined and bar.end - joined[-1].start <= within_cycles:

@@ -41,12 +41,12 @@ class InferenceSession:
         threads: host threads for one run. By default, as many as the process may use.
         executor: "jit", or "reference" for the slow interpreter that defines the instructions.
         keep_fp32: names of nodes to keep in FP32, or the path of what `stc hpaa --fix` wrote.
-        watch: names of the model's tensors, which become further outputs.
-        strict_fp16: fail a run that overflows FP16, instead of repeating it in FP32.
-        level: of graph scheduling, 0 to 3. By default 3, or whatever a compiled model has.
-        clusters: how many a run takes. They share its batch or, if one has too little DDR for the
-            model, its layers.
-        kernels: those of `npu.kernels` for its custom operators, or paths of Python files of them.
+        watch: names of the model's tensors, which become extra outputs.
+        strict_fp16: fail a run that overflows FP16, instead of retrying it in FP32.
+        level: the optimisation level, 0 to 3. By default 3, or whatever a compiled model has.
+        clusters: how many NPC clusters a run is split across: by batch (data parallel) or, if one
+            has too little DDR for the model, by layers (pipeline parallel).
+        kernels: custom kernels from `npu.kernels`, or the paths of Python files that define them.
     """
 
     def __init__(
@@ -87,7 +87,9 @@ class InferenceSession:
         """The outputs that are named, or all of them."""
         feeds = {}
         for name, value in input_feed.items():
-            if type(value) is np.ndarray:  # The usual case, in which a tiny run feels every call.
+            if (
+                type(value) is np.ndarray
+            ):  # The usual case, inline because it matters to tiny models.
                 feeds[name] = value
             elif isinstance(value, Tensor):
                 return [each.numpy() for each in self.run_on_device(output_names, input_feed)]
@@ -112,7 +114,7 @@ class InferenceSession:
         return [outputs[name] for name in output_names or outputs]
 
     def _as_array(self, name: str, value: ArrayLike) -> Array:
-        """Arrays must have the input's type. Lists of Python numbers are given it."""
+        """An array must already have the input's type. Python's numbers are converted to it."""
         if hasattr(value, "dtype"):
             return np.asarray(value)
         dtype = next((info.dtype for info in self._model.inputs if info.name == name), None)
@@ -148,11 +150,11 @@ def compile(
 ) -> CompiledModel:
     """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
-    The result takes every shape that the model does. It comes with a scheduled program for
-    `shapes`, or for the model's own if those are fixed. `dims` gives the length of every axis of a
-    name, in the inputs that `shapes` leaves out. The precision "int8" needs `calibration`: samples
-    of the inputs, as an .npz file, a dict of arrays or a list of such dicts. `level` is that of
-    graph scheduling, 0 to 3. `kernels` compute its custom operators, and are kept in it as data.
+    The result takes every shape that the model does. It includes a scheduled program for `shapes`,
+    or for the model's own if those are static. `dims` sets named axes in the inputs that `shapes`
+    leaves out. The precision "int8" needs `calibration`: sample inputs, as an .npz file, a dict of
+    arrays or a list of such dicts. `level` is the optimisation level, 0 to 3. `kernels` are the
+    custom kernels for its custom operators, and are stored in it as data.
     """
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     observe = None if calibration is None else partial(observe_ranges, calibration)
@@ -170,7 +172,7 @@ def compile(
 
 
 def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledModel:
-    """For the shapes that the options give, or the model's own if those are fixed."""
+    """Add a scheduled program for the options' shapes, or the model's own if those are static."""
     examples = all_shapes(compiled.axes, options.shapes, options.lengths)
     signature = Signature(compiled.graph)
     if not examples and len(signature.fixed_shapes()) < len(signature.inputs):
@@ -181,7 +183,7 @@ def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledMo
     if not examples and is_too_large_to_schedule(compiled.graph):
         return compiled
     try:
-        with working_on("Making the program for these shapes"):
+        with working_on("Compiling the program for these shapes"):
             program = compiled.lower(dict(sizes), STCP920)
     except DeviceMemoryError:
         if len(compiled.weights) > FILLS[0] * STCP920.ddr_bytes:

@@ -17,10 +17,10 @@ from npu.hardware.faults.records import Kind, read_log
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import read_cluster
 
-fault = typer.Typer(help="Break a card on purpose, and mend it.", no_args_is_help=True)
+fault = typer.Typer(help="Inject faults in a card, and clear them.", no_args_is_help=True)
 
 _Card = Annotated[int | None, typer.Option(min=0, help="A card's number.")]
-_Cluster = Annotated[int | None, typer.Option(min=0, help="A cluster's id: 4 x card + index.")]
+_Cluster = Annotated[int | None, typer.Option(min=0, help="An NPC cluster's id: 4 x card + index.")]
 
 
 @fault.command()
@@ -33,7 +33,7 @@ def inject(
     ] = None,
     count: Annotated[int, typer.Option(help="How many correctable errors.")] = 1,
 ) -> None:
-    """Give a card or a cluster a fault, now."""
+    """Inject a fault in a card or an NPC cluster."""
     target = _target(card, cluster)
     if target is None:
         raise InputError("say where the fault is, with --card or --cluster")

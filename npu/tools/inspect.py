@@ -89,7 +89,7 @@ def _sha256(source: str) -> str:
 
 
 def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
-    """A file's are taken on trust until they run. `stc compile` makes none for other cards."""
+    """A file's programs are otherwise verified only when run. Those for other cards are dropped."""
     from npu.isa.verification.verifier import verify
 
     programs = tuple(each for each in compiled.programs if each.spec == STCP920)
@@ -99,7 +99,7 @@ def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
 
 
 def _listing(compiled: "CompiledModel") -> Iterator[str]:
-    """Of the scheduled program for the shapes that were given, or else of the looped one."""
+    """Disassemble the scheduled program for the given shapes, or else the looped one."""
     from npu.compiler.lowering.looped.assumptions import NotLoopableError
     from npu.isa.disassembler import disassemble, disassemble_looped
 

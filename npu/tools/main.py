@@ -29,7 +29,7 @@ def smi_main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    # A name that the locale cannot spell is escaped, as Python does on standard error.
+    # A name that the locale cannot encode is escaped, as Python does on standard error.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -55,14 +55,14 @@ def _call(arguments: list[str]) -> None:
 
 
 def application(arguments: list[str]) -> typer.Typer:
-    """With only the subcommand that these arguments call, or else with all."""
+    """The application, with only the subcommand that these arguments call, or else with all."""
     commands = sorted(entry_points(group=COMMAND_GROUP), key=lambda entry: entry.name)
     called = [entry for entry in commands if [entry.name] == arguments[:1]]
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
-        rich_markup_mode=None,  # Help in boxes takes a third of the start, for its imports.
+        rich_markup_mode=None,  # Importing rich for the help would be a third of the start-up time.
     )
     app.callback()(_root)
     for entry in called or commands:

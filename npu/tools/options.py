@@ -36,7 +36,7 @@ Level = Annotated[
         metavar="LEVEL",
         min=0,
         max=3,
-        help="Graph scheduling, -O0 to -O3. By default -O3, or what a .stcm file has.",
+        help="Optimisation level, -O0 to -O3. By default -O3, or what a .stcm file has.",
         show_default=False,
     ),
 ]
@@ -47,16 +47,16 @@ KeepFp32 = Annotated[
 Kernels = Annotated[
     list[Path] | None,
     typer.Option(
-        metavar="FILE.py", help="Run this file for custom operators' kernels. Repeatable."
+        metavar="FILE.py", help="A Python file of custom kernels, which is run. Repeatable."
     ),
 ]
 StrictFp16 = Annotated[
     bool,
-    typer.Option("--strict-fp16", help="Fail a run that overflows FP16, instead of repeating it."),
+    typer.Option("--strict-fp16", help="Fail a run that overflows FP16, with no FP32 retry."),
 ]
 Watch = Annotated[
     list[str] | None,
-    typer.Option(metavar="TENSOR", help="Make this tensor a further output. Repeatable."),
+    typer.Option(metavar="TENSOR", help="Make this tensor an extra output. Repeatable."),
 ]
 Threads = Annotated[
     int | None,
@@ -64,7 +64,7 @@ Threads = Annotated[
 ]
 Clusters = Annotated[
     int,
-    typer.Option(metavar="N", min=1, help="Split a run over N clusters, by batch or by layers."),
+    typer.Option(metavar="N", min=1, help="Split a run over N NPC clusters, by batch or layers."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -91,7 +91,7 @@ _MAX_DIGITS = 18  # Any such length fits ONNX's INT64.
 
 
 def check_output(path: Path, suffix: str) -> None:
-    """A slip of the hand must not overwrite a model, its inputs or its profile."""
+    """Refuse a path with another format's suffix, so that a typo cannot overwrite a model."""
     if path.suffix != suffix and path.suffix in (".onnx", ".stcm", ".npz", ".npy", ".stcp"):
         raise InputError(f"cannot write {path}: {path.suffix} is for other files; name it {suffix}")
 

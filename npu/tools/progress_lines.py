@@ -1,4 +1,4 @@
-"""Shows long work on standard error, a line for each piece, and takes it away afterwards."""
+"""Shows a progress line on standard error for each long operation, and erases it afterwards."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from npu.progress import Tell
+from npu.progress import ReportProgress
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -32,13 +32,13 @@ class ProgressLines:
         return Progress(*columns, text, console=console, transient=True, redirect_stdout=False)
 
     def _show(self) -> None:
-        # If this thread, or the one that it starts, took a Ctrl-C, a wait on the main thread would
-        # go on without hearing of it.
+        # If this thread, or the one that it starts, received SIGINT, a wait on the main thread
+        # would not be interrupted.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         self._display.start()
 
     @contextmanager
-    def __call__(self, what: str) -> Iterator[Tell]:
+    def __call__(self, what: str) -> Iterator[ReportProgress]:
         with self._lock:
             display = self._display
             task = display.add_task(what, total=None)

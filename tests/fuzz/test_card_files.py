@@ -23,7 +23,7 @@ from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import GIB, MIB
 from npu.hardware.state.node import create_cards, find_clusters, read_cluster
-from npu.hardware.state.slots import Counters, Load, Process, Record
+from npu.hardware.state.slots import Counters, LoadAverage, Process, SlotRecord
 from npu.hardware.state.usage import keep_totals
 from npu.hardware.telemetry import read_cards
 from npu.tools import fault
@@ -123,7 +123,9 @@ def make_node(state):
         Card(state, card, RESOURCE).problems(0)
         inject(state, Kind.HANG, card, time.time_ns() - 10**11, duration_s=5)
         cluster = read_cluster(state, ClusterId(card, 0))
-        record = Record(Process(1, "host", "stc"), MIB, Load(0.5, time.time_ns(), 0.25), RUN)
+        record = SlotRecord(
+            Process(1, "host", "stc"), MIB, LoadAverage(0.5, time.time_ns(), 0.25), RUN
+        )
         (cluster.holders_folder / "slot-0").write_bytes(record.pack())
         keep_totals(cluster)
 
@@ -206,16 +208,16 @@ def test_no_card_file_crashes_a_reader_or_hides_another_card(fuzz, tmp_path, mon
     make_node(original := tmp_path / "original")
     monkeypatch.setenv("STC_STATE_DIR", str(state := tmp_path / "state"))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It would take most of the time.
-    monkeypatch.setattr(holder._holds, "_current", {})
-    monkeypatch.setattr(holder._holds, "_all", [])
+    monkeypatch.setattr(holder._held, "_current", {})
+    monkeypatch.setattr(holder._held, "_all", [])
 
     def case(value):
         changes, slot_is_held = value
         with ExitStack() as cleanup:
             shutil.copytree(original, state)
             cleanup.callback(shutil.rmtree, state)
-            cleanup.callback(holder._holds._current.clear)
-            cleanup.callback(holder._holds._all.clear)
+            cleanup.callback(holder._held._current.clear)
+            cleanup.callback(holder._held._all.clear)
             if slot_is_held:
                 fcntl.flock(cleanup.enter_context((state / SLOT).open()), fcntl.LOCK_EX)
             for change, name, *arguments in (each for group in changes for each in group):

@@ -6,7 +6,7 @@ import pytest
 
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import GIB, MIB
-from npu.hardware.state.slots import Counters, Load, Process, Record
+from npu.hardware.state.slots import Counters, LoadAverage, Process, SlotRecord
 from npu.hardware.state.statefile import MAX_COUNT
 from npu.hardware.state.usage import keep_totals, read_usage
 from tests.hardware.cards import ONE_RUN, first_cluster, other_process, run_python, usage
@@ -63,7 +63,7 @@ def grow(path):
     "spoil",
     [
         pytest.param(lambda path: path.write_bytes(b"\xff" * 512), id="noise"),
-        pytest.param(lambda path: path.write_bytes(Record().pack()[:100]), id="truncated"),
+        pytest.param(lambda path: path.write_bytes(SlotRecord().pack()[:100]), id="truncated"),
         pytest.param(grow, id="grown"),
         pytest.param(os.mkfifo, id="fifo"),
         pytest.param(os.mkdir, id="folder"),
@@ -78,7 +78,7 @@ def test_rubbish_in_a_slot_stops_no_one(tmp_path, environ, first_slot, spoil):
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_link_in_a_slot_is_neither_read_nor_written(tmp_path, environ, first_slot, link):
-    contents = Record(counters=Counters(macs=7)).pack()
+    contents = SlotRecord(counters=Counters(macs=7)).pack()
     (tmp_path / "target").write_bytes(contents)
     link(tmp_path / "target", first_slot)
     held_clusters(environ)[0].record(Counters(**ONE_RUN))
@@ -95,7 +95,7 @@ def test_a_live_holder_mends_its_truncated_slot(tmp_path, environ, first_slot):
 
 
 def test_a_full_counter_stays_full_and_unknown_ones_are_handed_on(tmp_path, environ, first_slot):
-    first_slot.write_bytes(Record(counters=Counters(macs=MAX_COUNT), spare=b"future").pack())
+    first_slot.write_bytes(SlotRecord(counters=Counters(macs=MAX_COUNT), spare=b"future").pack())
     held_clusters(environ)[0].record(Counters(**ONE_RUN))
     (holder,) = usage(tmp_path).holders
     assert holder.counters.macs == MAX_COUNT
@@ -111,13 +111,13 @@ def test_a_slot_has_the_documented_layout():
     body = b"STCH" + little(4, 1, 42) + names + little(8, 5) + one + little(8, 6, 1, 2, 3, 4)
     body = (body.ljust(212, b"\0") + little(8, 7, 0, 8)).ljust(500, b"\0") + one
     counters = Counters(1, 2, 3, 4, cycles=7, mme_cycles=8)
-    record = Record(Process(42, "host", "stc"), 5, Load(1.0, 6, 1.0), counters)
+    record = SlotRecord(Process(42, "host", "stc"), 5, LoadAverage(1.0, 6, 1.0), counters)
     assert record.pack() == body + little(4, zlib.crc32(body))
 
 
 @pytest.mark.parametrize("period_ns", [SECOND_NS // 1000, SECOND_NS // 50])
 def test_load_settles_at_the_share_of_time_spent_busy(period_ns):
-    load = Load()
+    load = LoadAverage()
     for now_ns in range(0, 8 * SECOND_NS, period_ns):
         load = load.after_run(Counters(busy_ns=period_ns // 4), now_ns)
     assert load.share == pytest.approx(0.25, abs=0.01)

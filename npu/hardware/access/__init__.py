@@ -1,1 +1,1 @@
-"""Which NPC clusters a process may use, and its hold on them."""
+"""Which NPC clusters a process may use (`visibility`), and its hold on them (`holder`)."""

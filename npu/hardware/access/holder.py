@@ -1,4 +1,4 @@
-"""A process's hold on its clusters: it reserves their memory and counts its work on them."""
+"""This process as a holder of NPC clusters: it reserves their DDR and counts its work on them."""
 
 import logging
 import os
@@ -14,7 +14,14 @@ from npu.hardware.access.visibility import visible_clusters
 from npu.hardware.faults.health import Health, HealthReader
 from npu.hardware.spec import format_size
 from npu.hardware.state.node import Cluster, read_cluster
-from npu.hardware.state.slots import Counters, Process, Record, claim_slot, exclusive, read_slots
+from npu.hardware.state.slots import (
+    Counters,
+    Process,
+    SlotRecord,
+    claim_slot,
+    exclusive,
+    read_slots,
+)
 from npu.hardware.state.usage import kept_totals
 
 logger = logging.getLogger(__name__)
@@ -29,7 +36,7 @@ def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
     held, problems = [], []
     for cluster_id in cluster_ids:
         try:
-            held.append(_holds.hold(read_cluster(state_dir, cluster_id)))
+            held.append(_held.hold(read_cluster(state_dir, cluster_id)))
         except DeviceError as error:
             problems.append(f"{cluster_id} is unusable: {error}")
     if not held:
@@ -40,13 +47,13 @@ def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
 
 
 class Reservation:
-    """Part of a cluster's DDR, taken until it is released or the process ends."""
+    """Part of a cluster's DDR, reserved until it is released or the process ends."""
 
     def __init__(self, on_release: Callable[["Reservation"], None]) -> None:
         self._on_release = on_release
 
     def release(self) -> None:
-        """Safe to repeat, and safe in a finalizer: it never waits for a lock."""
+        """Idempotent, and safe in a finalizer: it never waits for a lock."""
         self._on_release(self)
 
 
@@ -75,9 +82,9 @@ class HeldCluster:
             self._publish()
 
     def reserve(self, size_bytes: int, purpose: str, advice: str | None = None) -> Reservation:
-        """Take DDR for `purpose`, a noun phrase such as 'the weights of "resnet"'.
+        """Reserve DDR for `purpose`, a noun phrase such as 'the weights of "resnet"'.
 
-        `advice` is what to do if the cluster is full, for what is not a model's.
+        `advice` replaces the error's usual advice if the cluster is full.
         """
         if self._inherited:
             return self.current().reserve(size_bytes, purpose, advice)
@@ -98,15 +105,15 @@ class HeldCluster:
         return reservation
 
     def current(self) -> "HeldCluster":
-        """Itself or, in a child that a fork left it to, the child's own hold on the cluster."""
-        return _holds.hold(self._cluster) if self._inherited else self
+        """This object or, in a forked child, the child's own hold on the same cluster."""
+        return _held.hold(self._cluster) if self._inherited else self
 
     def is_stale(self) -> bool:
         """Whether it is a parent process's hold, or one on a card that has been removed."""
         return self._inherited or self._slot.is_deleted()
 
     def free_bytes(self) -> int:
-        """The DDR that no holder has taken, at this moment."""
+        """The DDR that no holder has reserved, at this moment."""
         if self._inherited:
             return self.current().free_bytes()
         return max(0, self.spec.ddr_bytes - self._reserved_by_others() - self._reserved_bytes)
@@ -114,14 +121,14 @@ class HeldCluster:
     def health(self) -> Health:
         return self._health.at(time.time_ns())
 
-    def record(self, run: Counters) -> None:
-        """Count one program run, which has just ended."""
+    def record(self, work: Counters) -> None:
+        """Count one launch, which has just ended."""
         if self._inherited:
-            self.current().record(run)
+            self.current().record(work)
             return
         with self._lock:
-            self._counters = self._counters.plus(run)
-            self._load = self._load.after_run(run, time.time_ns())
+            self._counters = self._counters.plus(work)
+            self._load = self._load.after_launch(work, time.time_ns())
             self._publish()
         self._publish_releases()
 
@@ -152,7 +159,7 @@ class HeldCluster:
 
     def _publish_releases(self) -> None:
         # The garbage collector may call this on a thread that has the lock. So it only tries the
-        # lock, and whoever had it calls this again after letting go.
+        # lock, and the lock's owner calls this again after releasing it.
         while self._released and not self._inherited and self._lock.acquire(blocking=False):
             try:
                 self._publish()
@@ -160,18 +167,20 @@ class HeldCluster:
                 self._lock.release()
 
     def _publish(self) -> None:
-        """Apply the waiting releases and write the slot. The caller has the lock."""
+        """Apply the pending releases and write the slot. The caller holds the lock."""
         while self._released:
             self._reserved_bytes -= self._sizes.pop(self._released.popleft(), 0)
-        try:  # noqa: SIM105 (every run would pay for `suppress`)
+        try:  # noqa: SIM105 (every launch would pay for `suppress`)
             self._slot.write(
-                Record(self._process, self._reserved_bytes, self._load, self._counters, self._spare)
+                SlotRecord(
+                    self._process, self._reserved_bytes, self._load, self._counters, self._spare
+                )
             )
         except OSError:
-            pass  # A full disk must not cost an answer. The next write makes up for it.
+            pass  # A full disk must not fail an inference. The next write has the same totals.
 
 
-class _Holds:
+class _HeldClusters:
     """The clusters that this process holds, by folder."""
 
     def __init__(self) -> None:
@@ -188,14 +197,14 @@ class _Holds:
         folder = cluster.folder.resolve()
         with self._lock:
             held = self._current.get(folder)
-            # A cleaner of /tmp may have removed the card since, and it has been made anew.
+            # A cleaner of /tmp may have removed the card since, and it has been recreated.
             if held is None or held._slot.is_deleted():
                 held = self._current[folder] = HeldCluster(cluster)
                 self._all.append(held)
             return held
 
     def _leave_to_parent(self) -> None:
-        """In a forked child, whose copies of the locks would keep a dead parent's memory taken."""
+        """Close a forked child's copies of the locks, which would outlive the parent."""
         for held in self._all:
             held._inherited = True
             held._slot.close()
@@ -209,4 +218,4 @@ def _program_name() -> str:
     return Path(sys.executable if script in ("", "-", "-c", "-m") else script).name
 
 
-_holds = _Holds()
+_held = _HeldClusters()

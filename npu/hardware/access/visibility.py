@@ -1,4 +1,4 @@
-"""Which clusters a process may use, according to its environment."""
+"""Which NPC clusters a process may use, according to its environment."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def configured_state_dir(environ: Mapping[str, str]) -> Path | None:
 
 
 def visible_clusters(environ: Mapping[str, str]) -> tuple[Path, list[ClusterId]]:
-    """The state folder and at least one cluster of it, in id order."""
+    """The state folder and its visible clusters, at least one, in id order."""
     state_dir = configured_state_dir(environ) or _embedded_state_dir(environ)
     try:
         present = find_clusters(state_dir)
@@ -59,7 +59,7 @@ def _narrow(present: list[ClusterId], setting: str) -> list[ClusterId]:
 
 
 def _embedded_state_dir(environ: Mapping[str, str]) -> Path:
-    """Make the user's own card. Every caller does so, and thus never finds it half made."""
+    """Create the user's embedded card. Every caller does, so none finds it incomplete."""
     folder = Path(environ.get("TMPDIR") or "/tmp").absolute() / f"stream-npu-{os.geteuid()}"
     try:
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,1 +1,1 @@
-"""Faults: their records, their injection, and the health that follows from them."""
+"""Fault injection: `injection` writes the `records`, and `health` is computed from them."""

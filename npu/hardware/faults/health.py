@@ -1,4 +1,4 @@
-"""Whether a cluster works, worked out afresh from its record of faults and the clock."""
+"""An NPC cluster's health, computed from its fault log and the clock."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from npu.hardware.state.statefile import NewerStateError
 class Health:
     """`problem` says why the cluster is dead, in words that change only when its state does.
 
-    `active` is the faults in effect now: none during a hold time, and a hang before it is noticed.
+    `active` is the faults in effect now. It is empty during the hold time after a fault, and has a
+    hang even before the watchdog detects it.
     """
 
     problem: str | None = None
@@ -45,7 +46,7 @@ def _reset_advice(card: int) -> str:
 
 
 class HealthReader:
-    """For asking often: it parses the record again only when that has been replaced."""
+    """For polling: it parses the fault log again only when the file has been replaced."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -53,7 +54,7 @@ class HealthReader:
         self._cached: tuple[tuple[int, int, int] | None, FaultLog] = (None, FaultLog())
 
     def at(self, now_ns: int) -> Health:
-        if not os.access(self._path, os.F_OK):  # The usual case, which every run pays for.
+        if not os.access(self._path, os.F_OK):  # The usual case, checked at every launch.
             return HEALTHY
         card = self._cluster.id.card
         try:

@@ -21,11 +21,11 @@ _WATCHDOG_NS = _NS_PER_S
 
 @dataclass(frozen=True)
 class HealthPolicy:
-    """How a node's cards take faults. A change applies to the faults injected after it."""
+    """How a node's cards respond to faults. A change applies to faults injected after it."""
 
     hold_s: float = 10.0  # How long a cluster stays dead after its fault has ended.
-    ecc_threshold: int = 100  # So many correctable errors since a reset are fatal.
-    quarantine_failures: int = 5  # A card that fails so often within the window needs a reset.
+    ecc_threshold: int = 100  # This many correctable errors since a reset are fatal.
+    quarantine_failures: int = 5  # This many failures in the window quarantine a card.
     quarantine_window_s: float = 600.0
 
 
@@ -51,7 +51,7 @@ def inject(
     duration_s: float | None = None,
     count: int = 1,
 ) -> None:
-    """Give a fault to a card, by number, or to one cluster. `count` is of correctable errors."""
+    """Inject a fault in a card, by number, or one cluster. `count` is for correctable errors."""
     traits = TRAITS[kind]
     if traits.scope is Scope.CARD and isinstance(target, ClusterId):
         raise InputError(f"{kind} takes a whole card; name card {target.card}, not a cluster")
@@ -69,7 +69,7 @@ def inject(
         noticed_ns=now_ns + (_WATCHDOG_NS if kind is Kind.HANG else 0),
         hold_ns=round(policy.hold_s * _NS_PER_S),
     )
-    with _changing(state_dir, target) as (logs, chosen):
+    with _editing_logs(state_dir, target) as (logs, chosen):
         failed = False
         for cluster in chosen:
             before = logs[cluster]
@@ -103,7 +103,7 @@ def _with_failure(log: FaultLog, now_ns: int, policy: HealthPolicy) -> FaultLog:
 
 
 def clear(state_dir: Path, target: int | ClusterId, now_ns: int) -> None:
-    """End the faults that need no reset; a cluster's own, if it names one. The hold starts now."""
+    """End the faults that need no reset, of a card or of one cluster. The hold time starts now."""
     whole_card = not isinstance(target, ClusterId)
 
     def ended(fault: Fault) -> Fault:
@@ -112,7 +112,7 @@ def clear(state_dir: Path, target: int | ClusterId, now_ns: int) -> None:
         ends = chosen and not traits.needs_reset and fault.is_active(now_ns)
         return replace(fault, end_ns=now_ns) if ends else fault
 
-    with _changing(state_dir, target) as (logs, clusters):
+    with _editing_logs(state_dir, target) as (logs, clusters):
         for cluster in clusters:
             logs[cluster] = replace(logs[cluster], faults=tuple(map(ended, logs[cluster].faults)))
 
@@ -136,10 +136,10 @@ def _after_reset(cluster: Cluster) -> FaultLog:
 
 
 @contextmanager
-def _changing(
+def _editing_logs(
     state_dir: Path, target: int | ClusterId
 ) -> Iterator[tuple[dict[Cluster, FaultLog], list[Cluster]]]:
-    """The logs of the target's whole card, to change in place, and the clusters that it names."""
+    """Yield the logs of the target's whole card, to edit in place, and the target's clusters."""
     clusters = _card_clusters(state_dir, target.card if isinstance(target, ClusterId) else target)
     chosen = [each for each in clusters if target in (each.id, each.id.card)]
     if not chosen:

@@ -1,7 +1,7 @@
-"""The faults that a card can have, and the record of them in each cluster's folder.
+"""The kinds of fault, and the fault log in each NPC cluster's folder.
 
-The record holds times, not states. Health is a function of it and the clock, so a card recovers
-with no process there to make it, and a fault outlives every process.
+The log holds times, not states. Health is a function of the log and the clock, so recovery needs no
+running process, and a fault outlives every process.
 """
 
 from collections.abc import Mapping
@@ -30,8 +30,8 @@ class Scope(StrEnum):
 
 
 @dataclass(frozen=True)
-class Traits:
-    """A fault that needs no reset recovers by itself, a hold time after it ends."""
+class FaultTraits:
+    """A fault that needs no reset recovers by itself, one hold time after it ends."""
 
     scope: Scope
     needs_reset: bool
@@ -39,17 +39,17 @@ class Traits:
 
 
 TRAITS = {
-    Kind.ECC_CORRECTABLE: Traits(Scope.CLUSTER, True, "too many correctable ECC errors"),
-    Kind.ECC_UNCORRECTABLE: Traits(Scope.CLUSTER, True, "an uncorrectable ECC error"),
-    Kind.HANG: Traits(Scope.CLUSTER, False, "the watchdog caught a hung NPC"),
-    Kind.OVERHEAT: Traits(Scope.CARD, False, "the card overheated"),
-    Kind.LOST: Traits(Scope.CARD, False, "the card fell off the bus"),
+    Kind.ECC_CORRECTABLE: FaultTraits(Scope.CLUSTER, True, "too many correctable ECC errors"),
+    Kind.ECC_UNCORRECTABLE: FaultTraits(Scope.CLUSTER, True, "an uncorrectable ECC error"),
+    Kind.HANG: FaultTraits(Scope.CLUSTER, False, "the watchdog caught a hung NPC"),
+    Kind.OVERHEAT: FaultTraits(Scope.CARD, False, "the card overheated"),
+    Kind.LOST: FaultTraits(Scope.CARD, False, "the card fell off the bus"),
 }
 
 
 @dataclass(frozen=True)
 class Fault:
-    """One fault that stops a cluster. Times are Unix times; without an end, it lasts."""
+    """One fault that stops a cluster. Times are Unix times; with no end, it lasts indefinitely."""
 
     kind: Kind
     start_ns: int
@@ -62,7 +62,7 @@ class Fault:
 
     @property
     def over_ns(self) -> int | None:
-        """When it has ended and, if it lasted long enough to be noticed, so has the hold time."""
+        """When the cluster recovers: at the fault's end, plus the hold time if it was detected."""
         if self.end_ns is None:
             return None
         return self.end_ns + (self.hold_ns if self.end_ns > self.noticed_ns else 0)

@@ -1,6 +1,6 @@
 """The cards of a node, as folders:
 
-STC_STATE_DIR/card-1/cluster-6/     enough by itself, so that it can be mounted alone
+STC_STATE_DIR/card-1/cluster-6/     self-contained, so that it can be mounted alone
     identity.json                   written by the node side
     faults.json                     written by the node side
     totals.json                     written by the node side
@@ -30,7 +30,7 @@ _SPEC_DEFAULTS = asdict(STCP920)
 
 @dataclass(frozen=True)
 class Cluster:
-    """A cluster whose folder was found in order."""
+    """An NPC cluster whose folder has been validated."""
 
     id: ClusterId
     spec: CardSpec
@@ -50,7 +50,7 @@ def card_clusters(card: int, spec: CardSpec = STCP920) -> list[ClusterId]:
 
 
 def find_clusters(state_dir: Path) -> list[ClusterId]:
-    """The clusters that have a folder, in order or not."""
+    """The clusters that have a folder, whether or not it is valid."""
     found = []
     for folder in state_dir.glob("card-*/cluster-*"):
         if match := re.fullmatch("cluster-([0-9]+)", folder.name):
@@ -80,7 +80,7 @@ def create_cards(state_dir: Path, count: int, spec: CardSpec = STCP920) -> None:
 
 
 def create_card(state_dir: Path, card: int, spec: CardSpec = STCP920) -> None:
-    """Make a card, or mend it in place: a folder that exists may be mounted in a running pod."""
+    """Create a card, or repair it in place: an existing folder may be mounted in a running pod."""
     _parse_spec(asdict(spec), f"the description of card {card}")
     for cluster_id in card_clusters(card):
         refuse_newer(cluster_folder(state_dir, cluster_id) / _IDENTITY_FILE)
@@ -125,7 +125,7 @@ def _read_spec(folder: Path, cluster_id: ClusterId) -> CardSpec:
 
 
 def _parse_spec(stored: object, where: str) -> CardSpec:
-    """A field that an earlier release did not store takes its default."""
+    """A missing field takes its default, so that fields can be added within a format version."""
     if not isinstance(stored, dict):
         raise DeviceError(f'{where}: "spec" must be an object')
     values = {name: stored.get(name, default) for name, default in _SPEC_DEFAULTS.items()}

@@ -1,8 +1,8 @@
-"""The slots of a cluster: one small file for each process that holds it.
+"""The slots of an NPC cluster: one small file for each process that holds it.
 
-A holder locks a free slot for as long as it lives. The kernel drops the lock however the holder
-dies, and with it the claim to the memory that the slot names. The next holder takes the slot over
-and counts on from its counters, so nothing piles up and nothing needs cleaning.
+A holder locks a free slot with `flock` for as long as it lives. Linux drops the lock however the
+holder dies, which releases the DDR that the slot reserves. The next holder reuses the slot and
+continues its counters, so no files accumulate and nothing needs cleaning.
 """
 
 import fcntl
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu.errors import DeviceError
-from npu.hardware.state.statefile import FORMAT_VERSION, MAX_COUNT, plain_file
+from npu.hardware.state.statefile import FORMAT_VERSION, MAX_COUNT, open_regular_file
 
 MAX_SLOTS = 256
 LOCK_TIMEOUT_S = 10.0
@@ -89,47 +89,47 @@ class Counters(NamedTuple):
         return Counters._make(map(max, self, floor))
 
 
-class Load(NamedTuple):
-    """The share of recent host time spent busy: an exponential average, as of a Unix time.
+class LoadAverage(NamedTuple):
+    """The fraction of recent host time spent busy: an exponential moving average at a Unix time.
 
-    `activity` is the same average, with each run's time weighted by `Counters.activity`.
+    `activity` is the same average, with each launch's time weighted by `Counters.activity`.
     """
 
     share: float = 0.0
     time_ns: int = 0
     activity: float = 0.0
 
-    def at(self, now_ns: int) -> "Load":
-        left = self._left_at(now_ns)
-        return Load(self.share * left, now_ns, self.activity * left)
+    def at(self, now_ns: int) -> "LoadAverage":
+        left = self._decay_at(now_ns)
+        return LoadAverage(self.share * left, now_ns, self.activity * left)
 
-    def after_run(self, run: Counters, now_ns: int) -> "Load":
-        left, added = self._left_at(now_ns), -math.expm1(-run.busy_ns / LOAD_TIME_CONSTANT_NS)
-        share, activity = self.share * left + added, self.activity * left + added * run.activity
+    def after_launch(self, work: Counters, now_ns: int) -> "LoadAverage":
+        left, added = self._decay_at(now_ns), -math.expm1(-work.busy_ns / LOAD_TIME_CONSTANT_NS)
+        share, activity = self.share * left + added, self.activity * left + added * work.activity
         if share > 1.0:  # A clock that steps can make the sum pass one.
             share, activity = 1.0, activity / share
-        return Load(share, now_ns, min(activity, 1.0))
+        return LoadAverage(share, now_ns, min(activity, 1.0))
 
-    def _left_at(self, now_ns: int) -> float:
+    def _decay_at(self, now_ns: int) -> float:
         return math.exp(-abs(now_ns - self.time_ns) / LOAD_TIME_CONSTANT_NS)
 
 
 class Process(NamedTuple):
-    """How a holder describes itself: for display, never for liveness."""
+    """How a holder describes itself: for display, never to decide whether it is alive."""
 
     pid: int = 0
     host: str = ""
     program: str = ""
 
 
-class Record(NamedTuple):
-    """The contents of a slot. These types are tuples because each program run builds them anew."""
+class SlotRecord(NamedTuple):
+    """The contents of a slot. These types are tuples because every launch builds new ones."""
 
     process: Process = Process()
     reserved_bytes: int = 0
-    load: Load = Load()
+    load: LoadAverage = LoadAverage()
     counters: Counters = Counters()
-    # Room for the counters of later releases, which every holder hands on unchanged.
+    # Reserved for the counters of later releases. Every holder preserves it.
     spare: bytes = b""
 
     def pack(self) -> bytes:
@@ -140,7 +140,7 @@ class Record(NamedTuple):
         return body + _checksum(body)
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Record | None":
+    def unpack(cls, data: bytes) -> "SlotRecord | None":
         """The record in `data`, or None if it is anything else."""
         body, checksum = data[: _LAYOUT.size], data[_LAYOUT.size :]
         if checksum != _checksum(body):
@@ -151,17 +151,20 @@ class Record(NamedTuple):
             return None
         if not (0 <= share <= 1 and 0 <= activity <= 1):
             return None
-        process, load = Process(pid, _text(host), _text(program)), Load(share, time_ns, activity)
+        process, load = (
+            Process(pid, _text(host), _text(program)),
+            LoadAverage(share, time_ns, activity),
+        )
         return cls(process, reserved_bytes, load, Counters(*counters), spare)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A slot as a reader finds it. Rubbish reads as an empty record."""
+    """A slot as a reader finds it. A corrupt one reads as an empty record."""
 
     name: str
     held: bool
-    record: Record
+    record: SlotRecord
 
 
 class OwnSlot:
@@ -171,10 +174,10 @@ class OwnSlot:
         self.name = name
         self._descriptor = descriptor
 
-    def read(self) -> Record:
-        return _read_record(self._descriptor) or Record()
+    def read(self) -> SlotRecord:
+        return _read_record(self._descriptor) or SlotRecord()
 
-    def write(self, record: Record) -> None:
+    def write(self, record: SlotRecord) -> None:
         os.pwrite(self._descriptor, record.pack(), 0)
 
     def is_deleted(self) -> bool:
@@ -185,23 +188,23 @@ class OwnSlot:
 
 
 def read_slots(folder: Path) -> list[Slot]:
-    """Every slot that can be read. Takes no lock that a holder could keep it waiting for."""
+    """Every slot that can be read. It never blocks on a holder's lock."""
     with _reporting_failure(folder), os.scandir(folder) as entries:
         names = {entry.name for entry in islice(entries, 4 * MAX_SLOTS)}
     slots: dict[str, Slot] = {}
     unsure = list(filter(names.__contains__, _SLOT_NAMES))
-    # A read that overlaps the holder's write can see half of each record. All such slots share
-    # the waits, or one holder's many spoiled slots would hold up the readers of other cards.
+    # A read that overlaps the holder's write can be torn. All such slots are retried together, or
+    # one holder's many corrupt slots would delay the readers of other cards.
     for attempt in range(_READ_ATTEMPTS):
         if attempt and unsure:
             time.sleep(_RETRY_S)
         pending, unsure = unsure, []
         for name in pending:
-            with suppress(OSError), plain_file(folder / name) as descriptor:
+            with suppress(OSError), open_regular_file(folder / name) as descriptor:
                 held = not _try_lock(descriptor, fcntl.LOCK_SH)
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
                 record = _read_record(descriptor)
-                slots[name] = Slot(name, held, record or Record())
+                slots[name] = Slot(name, held, record or SlotRecord())
                 if held and not record:
                     unsure.append(name)
     return list(slots.values())
@@ -212,11 +215,11 @@ def claim_slot(folder: Path) -> OwnSlot:
     reason = f"all {MAX_SLOTS} slots are held; end some of the processes that `stc smi` lists"
     for name in _SLOT_NAMES:
         try:
-            with plain_file(folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
+            with open_regular_file(folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
                 if _is_newer(descriptor):
                     reason = f"{name} is in a newer version of the state format; upgrade stream-npu"
                 elif _try_lock(descriptor, fcntl.LOCK_EX):
-                    # The next holder may be another user. Only the first one can, and need, do it.
+                    # The next holder may be another user. Only the file's owner can, or needs to.
                     with suppress(PermissionError):
                         os.fchmod(descriptor, 0o666)
                     os.ftruncate(descriptor, _RECORD_BYTES)
@@ -263,8 +266,8 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _read_record(descriptor: int) -> Record | None:
-    return Record.unpack(os.pread(descriptor, _RECORD_BYTES, 0))
+def _read_record(descriptor: int) -> SlotRecord | None:
+    return SlotRecord.unpack(os.pread(descriptor, _RECORD_BYTES, 0))
 
 
 def _is_newer(descriptor: int) -> bool:

@@ -1,4 +1,4 @@
-"""Opening files that another process may have replaced with anything at all."""
+"""Reads and writes card state defensively: another process may have put anything at a path."""
 
 import errno
 import json
@@ -19,11 +19,11 @@ _MAX_DOCUMENT_BYTES = 256 * 1024
 
 
 class NewerStateError(DeviceError):
-    """A newer release wrote the file. Unlike a broken one, it is never mended or replaced."""
+    """A newer release wrote the file. Unlike a broken one, it is never repaired or replaced."""
 
 
 @contextmanager
-def plain_file(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+def open_regular_file(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
     """Yield a descriptor. Raises OSError for a link or a FIFO, and never blocks."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
     try:
@@ -38,7 +38,7 @@ def plain_file(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
 def read_document(path: Path) -> dict[str, Any]:
     """Read a JSON object of the format's version."""
     try:
-        with plain_file(path) as descriptor:
+        with open_regular_file(path) as descriptor:
             document = json.loads(os.read(descriptor, _MAX_DOCUMENT_BYTES))
     except OSError as error:
         raise DeviceError(f"cannot read {path}: {error.strerror}") from error
@@ -56,12 +56,12 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def stored_count(value: Any) -> int:
-    """A count or a time from JSON, whose integers can be negative, or too large for a float."""
+    """Clamp a count or a time from JSON, whose integers can be negative or arbitrarily large."""
     return min(max(int(value), 0), MAX_COUNT)
 
 
 def refuse_newer(path: Path) -> None:
-    """Raises NewerStateError if that is what the file is. It may be missing or broken."""
+    """Raise NewerStateError if a newer release wrote the file. A missing or broken one passes."""
     try:
         read_document(path)
     except NewerStateError:
@@ -71,7 +71,7 @@ def refuse_newer(path: Path) -> None:
 
 
 def write_document(path: Path, fields: dict[str, Any]) -> None:
-    """Replace a JSON object at once, readable by every user."""
+    """Replace a JSON object atomically, readable by every user."""
     refuse_newer(path)
     with atomic_write(path) as file:
         os.fchmod(file.fileno(), 0o644)

@@ -1,4 +1,4 @@
-"""What the holders of a cluster use and have done, added up over its slots."""
+"""An NPC cluster's memory use, utilisation and counters, summed over its slots."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import reduce
 
 from npu.errors import DeviceError
 from npu.hardware.state.node import Cluster
-from npu.hardware.state.slots import Counters, Record, Slot, read_slots
+from npu.hardware.state.slots import Counters, Slot, SlotRecord, read_slots
 from npu.hardware.state.statefile import read_document, stored_count, write_document
 
 _TOTALS_FILE = "totals.json"
@@ -14,9 +14,9 @@ _TOTALS_FILE = "totals.json"
 
 @dataclass(frozen=True)
 class Usage:
-    """A cluster at one moment. `utilisation` and `activity` are as in `Load`, from 0 to 1."""
+    """A cluster at one moment. `utilisation` and `activity` are as in `LoadAverage`."""
 
-    holders: tuple[Record, ...]
+    holders: tuple[SlotRecord, ...]
     utilisation: float
     activity: float
     counters: Counters
@@ -28,7 +28,7 @@ class Usage:
 
 def read_usage(cluster: Cluster, now_ns: int) -> Usage:
     slots = read_slots(cluster.holders_folder)
-    totals = _raised_to(kept_totals(cluster), slots)
+    totals = _merged_with(kept_totals(cluster), slots)
     loads = [slot.record.load.at(now_ns) for slot in slots]
     busy = sum(load.share for load in loads)
     return Usage(
@@ -40,9 +40,9 @@ def read_usage(cluster: Cluster, now_ns: int) -> Usage:
 
 
 def keep_totals(cluster: Cluster) -> None:
-    """On the node side: copy each slot's counters to where no holder can spoil them."""
+    """On the node side: copy each slot's counters to a file that no holder can corrupt."""
     kept = kept_totals(cluster)
-    totals = _raised_to(kept, read_slots(cluster.holders_folder))
+    totals = _merged_with(kept, read_slots(cluster.holders_folder))
     if totals != kept:
         slots = {name: counters._asdict() for name, counters in totals.items()}
         write_document(cluster.folder / _TOTALS_FILE, {"slots": slots})
@@ -60,7 +60,7 @@ def kept_totals(cluster: Cluster) -> dict[str, Counters]:
         return {}
 
 
-def _raised_to(kept: dict[str, Counters], slots: Iterable[Slot]) -> dict[str, Counters]:
+def _merged_with(kept: dict[str, Counters], slots: Iterable[Slot]) -> dict[str, Counters]:
     return kept | {
         slot.name: slot.record.counters.at_least(kept.get(slot.name, Counters())) for slot in slots
     }

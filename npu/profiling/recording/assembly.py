@@ -1,4 +1,4 @@
-"""From a recorded run to its record: programs are summed, and laid end to end on one clock."""
+"""Builds a record from a recorded run: sums the launches, and joins them on one timeline."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -25,7 +25,7 @@ from npu.profiling.record import (
     Usage,
 )
 from npu.profiling.recording import recorder
-from npu.profiling.recording.recorder import Run
+from npu.profiling.recording.recorder import RecordedRun
 from npu.runtime.programs.executables import Variant
 
 MAX_PROGRAMS = 100
@@ -34,7 +34,7 @@ _Key = TypeVar("_Key")
 
 
 def assemble(
-    name: str, compiled: CompiledModel, inputs: Sequence[Input], spec: CardSpec, run: Run
+    name: str, compiled: CompiledModel, inputs: Sequence[Input], spec: CardSpec, run: RecordedRun
 ) -> Record:
     tallies = run.tallies.values()
     record = Record(
@@ -66,8 +66,8 @@ def _card(spec: CardSpec) -> Card:
     )
 
 
-def _add_sums(record: Record, run: Run) -> tuple[dict[str, int], dict[Variant, int]]:
-    """Gives each node's place in the record, and that of each listed program's first group."""
+def _add_sums(record: Record, run: RecordedRun) -> tuple[dict[str, int], dict[Variant, int]]:
+    """Returns each node's index in the record, and that of each listed program's first group."""
     nodes: dict[str, Usage] = {}
     first_groups = {}
     for variant, tally in run.tallies.items():
@@ -95,37 +95,37 @@ def _repeated(once: Usage, times: int, host_ns: float) -> Usage:
 
 
 def _add_spans(
-    record: Record, run: Run, nodes: dict[str, int], first_groups: dict[Variant, int]
+    record: Record, run: RecordedRun, nodes: dict[str, int], first_groups: dict[Variant, int]
 ) -> None:
     texts: dict[str, int] = {}
     threads: dict[int, int] = {}
     now = 0.0
-    for probe, stamps in run.launches:
-        if (first := first_groups.get(probe.variant)) is None:
+    for executor, stamps in run.launches:
+        if (first := first_groups.get(executor.variant)) is None:
             break
-        events, room = probe.timeline.events, recorder.MAX_SPANS - len(record.spans)
-        phases = events[room].phase if room < len(events) else len(probe.program.phases)
+        events, room = executor.timeline.events, recorder.MAX_SPANS - len(record.spans)
+        phases = events[room].phase if room < len(events) else len(executor.program.phases)
         for phase, npc, engine, start, end, instruction in events:
             if phase < phases:
                 node = nodes[node_of(instruction.origin)]
                 text = _number(texts, _describe(instruction) + _line_of(instruction))
                 times = round(now + start), round(now + end)
                 record.spans.append(Span(npc, engine, *times, node, text))
-        for call, (start, end, thread) in zip(probe.calls, stamps.T.tolist(), strict=True):
+        for call, (start, end, thread) in zip(executor.calls, stamps.T.tolist(), strict=True):
             if call.phase < phases:
-                group = first + probe.program.phases[call.phase].group
+                group = first + executor.program.phases[call.phase].group
                 owners = nodes[node_of(call.origin)], group
                 record.host_spans.append(HostSpan(_number(threads, thread), start, end, *owners))
         start = now
         for each, end in zip(
-            probe.program.phases[:phases], probe.timeline.phase_ends, strict=False
+            executor.program.phases[:phases], executor.timeline.phase_ends, strict=False
         ):
             held, times = each.occupancy, (round(start), round(now + end))
             sizes = held.ddr_bytes, held.llb_bytes, held.l1_bytes
             record.phases.append(PhaseSpan(*times, first + each.group, *sizes))
             start = now + end
         now = start
-        if phases < len(probe.program.phases):
+        if phases < len(executor.program.phases):
             break
     record.texts = list(texts)
     record.is_cut = len(record.spans) < sum(x.launches * x.spans for x in run.tallies.values())
@@ -136,7 +136,7 @@ def _number(numbers: dict[_Key, int], key: _Key) -> int:
 
 
 def _line_of(instruction: Instruction) -> str:
-    """In a custom kernel. Without the file's folders, since profiles get passed around."""
+    """A custom kernel's source line. The folders are left out, since profiles get shared."""
     source = source_of(instruction.origin)
     return f", at {PurePath(source.path).name}:{source.line}" if source else ""
 

@@ -1,4 +1,4 @@
-"""Made-up tensors for the inputs that a profile is not given."""
+"""Synthetic tensors for the inputs that a profile is not given."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from npu.isa.dtypes import Array
 from npu.runtime.programs.signature import Signature
 
 
-def made_up_inputs(
+def synthetic_inputs(
     signature: Signature,
     given: Mapping[str, Array],
     shapes: Mapping[str, Sequence[int]],

@@ -19,18 +19,18 @@ from npu.profiling.record import Usage
 
 
 @dataclass(frozen=True)
-class Modelled:
-    """A group has all that happens during its phases, such as the fetching of later weights.
+class ModelledUsage:
+    """A group is charged for all work during its phases, including prefetches of later weights.
 
-    A node has the instructions that work for it, whenever they run. Nodes overlap, so each gets a
-    part of a phase's cycles in proportion to its instructions there.
+    A node is charged for its own instructions, whenever they run. Nodes overlap, so a phase's
+    cycles are divided among them in proportion to their busy time in it.
     """
 
     groups: list[tuple[Group, Usage]]
     nodes: dict[str, Usage]
 
 
-def sum_up(program: Program, timeline: Timeline) -> Modelled:
+def sum_up(program: Program, timeline: Timeline) -> ModelledUsage:
     events, spec = timeline.events, program.spec
     overlaps = overlapped_cycles(events, spec).tolist()
     group_of = [phase.group for phase in program.phases]
@@ -53,7 +53,7 @@ def sum_up(program: Program, timeline: Timeline) -> Modelled:
     schedule += [Group(())] * (max(group_of, default=0) + 1 - len(schedule))
     elapsed = np.bincount(np.array(group_of, np.int64), lengths, len(schedule)).tolist()
     shares = _shares(events, lengths, spec)
-    return Modelled(
+    return ModelledUsage(
         [(group, usage(by_group[n], elapsed[n])) for n, group in enumerate(schedule)],
         {name: usage(numbers, float(shares[numbers].sum())) for name, numbers in by_node.items()},
     )
@@ -89,7 +89,7 @@ def _coverage(starts: Array, ends: Array) -> tuple[Array, Array]:
 
 
 def _shares(events: Sequence[Event], phase_cycles: Array, spec: CardSpec) -> Array:
-    """Each event's part of its phase."""
+    """The part of its phase's cycles that each event is charged."""
     phases = np.array([event.phase for event in events], np.int64)
     weights = dict.fromkeys(NPC_ENGINES, 1 / spec.npcs_per_cluster)
     busy = np.array([(x.end - x.start) * weights.get(x.engine, 1) for x in events])

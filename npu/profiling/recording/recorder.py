@@ -1,4 +1,4 @@
-"""Runs a model with the host's clock on, and notes which programs it launches."""
+"""Runs a model with timed native kernels, and records which programs it launches."""
 
 import time
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from npu.isa.memory import Bound, Memory
 from npu.isa.origins import node_of
 from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
-from npu.profiling.recording.modelled import Modelled, sum_up
+from npu.profiling.recording.modelled import ModelledUsage, sum_up
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.programs.executables import Executable, Variant, make_executable_with
 
@@ -27,10 +27,10 @@ MAX_LAUNCHES = 1000
 
 
 @dataclass
-class Tally:
+class ProgramTally:
     """All the launches of one program in a run. Host time is in the order of `modelled`."""
 
-    modelled: Modelled
+    modelled: ModelledUsage
     spans: int
     extrapolated: bool
     int8: bool
@@ -40,20 +40,20 @@ class Tally:
 
 
 @dataclass
-class Run:
-    """`launches` has the first ones, with their stamps. `host_ns` leaves out our own work."""
+class RecordedRun:
+    """`launches` has the first ones, with timestamps. `host_ns` excludes the profiler's work."""
 
     start_ns: int = field(default_factory=time.monotonic_ns)
     host_ns: int = 0
     threads: set[int] = field(default_factory=set)
-    tallies: dict[Variant, Tally] = field(default_factory=dict)
-    launches: list[tuple["Probe", Array]] = field(default_factory=list)
+    tallies: dict[Variant, ProgramTally] = field(default_factory=dict)
+    launches: list[tuple["ProfilingExecutor", Array]] = field(default_factory=list)
     spans: int = 0
-    own_ns: int = 0
+    overhead_ns: int = 0
 
 
-class Probe(TimedExecutor):
-    """A program's executor, which tells the recorder of each launch that reaches its end."""
+class ProfilingExecutor(TimedExecutor):
+    """An executor that reports each successful launch to the recorder."""
 
     def __init__(self, program: Program, variant: Variant, recorder: "Recorder") -> None:
         super().__init__(program)
@@ -72,15 +72,15 @@ class Probe(TimedExecutor):
         if outcome.status is Status.OK:
             start_ns, run = time.monotonic_ns(), self._recorder.current
             self._note(run)
-            run.own_ns += time.monotonic_ns() - start_ns
+            run.overhead_ns += time.monotonic_ns() - start_ns
         return outcome
 
-    def _note(self, run: Run) -> None:
+    def _note(self, run: RecordedRun) -> None:
         if self.variant not in run.tallies:
             groups, nodes = np.zeros(len(self.modelled.groups)), np.zeros(len(self.modelled.nodes))
             extrapolated = self._recorder.extrapolated[self.variant]
             facts = len(self.timeline.events), extrapolated, self.program.totals.int8_macs > 0
-            run.tallies[self.variant] = Tally(self.modelled, *facts, groups, nodes)
+            run.tallies[self.variant] = ProgramTally(self.modelled, *facts, groups, nodes)
         tally, stamps = run.tallies[self.variant], self.stamps()
         starts, ends, threads = stamps
         tally.launches += 1
@@ -88,37 +88,37 @@ class Probe(TimedExecutor):
         tally.node_ns += np.bincount(self.call_nodes, ends - starts, len(tally.node_ns))
         run.threads.update(np.unique(threads).tolist())
         if run.spans < MAX_SPANS and len(run.launches) < MAX_LAUNCHES:
-            stamps[:2] -= run.start_ns + run.own_ns
+            stamps[:2] -= run.start_ns + run.overhead_ns
             run.launches.append((self, stamps))
             run.spans += len(self.timeline.events)
 
 
 class Recorder:
     def __init__(self, compiled: CompiledModel) -> None:
-        # A profile follows a program's notes on its groups, and those in a file are not verified.
+        # Stored programs are dropped: a profile relies on their schedule, which is not verified.
         self._compiled = replace(compiled, programs=())
         self.extrapolated: dict[Variant, bool] = {}
-        self.current = Run()
+        self.current = RecordedRun()
 
     def make(self, variant: Variant) -> Executable:
-        def prepare(program: Program) -> tuple[Probe, Cycles]:
-            probe = Probe(program, variant, self)
-            timeline = probe.timeline
-            return probe, Cycles(timeline.cycles, busy_cycles(timeline.events, program.spec))
+        def prepare(program: Program) -> tuple[ProfilingExecutor, Cycles]:
+            executor = ProfilingExecutor(program, variant, self)
+            timeline = executor.timeline
+            return executor, Cycles(timeline.cycles, busy_cycles(timeline.events, program.spec))
 
         start_ns = time.monotonic_ns()
         executable = make_executable_with(self._compiled, prepare, variant)
         self.extrapolated[variant] = executable.work.extrapolated_cycles > 0
-        self.current.own_ns += time.monotonic_ns() - start_ns
+        self.current.overhead_ns += time.monotonic_ns() - start_ns
         return executable
 
-    def median_run(self, model: LoadedModel, feeds: Mapping[str, Array], runs: int) -> Run:
-        """After one that does not count: it makes the programs and loads the kernels."""
+    def median_run(self, model: LoadedModel, feeds: Mapping[str, Array], runs: int) -> RecordedRun:
+        """The median of `runs` runs, after a warm-up that compiles and links the programs."""
         model.run(feeds)
         timed = []
         for _ in range(runs):
-            self.current = run = Run()
+            self.current = run = RecordedRun()
             model.run(feeds)
-            run.host_ns = time.monotonic_ns() - run.start_ns - run.own_ns
+            run.host_ns = time.monotonic_ns() - run.start_ns - run.overhead_ns
             timed.append(run)
         return sorted(timed, key=lambda run: run.host_ns)[(runs - 1) // 2]

@@ -1,4 +1,4 @@
-"""Short-lived threads for one piece of work.
+"""A parallel `map` on short-lived threads.
 
 ThreadPoolExecutor refuses work once the main thread has ended, when a stream may still have some.
 """
@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 def mapped_on_threads(
     function: Callable[[_Item], _Result], items: Iterable[_Item], count: int, name: str
 ) -> Iterator[Iterator[_Result]]:
-    """As `map`. Leaving the block drops the items that have not begun, and waits for the rest."""
+    """Leaving the block cancels the items that have not started, and waits for the rest."""
     tasks = [(item, Future[_Result]()) for item in items]
     untaken = iter(tasks)  # A list's iterator gives each element to one thread.
 

@@ -1,7 +1,7 @@
-"""Modelled card time, as each thread sees it.
+"""Modelled card time, as a logical clock for each thread.
 
-A thread's clock moves on by the card work that the thread does, and catches up with any other
-clock that it waits for. So work that overlaps on two streams counts once, whatever the host did.
+A thread's clock advances by the card work that the thread does, and catches up with any other clock
+that it waits for. So work that overlaps on two streams counts once, whatever the host did.
 """
 
 import os
@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 
-# When each cluster ends the last program that a stream gave it. Written in the cluster's turn.
+# When each cluster ends the last program that a stream gave it. Written under its lease.
 _free_ns: WeakKeyDictionary[HeldCluster, float] = WeakKeyDictionary()
 
 
@@ -23,7 +23,7 @@ class _CardClock(threading.local):
         self.now_ns += cycles * 1000 / spec.frequency_mhz
 
     def run_program(self, cycles: float, cluster: HeldCluster) -> None:
-        """A cluster runs one at a time, so streams that share it wait for each other."""
+        """A cluster runs one program at a time, so streams that share it wait for each other."""
         if self.is_a_stream:
             self.catch_up(_free_ns.get(cluster, 0.0))
             self.advance(cycles, cluster.spec)
@@ -34,18 +34,18 @@ class _CardClock(threading.local):
     def catch_up(self, time_ns: float) -> None:
         self.now_ns = max(self.now_ns, time_ns)
 
-    def witness(self, time_ns: float) -> None:
-        """This thread has seen a stream reach that time."""
+    def observe(self, time_ns: float) -> None:
+        """Record that this thread has seen a stream reach this time."""
         self.catch_up(time_ns)
         if not self.is_a_stream:
-            _Host.seen_ns = max(_Host.seen_ns, time_ns)
+            _HostClock.seen_ns = max(_HostClock.seen_ns, time_ns)
 
     def earliest_start_ns(self) -> float:
-        """For work that this thread gives a stream: after all that any thread has seen end."""
-        return self.now_ns if self.is_a_stream else max(self.now_ns, _Host.seen_ns)
+        """Work that this thread enqueues starts after all that any host thread has seen end."""
+        return self.now_ns if self.is_a_stream else max(self.now_ns, _HostClock.seen_ns)
 
 
-class _Host:
+class _HostClock:
     seen_ns = 0.0
 
 

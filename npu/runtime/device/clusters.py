@@ -1,4 +1,4 @@
-"""Hands this process's clusters to its runs: a cluster runs one program at a time."""
+"""Leases NPC clusters to launches, one at a time each, and keeps a model's memory on them."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 def visibility_settings() -> tuple[str | None, ...]:
-    """The variables that decide which clusters are visible: a key for what is kept about them."""
+    """The environment variables that decide which clusters are visible, as a cache key."""
     return tuple(map(os.environ.get, (STATE_DIR_VARIABLE, DEVICES_VARIABLE, "TMPDIR")))
 
 
@@ -28,14 +28,14 @@ def first_working(clusters: Sequence[HeldCluster]) -> HeldCluster | None:
     return next((cluster for cluster in clusters if not cluster.health().problem), None)
 
 
-def home_for(
+def output_cluster(
     feeds: Iterable[object], chosen: HeldCluster | None, clusters: Sequence[HeldCluster]
 ) -> HeldCluster:
-    """Where a run leaves its outputs: with its tensors, as chosen, or on the first that works."""
+    """Where outputs go: the inputs' cluster, else the chosen one, else the first healthy one."""
     return cluster_of(feeds) or chosen or first_working(clusters) or clusters[0]
 
 
-class _Turns:
+class _Leases:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._freed = threading.Condition(self._lock)
@@ -43,7 +43,7 @@ class _Turns:
         self._busy: set[HeldCluster] = set()
 
     def run(self, clusters: Sequence[HeldCluster], work: Callable[[HeldCluster], _T]) -> _T:
-        """Call `work` with a cluster, once one is free. Raises CardFaultError if all are dead."""
+        """Call `work` with a leased cluster, once one is free. CardFaultError if all are dead."""
         with self._lock:
             while (cluster := self._first_free(clusters)) is None:
                 self._is_awaited = True
@@ -59,7 +59,7 @@ class _Turns:
                     self._is_awaited = False
 
     def _first_free(self, clusters: Sequence[HeldCluster]) -> HeldCluster | None:
-        """The first, so that a lone caller finds its memory in the CPU's cache."""
+        """Always the first, so that a single client finds its memory in the CPU's cache."""
         for cluster in clusters:
             if cluster not in self._busy and not cluster.health().problem:
                 return cluster
@@ -68,13 +68,13 @@ class _Turns:
         return None
 
 
-turns = _Turns()
-os.register_at_fork(after_in_child=turns.__init__)  # type: ignore[misc]
+leases = _Leases()
+os.register_at_fork(after_in_child=leases.__init__)  # type: ignore[misc]
 
 
 @cache
 def _on_chip_memory(cluster: HeldCluster) -> Memory:
-    """LLB, L1 and IM, which all the models on a cluster use in turn."""
+    """LLB, L1 and IM, which all the models on a cluster share."""
     return Memory.for_cluster(cluster.spec, allocate(0), 0)
 
 
@@ -88,7 +88,7 @@ def _check_room_for_weights(size_bytes: int, spec: CardSpec) -> None:
 
 
 class Residence:
-    """One model's DDR on one cluster: its weights, and room for its largest run so far."""
+    """One model's DDR on one cluster: its weights, and an arena for its largest run so far."""
 
     def __init__(self, cluster: HeldCluster, weights: Array, held_bytes: int | None = None) -> None:
         self._cluster = cluster
@@ -96,23 +96,23 @@ class Residence:
         _check_room_for_weights(held_bytes, cluster.spec)
         self._reservations: list[Reservation] = [cluster.reserve(held_bytes, "the model's weights")]
         self._memory = replace(_on_chip_memory(cluster), weights=weights)
-        self._room = self._memory.ddr
+        self._arena = self._memory.ddr
 
     def memory(self, ddr_bytes: int) -> Memory:
-        """For the run whose turn it is on the cluster."""
+        """Grow the arena to `ddr_bytes` if need be. The caller must have the cluster's lease."""
         if ddr_bytes > (held_bytes := len(self._memory.ddr)):
-            try:  # A growing cache would otherwise take the cluster's lock for every token.
+            try:  # Headroom, or a growing KV cache would take the cluster's lock for every token.
                 self._grow(max(ddr_bytes, held_bytes + held_bytes // 4))
             except DeviceFullError:
                 self._grow(ddr_bytes)
         return self._memory
 
     def _grow(self, ddr_bytes: int) -> None:
-        if ddr_bytes > len(self._room):  # Untouched pages are free, and new ones are slow.
-            self._room = allocate(max(ddr_bytes, 2 * len(self._room)))
+        if ddr_bytes > len(self._arena):  # Untouched pages are free, and new ones are slow.
+            self._arena = allocate(max(ddr_bytes, 2 * len(self._arena)))
         more_bytes = ddr_bytes - len(self._memory.ddr)
         self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
-        self._memory = replace(self._memory, ddr=self._room[:ddr_bytes])
+        self._memory = replace(self._memory, ddr=self._arena[:ddr_bytes])
 
     def release(self) -> None:
         for reservation in self._reservations:

@@ -25,7 +25,7 @@ class Device:
 
     @property
     def id(self) -> int:
-        """As in `stc smi` and STC_SET_DEVICES: 4 x the card, plus the cluster's place on it."""
+        """As in `stc smi` and STC_SET_DEVICES: 4 x the card, plus the cluster's index on it."""
         return int(self._cluster.id)
 
     @property
@@ -42,12 +42,12 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """The DDR that no process has taken."""
+        """The DDR that no process has reserved."""
         return self._cluster.free_bytes()
 
     @property
     def problem(self) -> str | None:
-        """Why it is dead, or None if it is not."""
+        """Why it is unhealthy, or None if it is healthy."""
         return self._cluster.health().problem
 
     def __eq__(self, other: object) -> bool:
@@ -62,7 +62,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Card:
-    """`devices` are those of its clusters that this process holds."""
+    """A card. `devices` are those of its NPC clusters that this process holds."""
 
     index: int
     product: str
@@ -80,7 +80,7 @@ def devices() -> list[Device]:
 
 
 def _known_devices() -> list[Device]:
-    """Reading the cards' files anew would take many times as long as making a tensor."""
+    """The cached list: reading the card state takes many times as long as making a tensor."""
     known = _listed.get(visibility_settings())
     return devices() if not known or any(each._held.is_stale() for each in known) else known
 
@@ -92,7 +92,7 @@ def cards() -> list[Card]:
 
 
 def get_device(device: Device | int | None = None) -> Device:
-    """The device of that id, or else this thread's: the one it set, or the first that works."""
+    """The device with this id. By default the thread's: the one it set, or the first healthy."""
     if device is None:
         device = _chosen.get()
     if isinstance(device, Device):
@@ -104,7 +104,7 @@ def get_device(device: Device | int | None = None) -> Device:
         working = first_working([each._cluster for each in visible])
         return Device(working) if working else visible[0]
     if all(each.id != device for each in visible):
-        visible = devices()  # It may have been added or mended since.
+        visible = devices()  # It may have been added or repaired since.
     by_id = {each.id: each for each in visible}
     if int(device) not in by_id:
         choices = ",".join(map(str, by_id))
@@ -113,7 +113,7 @@ def get_device(device: Device | int | None = None) -> Device:
 
 
 def set_device(device: Device | int | None) -> None:
-    """Choose where this thread, or asyncio task, puts new tensors. None takes the choice back."""
+    """Choose where this thread, or asyncio task, puts new tensors. None restores the default."""
     _chosen.set(None if device is None else get_device(device))
 
 

@@ -21,9 +21,9 @@ _ADVICE = "close a tensor, unload a model, or end a process that `stc smi` lists
 
 
 class DeviceTensor:
-    """Dense, and charged to its cluster's DDR until it is closed or nothing refers to it.
+    """A dense tensor, which reserves its cluster's DDR until it is closed or garbage collected.
 
-    It starts as zeros, or as `data`: a run's result, which nothing else may refer to.
+    It starts as zeros, or takes ownership of `data`, which nothing else may refer to.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class DeviceTensor:
 
     @property
     def data(self) -> Array:
-        """The DDR itself, for the card's own use. The host's way to it is a copy."""
+        """The storage itself, for programs. The host must copy it with `transfer`."""
         if (data := self._data) is None:
             raise self._closed_error()
         return data
@@ -72,7 +72,7 @@ class DeviceTensor:
         try:
             return self.cluster.reserve(*request)
         except DeviceFullError:
-            gc.collect()  # The collector feels no pressure from DDR, and garbage may be holding it.
+            gc.collect()  # Unreachable tensors may hold DDR, which the collector does not track.
             return self.cluster.reserve(*request)
 
 
@@ -83,7 +83,7 @@ def download(tensor: DeviceTensor) -> Array:
 
 
 def transfer(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None:
-    """Of equal types and shapes, and at least one on the card. It takes no cluster's turn."""
+    """Copy between equal types and shapes, at least one on the card. It needs no lease."""
     ends = [each for each in (source, target) if isinstance(each, DeviceTensor)]
     into, out_of = contents(target), contents(source)
     for end in ends:
@@ -97,14 +97,14 @@ def transfer(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None
 
 
 def count_peer_copy(size_bytes: int, source: HeldCluster, target: HeldCluster) -> None:
-    """For bytes that go from one program's outputs to another's inputs, and are no tensor's."""
+    """Account for a copy from one launch's outputs to another's inputs, without a tensor."""
     check_alive(source)
     check_alive(target)
     _count_card_copy(size_bytes, source, target)
 
 
 def _count_card_copy(size_bytes: int, source: HeldCluster, target: HeldCluster) -> None:
-    """One sysDMA reads the source's DDR for all of the time, and one writes the target's."""
+    """One sysDMA engine reads the source's DDR while another writes the target's."""
     if source is target:
         cycles = round(local_copy_cycles(size_bytes, source.spec))
         both = Counters(ddr_bytes=2 * size_bytes, cycles=cycles)

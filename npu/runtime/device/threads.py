@@ -1,4 +1,4 @@
-"""The process's one pool of host threads, which help runs along and sleep otherwise."""
+"""The process's one pool of worker threads, which run native kernels beside the caller."""
 
 import math
 import os
@@ -50,29 +50,29 @@ class _Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._work: SimpleQueue[Callable[[bool], None]] = SimpleQueue()
-        self._helpers = 0
+        self._workers = 0
         self._busy = 0  # Threads in runs, callers included.
 
-    def share(self, threads: int, work: Callable[[bool], None]) -> None:
+    def run(self, threads: int, work: Callable[[bool], None]) -> None:
         with self._lock:
             # Runs on other clusters already have some of the cores.
             free = max(threads, usable_cores()) - self._busy
             team = max(1, min(threads, free))
-            while self._helpers < self._busy + team - 1 and team > 1:
-                threading.Thread(target=self._help, name="npu-helper", daemon=True).start()
-                self._helpers += 1
+            while self._workers < self._busy + team - 1 and team > 1:
+                threading.Thread(target=self._serve, name="npu-worker", daemon=True).start()
+                self._workers += 1
             self._busy += team
         try:
             for _ in range(team - 1):
                 self._work.put(work)
         finally:
             try:
-                work(True)  # Even after Ctrl-C: the helpers may have begun, and must have ended.
+                work(True)  # Even after Ctrl-C: workers may have started, and must be joined.
             finally:
                 with self._lock:
                     self._busy -= team
 
-    def _help(self) -> None:
+    def _serve(self) -> None:
         while True:
             self._work.get()(False)
 
@@ -82,5 +82,5 @@ os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 def run_on_threads(threads: int, work: Callable[[bool], None]) -> None:
-    """Call `work(True)` here, and `work(False)` on as many more of `threads` as have a core."""
-    _pool.share(threads, work)
+    """Call `work(True)` here and `work(False)` on up to `threads - 1` workers with a free core."""
+    _pool.run(threads, work)

@@ -1,4 +1,4 @@
-"""Makes a cluster's faults real for the program that runs on it."""
+"""The watchdog, which stops a running program when its NPC cluster has a fault."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ def fault_error(cluster: HeldCluster, problem: str | None) -> CardFaultError:
 
 
 def check_alive(cluster: HeldCluster) -> None:
-    """Raise CardFaultError if it is dead. A hung one answers nothing until the hang is noticed."""
+    """Raise CardFaultError if the cluster is dead. A hung one blocks until the hang is detected."""
     while not (health := cluster.health()).problem and Kind.HANG in health.active:
         time.sleep(_POLL_S)
     if health.problem:
@@ -26,10 +26,10 @@ def check_alive(cluster: HeldCluster) -> None:
 
 
 class _Watchdog:
-    """Its thread looks at the clusters that are running programs, and sleeps when none is."""
+    """Its thread polls the health of clusters with a running program, and sleeps otherwise."""
 
     def __init__(self) -> None:
-        self._runs: dict[HeldCluster, StatusWord] = {}
+        self._launches: dict[HeldCluster, StatusWord] = {}
         self._awake = threading.Event()
         self._start_lock = threading.Lock()
 
@@ -39,22 +39,22 @@ class _Watchdog:
         program: Callable[[StatusWord], Outcome],
         word: StatusWord | None = None,
     ) -> Outcome:
-        """Call it with a status word. Raises CardFaultError if the cluster dies before it ends."""
-        word = self._runs[cluster] = word or StatusWord()
+        """Call `program` with a status word. CardFaultError if the cluster dies before it ends."""
+        word = self._launches[cluster] = word or StatusWord()
         try:
             if not self._awake.is_set():
                 self._wake()
             outcome = program(word)
         finally:
-            del self._runs[cluster]
+            del self._launches[cluster]
         check_alive(cluster)
         if word.status is Status.CARD_FAULT:
             raise fault_error(cluster, None)
         return outcome
 
     def cluster_of(self, word: StatusWord) -> HeldCluster:
-        """Where the run that was given this word is."""
-        return next(cluster for cluster, own in self._runs.copy().items() if own is word)
+        """The cluster of the launch that has this status word."""
+        return next(cluster for cluster, own in self._launches.copy().items() if own is word)
 
     def _wake(self) -> None:
         if self._start_lock.acquire(blocking=False):  # Never released: there is one thread.
@@ -65,7 +65,7 @@ class _Watchdog:
         while self._awake.wait():
             time.sleep(_POLL_S)
             self._awake.clear()
-            for cluster, word in self._runs.copy().items():
+            for cluster, word in self._launches.copy().items():
                 self._awake.set()
                 if cluster.health().problem:
                     word.stop(Status.CARD_FAULT)

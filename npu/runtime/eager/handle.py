@@ -1,4 +1,4 @@
-"""A tensor as its user holds it: its DDR, and what streams have yet to do with it."""
+"""A user's handle to a tensor: its DDR, and the work that streams still have queued on it."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
@@ -12,7 +12,7 @@ from npu.isa.tile import Shape
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.devices import Device
 from npu.runtime.device.tensor import DeviceTensor, download
-from npu.runtime.eager.pending import Failure, Uses
+from npu.runtime.eager.pending import PendingUses, StreamFailure
 
 
 class TensorHandle:
@@ -22,9 +22,9 @@ class TensorHandle:
         if not isinstance(stored, DeviceTensor):
             raise InputError("tensors are made by to_device and zeros")
         self._stored = stored
-        self._uses = Uses()
-        self._uses_as_result = self._uses  # Those of the launch that made it, if one did.
-        self._unwritten: Failure | None = None  # Of a stream that was to write it.
+        self._uses = PendingUses()
+        self._uses_as_result = self._uses  # Those of the `Launch` that returned it, if any.
+        self._write_failure: StreamFailure | None = None  # Of a copy on a stream.
 
     @property
     def shape(self) -> Shape:
@@ -43,13 +43,13 @@ class TensorHandle:
         return Device(self._stored.cluster)
 
     def numpy(self) -> Array:
-        """A copy on the host, once streams have done what they were given to do with it."""
-        self._settle()
+        """Wait for the streams' queued work on the tensor, and copy it to the host."""
+        self._wait_for_streams()
         return download(self._readable())
 
     def close(self) -> None:
-        """Free its DDR, once streams have done what they were given to do with it."""
-        self._settle()
+        """Wait for the streams' queued work on the tensor, and free its DDR."""
+        self._wait_for_streams()
         self._stored.close()
 
     def __enter__(self) -> Self:
@@ -71,9 +71,9 @@ class TensorHandle:
         return bool(self.numpy())
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("a tensor cannot be pickled or copied so; use its numpy(), or to_device")
+        raise InputError("a tensor cannot be pickled or deep-copied; use its numpy(), or to_device")
 
-    def _settle(self) -> None:
+    def _wait_for_streams(self) -> None:
         # On a stream, the uses include the caller itself, and work that comes after it.
         if not card_clock.is_a_stream:
             self._uses.wait()
@@ -81,7 +81,7 @@ class TensorHandle:
 
     def _readable(self) -> DeviceTensor:
         self._stored.check_open()
-        if failure := self._unwritten:
+        if failure := self._write_failure:
             kind = CardFaultError if isinstance(failure.error, CardFaultError) else DeviceError
             raise kind(
                 f"the tensor {self._stored} has no value, because the stream that was to write it "
@@ -94,15 +94,15 @@ class TensorHandle:
 
 
 def ready_feeds(feeds: Mapping[str, TensorHandle | Array]) -> dict[str, DeviceTensor | Array]:
-    """For a run that starts now."""
+    """Wait for the streams' queued work on these inputs, and unwrap them for a run."""
     for each in feeds.values():
         if isinstance(each, TensorHandle):
-            each._settle()
+            each._wait_for_streams()
     return {name: x._readable() if isinstance(x, TensorHandle) else x for name, x in feeds.items()}
 
 
 def host_array(value: object) -> Array:
-    """In a type that the card has."""
+    """Convert to an array of a type that the card has, in the host's byte order."""
     if isinstance(value, list | tuple) and any(isinstance(each, TensorHandle) for each in value):
         raise InputError("expected one tensor or array, not a list of tensors; pass each by itself")
     try:

@@ -1,4 +1,4 @@
-"""ONNX's operators, called one at a time: each is compiled and run as a model of one node."""
+"""Eager ONNX operators: each call is compiled and run as a model of one node."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ def run_operator(
     executor, opset = attributes.pop("executor", "jit"), attributes.pop("opset", NEWEST_OPSET)
     check_executor(executor)
     schema = _schema(name, opset)
-    names, feeds, constants = _sort_operands(schema, operands)
+    names, feeds, constants = _classify_operands(schema, operands)
     count = _output_count(schema, attributes.pop("outputs", None), attributes, operands)
     node = helper.make_node(name, names, [f"output {n}" for n in range(count)], name)
     node.attribute.extend(_attribute(schema, *each) for each in sorted(attributes.items()))
@@ -52,12 +52,12 @@ def run_operator(
 
 @lru_cache(MAX_COMPILED)
 def _compile(model: bytes, executor: str) -> TransientModel:
-    """In fp32, which narrows nothing: the operands' own types decide."""
+    """The precision fp32 converts nothing, so the operands' own types decide."""
     typed = onnx.shape_inference.infer_shapes(model)  # An untyped output of floats would be FP32.
     return TransientModel(open_model(typed, CompileOptions("fp32")), executor)
 
 
-# A stream may be compiling, and its locks would stay taken in the child.
+# A stream may be compiling, and its locks would stay held in the child.
 os.register_at_fork(after_in_child=_compile.cache_clear)
 
 
@@ -70,12 +70,12 @@ def _schema(name: str, opset: int) -> OpSchema:
         raise InputError(f"opset {opset} does not have {name}") from None
 
 
-def _sort_operands(
+def _classify_operands(
     schema: OpSchema, operands: Sequence[object]
 ) -> tuple[list[str], dict[str, _Operand], dict[str, Array]]:
-    """The node's inputs; those that each run is fed; and those that are compiled in.
+    """The node's input names, the operands fed at run time, and those compiled in as constants.
 
-    A number beside a tensor, as in `x * 0.5`, is fed: the next call may have another.
+    A scalar beside a tensor, as in `x * 0.5`, is fed, since the next call may have another value.
     """
     if not schema.min_input <= len(operands) <= schema.max_input:
         takes = ", ".join(formal.name for formal in schema.inputs) or "none"
@@ -83,7 +83,7 @@ def _sort_operands(
     formals = [schema.inputs[min(n, len(schema.inputs) - 1)] for n in range(len(operands))]
     pairs = list(zip(formals, operands, strict=True))
     bound = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, TensorHandle)}
-    if schema.name == "Pow" and "T1" in bound:  # ONNX types the base apart, and `2 ** x` has none.
+    if schema.name == "Pow" and "T1" in bound:  # The base of `2 ** x` takes the type of x.
         bound.setdefault("T", bound["T1"])
     floats = {formal.type_str: np.dtype(np.float32) for formal, x in pairs if type(x) is float}
     given = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, np.ndarray)}
@@ -137,7 +137,7 @@ def _array(
 def _output_count(
     schema: OpSchema, asked: object, attributes: Mapping[str, Any], operands: Sequence[Any]
 ) -> int:
-    """By default those that are not optional, or a Split's parts."""
+    """By default, the number of required outputs, or of a Split's parts."""
     if asked is None and schema.name == "Split":
         lengths = operands[1] if len(operands) > 1 else attributes.get("split")
         asked = attributes.get("num_outputs") if lengths is None else np.size(lengths)
@@ -151,7 +151,7 @@ def _output_count(
 
 
 def _attribute(schema: OpSchema, name: str, value: Any) -> onnx.AttributeProto:
-    """In the type that ONNX declares: `alpha=1` is a float, and `to=np.float16` a type's number."""
+    """Convert to the declared type: `alpha=1` is a float, and `to=np.float16` an ONNX type."""
     if name not in schema.attributes:
         known = ", ".join(sorted(schema.attributes)) or "none"
         raise InputError(f"{schema.name} has no attribute {quoted(name)}; it has {known}")
@@ -174,7 +174,7 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> onnx.AttributeProto:
 def _model(
     node: onnx.NodeProto, opset: int, feeds: Mapping[str, _Operand], constants: Mapping[str, Array]
 ) -> bytes:
-    """Equal for calls that need the same program."""
+    """The serialised model, which is also the cache key."""
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feeds.items()

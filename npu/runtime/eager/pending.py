@@ -14,19 +14,19 @@ from npu.runtime.device.clock import card_clock
 logger = logging.getLogger(__name__)
 
 
-class Failure:
-    """What stopped a stream. It is logged in the end if it is never raised to anyone."""
+class StreamFailure:
+    """The error that stopped a stream. If it is never raised, it is logged when collected."""
 
-    def __init__(self, error: BaseException, is_news: bool = True) -> None:
+    def __init__(self, error: BaseException, warn_if_unseen: bool = True) -> None:
         self.error = error
-        self.is_over = False  # Once the stream's `synchronize` has raised it.
+        self.is_reported = False  # Once the stream's `synchronize` has raised it.
         # Only its text: through its traceback the error would keep this alive.
         text = "".join(traceback.format_exception_only(error)).strip()
         self._warning = weakref.finalize(self, _warn, os.getpid(), text)
-        if not is_news:
+        if not warn_if_unseen:
             self._warning.detach()
 
-    def throw(self) -> NoReturn:
+    def reraise(self) -> NoReturn:
         self._warning.detach()
         raise self.error
 
@@ -36,40 +36,40 @@ def _warn(pid: int, error: str) -> None:
         logger.warning("a stream failed and was never synchronized: %s", error)
 
 
-class Uses:
-    """What streams have yet to do with a tensor, or with a launch's result."""
+class PendingUses:
+    """The queued tasks that use a tensor, or a launch's result."""
 
     def __init__(self) -> None:
-        self.ends: set[Point] = set()
-        self.doubt: Failure | None = None  # Of a launch that had it, and may have been to write it.
+        self.ends: set[Fence] = set()
+        self.failure: StreamFailure | None = None  # Of a launch that may have had to write it.
         self._until_card_ns = 0.0
 
-    def finish(self, end: "Point") -> None:
+    def finish(self, end: "Fence") -> None:
         self._until_card_ns = max(self._until_card_ns, card_clock.now_ns)
         self.ends.discard(end)
 
     def wait(self) -> None:
         for end in self.ends.copy():
             end.wait()
-        card_clock.witness(self._until_card_ns)
+        card_clock.observe(self._until_card_ns)
 
     def check(self) -> None:
-        if (failure := self.doubt) and not failure.is_over:
-            failure.throw()
+        if (failure := self.failure) and not failure.is_reported:
+            failure.reraise()
 
 
-class Point:
-    """The end of one task of a stream."""
+class Fence:
+    """Signalled when one task of a stream ends, with its times and its result."""
 
     def __init__(self) -> None:
         self.reached = threading.Event()
         self.host_ns, self.card_ns = 0, 0.0
-        self.failure: Failure | None = None
+        self.failure: StreamFailure | None = None
         self.value: Any = None
-        self.value_uses = Uses()
+        self.value_uses = PendingUses()
         self._pid = os.getpid()
 
-    def reach(self, failure: Failure | None) -> None:
+    def reach(self, failure: StreamFailure | None) -> None:
         self.host_ns, self.card_ns = time.perf_counter_ns(), card_clock.now_ns
         self.failure = failure
         self.reached.set()
@@ -78,7 +78,7 @@ class Point:
         if not self.reached.is_set():
             refuse_after_fork(self._pid)
             return False
-        card_clock.witness(self.card_ns)
+        card_clock.observe(self.card_ns)
         return True
 
     def wait(self) -> None:
@@ -88,7 +88,7 @@ class Point:
     def join(self) -> None:
         self.wait()
         if self.failure is not None:
-            self.failure.throw()
+            self.failure.reraise()
 
 
 def refuse_after_fork(pid: int) -> None:

@@ -1,6 +1,6 @@
-"""The host's part in a run that takes several programs: branches, loops, and lengths from data.
+"""Control flow on the host, between launches: branches, loops and data-dependent shapes.
 
-It moves tensors and reads scalars. All arithmetic is the card's.
+The host only moves tensors and reads scalars. All arithmetic is done on the card.
 """
 
 import secrets
@@ -19,7 +19,7 @@ from npu.isa.status import Outcome, Status
 from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.signature import Sizes
 
-# Both are for all the loops of one run together. A scan of empty items counts as a plain loop.
+# Limits on the sum over all the loops of a run. A scan of empty items counts as a plain loop.
 MAX_TRIPS = 100_000
 MAX_SCANNED_ITEMS = 1 << 24
 # Between launches a run can be cancelled or interrupted.
@@ -28,11 +28,11 @@ _TRIPS_PER_LAUNCH = 1024
 RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
 
 
-class Flow:
-    """One run. What a loop collects must fit in `ddr_bytes`, as it would have to on the card.
+class ControlFlowRun:
+    """Interprets the stages of one run. A loop's stacked outputs must fit in `ddr_bytes`.
 
-    It asks `is_cancelled` before each launch in a loop, and `can_scan` before it runs a loop as
-    one segment.
+    It calls `is_cancelled` before each launch in a loop, and `can_scan` before it runs many
+    iterations of a loop in one launch.
     """
 
     def __init__(
@@ -47,13 +47,13 @@ class Flow:
         self._is_cancelled = is_cancelled
         self._sizes = dict(sizes)
         self._values: dict[Node, Array] = {}
-        self._results: dict[Node, Sequence[Array | None]] = {}  # None is a stack of no trips.
+        self._results: dict[Node, Sequence[Array | None]] = {}  # None is an empty stack.
         self._trips = self._scanned_items = 0
 
     def run(self, graph: Graph, main: Region, inputs: Sequence[Array]) -> Mapping[str, Array]:
         self._values.update(zip(graph.inputs, inputs, strict=True))
         outputs = self._region(main, list(graph.outputs.values()))
-        taken = set(map(id, inputs))  # No output may be an input, or another output.
+        taken = set(map(id, inputs))  # No output may alias an input, or another output.
         for position, each in enumerate(outputs):
             outputs[position] = each.copy() if id(each) in taken else each
             taken.add(id(each))
@@ -104,7 +104,7 @@ class Flow:
             raise _error(node, f"cannot scan sequences of {limit} and {min(wrong)} items together")
         is_scan = any(each.size for each in scanned)
         if state[0] and (stage.scan or parts.following[0].data):
-            self._check_ahead(node, limit, is_scan)
+            self._check_trip_count(node, limit, is_scan)
         if state[0] and limit > 0 and stage.scan:
             self._values[parts.state[0]] = state[0]
             if (results := self._scan(node, stage.scan, limit, state[1:], scanned)) is not None:
@@ -114,7 +114,7 @@ class Flow:
         stacks: list[list[Array]] = [[] for _ in parts.collected]
         trip = collected_bytes = 0
         while trip < limit and state[0]:
-            self._check_wanted()
+            self._check_cancelled()
             self._trips += not is_scan
             if self._trips > MAX_TRIPS:
                 raise _endless(node)
@@ -136,11 +136,11 @@ class Flow:
     def _scan(
         self, node: Node, scan: Segment, limit: int, state: list[Array], scanned: list[Array]
     ) -> list[Array] | None:
-        """The last state and the stacks, from launches of many trips each. None if it cannot."""
+        """The final state and stacked outputs, at many trips a launch. None if unsupported."""
         others = self._read(scan.inputs[len(state) + 1 + len(scanned) :])
-        carried, pieces = len(state), []
+        carried, chunks = len(state), []
         for start in range(0, limit, _TRIPS_PER_LAUNCH):
-            self._check_wanted()
+            self._check_cancelled()
             stop = min(start + _TRIPS_PER_LAUNCH, limit)
             sizes = (*self._sizes_of(scan), (TRIPS, stop - start))
             if not (start or self._can_scan(scan, sizes)):
@@ -148,24 +148,24 @@ class Flow:
             items = (np.arange(start, stop, dtype=np.int64), *(x[start:stop] for x in scanned))
             results = self._run_segment(scan, sizes, [*state, *items, *others])
             state = list(results[:carried])
-            pieces.append(results[carried:])
-            self._check_collected(node, limit * sum(each[0].nbytes for each in pieces[0]))
-        stacks = zip(*pieces, strict=True)
+            chunks.append(results[carried:])
+            self._check_collected(node, limit * sum(each[0].nbytes for each in chunks[0]))
+        stacks = zip(*chunks, strict=True)
         return [*state, *(np.concatenate(each) if len(each) > 1 else each[0] for each in stacks)]
 
-    def _check_wanted(self) -> None:
+    def _check_cancelled(self) -> None:
         if self._is_cancelled and self._is_cancelled():
             raise failure(Outcome(Status.CANCELLED))
 
     def _check_collected(self, node: Node, size_bytes: int) -> None:
         if size_bytes > self._ddr_bytes:
             raise DeviceMemoryError(
-                f"node {quoted(node.origin)}: the loop's outputs have outgrown a cluster's "
+                f"node {quoted(node.origin)}: the loop's outputs exceed a cluster's "
                 f"{format_size(self._ddr_bytes)} of DDR"
             )
 
-    def _check_ahead(self, node: Node, trips: int, is_scan: bool) -> None:
-        """For a loop that only its count can end."""
+    def _check_trip_count(self, node: Node, trips: int, is_scan: bool) -> None:
+        """Reject a counted loop in advance if it would exceed the run's limits."""
         if is_scan:
             self._scanned_items += trips
             if self._scanned_items > MAX_SCANNED_ITEMS:
@@ -174,7 +174,7 @@ class Flow:
             raise _endless(node)
 
     def _bind(self, node: Node, value: Array | None) -> None:
-        """Give a parameter or a result its value, and so its symbols theirs."""
+        """Set a parameter's or result's value, and bind its symbols from that value's shape."""
         assert isinstance(node.op, Parameter | Result)
         if value is None:
             self._sizes.update(dict.fromkeys(node.op.symbols, 0))

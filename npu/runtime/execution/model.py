@@ -1,4 +1,4 @@
-"""A model loaded on the clusters that this process holds."""
+"""A model loaded on NPC clusters: it checks inputs, picks programs and launches them."""
 
 import time
 import weakref
@@ -20,21 +20,21 @@ from npu.isa.memory import Bound, Memory, empty
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.tile import Shape, Tile
 from npu.runtime.device.clock import card_clock
-from npu.runtime.device.clusters import Residence, first_working, home_for, turns
+from npu.runtime.device.clusters import Residence, first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.device.threads import run_on_threads, usable_cores
 from npu.runtime.device.watchdog import watchdog
-from npu.runtime.execution.flow import Flow
+from npu.runtime.execution.flow import ControlFlowRun
 from npu.runtime.execution.outcomes import RangeGuard, failure
-from npu.runtime.programs.cache import Make, ProgramCache
+from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Signature, Sizes
 
-# A phase has no more lists than this for threads to take.
+# A phase has at most this many instruction lists to give to threads.
 MAX_THREADS = 10
 _QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
-# With more temporaries than this, a launch would keep them in the host's main memory.
-_SHARE_BYTES = 16 << 20
+# Temporaries beyond this size no longer fit in the host's CPU cache.
+_MICRO_BATCH_BYTES = 16 << 20
 _NO_WORK = Counters()
 
 
@@ -46,7 +46,7 @@ class LoadedModel:
         compiled: CompiledModel,
         clusters: Sequence[HeldCluster],
         threads: int | None,
-        make: Make,
+        make: ProgramFactory,
         *,
         strict_fp16: bool = False,
         looped: bool = False,
@@ -80,33 +80,33 @@ class LoadedModel:
         return first_working(self._clusters) is not None
 
     def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
-        """Whether a run at these input shapes, which must be right, has nothing to `prepare`."""
+        """Whether the programs for these input shapes, which must be valid, are compiled."""
         if not self._graph.is_static:
             return True
-        shares = self._shares(self.signature.bind(shapes), half=True, may_make=False)
-        return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(shares))
+        batches = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
+        return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(batches))
 
     def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
         if not self._graph.is_static:
             return False
-        sizes, *others = self._shares(self.signature.bind(shapes), half=True, may_make=False)
+        sizes, *others = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
         found = self.programs.find(self._variant(sizes))
-        if found is None or others or not self._answers_at_once():
+        if found is None or others or not self._can_start_now():
             return False
         work = found.totals
         moved = work.dma_bytes + work.mte_bytes + work.vme_operations
         return work.macs <= _QUICK_MACS and moved <= _QUICK_BYTES
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
-        """Make the program for these shapes, unless only a run's data can tell which it needs."""
+        """Compile the program for these shapes, unless the choice depends on a run's data."""
         sizes = self.signature.check_shapes(shapes)
         if self._graph.is_static:
-            for share in dict.fromkeys(self._shares(sizes, half=True)):
-                self.programs.get(self._variant(share))
+            for batch in dict.fromkeys(self._micro_batches(sizes, half=True)):
+                self.programs.get(self._variant(batch))
 
     def warm(self) -> None:
-        """Make now all the programs that do not depend on a run's own shapes or data."""
+        """Compile all the programs that do not depend on a run's own shapes or data."""
         for shapes in self.signature.with_fixed(self._stored_shapes):
             self.prepare(shapes)
         for segment in self._stages.segments:
@@ -124,9 +124,9 @@ class LoadedModel:
         is_cancelled: Callable[[], bool] | None = None,
         may_repeat: bool = True,
     ) -> dict[str, Array]:
-        """On `cluster`, or else on any that is free. Its loops end once it `is_cancelled`.
+        """Run on `cluster`, or else on any free one. Loops stop once `is_cancelled` is true.
 
-        Unless it `may_repeat`, an FP16 overflow raises Fp16OverflowError.
+        An FP16 overflow is retried in FP32 if `may_repeat`, and otherwise raises Fp16OverflowError.
         """
         clusters = self._clusters if cluster is None else self._only(cluster)
         wanted = self.signature.check_outputs(output_names)
@@ -136,11 +136,13 @@ class LoadedModel:
         def attempt(half: bool) -> dict[str, Array]:
             if self._graph.is_static:
                 positions = [self._output_positions[name] for name in wanted]
-                results = self._run_whole(clusters, half, sizes, inputs, positions)
+                results = self._run_static(clusters, half, sizes, inputs, positions)
                 return dict(zip(wanted, results, strict=True))
             run_segment = partial(self._run_segment, clusters, half)
             can_scan = partial(self._can_scan, half)
-            flow = Flow(run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled, can_scan)
+            flow = ControlFlowRun(
+                run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled, can_scan
+            )
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
@@ -152,16 +154,16 @@ class LoadedModel:
         output_names: Sequence[str] | None = None,
         cluster: HeldCluster | None = None,
     ) -> dict[str, DeviceTensor]:
-        """Run where the tensors among `feeds` are, and leave the outputs there.
+        """Run on the cluster of the device tensors in `feeds`, and leave the outputs there.
 
-        With only arrays, that is `cluster`, or else the first that works.
+        With only host arrays, use `cluster`, or else the first healthy one.
         """
-        cluster = home_for(feeds.values(), cluster, self._clusters)
+        cluster = output_cluster(feeds.values(), cluster, self._clusters)
         outputs = self.run({k: contents(v) for k, v in feeds.items()}, output_names, cluster)
         return {k: DeviceTensor(cluster, DType.of(v), v.shape, v) for k, v in outputs.items()}
 
     def close(self) -> None:
-        """Give back the model's DDR. That also happens when nothing refers to it any more."""
+        """Release the model's DDR, as garbage collection also does."""
         self._release()
 
     def _only(self, cluster: HeldCluster) -> Sequence[HeldCluster]:
@@ -170,17 +172,17 @@ class LoadedModel:
                 return (own,)
         raise InputError(f"the model is not loaded on {cluster.id}; use another device")
 
-    def _shares(self, sizes: Sizes, half: bool, may_make: bool = True) -> list[Sizes]:
-        """The sizes of each launch of a run. A large batch goes a few rows at a time, if it can."""
+    def _micro_batches(self, sizes: Sizes, half: bool, may_make: bool = True) -> list[Sizes]:
+        """The sizes of each launch: a large batch of independent rows is run in micro-batches."""
         if not self._splits_rows or sizes[0][1] < 2:
             return [sizes]
         footprint = self.programs.footprint(self._variant(sizes, half), may_make)
         if footprint is None or (room := self._free_bytes - footprint.bound_bytes) <= 0:
             return [sizes]
-        count = -(-footprint.private_bytes // min(room, _SHARE_BYTES))
+        count = -(-footprint.private_bytes // min(room, _MICRO_BATCH_BYTES))
         return [with_rows(sizes, len(rows)) for rows in share_rows(sizes, count)]
 
-    def _run_whole(
+    def _run_static(
         self,
         clusters: Sequence[HeldCluster],
         half: bool,
@@ -188,14 +190,14 @@ class LoadedModel:
         inputs: Sequence[Array],
         wanted: Sequence[int],
     ) -> list[Array]:
-        segment, shares = self._stages.segments[0], self._shares(sizes, half)
-        if len(shares) == 1:
+        segment, batches = self._stages.segments[0], self._micro_batches(sizes, half)
+        if len(batches) == 1:
             return self._run_segment(clusters, half, segment, sizes, inputs, wanted)
         results, start = [], 0
-        for share in shares:
-            rows = [each[start : start + share[0][1]] for each in inputs]
-            results.append(self._run_segment(clusters, half, segment, share, rows, wanted))
-            start += share[0][1]
+        for batch in batches:
+            rows = [each[start : start + batch[0][1]] for each in inputs]
+            results.append(self._run_segment(clusters, half, segment, batch, rows, wanted))
+            start += batch[0][1]
         return list(map(np.concatenate, zip(*results, strict=True)))
 
     def _can_scan(self, half: bool, segment: Segment, sizes: Sizes) -> bool:
@@ -213,12 +215,12 @@ class LoadedModel:
     ) -> list[Array]:
         """The outputs at these positions, or all of them."""
         variant = self._variant(sizes, half, segment.number)
-        outcome, outputs = self.attempt(clusters, inputs, variant, wanted)
+        outcome, outputs = self.launch(clusters, inputs, variant, wanted)
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return outputs
 
-    def _answers_at_once(self) -> bool:
+    def _can_start_now(self) -> bool:
         """Whether no cluster that a run may take is hung, or needs a program of its own."""
         healths = [(cluster.spec, cluster.health()) for cluster in self._clusters]
         spec = self._clusters[0].spec
@@ -227,19 +229,20 @@ class LoadedModel:
     def _variant(self, sizes: Sizes, half: bool = True, segment: int = 0) -> Variant:
         return Variant(sizes, self._clusters[0].spec, half, segment)
 
-    def attempt(
+    def launch(
         self,
         clusters: Sequence[HeldCluster],
         inputs: Sequence[Array],
         variant: Variant,
         wanted: Sequence[int] | None,
-        through: Callable[[Executable, Memory, Bound, HeldCluster, Team], Outcome] | None = None,
+        executing: Callable[[Executable, Memory, Bound, HeldCluster, Team], Outcome] | None = None,
     ) -> tuple[Outcome, list[Array]]:
-        """Run one program on one of these clusters, whatever its outcome.
+        """Launch one program on one of these clusters. A failure is returned, not raised.
 
-        `through` stands in for `execute`, once the cluster has been taken and given the inputs.
+        `executing` replaces `execute`, and is called under the cluster's lease with the inputs
+        bound.
         """
-        # Compile before taking a cluster, which other runs can use meanwhile.
+        # Compile before leasing a cluster, which other runs can use meanwhile.
         prepared = self.programs.get(variant)
 
         def run_on(cluster: HeldCluster) -> tuple[Outcome, list[Array]]:
@@ -254,14 +257,14 @@ class LoadedModel:
                 memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
             outputs = [empty(tile.dtype, tile.shape) for tile in program.outputs]
             bound = [*map(_as_input, inputs, program.inputs), *outputs]
-            outcome = (through or execute)(executable, memory, bound, cluster, self._team)
+            outcome = (executing or execute)(executable, memory, bound, cluster, self._team)
             if outcome.status is not Status.OK:
                 return outcome, []
             if executable.totals.quantised:
                 self.guard.count_clipping(outcome.clipped, executable.totals.quantised)
             return outcome, outputs if wanted is None else [outputs[each] for each in wanted]
 
-        return turns.run(clusters, run_on)
+        return leases.run(clusters, run_on)
 
 
 def team_of(threads: int | None) -> Team:
@@ -285,7 +288,7 @@ def execute(
     team: Team,
     word: StatusWord | None = None,
 ) -> Outcome:
-    """Run a program under the watchdog, and count its time and, if it ends, its work."""
+    """Run a program under the watchdog. Count its host time and, if it succeeds, its work."""
     work = _NO_WORK
     start_ns = time.perf_counter_ns()
     try:

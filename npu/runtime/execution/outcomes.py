@@ -1,4 +1,4 @@
-"""What becomes of a model's run that an instruction has stopped."""
+"""Handles a launch's outcome: the FP32 retry after an overflow, INT8 clipping, and errors."""
 
 import logging
 import threading
@@ -12,14 +12,14 @@ from npu.isa.status import Outcome, Status
 logger = logging.getLogger(__name__)
 
 _ADVICE = "`stc hpaa --fix` finds the nodes to keep in FP32"
-# Calibration gives up a few outliers for finer steps, so some clipping is normal.
+# Calibration trades a few outliers for a finer scale, so some clipping is normal.
 _UNUSUAL_CLIPPING = 0.01
 
 _Result = TypeVar("_Result")
 
 
 class RangeGuard:
-    """What a model does about values outside the range of FP16 or INT8, and its counts of them.
+    """A model's policy for FP16 overflow and INT8 clipping, with counts of both.
 
     Neither affects any other run. Each is logged the first time.
     """
@@ -32,9 +32,9 @@ class RangeGuard:
         self._lock = threading.Lock()
 
     def run(self, attempt: Callable[[bool], _Result], may_repeat: bool = True) -> _Result:
-        """`attempt(half)` is the whole run, so that no answer mixes the two precisions.
+        """Call `attempt(half)`, which is the whole run, so that no result mixes two precisions.
 
-        An overflow that may not be repeated is not counted: the caller will try it again.
+        Without `may_repeat` an overflow is not counted, because the caller will retry it.
         """
         try:
             return attempt(True)
@@ -55,12 +55,14 @@ class RangeGuard:
         return attempt(False)
 
     def count_clipping(self, clipped: int, quantised: int) -> None:
-        """Of one run of a calibrated INT8 program."""
+        """Add the counts from one launch of a calibrated INT8 program."""
         with self._lock:
             self.clipped, self.quantised = self.clipped + clipped, self.quantised + quantised
-            is_news = clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned_of_clipping
-            self._has_warned_of_clipping |= is_news
-        if is_news:
+            should_warn = (
+                clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned_of_clipping
+            )
+            self._has_warned_of_clipping |= should_warn
+        if should_warn:
             logger.warning(
                 "%.1f%% of a run's activations were outside their calibrated INT8 ranges and were "
                 "clipped; calibrate the model on samples like these inputs",
@@ -70,6 +72,7 @@ class RangeGuard:
 
 def failure(outcome: Outcome) -> NpuError:
     # A custom kernel chooses its own types, so it would only overflow again in a repeated run.
+    """The error to raise for a launch that did not succeed."""
     if outcome.status is Status.OVERFLOW and (source := source_of(outcome.origin)):
         return KernelError(
             f"{source}: a value is too large for FP16; assign it to a float32 tile "

@@ -8,7 +8,7 @@ from functools import partial
 from npu.compiler.compiled import CompiledModel
 from npu.hardware.access.holder import HeldCluster
 from npu.runtime.execution.model import LoadedModel
-from npu.runtime.programs.cache import Make, ProgramCache
+from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import make_executable
 
 
@@ -23,7 +23,7 @@ class Placement:
     def load(
         self,
         compiled: CompiledModel,
-        make: Make | None = None,
+        make: ProgramFactory | None = None,
         *,
         looped: bool = False,
         held_bytes: int | None = None,

@@ -1,4 +1,4 @@
-"""Finds the ranges of a model's activations, by running samples on the card in FP32."""
+"""INT8 calibration: finds the ranges of activations by running samples on the card in FP32."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ Samples = str | os.PathLike[str] | Feeds | Sequence[Feeds]
 
 # A float's bin is its top 16 bits, so bins are under 1% wide and need no range to start from.
 _BINS = 1 << 16
-_SHARES_TRIED = np.geomspace(1, 1 / 32, 41)
+_CLIP_FRACTIONS = np.geomspace(1, 1 / 32, 41)
 
 
 def observe_ranges(samples: Samples, graph: Graph) -> dict[str, tuple[float, float]]:
@@ -65,7 +65,7 @@ def _read(samples: Samples, signature: Signature) -> list[dict[str, Array]]:
 
 
 def sample_runs(feeds: dict[str, Array], signature: Signature) -> Iterator[dict[str, Array]]:
-    """Cut samples that lie along the first axes into runs. What cannot be cut is one run."""
+    """Split samples along the first axis into runs. Those that cannot be split are one run."""
     inputs = {info.name: info for info in signature.inputs}
     if feeds.keys() != inputs.keys():
         yield feeds
@@ -85,7 +85,7 @@ def sample_runs(feeds: dict[str, Array], signature: Signature) -> Iterator[dict[
 
 
 def _batch_size(inputs: Sequence[TensorInfo]) -> int | None:
-    """How many samples a run takes, if the inputs' first axes can be one batch."""
+    """How many samples a run takes, or None if the inputs have no common batch axis."""
     if not inputs or not all(info.shape for info in inputs):
         return None
     fixed = {size for info in inputs if isinstance(size := info.shape[0], int)}
@@ -112,13 +112,13 @@ def histogram(values: Array) -> Array:
 
 
 def best_range(counts: Array) -> tuple[float, float]:
-    """The one of least squared error: a narrow range clips more, and a wide one is coarser."""
+    """The range with the least squared error: a narrow one clips more, a wide one is coarser."""
     bins = np.flatnonzero(counts).astype(np.uint32)
     bins = bins[bins & 0x7FFF != 0]  # Every range holds zero exactly.
     if (bins & 0x7F80 == 0x7F80).any():  # The exponent of infinities and NaNs.
         return -math.inf, math.inf
     values = (bins << 16 | 0x8000).view(np.float32).astype(np.float64)
-    lows, highs = values.min(initial=0) * _SHARES_TRIED, values.max(initial=0) * _SHARES_TRIED
+    lows, highs = values.min(initial=0) * _CLIP_FRACTIONS, values.max(initial=0) * _CLIP_FRACTIONS
     below = np.maximum(lows[:, None] - values, 0) ** 2 @ counts[bins]
     above = np.maximum(values - highs[:, None], 0) ** 2 @ counts[bins]
     steps = (highs - lows[:, None]) / ACTIVATION_STEPS

@@ -1,4 +1,4 @@
-"""The custom kernels that a caller gives for a model: the kernels themselves, or files of them."""
+"""A model's custom kernels, given as objects or as the paths of Python files."""
 
 import os
 import runpy
@@ -16,7 +16,7 @@ KernelList: TypeAlias = _Entry | Iterable[_Entry]
 
 
 def kernels_of(given: KernelList | None) -> tuple[CustomOperator, ...]:
-    """A file is Python, and is run."""
+    """Collect the kernels, with at most one for each operator. Each file is executed."""
     entries: Iterable[object] = [] if given is None else [given]
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         entries = given
@@ -36,7 +36,7 @@ def kernels_of(given: KernelList | None) -> tuple[CustomOperator, ...]:
 
 
 def _in_file(path: Path) -> list[CustomOperator]:
-    """It may import its neighbours, as a script may, but its `__name__` is not `__main__`."""
+    """Like a script it may import from its own folder, but its `__name__` is not `__main__`."""
     if not path.is_file():
         raise InputError(f"cannot read the kernels in {path}: there is no such file")
     whole = path.resolve()

@@ -36,16 +36,17 @@ if TYPE_CHECKING:
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel"
 
-_PIECE_BYTES = 8 * MIB
+_CHUNK_BYTES = 8 * MIB
 
 
 def open_model(
     model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS, self_contained: bool = False
 ) -> CompiledModel:
-    """An ONNX model's general graph is compiled on first need, from `model` opened again.
+    """Read a model and, if it is ONNX, compile it.
 
-    If the result is to be `self_contained`, as for saving, or if the model is likely to need it,
-    that is done now.
+    The general graph, for inputs whose axes of one name differ in length, is compiled lazily by
+    reading `model` again. It is compiled now if the result must be `self_contained`, as for saving,
+    or if the model is likely to need it.
     """
     parsed = _parsed(model)
     with blaming(model) if isinstance(model, str | os.PathLike) else nullcontext():
@@ -70,7 +71,7 @@ def _parsed(model: ModelSource) -> "onnx.ModelProto | CompiledModel":
         return read_model(model)
     if isinstance(model, bytes):
         data = np.frombuffer(model, np.uint8)
-        return parse_model(_placed(data) if stcm.is_stcm(model) else data)
+        return parse_model(_aligned_copy(data) if stcm.is_stcm(model) else data)
     if isinstance(model, CompiledModel):
         return model
 
@@ -84,7 +85,7 @@ def _parsed(model: ModelSource) -> "onnx.ModelProto | CompiledModel":
 def _general_from_source(
     source: ModelSource, options: CompileOptions, usual: CompiledModel
 ) -> General:
-    """Keeping a file's contents for this would double the memory of models that never need it.
+    """Read the source again: keeping it would double the memory of models that never need it.
 
     The source is known to be unchanged if it compiles to the same usual graph and weights again.
     """
@@ -109,6 +110,7 @@ def _same(a: CompiledModel, b: CompiledModel) -> bool:
 
 
 def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
+    """Apply the options to a model that is compiled already, or reject those that cannot be."""
     if options.precision not in (None, model.precision):
         raise InputError(
             f"the model was compiled for {model.precision}, not {quoted(options.precision)}; "
@@ -128,7 +130,7 @@ def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
     return model.taking(known_shapes(model.axes, options.shapes, options.lengths))
 
 
-def _placed(data: Array) -> Array:
+def _aligned_copy(data: Array) -> Array:
     """A copy in which weights are aligned and on huge pages, as those of a file are."""
     copy = allocate(len(data))
     copy[:] = data
@@ -137,7 +139,7 @@ def _placed(data: Array) -> Array:
 
 
 def read_model(source: str | os.PathLike[str]) -> "onnx.ModelProto | CompiledModel":
-    """A file or an address, with its external data."""
+    """Read a file or a URL, with its external data."""
     with fetched(source) as path, blaming(source):
         with _opened(path) as file:
             if stcm.is_stcm(file.peek()):
@@ -152,7 +154,7 @@ def read_model(source: str | os.PathLike[str]) -> "onnx.ModelProto | CompiledMod
 
 def read_file(path: Path) -> Array:
     with _opened(path) as file:
-        data = _room_for(file)
+        data = _buffer_for(file)
         data = data[: file.readinto(data.data)]
     data.flags.writeable = False
     return data
@@ -160,21 +162,21 @@ def read_file(path: Path) -> Array:
 
 @collector_paused()
 def _read_stcm(file: BufferedReader) -> CompiledModel:
-    """One thread reads while this one hashes: either can be the slower."""
-    data = _room_for(file)
+    """Reading and hashing overlap on two threads, since either can be the slower."""
+    data = _buffer_for(file)
 
     def fill(start: int) -> Array:
-        piece = data[start : start + _PIECE_BYTES]
-        file.readinto(piece.data)
-        return piece
+        chunk = data[start : start + _CHUNK_BYTES]
+        file.readinto(chunk.data)
+        return chunk
 
-    with mapped_on_threads(fill, range(0, len(data), _PIECE_BYTES), 1, "npu-reader") as pieces:
-        digest = stcm.digest_of(pieces)
+    with mapped_on_threads(fill, range(0, len(data), _CHUNK_BYTES), 1, "npu-reader") as chunks:
+        digest = stcm.digest_of(chunks)
     data.flags.writeable = False
     return open_stcm(data, digest)
 
 
-def _room_for(file: BufferedReader) -> Array:
+def _buffer_for(file: BufferedReader) -> Array:
     # A copy: if the file were mapped, overwriting it would crash the process or change the answers.
     return allocate(os.fstat(file.fileno()).st_size)
 
@@ -189,7 +191,7 @@ def _opened(path: Path) -> Iterator[BufferedReader]:
 
 
 def parse_model(data: Array) -> "onnx.ModelProto | CompiledModel":
-    """Its first bytes tell which kind a file is. External data is not read."""
+    """Parse an ONNX or .stcm file's bytes. External data is not read."""
     return open_stcm(data) if stcm.is_stcm(data[: len(stcm.MAGIC)].tobytes()) else _parse_onnx(data)
 
 

@@ -1,4 +1,4 @@
-"""A file of nodes' names: one on each line, and in JSON's quotes if it would be misread without.
+"""Files of node names, one a line. A name that would be misread is written as a JSON string.
 
 Empty lines, and lines that start with #, are skipped.
 """

@@ -1,4 +1,4 @@
-"""Tensors on the command line: read from and written to NumPy files, and shown in a line each."""
+"""The tensors of commands: reads and writes .npy and .npz files, and prints outputs."""
 
 import io
 import json
@@ -29,7 +29,7 @@ def read_inputs(arguments: Sequence[str], input_names: Sequence[str]) -> dict[st
 
 
 def check_writable(path: Path, count: int) -> None:
-    """That a file of this name can hold so many outputs."""
+    """Raise InputError unless a file with this suffix can hold `count` outputs."""
     if path.suffix not in (".npz", ".npy"):
         raise InputError(f"cannot write {path}: the name must end in .npz or .npy")
     if path.suffix == ".npy" and count != 1:
@@ -57,7 +57,7 @@ def describe(outputs: Mapping[str, NDArray[Any]]) -> str:
 
 
 def to_json(outputs: Mapping[str, NDArray[Any]]) -> str:
-    """By name, each one's `dtype`, `shape` and flat `data`."""
+    """A JSON object with the `dtype`, `shape` and flat `data` of each output, by name."""
     return json.dumps(
         {
             name: {"dtype": str(tensor.dtype), "shape": tensor.shape, "data": _json_values(tensor)}

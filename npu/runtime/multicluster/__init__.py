@@ -1,1 +1,5 @@
-"""Models whose runs take several clusters, each made of models that take one."""
+"""Models that are split across several NPC clusters.
+
+`batches` is data parallelism and `layers` is pipeline parallelism. Both build on `model`, and hold
+a `LoadedModel` for each part.
+"""

@@ -1,4 +1,4 @@
-"""Sends each run to a model's usual graph or, if its tied axes differ, to the general graph."""
+"""Dispatches a run to a model's usual graph or, if axes of one name differ, the general graph."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,10 +16,10 @@ PlacedModel = LoadedModel | SplitModel
 
 
 class DispatchingModel:
-    """Stands in for a LoadedModel, and is as safe to use from several threads.
+    """Has the interface of LoadedModel, and is thread-safe.
 
-    `load_general` is called on first need, by `prepare` or a run; or by `warm`, if it is
-    `expected`. The other methods never block.
+    `load_general` is called lazily by `prepare` or a run, or by `warm` if it is `expected`. The
+    other methods never block.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class DispatchingModel:
     def warm(self) -> None:
         self._usual.warm()
         if self._expected:
-            with suppress(NpuError):  # A request that needs it will hear why.
+            with suppress(NpuError):  # The error is raised again to a run that needs it.
                 self._load().warm()
 
     def run(

@@ -1,4 +1,4 @@
-"""A model split by layers: a run goes from part to part, with a peer copy at each cut."""
+"""Pipeline parallelism: each cluster runs some layers, with a peer copy at each cut."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -10,20 +10,24 @@ from npu.isa.dtypes import Array
 from npu.isa.status import Outcome, Status
 from npu.runtime.execution.model import LoadedModel, team_of
 from npu.runtime.execution.placement import Placement
-from npu.runtime.multicluster.model import Placed, Run, SplitModel, Step
-from npu.runtime.programs.cache import Make
+from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
+from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
 from npu.runtime.programs.signature import Sizes
 
 
 class LayerSplit(SplitModel):
-    """It has as many copies of its parts as the clusters have room for, and a run may mix them.
+    """The pipeline is replicated as often as the clusters allow, and a run may mix replicas.
 
     Runs overlap: a part's cluster is free for the next run once this one has moved on.
     """
 
     def __init__(
-        self, compiled: CompiledModel, parts: Sequence[Part], make: Make, placement: Placement
+        self,
+        compiled: CompiledModel,
+        parts: Sequence[Part],
+        make: ProgramFactory,
+        placement: Placement,
     ) -> None:
         count, clusters = len(parts), placement.clusters
         used = clusters[: len(clusters) // count * count]
@@ -44,17 +48,17 @@ class LayerSplit(SplitModel):
     def _variant(self, sizes: Sizes, half: bool, number: int) -> Variant:
         return Variant(sizes, self._replicas[number][0].spec, half, number)
 
-    def _attempt(self, run: Run, half: bool) -> tuple[Outcome, dict[str, Array]]:
+    def _attempt(self, run: SplitRun, half: bool) -> tuple[Outcome, dict[str, Array]]:
         tensors = dict(enumerate(run.inputs))  # A graph's inputs are its first nodes.
-        outputs: dict[str, Placed] = {}
+        outputs: dict[str, PlacedTensor] = {}
         for number, part in enumerate(self._parts):
-            step = Step([tensors[position] for position in part.takes], self._team)
+            launch = ClusterLaunch([tensors[position] for position in part.takes], self._team)
             variant = self._variant(run.sizes, half, number)
-            outcome, results = step.run(self._members[number], self._replicas[number], variant)
+            outcome, results = launch.run(self._members[number], self._replicas[number], variant)
             if outcome.status is not Status.OK:
                 return outcome, {}
             tensors.update(zip(part.passes_on, results, strict=False))
             outputs.update(zip(part.gives, results[len(part.passes_on) :], strict=True))
         for name in run.wanted:
-            outputs[name].send_to(run.home)
+            outputs[name].send_to(run.destination)
         return outcome, {name: outputs[name].data for name in run.wanted}

@@ -1,4 +1,4 @@
-"""Loads a model for runs that take one cluster, or several."""
+"""Loads a model on the visible NPC clusters, split across several of them if that is asked for."""
 
 import logging
 import os
@@ -18,14 +18,14 @@ from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.multicluster.batches import BatchSplit
 from npu.runtime.multicluster.dispatch import DispatchingModel, PlacedModel
 from npu.runtime.multicluster.layers import LayerSplit
-from npu.runtime.programs.cache import Make, make_program
+from npu.runtime.programs.cache import ProgramFactory, make_program
 from npu.runtime.programs.executables import check_executor
 
 logger = logging.getLogger(__name__)
 
 RunnableModel = PlacedModel | DispatchingModel
-# The plan of a model's split, and what makes its programs under that plan.
-Planned = tuple[Plan, Make]
+# The plan of a model's split, and what compiles its programs under that plan.
+Planned = tuple[Plan, ProgramFactory]
 
 
 def load_model(
@@ -37,7 +37,7 @@ def load_model(
     executor: str = "jit",
     strict_fp16: bool = False,
 ) -> RunnableModel:
-    """On the clusters that the environment makes visible, of which a run takes `clusters`."""
+    """Open a model and load it on every visible cluster. Each run takes `clusters` of them."""
     check_threads(threads)
     check_executor(executor)
     held = held_clusters(os.environ)
@@ -52,7 +52,7 @@ def load_model(
 
 
 def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:
-    """That with the least DDR, so that any cluster can take any part. It checks `count`."""
+    """Check `count`, and return the spec with the least DDR, so that any part fits anywhere."""
     check_positive("clusters", count)
     if count > len(held):
         raise DeviceError(
@@ -70,7 +70,7 @@ def place_model(
     threads: int | None,
     strict_fp16: bool,
 ) -> RunnableModel:
-    """For runs that take `count` clusters. Its general graph is placed when a run needs it."""
+    """Load a model for runs that take `count` clusters. Its general graph is loaded lazily."""
     placement, (plan, make) = Placement(held, threads, strict_fp16), planner(compiled, count)
     usual = _place(compiled, plan, make, placement)
 
@@ -88,7 +88,9 @@ def place_model(
     return DispatchingModel(usual, load_general, may_ignore_inputs(compiled.graph))
 
 
-def _place(compiled: CompiledModel, plan: Plan, make: Make, placement: Placement) -> PlacedModel:
+def _place(
+    compiled: CompiledModel, plan: Plan, make: ProgramFactory, placement: Placement
+) -> PlacedModel:
     if plan.warning:
         logger.warning("%s", plan.warning)
     if plan.parts:

@@ -1,4 +1,4 @@
-"""What a model split by its batch has in common with one split by layers."""
+"""What data-parallel and pipeline-parallel models have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.tile import Shape
-from npu.runtime.device.clusters import home_for
+from npu.runtime.device.clusters import output_cluster
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
 from npu.runtime.execution.model import LoadedModel, execute
 from npu.runtime.execution.outcomes import failure
@@ -20,32 +20,32 @@ from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Sizes
 
 
-class Placed(NamedTuple):
-    """A tensor, and the cluster whose DDR has it. With none, it is on the host."""
+class PlacedTensor(NamedTuple):
+    """A tensor and the cluster whose DDR holds it, which is None for the host."""
 
     data: Array
     cluster: HeldCluster | None
 
     def send_to(self, target: HeldCluster | None) -> None:
-        """The programs at both ends have room for it, so the copy is charged no DDR of its own."""
+        """Count a peer copy. Both programs have space for the tensor, so it reserves no DDR."""
         if self.cluster and target and self.cluster is not target:
             count_peer_copy(self.data.nbytes, self.cluster, target)
 
 
 @dataclass(frozen=True)
-class Run:
-    """Tensors that have passed their checks. The outputs go to `home`, or else to the host."""
+class SplitRun:
+    """A run's checked inputs. The outputs go to `destination`, or else to the host."""
 
-    inputs: Sequence[Placed]
+    inputs: Sequence[PlacedTensor]
     sizes: Sizes
     wanted: Sequence[str]
-    home: HeldCluster | None
+    destination: HeldCluster | None
 
 
-class Step:
-    """One program of a run. It knows its `cluster` once it has had its turn."""
+class ClusterLaunch:
+    """One launch of a split run. `cluster` is set once it has a lease."""
 
-    def __init__(self, inputs: Sequence[Placed], team: Team) -> None:
+    def __init__(self, inputs: Sequence[PlacedTensor], team: Team) -> None:
         self.cluster: HeldCluster | None = None
         self._inputs, self._team = inputs, team
         self._word = StatusWord()
@@ -56,16 +56,16 @@ class Step:
         clusters: Sequence[HeldCluster],
         variant: Variant,
         wanted: Sequence[int] | None = None,
-    ) -> tuple[Outcome, list[Placed]]:
+    ) -> tuple[Outcome, list[PlacedTensor]]:
         """It holds no other cluster while it waits for one of these, so runs cannot deadlock."""
         if self._word.status is Status.CANCELLED:
             return Outcome(Status.CANCELLED), []
         arrays = [each.data for each in self._inputs]
-        outcome, outputs = model.attempt(clusters, arrays, variant, wanted, self._execute)
-        return outcome, [Placed(each, self.cluster) for each in outputs]
+        outcome, outputs = model.launch(clusters, arrays, variant, wanted, self._execute)
+        return outcome, [PlacedTensor(each, self.cluster) for each in outputs]
 
     def cancel(self) -> None:
-        """From any thread, before it has begun or while it runs."""
+        """Safe from any thread, before or during the launch."""
         self._word.stop(Status.CANCELLED)
 
     def _execute(
@@ -78,7 +78,7 @@ class Step:
 
 
 class SplitModel(ABC):
-    """Stands in for a LoadedModel, and is as safe to use from several threads."""
+    """Has the interface of LoadedModel, and is thread-safe."""
 
     def __init__(
         self,
@@ -98,11 +98,11 @@ class SplitModel(ABC):
 
     @abstractmethod
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
-        """Those that a run at these sizes would use."""
+        """The programs that a run at these sizes would launch."""
 
     @abstractmethod
-    def _attempt(self, run: Run, half: bool) -> tuple[Outcome, dict[str, Array]]:
-        """The whole run, as far as it gets."""
+    def _attempt(self, run: SplitRun, half: bool) -> tuple[Outcome, dict[str, Array]]:
+        """Do the whole run in one precision, up to the first launch that fails."""
 
     def can_run(self) -> bool:
         return all(member.can_run() for member in self._members)
@@ -112,7 +112,7 @@ class SplitModel(ABC):
         return all(member.programs.find(variant) for member, variant in needed)
 
     def is_quick(self, _shapes: Mapping[str, Shape]) -> bool:
-        """Never for certain: it may have to wait for each of its clusters."""
+        """Always false: a run may have to wait for each of its clusters."""
         return False
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
@@ -133,7 +133,7 @@ class SplitModel(ABC):
         is_cancelled: Callable[[], bool] | None = None,
         may_repeat: bool = True,
     ) -> dict[str, Array]:
-        """It has no loops for `is_cancelled` to end."""
+        """`is_cancelled` is unused: a split model has no loops on the host."""
         return self._run(feeds, output_names, None, may_repeat)
 
     def run_on_device(
@@ -143,9 +143,9 @@ class SplitModel(ABC):
         cluster: HeldCluster | None = None,
     ) -> dict[str, DeviceTensor]:
         """The outputs are gathered where LoadedModel would leave them."""
-        home = home_for(feeds.values(), cluster, self._clusters)
-        outputs = self._run(feeds, output_names, home)
-        return {k: DeviceTensor(home, DType.of(v), v.shape, v) for k, v in outputs.items()}
+        destination = output_cluster(feeds.values(), cluster, self._clusters)
+        outputs = self._run(feeds, output_names, destination)
+        return {k: DeviceTensor(destination, DType.of(v), v.shape, v) for k, v in outputs.items()}
 
     def close(self) -> None:
         for member in self._members:
@@ -155,14 +155,14 @@ class SplitModel(ABC):
         self,
         feeds: Mapping[str, Array | DeviceTensor],
         output_names: Sequence[str] | None,
-        home: HeldCluster | None,
+        destination: HeldCluster | None,
         may_repeat: bool = True,
     ) -> dict[str, Array]:
         wanted = list(dict.fromkeys(self.signature.check_outputs(output_names)))
         arrays = {name: contents(value) for name, value in feeds.items()}
         sizes = self.signature.check_tensors(arrays)
-        inputs = [Placed(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
-        run = Run(inputs, sizes, wanted, home)
+        inputs = [PlacedTensor(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
+        run = SplitRun(inputs, sizes, wanted, destination)
 
         def attempt(half: bool) -> dict[str, Array]:
             outcome, outputs = self._attempt(run, half)

@@ -1,1 +1,5 @@
-"""A model's programs: how each is made ready to launch, and the cache of them."""
+"""Compiles a model's programs for given shapes, and caches them.
+
+`signature` binds input shapes to symbols. `executables` and `looped` prepare scheduled and looped
+programs for launch, and `cache` chooses between the two. `outline` lets another process compile.
+"""

@@ -1,7 +1,7 @@
-"""The programs of one model: which kind each segment gets, and those that have been made.
+"""The program cache of one model, and the choice of a kind of program for each segment.
 
-A segment with free lengths gets a looped program, which takes nearly all sizes. One with fixed
-lengths gets a scheduled program, which is faster on the card, unless that would take long to make.
+A segment with dynamic shapes gets a looped program, which takes nearly all sizes. One with static
+shapes gets a scheduled program, which is faster on the card, unless that would be slow to compile.
 """
 
 import math
@@ -31,21 +31,21 @@ from npu.runtime.programs.signature import Sizes
 MAX_PROGRAMS = 32
 # A model of many segments needs a program for each in every run.
 _PROGRAMS_PER_SEGMENT = 4
-# Scheduling so many multiply-adds, or elements of tensors, takes five to ten seconds.
+# Scheduling this many multiply-adds, or tensor elements, takes five to ten seconds.
 _MAX_SCHEDULED_MACS, _MAX_SCHEDULED_ELEMENTS = 1 << 37, 1 << 31
 
-Made = Executable | LoopedExecutable | None
-Make = Callable[[Variant], Made]
+AnyExecutable = Executable | LoopedExecutable | None
+ProgramFactory = Callable[[Variant], AnyExecutable]
 
 
-def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Made:
-    """None if it needs sizes and has none, or is a scan that the host will have to repeat."""
+def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> AnyExecutable:
+    """Compile one variant. None if it needs sizes and has none, or the host must run the loop."""
     segment, sizes = compiled.segment(variant.segment), dict(variant.sizes)
     is_free = any(node.symbols for node in segment.graph.nodes)
     has_sizes = bool(sizes) or not (is_free or segment.scan)
     is_stored = has_sizes and stored_program(compiled, variant)
     if segment.scan or (not is_stored and (is_free or is_too_large_to_schedule(segment.graph))):
-        if has_sizes:  # This says what is wrong, if the model cannot take them.
+        if has_sizes:  # Raises a precise error if the model cannot take these sizes.
             specialise(segment.graph, sizes)
         for exact in (False, True) if is_free and has_sizes else (False,):
             if looped := _looped(compiled, executor, variant, has_sizes, exact):
@@ -57,11 +57,11 @@ def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> Ma
 def _looped(
     compiled: CompiledModel, executor: str, variant: Variant, has_sizes: bool, exact: bool
 ) -> LoopedExecutable | None:
-    """Formulas can be too long to write, or too hard for the verifier. Plain numbers are not."""
+    """None if it cannot be looped. `exact` uses numbers, where formulas are too hard to verify."""
     sizes, spec, half, segment = variant
     example = dict(sizes) if has_sizes else None
     with (
-        working_on("Making the program"),
+        working_on("Compiling the program"),
         suppress(NotLoopableError, ProgramError, ValueError, OverflowError),
     ):
         program = compiled.lower_looped(example, spec, half, segment, exact)
@@ -72,7 +72,7 @@ def _looped(
 
 
 def is_too_large_to_schedule(graph: Graph) -> bool:
-    """Unasked, that is. Its shapes must be fixed."""
+    """Whether a graph of static shapes is too slow to schedule unless the user asks for it."""
     macs = elements = 0
     for node in graph.nodes:
         if not isinstance(node.op, View | Constant):
@@ -83,12 +83,14 @@ def is_too_large_to_schedule(graph: Graph) -> bool:
 
 
 class ProgramCache:
-    """Keeps what was used last. Making a program does not hold up users of the rest.
+    """An LRU cache of executables. Compiling one does not block lookups of the others.
 
-    The `stored` sizes have a scheduled program that came with the model, which `make` prefers.
+    The `stored` sizes have a scheduled program in the .stcm file, which `make` prefers.
     """
 
-    def __init__(self, make: Make, segments: int = 1, stored: Collection[Sizes] = ()) -> None:
+    def __init__(
+        self, make: ProgramFactory, segments: int = 1, stored: Collection[Sizes] = ()
+    ) -> None:
         self._make, self._stored = make, stored
         self._capacity = max(MAX_PROGRAMS, _PROGRAMS_PER_SEGMENT * segments)
         self._entries: OrderedDict[Variant, Executable] = OrderedDict()
@@ -96,7 +98,7 @@ class ProgramCache:
         self._looped: dict[Variant, tuple[LoopedExecutable, ...]] = {}
         self._latest: tuple[Variant, Executable] | None = None
         self._entries_lock = threading.Lock()
-        self._making_lock = threading.Lock()
+        self._compile_lock = threading.Lock()
 
     def get(self, variant: Variant) -> Executable:
         found = self.get_if_possible(variant)
@@ -105,32 +107,32 @@ class ProgramCache:
         return found
 
     def get_if_possible(self, variant: Variant) -> Executable | None:
-        if found := self._launch(variant):
+        if found := self._lookup(variant):
             return found
-        with self._making_lock:
-            return self._launch(variant) or self._add(variant) or self._launch(variant)
+        with self._compile_lock:
+            return self._lookup(variant) or self._add(variant) or self._lookup(variant)
 
     def find(self, variant: Variant) -> Executable | None:
-        """As `get`, if that would make no program and raise no error."""
+        """As `get`, but None instead of compiling or raising."""
         try:
-            return self._launch(variant)
+            return self._lookup(variant)
         except NpuError:
             return None
 
     def warm(self, variant: Variant) -> None:
-        """For one without sizes. If it cannot be made, a run that needs it will hear why."""
-        with self._making_lock, suppress(NpuError):
-            if variant not in self._looped and not self._kept(variant):
+        """Compile a variant without sizes. Errors are left to the first run that needs it."""
+        with self._compile_lock, suppress(NpuError):
+            if variant not in self._looped and not self._cached(variant):
                 self._add(variant)
 
     def footprint(self, variant: Variant, may_make: bool) -> Footprint | None:
-        """Of the looped program that would be launched, unless it has been at these sizes."""
-        if self._kept(variant):
+        """The memory that a looped program needs at these sizes. None if they are cached."""
+        if self._cached(variant):
             return None
         if (found := self._footprint(variant)) or not may_make:
             return found
-        with self._making_lock:
-            if not (self._kept(variant) or self._footprint(variant)):
+        with self._compile_lock:
+            if not (self._cached(variant) or self._footprint(variant)):
                 self._add(variant)
         return self._footprint(variant)
 
@@ -144,7 +146,7 @@ class ProgramCache:
         return self._looped.get(variant._replace(sizes=()), ())
 
     def _add(self, variant: Variant) -> Executable | None:
-        """Gives what it made, if that is a scheduled program."""
+        """Compile a variant. Returns a scheduled program; a looped one is only registered."""
         made = self._make(variant)
         if isinstance(made, LoopedExecutable):
             made.load()
@@ -155,19 +157,19 @@ class ProgramCache:
             self._looped[key] = (first, *others[1 - MAX_PROGRAMS :])
             return None
         if made:
-            self._keep(variant, made)
+            self._store(variant, made)
         return made
 
-    def _launch(self, variant: Variant) -> Executable | None:
-        if found := self._kept(variant):
+    def _lookup(self, variant: Variant) -> Executable | None:
+        if found := self._cached(variant):
             return found
         for looped in self._candidates(variant):
             if found := looped.at(dict(variant.sizes)):
-                self._keep(variant, found)
+                self._store(variant, found)
                 return found
         return None
 
-    def _kept(self, variant: Variant) -> Executable | None:
+    def _cached(self, variant: Variant) -> Executable | None:
         # Most runs are like the one before, and comparing a variant is quicker than hashing it.
         if (latest := self._latest) and latest[0] == variant:
             return latest[1]
@@ -177,7 +179,7 @@ class ProgramCache:
                 self._latest = variant, found
             return found
 
-    def _keep(self, variant: Variant, executable: Executable) -> None:
+    def _store(self, variant: Variant, executable: Executable) -> None:
         with self._entries_lock:
             self._entries[variant] = executable
             self._latest = variant, executable

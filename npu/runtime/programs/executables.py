@@ -1,4 +1,4 @@
-"""Executables: programs for one set of sizes, with an executor and what a run of them counts."""
+"""Executables: programs for one set of sizes, each with its executor and its counts of work."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -30,9 +30,9 @@ def check_executor(name: str) -> None:
 
 
 class Variant(NamedTuple):
-    """What a program is for: each symbol's value, the card, and whether activations are FP16.
+    """A program's cache key: each symbol's value, the card, and whether activations are FP16.
 
-    A segment that has symbols and is given no sizes stands for itself at the usual ones.
+    For a segment with symbols, empty `sizes` ask for a program that is tuned for typical ones.
     """
 
     sizes: Sizes
@@ -45,12 +45,12 @@ class Executable(NamedTuple):
     frame: Program
     totals: Totals
     executor: Executor
-    work: Counters  # What a run adds to the cluster's, besides its time.
+    work: Counters  # What a launch adds to the cluster's counters, besides host time.
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large program is a million objects with no cycles. Searching them took 30% of the time."""
+    """Pause the garbage collector: scanning a large program's objects took 30% of compile time."""
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -61,13 +61,13 @@ def collector_paused() -> Iterator[None]:
 
 
 def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
-    """Of the scheduled program for exactly these sizes."""
+    """Compile the scheduled program for exactly these sizes."""
 
     def prepare(program: Program) -> tuple[Executor, Cycles]:
-        runner = EXECUTORS[executor](program)  # It verifies what timing takes on trust.
+        runner = EXECUTORS[executor](program)  # Verifies it, which the timing model assumes.
         return runner, count_cycles(program)
 
-    with working_on("Making the program for these shapes"):
+    with working_on("Compiling the program for these shapes"):
         return make_executable_with(compiled, prepare, variant)
 
 
@@ -97,7 +97,7 @@ def work_of(totals: Totals, cycles: Cycles, in_fp32: bool) -> Counters:
 
 
 def stored_program(compiled: CompiledModel, variant: Variant) -> Program | None:
-    """The program that came with the model for this variant, if one did."""
+    """The program for this variant that was saved with the model, if there is one."""
     graph, sizes = compiled.graph, dict(variant.sizes)
     if not (compiled.programs and graph.is_static):
         return None

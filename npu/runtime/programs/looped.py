@@ -1,4 +1,4 @@
-"""A looped program, ready to be launched at any lengths that meet its conditions."""
+"""A looped program, which can be launched at any sizes that meet the verifier's conditions."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,12 +19,12 @@ from npu.isa.looped.unrolling import unrolled
 from npu.isa.looped.verifier import verify_looped
 from npu.runtime.programs.executables import EXECUTORS, Executable, Executor, work_of
 
-# Minutes of work. Strides of zero let a small model ask for far more.
+# Minutes of work. With broadcasting, a small model can ask for far more.
 MAX_TRIPS = 5_000_000
 
 
 class LoopedExecutable:
-    """For the JIT it is plain data, which one process can make for another."""
+    """For the JIT it can be pickled, so that one process can compile it for another."""
 
     def __init__(self, program: LoopedProgram, executor: str, in_fp32: bool) -> None:
         self._registers = registers = Registers()
@@ -46,7 +46,7 @@ class LoopedExecutable:
                 load(kernel)
 
     def footprint(self, sizes: Mapping[str, int]) -> Footprint | None:
-        """None unless it takes these sizes."""
+        """The memory that it needs at these sizes, or None if it does not support them."""
         if (values := self._values(sizes)) is None:
             return None
         return self._layout.footprint(self._layout.addresses(values))
@@ -59,7 +59,7 @@ class LoopedExecutable:
             return True
 
     def at(self, sizes: Mapping[str, int]) -> Executable | None:
-        """None unless it takes these sizes. Raises an NpuError if the card cannot."""
+        """Bind these sizes. None if it does not support them; NpuError if the card is too small."""
         if (values := self._values(sizes)) is None:
             return None
         addresses = self._layout.addresses(values)

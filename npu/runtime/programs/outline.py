@@ -1,4 +1,4 @@
-"""A compiled model without its weights: enough for another process to make its programs."""
+"""A compiled model without its weights: enough for another process to compile its programs."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from npu.compiler.multicluster.plan import UNSPLIT, Plan, plan_split
 from npu.compiler.storage import graph_format, kernel_format
 from npu.hardware.spec import CardSpec
 from npu.isa.memory import allocate
-from npu.runtime.programs.cache import Made, make_program
+from npu.runtime.programs.cache import AnyExecutable, make_program
 from npu.runtime.programs.executables import Variant
 
 
@@ -21,7 +21,7 @@ class Outline:
     precision: str
     level: int
     weights_bytes: int
-    scalars: tuple[tuple[int, bytes], ...]  # By address. Instructions hold these themselves.
+    scalars: tuple[tuple[int, bytes], ...]  # By address. They become immediate operands.
     plan: Plan = UNSPLIT
 
     @classmethod
@@ -33,8 +33,8 @@ class Outline:
         weights_bytes = len(compiled.weights)
         return cls(graph, kernels, compiled.precision, compiled.level, weights_bytes, scalars)
 
-    def make_program(self, variant: Variant) -> Made:
-        """For the JIT. The result can be pickled."""
+    def make_program(self, variant: Variant) -> AnyExecutable:
+        """Compile a variant for the JIT. The result can be pickled."""
         return make_program(self.plan.applied_to(self._compiled()), "jit", variant)
 
     def plan_split(self, count: int, spec: CardSpec) -> Plan:

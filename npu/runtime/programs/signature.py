@@ -23,7 +23,7 @@ _TYPE_NAMES = {dtype.numpy: dtype.name for dtype in DType}
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. A length that is not fixed is its name or formula, or None."""
+    """An input or output. A dynamic axis is given by its name or formula, or as None."""
 
     name: str
     dtype: np.dtype[Any]
@@ -53,7 +53,7 @@ class Signature:
         self._bind = lru_cache(maxsize=256)(partial(_bind, self.inputs, graph.inputs))
 
     def fixed_shapes(self) -> dict[str, Shape]:
-        """Those of the inputs that have only one."""
+        """The shapes of the inputs that have no dynamic axis."""
         known = {info.name: [n for n in info.shape if isinstance(n, int)] for info in self.inputs}
         return {k: tuple(v) for k, v in known.items() if len(v) == self._nodes[k].rank}
 
@@ -63,12 +63,12 @@ class Signature:
         return tuple(dict(zip(self._nodes, shapes, strict=False)) for shapes in distinct)
 
     def with_fixed(self, shapes: Sequence[Mapping[str, Shape]]) -> list[Mapping[str, Shape]]:
-        """These sets of input shapes, and the model's own if it has only one."""
+        """These sets of input shapes, plus the model's own if all its inputs are static."""
         fixed = self.fixed_shapes()
         return [*shapes, fixed] if len(fixed) == len(self.inputs) else [*shapes]
 
     def check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
-        """The outputs to give: all of them, if `names` has none."""
+        """The outputs to return: those named, or all of them if `names` is empty."""
         for name in names or ():
             if name not in self._output_names:
                 raise InputError(
@@ -77,7 +77,7 @@ class Signature:
         return names or self._output_names
 
     def check_tensors(self, feeds: Mapping[str, Array]) -> Sizes:
-        """The value that these tensors give each symbol."""
+        """Check names, types and shapes, and return the value that they give each symbol."""
         self._check_names(feeds)
         for info in self.inputs:
             if (tensor := feeds[info.name]).dtype != info.dtype:
@@ -105,7 +105,7 @@ class Signature:
         raise InputError(f"{problem}: the model takes {_listed(self._nodes) or 'none'}")
 
     def bind(self, shapes: Mapping[str, Shape]) -> Sizes:
-        """As `check_shapes`, given a shape for each input."""
+        """As `check_shapes`, given a valid tuple for each input. The result is cached."""
         return self._bind(*[shapes[name] for name in self._nodes])
 
 

@@ -71,7 +71,9 @@ def gdb(
         )
         target = ModelTarget(program, options, clusters, inputs or [], output)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever drives a pipe waits for each answer.
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A program that drives a pipe waits for each answer.
         sys.stdout.reconfigure(line_buffering=True)
     if isinstance(sys.stdin, io.TextIOWrapper):  # A piped script is read as one given to -x is.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
@@ -96,7 +98,7 @@ def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
 
 
 def _in_order(files: Sequence[Path], texts: Sequence[str], argv: Sequence[str]) -> list[Path | str]:
-    """As gdb runs them, and as they were typed. Typer keeps the order only within each option."""
+    """-x and -ex in the order typed, as in gdb. Typer keeps the order only within each option."""
     left: dict[str, list[Path | str]] = {"-x": list(files), "-ex": list(texts)}
     ordered = []
     for word in argv:

@@ -49,7 +49,7 @@ class Debugger:
 
     @property
     def npc(self) -> int | None:
-        """The one whose L1 and IM are meant."""
+        """The NPC whose L1 and IM commands refer to."""
         npc = self.place.owner.npc if self.place else None
         return self.chosen.npc if npc is None else npc
 
@@ -92,7 +92,7 @@ class Debugger:
         self.chosen = scope
 
     def own_weights(self, launch: Launch) -> None:
-        """Give this run a copy to write to: other clusters and sessions share the usual one."""
+        """Copy the weights before a write: other clusters and sessions share the original."""
         shared = launch.request.memory.weights
         if (key := (launch.cluster, id(shared))) not in self._own_weights:
             self._own_weights[key] = shared, (own := allocate(len(shared)))
@@ -103,7 +103,7 @@ class Debugger:
         if not self.kill():
             raise InputError("the last run has not ended: the script goes on without the card")
         for each in self.breakpoints.values():
-            each.hits, each.host = 0, None
+            each.hits, each.fused_into = 0, None
         self._own_weights.clear()
         self.is_running, self._has_nan, cluster = True, False, self.chosen.cluster
         self._debuggee.start(lambda: self.target.run(cluster))
@@ -143,14 +143,14 @@ class Debugger:
         return None
 
     def admit(self, wait: bool = False) -> None:
-        """Take the programs that have come to the card since the last call."""
+        """Take the programs that have been launched since the last call."""
         for request in self._debuggee.requests(wait):
             launch = self.launches[request.cluster] = Launch(request)
             if found := self._own_weights.get((launch.cluster, id(request.memory.weights))):
                 launch.use_weights(found[1])
 
     def _next_launch(self) -> Launch | None:
-        """One with an instruction to run. None if the debuggee ends, or Ctrl-C comes first."""
+        """A launch with an instruction to run. None if the debuggee ends, or on Ctrl-C."""
         while True:
             if self.launch is None:
                 self.admit(wait=not self.launches)
@@ -216,7 +216,7 @@ class Debugger:
         return f"Breakpoint {number}, {text}"
 
     def _stop(self, launch: Launch, place: Place, reason: str) -> str:
-        """What was chosen follows a stop elsewhere, as gdb's thread does."""
+        """The focus follows a stop elsewhere, as gdb's current thread does."""
         self.place = place
         cluster, npc = self.chosen
         self.chosen = Scope(

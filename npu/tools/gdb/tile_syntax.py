@@ -1,4 +1,4 @@
-"""Tiles and numbers as they are typed and shown. Nothing that is typed is ever run as code."""
+"""Parses and formats tiles and numbers. Nothing that is typed is ever evaluated as code."""
 
 import math
 import re
@@ -119,7 +119,7 @@ def _integers(text: str, what: str) -> tuple[int, ...]:
 
 
 def _tidy(tile: Tile) -> Tile:
-    """No bound limits the stride of an axis of length one, and NumPy's must fit in 64 bits."""
+    """Reset the strides of axes of length one: they are unchecked, and could overflow in NumPy."""
     axes = zip(tile.shape, tile.strides, dense_strides(tile.shape), strict=True)
     return tile.viewed(tile.shape, [dense if size == 1 else given for size, given, dense in axes])
 
@@ -137,7 +137,7 @@ def _sliced(tile: Tile, text: str) -> Tile:
 
 
 def _range(item: str, size: int) -> range:
-    """As in Python, but what is past the end is refused instead of cut off."""
+    """As in Python, but an index past the end is an error and is not clamped."""
     if ":" not in item:
         if not -size <= (index := parse_integer(item, "an index")) < size:
             raise InputError(f"index {index} is out of bounds for an axis of length {size}")

@@ -1,7 +1,7 @@
-"""Compares each of a model's nodes with FP32.
+"""Compares each of a model's nodes in FP16 with FP32.
 
-A node is replayed four ways. Exact inputs without roundings give the reference, and the inputs of
-the FP16 run with roundings give that run. The other two are its own error and what it inherits.
+A node is replayed four ways. Exact inputs without rounding give the reference, and the FP16 run's
+inputs with rounding give that run. The other two give its own error and its inherited error.
 """
 
 from collections import Counter
@@ -22,14 +22,14 @@ from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.runtime.loading.calibration import sample_runs
 from npu.runtime.programs.signature import Signature, Sizes
-from npu.tools.hpaa.distance import Distance, distance
+from npu.tools.hpaa.distance import ErrorMetrics, distance
 from npu.tools.hpaa.headroom import at_risk
-from npu.tools.hpaa.parts import Part, cut, with_computable_tensors
+from npu.tools.hpaa.parts import NodeSubgraph, cut, with_computable_tensors
 from npu.tools.hpaa.replay import Replay
-from npu.tools.hpaa.report import FP16_MAX, Cause, Figures, NodeReport, Report
+from npu.tools.hpaa.report import FP16_MAX, Cause, NodeReport, Report, TensorErrors
 from npu.tools.hpaa.trial import numbered, run_trial
 
-# Of a batch, so that the memory for tensors does not grow with the number of samples.
+# A batch is split, so that the memory for tensors does not grow with the number of samples.
 _ROWS_IN_A_RUN = 8
 
 Feeds = Mapping[str, Array]
@@ -47,14 +47,16 @@ def analyse(
     graph = optimised_graph(model, options, [x for n in model.graph.node for x in n.output if x])
     kept, runs = kept_in_fp32(model, graph, options), _runs(samples, graph)
     trial = run_trial(round_to_fp16(replace(graph, tensors={}), kept), runs)
-    walk = _Walk(model, with_computable_tensors(graph), trial.rounded, tolerance)
-    findings = map(walk.run, runs, trial.outputs)
+    comparison = _NodeComparison(model, with_computable_tensors(graph), trial.rounded, tolerance)
+    findings = map(comparison.run, runs, trial.outputs)
     nodes, outputs = next(findings)
     for more_nodes, more_outputs in findings:
         nodes = list(map(NodeReport.worst, nodes, more_nodes))
         outputs = {name: each.worst(more_outputs[name]) for name, each in outputs.items()}
-    tight = walk.lacking_headroom()
-    return Report(nodes, outputs, trial.overflow, trial.fp16_share, tight, tolerance, walk.gave_nan)
+    tight = comparison.lacking_headroom()
+    return Report(
+        nodes, outputs, trial.overflow, trial.fp16_share, tight, tolerance, comparison.gave_nan
+    )
 
 
 def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
@@ -71,8 +73,8 @@ def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
     return [{name: x[n : n + _ROWS_IN_A_RUN] for name, x in samples.items()} for n in starts]
 
 
-class _Walk:
-    """It holds only the tensors that later nodes will read."""
+class _NodeComparison:
+    """Replays the nodes in order, and frees each tensor after its last use."""
 
     def __init__(
         self, model: onnx.ModelProto, graph: Graph, rounded: frozenset[str], tolerance: float
@@ -86,14 +88,14 @@ class _Walk:
         results = [[tensors[x] for x in node.output if x in tensors] for node in model.graph.node]
         *self._parts, self._last = cut(self._graph, [*results, list(self._graph.outputs.values())])
 
-    def run(self, feeds: Feeds, real: Feeds) -> tuple[list[NodeReport], dict[str, Distance]]:
+    def run(self, feeds: Feeds, real: Feeds) -> tuple[list[NodeReport], dict[str, ErrorMetrics]]:
         """The `real` program's outputs are the ones judged, unless an overflow left it none."""
         signature = Signature(self._graph)
         self._sizes = signature.check_tensors(feeds)
         inputs = (feeds[info.name] for info in signature.inputs)
         self._exact: dict[Node, Array] = dict(zip(self._graph.inputs, inputs, strict=True))
         self._half = dict(self._exact)
-        self._troubled: set[Node] = set()
+        self._over_tolerance: set[Node] = set()
         nodes = list(self._reports())
         self._compare(self._last)
         self.gave_nan |= self._has_nan(list(self._graph.outputs.values()))
@@ -115,17 +117,17 @@ class _Walk:
             }
             yield NodeReport(name, node.op_type, named, peak, cause, self._culprits(part, cause))
             uses.subtract(part.inputs)
-            for spent in (x for x in (*part.inputs, *part.outputs) if not uses[x]):
-                self._exact.pop(spent, None)
-                self._half.pop(spent, None)
+            for dead in (x for x in (*part.inputs, *part.outputs) if not uses[x]):
+                self._exact.pop(dead, None)
+                self._half.pop(dead, None)
 
     def lacking_headroom(self) -> list[str]:
-        """In the runs so far."""
+        """The nodes that came close to overflowing, in the runs so far."""
         peaks = self._replay.peaks
         by_node = {x: peaks[x.origin] for x in self._graph.nodes if x.origin in peaks}
         return self._names(at_risk(self._graph, by_node))
 
-    def _compare(self, part: Part) -> dict[Node, Figures]:
+    def _compare(self, part: NodeSubgraph) -> dict[Node, TensorErrors]:
         replay = self._replay
         if not part.outputs or any(x not in self._exact for x in part.inputs):
             return {}
@@ -147,42 +149,46 @@ class _Walk:
             found, *others = (x[position] if x else None for x in (half, own, inherited))
             error = distance(found, reference)
             shares = (error if x is found else distance(x, reference) for x in others)
-            # The nodes after one whose shape has gone astray start afresh.
+            # If FP16 gave another shape, later nodes continue from the reference.
             found = found if found is not None and found.shape == reference.shape else reference
             self._half[node] = found
             nans, infinities = (int(f(found).sum()) for f in (np.isnan, np.isinf))
-            figures[node] = Figures(nans, infinities, error, *(each.relative for each in shares))
+            figures[node] = TensorErrors(
+                nans, infinities, error, *(each.relative for each in shares)
+            )
         return figures
 
     def _attempt(
         self,
         run: Callable[[Graph, Sizes, Sequence[Array]], list[Array]],
-        part: Part,
+        part: NodeSubgraph,
         inputs: Sequence[Array],
     ) -> list[Array] | None:
-        """What was a NaN may by now be an index or a length."""
+        """None if the run rejects its inputs, as when a NaN has become an index or a length."""
         try:
             return run(part.graph, self._sizes, inputs)
         except InputError:
             return None
 
-    def _cause(self, part: Part, figures: Sequence[Figures], peak: float | None) -> Cause | None:
-        was_sound = self._troubled.isdisjoint(part.inputs)
-        if is_troubled := any(each.error.relative > self._tolerance for each in figures):
-            self._troubled.update(part.outputs)
+    def _cause(
+        self, part: NodeSubgraph, figures: Sequence[TensorErrors], peak: float | None
+    ) -> Cause | None:
+        was_sound = self._over_tolerance.isdisjoint(part.inputs)
+        if is_over_tolerance := any(each.error.relative > self._tolerance for each in figures):
+            self._over_tolerance.update(part.outputs)
         if self._has_nan(part.outputs):
             return None if self._has_nan(part.inputs) else "nan"
         if (peak or 0) > FP16_MAX:
             return "overflow"
         if any(each.own_error > self._tolerance for each in figures):
             return "rounding"
-        return "amplification" if is_troubled and was_sound else None
+        return "amplification" if is_over_tolerance and was_sound else None
 
     def _has_nan(self, nodes: Sequence[Node]) -> bool:
-        """In FP32."""
+        """Whether any of these tensors has a NaN in FP32."""
         return any(np.isnan(self._exact[x]).any() for x in nodes if x in self._exact)
 
-    def _culprits(self, part: Part, cause: Cause | None) -> list[str]:
+    def _culprits(self, part: NodeSubgraph, cause: Cause | None) -> list[str]:
         def is_rounded(node: Node) -> bool:
             return node.origin in self._rounded and not is_exact_in_fp16(node)
 

@@ -29,7 +29,7 @@ def hpaa(
 ) -> None:
     """Compare each node of a model in FP16 with FP32, and find where errors start.
 
-    The exit status is 1 if FP16 is unsound on these inputs, unless --fix finds a remedy.
+    The exit status is 1 if FP16 is too inaccurate on these inputs, unless --fix finds a remedy.
     """
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
@@ -47,7 +47,7 @@ def hpaa(
         check_output(fix, ".txt")
     kept, parsed = node_names(keep_fp32), read_model(model)
     if isinstance(parsed, CompiledModel):
-        raise InputError(f"{model} is compiled, so has lost its FP32 weights; give its ONNX file")
+        raise InputError(f"{model} is compiled, and may lack its FP32 weights; give its ONNX file")
     feeds, custom = read_inputs(inputs or [], input_names(parsed)), kernels_of(kernels)
 
     def analyse_keeping(names: Sequence[str]) -> "Report":

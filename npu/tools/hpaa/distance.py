@@ -1,4 +1,4 @@
-"""How far a tensor is from what it should be."""
+"""Error metrics of a tensor against its reference."""
 
 import math
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Distance:
-    """`relative` is in the L2 norm or, for integers, the share of the elements that differ.
+class ErrorMetrics:
+    """`relative` is in the L2 norm or, for integers, the fraction of elements that differ.
 
-    An infinity that both tensors have is no error. A NaN is beyond measure, even if both have it.
+    An infinity that both tensors have is no error. A NaN makes them incomparable, even if both have
+    it.
     """
 
     relative: float = 0.0
@@ -23,8 +24,8 @@ class Distance:
     mean: float = 0.0
     cosine: float = 1.0
 
-    def worst(self, other: "Distance") -> "Distance":
-        return Distance(
+    def worst(self, other: "ErrorMetrics") -> "ErrorMetrics":
+        return ErrorMetrics(
             max(self.relative, other.relative),
             max(self.largest, other.largest),
             max(self.mean, other.mean),
@@ -32,22 +33,22 @@ class Distance:
         )
 
 
-BEYOND_MEASURE = Distance(math.inf, math.inf, math.inf, math.nan)
+INCOMPARABLE = ErrorMetrics(math.inf, math.inf, math.inf, math.nan)
 
 
-def distance(found: Array | None, exact: Array) -> Distance:
+def distance(found: Array | None, exact: Array) -> ErrorMetrics:
     """None stands for a tensor that could not be computed."""
     if found is None or found.shape != exact.shape:
-        return BEYOND_MEASURE
+        return INCOMPARABLE
     if not exact.size:
-        return Distance()
+        return ErrorMetrics()
     sums, largest = np.zeros(5), 0.0
     found, exact = found.ravel(), exact.ravel()
     for start in range(0, exact.size, _CHUNK):
         a, b = (x[start : start + _CHUNK].astype(np.float64) for x in (found, exact))
         if not (finite := np.isfinite(a) & np.isfinite(b)).all():
             if not np.array_equal(a[~finite], b[~finite]):
-                return BEYOND_MEASURE
+                return INCOMPARABLE
             a, b = a[finite], b[finite]
         error = np.abs(a - b)
         sums += [
@@ -56,10 +57,10 @@ def distance(found: Array | None, exact: Array) -> Distance:
         ]
         largest = max(largest, float(error.max(initial=0)))
     if not largest:
-        return Distance()
+        return ErrorMetrics()
     total, *squares, product = sums.tolist()
     error_norm, found_norm, exact_norm = map(math.sqrt, squares)
     cosine = product / (found_norm * exact_norm or math.inf)
     is_float = exact.dtype.kind == "f"
     relative = error_norm / (exact_norm or 1) if is_float else float(np.mean(found != exact))
-    return Distance(relative, largest, total / exact.size, min(cosine, 1.0))
+    return ErrorMetrics(relative, largest, total / exact.size, min(cosine, 1.0))

@@ -11,7 +11,7 @@ _MAX_ROUNDS = 8
 def find_fix(
     report: Report, kept: Sequence[str], analyse: Callable[[Sequence[str]], Report]
 ) -> tuple[list[str], Report]:
-    """The nodes, and the report on the model with them kept. `report` is that with `kept` alone."""
+    """The nodes to keep, and the report with them in FP32. `report` is that with `kept` alone."""
     if report.is_nan_in_fp32:
         raise ModelError("an output is NaN in FP32 too, so no list of nodes can help")
     kept = list(kept)
@@ -29,7 +29,7 @@ def find_fix(
 
 
 def _to_keep(report: Report, kept: Sequence[str]) -> list[str]:
-    """Overflows come first, since they hide all else. Errors that spare the outputs are left."""
+    """Overflows come first, since they mask other errors. Errors that miss the outputs stay."""
     choices = [report.lacking_headroom, [report.overflow or ""]]
     if not report.is_sound:
         for cause in ("rounding", "amplification"):

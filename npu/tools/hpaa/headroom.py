@@ -9,10 +9,10 @@ from npu.tools.hpaa.report import FP16_MAX, HEADROOM
 
 
 def at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
-    """Those that are large, and then the rest of any residual stream that they belong to.
+    """The tensors near FP16's limit, and then the rest of any residual stream that they are in.
 
-    No margin is enough for such a stream. In T5, one sentence makes its early layers forty times
-    larger than another does.
+    No margin is enough for a residual stream. In T5, one sentence makes its early layers forty
+    times larger than another does.
     """
     large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]
     found = dict.fromkeys(x for x in large if not is_copy(x))  # A copy is kept with its source.
@@ -25,7 +25,7 @@ def at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
 
 
 def _residual_links(graph: Graph) -> defaultdict[Node, set[Node]]:
-    """Joins each sum of two activations to those of its terms that are such sums, or only its."""
+    """Link each sum of two activations to its terms that are such sums, or have no other use."""
     links = defaultdict(set)
     sums = set()
     for node in graph.nodes:

@@ -1,12 +1,12 @@
-"""A report as text or JSON."""
+"""Formats a report as text or JSON."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from npu.errors import quoted
-from npu.tools.hpaa.distance import Distance
-from npu.tools.hpaa.report import FP16_MAX, HEADROOM, Figures, NodeReport, Report
+from npu.tools.hpaa.distance import ErrorMetrics
+from npu.tools.hpaa.report import FP16_MAX, HEADROOM, NodeReport, Report, TensorErrors
 
 _SHOWN = 5
 _HEADINGS = ("NaN", "Inf", "cosine", "largest", "mean", "relative", "own", "inherited")
@@ -18,7 +18,7 @@ _CAUSES = {
 
 
 def as_text(report: Report, every_node: bool) -> Iterator[str]:
-    """Without `every_node`: the first trouble and its neighbours, or else the largest errors."""
+    """Without `every_node`: the nodes around the first error, or else the largest errors."""
     nodes = [each for each in report.nodes if any(each.tensors.values())]
     if every_node:
         yield from _table("Every node that is computed", nodes)
@@ -55,7 +55,7 @@ def verdict(report: Report) -> Iterator[str]:
         yield f"Nothing overflows, and the error is within {report.tolerance:g}"
         if report.lacking_headroom:
             name = quoted(report.lacking_headroom[0])
-            yield f"Node {name} has less than {HEADROOM} times its size to spare; try --fix"
+            yield f"Node {name} is within a factor of {HEADROOM} of overflowing; try --fix"
 
 
 def _own_error(node: NodeReport) -> float:
@@ -106,13 +106,13 @@ def summary(report: Report) -> dict[str, Any]:
     }
 
 
-def _figures(figures: Figures) -> dict[str, Any]:
+def _figures(figures: TensorErrors) -> dict[str, Any]:
     shares = {"own_error": figures.own_error, "inherited_error": figures.inherited_error}
     counts = {"nans": figures.nans, "infinities": figures.infinities}
     return {**counts, **_errors(figures.error), **_finite(shares)}
 
 
-def _errors(error: Distance) -> dict[str, float | None]:
+def _errors(error: ErrorMetrics) -> dict[str, float | None]:
     sizes = {"max_error": error.largest, "mean_error": error.mean, "relative_error": error.relative}
     return _finite({"cosine": error.cosine, **sizes})
 

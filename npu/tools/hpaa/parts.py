@@ -1,4 +1,4 @@
-"""Cuts a compiled graph into a part for each of the model's nodes."""
+"""Cuts a compiled graph into a subgraph for each of the model's ONNX nodes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from npu.isa.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Part:
+class NodeSubgraph:
     """`graph` computes `outputs` from `inputs`, and then a list of the values of `symbols`."""
 
     members: Sequence[Node]
@@ -23,7 +23,7 @@ class Part:
 
 
 def with_computable_tensors(graph: Graph) -> Graph:
-    """Without constants, and what would need control flow that the model's outputs do not."""
+    """Drop named tensors that are constant, or need control flow that the outputs do not."""
     symbols = {name for node in graph.inputs for name in node.symbols}.union(graph.definitions)
     lost: set[Node] = set()
     for node in graph.unused:
@@ -33,8 +33,8 @@ def with_computable_tensors(graph: Graph) -> Graph:
     return replace(graph, tensors=tensors)
 
 
-def cut(graph: Graph, results: Sequence[Sequence[Node]]) -> list[Part]:
-    """Each part has all that its `results` need, and no earlier part has."""
+def cut(graph: Graph, results: Sequence[Sequence[Node]]) -> list[NodeSubgraph]:
+    """Each subgraph has the nodes that its `results` need and that no earlier one has."""
     siblings = defaultdict(list)
     for node in graph.nodes:
         if isinstance(node.op, Result):
@@ -51,7 +51,7 @@ def cut(graph: Graph, results: Sequence[Sequence[Node]]) -> list[Part]:
         taken.update(x for x in members if not isinstance(x.op, Constant | Sizes | Iota))
         memberships.append(members)
 
-    parts: list[Part] = []
+    parts: list[NodeSubgraph] = []
     wanted: set[Node] = set()
     mentioned: set[str] = set()
     for members, roots in zip(memberships[::-1], results[::-1], strict=True):
@@ -68,7 +68,7 @@ def _part(
     outputs: Sequence[Node],
     definitions: Mapping[str, Node],
     mentioned: Iterable[str],
-) -> Part:
+) -> NodeSubgraph:
     inside = set(members)
     operands = (*(x for node in members for x in node.inputs), *outputs)
     inputs = list(dict.fromkeys(x for x in operands if x not in inside))
@@ -80,4 +80,4 @@ def _part(
     sizes = Node.make(Sizes(tuple(map(dims.symbol, symbols)), DType.INT64, (len(symbols),)))
     results = {str(n): x for n, x in enumerate([*(own[x] for x in outputs), sizes])}
     graph = Graph(tuple(own[x] for x in inputs), results, defined)
-    return Part(members, inputs, outputs, symbols, graph)
+    return NodeSubgraph(members, inputs, outputs, symbols, graph)

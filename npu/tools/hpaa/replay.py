@@ -1,4 +1,4 @@
-"""Runs a graph on the card one primitive at a time, in FP32, with FP16's roundings or without."""
+"""Runs a graph on the card one primitive at a time in FP32, optionally rounding to FP16."""
 
 import os
 from collections import defaultdict
@@ -14,13 +14,13 @@ from npu.compiler.partition.stages import Segment, find_stages
 from npu.compiler.passes.pack_weights import pool_constants
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
-from npu.runtime.execution.flow import Flow
+from npu.runtime.execution.flow import ControlFlowRun
 from npu.runtime.execution.placement import TransientModel
 from npu.runtime.programs.signature import Sizes
 
 
 class Replay:
-    """`rounded` are origins. `peaks` has the largest finite magnitude of each, in `exact` runs."""
+    """`rounded` are the origins of nodes stored in FP16, and `peaks` their largest magnitudes."""
 
     def __init__(self, rounded: Collection[str]) -> None:
         self.peaks: dict[str, float] = defaultdict(float)
@@ -57,14 +57,14 @@ class Replay:
                 value = self._apply(node, [values[x] for x in node.inputs], lengths)
                 values[node] = store(node, value) if node.origin in self._rounded else value
                 uses.subtract(node.inputs)
-                for spent in {x for x in node.inputs if not uses[x]}:
-                    del values[spent]
+                for dead in {x for x in node.inputs if not uses[x]}:
+                    del values[dead]
             return [values[node] for node in segment.graph.outputs.values()]
 
         stages = find_stages(graph)
         if graph.is_static:
             return run_segment(stages.segments[0], sizes, inputs)
-        flow = Flow(run_segment, sizes, self._cluster.spec.ddr_bytes)
+        flow = ControlFlowRun(run_segment, sizes, self._cluster.spec.ddr_bytes)
         return list(flow.run(graph, stages.main, inputs).values())
 
     def _apply(self, node: Node, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:

@@ -1,4 +1,4 @@
-"""Runs the real FP16 program, and finds what it stores."""
+"""Runs the real FP16 program, and finds which tensors it stores in FP16."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,13 +20,13 @@ from npu.runtime.programs.executables import Executable, Variant, make_executabl
 @dataclass(frozen=True)
 class Trial:
     outputs: Sequence[Mapping[str, Array]]  # Of each run. One that overflowed has none.
-    overflow: str | None  # The node that the card's flag named.
+    overflow: str | None  # The first node that overflowed.
     fp16_share: float | None  # Of the multiply-adds of its programs, if they have any.
     rounded: frozenset[str]  # The origins, in the `numbered` graph, of what it holds in FP16.
 
 
 def numbered(graph: Graph) -> Graph:
-    """With each node's position for its origin, by which any later copy of it can be known."""
+    """Set each node's origin to its position, which identifies it through later passes."""
     numbers = map(str, count())
     return graph.rewrite(lambda node, inputs: replace(node, inputs=inputs, origin=next(numbers)))
 

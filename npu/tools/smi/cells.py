@@ -1,4 +1,4 @@
-"""Readings in words, the same in every view."""
+"""Formats single readings, the same way in every view."""
 
 from npu.hardware.faults.records import Kind
 from npu.hardware.spec import format_size

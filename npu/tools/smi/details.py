@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from npu.hardware.spec import format_size
-from npu.hardware.state.slots import Counters, Record
+from npu.hardware.state.slots import Counters, SlotRecord
 from npu.hardware.telemetry import CardReading, ClusterReading, printable
 from npu.tools.smi import cells
 
@@ -77,7 +77,7 @@ def _busy_text(busy: int, cycles: int) -> str:
     return f"{busy:,} cycles" + (f" ({busy / cycles:.0%})" if cycles else "")
 
 
-def _holder_text(holder: Record) -> str:
+def _holder_text(holder: SlotRecord) -> str:
     pid, host, program = holder.process
     return f"{program or 'unknown'} (PID {pid} on {host}, {format_size(holder.reserved_bytes)})"
 
@@ -143,7 +143,7 @@ def _counters_object(counters: Counters) -> dict[str, object]:
     }
 
 
-def _holder_object(holder: Record) -> dict[str, object]:
+def _holder_object(holder: SlotRecord) -> dict[str, object]:
     pid, host, program = holder.process
     return {
         "program": program,

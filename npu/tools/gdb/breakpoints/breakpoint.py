@@ -1,4 +1,4 @@
-"""Breakpoints, and the words that name where they are."""
+"""Breakpoints, and the syntax of their locations."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _SCOPE = re.compile(r"(?:^|\s)(cluster|npc)\s+(\d{1,9})$")
 
 
 class Scope(NamedTuple):
-    """A cluster and an NPC. None is any."""
+    """A filter on the NPC cluster and the NPC. None matches any."""
 
     cluster: int | None = None
     npc: int | None = None
@@ -49,7 +49,7 @@ class Scope(NamedTuple):
 class Breakpoint:
     """One of `node`, `source`, `place`, `kind` and `tile` is set. A `kind` is a key of `VALUES`.
 
-    `host` is the node whose instructions do the work of `node` in this run: itself, unless fused.
+    `fused_into` is the node whose instructions compute `node` in this run, which may be itself.
     """
 
     scope: Scope
@@ -58,7 +58,7 @@ class Breakpoint:
     place: str | None = None
     kind: str | None = None
     tile: Tile | None = None
-    host: str | None = None
+    fused_into: str | None = None
     is_temporary: bool = False
     is_enabled: bool = True
     hits: int = 0
@@ -88,9 +88,9 @@ class Breakpoint:
         if self.node is not None:
             if (begun := launch.begins(place, self.scope.npc)) is None:
                 return False
-            # Settled once: in a later part of a split model, any node would seem to be its host.
-            self.host = self.host or target.fused_into(self.node, launch.nodes)
-            return begun == (self.node if self.node in launch.nodes else self.host)
+            # Settled once: in a later part of a split model, any node would seem to contain it.
+            self.fused_into = self.fused_into or target.fused_into(self.node, launch.nodes)
+            return begun == (self.node if self.node in launch.nodes else self.fused_into)
         if self.source is not None:
             source = source_of(place.instruction.origin)
             return source is not None and _is_same_line(source, self.source)
@@ -102,15 +102,15 @@ class Breakpoint:
         elif self.tile is not None:
             where = f"a change of {self.tile}"
         elif self.node is not None:
-            fused = self.host not in (None, self.node)
-            where = f"node {quoted(self.node)}" + f", fused into {quoted(self.host)}" * fused
+            fused = self.fused_into not in (None, self.node)
+            where = f"node {quoted(self.node)}" + f", fused into {quoted(self.fused_into)}" * fused
         else:
             where = plain(self.source or f"*{self.place}")
         return f"{where}, on {self.scope}" if str(self.scope) else where
 
 
 def _is_same_line(one: Source, other: Source) -> bool:
-    """Either path may be only the end of the other."""
+    """Either path may be a suffix of the other."""
     if one.line != other.line:
         return False
     paths = (reversed([x for x in PurePath(each.path).parts if x != ".."]) for each in (one, other))

@@ -7,7 +7,7 @@ import numpy as np
 from npu.emulator.reference import Place
 from npu.isa.dtypes import Array
 from npu.isa.instructions import Matmul, Scatter, Vector
-from npu.tools.gdb.breakpoints.taint import index_of, numbered, one_in_use, spread
+from npu.tools.gdb.breakpoints.taint import index_of, numbered, one_in_use, propagate
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.tile_syntax import format_index, format_value
 
@@ -15,7 +15,7 @@ KINDS = {"nan": "a NaN", "inf": "an infinity"}
 
 
 class Before(NamedTuple):
-    """What an instruction's tiles held, which it may overwrite."""
+    """The contents of an instruction's tiles before it runs, since it may overwrite them."""
 
     operands: list[Array]
     target: Array
@@ -35,15 +35,17 @@ def snapshot(launch: Launch, place: Place) -> Before | None:
 
 
 def find(kind: str, launch: Launch, place: Place, before: Before, is_first: bool) -> str | None:
-    """What to say of the instruction that has just run, if it is to blame.
+    """A message if the instruction that has just run produced a NaN or an infinity.
 
-    One that only passes a NaN on is named if no other has been: that NaN came with the data.
+    One that only propagates a NaN is reported if no other has been: that NaN came with the data.
     """
     instruction, test = place.instruction, np.isnan if kind == "nan" else np.isinf
     result = launch.array(instruction.target, place.owner.npc)
     if not (found := test(result)).any():
         return None
-    inherited = spread(instruction, [test(each) for each in before.operands], test(before.target))
+    inherited = propagate(
+        instruction, [test(each) for each in before.operands], test(before.target)
+    )
     if kind == "inf" and isinstance(instruction, Vector):
         # Masks and the padding of pools are infinite on purpose.
         for scalar in instruction.scalars:
@@ -67,7 +69,7 @@ def _source(place: Place, before: Before, index: tuple[int, ...]) -> str:
     for number, operand in enumerate(before.operands):
         *marks, target = unmarked
         marks[number] = numbered(np.isnan(operand))
-        if mark := spread(place.instruction, marks, target)[index]:
+        if mark := propagate(place.instruction, marks, target)[index]:
             return f", from $in{number}{format_index(index_of(mark, operand.shape))} = nan"
     return ""
 

@@ -1,6 +1,6 @@
-"""Follows marked elements through instructions, without running them.
+"""Taint tracking: follows marked elements through instructions, without running them.
 
-A mark is a positive integer. An element of a result takes the largest of those it depends on.
+A mark is a positive integer. An element of a result takes the largest mark that it depends on.
 """
 
 import math
@@ -18,18 +18,18 @@ OF_AN_NPC = (Space.L1, Space.IM)
 
 
 def numbered(elements: Array) -> Array:
-    """A mark of its own for each element that is true. The first has the largest."""
+    """A distinct mark for each element that is true. The first has the largest."""
     numbers = np.arange(elements.size, 0, -1, dtype=np.int32)
     marks: Array = numbers.reshape(elements.shape) * elements
     return marks
 
 
 def index_of(mark: int, shape: Shape) -> tuple[int, ...]:
-    """Of the element to which `numbered` gave this mark."""
+    """The index of the element to which `numbered` gave this mark."""
     return tuple(map(int, np.unravel_index(math.prod(shape) - mark, shape)))
 
 
-def spread(instruction: Instruction, operands: Sequence[Array], target: Array) -> Array:
+def propagate(instruction: Instruction, operands: Sequence[Array], target: Array) -> Array:
     """The marks of the target after the instruction, from its operands' and its own before."""
     match instruction:
         case Copy():
@@ -55,10 +55,10 @@ def spread(instruction: Instruction, operands: Sequence[Array], target: Array) -
 
 
 def one_in_use(program: Program, place: Place, elements: Array) -> tuple[int, ...] | None:
-    """The index of one of these elements of an instruction's result that is put to use.
+    """The index of one of these elements of an instruction's result that is live, if any is.
 
-    That is so if anything computed from it leaves the NPC. Tiles are often wider than their data,
-    as the MME's panels are, and the rest is computed from whatever was in memory, and dropped.
+    It is live if anything computed from it leaves the NPC. Tiles are often padded, as the MME's
+    panels are, and the padding is computed from whatever was in memory, and then dropped.
     """
     target = place.instruction.target
     if target.space not in OF_AN_NPC:
@@ -79,7 +79,7 @@ def one_in_use(program: Program, place: Place, elements: Array) -> tuple[int, ..
             if mark := max(reached, default=0):
                 return index_of(mark, target.shape)
         elif any(map(is_near, (result, *instruction.reads))):
-            marks = spread(instruction, list(map(read, instruction.reads)), read(result))
+            marks = propagate(instruction, list(map(read, instruction.reads)), read(result))
             shadows[result.space].write(result, marks)
             if all(shadow.is_empty for shadow in shadows.values()):
                 break
@@ -87,7 +87,7 @@ def one_in_use(program: Program, place: Place, elements: Array) -> tuple[int, ..
 
 
 class _Shadow:
-    """A mark for each byte of a memory, and the range outside which there are none."""
+    """Shadow memory: a mark for each byte, and the range outside which there are none."""
 
     def __init__(self, size_bytes: int) -> None:
         self._marks = np.zeros(size_bytes, np.int32)
@@ -123,7 +123,7 @@ class _Shadow:
 
 
 def _following(program: Program, place: Place) -> Iterator[Instruction]:
-    """All that the same NPC has still to run."""
+    """The instructions that the same NPC has still to run."""
     yield from place.owner.instructions[place.position + 1 :]
     for phase in program.phases[place.phase + 1 :]:
         for owner in phase.lists:

@@ -1,4 +1,4 @@
-"""The breakpoints that stop after an instruction, for what it has written."""
+"""Watchpoints: the breakpoints that stop after an instruction, because of what it wrote."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from npu.tools.gdb.breakpoints.breakpoint import OVERFLOW, Breakpoint
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.tile_syntax import format_index, format_value
 
-# Called once the instruction has run, it gives what to say if the run should stop.
+# Called once the instruction has run, it returns a message if the run should stop.
 Check = Callable[[], str | None]
 
 

@@ -1,4 +1,4 @@
-"""One run of one program on a cluster, as far as the debugger has taken it."""
+"""The debugger's state for one launch of a program on an NPC cluster."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from npu.tools.gdb.debuggee.thread import Request
 
 
 class Launch:
-    """`ending` is set by an instruction that ends the run, which lasts until it is resumed.
+    """`ending` is set by an instruction that ends the launch, which lasts until it is resumed.
 
     `last` is the instruction that ran last, and `is_after` whether the debugger stopped for it.
     """
@@ -34,7 +34,7 @@ class Launch:
 
     @property
     def outcome(self) -> Outcome | None:
-        """How the run ends, if no more instructions may run."""
+        """How the launch ends, if no more instructions may run."""
         if status := self.request.word.status:
             return Outcome(status)
         return self.ending or (None if self.stepper.waiting else Outcome())
@@ -48,8 +48,8 @@ class Launch:
     def begins(self, place: Place, npc: int | None = None) -> str | None:
         """The node whose work, or whose work on that NPC, starts with this instruction.
 
-        The compiler's copies count only for a node that has nothing else, since it fetches weights
-        many nodes ahead.
+        The compiler's copies count only for a node that has nothing else, since it prefetches
+        weights many nodes ahead.
         """
         node = node_of(place.instruction.origin)
         works = isinstance(place.instruction, Matmul | Vector) or node not in self._computing

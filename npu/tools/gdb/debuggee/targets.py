@@ -53,7 +53,7 @@ class ModelTarget:
                         self._readers[operand.origin].append(node.origin)
 
     def run(self, cluster: int | None) -> None:
-        """On one thread, the parts of a split model come to the card in one order every time."""
+        """On one host thread, so that a split model's parts always launch in the same order."""
         model = load_model(self._compiled, clusters=self._clusters, threads=1, executor="reference")
         with closing(model):
             if isinstance(model, LoadedModel):
@@ -111,7 +111,7 @@ class ScriptTarget:
             sys.argv, sys.path[:] = usual
 
     def check_node(self, name: str) -> None:
-        """Any name may turn up."""
+        """Any name is accepted, since the nodes are not known yet."""
 
     def fused_into(self, name: str, present: Container[str]) -> str | None:
         return name if name in present else None

@@ -1,7 +1,7 @@
-"""The model or script under the debugger.
+"""The thread on which the model or script under the debugger runs.
 
-It runs on a thread of its own, through the ordinary runtime. Only its executors differ: they hand
-each program over to the debugger's thread, which has the terminal and the signals, and wait.
+It uses the ordinary runtime. Only its executors differ: they hand each program over to the
+debugger's thread, which has the terminal and the signals, and wait.
 """
 
 import queue
@@ -23,7 +23,7 @@ _POLL_S = 0.05
 
 @dataclass(frozen=True)
 class Request:
-    """A program that has its turn on a cluster, and waits to be run."""
+    """A program that has a lease on a cluster, and waits for the debugger to run it."""
 
     program: Program
     memory: Memory
@@ -49,7 +49,7 @@ class Debuggee:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Take the place of both executors, so that a script need not ask to be debugged."""
+        """Replace both executors, so that a script needs no change to be debugged."""
         submit = self._submit
 
         class Debugged(ReferenceExecutor):
@@ -65,7 +65,7 @@ class Debuggee:
             EXECUTORS.update(usual)
 
     def start(self, work: Callable[[], None]) -> None:
-        """The run before must have ended."""
+        """Run `work` on a new thread. The previous run must have ended."""
 
         def run() -> None:
             older = set(threading.enumerate())
@@ -85,7 +85,7 @@ class Debuggee:
         threading.Thread(target=run, name="npu-debuggee", daemon=True).start()
 
     def requests(self, wait: bool) -> list[Request]:
-        """Those that are new. A wait is short, so that the caller can notice Ctrl-C."""
+        """The new requests. A wait is short, so that the caller can notice Ctrl-C."""
         found = []
         with suppress(queue.Empty):
             found.append(self._requests.get(wait, _POLL_S))

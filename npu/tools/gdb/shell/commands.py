@@ -18,8 +18,8 @@ from npu.tools.gdb.shell.memories import assign, locate
 from npu.tools.gdb.shell.stepping import OnCtrlC, Runner
 from npu.tools.gdb.tile_syntax import format_values, parse_count
 
-# gdb's own short forms, and its other words for the same thing.
-_OTHER_WORDS = {
+# gdb's own abbreviations and synonyms.
+_SYNONYMS = {
     "break": "b",
     "continue": "c",
     "delete": "d",
@@ -34,7 +34,7 @@ _OTHER_WORDS = {
     "stepi": "si ni nexti",
     "where": "f frame bt backtrace",
 }
-ALIASES = {word: name for name, words in _OTHER_WORDS.items() for word in words.split()}
+ALIASES = {word: name for name, words in _SYNONYMS.items() for word in words.split()}
 _TOPIC_ALIASES = {"threads": "npcs", "locals": "tiles", "watchpoints": "breakpoints"}
 _MAX_SCRIPT_BYTES = 16 * MIB  # A `set` can list every element of a tile.
 _REPEATED = ("continue", "next", "step", "stepi")
@@ -131,7 +131,7 @@ class Commands:
 
     def do_ignore(self, text: str) -> None:
         """ignore NUMBER COUNT
-        Pass a breakpoint so many times.
+        Skip the next COUNT hits of a breakpoint.
         """
         number, count = _split(text)
         for each in self._numbered(number or text).values():
@@ -151,7 +151,7 @@ class Commands:
 
     def do_continue(self, _: str) -> None:
         """continue
-        Run on.
+        Resume the run.
         """
         self._runner.proceed()
 
@@ -321,7 +321,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _resolve(word: str, names: Iterable[str], aliases: dict[str, str], what: str) -> str:
-    """As in gdb, any start of a name will do if no other name has it."""
+    """As in gdb, any unambiguous prefix of a name is accepted."""
     every = {name: name for name in names} | aliases
     if word in every:
         return every[word]

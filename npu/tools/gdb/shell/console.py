@@ -30,7 +30,7 @@ class Console:
             else:
                 with suppress(KeyboardInterrupt):
                     self._run_all(opening)
-                self._converse(is_terminal)
+                self._read_commands(is_terminal)
         except Quit as ending:
             if ending.status is not None:
                 return ending.status
@@ -51,7 +51,7 @@ class Console:
                 self._has_failed = True
                 print(f"error: {error}", file=sys.stderr)
 
-    def _converse(self, is_terminal: bool) -> None:
+    def _read_commands(self, is_terminal: bool) -> None:
         """Ctrl-C only leads to the next command, also for a program that drives a pipe."""
         if is_terminal:
             self._edit_lines()

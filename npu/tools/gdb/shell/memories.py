@@ -35,7 +35,7 @@ class Located(NamedTuple):
 
 
 def locate(debugger: Debugger, text: str) -> Located:
-    """`TILE [cluster N] [npc N]`. What is left out is the focus's."""
+    """Resolve `TILE [cluster N] [npc N]`. What is left out comes from the focus."""
     text, scope = Scope.split(text.strip())
     debugger.check(scope)
     launch = debugger.stopped(scope.cluster)

@@ -1,4 +1,4 @@
-"""The ways to move a run on, and what is said when it stops."""
+"""The commands that resume a run, and what they print when it stops."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""What the debugger shows of where a run is: places, listings, source and tables."""
+"""Formats the debugger's state: the current location, disassembly, source and tables."""
 
 import linecache
 import os
@@ -88,7 +88,7 @@ def _breakpoints(debugger: Debugger) -> Iterator[str]:
 
 
 def _nodes(debugger: Debugger) -> Iterator[str]:
-    """A script's are known only from the program that it has on the card."""
+    """A script's nodes are known only from the program that it is running."""
     running = () if debugger.target.nodes else debugger.stopped().program.instructions()
     names = debugger.target.nodes or dict.fromkeys(node_of(each.origin) for each in running)
     return map(quoted, filter(None, names))
