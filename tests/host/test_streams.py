@@ -282,7 +282,7 @@ def test_a_copy_takes_the_card_time_that_the_manual_gives(
 
 
 @pytest.mark.parametrize(("devices", "turns"), [((0, 1), 3), ((0, 0), 6)])
-def test_programs_overlap_in_card_time_only_on_different_clusters(node, gate, devices, leases):
+def test_programs_overlap_in_card_time_only_on_different_clusters(node, gate, devices, turns):
     streams = [host.Stream(), host.Stream()]
     tensors = [host.zeros(1000, device=each) for each in devices]
     ops.Neg(tensors[0])
@@ -295,7 +295,7 @@ def test_programs_overlap_in_card_time_only_on_different_clusters(node, gate, de
     streams[0].wait(streams[1].record())
     end = streams[0].record()
     gate.set()
-    assert end.modelled_card_ms_since(start) == pytest.approx(leases * one_ms)
+    assert end.modelled_card_ms_since(start) == pytest.approx(turns * one_ms)
 
 
 def test_work_that_another_thread_has_seen_end_delays_nothing(node):
