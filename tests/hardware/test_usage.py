@@ -119,7 +119,7 @@ def test_a_slot_has_the_documented_layout():
 def test_load_settles_at_the_share_of_time_spent_busy(period_ns):
     load = LoadAverage()
     for now_ns in range(0, 8 * SECOND_NS, period_ns):
-        load = load.after_run(Counters(busy_ns=period_ns // 4), now_ns)
+        load = load.after_launch(Counters(busy_ns=period_ns // 4), now_ns)
     assert load.share == pytest.approx(0.25, abs=0.01)
 
 
