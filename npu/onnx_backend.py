@@ -1,4 +1,4 @@
-"""`onnx.backend`'s interface to the card, in FP32: what ONNX's own test runner takes."""
+"""An `onnx.backend` implementation that runs on the card in FP32, for ONNX's backend tests."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -51,7 +51,7 @@ class _Card(Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """In `opset_version`, or the newest."""
+        """Run one node, in the opset `opset_version` or else the newest."""
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=False))
         arrays = {name: np.asarray(value) for name, value in inputs.items()}

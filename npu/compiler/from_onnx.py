@@ -28,7 +28,7 @@ from npu.errors import InputError, ModelError, TiedAxesError
 
 
 def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledModel:
-    """With one graph, whose axes are tied unless the model or its samples do not allow it."""
+    """Axes with one name are tied (see `general`), unless the model or its samples forbid that."""
     declared = declared_axes(model.graph)
     options = replace(options, shapes=known_shapes(declared, options.shapes, options.lengths))
     try:
@@ -50,9 +50,9 @@ def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledMod
 
 
 def compile_general(
-    model: onnx.ModelProto, options: CompileOptions, usual: CompiledModel
+    model: onnx.ModelProto, options: CompileOptions, tied: CompiledModel
 ) -> General:
-    """`usual` is what `compile_onnx` gave for the same model and options."""
+    """Compile with no axes tied. `tied` is what `compile_onnx` gave for the same arguments."""
     try:
         graph = _packed_graph(model, replace(options, tie_axes=False))
     except (ModelError, InputError) as error:
@@ -60,20 +60,20 @@ def compile_general(
             f"the model cannot be compiled with all its axes independent ({error}); "
             "export it with a different name for each of these axes"
         ) from error
-    return pool_beside(graph, usual.graph, usual.weights)
+    return pool_beside(graph, tied.graph, tied.weights)
 
 
 def with_general(
-    model: onnx.ModelProto, options: CompileOptions, usual: CompiledModel
+    model: onnx.ModelProto, options: CompileOptions, tied: CompiledModel
 ) -> CompiledModel:
-    """`usual` with its general graph, compiled now. It is still of use if that fails."""
+    """`tied` with its general graph compiled now. If that fails, only runs that need it fail."""
     try:
-        general = compile_general(model, options, usual)
+        general = compile_general(model, options, tied)
     except ModelError as error:
-        return replace(usual, make_general=partial(unavailable, str(error)))
-    shared = general.weights[: len(usual.weights)]
-    graph = placed_in(usual.graph, shared)
-    return replace(usual, graph=graph, weights=shared, make_general=partial(General, *general))
+        return replace(tied, make_general=partial(unavailable, str(error)))
+    shared = general.weights[: len(tied.weights)]
+    graph = placed_in(tied.graph, shared)
+    return replace(tied, graph=graph, weights=shared, make_general=partial(General, *general))
 
 
 def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
@@ -86,8 +86,8 @@ def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
         )
     graph = optimised_graph(model, options, results_of(model, set(options.keep_fp32)))
     if options.calibration:
-        in_floats = kept_in_fp32(model, graph, replace(options, watch=()))
-        graph = quantise_products(graph, options.calibration, in_floats)
+        not_quantised = kept_in_fp32(model, graph, replace(options, watch=()))
+        graph = quantise_products(graph, options.calibration, not_quantised)
     kept = kept_in_fp32(model, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
@@ -95,19 +95,19 @@ def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
 
 
 def optimised_graph(
-    model: onnx.ModelProto, options: CompileOptions, followed: Sequence[str] = ()
+    model: onnx.ModelProto, options: CompileOptions, tracked: Sequence[str] = ()
 ) -> Graph:
-    """Before its precision is chosen. Its `tensors` are those `followed`."""
+    """The graph before its precision is chosen, with the `tracked` tensors in `Graph.tensors`."""
     check_tensors(model, options.watch)
     with folding_limited(_weights_in(model.graph)):
         graph = import_model(
-            model, options.shapes, options.watch, followed, options.kernels, options.tie_axes
+            model, options.shapes, options.watch, tracked, options.kernels, options.tie_axes
         )
         graph = merge_common_subexpressions(expand_dequantisations(graph))
         return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
 
 
 def _weights_in(graph: onnx.GraphProto) -> int:
-    """An initializer with fewer than it declares is refused before anything is folded."""
+    """The elements of its constants. The importer rejects an initializer that overstates them."""
     stored = sum(math.prod(each.dims[:MAX_RANK]) for each in graph.initializer)
     return stored + sum(node.ByteSize() for node in graph.node if node.op_type == "Constant")

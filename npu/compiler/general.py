@@ -1,9 +1,9 @@
-"""A model's general graph, in which every free axis of every input has a symbol of its own.
+"""A model's general graph, in which every dynamic axis of every input has a symbol of its own.
 
-In the usual graph, axes with one name are *tied*: they share a symbol, which fusion and the
-analysis of batches rely on. But ONNX's names are only hints, so a request may give such axes
-different lengths, and then the general graph runs it. Its block of weights begins with that of the
-usual graph, and goes on with the few constants that are its own.
+Models are first compiled as a *tied* graph, in which axes with one name share a symbol. Fusion and
+the batch axis analysis rely on that. But ONNX's axis names are only hints, so a request may give
+such axes different lengths, and then the general graph runs it. The general graph's weights are
+those of the tied graph, followed by the few constants that only it needs.
 """
 
 import zlib
@@ -34,7 +34,7 @@ class General(NamedTuple):
     weights: Array
 
 
-# Compiles or decodes it. Raises ModelError, which says what to do, if there is none to be had.
+# Compiles or decodes the general graph. Raises ModelError, with advice, if it is not available.
 MakeGeneral = Callable[[], General]
 
 
@@ -44,7 +44,7 @@ def has_tied_axes(graph: Graph) -> bool:
 
 
 def may_ignore_inputs(graph: Graph) -> bool:
-    """Whether only the arm of some branch reads an input, as with a merged decoder's cache.
+    """Whether some input is read only inside a branch, as a merged decoder's KV cache is.
 
     Callers give such an input any shape when they know that it will be ignored.
     """
@@ -68,18 +68,18 @@ def breaks_ties(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
     return len(dict(lengths)) < len(lengths)
 
 
-def pool_beside(graph: Graph, usual: Graph, weights: Array) -> General:
-    """As `pool_constants`, but a constant that the `usual` graph has keeps its address."""
-    pooled = {_key(x.op.data): x.op for x in usual.nodes if isinstance(x.op, Constant)}
+def pool_beside(graph: Graph, tied: Graph, weights: Array) -> General:
+    """As `pool_constants`, but a constant that the `tied` graph has keeps its address."""
+    pooled = {_key(x.op.data): x.op for x in tied.nodes if isinstance(x.op, Constant)}
     addresses: dict[Node, int] = {}
     added: list[tuple[int, Array]] = []
     end = len(weights)
     for node in graph.nodes:
         if node.data is None:
             continue
-        twin = pooled.get(_key(node.data))
-        if twin and np.array_equal(_bytes(twin.data), _bytes(node.data)):
-            addresses[node] = twin.address or 0
+        same = pooled.get(_key(node.data))
+        if same and np.array_equal(_bytes(same.data), _bytes(node.data)):
+            addresses[node] = same.address or 0
         else:
             addresses[node] = end
             added.append((end, node.data))
@@ -93,7 +93,7 @@ def pool_beside(graph: Graph, usual: Graph, weights: Array) -> General:
 
 
 def placed_in(graph: Graph, weights: Array, addresses: Mapping[Node, int] | None = None) -> Graph:
-    """With its constants as views of this block: at these addresses, or else at their own."""
+    """The graph with its constants as views of `weights`, at `addresses` or else at their own."""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(op := node.op, Constant):
@@ -118,7 +118,7 @@ def unavailable(reason: str) -> General:
 
 
 def sections_of(make: MakeGeneral | None) -> dict[str, bytes | Array]:
-    """For a .stcm file. Its `weights` take the place of the usual graph's."""
+    """The general graph's sections of a .stcm file. Its `weights` replace the tied graph's."""
     try:
         general = make and make()
     except ModelError:
@@ -132,10 +132,10 @@ def sections_of(make: MakeGeneral | None) -> dict[str, bytes | Array]:
     return sections
 
 
-def from_sections(sections: Mapping[str, Array], usual: Graph) -> tuple[Array, MakeGeneral | None]:
-    """The usual graph's part of a file's weights, and what decodes the general graph if needed."""
+def from_sections(sections: Mapping[str, Array], tied: Graph) -> tuple[Array, MakeGeneral | None]:
+    """The tied graph's part of a file's weights, and a lazy decoder of the general graph."""
     weights = sections["weights"]
-    if not has_tied_axes(usual):
+    if not has_tied_axes(tied):
         return weights, None
     if _GRAPH_SECTION not in sections:
         reason = (
@@ -143,16 +143,16 @@ def from_sections(sections: Mapping[str, Array], usual: Graph) -> tuple[Array, M
             "again with this release, or export it with a different name for each of these axes"
         )
         return weights, partial(unavailable, reason)
-    constants = (x.op for x in usual.nodes if isinstance(x.op, Constant))
+    constants = (x.op for x in tied.nodes if isinstance(x.op, Constant))
     end = max(((x.address or 0) + aligned(x.data.nbytes) for x in constants), default=0)
-    return weights[:end], partial(_decode, sections, usual)
+    return weights[:end], partial(_decode, sections, tied)
 
 
-def _decode(sections: Mapping[str, Array], usual: Graph) -> General:
+def _decode(sections: Mapping[str, Array], tied: Graph) -> General:
     weights, traces = sections["weights"], sections.get(_KERNELS_SECTION)
     kernels = [] if traces is None else kernel_format.decode(traces.tobytes())
     graph = graph_format.decode(sections[_GRAPH_SECTION].tobytes(), weights, kernels)
-    if has_tied_axes(graph) or _interface(graph) != _interface(usual):
+    if has_tied_axes(graph) or _interface(graph) != _interface(tied):
         raise stcm.damaged("its general graph is that of another model")
     return General(graph, weights)
 

@@ -1,4 +1,4 @@
-"""From the names that a user gives, of a model's nodes and tensors, to the graph's nodes."""
+"""Resolves the ONNX node and tensor names that a user gives (`--keep-fp32`, `--watch`)."""
 
 from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
@@ -47,7 +47,7 @@ def check_tensors(model: onnx.ModelProto, names: Iterable[str]) -> None:
 
 
 def kept_in_fp32(model: onnx.ModelProto, graph: Graph, options: CompileOptions) -> set[Node]:
-    """What the nodes to keep compute, with their weights, and the tensors that are watched.
+    """The tensors that must stay FP32: those of `keep_fp32` nodes, their weights, and `watch`.
 
     `graph.tensors` must have those nodes' results, since a pass may have merged them into others.
     """

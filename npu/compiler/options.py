@@ -1,4 +1,4 @@
-"""All that decides a compilation, besides the model."""
+"""The options of a compilation: everything besides the model that decides its result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,12 +25,12 @@ class CompileOptions:
 
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
-    watch: tuple[str, ...] = ()  # Tensors that become further outputs.
+    watch: tuple[str, ...] = ()  # Tensors that become extra outputs.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # Examples that the graph must take.
     calibration: Calibration | None = None
-    level: int | None = None  # Of graph scheduling: -O0 to -O3.
+    level: int | None = None  # The optimisation level, -O0 to -O3.
     kernels: tuple[CustomOperator, ...] = ()
-    lengths: Mapping[str, int] = field(default_factory=dict)  # Of named axes, for more `shapes`.
+    lengths: Mapping[str, int] = field(default_factory=dict)  # By axis name (`--dim`).
     tie_axes: bool = True  # Whether axes with one name share a symbol.
     default_precision: str = field(default=DEFAULT_PRECISION, repr=False)
 
@@ -52,7 +52,7 @@ class CompileOptions:
 
     @property
     def key(self) -> str:
-        """The same for options that compile a model alike, in any process."""
+        """A cache key: equal for equivalent options, in any process."""
         kept = tuple(sorted(set(self.keep_fp32)))
         chosen = replace(self, precision=self.chosen_precision, level=self.chosen_level)
         return repr(replace(chosen, keep_fp32=kept))

@@ -1,4 +1,8 @@
-"""The weights that an ONNX model keeps in other files, which must lie in its own folder."""
+"""ONNX external data: weights in other files, which must lie in the model's own folder.
+
+onnx reads each tensor. The checks around that are ours: no path may leave the folder, and no file
+may be a Git LFS pointer or truncated.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +22,7 @@ def external_files(model_file: Path) -> list[str]:
     try:
         model = onnx.ModelProto.FromString(model_file.read_bytes())
     except DecodeError:
-        return []  # Not ONNX. Whoever loads it knows best what it is, or what is wrong.
+        return []  # Not ONNX. The loader will open it as .stcm, or report what is wrong.
     return external_locations(model)
 
 
@@ -38,11 +42,11 @@ def load_external_data(model: onnx.ModelProto, folder: Path) -> list[onnx.Tensor
         location = _location(tensor)
         if not isinstance(location.value, str) or not stays_inside(folder, location.value):
             raise _outside(location.value)
-        # onnx follows no link, not even one that stays inside.
+        # onnx rejects every symbolic link, even one that stays inside the folder.
         name, path = quoted(location.value), real_path(folder / location.value)
         location.value = path.name
         try:
-            _check_whole(path, tensor)
+            _check_complete(path, tensor)
             load_external_data_for_tensor(tensor, str(path.parent))
         except OSError as error:
             raise ModelError(f"cannot read its external data {name}: {error.strerror}") from error
@@ -52,8 +56,8 @@ def load_external_data(model: onnx.ModelProto, folder: Path) -> list[onnx.Tensor
     return tensors
 
 
-def _check_whole(path: Path, tensor: onnx.TensorProto) -> None:
-    """A small tensor would fit in a pointer, and take its text for weights."""
+def _check_complete(path: Path, tensor: onnx.TensorProto) -> None:
+    """Without the LFS check, a small tensor would read a pointer's text as its weights."""
     size_bytes = path.stat().st_size
     if not path.is_file():
         raise ValueError("it is not a file")

@@ -1,4 +1,4 @@
-"""Whether a model treats the items of a batch apart, so that batches can be joined or split."""
+"""Whether the rows of a batch are independent, as dynamic batching and data parallelism need."""
 
 import re
 
@@ -29,7 +29,7 @@ def keeps_rows_independent(graph: Graph) -> bool:
 
 
 def why_rows_may_mix(graph: Graph) -> str | None:
-    """What stands in the way of that certainty, if anything does.
+    """Why the rows cannot be proved independent, or None if they can.
 
     Every tensor that is computed from the inputs must have the batch on one axis, with each row's
     elements together and in order. Reducing or contracting that axis would lose it.
@@ -42,7 +42,7 @@ def why_rows_may_mix(graph: Graph) -> str | None:
     name, first = next(iter(inputs.items()))
     if not first.shape or dims.symbol_name(first.shape[0]) is None:
         return f"the first axis of input {quoted(name)} is not of a free length"
-    if mixer := _first_mixer(graph, first.shape[0]):
+    if mixer := _first_row_mixing_node(graph, first.shape[0]):
         return f"node {quoted(mixer.origin)} may mix its rows, or depend on their number"
     for role, nodes in (("input", inputs), ("output", graph.outputs)):
         for name, node in nodes.items():
@@ -51,7 +51,7 @@ def why_rows_may_mix(graph: Graph) -> str | None:
     return None
 
 
-def _first_mixer(graph: Graph, batch: Dim) -> Node | None:
+def _first_row_mixing_node(graph: Graph, batch: Dim) -> Node | None:
     mention = re.compile(rf"\b{batch}\b")
 
     def uses_batch(dim: Dim) -> bool:

@@ -1,8 +1,8 @@
-"""Cuts the graph into fusions, each of which computes one stored tensor.
+"""Operator fusion: groups the nodes into fusions, each a kernel that computes one stored tensor.
 
-A fusion is elementwise nodes around either one contraction (its bias, activation and residual) or
-any number of reductions over the same rows (a softmax, a layer norm). What lies inside a fusion
-never leaves FP32 registers, so a tensor that is rounded to FP16 always ends its fusion.
+A fusion is elementwise nodes around either one contraction (its epilogue: bias, activation and
+residual) or any number of reductions over the same rows (a softmax, a layer norm). Intermediate
+values never leave FP32 registers, so a tensor that is rounded to FP16 always ends its fusion.
 """
 
 import math
@@ -27,7 +27,7 @@ Rows = tuple[Shape, tuple[int, ...]]
 @dataclass
 class Fusion:
     root: Node
-    steps: list[Node] = field(default_factory=list)  # Each before its operands.
+    steps: list[Node] = field(default_factory=list)  # In reverse topological order.
     operands: dict[Node, None] = field(default_factory=dict)
     contraction: Node | None = None
     rows: Rows | None = None
@@ -68,7 +68,7 @@ class Fusion:
 
 
 def scalar_value(node: Node) -> Array | None:
-    """The one value of all its elements, if it is a view of a constant with one."""
+    """The scalar that it repeats, if it is a view of a constant of one element."""
     for _ in range(_MAX_VIEWS):
         if not isinstance(node.op, View):
             break

@@ -1,7 +1,7 @@
-"""Finds the tensors whose readers would turn a rounding error into a wrong answer.
+"""Finds the tensors whose consumers would turn an FP16 rounding error into a wrong answer.
 
-Each analysis walks back from those readers. They differ in how far: the more a reader magnifies an
-error, the more of what comes before it has to be exact.
+Each analysis walks backwards from such consumers. The more a consumer magnifies an error, the
+further back its inputs have to be exact.
 """
 
 from collections import defaultdict
@@ -14,10 +14,10 @@ from npu.compiler.ir.primitives import Concat, Contract, Gather, Scatter, Sort, 
 from npu.isa.dtypes import DType
 
 _COMPARISONS = ("eq", "lt", "le")
-WHOLE_NUMBER_FUNCTIONS = ("floor", "ceil", "round")
-# A relative error of their operand can be any error of their result.
+ROUNDING_FUNCTIONS = ("floor", "ceil", "round")
+# A small relative error in their operand can become any error in their result.
 _ILL_CONDITIONED = (
-    *WHOLE_NUMBER_FUNCTIONS,
+    *ROUNDING_FUNCTIONS,
     *("rem", "bitcast", "log", "log1p"),
     *("sin", "cos", "tan", "asin", "acos", "acosh", "atanh"),
 )
@@ -38,7 +38,7 @@ def copied_operands(node: Node) -> list[Node]:
 
 
 def upstream(starts: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The starts, their sources, and so on. A loop's state may lead round in a cycle."""
+    """The transitive closure of `sources`. Loop-carried state may form a cycle."""
     found = set(starts)
     pending = list(found)
     while pending:
@@ -51,17 +51,17 @@ def upstream(starts: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) 
 class Sensitivity:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._consumers: defaultdict[Node, list[Node]] = defaultdict(list)
         self._arguments: dict[Node, Sequence[Node]] = {}  # What each loop parameter is bound to.
         for node in graph.nodes:
             for each in node.inputs:
-                self._readers[each].append(node)
+                self._consumers[each].append(node)
             if isinstance(node.op, Loop):
                 parts = node.op.parts(node.inputs)
                 bound = zip(parts.initial, parts.following, strict=True)
                 self._arguments.update(zip(parts.state, bound, strict=True))
                 self._arguments.update(zip(parts.items, zip(parts.scanned), strict=True))
-        # Calibration chose these steps, and they are far coarser than FP16's.
+        # The rounding that INT8 calibration inserted, which is far coarser than FP16's.
         self._calibrated = upstream(
             (x for x in graph.nodes if x.function == "saturate"),
             lambda x: x.inputs[:1] if x.function in ("saturate", "add") else (),
@@ -70,7 +70,7 @@ class Sensitivity:
     def must_be_exact(self) -> set[Node]:
         """The tensors, weights included, that may not be rounded to FP16.
 
-        - All that a logarithm, an angle or a whole number is computed from. An exponential ends
+        - All that a logarithm, an angle or an integer is computed from. An exponential ends
           that at the product before it: `log(softmax(x))` is no worse off than `x`.
         - What is compared or sorted, and the operands of the products that give it.
         - The outputs, and whatever the host or a custom kernel reads.
@@ -80,12 +80,12 @@ class Sensitivity:
             _operands(filter(self._is_ill_conditioned, nodes)),
             lambda x: () if x.function == "exp" else self._float_sources(x),
         )
-        decisions = [x for x in nodes if _decides(x) and not self._is_activation(x)]
+        decisions = [x for x in nodes if _compares_floats(x) and not self._is_activation(x)]
         compared = self._back_to_products(_operands(decisions))
         before = _operands(x for x in compared if is_product(x))
         exponents = _operands(x for x in magnified if x.function == "exp")
         state = (x for parameter, own in self._arguments.items() if len(own) > 1 for x in own)
-        read = [*self._graph.outputs.values(), *_operands(filter(_decides, nodes))]
+        read = [*self._graph.outputs.values(), *_operands(filter(_compares_floats, nodes))]
         read += [x for node in nodes for x in _read_from_outside(node)]
         return set().union(
             magnified,
@@ -94,14 +94,14 @@ class Sensitivity:
             upstream(read, copied_operands),
         )
 
-    def must_sum_plainly(self) -> set[Node]:
+    def must_avoid_winograd(self) -> set[Node]:
         """The products that may not use Winograd's method, which turns an exact zero into noise.
 
         They are all those that any discrete decision depends on, and those whose result goes to an
         output, a root or a divisor with no product or exponential on the way.
         """
         nodes = self._graph.nodes
-        discrete = [x for x in nodes if _decides(x) or self._is_ill_conditioned(x)]
+        discrete = [x for x in nodes if _compares_floats(x) or self._is_ill_conditioned(x)]
         discrete += [x for x in nodes if isinstance(x.op, Custom)]
         singular = [x.inputs[0] for x in nodes if x.function in ("sqrt", "pow")]
         singular += [x.inputs[1] for x in nodes if x.function == "div"]
@@ -119,7 +119,7 @@ class Sensitivity:
         return self._arguments.get(node, node.inputs)
 
     def _float_sources(self, node: Node) -> Sequence[Node]:
-        """An integer or a truth value has no rounding error to inherit."""
+        """An integer or a boolean has no rounding error to inherit."""
         is_float = node.dtype.kind == "f" or isinstance(node.op, Branch | Loop)
         return self._sources(node) if is_float else ()
 
@@ -133,12 +133,14 @@ class Sensitivity:
     def _is_activation(self, node: Node) -> bool:
         """A test of one tensor that only chooses the formula for it, as in LeakyRelu."""
         tested = {x for x in node.inputs if under_views(x).data is None}
-        readers = self._readers[node]
-        readers = [y for x in readers for y in (self._readers[x] if x.function == "not" else [x])]
+        consumers = self._consumers[node]
+        consumers = [
+            y for x in consumers for y in (self._consumers[x] if x.function == "not" else [x])
+        ]
         return (
             len(tested) == 1
-            and bool(readers)
-            and all(x.function == "select" and tested.issubset(x.inputs[1:]) for x in readers)
+            and bool(consumers)
+            and all(x.function == "select" and tested.issubset(x.inputs[1:]) for x in consumers)
         )
 
 
@@ -146,10 +148,9 @@ def _operands(nodes: Iterable[Node]) -> Iterator[Node]:
     return (each for node in nodes for each in node.inputs)
 
 
-def _decides(node: Node) -> bool:
-    """Whether it compares floats."""
-    to_truth = node.function == "cast" and node.dtype is DType.BOOL
-    compares = to_truth or node.function in _COMPARISONS or isinstance(node.op, Sort)
+def _compares_floats(node: Node) -> bool:
+    to_bool = node.function == "cast" and node.dtype is DType.BOOL
+    compares = to_bool or node.function in _COMPARISONS or isinstance(node.op, Sort)
     return compares and node.inputs[0].dtype.kind == "f"
 
 

@@ -1,4 +1,4 @@
-"""How a batch of transforms is cut up: into two sides, slabs of columns, and radices."""
+"""Factorises a transform: the four-step algorithm's matrix, its slabs of columns, and radices."""
 
 import math
 
@@ -11,7 +11,7 @@ LONGEST = 1 << 23
 LARGEST_RADIX = 61
 # A slab's operand and result fit in one NPC's L1 together.
 _SLAB_POINTS = 32768
-# From here on, both sides of a matrix can be whole panels.
+# From this length on, both dimensions of the four-step matrix can be whole panels.
 _SHORTEST_MATRIX = PANEL * PANEL
 
 
@@ -19,7 +19,7 @@ def is_smooth(length: int) -> bool:
     return max(prime_factors(length), default=1) <= LARGEST_RADIX
 
 
-def sides_of(length: int) -> tuple[int, int]:
+def four_step_shape(length: int) -> tuple[int, int]:
     """The rows and columns of a sequence's matrix. A short one is a single column."""
     if length < _SHORTEST_MATRIX:
         return length, 1
@@ -28,13 +28,13 @@ def sides_of(length: int) -> tuple[int, int]:
 
 
 def slab_width(points: int, columns: int) -> int:
-    """It divides the columns, and if it can it is whole panels, which is what the MME wants."""
+    """A divisor of `columns`: whole panels if possible, which suits the MME best."""
     widths = _divisors(columns, 2 * _widest(points) - 1)
     return max(widths, key=lambda n: (n % PANEL == 0, n <= _widest(points) and n >= PANEL, n))
 
 
 def batch_width(points: int, batch: Dim) -> int:
-    """As `slab_width`, but a batch that is free, or has no good divisor, is padded instead."""
+    """As `slab_width`, but a batch that is dynamic, or has no good divisor, is padded instead."""
     if not isinstance(batch, int):
         return PANEL
     width = slab_width(points, batch)

@@ -1,4 +1,4 @@
-"""Keeps a transform's FP16 tensors in range: each column has an exponent of its own."""
+"""Block floating point, which keeps a transform's FP16 tensors in range: an exponent per column."""
 
 import math
 from dataclasses import replace
@@ -20,7 +20,7 @@ class Scaling:
 
     Each step's result is multiplied by a power of two before it is stored as FP16. That comes from
     the largest element of the step's operand, so nothing can overflow and little is lost to
-    underflow. `_unit` is what a stored 1 stands for by now.
+    underflow. `_unit` is the accumulated scale: the value that a stored 1 stands for.
     """
 
     def __init__(self, b: Builder, slabs: int, width: int) -> None:
@@ -42,7 +42,7 @@ class Scaling:
         return x if self._unit is None else self._b.mul(x, self._spread(self._unit, x))
 
     def _spread(self, factors: Node, x: Node) -> Node:
-        """One for each column, to suit `x`."""
+        """The factor of each column, shaped to broadcast to `x`."""
         last = fixed(x.shape)[-1]
         wide = self._b.broadcast(factors, (self._slabs, last // self._width, self._width))
         return self._b.reshape(wide, (self._slabs, *[1] * (x.rank - 2), last))

@@ -1,4 +1,4 @@
-"""What surrounds a transform: its length, and the halves of real signals' spectra.
+"""Two-sided and one-sided transforms (fft, rfft and irfft), with the input cropped or padded.
 
 Tensors are (..., points, parts), and their lengths may be symbolic.
 """
@@ -16,7 +16,7 @@ Side = Callable[[Builder, Node, Dim, Transform], Node]
 
 
 def whole(b: Builder, x: Node, length: Dim, transform: Transform) -> Node:
-    """Of `x` cut to this length, or padded to it with zeros."""
+    """The two-sided transform of `x`, cropped or zero-padded to this length."""
     axis = x.rank - 2
     if x.shape[axis] == length:
         return transform(x)
@@ -27,15 +27,15 @@ def whole(b: Builder, x: Node, length: Dim, transform: Transform) -> Node:
 
 
 def to_one_side(b: Builder, x: Node, length: Dim, transform: Transform) -> Node:
-    """The frequencies of a real signal that are not negative."""
+    """rfft: the non-negative frequencies of a real signal."""
     return b.slice(whole(b, x, length, transform), x.rank - 2, 0, length // 2 + 1)
 
 
 def from_one_side(b: Builder, x: Node, length: Dim, transform: Transform) -> Node:
-    """The real signal that has these frequencies, with one part.
+    """irfft: the real signal that has these non-negative frequencies.
 
-    A frequency and its mirror image add up to twice the real part of either. The first has no
-    image, nor has the last of an even length, and their imaginary parts count for nothing.
+    A frequency and its conjugate add up to twice the real part of either. The DC and Nyquist bins
+    have no conjugate, and their imaginary parts are ignored.
     """
     axis, paired = x.rank - 2, (length - 1) // 2
     x = whole(b, x, length // 2 + 1, lambda resized: resized)

@@ -55,15 +55,19 @@ class _Stages(Builder):
         """Any length, as a convolution with a chirp: two transforms of a longer, smooth one."""
         batch, length, _ = fixed(x.shape)
         padded, chirp = factors.smooth_length(2 * length - 1), tables.chirp(length, sign)
-        x = self._times(self._taken(x, "bnp", "bpn", b=batch, n=length), chirp)
+        x = self._complex_multiply(
+            self._permuted_on_read(x, "bnp", "bpn", b=batch, n=length), chirp
+        )
         x = self.smooth(self._padded(x, 2, padded), _PLANAR, padded, -1, 1)
-        x = self._times(x, tables.chirp_filter(length, padded, sign))
+        x = self._complex_multiply(x, tables.chirp_filter(length, padded, sign))
         x = self.slice(self.smooth(x, _PLANAR, padded, 1, scale), 2, 0, length)
-        return self._given(self._times(x, chirp), "bpn", "bnp", b=batch, n=length)
+        return self._permuted_on_write(
+            self._complex_multiply(x, chirp), "bpn", "bnp", b=batch, n=length
+        )
 
     def smooth(self, x: Node, layout: str, length: int, sign: int, scale: float) -> Node:
         """A batch of sequences whose length has only small factors."""
-        batch, (rows, columns) = fixed(x.shape)[0], factors.sides_of(length)
+        batch, (rows, columns) = fixed(x.shape)[0], factors.four_step_shape(length)
         shape = (2, length) if layout == _PLANAR else (length, 2)
         if columns > 1:
             y = self._four_steps(x, layout, rows, columns, sign, scale)
@@ -71,9 +75,9 @@ class _Stages(Builder):
         # Each sequence is a column.
         width, order = factors.batch_width(length, batch), layout.format("sw", "n")
         sizes = {"s": (batch + width - 1) // width, "w": width, "n": length}
-        x = self._taken(self._padded(x, 0, sizes["s"] * width), order, "snpw", **sizes)
-        y = self._in_order(self._down_columns(self._slabs(x, 1), sign, scale))
-        y = self._given(y, "snpw", order, **sizes)
+        x = self._permuted_on_read(self._padded(x, 0, sizes["s"] * width), order, "snpw", **sizes)
+        y = self._digit_reversed(self._transform_columns(self._slabs(x, 1), sign, scale))
+        y = self._permuted_on_write(y, "snpw", order, **sizes)
         return self.slice(self.reshape(y, (sizes["s"] * width, *shape)), 0, 0, batch)
 
     def _four_steps(
@@ -86,32 +90,34 @@ class _Stages(Builder):
         """
         c, r = factors.slab_width(rows, columns), factors.slab_width(columns, rows)
         sizes = {"b": fixed(x.shape)[0], "R": rows // r, "r": r, "C": columns // c, "c": c}
-        x = self._given(x, layout.format("b", "RrCc"), "bCRrpc", **sizes)
-        x = self._down_columns(self._slabs(x, 2), sign, 1)
+        x = self._permuted_on_write(x, layout.format("b", "RrCc"), "bCRrpc", **sizes)
+        x = self._transform_columns(self._slabs(x, 2), sign, 1)
         radices = fixed(x.shape)[1:-2]
         twiddles = tables.twiddles(radices, columns, sign).reshape(*radices, -1, c)
         x = self.reshape(x, (sizes["b"], sizes["C"], *radices, 2, c))
-        x = self._in_order(self._times(x, np.moveaxis(twiddles, -2, 0)), first=2)
-        x = self._taken(x, "bCRrpc", "bRCcpr", **sizes)
-        x = self._down_columns(self._slabs(x, 2), sign, scale)
+        x = self._digit_reversed(self._complex_multiply(x, np.moveaxis(twiddles, -2, 0)), first=2)
+        x = self._permuted_on_read(x, "bCRrpc", "bRCcpr", **sizes)
+        x = self._transform_columns(self._slabs(x, 2), sign, scale)
         digits = _DIGITS[: x.rank - 3]
         del sizes["C"], sizes["c"]
         sizes.update(zip(digits, fixed(x.shape)[1:-2], strict=True))
-        return self._taken(x, f"bR{digits}pr", layout.format("b", f"{digits[::-1]}Rr"), **sizes)
+        return self._permuted_on_read(
+            x, f"bR{digits}pr", layout.format("b", f"{digits[::-1]}Rr"), **sizes
+        )
 
-    def _in_order(self, x: Node, first: int = 1) -> Node:
-        """Make one axis of frequencies from their digits, which start at this one."""
+    def _digit_reversed(self, x: Node, first: int = 1) -> Node:
+        """Merge the axes of a frequency's digits, from `first` on, into one in natural order."""
         shape, last = fixed(x.shape), x.rank - 3
         x = self.transpose(x, (*range(first), *range(last, first - 1, -1), last + 1, last + 2))
         return self.reshape(x, (*shape[:first], math.prod(shape[first:-2]), *shape[-2:]))
 
     def _slabs(self, x: Node, rank: int) -> Node:
-        """Merge so many axes of slabs and those of points, and put the parts between them."""
+        """Merge `rank` axes of slabs, and the axes of points, and put the parts between them."""
         shape = fixed(x.shape)
         merged = (math.prod(shape[:rank]), shape[-2], math.prod(shape[rank:-2]), shape[-1])
         return self.reshape(self.move_axis(x, -2, rank), merged)
 
-    def _down_columns(self, x: Node, sign: int, scale: float) -> Node:
+    def _transform_columns(self, x: Node, sign: int, scale: float) -> Node:
         """(slabs, parts, points, columns) -> (slabs, digits..., 2, columns)
 
         Each stage trades the first digit of a point's number for a digit of its frequency.
@@ -139,7 +145,7 @@ class _Stages(Builder):
         x = scaling.restored(x if scale == 1 else self.mul(x, scale))
         return self.reshape(x, (slabs, *radices, 2, width))
 
-    def _times(self, z: Node, table: Array) -> Node:
+    def _complex_multiply(self, z: Node, table: Array) -> Node:
         """(..., parts, columns) times a complex table, element by element."""
         axis = z.rank - 2
         pairs = self.constant(np.stack([table.real, table.imag], -2), DType.FP32)
@@ -149,21 +155,21 @@ class _Stages(Builder):
         turned = self.mul(self.slice(z, axis, 1, 1), self.constant([[-1], [1]], DType.FP32))
         return self.add(product, self.mul(turned, self.reverse(pairs, pairs.rank - 2)))
 
-    def _taken(self, x: Node, source: str, target: str, **sizes: int) -> Node:
-        """In another order, moved in boxes that suit the new one."""
+    def _permuted_on_read(self, x: Node, source: str, target: str, **sizes: int) -> Node:
+        """Transpose and then copy, so that the copy is tiled in the `target` order."""
         x = self.transpose(self._with_axes(x, source, sizes), [*map(source.index, target)])
-        return self._moved(x)
+        return self._copied(x)
 
-    def _given(self, x: Node, source: str, target: str, **sizes: int) -> Node:
-        """In another order, moved in boxes that suit the old one."""
-        x = self._moved(self._with_axes(x, source, sizes))
+    def _permuted_on_write(self, x: Node, source: str, target: str, **sizes: int) -> Node:
+        """Copy and then transpose, so that the copy is tiled in the `source` order."""
+        x = self._copied(self._with_axes(x, source, sizes))
         return self.transpose(x, [*map(source.index, target)])
 
     def _with_axes(self, x: Node, axes: str, sizes: dict[str, int]) -> Node:
         parts = math.prod(fixed(x.shape)) // math.prod(sizes.values())
         return self.reshape(x, [sizes.get(axis, parts) for axis in axes])
 
-    def _moved(self, x: Node) -> Node:
+    def _copied(self, x: Node) -> Node:
         """A cast to its own type, which the tiler gives to MTE."""
         return Node.make(Elementwise("cast", x.dtype), (x,), self.origin, x.half)
 

@@ -33,7 +33,7 @@ def next_frequencies(frequencies: Array, radix: int) -> Array:
 
 
 def twiddles(radices: Shape, columns: int, sign: int) -> Array:
-    """Between a matrix's two sides: (the digits of a frequency..., columns)."""
+    """The four-step algorithm's twiddle factors: (the digits of a frequency..., columns)."""
     frequencies = reduce(next_frequencies, radices, np.zeros((), np.int64))
     return roots(frequencies[..., None] * np.arange(columns), frequencies.size * columns, sign)
 
@@ -43,7 +43,7 @@ def chirp(length: int, sign: int) -> Array:
 
 
 def chirp_filter(length: int, padded: int, sign: int) -> Array:
-    """The spectrum of what Bluestein's method convolves with, over `padded` for the way back."""
+    """The spectrum of Bluestein's convolution filter, divided by `padded` for the inverse FFT."""
     taps = np.zeros(padded, complex)
     taps[:length] = chirp(length, -sign)
     taps[padded - length + 1 :] = taps[length - 1 : 0 : -1]

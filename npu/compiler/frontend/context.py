@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from npu.compiler.frontend.topology import Consumers
-from npu.compiler.ir.flow_builder import FlowBuilder, GraphState
+from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import Array, DType
 
@@ -69,7 +69,7 @@ class Importer(Protocol):
     """What a context needs of the importer, which stands above the converters."""
 
     @property
-    def state(self) -> GraphState: ...
+    def partial_graph(self) -> PartialGraph: ...
 
     @property
     def opset(self) -> int: ...
@@ -90,7 +90,7 @@ class Context(FlowBuilder):
     def __init__(
         self, node: onnx.NodeProto, origin: str, importer: Importer, fp16: Sequence[bool]
     ) -> None:
-        super().__init__(origin, importer.state)
+        super().__init__(origin, importer.partial_graph)
         self.op_type: str = node.op_type
         self.opset = importer.opset
         self.output_count = len(node.output)

@@ -15,7 +15,7 @@ from npu.compiler.frontend.fp16_types import fp16_outputs
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.topology import Consumers, NodeSorter
 from npu.compiler.ir.custom_primitive import CustomOperator
-from npu.compiler.ir.flow_builder import FlowBuilder, GraphState
+from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Graph, Node
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import DType
@@ -40,14 +40,16 @@ def import_model(
     limits.check_size(model)
     if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
         raise ModelError("the name of an input or output is not UTF-8")
-    state = GraphState()
+    partial_graph = PartialGraph()
     opset = catalogue.opset_of(model.opset_import)
     local = functions.local_functions(model)
-    scope = Scope(local, custom, state, limits.ExpansionCounter(), opset, ChainMap())
+    scope = Scope(local, custom, partial_graph, limits.ExpansionCounter(), opset, ChainMap())
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
         for name, node in inputs.items():
-            scope.values[name] = FlowBuilder(name, state).cast(node, node.dtype.in_registers)
+            scope.values[name] = FlowBuilder(name, partial_graph).cast(
+                node, node.dtype.in_registers
+            )
             scope.fp16[name] = node.dtype is DType.FP16
         scope.convert_graph(graph)
         outputs = scope.outputs(graph.output)
@@ -56,7 +58,7 @@ def import_model(
     except ValueError as error:
         raise ModelError(str(error)) from error
     tensors = {name: x for name in tracked if isinstance(x := scope.values.get(name), Node)}
-    return replace(state.graph(list(inputs.values()), outputs), tensors=tensors)
+    return replace(partial_graph.finish(list(inputs.values()), outputs), tensors=tensors)
 
 
 @contextmanager
@@ -87,7 +89,7 @@ class Scope:
 
     functions: Mapping[functions.Key, onnx.FunctionProto]
     kernels: Mapping[str, CustomOperator]
-    state: GraphState
+    partial_graph: PartialGraph
     counter: limits.ExpansionCounter
     opset: int
     values: "ChainMap[str, Value | None]"
@@ -101,7 +103,7 @@ class Scope:
     def convert_graph(self, graph: onnx.GraphProto) -> None:
         if graph.sparse_initializer:
             raise ValueError("sparse initializers are not supported")
-        builder = FlowBuilder("", self.state)
+        builder = FlowBuilder("", self.partial_graph)
         for tensor in graph.initializer:
             with _error_context(f"initializer {quoted(tensor.name)}"):
                 self.values[tensor.name] = builder.constant(*tensor_data(tensor))
@@ -111,7 +113,7 @@ class Scope:
 
     def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Node]:
         """The model's outputs, cast to their declared types."""
-        builder = FlowBuilder("", self.state)
+        builder = FlowBuilder("", self.partial_graph)
         tensors = builder.after_checks([self.tensor(info.name) for info in infos])
         pairs = zip(infos, tensors, strict=True)
         return {info.name: builder.cast(x, self._output_type(info, x)) for info, x in pairs}
@@ -186,7 +188,7 @@ class Scope:
         """`fp16` says which of the node's inputs are FP16."""
         if kernel := self.kernels.get(catalogue.operator_name(node)):
             outputs = call_kernel(kernel, node, origin, given)
-            builder = FlowBuilder(origin, self.state)
+            builder = FlowBuilder(origin, self.partial_graph)
             widened = [builder.cast(each, each.dtype.in_registers) for each in outputs]
             return Results(widened, [x.dtype is DType.FP16 for x in outputs])
         if local := self.functions.get(functions.key_of(node)):

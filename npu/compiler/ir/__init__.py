@@ -1,1 +1,9 @@
-"""The intermediate representation: graphs of primitives, their builders and constant folding."""
+"""The intermediate representation (IR): a dataflow graph of primitives with symbolic shapes.
+
+- `graph`: `Node`, `Graph`, and `Graph.rewrite`, with which every pass is written.
+- `primitives`, `control`, `custom_primitive`: the operations that a node can have, with their type
+  inference. `custom_form` is the body of a traced custom kernel.
+- `builder` makes nodes, with constant `folding`. `flow_builder` adds branches, loops and
+  data-dependent shapes, and `quantised` adds matrix products of quantised tensors.
+- `named_axes`: the names that the model gives its inputs' axes.
+"""

@@ -22,7 +22,7 @@ from npu.isa.dtypes import DType
 
 
 class Builder:
-    """Its nodes all come from the model's node named `origin`. Misuse raises ValueError."""
+    """Every node that it makes has this `origin`. Operands that do not suit raise ValueError."""
 
     def __init__(self, origin: str) -> None:
         self.origin = origin

@@ -1,7 +1,8 @@
-"""The primitives that the host carries out, between programs: control flow, and lengths from data.
+"""The primitives that the host executes between programs: control flow and data-dependent shapes.
 
-There are no subgraphs. The nodes of an arm or a body are operands of their `Branch` or `Loop` like
-any others, so every pass works on them, and weights are shared. `stages` sorts them out.
+There are no subgraphs. The nodes of a branch's arm or a loop's body are operands of their `Branch`
+or `Loop` like any others, so every pass works on them, and weights are shared.
+`npu.compiler.partition` recovers the nesting.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from npu.isa.dtypes import DType
 _T = TypeVar("_T")
 
 _NO_TENSOR = Type(DType.BOOL, (0,))
-TRUTH, COUNT = Type(DType.BOOL, ()), Type(DType.INT64, ())
+_BOOL_SCALAR, _INT_SCALAR = Type(DType.BOOL, ()), Type(DType.INT64, ())
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Parameter:
-    """What a loop hands its body. `symbols` are the lengths that may change from trip to trip."""
+    """An argument of a loop's body. `symbols` are the lengths that may change between trips."""
 
     name: str
     dtype: DType
@@ -45,7 +46,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Result:
-    """One tensor of a branch or a loop. `symbols` are the lengths that only its run can tell."""
+    """One output of a branch or a loop. `symbols` are the lengths known only after it has run."""
 
     position: int
     dtype: DType
@@ -58,7 +59,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Stands for an arm that could not be compiled. A run that takes it fails."""
+    """A trap: a run that takes the arm which has it fails with `reason`."""
 
     reason: str
     dtype: DType
@@ -70,7 +71,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Draw:
-    """Random bits, new each time: the seed of a random tensor."""
+    """The seed of a random tensor, which the host draws anew for each run."""
 
     name: str
 
@@ -92,12 +93,12 @@ class Branch:
     count: int
 
     def parts(self, operands: Sequence[_T]) -> BranchParts[_T]:
-        (condition,), *others = _cut(operands, 1, self.count, self.count)
+        (condition,), *others = _grouped(operands, 1, self.count, self.count)
         return BranchParts(condition, *others)
 
     def infer(self, *operands: Type) -> Type:
         parts = self.parts(operands)
-        require(parts.condition == TRUTH, "the condition is {}", parts.condition)
+        require(parts.condition == _BOOL_SCALAR, "the condition is {}", parts.condition)
         _require_alike(parts.if_true, parts.if_false, "one branch gives {}, and the other {}")
         return _NO_TENSOR
 
@@ -120,7 +121,7 @@ class LoopParts(NamedTuple, Generic[_T]):
 
 @dataclass(frozen=True)
 class Loop:
-    """Repeats a body `limit` times, or until the first tensor of its state is false.
+    """Repeats a body `limit` times, or until the first of its loop-carried tensors is false.
 
     Each trip takes the next item of every scanned tensor. The results are the last state, and then
     the stack of each collected tensor.
@@ -132,13 +133,13 @@ class Loop:
 
     def parts(self, operands: Sequence[_T]) -> LoopParts[_T]:
         counts = (*[self.carried] * 3, *[self.scanned] * 2, self.collected)
-        (limit, trip), *others = _cut(operands, 2, *counts)
+        (limit, trip), *others = _grouped(operands, 2, *counts)
         return LoopParts(limit, trip, *others)
 
     def infer(self, *operands: Type) -> Type:
         parts = self.parts(operands)
-        require(parts.limit == parts.trip == COUNT, "the trip count is {}", parts.limit)
-        require(parts.state[:1] == (TRUTH,), "the condition is not one truth value")
+        require(parts.limit == parts.trip == _INT_SCALAR, "the trip count is {}", parts.limit)
+        require(parts.state[:1] == (_BOOL_SCALAR,), "the condition is not a boolean scalar")
         for given in (parts.initial, parts.following):
             _require_alike(parts.state, given, "its state turns from {} into {}")
         require(all(each.shape for each in parts.scanned), "a scalar cannot be scanned")
@@ -151,7 +152,7 @@ Control = Measure | Parameter | Result | Refusal | Draw | Branch | Loop
 
 
 def certain_operands(op: object, operands: Sequence[_T]) -> Sequence[_T]:
-    """Those that are computed before a primitive, whichever way a branch or a loop then goes."""
+    """The operands that are computed unconditionally: all but the inside of a branch or a loop."""
     if isinstance(op, Branch):
         branch = op.parts(operands)
         return (branch.condition, *branch.captured)
@@ -166,7 +167,7 @@ def _defining(dtype: DType, shape: Dims, symbols: Sequence[str]) -> Type:
     return Type(dtype, shape)
 
 
-def _cut(operands: Sequence[_T], *counts: int) -> list[tuple[_T, ...]]:
+def _grouped(operands: Sequence[_T], *counts: int) -> list[tuple[_T, ...]]:
     """Groups of these sizes, and then the rest."""
     require(min(counts) >= 0 and sum(counts) <= len(operands), "too few operands")
     groups, start = [], 0

@@ -1,8 +1,8 @@
-"""A traced kernel: what each NPC does, with no Python left in it.
+"""A traced custom kernel: what each NPC does, with no Python left in it.
 
 This is the "kernels" section of a .stcm file, which every later release must read, so the names of
-its fields and tags are fixed. It has no addresses, phases or instructions: `expansion` makes those,
-once the lengths are known.
+its fields and tags are fixed. It has no addresses, phases or instructions: `npu.compiler.custom`
+makes those, once the lengths are known.
 """
 
 from typing import Annotated, Literal
@@ -40,7 +40,7 @@ class Allocation(_Record, frozen=True):
 
 
 class Cut(_Record, frozen=True, tag="cut"):
-    """`count` elements of an axis. With no count, one element, and the axis goes."""
+    """`count` elements of an axis. With no count, it takes one element and drops the axis."""
 
     line: Line
     axis: Count
@@ -71,7 +71,7 @@ class View(_Record, frozen=True):
 
 
 class Move(_Record, frozen=True, tag="move"):
-    """sysDMA's if either end is in DDR, and else the MTE's."""
+    """A copy: by sysDMA if either end is in DDR, and else by the MTE."""
 
     line: Line
     target: View
@@ -118,7 +118,7 @@ class Barrier(_Record, frozen=True, tag="barrier"):
 
 
 class Repeat(_Record, frozen=True, tag="repeat"):
-    """Its body `count` times, with `symbol` from zero upwards."""
+    """A loop that runs its body `count` times, with `symbol` counting from zero."""
 
     line: Line
     symbol: str

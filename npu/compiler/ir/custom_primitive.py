@@ -1,4 +1,4 @@
-"""A custom kernel in a graph."""
+"""The primitive that calls a custom kernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ def as_dim(length: Length) -> Dim:
 class Custom:
     """The output at `position` of a kernel. `lengths` are the values of the kernel's symbols.
 
-    Those with one kernel and the same operands come from one call.
+    Nodes with the same kernel and operands are outputs of one call.
     """
 
     kernel: Definition
@@ -32,7 +32,7 @@ class Custom:
         sizes = dict(zip(kernel.symbols, self.lengths, strict=True))
         known = {name: size for name, size in sizes.items() if isinstance(size, int)}
         unknown = tuple(map(dims.symbol, kernel.symbols))
-        require(len(known) == len(sizes) or self.lengths == unknown, "wrong lengths")
+        require(len(known) == len(sizes) or self.lengths == unknown, "lengths are partly known")
         types = []
         for each in kernel.arguments:
             shape = tuple(map(as_dim, each.shape))
@@ -55,7 +55,7 @@ def outputs_of(kernel: Definition) -> list[Custom]:
 
 
 class CustomOperator(ABC):
-    """All that the compiler asks of a kernel that is still Python."""
+    """The compiler's interface to a custom kernel that has not been traced yet."""
 
     operator: str  # Its domain and name, such as `com.example.Swish`.
 

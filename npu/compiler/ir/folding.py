@@ -30,20 +30,20 @@ from npu.isa.tile import Space, Tile
 
 # A result larger than this and than its operands is cheaper to compute than to store.
 MAX_GROWTH_ELEMENTS = 4096
-# As many as a shape or its pads have. These are always folded.
+# Tensors this small, such as shapes and pads, are always folded.
 _FEW_ELEMENTS = 64
-# What folding larger tensors may read and write in one compilation, and how much more for each
-# element of the model's constants. Unpacking weights of 4 bits takes about half of that.
+# The budget for larger tensors: the elements that folding may read and write in one compilation,
+# and how many more for each element of the model's constants. Unpacking 4-bit weights takes half.
 FOLDED_ELEMENTS = 1 << 26
 FOLDED_PER_WEIGHT = 64
-# A product does about so many multiplications in the time of one elementwise step.
+# A matrix product does about this many multiplications in the time of one elementwise step.
 _MULTIPLICATIONS_PER_ELEMENT = 32
 # Narrower integers would have to wrap.
 _SHAPE_TYPES = (DType.BOOL, DType.INT32, DType.INT64)
 
 
 # Every builder and pass folds, so this is not passed from one to the next.
-_allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
+_budget: ContextVar[float] = ContextVar("folding_budget", default=math.inf)
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
@@ -57,7 +57,7 @@ def _unequal(a: Dim, b: Dim) -> Dim:
     return 1 - dims.equal(a, b)
 
 
-# On dims, with truth as one and zero.
+# On symbolic dimensions, with booleans as 1 and 0.
 _DIM_FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -73,7 +73,7 @@ _DIM_FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "le": lambda a, b: 1 - dims.less(b, a),
     "select": lambda condition, a, b: condition * (a - b) + b,
 }
-_TRUTH_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+_BOOLEAN_FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "not": lambda a: 1 - a,
     "and": dims.minimum,
     "or": dims.maximum,
@@ -97,12 +97,12 @@ def literal(value: Array, dtype: DType, origin: str) -> Node:
 
 @contextmanager
 def folding_limited(weights: int) -> Iterator[None]:
-    """For a model with so many elements of constants. What is past the limit, the card computes."""
-    token = _allowance.set(FOLDED_ELEMENTS + FOLDED_PER_WEIGHT * weights)
+    """Set the budget for a model with this many weights. The card computes what is not folded."""
+    token = _budget.set(FOLDED_ELEMENTS + FOLDED_PER_WEIGHT * weights)
     try:
         yield
     finally:
-        _allowance.reset(token)
+        _budget.reset(token)
 
 
 def fold(node: Node) -> Node:
@@ -113,9 +113,9 @@ def fold(node: Node) -> Node:
     if math.prod(fixed(node.shape)) > max(MAX_GROWTH_ELEMENTS, sum(each.size for each in values)):
         return node
     if (work := _work(node, values)) > _FEW_ELEMENTS:
-        if work > _allowance.get():
+        if work > _budget.get():
             return node
-        _allowance.set(_allowance.get() - work)
+        _budget.set(_budget.get() - work)
     if any(value.dtype == object for value in values):
         is_shape = node.dtype in _SHAPE_TYPES and work <= MAX_GROWTH_ELEMENTS
         result = _short_formulas(node, values) if is_shape else None
@@ -130,8 +130,8 @@ def _work(node: Node, values: Sequence[Array]) -> int:
     size = math.prod(fixed(node.shape))
     if isinstance(node.op, Contract):
         size *= max(values[0].shape[-1] // _MULTIPLICATIONS_PER_ELEMENT, 1)
-    only_picks = isinstance(node.op, Gather | View) and values[0].flags.c_contiguous
-    return max([size, *(each.size for each in values[only_picks:])])
+    only_indexes = isinstance(node.op, Gather | View) and values[0].flags.c_contiguous
+    return max([size, *(each.size for each in values[only_indexes:])])
 
 
 def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
@@ -196,7 +196,7 @@ def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:
     if any(each.dtype not in _SHAPE_TYPES for each in node.inputs):
         return None
     values = [v if v.dtype == object else v.astype(np.int64).astype(object) for v in values]
-    known = _DIM_FUNCTIONS | (_TRUTH_FUNCTIONS if node.dtype is DType.BOOL else {})
+    known = _DIM_FUNCTIONS | (_BOOLEAN_FUNCTIONS if node.dtype is DType.BOOL else {})
     match node.op:
         case Elementwise("cast", to):
             cast = _DIM_FUNCTIONS["add"] if to is not DType.BOOL else _unequal

@@ -27,7 +27,7 @@ Op = Primitive | Control | Custom
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """One tensor. `origin` names the model's node that it comes from.
+    """An operation and the one tensor that it produces. `origin` names its ONNX node.
 
     An FP32 tensor that is `half` is rounded to FP16 and stored so, for all its readers.
     """
@@ -62,11 +62,11 @@ class Node:
         return Type(self.dtype, self.shape)
 
     def stored_type(self, half: bool = True) -> DType:
-        """In memory. With `half` false, in the program that repeats a run which overflowed."""
+        """Its type in memory. `half` is false for the FP32 retry of a run that overflowed FP16."""
         return DType.FP16 if self.half and half else self.dtype
 
     def as_input(self, name: str) -> "Node":
-        """What stands for it in a graph that is handed its value."""
+        """An input node that stands for it in a subgraph."""
         return Node.make(Input(name, self.dtype, self.shape), (), self.origin, self.half)
 
     @property
@@ -85,7 +85,7 @@ class Node:
 
     @property
     def symbols(self) -> set[str]:
-        """Those that its primitive mentions. Its operands may bring others."""
+        """The symbols in its primitive's attributes. Its operands' shapes may have others."""
         values = (getattr(self.op, each.name) for each in fields(self.op))
         flat = (x for value in values for x in (value if isinstance(value, tuple) else [value]))
         return {name for each in flat if isinstance(each, Symbolic) for name in dims.symbols(each)}
@@ -101,7 +101,7 @@ def under_views(node: Node) -> Node:
 def in_order(
     roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]], skipped: Container[Node] = ()
 ) -> list[Node]:
-    """The roots and all that they need, each after its needs. Raises ValueError on a cycle."""
+    """The roots and all that they need, in topological order. Raises ValueError on a cycle."""
     order: dict[Node, None] = {}
     opened: set[Node] = set()
     stack = [(node, False) for node in reversed(list(roots))]
@@ -120,10 +120,10 @@ def in_order(
 
 @dataclass(frozen=True)
 class Graph:
-    """`definitions` has the node that gives each symbol its value, but for those of the inputs.
+    """`definitions` maps each data-dependent symbol to the node that gives it its value.
 
-    `tensors` follows some of the model's tensors through the passes. That is not a use of them, so
-    it changes nothing, and one that a pass has done without is no longer among `nodes`.
+    `tensors` tracks some of the model's tensors through the passes, by name. Tracking is not a use,
+    so it changes no result, and a tensor that a pass has eliminated is no longer among `nodes`.
     """
 
     inputs: tuple[Node, ...]
@@ -133,24 +133,24 @@ class Graph:
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """Every node, after its operands. The inputs come first, used or not."""
+        """Every node, in topological order. The inputs come first, used or not."""
         roots = (*self.inputs, *self.definitions.values(), *self.outputs.values())
         return tuple(in_order(roots, lambda node: node.inputs))
 
     @cached_property
     def unused(self) -> list[Node]:
-        """What only `tensors` reaches, after its operands."""
+        """The nodes that only `tensors` reaches, in topological order."""
         used = set(self.nodes) if self.tensors else ()
         return in_order(self.tensors.values(), lambda node: node.inputs, used)
 
     @cached_property
     def first_control(self) -> Node | None:
-        """The first node that the host carries out, if there is one."""
+        """The first node that the host executes, if there is one."""
         return next((node for node in self.nodes if isinstance(node.op, Control)), None)
 
     @property
     def is_static(self) -> bool:
-        """Whether the shapes of its inputs decide all that it does."""
+        """Whether it has no control flow, data-dependent shapes or random seeds."""
         return self.first_control is None
 
     def has(self, kind: type[Op]) -> bool:

@@ -24,7 +24,7 @@ _WORDS_FOR_UNKNOWN = ("unk", "unknown", "dynamic", "none", "any", "?", "*", "-1"
 
 
 def means_unknown(name: str) -> bool:
-    """Whether exporters write it for any free length, so that its axes have nothing in common."""
+    """Whether it is an exporter's placeholder for any dynamic length, and so ties no axes."""
     return name.lower() in _WORDS_FOR_UNKNOWN
 
 

@@ -1,8 +1,8 @@
-"""The few primitives that every model is written in.
+"""The primitives: the few operations that every ONNX operator is decomposed into.
 
-Each has `infer`, which gives its result's type or raises ValueError. Lengths that are still
-symbolic pass every check, which is made again once they are known. A view moves no data: its `view`
-says where its elements lie, given where its operand's do.
+Each has `infer`, which returns its result's type or raises ValueError. Symbolic dimensions pass
+every check, and are checked again once they are known. A view moves no data: its `view` method
+turns its operand's tile (an address and strides) into its own.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Type(NamedTuple):
 
 
 def fixed(shape: Dims) -> Shape:
-    """A shape as tiles take it: with no symbols, unless it is for a looped program."""
+    """Cast a shape to the type that tiles take. Only a looped program's may still have symbols."""
     return cast(Shape, shape)
 
 
@@ -57,14 +57,15 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """`data` may hold FP32 values in FP16. `address` is its place among the model's weights."""
+    """`data` may hold FP32 values in FP16. `address` is its offset in the model's weights."""
 
     data: Array
     dtype: DType
     address: int | None = None
 
     def infer(self) -> Type:
-        require(self.dtype in (stored := DType.of(self.data), stored.in_registers), "a wrong type")
+        stored = DType.of(self.data)
+        require(self.dtype in (stored, stored.in_registers), "the data is not of the declared type")
         return Type(self.dtype, self.data.shape)
 
 
@@ -77,14 +78,14 @@ class Sizes:
     shape: Shape
 
     def infer(self) -> Type:
-        require(len(self.values) == dims.product(self.shape), "a wrong count of values")
+        require(len(self.values) == dims.product(self.shape), "the values do not fill the shape")
         require(all(isinstance(each, Dim) for each in self.values), "an operand is not a tensor")
         return Type(self.dtype, self.shape)
 
 
 @dataclass(frozen=True)
 class Iota:
-    """0, 1, 2 and so on."""
+    """The integers from 0 up to `size`, as NumPy's `arange`."""
 
     size: Dim
 
@@ -116,7 +117,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Reduces `axes`, which are in order, to length one."""
+    """Reduces `axes`, which are sorted, and keeps them with length one."""
 
     function: str
     axes: tuple[int, ...]
@@ -130,11 +131,13 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Contract:
-    """(batch..., rows..., depth...) x (batch..., depth, columns) -> (batch..., rows..., columns).
+    """A tensor contraction: a batched GEMM whose K (the *depth*) and M may each be several axes.
 
-    With `packed_columns`, the right operand is (batch..., panels, depth, PANEL) instead.
-    Operands of 8 bits give INT32, and are packed as (batch..., panels, quads, PANEL * QUAD).
-    One that is `approximate` becomes instructions that are: see `Matmul`.
+    (batch..., rows..., depth...) x (batch..., depth, columns) -> (batch..., rows..., columns)
+
+    With `packed_columns`, the right operand is prepacked as (batch..., panels, depth, PANEL).
+    8-bit operands give INT32, and are packed as (batch..., panels, depth / QUAD, PANEL * QUAD).
+    `approximate` allows Winograd's algorithm: see the `Matmul` instruction.
     """
 
     batch_rank: int = 0
@@ -147,14 +150,18 @@ class Contract:
         problem = ("cannot multiply {} by {}", left, right)
         of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
         require(of_bytes or left.dtype is right.dtype is DType.FP32, *problem)
-        dtype, together = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
+        dtype, depth_per_word = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
         require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
         depth = dims.product(left.shape[first_depth:])
         columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
         matrix = (
             (depth, columns)
             if self.packed_columns is None
-            else (-(-columns // PANEL), (depth + together - 1) // together, PANEL * together)
+            else (
+                -(-columns // PANEL),
+                (depth + depth_per_word - 1) // depth_per_word,
+                PANEL * depth_per_word,
+            )
         )
         require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
         return Type(dtype, (*left.shape[:first_depth], columns))
@@ -164,7 +171,7 @@ class Contract:
 class Dequantize:
     """(values - zero) * scale, or with no scale the INT32 difference. It is never folded.
 
-    Only the frontend has it, so that a product can find its integers: see `quantised`.
+    It exists only during import, so that a GEMM can recover its integer operands: see `quantised`.
     """
 
     def infer(self, values: Type, zero: Type, scale: Type | None = None) -> Type:
@@ -211,7 +218,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Scan:
-    """Each element combined with all before it on `axis`, in any grouping."""
+    """An inclusive prefix scan along `axis`, such as a cumulative sum. It may be reassociated."""
 
     function: str
     axis: int
@@ -224,9 +231,9 @@ class Scan:
 
 @dataclass(frozen=True)
 class Sort:
-    """The positions of the first `count` elements of the last axis, were it sorted.
+    """A stable argsort of the last axis, of which the first `count` indices are kept.
 
-    Equal elements keep their order, and NaN is greater than all else.
+    NaN is greater than every number.
     """
 
     count: Dim
@@ -242,7 +249,7 @@ class Sort:
 
 @dataclass(frozen=True)
 class Fourier:
-    """The discrete transform: (..., points, parts) -> (..., points, 2).
+    """The discrete Fourier transform: (..., points, parts) -> (..., points, 2).
 
     The parts are real and imaginary, or real alone. The inverse divides by the number of points.
     """
@@ -340,27 +347,29 @@ class Slice:
 
 @dataclass(frozen=True)
 class Window:
-    """Sliding windows: (batch, space..., channels) -> (batch, places..., window..., channels)."""
+    """im2col as a view: (batch, space..., channels) -> (batch, output..., window..., channels)."""
 
     sizes: Shape
     steps: tuple[int, ...]
     dilations: tuple[int, ...]
 
-    def _places(self, space: Dims) -> Dims:
+    def _output_shape(self, space: Dims) -> Dims:
         axes = zip(space, self.sizes, self.steps, self.dilations, strict=True)
-        return tuple((n - (size - 1) * gap - 1) // step + 1 for n, size, step, gap in axes)
+        return tuple(
+            (n - (size - 1) * dilation - 1) // step + 1 for n, size, step, dilation in axes
+        )
 
     def infer(self, x: Type) -> Type:
-        require(min(self.sizes + self.steps + self.dilations) > 0, "a window that is not positive")
-        places = self._places(x.shape[1:-1])
-        fits = all(not isinstance(count, int) or count > 0 for count in places)
+        require(min(self.sizes + self.steps + self.dilations) > 0, "a window must be positive")
+        output = self._output_shape(x.shape[1:-1])
+        fits = all(not isinstance(count, int) or count > 0 for count in output)
         require(fits, "a window of {} does not fit in {}", list(self.sizes), list(x.shape[1:-1]))
-        return Type(x.dtype, (x.shape[0], *places, *self.sizes, x.shape[-1]))
+        return Type(x.dtype, (x.shape[0], *output, *self.sizes, x.shape[-1]))
 
     def view(self, tile: Tile) -> Tile:
         batch, *space, channel = tile.strides
         between = [stride * step for stride, step in zip(space, self.steps, strict=True)]
-        within = [stride * gap for stride, gap in zip(space, self.dilations, strict=True)]
+        within = [stride * dilation for stride, dilation in zip(space, self.dilations, strict=True)]
         shape = fixed(self.infer(Type(tile.dtype, tile.shape)).shape)
         return tile.viewed(shape, (batch, *between, *within, channel))
 

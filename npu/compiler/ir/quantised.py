@@ -1,8 +1,8 @@
-"""Quantised tensors, and their products on the MME.
+"""Quantised tensors, and integer GEMMs on them.
 
-Every form of quantised model is written as an ordinary operator on `Dequantize` nodes. A product
-then looks through the views and the padding that the operator has put on its operands, and puts
-the same on their integers.
+Every form of quantised model is imported in QDQ form: float operators on `Dequantize` nodes. A
+matrix product then looks through the views and padding on its operands, applies the same to the
+integers underneath, and multiplies those on the MME.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES
 
-# A deeper sum could wrap around, where the floats that it stands for would not.
+# With a larger K, the INT32 accumulator could overflow where the float product would not.
 MAX_SCALED_DEPTH = (2**31 - 1) // 255**2
 
 
@@ -53,8 +53,8 @@ class Quantised(NamedTuple):
     def varies_along(self, axes: range) -> bool:
         return any(each.shape[axis] != 1 for each in self.parameters for axis in axes)
 
-    def moved(self, values: Node, move: Callable[[Node], Node]) -> "Quantised":
-        """Other values, and what `move` makes of each parameter."""
+    def map_parameters(self, values: Node, move: Callable[[Node], Node]) -> "Quantised":
+        """These `values`, with `move` applied to the zero point and the scale."""
         return Quantised(values, move(self.zero), self.scale and move(self.scale))
 
     def node(self, b: Builder) -> Node:
@@ -62,17 +62,17 @@ class Quantised(NamedTuple):
 
 
 def quantise(b: Builder, steps: Node, zero: Node, dtype: DType) -> Node:
-    """`steps` is a tensor over its scale. Ties go to even, and the cast saturates."""
-    return b.cast(whole_steps(b, steps, zero), dtype)
+    """`steps` is a tensor divided by its scale. Ties go to even, and the cast saturates."""
+    return b.cast(rounded_steps(b, steps, zero), dtype)
 
 
-def whole_steps(b: Builder, steps: Node, zero: Node) -> Node:
-    """What `quantise` casts."""
+def rounded_steps(b: Builder, steps: Node, zero: Node) -> Node:
+    """round(steps) + zero, still as floats."""
     rounded = b.apply("round", steps)
-    return rounded if is_nought(zero) else b.add(rounded, b.cast(zero, steps.dtype))
+    return rounded if is_zero(zero) else b.add(rounded, b.cast(zero, steps.dtype))
 
 
-def is_nought(node: Node) -> bool:
+def is_zero(node: Node) -> bool:
     data = under_views(node).data
     return data is not None and not data.any()
 
@@ -83,7 +83,7 @@ def viewed_operand(node: Node) -> Node | None:
         return node.inputs[0]
     if not isinstance(node.op, Concat):
         return None
-    parts = [each for each in node.inputs if not is_nought(each)]
+    parts = [each for each in node.inputs if not is_zero(each)]
     return parts[0] if len(parts) == 1 else None
 
 
@@ -105,14 +105,18 @@ def as_quantised(
 def _viewed(b: Builder, x: Quantised, view: Node) -> Quantised | None:
     match op := view.op:
         case Transpose(order):
-            return x.moved(b.transpose(x.values, order), lambda each: b.transpose(each, order))
+            return x.map_parameters(
+                b.transpose(x.values, order), lambda each: b.transpose(each, order)
+            )
         case Broadcast(shape):
             return x._replace(values=b.broadcast(x.values, shape))
         case Slice(axis):
             values = b.emit(op, x.values)
-            return x.moved(values, lambda each: each if each.shape[axis] == 1 else b.emit(op, each))
+            return x.map_parameters(
+                values, lambda each: each if each.shape[axis] == 1 else b.emit(op, each)
+            )
         case Window() if not x.varies_along(range(x.values.rank - 1)):
-            return x.moved(b.emit(op, x.values), lambda each: b.with_rank(each, view.rank))
+            return x.map_parameters(b.emit(op, x.values), lambda each: b.with_rank(each, view.rank))
         case Concat(axis) if not x.varies_along(range(axis, axis + 1)):
             filler, padded = b.cast(x.zero, x.values.dtype), viewed_operand(view)
             parts = [x.values if p is padded else b.broadcast(filler, p.shape) for p in view.inputs]
@@ -121,7 +125,9 @@ def _viewed(b: Builder, x: Quantised, view: Node) -> Quantised | None:
             found = {p: _after_reshape(p.shape, x.values.shape, shape) for p in x.parameters}
             shapes = {each: new for each, new in found.items() if new is not None}
             if len(shapes) == len(found):
-                return x.moved(b.reshape(x.values, shape), lambda p: b.reshape(p, shapes[p]))
+                return x.map_parameters(
+                    b.reshape(x.values, shape), lambda p: b.reshape(p, shapes[p])
+                )
     return None
 
 
@@ -142,7 +148,7 @@ def _after_reshape(parameter: Dims, before: Dims, after: Dims) -> Dims | None:
 def integer_product(
     b: Builder, op: Contract, left: Quantised | None, right: Quantised | None
 ) -> Node | None:
-    """The contraction, with the MME on bytes; or None if they are not fit for that.
+    """The contraction as an 8-bit GEMM with zero-point correction, or None if it cannot be one.
 
     sum((x - p) * (w - q)) = sum(x * w) - p * sum(w - q) - q * sum(x)
     """
@@ -165,10 +171,10 @@ def integer_product(
     def by_column(x: Node) -> Node:
         return b.reshape(x, (*x.shape[:batch], *(1,) * (outer - batch), x.shape[-1]))
 
-    if not is_nought(left.zero):
+    if not is_zero(left.zero):
         totals = b.reduce("add", centred(b, right), column_depth)
         sums = b.sub(sums, b.mul(by_row(left.zero), by_column(totals)))
-    if not is_nought(right.zero):
+    if not is_zero(right.zero):
         totals = b.reduce("add", b.cast(left.values, DType.INT32), row_depth)
         sums = b.sub(sums, b.mul(by_row(totals), by_column(right.zero)))
     if not (left.scale and right.scale):
@@ -179,11 +185,11 @@ def integer_product(
 def centred(b: Builder, x: Quantised) -> Node:
     """Its values less its zero point, in INT32."""
     values = b.cast(x.values, DType.INT32)
-    return values if is_nought(x.zero) else b.sub(values, x.zero)
+    return values if is_zero(x.zero) else b.sub(values, x.zero)
 
 
-def simplest(b: Builder, parameter: Node) -> Node:
-    """One number in place of a constant that repeats it, as zero points mostly do."""
+def collapse_uniform(b: Builder, parameter: Node) -> Node:
+    """A scalar in place of a constant whose elements are all equal, as most zero points are."""
     if (data := parameter.data) is None or len(np.unique(data)) != 1:
         return parameter
     return b.with_rank(b.constant(data.flat[0], parameter.dtype), parameter.rank)

@@ -1,1 +1,6 @@
-"""Functions from graph to graph."""
+"""Graph passes that run once for each model. Each is a function from graph to graph.
+
+`npu.compiler.from_onnx` runs them in this order: `quantisation.dequantise`,
+`common_subexpressions`, `sink_views`, `fold_batch_norms`, `quantisation.quantise` (for INT8),
+`precision` and `pack_weights`.
+"""

@@ -1,4 +1,4 @@
-"""Computes each value once."""
+"""Common subexpression elimination."""
 
 from collections.abc import Hashable
 

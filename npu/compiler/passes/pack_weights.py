@@ -1,4 +1,4 @@
-"""Gives the constants their one layout, whatever the input shapes, the schedule or the host."""
+"""Weight prepacking: one layout for the constants, whatever the input shapes, schedule or host."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from npu.isa.tile import Space, Tile
 def pack_panels(graph: Graph) -> Graph:
     """contract(x, w: [depth, 70])  ->  contract(x, w: [3, depth, 32], packed_columns=70)
 
-    Bytes also go in quads of depths, as VNNI and NEON's sdot take them: [3, depth / 4, 32 * 4].
+    8-bit weights also interleave K by 4, as VNNI and NEON's sdot take them: [3, depth / 4, 32 * 4].
     """
     packed: dict[Node, Node] = {}
 
@@ -33,17 +33,19 @@ def pack_panels(graph: Graph) -> Graph:
 
 def _panels(matrices: Array) -> Array:
     *batch, depth, columns = matrices.shape
-    together = QUAD if DType.of(matrices) in BYTE_TYPES else 1
-    words, panels = -(-depth // together), -(-columns // PANEL)
+    depth_per_word = QUAD if DType.of(matrices) in BYTE_TYPES else 1
+    words, panels = -(-depth // depth_per_word), -(-columns // PANEL)
     padded = np.pad(
-        matrices, [(0, 0)] * len(batch) + [(0, -depth % together), (0, -columns % PANEL)]
+        matrices, [(0, 0)] * len(batch) + [(0, -depth % depth_per_word), (0, -columns % PANEL)]
     )
-    split = padded.reshape(*batch, words, together, panels, PANEL)
-    return np.moveaxis(split, (-2, -3), (-4, -1)).reshape(*batch, panels, words, PANEL * together)
+    split = padded.reshape(*batch, words, depth_per_word, panels, PANEL)
+    return np.moveaxis(split, (-2, -3), (-4, -1)).reshape(
+        *batch, panels, words, PANEL * depth_per_word
+    )
 
 
 def pool_constants(graph: Graph) -> tuple[Graph, Array]:
-    """Move every constant into one read-only block, in the order of use, and give that too."""
+    """Move every constant into one read-only block, in order of use. Also return the block."""
     weights = allocate(sum(aligned(n.data.nbytes) for n in graph.nodes if n.data is not None))
     address = 0
 

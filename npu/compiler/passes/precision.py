@@ -1,8 +1,8 @@
 """Mixed precision: chooses the FP32 tensors that are rounded to FP16. Arithmetic stays FP32.
 
-Only the operands and the results of matrix products are, with the weights. The choice is made once,
-for all shapes, and a rounded tensor always ends its fusion, so every reader gets the same value.
-An activation that turns out too large for FP16 is caught when it is stored.
+Only weights, and the operands and results of matrix products, are rounded. The choice is made once
+for all shapes, and a rounded tensor always ends its fusion, so every consumer gets the same value.
+An activation that overflows FP16 is detected when it is stored.
 """
 
 from collections.abc import Collection
@@ -13,7 +13,7 @@ import numpy as np
 
 from npu.compiler.analysis.fusion import Fusion, find_fusions
 from npu.compiler.analysis.sensitivity import (
-    WHOLE_NUMBER_FUNCTIONS,
+    ROUNDING_FUNCTIONS,
     Sensitivity,
     copied_operands,
     is_copy,
@@ -26,8 +26,8 @@ from npu.compiler.ir.primitives import Constant, Contract, Gather
 from npu.isa.dtypes import Array, DType
 
 _FP16 = np.finfo(np.float16)
-# FP16 holds every whole number up to this, and no fraction of one beyond half of it.
-_WHOLE_LIMIT = 2048
+# FP16 holds every integer up to this, and no fractions above half of it.
+_MAX_EXACT_INTEGER = 2048
 # A smaller table is more likely means or anchors than an embedding, and would save little.
 _EMBEDDING_ELEMENTS = 1 << 16
 
@@ -35,7 +35,9 @@ _EMBEDDING_ELEMENTS = 1 << 16
 def narrow_exact_weights(graph: Graph) -> Graph:
     """contract(x, w: FP32 [0.5, 3])  ->  contract(x, w: FP16 [0.5, 3]), which loses nothing"""
     of_kernels = {x for node in graph.nodes if isinstance(node.op, Custom) for x in node.inputs}
-    exact = set(filter(is_exact_in_fp16, (_multiplied(graph) | _embeddings(graph)) - of_kernels))
+    exact = set(
+        filter(is_exact_in_fp16, (_product_operands(graph) | _embeddings(graph)) - of_kernels)
+    )
     return graph.rewrite(lambda x, inputs: _narrowed(x) if x in exact else x.with_inputs(inputs))
 
 
@@ -43,21 +45,21 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
     """p = softmax(contract(q, k) + mask); y = contract(p, w)
     ->  q, k, contract(q, k), p and w are FP16; the mask, the sum and y stay FP32
 
-    So do the nodes that are `kept`. A copy is FP16 if all that it copies is, so it never rounds.
+    The `kept` nodes stay FP32. A copy is FP16 only if all that it copies is, so it never rounds.
     """
     sensitivity, fusions = Sensitivity(graph), find_fusions(graph)
-    exact = sensitivity.must_be_exact().union(kept, _whole_numbers(graph))
-    plain = sensitivity.must_sum_plainly().union(kept)
-    multiplied, before_products = _multiplied(graph), sensitivity.before_products()
-    weights = multiplied | (_embeddings(graph) & before_products)
+    exact = sensitivity.must_be_exact().union(kept, _integer_valued(graph))
+    no_winograd = sensitivity.must_avoid_winograd().union(kept)
+    product_operands, before_products = _product_operands(graph), sensitivity.before_products()
+    weights = product_operands | (_embeddings(graph) & before_products)
     magnitude = cache(_magnitude)
     rounded = set(filter(_survives_rounding, weights - exact))
 
-    def is_narrow(node: Node) -> bool:
+    def is_fp16(node: Node) -> bool:
         return node in rounded or is_exact_in_fp16(under_views(node))
 
     def keeps_its_range(fusion: Fusion, limit: float) -> bool:
-        """Whether its constants leave that to its operands. A normalisation sets its own."""
+        """Whether no constant can push its result out of range. A normalisation bounds its own."""
         if fusion.rows or (fusion.contraction and fusion.contraction.dtype is DType.INT32):
             return True
         nodes = [*fusion.steps, *filter(None, [fusion.contraction])]
@@ -68,22 +70,22 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
         )
 
     def is_product_result(node: Node, fusion: Fusion) -> bool:
-        """One to which nothing more exact is added, such as a mask or an FP32 residual."""
+        """A GEMM's result whose epilogue adds nothing more precise, like a mask or a residual."""
         if not fusion.contraction or node not in before_products:
             return False
         others = (x for x in fusion.operands if under_views(x).data is None and set(x.shape) - {1})
         lossless = ("b", *("iu" if fusion.contraction.dtype is DType.INT32 else ""))
         alike = all(x in rounded or x.dtype.kind in lossless for x in others)
-        return alike and keeps_its_range(fusion, _WHOLE_LIMIT)
+        return alike and keeps_its_range(fusion, _MAX_EXACT_INTEGER)
 
     def is_rounded(node: Node) -> bool:
         if node.dtype is not DType.FP32 or node in exact:
             return False
         if is_copy(node):
-            return all(map(is_narrow, copied_operands(node)))
+            return all(map(is_fp16, copied_operands(node)))
         if (fusion := fusions.get(node)) is None:
             return False
-        is_operand = node in multiplied and keeps_its_range(fusion, float(_FP16.max))
+        is_operand = node in product_operands and keeps_its_range(fusion, float(_FP16.max))
         return is_operand or is_product_result(node, fusion)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -92,14 +94,14 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
             return _narrowed(node) if node in rounded else node
         if half := is_rounded(node):
             rounded.add(node)
-        if isinstance(op, Contract) and node not in plain and all(map(is_narrow, node.inputs)):
+        if isinstance(op, Contract) and node not in no_winograd and all(map(is_fp16, node.inputs)):
             op = replace(op, approximate=True)
         return replace(node, op=op, inputs=inputs, half=half)
 
     return graph.rewrite(rule)
 
 
-def _multiplied(graph: Graph) -> set[Node]:
+def _product_operands(graph: Graph) -> set[Node]:
     """The operands of products, and what they are copies of."""
     operands = (x for node in graph.nodes if is_product(node) for x in node.inputs)
     return upstream(operands, copied_operands)
@@ -110,31 +112,31 @@ def _embeddings(graph: Graph) -> set[Node]:
     return {x for x in tables if x.data is not None and x.data.size >= _EMBEDDING_ELEMENTS}
 
 
-def _whole_numbers(graph: Graph) -> set[Node]:
+def _integer_valued(graph: Graph) -> set[Node]:
     """Floats that hold counts or positions, and what constants alone make of them."""
     found: set[Node] = set()
     for node in graph.nodes:
         variables = [x for x in node.inputs if under_views(x).data is None]
         if node.function == "cast" and node.inputs[0].dtype.size_bytes > 1:
-            is_whole = node.inputs[0].dtype.kind in "iu" and not _is_integer_sum(node.inputs[0])
+            is_integer = node.inputs[0].dtype.kind in "iu" and not _is_integer_sum(node.inputs[0])
         elif node.function in ("add", "sub", "mul", "div", "neg", "max", "min") or is_copy(node):
-            is_whole = bool(variables) and found.issuperset(variables)
+            is_integer = bool(variables) and found.issuperset(variables)
         else:
-            is_whole = node.function in WHOLE_NUMBER_FUNCTIONS
-        if is_whole:
+            is_integer = node.function in ROUNDING_FUNCTIONS
+        if is_integer:
             found.add(node)
     return found
 
 
 def _is_integer_sum(node: Node) -> bool:
-    """The result of a product of bytes, less its zero points: a float on its way to its scale."""
+    """An 8-bit GEMM's accumulator after zero-point correction, which is about to be scaled."""
     while node.function in ("add", "sub") or (is_copy(node) and node.inputs):
         node = node.inputs[0]
     return is_product(node)
 
 
 def _magnitude(node: Node) -> float:
-    """The largest finite one of an FP32 constant. Any other tensor counts as zero."""
+    """The largest finite magnitude in an FP32 constant. Any other tensor counts as zero."""
     if (data := node.data) is None or data.dtype != np.float32:
         return 0
     return float(np.abs(data).max(initial=0, where=np.isfinite(data)))
@@ -145,19 +147,19 @@ def _is_within(magnitude: float, limit: float) -> bool:
 
 
 def _survives_rounding(node: Node) -> bool:
-    """Whether it is a constant in FP16's range, and not one of large whole numbers."""
+    """Whether it is a constant in FP16's range, and not one of large integers."""
     if (data := node.data) is None or node.dtype is not DType.FP32 or not set(node.shape) - {1}:
         return False
     size = _magnitude(node)
-    are_whole = size > _WHOLE_LIMIT and np.array_equal(data, np.rint(data))
-    return _is_within(size, float(_FP16.max)) and not are_whole
+    are_integers = size > _MAX_EXACT_INTEGER and np.array_equal(data, np.rint(data))
+    return _is_within(size, float(_FP16.max)) and not are_integers
 
 
 def is_exact_in_fp16(node: Node) -> bool:
     """Whether it is an FP32 constant that loses nothing in FP16."""
     if (data := node.data) is None or node.dtype is not DType.FP32:
         return False
-    # Nearly all weights that are not show it in their first few elements.
+    # Nearly all inexact weights show it in their first few elements.
     return data.dtype == np.float16 or (_round_trips(data.flat[:64]) and _round_trips(data))
 
 

@@ -19,8 +19,8 @@ def sink_views(graph: Graph) -> Graph:
     """relu(transpose(x))  ->  transpose(relu(x))
     add(reshape(contract(x, w)), bias)  ->  reshape(add(contract(x, w), bias))
 
-    Transposes that meet cancel, so a network of convolutions has its channels last throughout. A
-    reshape sinks only while that lets a contraction or a reduction take in what follows it.
+    Adjacent transposes cancel, so a convolutional network is channels-last (NHWC) throughout. A
+    reshape sinks only if that lets a contraction or a reduction fuse what follows as its epilogue.
     """
     epilogues: set[Node] = set()
 

@@ -1,6 +1,6 @@
-"""What holds for every graph that the frontend makes, and must be shown for one from a file.
+"""The graph verifier. The frontend keeps these invariants, but a graph from a file may not.
 
-`Node.make` has checked each node against its operands. These are the rules of the whole.
+`Node.make` has checked each node against its operands. These are the checks of the whole graph.
 """
 
 from npu.compiler.ir.control import Branch, Loop, Measure, Result
@@ -9,7 +9,7 @@ from npu.compiler.ir.primitives import Input, require
 from npu.compiler.partition.stages import HostStage, Region, find_stages
 from npu.isa import dims
 
-# Of branches and loops. The host follows them by recursion.
+# The depth of branches and loops, which the host executes recursively.
 MAX_NESTING = 128
 
 

@@ -1,4 +1,4 @@
-"""A graph as JSON: the lasting part of a .stcm file, which every later release must read.
+"""A graph as JSON: the stable part of a .stcm file, which every later release must read.
 
     {"nodes": [{"op": "reshape", "attributes": {"shape": ["4*batch", 8]}, "inputs": [3],
                 "origin": "/flatten", "half": true}, ...],

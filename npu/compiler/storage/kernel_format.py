@@ -1,9 +1,9 @@
 """The "kernels" section of a .stcm file: JSON, `{"version": 1, "kernels": [...]}`.
 
-Each kernel is a `form.Definition`. The graph's `custom` nodes refer to them by position.
+Each kernel is a `custom_form.Definition`. The graph's `custom` nodes refer to it by position.
 
-A file is passed around and its errors reach a daemon's clients, so it names a kernel's source files
-without their folders. Folders that an earlier release stored are dropped when the file is opened.
+A file gets passed around and its errors reach a daemon's clients, so it names a kernel's source
+files without their folders. Folders that an earlier release stored are dropped when it is opened.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from npu.isa.origins import node_of, origin_of, source_of
 from npu.isa.program import Phase, Program
 from npu.isa.storage import stcm
 
-# Raise it when `form` gains something, and go on reading the earlier ones.
+# Raise it when `custom_form` gains something, and go on reading the earlier ones.
 VERSION = 1
 
 
@@ -58,7 +58,7 @@ def _without_folders(kernel: Definition) -> Definition:
 
 
 def without_source_folders(program: Program) -> Program:
-    """Its instructions name source files as a stored kernel does."""
+    """The program, with the folders dropped from its instructions' source locations."""
 
     @cache
     def stripped(instruction: Instruction) -> Instruction:

@@ -1,4 +1,4 @@
-"""Translates the graph of a .stcm file of format 1."""
+"""Upgrades the graph of a .stcm file of format 1."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def from_version_1(graph: Graph, is_calibrated: bool) -> Graph:
         quantises = node in casts and (inputs[0].dtype, node.dtype) == (DType.FP32, DType.UINT8)
         op = Elementwise("saturate", node.dtype) if quantises else node.op
         new = cleared[node] = replace(node, op=op, inputs=inputs, half=False)
-        if node.dtype is DType.FP32 and not node.half and not _is_narrow(node):
+        if node.dtype is DType.FP32 and not node.half and not _is_fp16_constant(node):
             kept.add(new)
         return new
 
@@ -34,5 +34,5 @@ def from_version_1(graph: Graph, is_calibrated: bool) -> Graph:
     return round_to_fp16(plain, kept) if any(node.half for node in graph.nodes) else plain
 
 
-def _is_narrow(node: Node) -> bool:
+def _is_fp16_constant(node: Node) -> bool:
     return node.data is not None and DType.of(node.data) is DType.FP16

@@ -86,7 +86,7 @@ REFUSED = {
         'the function "F0" calls itself',
     ),
     "copies of weights": (weights_in_a_function, "functions expand to over 512 MiB"),
-    "loops in loops": (lambda: graph_of(growing_loops), "not settled after 1024 readings"),
+    "loops in loops": (lambda: graph_of(growing_loops), "still change after 1024 imports"),
     "rank": (lambda: graph_of(lambda m, x: m.Reshape(x, [1] * 25)), "25 axes, and the limit is 24"),
     "elements": (lambda: graph_of(lambda m, x: m.Expand(x, [2**30] * 2)), "too large for any card"),
     "memory": (lambda: graph_of(lambda m, x: m.Expand(x, [2**40])), "too large for a cluster's"),

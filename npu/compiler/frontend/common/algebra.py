@@ -12,7 +12,7 @@ from npu.isa.dtypes import DType
 
 
 def contract(b: Context, left: Node, right: Node, batch_rank: int, depth_rank: int = 1) -> Node:
-    """As the primitive. The MME takes FP32 and quantised bytes, and the VME other types."""
+    """A `Contract`: on the MME for FP32 and 8-bit operands, and else as a multiply and a sum."""
     op = Contract(batch_rank, depth_rank)
     if product := integer_product(b, op, as_quantised(b, left), as_quantised(b, right)):
         return product

@@ -1,4 +1,7 @@
-"""Axes that only a run's data gives. The ranks stay fixed; which axis is which becomes lengths."""
+"""An `axes` operand that is known only at run time, and run-time assertions.
+
+Ranks are static, so the choice of axes becomes data-dependent lengths: a 0 or 1 flag for each axis.
+"""
 
 from collections.abc import Sequence
 
@@ -21,7 +24,7 @@ def checked(b: Context, x: Node, valid: Node, problem: str) -> Node:
 
 
 def count_of(x: Node, role: str) -> int:
-    """For a list with a value or two for each axis."""
+    """The static length of a list that has one or two values for each axis."""
     if not isinstance(count := dims.product(x.shape), int) or count > 2 * MAX_RANK:
         raise ValueError(f"the number of {role} must be fixed and small, but they are {x.type}")
     return count
@@ -32,7 +35,7 @@ def are_from_data(axes: Node) -> bool:
 
 
 def axis_matrix(b: Context, axes: Node, rank: int) -> Node:
-    """A row for each of `axes`, with a one in the column of the axis that it names."""
+    """`axes`, one-hot encoded: a row for each, with a column for each axis of the tensor."""
     axes = b.cast(b.reshape(axes, (count_of(axes, "axes"), 1)), DType.INT64)
     axes = b.apply("select", b.apply("lt", axes, 0), b.add(axes, rank), axes)
     matrix = b.cast(b.apply("eq", axes, b.emit(Iota(rank))), DType.INT64)

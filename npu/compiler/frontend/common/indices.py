@@ -1,4 +1,4 @@
-"""Positions along axes, and the way from ONNX's indices to the rows of a flat table."""
+"""Index tensors, and the conversion of ONNX's indices into row numbers of a flattened tensor."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -18,7 +18,7 @@ def flattened(b: Builder, x: Node, rank: int | None = None) -> Node:
 
 
 def counting(b: Builder, size: Dim, dtype: DType, axes_after: int = 0) -> Node:
-    """0, 1, 2 and so on, along an axis that has others after it."""
+    """0, 1, 2 and so on, followed by `axes_after` axes of length one."""
     return b.reshape(b.cast(b.emit(Iota(size)), dtype), (size,) + (1,) * axes_after)
 
 
@@ -51,7 +51,7 @@ def checked_indices(b: Builder, indices: Node, length: Dim, from_end: bool = Tru
 
 
 def row_numbers(b: Builder, coordinates: Sequence[Node], lengths: Dims) -> Node:
-    """The place in row-major order of coordinates that are known to be inside `lengths`."""
+    """The row-major linear index of coordinates that are known to be inside `lengths`."""
     terms = [
         b.mul(each, b.sizes(dims.product(lengths[axis + 1 :])))
         for axis, each in enumerate(coordinates)
@@ -60,7 +60,7 @@ def row_numbers(b: Builder, coordinates: Sequence[Node], lengths: Dims) -> Node:
 
 
 def element_numbers(b: Builder, shape: Dims, indices: Node, axis: int) -> Node:
-    """Where each index points in a flattened tensor. On the other axes, it keeps its own place."""
+    """The linear index of each element that GatherElements or ScatterElements addresses."""
     if indices.rank != len(shape):
         raise ValueError(f"the indices must have rank {len(shape)}, not be {indices.type}")
     if len(shape) == 1:

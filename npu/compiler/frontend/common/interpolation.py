@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements: which elements to take, and how much of each."""
+"""Interpolation as filter taps: the indices of the elements to read, and the weight of each."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -29,17 +29,21 @@ def clamped(b: Context, x: Node, length: Dim) -> Node:
 
 
 def taps_around(
-    b: Context, coordinates: Node, reach: Dim, cubic: float | None, squeeze: Node | None = None
+    b: Context,
+    coordinates: Node,
+    radius: Dim,
+    cubic: float | None,
+    distance_scale: Node | None = None,
 ) -> Taps:
-    """`reach` taps on each side, of a triangle or of Keys's cubic with this coefficient.
+    """`radius` taps on each side, of a triangle or of Keys's cubic with this coefficient.
 
-    `squeeze` scales the distances, and so widens the filter.
+    A `distance_scale` below one widens the filter, for antialiasing.
     """
-    offsets = b.sub(counting(b, 2 * reach, DType.INT64, coordinates.rank), b.sizes(reach - 1))
+    offsets = b.sub(counting(b, 2 * radius, DType.INT64, coordinates.rank), b.sizes(radius - 1))
     positions = b.add(b.cast(b.apply("floor", coordinates), DType.INT64), offsets)
     fraction = b.sub(coordinates, b.apply("floor", coordinates))
     distance = b.apply("abs", b.sub(b.cast(offsets, coordinates.dtype), fraction))
-    distance = b.mul(distance, squeeze) if squeeze else distance
+    distance = b.mul(distance, distance_scale) if distance_scale else distance
     if cubic is None:
         return Taps(positions, b.apply("max", b.sub(1, distance), 0))
     near = b.sub(b.mul(distance, cubic + 2), cubic + 3)
@@ -72,7 +76,7 @@ def weighted_taps(b: Context, x: Node, items: Node, axes: Sequence[Taps]) -> Nod
     shape = (dims.product(rows.shape[: len(axes)]), *rows.shape[len(axes) :])
     share = b.reshape(b.broadcast(reduce(b.mul, shares), rows.shape), (*shape, 1))
     products = b.mul(b.reshape(values, (*shape, x.shape[-1])), share)
-    # A tap of no weight may have been moved onto an infinity.
+    # A tap of weight zero may have been clamped onto an infinity.
     return b.apply("select", b.apply("eq", share, 0), 0, products)
 
 

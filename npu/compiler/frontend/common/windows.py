@@ -18,23 +18,29 @@ from npu.isa.dims import Dim, Dims
 class WindowLayout(NamedTuple):
     """A node's strides, dilations and pads."""
 
-    steps: list[int]
-    gaps: list[int]
+    strides: list[int]
+    dilations: list[int]
     pads: list[int]
 
-    def places(self, space: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
+    def output_shape(self, space: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
         """How many windows of these sizes fit along each axis."""
         pads = map(sum, zip(self.pads[: len(space)], self.pads[len(space) :], strict=True))
-        axes = zip(space, pads, sizes, self.steps, self.gaps, strict=True)
-        return [(n + pad - (size - 1) * gap - 1) // step + 1 for n, pad, size, step, gap in axes]
+        axes = zip(space, pads, sizes, self.strides, self.dilations, strict=True)
+        return [
+            (n + pad - (size - 1) * dilation - 1) // stride + 1
+            for n, pad, size, stride, dilation in axes
+        ]
 
 
 def window_layout(b: Context, rank: int) -> WindowLayout:
-    steps, gaps = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    strides, dilations = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = b.attribute("pads") or [0] * (2 * rank)
-    if not 0 < rank == len(steps) == len(gaps) == len(pads) / 2 or min(steps + gaps) < 1:
+    if (
+        not 0 < rank == len(strides) == len(dilations) == len(pads) / 2
+        or min(strides + dilations) < 1
+    ):
         raise ValueError(f"its strides, dilations and pads do not suit {rank} dimensions")
-    return WindowLayout(steps, gaps, pads)
+    return WindowLayout(strides, dilations, pads)
 
 
 def auto_pad(b: Context) -> str:
@@ -56,7 +62,7 @@ class WindowGeometry:
         return range(1 + rank, 1 + 2 * rank)
 
     def windows(self, b: Context, x: Node, padding: float, overhang: float) -> Node:
-        """(batch, channels, space...) -> (batch, places..., window..., channels)."""
+        """im2col: (batch, channels, space...) -> (batch, output..., window..., channels)."""
         x = b.move_axis(x, 1, -1)
         x = b.pad(x, (0, *self.before, 0), (0, *self.after, 0), b.constant(padding, x.dtype))
         x = b.pad(x, (0,) * x.rank, (0, *self.overhang, 0), b.constant(overhang, x.dtype))
@@ -68,7 +74,7 @@ def window_geometry(
 ) -> WindowGeometry:
     rank = x.rank - 2
     fixed_sizes = tuple(size for size in sizes if isinstance(size, int))
-    steps, dilations, pads = window_layout(b, rank)
+    strides, dilations, pads = window_layout(b, rank)
     mode = auto_pad(b)
     if len(fixed_sizes) != rank:
         raise ValueError(f"a window of {list(sizes)} does not suit {x.type}")
@@ -76,20 +82,22 @@ def window_geometry(
     axes: list[Dims] = []
     before: Dim
     after: Dim
-    for axis, (length, step) in enumerate(zip(x.shape[2:], steps, strict=True)):
-        reach = (fixed_sizes[axis] - 1) * dilations[axis] + 1
+    for axis, (length, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        extent = (fixed_sizes[axis] - 1) * dilations[axis] + 1
         before, after = (pads[axis], pads[rank + axis]) if mode == "NOTSET" else (0, 0)
         if mode.startswith("SAME"):
-            total = dims.maximum((length - 1) // step * step + reach - length, 0)
+            total = dims.maximum((length - 1) // stride * stride + extent - length, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             after = total - before
         overhang: Dim = 0
         if ceil_mode:
             padded = before + length + after
             # The last window may overhang, but must start before the padding at the end.
-            last = dims.minimum((padded - reach + step - 1) // step, (before + length - 1) // step)
-            overhang = dims.maximum(last * step + reach - padded, 0)
+            last = dims.minimum(
+                (padded - extent + stride - 1) // stride, (before + length - 1) // stride
+            )
+            overhang = dims.maximum(last * stride + extent - padded, 0)
         axes.append((before, after, overhang))
     return WindowGeometry(
-        Window(fixed_sizes, tuple(steps), tuple(dilations)), *zip(*axes, strict=True)
+        Window(fixed_sizes, tuple(strides), tuple(dilations)), *zip(*axes, strict=True)
     )

@@ -92,7 +92,7 @@ def softmax(b: Context, x: Node) -> Node:
     powers = b.apply("exp", shifted)
     if b.op_type == "Softmax":
         return b.div(powers, b.reduce("add", powers, axes))
-    # The peak's own 1 is kept out of the sum, where it would swallow what the others add.
+    # The peak's own 1 is kept out of the sum, where it would absorb the small terms.
     is_peak = b.apply("eq", shifted, 0)
     ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), axes), 1)
     others = b.reduce("add", b.apply("select", is_peak, 0, powers), axes)

@@ -29,17 +29,19 @@ def if_(b: Context, condition: Node) -> list[Value]:
 
 @operator("Loop")
 def loop(
-    b: Context, limit: Node | None = None, starts: Node | None = None, *initial: Node
+    b: Context, limit: Node | None = None, condition_in: Node | None = None, *initial: Node
 ) -> list[Node]:
     graph = b.required("body")
     if not all(isinstance(each, Node) for each in initial):
         raise ValueError("a sequence that a loop carries is not supported")
 
     def body(number: Node, state: Sequence[Node], _: Sequence[Node]) -> Iteration:
-        goes_on, *outputs = b.import_graph(graph, number, b.constant(True, DType.BOOL), *state)
-        return Iteration(outputs[: len(state)], outputs[len(state) :], goes_on)
+        condition, *outputs = b.import_graph(graph, number, b.constant(True, DType.BOOL), *state)
+        return Iteration(outputs[: len(state)], outputs[len(state) :], condition)
 
-    state, stacks = b.loop(limit or b.sizes(_NO_LIMIT), initial, body, starts=starts)
+    state, stacks = b.loop(
+        limit or b.sizes(_NO_LIMIT), initial, body, initial_condition=condition_in
+    )
     return state + stacks
 
 

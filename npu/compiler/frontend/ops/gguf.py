@@ -1,4 +1,4 @@
-"""DequantizePacked, for GGUF's formats of 32 elements to a block."""
+"""DequantizePacked, for GGUF's block quantisation formats with 32 elements in a block."""
 
 import math
 from collections.abc import Callable

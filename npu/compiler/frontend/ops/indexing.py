@@ -19,7 +19,7 @@ from npu.isa.dims import Dims
 from npu.isa.dtypes import DType
 from npu.isa.functions import REDUCTIONS
 
-_ON_TRUTHS = {"add": "max", "mul": "min"}
+_ON_BOOLEANS = {"add": "max", "mul": "min"}
 _WIDEST = {"f": DType.FP64, "i": DType.INT64, "u": DType.UINT64}
 
 
@@ -98,7 +98,7 @@ def _scattered(b: Context, x: Node, rank: int, numbers: Node, updates: Node) -> 
         return b.reshape(_averaged(b, table, numbers, updates), x.shape)
     if name not in ("none", *REDUCTIONS):
         raise ValueError(f"the reduction {name!r} is not supported for {x.dtype.name}")
-    name = _ON_TRUTHS.get(name, name) if x.dtype is DType.BOOL else name
+    name = _ON_BOOLEANS.get(name, name) if x.dtype is DType.BOOL else name
     return b.reshape(
         with_rows(b, table, numbers, updates, None if name == "none" else name), x.shape
     )

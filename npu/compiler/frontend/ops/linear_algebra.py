@@ -59,6 +59,7 @@ class _Labelled(NamedTuple):
 
 @operator("Einsum")
 def einsum(b: Context, *operands: Node) -> Node:
+    """A chain of matrix products, from left to right."""
     equation = b.required("equation").replace(" ", "")
     left, arrow, right = equation.partition("->")
     if not _EQUATION.fullmatch(equation) or left.count(",") + 1 != len(operands):
@@ -134,6 +135,7 @@ def _product(b: Context, left: _Labelled, right: _Labelled, kept: set[str]) -> _
 
 @operator("Det")
 def determinant(b: Context, x: Node) -> Node:
+    """Gaussian elimination with partial pivoting, in a loop over the columns."""
     batch, size = x.shape[:-2], x.shape[-2]
     down, across = x.rank - 2, x.rank - 1
     rows, columns = counting(b, size, DType.INT64, 1), counting(b, size, DType.INT64)
@@ -150,7 +152,7 @@ def determinant(b: Context, x: Node) -> Node:
         )
         is_best = b.apply("eq", rows, best)
         pivot_row = picked(matrix, is_best, down)
-        # The row that gives way takes the pivot's place. Rows up to this one are not read again.
+        # Half of a row swap is enough: rows up to this one are not read again.
         matrix = b.apply("select", is_best, picked(matrix, is_row, down), matrix)
         pivot = picked(pivot_row, is_column, across)
         divisor = b.apply("select", b.apply("eq", pivot, 0), 1, pivot)

@@ -11,7 +11,7 @@ from typing import Any
 from npu.compiler.frontend.context import Context, element_type, normal_axis, operator
 from npu.compiler.frontend.ops.recurrent import lstm
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.quantised import Quantised, quantise, simplest
+from npu.compiler.ir.quantised import Quantised, collapse_uniform, quantise
 from npu.isa import dims
 from npu.isa.dtypes import DType
 
@@ -22,10 +22,12 @@ def dequantised(b: Context, x: Node, scale: Node | None, zero: Node | None) -> N
         raise ValueError(f"{x.type} must be integers, of the type of its zero point")
     zero = b.cast(zero, DType.INT32) if zero else b.constant(0, DType.INT32)
     given = Quantised(x, zero, scale and b.cast(scale, DType.FP32))
-    return given.moved(x, lambda each: simplest(b, b.with_rank(each, x.rank))).node(b)
+    return given.map_parameters(
+        x, lambda each: collapse_uniform(b, b.with_rank(each, x.rank))
+    ).node(b)
 
 
-def along(b: Context, parameter: Node | None, x: Node, axis: int) -> Node | None:
+def per_axis(b: Context, parameter: Node | None, x: Node, axis: int) -> Node | None:
     """A list of scales or zero points, shaped to broadcast along that axis of `x`."""
     if parameter is None or parameter.rank > 1:
         return parameter
@@ -68,7 +70,7 @@ def _at_granularity(
     zero: Node | None,
     convert: Callable[[Node, Node | None, Node | None], Node],
 ) -> Node:
-    """Shape the operands so that they broadcast: for the tensor, for an axis or for blocks."""
+    """Shape the operands so that they broadcast: per tensor, per axis or per block."""
     block = b.attribute("block_size", 0)
     if zero and dims.product(zero.shape) == 1:
         zero = b.reshape(zero, ())
@@ -81,7 +83,7 @@ def _at_granularity(
             f"a scale of {scale.type} and a block size of {block} do not suit {x.type}"
         )
     if not block:
-        return convert(x, along(b, scale, x, axis), along(b, zero, x, axis))
+        return convert(x, per_axis(b, scale, x, axis), per_axis(b, zero, x, axis))
 
     length = x.shape[axis]
     count = (length + block - 1) // block
@@ -97,16 +99,18 @@ def _at_granularity(
     return b.slice(b.reshape(y, whole.shape), axis, 0, length)
 
 
-def _passed_on(b: Context) -> dict[str, Any]:
-    """The attributes not yet read, for the ordinary operator to check."""
+def _remaining_attributes(b: Context) -> dict[str, Any]:
+    """The attributes not yet read, for the float operator to check."""
     values = {name: b.attribute(name) for name in sorted(b.unread_attributes)}
     return {name: value for name, value in values.items() if value != []}
 
 
-def _along(b: Context, axis: int, x: Node, scale: Node | None, zero: Node | None) -> Node:
+def _dequantised_along(
+    b: Context, axis: int, x: Node, scale: Node | None, zero: Node | None
+) -> Node:
     """`x` dequantised. If its parameters are lists, they are for this axis."""
     axis %= max(x.rank, 1)
-    return dequantised(b, x, along(b, scale, x, axis), along(b, zero, x, axis))
+    return dequantised(b, x, per_axis(b, scale, x, axis), per_axis(b, zero, x, axis))
 
 
 def _requantised(b: Context, y: Node, like: Node, scale: Node, zero: Node | None = None) -> Node:
@@ -117,35 +121,46 @@ def _requantised(b: Context, y: Node, like: Node, scale: Node, zero: Node | None
 def matmul_integer(
     b: Context, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
-    return b.call("MatMul", _along(b, -2, x, None, x_zero), _along(b, -1, w, None, w_zero))
+    return b.call(
+        "MatMul",
+        _dequantised_along(b, -2, x, None, x_zero),
+        _dequantised_along(b, -1, w, None, w_zero),
+    )
 
 
 @operator("ConvInteger")
 def convolution_integer(
     b: Context, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
-    operands = _along(b, 1, x, None, x_zero), _along(b, 0, w, None, w_zero)
-    return b.call("Conv", *operands, **_passed_on(b))
+    operands = _dequantised_along(b, 1, x, None, x_zero), _dequantised_along(b, 0, w, None, w_zero)
+    return b.call("Conv", *operands, **_remaining_attributes(b))
 
 
 @operator("QLinearMatMul")
 def linear_matmul(b: Context, *given: Node) -> Node:
-    y = b.call("MatMul", _along(b, -2, *given[:3]), _along(b, -1, *given[3:6]))
+    y = b.call(
+        "MatMul", _dequantised_along(b, -2, *given[:3]), _dequantised_along(b, -1, *given[3:6])
+    )
     return _requantised(b, y, given[0], *given[6:])
 
 
 @operator("QLinearConv")
 def linear_convolution(b: Context, *given: Node) -> Node:
-    x, w = _along(b, 1, *given[:3]), _along(b, 0, *given[3:6])
-    bias = [_along(b, 0, each, b.mul(given[1], given[4]), None) for each in given[8:]]
-    return _requantised(b, b.call("Conv", x, w, *bias, **_passed_on(b)), given[0], *given[6:8])
+    x, w = _dequantised_along(b, 1, *given[:3]), _dequantised_along(b, 0, *given[3:6])
+    bias = [_dequantised_along(b, 0, each, b.mul(given[1], given[4]), None) for each in given[8:]]
+    return _requantised(
+        b, b.call("Conv", x, w, *bias, **_remaining_attributes(b)), given[0], *given[6:8]
+    )
 
 
 @operator("com.microsoft.QGemm")
 def gemm(b: Context, *given: Node) -> Node:
     bias, scale, zero = (*given[6:], None, None, None)[:3]
     flips = {name: int(b.attribute(name, 0) != 0) for name in ("transA", "transB")}
-    x, w = _along(b, flips["transA"], *given[:3]), _along(b, 1 - flips["transB"], *given[3:6])
+    x, w = (
+        _dequantised_along(b, flips["transA"], *given[:3]),
+        _dequantised_along(b, 1 - flips["transB"], *given[3:6]),
+    )
     shift = bias and b.mul(b.cast(bias, DType.FP32), b.mul(given[1], given[4]))
     alpha = b.attribute("alpha", 1.0)
     y = b.call("Gemm", x, w, shift, alpha=alpha, beta=alpha, **flips)
@@ -155,7 +170,11 @@ def gemm(b: Context, *given: Node) -> Node:
 @operator("com.microsoft.MatMulIntegerToFloat")
 def matmul_to_float(b: Context, x: Node, w: Node, *given: Node | None) -> Node:
     x_scale, w_scale, x_zero, w_zero, bias = (*given, None, None, None)[:5]
-    y = b.call("MatMul", _along(b, -2, x, x_scale, x_zero), _along(b, -1, w, w_scale, w_zero))
+    y = b.call(
+        "MatMul",
+        _dequantised_along(b, -2, x, x_scale, x_zero),
+        _dequantised_along(b, -1, w, w_scale, w_zero),
+    )
     return b.add(y, bias) if bias else y
 
 
@@ -174,27 +193,27 @@ def dynamic_lstm(b: Context, x: Node, *given: Node | None) -> list[Node]:
 
 @operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def binary(b: Context, *given: Node) -> Node:
-    operands = _along(b, 0, *given[:3]), _along(b, 0, *given[3:6])
-    return _requantised(b, b.call(_ordinary(b), *operands), given[0], *given[6:])
+    operands = _dequantised_along(b, 0, *given[:3]), _dequantised_along(b, 0, *given[3:6])
+    return _requantised(b, b.call(_float_operator(b), *operands), given[0], *given[6:])
 
 
 @operator("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
 def activation(b: Context, *given: Node) -> Node:
-    y = b.call(_ordinary(b), _along(b, 0, *given[:3]), **_passed_on(b))
+    y = b.call(_float_operator(b), _dequantised_along(b, 0, *given[:3]), **_remaining_attributes(b))
     return _requantised(b, y, given[0], *given[3:])
 
 
 @operator("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool")
 def pool(b: Context, *given: Node) -> Node:
     channels = -1 if b.attribute("channels_last", 0) else 1
-    x = b.move_axis(_along(b, 0, *given[:3]), channels, 1)
-    y = b.move_axis(b.call(_ordinary(b), x, **_passed_on(b)), 1, channels)
+    x = b.move_axis(_dequantised_along(b, 0, *given[:3]), channels, 1)
+    y = b.move_axis(b.call(_float_operator(b), x, **_remaining_attributes(b)), 1, channels)
     return _requantised(b, y, given[0], *given[3:])
 
 
 @operator("com.microsoft.QLinearSoftmax")
 def softmax(b: Context, *given: Node) -> Node:
-    x = _along(b, 0, *given[:3])
+    x = _dequantised_along(b, 0, *given[:3])
     axis = normal_axis(b.attribute("axis", -1), x.rank)
     if b.required("opset") >= 13:
         y = b.call("Softmax", x, axis=axis)
@@ -205,15 +224,22 @@ def softmax(b: Context, *given: Node) -> Node:
 
 @operator("com.microsoft.QLinearConcat")
 def concat(b: Context, scale: Node, zero: Node, *given: Node) -> Node:
-    parts = [_along(b, 0, *given[start : start + 3]) for start in range(0, len(given), 3)]
-    return _requantised(b, b.call("Concat", *parts, **_passed_on(b)), zero, scale, zero)
+    parts = [
+        _dequantised_along(b, 0, *given[start : start + 3]) for start in range(0, len(given), 3)
+    ]
+    return _requantised(b, b.call("Concat", *parts, **_remaining_attributes(b)), zero, scale, zero)
 
 
 @operator("com.microsoft.QLinearWhere")
 def where(b: Context, condition: Node, *given: Node) -> Node:
-    y = b.apply("select", condition, _along(b, 0, *given[:3]), _along(b, 0, *given[3:6]))
+    y = b.apply(
+        "select",
+        condition,
+        _dequantised_along(b, 0, *given[:3]),
+        _dequantised_along(b, 0, *given[3:6]),
+    )
     return _requantised(b, y, given[0], *given[6:])
 
 
-def _ordinary(b: Context) -> str:
+def _float_operator(b: Context) -> str:
     return b.op_type.removeprefix("QLinear")

@@ -1,4 +1,4 @@
-"""Random tensors. The card hashes each element's position with a seed, so threads do not matter.
+"""Random tensors, from a counter-based generator, so that the number of threads does not matter.
 
 A node with a `seed` gives the same tensor in every run. Any other gets a new seed from the host.
 """
@@ -31,7 +31,7 @@ def random_tensor(b: Context, like: Node | None = None) -> Node:
         low, high = b.attribute("low", 0.0), b.attribute("high", 1.0)
         return b.convert(b.add(b.mul(first, high - low), low), dtype)
     radius = b.apply("sqrt", b.mul(b.apply("log", b.sub(1, first)), -2))
-    normal = b.mul(radius, b.apply("cos", b.mul(second, 2 * math.pi)))  # Box and Muller's way.
+    normal = b.mul(radius, b.apply("cos", b.mul(second, 2 * math.pi)))  # Box-Muller transform.
     return b.convert(
         b.add(b.mul(normal, b.attribute("scale", 1.0)), b.attribute("mean", 0.0)), dtype
     )

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. One product projects all of the input, and a loop does the rest."""
+"""RNN, GRU and LSTM. One GEMM projects the inputs of all time steps, and a loop does the rest."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,13 +65,13 @@ def rnn(b: Context, *operands: Node | None) -> list[Node]:
 
 @operator("GRU")
 def gru(b: Context, *operands: Node | None) -> list[Node]:
-    resets_last = b.attribute("linear_before_reset", 0)
+    linear_before_reset = b.attribute("linear_before_reset", 0)
 
     def step(cell: _Cell, x: Node, state: Sequence[Node]) -> list[Node]:
         (hidden,) = state
         both = cell.activate(0, b.add(cell.recur(hidden, 0, 2), cell.gates(x, 0, 2)))
         update, reset = cell.gates(both, 0), cell.gates(both, 1)
-        if resets_last:
+        if linear_before_reset:
             memory = b.mul(cell.recur(hidden, 2, 1), reset)
         else:
             memory = cell.recur(b.mul(hidden, reset), 2, 1)
@@ -96,9 +96,11 @@ def lstm(b: Context, *operands: Node | None) -> list[Node]:
                 total = b.add(total, b.mul(seen, cell.gates(cell.peepholes, number)))
             return cell.activate(0, total)
 
-        admitted = gate(0, memory)
-        kept = b.sub(1, admitted) if coupled else gate(2, memory)
-        memory = b.add(b.mul(kept, memory), b.mul(admitted, cell.activate(1, cell.gates(sums, 3))))
+        input_gate = gate(0, memory)
+        kept = b.sub(1, input_gate) if coupled else gate(2, memory)
+        memory = b.add(
+            b.mul(kept, memory), b.mul(input_gate, cell.activate(1, cell.gates(sums, 3)))
+        )
         return [b.mul(gate(1, memory), cell.activations[2](memory)), memory]
 
     return _layer(b, operands, step, ["Sigmoid", "Tanh", "Tanh"], state_count=2)
@@ -120,7 +122,7 @@ def _layer(
     biases = biases or _zeros(b, x, (len(directions), 2 * columns))
     initial = [b.move_axis(s, 1, 0) if s and batch_first else s for s in initial[:state_count]]
     starts = [each or _zeros(b, x, (len(directions), batch, size)) for each in initial]
-    running = [_running(b, x.shape[0], lengths)] if lengths else []
+    masks = [_sequence_mask(b, x.shape[0], lengths)] if lengths else []
 
     by_direction = []
     for number, backwards in enumerate(directions):
@@ -138,7 +140,7 @@ def _layer(
             clip,
         )
         projected = matmul(b, x, b.transpose(own(weights), (1, 0)))
-        scanned = [b.add(projected, b.slice(own(biases), 0, 0, columns)), *running]
+        scanned = [b.add(projected, b.slice(own(biases), 0, 0, columns)), *masks]
         scanned = [reversed_if(b, each, backwards) for each in scanned]
         last, hidden = _steps(cell, step, list(map(own, starts)), scanned)
         by_direction.append([reversed_if(b, hidden, backwards), *last])
@@ -168,7 +170,7 @@ def _steps(
     return last, hidden
 
 
-def _running(b: Context, steps: dims.Dim, lengths: Node) -> Node:
+def _sequence_mask(b: Context, steps: dims.Dim, lengths: Node) -> Node:
     """(steps, batch, 1): whether each sequence has that step."""
     numbers = counting(b, steps, DType.INT64, 2)
     return b.apply("lt", numbers, b.reshape(b.cast(lengths, DType.INT64), (*lengths.shape, 1)))

@@ -108,16 +108,16 @@ def arg_extreme(b: Context, x: Node) -> Node:
 def cumulative(b: Context, x: Node, axis: Node) -> Node:
     axis = b.reshape(axis, ())
     if axis.data is not None:
-        return _along(b, x, normal_axis(b.integers(axis, "the axis")[0], x.rank))
-    # An axis from data becomes the middle one of three.
+        return _cumulative_along(b, x, normal_axis(b.integers(axis, "the axis")[0], x.rank))
+    # For a dynamic axis, reshape to (before, axis, after).
     beyond = b.sub(b.emit(Iota(x.rank)), checked_indices(b, axis, x.rank))
     sides = b.apply("lt", beyond, 0), b.apply("eq", beyond, 0), b.apply("lt", 0, beyond)
     sizes = [b.reduce("mul", b.apply("select", each, b.sizes(x.shape), 1), [0]) for each in sides]
     folded = b.reshape(x, b.lengths(b.concat(sizes, 0), "the lengths"))
-    return b.reshape(_along(b, folded, 1), x.shape)
+    return b.reshape(_cumulative_along(b, folded, 1), x.shape)
 
 
-def _along(b: Context, x: Node, axis: int) -> Node:
+def _cumulative_along(b: Context, x: Node, axis: int) -> Node:
     function, backwards = _FUNCTIONS[b.op_type], b.attribute("reverse", 0)
     x = b.reverse(x, axis) if backwards else x
     if b.attribute("exclusive", 0):

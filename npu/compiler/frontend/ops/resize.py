@@ -65,9 +65,9 @@ def resize(b: Context, x: Node, *operands: Node | None) -> Node:
     lengths = [x.shape[axis] for axis in axes]
     policy = b.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if scales:
-        plans = [_scaled(b, *each) for each in zip(lengths, _items(b, scales), strict=True)]
+        resized_axes = [_scaled(b, *each) for each in zip(lengths, _items(b, scales), strict=True)]
     else:
-        plans = _sized(b, lengths, b.lengths(target, "the sizes"), policy)
+        resized_axes = _sized(b, lengths, b.lengths(target, "the sizes"), policy)
     crops: list[tuple[Node, Node] | None] = [None] * len(axes)
     if method.mapping == "tf_crop_and_resize":
         if region is None:
@@ -80,8 +80,8 @@ def resize(b: Context, x: Node, *operands: Node | None) -> Node:
     y = b.transpose(x, order)
     if method.mode != "nearest" and x.dtype.kind != "f":
         y = b.cast(y, DType.FP64)
-    for axis, plan, crop in reversed(list(zip(axes, plans, crops, strict=True))):
-        y = _along(b, y, order.index(axis), plan, crop, method)
+    for axis, resized, crop in reversed(list(zip(axes, resized_axes, crops, strict=True))):
+        y = _resize_axis(b, y, order.index(axis), resized, crop, method)
     if y.dtype is not x.dtype:
         y = b.cast(b.apply("round", y), x.dtype)
     return b.transpose(y, [order.index(axis) for axis in range(x.rank)])
@@ -153,36 +153,36 @@ def _only_repeats(factor: int | None, method: _Method) -> bool:
     return method.mapping != "align_corners" and method.rounding in ("floor", "outwards")
 
 
-def _along(
-    b: Context, x: Node, axis: int, plan: _Axis, crop: tuple[Node, Node] | None, method: _Method
+def _resize_axis(
+    b: Context, x: Node, axis: int, resized: _Axis, crop: tuple[Node, Node] | None, method: _Method
 ) -> Node:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if plan.factor is not None and _only_repeats(plan.factor, method):
-        spread = b.reshape(x, (*before, plan.length, 1, *after))
-        repeated = b.broadcast(spread, (*before, plan.length, plan.factor, *after))
-        return b.reshape(repeated, (*before, plan.size, *after))
-    if crop and plan.factor == 1 and [each.data for each in crop] == [0, 1]:
+    if resized.factor is not None and _only_repeats(resized.factor, method):
+        spread = b.reshape(x, (*before, resized.length, 1, *after))
+        repeated = b.broadcast(spread, (*before, resized.length, resized.factor, *after))
+        return b.reshape(repeated, (*before, resized.size, *after))
+    if crop and resized.factor == 1 and [each.data for each in crop] == [0, 1]:
         return x
-    coordinates = _coordinates(b, plan, crop, method.mapping)
+    coordinates = _coordinates(b, resized, crop, method.mapping)
     rows, others = b.move_axis(x, axis, 0), (1,) * (x.rank - 1)
     if method.mode == "nearest":
-        nearest = b.cast(_rounded(b, coordinates, plan.scale, method.rounding), DType.INT64)
-        y = rows_at(b, rows, clamped(b, nearest, plan.length))
+        nearest = b.cast(_rounded(b, coordinates, resized.scale, method.rounding), DType.INT64)
+        y = rows_at(b, rows, clamped(b, nearest, resized.length))
     else:
-        positions, weights = _filter(b, coordinates, plan, method)
+        positions, weights = _filter_taps(b, coordinates, resized, method)
         shares = b.reshape(b.cast(weights, x.dtype), weights.shape + others)
         y = summed(b, b.mul(rows_at(b, rows, positions), shares))
     if crop:
-        is_inside = b.apply("eq", coordinates, clamped(b, coordinates, plan.length))
-        y = b.apply("select", b.reshape(is_inside, (plan.size, *others)), y, method.outside)
+        is_inside = b.apply("eq", coordinates, clamped(b, coordinates, resized.length))
+        y = b.apply("select", b.reshape(is_inside, (resized.size, *others)), y, method.outside)
     return b.move_axis(y, 0, axis)
 
 
-def _coordinates(b: Context, plan: _Axis, crop: tuple[Node, Node] | None, mapping: str) -> Node:
+def _coordinates(b: Context, resized: _Axis, crop: tuple[Node, Node] | None, mapping: str) -> Node:
     """Where each element of the result lies in the operand."""
-    places = counting(b, plan.size, DType.FP32)
-    last, gaps = as_float(b, plan.length - 1), as_float(b, dims.maximum(plan.size - 1, 1))
-    is_several = b.apply("lt", 1, b.sizes(plan.size))
+    places = counting(b, resized.size, DType.FP32)
+    last, gaps = as_float(b, resized.length - 1), as_float(b, dims.maximum(resized.size - 1, 1))
+    is_several = b.apply("lt", 1, b.sizes(resized.size))
     if crop:
         start, end = crop
         spread = b.add(
@@ -192,14 +192,14 @@ def _coordinates(b: Context, plan: _Axis, crop: tuple[Node, Node] | None, mappin
     if mapping == "align_corners":
         return b.div(b.mul(places, last), gaps)
     if mapping == "asymmetric":
-        return b.div(places, plan.scale)
-    centres = b.div(b.add(places, 0.5), plan.scale)
+        return b.div(places, resized.scale)
+    centres = b.div(b.add(places, 0.5), resized.scale)
     if mapping == "tf_half_pixel_for_nn":
-        # An axis that keeps its scale is left alone, also where only a run can tell.
-        return b.apply("select", b.apply("eq", plan.scale, 1), places, centres)
+        # An axis that keeps its scale is left alone, even if that is known only at run time.
+        return b.apply("select", b.apply("eq", resized.scale, 1), places, centres)
     if mapping == "half_pixel_symmetric":
-        length = as_float(b, plan.length)
-        covered = b.div(as_float(b, plan.size), b.mul(plan.scale, length))
+        length = as_float(b, resized.length)
+        covered = b.div(as_float(b, resized.size), b.mul(resized.scale, length))
         centres = b.add(b.mul(b.mul(length, 0.5), b.sub(1, covered)), centres)
     centres = b.sub(centres, 0.5)
     return b.apply("select", is_several, centres, 0) if mapping == "pytorch_half_pixel" else centres
@@ -215,16 +215,18 @@ def _rounded(b: Context, x: Node, scale: Node, rounding: str) -> Node:
     return b.apply("select", b.apply(compare, b.sub(x, down), 0.5), down, up)
 
 
-def _filter(b: Context, coordinates: Node, plan: _Axis, method: _Method) -> tuple[Node, Node]:
-    reach: Dim = 1 if method.cubic is None else 2
-    squeeze = None
+def _filter_taps(
+    b: Context, coordinates: Node, resized: _Axis, method: _Method
+) -> tuple[Node, Node]:
+    radius: Dim = 1 if method.cubic is None else 2
+    distance_scale = None
     if method.antialias:
-        squeeze = b.apply("min", plan.scale, 1)
-        widened = b.apply("ceil", b.div(as_float(b, reach), squeeze))
-        is_empty = b.apply("eq", b.sizes(plan.size), 0)
-        (reach,) = b.lengths(b.cast(b.apply("select", is_empty, 1, widened), DType.INT64), "taps")
-    taps = taps_around(b, coordinates, reach, method.cubic, squeeze)
-    positions, weights = zero_outside(b, taps, plan.length)
+        distance_scale = b.apply("min", resized.scale, 1)
+        widened = b.apply("ceil", b.div(as_float(b, radius), distance_scale))
+        is_empty = b.apply("eq", b.sizes(resized.size), 0)
+        (radius,) = b.lengths(b.cast(b.apply("select", is_empty, 1, widened), DType.INT64), "taps")
+    taps = taps_around(b, coordinates, radius, method.cubic, distance_scale)
+    positions, weights = zero_outside(b, taps, resized.length)
     weights = weights if method.excludes_outside else taps.weights
     if method.antialias or method.excludes_outside:
         total = b.reduce("add", weights, [0])

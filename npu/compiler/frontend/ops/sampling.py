@@ -1,4 +1,4 @@
-"""Operators that read an image at places which their operands give."""
+"""Operators that sample an image at computed coordinates: grids, RoI pooling and DeformConv."""
 
 from npu.compiler.frontend.common.algebra import contract
 from npu.compiler.frontend.common.indices import counting
@@ -105,7 +105,7 @@ def roi_align(b: Context, x: Node, regions: Node, items: Node) -> Node:
         weights = b.apply("select", b.apply("and", is_near, is_taken), weights, 0)
         axes.append(Taps(clamped(b, positions, length), weights))
         counts.append((count, is_taken))
-    values = weighted_taps(b, b.move_axis(x, 1, -1), _owners(b, items, x), axes)
+    values = weighted_taps(b, b.move_axis(x, 1, -1), _batch_indices(b, items, x), axes)
     (down, taken_down), (across, taken_across) = counts
     total = b.mul(down, across)
     total = b.reshape(total, (*total.shape, 1))
@@ -118,7 +118,7 @@ def roi_align(b: Context, x: Node, regions: Node, items: Node) -> Node:
     return b.move_axis(b.squeeze(y, (0, 1, 2)), -1, 1)
 
 
-def _owners(b: Context, items: Node, x: Node) -> Node:
+def _batch_indices(b: Context, items: Node, x: Node) -> Node:
     """Each region's image. A negative one goes beyond the batch, where the gather catches it."""
     items = b.reshape(b.cast(items, DType.INT64), (1, 1, dims.product(items.shape), 1, 1))
     is_item = b.apply("eq", items, clamped(b, items, x.shape[0]))
@@ -150,7 +150,7 @@ def roi_pool(b: Context, x: Node, regions: Node) -> Node:
         positions = b.with_rank(clamped(b, at, length), 6)
         axes.append(Taps(positions, b.with_rank(b.constant(1, x.dtype), 6)))
         is_empty = b.apply("or", is_empty, b.apply("le", high, low))
-    items = _owners(b, _item(b, regions, 3, 0), x)
+    items = _batch_indices(b, _item(b, regions, 3, 0), x)
     values = weighted_taps(b, b.move_axis(x, 1, -1), items, axes)
     peaks = b.move_axis(b.squeeze(b.reduce("max", values, range(3)), range(3)), -1, 0)
     return b.move_axis(b.apply("select", is_empty, 0, peaks), 0, 1)
@@ -167,24 +167,28 @@ def deformable_convolution(
 ) -> Node:
     b.ignore("kernel_shape")
     (batch, channels, *space), (filters, depth, *sizes) = x.shape, weights.shape
-    rank, groups, bands = len(space), b.attribute("group", 1), b.attribute("offset_group", 1)
-    steps, gaps, pads = layout = window_layout(b, rank)
-    places = layout.places(space, sizes)
-    # Each band of channels has offsets of its own, so it is sampled as an item of its own.
-    items, window = batch * bands, dims.product(sizes)
-    image = b.move_axis(b.reshape(x, (items, channels // bands, *space)), 1, -1)
+    rank, groups, offset_groups = (
+        len(space),
+        b.attribute("group", 1),
+        b.attribute("offset_group", 1),
+    )
+    strides, dilations, pads = layout = window_layout(b, rank)
+    places = layout.output_shape(space, sizes)
+    # Each offset group of channels is sampled as a batch item of its own.
+    items, window = batch * offset_groups, dims.product(sizes)
+    image = b.move_axis(b.reshape(x, (items, channels // offset_groups, *space)), 1, -1)
     offsets = b.reshape(offsets, (items, *sizes, rank, *places))
     axes = []
     for axis, length in enumerate(space):
-        taps = b.mul(counting(b, sizes[axis], x.dtype, 2 * rank - 1 - axis), gaps[axis])
-        starts = b.mul(counting(b, places[axis], x.dtype, rank - 1 - axis), steps[axis])
+        taps = b.mul(counting(b, sizes[axis], x.dtype, 2 * rank - 1 - axis), dilations[axis])
+        starts = b.mul(counting(b, places[axis], x.dtype, rank - 1 - axis), strides[axis])
         at = b.add(b.add(taps, b.sub(starts, pads[axis])), _item(b, offsets, 1 + rank, axis))
         axes.append(zero_outside(b, taps_around(b, at, 1, None), length))
     values = summed(b, weighted_taps(b, image, counting(b, items, DType.INT64, 2 * rank), axes))
     if mask:
         values = b.mul(values, b.reshape(mask, (items, *sizes, *places, 1)))
     count = dims.product(places)
-    values = b.reshape(values, (batch, bands, window, count, channels // bands))
+    values = b.reshape(values, (batch, offset_groups, window, count, channels // offset_groups))
     values = b.reshape(b.transpose(values, (0, 3, 1, 4, 2)), (batch, count, groups, depth * window))
     right = b.move_axis(b.reshape(weights, (groups, filters // groups, depth * window)), 1, 2)
     y = b.move_axis(contract(b, b.move_axis(values, 2, 0), right, 1), 0, 2)

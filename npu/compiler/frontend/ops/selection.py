@@ -20,20 +20,20 @@ from npu.isa.dtypes import DType
 
 
 def true_positions(b: Context, mask: Node) -> Node:
-    """Where a list of truths is true. The result's length comes from the data."""
+    """The indices at which a boolean vector is true. The result's length is data-dependent."""
     if mask.data is not None:
         return b.constant(np.flatnonzero(mask.data), DType.INT64)
     (length,) = mask.shape
-    # One slot more counts the others. The length then needs all of this work, which is therefore
-    # done before it is known, by a program that does not depend on it.
-    slots = b.apply("select", mask, _numbered(b, mask), b.sizes(length))
+    # Stream compaction. One extra slot counts the false elements, so the length depends on the
+    # scatter, which therefore runs before it in a program that does not depend on the length.
+    slots = b.apply("select", mask, _rank_among_true(b, mask), b.sizes(length))
     values = b.apply("select", mask, b.emit(Iota(length)), 1)
     table = with_rows(b, b.broadcast(b.sizes(0), (length + 1,)), slots, values, "add")
     (count,) = b.lengths(b.sub(b.sizes(length), b.slice(table, 0, length, 1)), "the count")
     return b.slice(table, 0, 0, count)
 
 
-def _numbered(b: Context, mask: Node) -> Node:
+def _rank_among_true(b: Context, mask: Node) -> Node:
     """For each position, which true element, from zero, is the last one up to there."""
     return b.sub(b.emit(Scan("add", 0), b.cast(mask, DType.INT64)), 1)
 
@@ -83,13 +83,13 @@ def unique(b: Context, x: Node) -> list[Node]:
     table, axis = _axis_first(b, x)
     length = table.shape[0]
     rows = b.reshape(table, (length, dims.product(table.shape[1:])))
-    order = _dictionary_order(b, rows)
-    is_new = _unlike_the_row_before(b, rows_at(b, rows, order))
+    order = _lexicographic_order(b, rows)
+    is_new = _differs_from_previous_row(b, rows_at(b, rows, order))
     starts = true_positions(b, is_new)
     (count,) = starts.shape
     ends = b.slice(b.concat([starts, b.sizes([length])], 0), 0, 1, count)
     firsts, counts = rows_at(b, order, starts), b.sub(ends, starts)
-    inverse = with_rows(b, order, order, _numbered(b, is_new))
+    inverse = with_rows(b, order, order, _rank_among_true(b, is_new))
     if not b.attribute("sorted", 1):
         by_first = b.emit(Sort(count), firsts)
         firsts, counts = (rows_at(b, each, by_first) for each in (firsts, counts))
@@ -97,7 +97,7 @@ def unique(b: Context, x: Node) -> list[Node]:
     return [b.move_axis(rows_at(b, table, firsts), 0, axis), firsts, inverse, counts]
 
 
-def _dictionary_order(b: Context, rows: Node) -> Node:
+def _lexicographic_order(b: Context, rows: Node) -> Node:
     """Stable sorts by each column, from the last to the first."""
     length, width = rows.shape
     if width == 1:
@@ -112,7 +112,7 @@ def _dictionary_order(b: Context, rows: Node) -> Node:
     return order
 
 
-def _unlike_the_row_before(b: Context, rows: Node) -> Node:
+def _differs_from_previous_row(b: Context, rows: Node) -> Node:
     positions = b.emit(Iota(rows.shape[0]))
     before = rows_at(b, rows, b.sub(positions, 1))
     either_is_a_number = b.apply("or", *(b.apply("eq", each, each) for each in (rows, before)))
@@ -125,20 +125,23 @@ def non_max_suppression(
     b: Context,
     boxes: Node,
     scores: Node,
-    most: Node | None = None,
-    most_overlap: Node | None = None,
-    least_score: Node | None = None,
+    max_boxes: Node | None = None,
+    iou_threshold: Node | None = None,
+    score_threshold: Node | None = None,
 ) -> Node:
+    """A loop in which every class of every image picks its next box at once."""
     if (boxes.rank, scores.rank) != (3, 3) or dims.differ(boxes.shape[2], 4):
         raise ValueError(f"{boxes.type} and {scores.type} are not boxes and their scores")
     edges = _edges(b, boxes, b.attribute("center_point_box", 0))
-    alive = b.apply("lt", least_score, scores) if least_score else b.apply("eq", scores, scores)
+    alive = (
+        b.apply("lt", score_threshold, scores) if score_threshold else b.apply("eq", scores, scores)
+    )
 
     def body(_: Node, state: Sequence[Node], __: Sequence[Node]) -> Iteration:
-        chosen, left = _pick(b, scores, state[0], edges, most_overlap or 0.0)
+        chosen, left = _pick(b, scores, state[0], edges, iou_threshold or 0.0)
         return Iteration([left], [chosen], _any(b, left))
 
-    _, (chosen,) = b.loop(most or b.sizes(0), [alive], body, starts=_any(b, alive))
+    _, (chosen,) = b.loop(max_boxes or b.sizes(0), [alive], body, initial_condition=_any(b, alive))
     chosen = b.move_axis(b.squeeze(chosen, [3]), 0, -1)  # (images, classes, trips)
     places = b.transpose(b.call("NonZero", b.apply("le", 0, chosen)), (1, 0))
     numbers = b.call("GatherND", chosen, places)
@@ -164,7 +167,7 @@ def _edges(b: Context, boxes: Node, centred: bool) -> list[Node]:
 
 
 def _pick(
-    b: Context, scores: Node, alive: Node, edges: Sequence[Node], most_overlap: Node | float
+    b: Context, scores: Node, alive: Node, edges: Sequence[Node], iou_threshold: Node | float
 ) -> tuple[Node, Node]:
     """Each class's best box that is alive, or -1; and the boxes that stay alive beside it."""
     count = scores.shape[2]
@@ -176,13 +179,13 @@ def _pick(
     starts = b.mul(positions_on(b, scores.shape, 0), b.sizes(count))
     rows = b.add(b.apply("select", found, first, 0), starts)
     own = [rows_at(b, flattened(b, each), rows) for each in edges]
-    overlap = _overlap(b, *([b.cast(each, scores.dtype) for each in x] for x in (own, edges)))
-    beaten = b.apply("or", b.apply("lt", most_overlap, overlap), b.apply("eq", numbers, first))
-    return b.apply("select", found, first, -1), b.apply("and", alive, b.apply("not", beaten))
+    overlap = _iou(b, *([b.cast(each, scores.dtype) for each in x] for x in (own, edges)))
+    suppressed = b.apply("or", b.apply("lt", iou_threshold, overlap), b.apply("eq", numbers, first))
+    return b.apply("select", found, first, -1), b.apply("and", alive, b.apply("not", suppressed))
 
 
-def _overlap(b: Context, first: Sequence[Node], second: Sequence[Node]) -> Node:
-    """Intersection over union. It is NaN for two empty boxes, which then do not beat each other."""
+def _iou(b: Context, first: Sequence[Node], second: Sequence[Node]) -> Node:
+    """Intersection over union. It is NaN for two empty boxes, so neither suppresses the other."""
 
     def area(edges: Sequence[Node]) -> Node:
         height, width = (b.apply("max", b.sub(edges[n + 1], edges[n]), 0) for n in (0, 2))

@@ -1,4 +1,4 @@
-"""Sequences whose length the compiler knows, as exporters write lists, and optional tensors."""
+"""Sequences of a static length, which exporters write for Python lists, and optional tensors."""
 
 from npu.compiler.frontend.context import Context, TensorList, Value, normal_axis, operator
 from npu.compiler.frontend.ops.slicing import parts_of

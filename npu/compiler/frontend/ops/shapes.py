@@ -91,7 +91,7 @@ def reshape(b: Context, x: Node, shape: Node) -> Node:
 
 
 def _resolved(b: Context, x: Node, shape: Node, zero_copies: bool) -> Node:
-    """A shape from data, with lengths in place of its zeros and its one -1."""
+    """A data-dependent shape, with lengths in place of its zeros and its one -1."""
     count = count_of(shape, "lengths")
     shape = b.cast(b.reshape(shape, (count,)), DType.INT64)
     if zero_copies:
@@ -146,7 +146,7 @@ def expand(b: Context, x: Node, shape: Node) -> Node:
     x = b.with_rank(x, len(sizes))
     sizes = [1] * (x.rank - len(sizes)) + sizes
     result = list(map(dims.broadcast, x.shape, sizes))
-    if known_value(shape) is None:  # Beside a fixed length, one from data would go unread.
+    if known_value(shape) is None:  # A dynamic length beside a static one needs its own check.
         asked = b.sizes(sizes)
         fits = b.apply("or", b.apply("eq", asked, 1), b.apply("eq", asked, b.sizes(result)))
         x = checked(b, x, fits, f"cannot expand {x.type} to the shape that it is given")

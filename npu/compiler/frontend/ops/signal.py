@@ -31,7 +31,7 @@ def dft(b: Context, x: Node, length: Node | None = None, axis: Node | None = Non
         return along(b.attribute("axis", 1) if b.opset < _AXIS_IS_INPUT_FROM else -2)
     if axis.data is not None:
         return along(b.integers(axis, "the axis")[0])
-    # An axis from data chooses among transforms of each.
+    # A dynamic axis selects a branch, with a transform along each possible axis.
     chosen = checked_indices(b, b.reshape(axis, ()), x.rank)
     chosen = checked_indices(b, chosen, x.rank - 1)
 

@@ -24,11 +24,11 @@ _FAR = 1 << 61
 def _by_axis(
     b: Context, given_axes: Node | None, rank: int, *lists: tuple[Node, int]
 ) -> tuple[Sequence[int], list[Node]]:
-    """Axes that are known, and the values of each list for them. Each list has its idle value."""
+    """Static axes, and each list's values for them. An axis not named gets the list's default."""
     count = count_of(given_axes or lists[0][0], "axes")
     if any(count_of(values, "values") != count for values, _ in lists):
         raise ValueError(f"its operands must each have a value for {count} axes")
-    lists = tuple((b.cast(b.reshape(x, (count,)), DType.INT64), idle) for x, idle in lists)
+    lists = tuple((b.cast(b.reshape(x, (count,)), DType.INT64), default) for x, default in lists)
     if given_axes and are_from_data(given_axes):
         matrix = axis_matrix(b, given_axes, rank)
         return range(rank), [for_every_axis(b, matrix, *each) for each in lists]
@@ -83,7 +83,7 @@ def split(b: Context, x: Node, given: Node | None = None) -> list[Node]:
         sizes = [each] * (count - 1) + [length - each * (count - 1)]
     if dims.differ(sum(sizes), length) or len(sizes) != count:
         raise ValueError(f"{count} parts of {sizes} do not make up axis {axis} of {x.type}")
-    # For lengths that only a run knows, this makes the same check then.
+    # For dynamic lengths, this reshape makes the same check at run time.
     x = b.reshape(x, (*x.shape[:axis], sum(sizes), *x.shape[axis + 1 :]))
     return parts_of(b, x, axis, sizes)
 
@@ -129,7 +129,7 @@ def pad(
             x = b.slice(b.pad_axis(x, axis, ahead, behind, filler), axis, ahead - before, size)
         else:
             x = b.slice(x, axis, ahead - before, size - ahead - behind)
-            x = _continued(b, x, axis, ahead, behind, mode)
+            x = _padded_from_itself(b, x, axis, ahead, behind, mode)
     return x
 
 
@@ -143,8 +143,8 @@ def crop_or_pad(b: Context, x: Node, shape: Node) -> Node:
     return x
 
 
-def _continued(b: Context, x: Node, axis: int, before: Dim, after: Dim, mode: str) -> Node:
-    """Padded with its own elements: views of them, unless a pad may go round more than once."""
+def _padded_from_itself(b: Context, x: Node, axis: int, before: Dim, after: Dim, mode: str) -> Node:
+    """Edge, reflect or wrap padding: views of `x`, or a gather if a pad may exceed its length."""
     length = x.shape[axis]
     if before == after == 0:
         return x

@@ -1,1 +1,1 @@
-"""Passes that put products in INT8, and that expand what is left of a quantised model."""
+"""`quantise` turns a float model's GEMMs into INT8. `dequantise` expands leftover `Dequantize`s."""

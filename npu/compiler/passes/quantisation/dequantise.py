@@ -1,4 +1,4 @@
-"""Turns into arithmetic the `Dequantize` nodes that no product has taken in."""
+"""Expands into arithmetic the `Dequantize` nodes that no integer GEMM has absorbed."""
 
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.folding import fold
@@ -23,7 +23,7 @@ def _gather_first(node: Node, inputs: tuple[Node, ...]) -> Node:
     if not isinstance(node.op, Gather):
         return node
     b, (table, indices) = Builder(node.origin), inputs
-    within_rows: list[Node] = []  # Such as those that join blocks, each with a scale of its own.
+    within_rows: list[Node] = []  # Views within a row, as blockwise quantisation leaves.
     while _keeps_rows(table):
         within_rows.append(table)
         table = table.inputs[0]
@@ -33,7 +33,9 @@ def _gather_first(node: Node, inputs: tuple[Node, ...]) -> Node:
     def rows_of(x: Node) -> Node:
         return b.emit(node.op, x, indices)
 
-    rows = found.moved(rows_of(found.values), lambda x: x if x.shape[0] == 1 else rows_of(x))
+    rows = found.map_parameters(
+        rows_of(found.values), lambda x: x if x.shape[0] == 1 else rows_of(x)
+    )
     result = rows.node(b)
     for view in reversed(within_rows):
         op = Reshape(indices.shape + view.shape[1:]) if isinstance(view.op, Reshape) else view.op

@@ -1,4 +1,4 @@
-"""Puts the products of a float model's weights in INT8."""
+"""Post-training static quantisation: GEMMs with constant weights become INT8."""
 
 from collections.abc import Callable, Container, Mapping
 
@@ -12,8 +12,8 @@ from npu.compiler.ir.quantised import (
     Quantised,
     as_quantised,
     integer_product,
+    rounded_steps,
     viewed_operand,
-    whole_steps,
 )
 from npu.compiler.partition.stages import unconditional_nodes
 from npu.errors import InputError, quoted
@@ -30,8 +30,8 @@ _SMALLEST_SCALE = 2.0**-60
 def quantise_products(graph: Graph, calibration: Calibration, kept: Container[Node]) -> Graph:
     """contract(window(x), w)  ->  mul(contract(window(x: UINT8), w: INT8) - offsets, scales)
 
-    Weights have a scale for each column, and an activation one scale and a zero point. Left as
-    they are: the `kept` nodes, products of two activations, and the bodies of branches and loops.
+    Weights are symmetric and per channel. Activations are asymmetric and per tensor. These stay in
+    floats: the `kept` nodes, products of two activations, and the bodies of branches and loops.
     """
     products = [x for x in unconditional_nodes(graph) if _can_quantise(x) and x not in kept]
     sources = {each: _source(each.inputs[0]) for each in products}
@@ -42,7 +42,7 @@ def quantise_products(graph: Graph, calibration: Calibration, kept: Container[No
     activations: dict[Node, Quantised] = {}
     weights: dict[Node, Quantised] = {}
 
-    def in_bytes(node: Node, op: Contract, left: Node) -> Node | None:
+    def in_int8(node: Node, op: Contract, left: Node) -> Node | None:
         b, source, right = Builder(node.origin), sources[node], node.inputs[1]
         low, high = ranges[names[source]]
         if not np.isfinite(high - low):
@@ -61,7 +61,7 @@ def quantise_products(graph: Graph, calibration: Calibration, kept: Container[No
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         result = None
         if node in sources and isinstance(node.op, Contract):
-            result = in_bytes(node, node.op, inputs[0])
+            result = in_int8(node, node.op, inputs[0])
         replacements[node] = result or node.with_inputs(inputs)
         return replacements[node]
 
@@ -78,7 +78,7 @@ def _can_quantise(node: Node) -> bool:
 
 
 def _source(node: Node) -> Node:
-    """What to quantise: an image, not its many windows; but a slice, whose range is its own."""
+    """The tensor to quantise: the one before im2col, but after a slice, which has its own range."""
     while not isinstance(node.op, Slice) and (operand := viewed_operand(node)):
         node = operand
     return node
@@ -88,7 +88,7 @@ def _activation(b: Builder, x: Node, low: float, high: float) -> Quantised:
     step = max((high - low) / ACTIVATION_STEPS, _SMALLEST_SCALE)
     zero = b.with_rank(b.constant(round(-low / step), DType.INT32), x.rank)
     scale = b.with_rank(b.constant(step, DType.FP32), x.rank)
-    steps = whole_steps(b, b.mul(x, 1 / step), zero)
+    steps = rounded_steps(b, b.mul(x, 1 / step), zero)
     return Quantised(b.emit(Elementwise("saturate", DType.UINT8), steps), zero, scale)
 
 
