@@ -77,7 +77,7 @@ class Outcome(StrEnum):
 
 
 class RelayedError(NpuError):
-    """Another daemon's refusal of a forwarded request, to be passed on as it came."""
+    """A peer's refusal of a forwarded request, to be passed on as it came."""
 
     def __init__(self, outcome: Outcome, message: str) -> None:
         super().__init__(message)

@@ -1,1 +1,5 @@
-"""What callers connect to: adapters for each protocol, with authentication and TLS."""
+"""The adapters, one folder a protocol. They only translate.
+
+An adapter turns what it receives into a call for the data plane, and the result or the error into
+its own messages and status codes.
+"""

@@ -14,14 +14,15 @@ def demo() -> None:
     from npu.hardware.access.visibility import STATE_DIR_VARIABLE
     from npu.hardware.state.node import create_cards
     from npu.tools.smi import summary
-    from serving.app import Settings, run_daemon
+    from serving.app import run_daemon
     from serving.digits import MODEL_PATH
     from serving.digits.trial import classify_held_out
-    from serving.models.reconciler import Plan
+    from serving.models.model_control import ControlSettings
     from serving.repository.arguments import spec_of_argument
+    from serving.settings import Settings
 
     async def serve_and_classify(cache_dir: Path) -> None:
-        settings = Settings(Plan([spec_of_argument(str(MODEL_PATH))]), cache_dir)
+        settings = Settings(ControlSettings([spec_of_argument(str(MODEL_PATH))]), cache_dir)
         async with run_daemon(settings, held_clusters(os.environ), CollectorRegistry()) as daemon:
             print(f"Serving {MODEL_PATH.name} over gRPC at {daemon.grpc}\n", flush=True)
             trial = await asyncio.to_thread(classify_held_out, str(daemon.grpc))

@@ -25,7 +25,7 @@ def infer(
     """Send one request to a running daemon."""
     from npu.runtime.loading.tensor_files import describe, read_inputs, to_json, write_outputs
     from serving.api.kserve.grpc.client import Client
-    from serving.api.security import read_tokens
+    from serving.security.tokens import read_tokens
 
     token = read_tokens(token_file)[0] if token_file else None
     with closing(Client(server, token, tls_ca)) as client:

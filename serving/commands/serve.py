@@ -19,7 +19,7 @@ from npu.runtime.device.threads import check_threads
 from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads
 
 if TYPE_CHECKING:
-    from serving.app import Settings
+    from serving.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -45,13 +45,13 @@ def serve(
     ] = None,
     model_control: Annotated[
         Literal["none", "poll", "explicit", "on-demand"],
-        _option("Models", "How the repository's models come and go."),
+        _option("Models", "When the repository's models are loaded and unloaded."),
     ] = "none",
     load_model: Annotated[
         list[str] | None, _option("Models", "Load this at the start, if explicit or on-demand.")
     ] = None,
     poll_interval: Annotated[
-        float, _option("Models", "Seconds between looks at the repository.", min=0.01)
+        float, _option("Models", "Seconds between polls of the repository.", min=0.01)
     ] = 5.0,
     settle_time: Annotated[
         float, _option("Models", "Seconds that files must stay unchanged to be loaded.", min=0)
@@ -89,7 +89,7 @@ def serve(
         float, _option("Limits", "Seconds to go on serving, unready, after SIGTERM.", min=0)
     ] = 0.0,
     max_connection_age: Annotated[
-        float, _option("Limits", "Seconds until a client must connect anew. 0 is never.", min=0)
+        float, _option("Limits", "Seconds until a client must reconnect. 0 is never.", min=0)
     ] = 0.0,
     tls_cert: Annotated[Path | None, _option("Security", "The server's certificate.")] = None,
     tls_key: Annotated[Path | None, _option("Security", "Its private key.")] = None,
@@ -110,7 +110,7 @@ def serve(
         bool, typer.Option("--triton-metrics", help="Export Triton's nv_inference_* names too.")
     ] = False,
     log_level: Annotated[
-        Literal["info", "warning", "error"], typer.Option(help="The least that is logged.")
+        Literal["info", "warning", "error"], typer.Option(help="The lowest level that is logged.")
     ] = "warning",
 ) -> None:
     """Serve models over gRPC and HTTP with the Open Inference Protocol."""
@@ -118,25 +118,30 @@ def serve(
 
     from daemonkit.logs import log_as_json
     from npu.runtime.loading.node_lists import node_names
-    from serving.api.security import Security
-    from serving.app import Settings
+    from serving.core.options import ModelOptions
     from serving.engines.queue import QueueLimits
     from serving.k8s.agent.membership import Membership
-    from serving.models.reconciler import Mode, Plan
+    from serving.models.model_control import ControlMode, ControlSettings
     from serving.repository.arguments import spec_of_argument
     from serving.repository.folder import Repository
+    from serving.security.credentials import Credentials
+    from serving.settings import Settings
 
-    mode = Mode(model_control)
-    if not model_repository and (not (sources or kubernetes) or mode is not Mode.NONE):
+    mode = ControlMode(model_control)
+    if not model_repository and (not (sources or kubernetes) or mode is not ControlMode.NONE):
         raise InputError("give --model-repository DIR, or a MODEL and no --model-control")
     if allow_source and not kubernetes:
         raise InputError("--allow-source limits NPUModels, so it needs --kubernetes")
-    if load_model and mode in (Mode.NONE, Mode.POLL):
+    if load_model and mode in (ControlMode.NONE, ControlMode.POLL):
         raise InputError("--load-model needs --model-control explicit or on-demand")
     if keep_fp32 and len(sources or ()) != 1:
         raise InputError("--keep-fp32 needs one MODEL; other models' configurations name their own")
     check_threads(threads)
-    if mode is Mode.EXPLICIT and not control_token_file and (token_file or not _is_loopback(host)):
+    if (
+        mode is ControlMode.EXPLICIT
+        and not control_token_file
+        and (token_file or not _is_loopback(host))
+    ):
         raise InputError("--model-control explicit needs --control-token-file on this daemon")
     log_as_json(log_level)
 
@@ -144,19 +149,19 @@ def serve(
     repository = Repository(model_repository) if model_repository else None
     allowed = allow_source or ["builtin://"]
     settings = Settings(
-        Plan(fixed, repository, mode, load_model or (), poll_interval, settle_time),
+        ControlSettings(fixed, repository, mode, load_model or (), poll_interval, settle_time),
         (cache_dir or writable_cache_dir("compiled")).absolute(),
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
         metrics_port=metrics_port,
-        precision=precision,
-        level=level,
-        strict_fp16=strict_fp16,
+        default_options=ModelOptions.parse(
+            {"precision": precision, "level": level, "strict_fp16": strict_fp16}
+        ),
         threads=threads,
         queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),
         max_request_bytes=max_request_bytes,
-        security=Security(
+        credentials=Credentials(
             tls_cert=tls_cert,
             tls_key=tls_key,
             tls_client_ca=tls_client_ca,
@@ -197,15 +202,15 @@ async def _serve_until_stopped(settings: "Settings") -> None:
     from serving.telemetry.metrics import process_registry
 
     registry = process_registry()
-    clusters = held_clusters(os.environ)
+    npc_clusters = held_clusters(os.environ)
     gc.freeze()  # Or each full collection would walk every imported module, and stall the loop.
     loop = asyncio.get_running_loop()
     started, stopped = asyncio.Event(), asyncio.Event()
 
     async def run() -> None:
-        async with run_daemon(settings, clusters, registry) as daemon:
-            for each in daemon.core.served():
-                details = f"{each.model.precision}, NPC clusters: {len(clusters)}"
+        async with run_daemon(settings, npc_clusters, registry) as daemon:
+            for each in daemon.local.served():
+                details = f"{each.model.precision}, NPC clusters: {len(npc_clusters)}"
                 print(f"model    {each.name} ({details})")
             print(f"metrics  http://{daemon.metrics}/metrics")
             print(f"HTTP     {daemon.http}")

@@ -1,1 +1,6 @@
-"""Requests and tensors without a transport, and the data plane that every adapter calls."""
+"""The daemon's vocabulary, free of any transport.
+
+`request.py`, `tensors.py` and `request_limits.py` say what a caller may send, and `metadata.py`
+what it may learn. `config.py` and `options.py` say how a model is to be served, and `interface.py`
+applies that configuration to the model's graph.
+"""

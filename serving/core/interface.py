@@ -1,9 +1,8 @@
-"""A model as its callers see it: its graph's tensors, as its configuration restates them."""
+"""A model as its callers see it: its graph's tensors, reshaped and selected by its config."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,17 +10,18 @@ from npu.errors import InputError, ModelError, quoted
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.runtime.programs.signature import Signature, TensorInfo
+from serving.core.config import Batching, ModelConfig, TensorConfig
+from serving.core.metadata import TensorMetadata
 from serving.core.tensors import DATATYPES, Tensors
-from serving.repository.spec import ModelConfig, TensorConfig
 
 # For a model with no configuration. A single request may be larger.
 _INFERRED_MAX_BATCH = 8
-# Classes are sorted and spelt out on the event loop.
+# Classes are sorted and formatted on the event loop.
 _MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
-class _Port:
+class _TensorView:
     """`outer` is the shape that callers see, and `inner` the model's. -1 is any length."""
 
     name: str
@@ -30,20 +30,24 @@ class _Port:
     inner: Shape
     labels: tuple[str, ...] = ()
 
+    @property
+    def metadata(self) -> TensorMetadata:
+        return TensorMetadata(self.name, self.datatype, self.outer)
 
-class Interface:
+
+class ModelInterface:
     """Raises ModelError if the configuration does not describe the graph."""
 
     def __init__(self, signature: Signature, config: ModelConfig, rows_independent: bool) -> None:
         self._config = config
         inferred = config.max_batch_size is None and not config.inputs + config.outputs
         self.max_batch_size = config.max_batch_size or 0
-        self._inputs = self._ports(signature.inputs, config.inputs, "input")
-        self._outputs = self._ports(signature.outputs, config.outputs, "output")
+        self._inputs = self._views(signature.inputs, config.inputs, "input")
+        self._outputs = self._views(signature.outputs, config.outputs, "output")
         if inferred and rows_independent:
             self.max_batch_size = _INFERRED_MAX_BATCH
         self.wants_batching = config.batching is not None and self.max_batch_size > 1
-        # The sizes that requests are joined to. Each needs a program, so there are few.
+        # The sizes that dynamic batching forms. Each needs a compiled program, so there are few.
         self.batch_sizes: tuple[int, ...] = ()
         if config.batching and self.wants_batching and rows_independent:
             largest = self.max_batch_size
@@ -51,9 +55,9 @@ class Interface:
             sizes = {*(config.batching.preferred_sizes or powers), largest}
             self.batch_sizes = tuple(sorted(size for size in sizes if 1 < size <= largest))
 
-    def _ports(
+    def _views(
         self, infos: Sequence[TensorInfo], configs: Sequence[TensorConfig], role: str
-    ) -> dict[str, _Port]:
+    ) -> dict[str, _TensorView]:
         """In the configuration's order. If it lists any outputs, callers see only those."""
         by_name = {info.name: info for info in infos}
         names = [each.name for each in configs]
@@ -64,10 +68,10 @@ class Interface:
         if role == "input" or not names:
             names += [name for name in by_name if name not in names]
         batch = (-1,) if self.max_batch_size else ()
-        ports = {}
+        views = {}
         for info in (by_name[name] for name in names):
             shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
-            ports[info.name] = _Port(info.name, DATATYPES[info.dtype], shape, shape)
+            views[info.name] = _TensorView(info.name, DATATYPES[info.dtype], shape, shape)
             takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
             if batch and not takes_batch:
                 raise ModelError(
@@ -75,7 +79,7 @@ class Interface:
                     f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"
                 )
         for each in configs:
-            found = ports[each.name]
+            found = views[each.name]
             outer = batch + each.dims
             inner = outer if each.reshape is None else batch + each.reshape
             if each.datatype != found.datatype or not _compatible(inner, found.inner):
@@ -83,8 +87,8 @@ class Interface:
                     f"{role} {quoted(each.name)}: the model has {found.datatype} "
                     f"{list(found.inner)}, but its configuration says {each.datatype} {list(inner)}"
                 )
-            ports[each.name] = _Port(each.name, each.datatype, outer, inner, each.labels)
-        return ports
+            views[each.name] = _TensorView(each.name, each.datatype, outer, inner, each.labels)
+        return views
 
     def output_names(self, requested: Collection[str]) -> list[str]:
         """The outputs that a request gets, in order: all, if it names none."""
@@ -98,14 +102,14 @@ class Interface:
         """Check callers' shapes against the configuration, and give those that the model sees."""
         result = dict(shapes)
         for each in self._config.inputs:
-            port, shape = self._inputs[each.name], shapes.get(each.name)
-            if shape is not None and not _compatible(port.outer, shape):
+            view, shape = self._inputs[each.name], shapes.get(each.name)
+            if shape is not None and not _compatible(view.outer, shape):
                 raise InputError(
-                    f"input {quoted(port.name)}: expected the shape {list(port.outer)}, "
+                    f"input {quoted(view.name)}: expected the shape {list(view.outer)}, "
                     f"got {list(shape)}"
                 )
             if shape is not None:
-                result[port.name] = _restated(shape, port.outer, port.inner)
+                result[view.name] = _reshaped(shape, view.outer, view.inner)
         if limit := self._config.max_batch_size:
             rows = sorted({shape[0] for shape in result.values() if shape})
             if len(rows) > 1 or any(count > limit for count in rows):
@@ -121,11 +125,11 @@ class Interface:
     def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
         result = {}
         for name, tensor in outputs.items():
-            port = self._outputs[name]
-            if port.outer != port.inner:
-                tensor = tensor.reshape(_restated(tensor.shape, port.inner, port.outer))
+            view = self._outputs[name]
+            if view.outer != view.inner:
+                tensor = tensor.reshape(_reshaped(tensor.shape, view.inner, view.outer))
             count = classes.get(name)
-            result[name] = self._classify(tensor, count, port.labels) if count else tensor
+            result[name] = self._classify(tensor, count, view.labels) if count else tensor
         return result
 
     def _classify(self, scores: Array, count: int, labels: Sequence[str]) -> Array:
@@ -146,37 +150,27 @@ class Interface:
         ]
         return np.array(texts, object).reshape(*batch, count)
 
-    def metadata(self) -> dict[str, Any]:
-        return {
-            role: [
-                {"name": port.name, "datatype": port.datatype, "shape": list(port.outer)}
-                for port in ports.values()
-            ]
-            for role, ports in (("inputs", self._inputs), ("outputs", self._outputs))
-        }
+    @property
+    def inputs(self) -> tuple[TensorMetadata, ...]:
+        return tuple(view.metadata for view in self._inputs.values())
 
-    def configuration(self) -> dict[str, Any]:
-        """In Triton's JSON. It has `dynamic_batching` only if requests really are joined."""
-        skip = 1 if self.max_batch_size else 0
-        result: dict[str, Any] = {"max_batch_size": self.max_batch_size}
-        for role, ports in (("input", self._inputs), ("output", self._outputs)):
-            result[role] = [
-                {"name": p.name, "data_type": f"TYPE_{p.datatype}", "dims": list(p.outer[skip:])}
-                for p in ports.values()
-            ]
+    @property
+    def outputs(self) -> tuple[TensorMetadata, ...]:
+        return tuple(view.metadata for view in self._outputs.values())
+
+    @property
+    def batching(self) -> Batching | None:
+        """The dynamic batching that is in effect."""
         if self.batch_sizes and self._config.batching:
-            result["dynamic_batching"] = {
-                "preferred_batch_size": list(self.batch_sizes),
-                "max_queue_delay_microseconds": round(self._config.batching.max_delay_s * 1e6),
-            }
-        return result
+            return Batching(self.batch_sizes, self._config.batching.max_delay_s)
+        return None
 
 
 def _compatible(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(m == n or -1 in (m, n) for m, n in zip(a, b, strict=True))
 
 
-def _restated(shape: Shape, pattern: Shape, other: Shape) -> Shape:
+def _reshaped(shape: Shape, pattern: Shape, other: Shape) -> Shape:
     """`other`, with its free lengths taken in order from those that `shape` gives `pattern`."""
     free = (size for size, stated in zip(shape, pattern, strict=True) if stated == -1)
     return tuple(next(free) if size == -1 else size for size in other)

@@ -4,6 +4,8 @@ A parser turns two bytes of `0,` or of an empty message into an object of many t
 a limit on a request's bytes alone would bound neither memory nor time.
 """
 
+from dataclasses import dataclass
+
 from npu.errors import InputError
 from npu.hardware.spec import MIB
 from serving.errors import TooLargeError
@@ -16,13 +18,16 @@ MAX_TENSORS = 4096
 MAX_PARAMETERS = 128
 
 
-def size_limit(max_request_bytes: int, *, is_inference: bool) -> int:
-    return max_request_bytes if is_inference else min(max_request_bytes, MAX_DESCRIPTION_BYTES)
+@dataclass(frozen=True)
+class SizeLimit:
+    """The largest body or message of one kind of call, and what a caller over it should know."""
 
+    max_bytes: int
+    advice: str
 
-def too_large(limit_bytes: int, received: int | str, *, is_inference: bool) -> TooLargeError:
-    advice = "see --max-request-bytes" if is_inference else "a model cannot be uploaded"
-    return TooLargeError(f"expected at most {limit_bytes} bytes, got {received}; {advice}")
+    def error(self, received: int | str) -> TooLargeError:
+        message = f"expected at most {self.max_bytes} bytes, got {received}; {self.advice}"
+        return TooLargeError(message)
 
 
 def check_description(size_bytes: int) -> None:

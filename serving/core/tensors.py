@@ -33,13 +33,13 @@ DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 BYTES = "BYTES"
 
 MAX_RANK = 64  # NumPy's own limit.
-# No request has room for more. A size of 0 counts as 1, or it would let the others be anything.
+# More than any request can hold. A size of 0 counts as 1, so that it hides no huge size beside it.
 MAX_ELEMENTS = 2**31
 
 
 @dataclass(frozen=True)
 class TensorHeader:
-    """What a message says of a tensor. It is checked against the data before it is believed."""
+    """A tensor's name, datatype and shape as a message gives them, to check its data against."""
 
     name: str
     datatype: str

@@ -1,4 +1,4 @@
-"""Running several requests as one."""
+"""Concatenates requests into a batch, runs it, and gives each request its rows."""
 
 import asyncio
 import time
@@ -12,27 +12,14 @@ from npu.errors import CardFaultError, DeviceMemoryError, InputError
 from npu.isa.tile import Shape
 from npu.runtime.multicluster.loading import RunnableModel
 from serving.core.tensors import Tensors
+from serving.telemetry.statistics import RunTiming
 
 
 @dataclass(frozen=True)
-class Execution:
-    """One run of a model, and the host time of joining, computing and splitting."""
-
-    rows: int
-    input_ns: int
-    infer_ns: int
-    output_ns: int
-
-    @property
-    def total_ns(self) -> int:
-        return self.input_ns + self.infer_ns + self.output_ns
-
-
-@dataclass(frozen=True)
-class Answer:
+class JobResult:
     outputs: Tensors
     queue_ns: int
-    execution: Execution
+    run: RunTiming
 
 
 @dataclass(eq=False)
@@ -43,8 +30,8 @@ class Job:
     output_names: Sequence[str]
     rows: int
     priority: int
-    future: "asyncio.Future[Answer]"
-    may_join: bool = True
+    future: "asyncio.Future[JobResult]"
+    batchable: bool = True
     queued_ns: int = field(default_factory=time.monotonic_ns)
 
     def __post_init__(self) -> None:
@@ -56,16 +43,16 @@ class Job:
         return {name: (rows, *shape) for name, shape in self.row_shapes.items()}
 
 
-def joined_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
+def batch_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
     return jobs[0].shapes_at(sum(job.rows for job in jobs)) if len(jobs) > 1 else jobs[0].shapes
 
 
 def run_batch(
     model: RunnableModel, jobs: Sequence[Job], may_repeat: bool = True
-) -> list[Answer | Exception]:
-    """A result for each job. A batch that fails is taken apart, so that only the culprit does.
+) -> list[JobResult | Exception]:
+    """A result for each job. If a batch fails, its jobs are run alone, so only the bad one fails.
 
-    So is one that overflows FP16: only the culprit is repeated in FP32, if it `may_repeat`.
+    The same holds for an FP16 overflow: with `may_repeat`, only that job is repeated in FP32.
     """
     try:
         return list(_run(model, jobs, may_repeat and len(jobs) == 1))
@@ -73,37 +60,37 @@ def run_batch(
         if len(jobs) > 1:
             return [result for job in jobs for result in run_batch(model, [job], may_repeat)]
         return [error]
-    except Exception as error:  # Whatever it is, each caller must hear of it.
+    except Exception as error:  # Every caller must get a result, whatever went wrong.
         return [error] * len(jobs)
 
 
-def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[Answer]:
+def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[JobResult]:
     started_ns = time.monotonic_ns()
     feeds = jobs[0].inputs
     if len(jobs) > 1:
         feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
     names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
-    joined_ns = time.monotonic_ns()
-    is_cancelled = partial(_callers_have_left, jobs)
+    batched_ns = time.monotonic_ns()
+    is_cancelled = partial(_all_cancelled, jobs)
     run = partial(model.run, feeds, names, is_cancelled=is_cancelled, may_repeat=may_repeat)
-    outputs = _run_on_a_working_cluster(model, run)
+    outputs = _run_with_failover(model, run)
     computed_ns = time.monotonic_ns()
     parts, row = [], 0
     for job in jobs:
         own = slice(row, row + job.rows) if len(jobs) > 1 else ...
         parts.append({name: outputs[name][own] for name in job.output_names})
         row += job.rows
-    split_ns = time.monotonic_ns() - computed_ns
-    execution = Execution(row, joined_ns - started_ns, computed_ns - joined_ns, split_ns)
+    unbatch_ns = time.monotonic_ns() - computed_ns
+    timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
     pairs = zip(jobs, parts, strict=True)
-    return [Answer(part, started_ns - job.queued_ns, execution) for job, part in pairs]
+    return [JobResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
 
 
-def _callers_have_left(jobs: Sequence[Job]) -> bool:
+def _all_cancelled(jobs: Sequence[Job]) -> bool:
     return all(job.future.done() for job in jobs)
 
 
-def _run_on_a_working_cluster(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:
+def _run_with_failover(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:
     for _ in range(model.cluster_count):
         try:
             return run()

@@ -1,4 +1,4 @@
-"""One model's waiting requests: bounded, in order of priority, and joined into batches."""
+"""One model's bounded priority queue, with dynamic batching."""
 
 import asyncio
 import itertools
@@ -16,9 +16,11 @@ from serving.telemetry.compilations import Compilations
 
 # How far down the queue a batch looks for requests of its shape.
 _SEARCH_DEPTH = 256
-# Callers who came together last time are probably about to again, and are worth this short wait.
-# Now and then a batch waits for one more, in case there are more. A lone caller never waits.
-_COMPANY_WAIT_NS, _BATCHES_BETWEEN_TRIES = 3_000_000, 8
+# Under concurrent load, the batcher waits this long to reach the previous batch size. A single
+# client is not delayed.
+_FILL_WAIT_NS = 3_000_000
+# One batch in this many waits for an extra request, to find out whether the load has grown.
+_GROWTH_PROBE_INTERVAL = 8
 _TIMER_TICK_S = 0.001  # A shorter timer fires at once.
 
 
@@ -33,7 +35,7 @@ class QueueLimits:
 class ModelQueue:
     """Use it from one event loop. `wake` is called whenever `take` may have something new.
 
-    A request whose shapes have no program yet waits aside, so that it holds up no other.
+    A request whose shapes have no compiled program yet waits apart, and blocks no other.
     """
 
     def __init__(
@@ -51,12 +53,13 @@ class ModelQueue:
         self._max_delay_ns = round(max_delay_s * 1e9)
         self._wake = wake
         self._ready: dict[int, dict[Job, None]] = {}  # By priority; each in order of arrival.
-        self._cold: dict[Job, None] = {}
+        self._uncompiled: dict[Job, None] = {}
         self._count = self._bytes = 0
-        self._company = 1  # How many requests the next batch expects.
+        self._expected_requests = 1  # The size of the previous batch, in requests.
         self._batch_numbers = itertools.count()
-        self._wished: dict[str, Shape] | None = None  # A batch that would have been useful.
-        self._wishes_fail = False
+        # The shapes of a batch that could not be formed, to be compiled in the background.
+        self._missing_batch: dict[str, Shape] | None = None
+        self._batches_fail = False
         self._compiling: asyncio.Task[None] | None = None
         self._delay_timer: asyncio.TimerHandle | None = None
 
@@ -64,7 +67,7 @@ class ModelQueue:
         return self._count
 
     @contextmanager
-    def holding(self, job: Job, timeout_s: float | None) -> Iterator[None]:
+    def enqueued(self, job: Job, timeout_s: float | None) -> Iterator[None]:
         """Queue a job. If the block ends before the job is taken, it never runs."""
         too_large = self._count and self._bytes + job.size_bytes > self._limits.input_bytes
         if self._count >= self._limits.requests or too_large:
@@ -81,7 +84,7 @@ class ModelQueue:
             if self.model.is_prepared(job.shapes):
                 self._make_ready(job)
             else:
-                self._cold[job] = None
+                self._uncompiled[job] = None
                 self._start_compiling()
             yield
         finally:
@@ -95,7 +98,7 @@ class ModelQueue:
         live = (job for job in waiting if not job.future.done())
         if (first := next(live, None)) is None:
             return []
-        batch = self._batch(first, live) if self._batch_sizes and first.may_join else [first]
+        batch = self._batch(first, live) if self._batch_sizes and first.batchable else [first]
         for job in batch:
             self._remove(job)
         return batch
@@ -106,27 +109,28 @@ class ModelQueue:
         for job in itertools.islice(others, _SEARCH_DEPTH):
             if rows >= largest:
                 break
-            if job.may_join and job.row_shapes == first.row_shapes and rows + job.rows <= largest:
+            if job.batchable and job.row_shapes == first.row_shapes and rows + job.rows <= largest:
                 jobs.append(job)
                 rows += job.rows
-        patience_ns = max(self._max_delay_ns, _COMPANY_WAIT_NS if len(jobs) < self._company else 0)
-        if rows < largest and self._wait_until(first.queued_ns + patience_ns):
+        fill_wait_ns = _FILL_WAIT_NS if len(jobs) < self._expected_requests else 0
+        delay_ns = max(self._max_delay_ns, fill_wait_ns)
+        if rows < largest and self._wait_until(first.queued_ns + delay_ns):
             return []
-        tries_for_more = len(jobs) > 1 and next(self._batch_numbers) % _BATCHES_BETWEEN_TRIES == 0
-        self._company = len(jobs) + tries_for_more
+        probes_growth = len(jobs) > 1 and next(self._batch_numbers) % _GROWTH_PROBE_INTERVAL == 0
+        self._expected_requests = len(jobs) + probes_growth
         totals = list(itertools.accumulate(job.rows for job in jobs))
         for count in range(len(jobs), 1, -1):
             if totals[count - 1] in self._batch_sizes:
                 shapes = first.shapes_at(totals[count - 1])
                 if self.model.is_prepared(shapes):
                     return jobs[:count]
-                if not self._wished and not self._wishes_fail:
-                    self._wished = shapes
+                if not self._missing_batch and not self._batches_fail:
+                    self._missing_batch = shapes
                     self._start_compiling()
         return [first]
 
     def _wait_until(self, due_ns: int) -> bool:
-        """Arrange to be asked again then, unless that time has come."""
+        """Set a timer to wake the scheduler at `due_ns`. False if that time has passed."""
         wait_ns = due_ns - time.monotonic_ns()
         if self._delay_timer:
             self._delay_timer.cancel()
@@ -141,14 +145,14 @@ class ModelQueue:
         self._wake(self)
 
     def _end_wait_for_program(self, job: Job) -> None:
-        if job in self._cold:
-            del self._cold[job]
+        if job in self._uncompiled:
+            del self._uncompiled[job]
             self.compilations.count_wait(time.monotonic_ns() - job.queued_ns)
 
     def _remove(self, job: Job) -> bool:
         """Whether it was still waiting."""
         level = self._ready.get(job.priority, {})
-        if job not in level and job not in self._cold:
+        if job not in level and job not in self._uncompiled:
             return False
         level.pop(job, None)
         self._end_wait_for_program(job)
@@ -166,16 +170,16 @@ class ModelQueue:
             self._compiling = asyncio.create_task(self._compile())
 
     async def _compile(self) -> None:
-        while self._cold or self._wished:
-            shapes = next((job.shapes for job in self._cold), self._wished or {})
+        while self._uncompiled or self._missing_batch:
+            shapes = next((job.shapes for job in self._uncompiled), self._missing_batch or {})
             error: Exception | None = None
             try:
                 await asyncio.to_thread(self.model.prepare, shapes)
-            except Exception as failure:  # Whatever it is, its callers must hear of it.
+            except Exception as failure:  # Its callers must get a result, whatever went wrong.
                 error = failure
-            if shapes is self._wished:
-                self._wished, self._wishes_fail = None, error is not None
-            for job in [each for each in self._cold if each.shapes == shapes]:
+            if shapes is self._missing_batch:
+                self._missing_batch, self._batches_fail = None, error is not None
+            for job in [each for each in self._uncompiled if each.shapes == shapes]:
                 if error:
                     self._fail(job, error)
                 else:

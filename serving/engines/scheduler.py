@@ -1,4 +1,4 @@
-"""Shares the clusters between the models' queues."""
+"""Fair scheduling: leases each free NPC cluster to one model's queue, for one batch."""
 
 import asyncio
 import os
@@ -9,44 +9,45 @@ from dataclasses import dataclass
 
 from npu.errors import Fp16OverflowError
 from npu.runtime.device.threads import usable_cores
-from serving.engines.batch import Answer, Execution, Job, joined_shapes, run_batch
+from serving.engines.batch import Job, JobResult, batch_shapes, run_batch
 from serving.engines.queue import ModelQueue
+from serving.telemetry.statistics import RunTiming
 
 _NICENESS = 5
 
 
 @dataclass(eq=False)
 class _Account:
-    on_execution: Callable[[Execution], None]
-    running: int = 0
+    on_run: Callable[[RunTiming], None]
+    leases: int = 0
     used_ns: int = 0
 
 
 class Scheduler:
     """Use it from one event loop, which it wakes once for each batch.
 
-    A free cluster goes to the waiting model that has the fewest, and then to the one that has had
-    the least time. So a model with slow requests cannot starve one with quick ones.
+    A free NPC cluster goes to the waiting model that has the fewest leases, and then to the one
+    that has used the least time. So a model with slow requests cannot starve a quick one.
     """
 
-    def __init__(self, clusters: int) -> None:
+    def __init__(self, npc_clusters: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._clusters, self._running = clusters, 0
+        self._npc_clusters, self._leases = npc_clusters, 0
         # More runs of one model than cores would only evict each other from the CPU's caches.
-        self._most_for_one_model = max(2, usable_cores())
-        self._threads = ThreadPoolExecutor(clusters, "inference", _yield_to_the_event_loop)
+        self._max_leases_per_model = max(2, usable_cores())
+        self._threads = ThreadPoolExecutor(npc_clusters, "inference", _yield_to_the_event_loop)
         self._dispatch_is_due = False
         self._accounts: dict[ModelQueue, _Account] = {}
         self._waiting: dict[ModelQueue, _Account] = {}
         self._floor_ns = 0
         self._batch_ended = asyncio.Event()
 
-    def add(self, queue: ModelQueue, on_execution: Callable[[Execution], None]) -> None:
-        self._accounts[queue] = _Account(on_execution)
+    def add(self, queue: ModelQueue, on_run: Callable[[RunTiming], None]) -> None:
+        self._accounts[queue] = _Account(on_run)
 
     async def remove(self, queue: ModelQueue) -> None:
         """Wait for any run of this empty queue that has outlived its callers."""
-        while self._accounts[queue].running:
+        while self._accounts[queue].leases:
             self._batch_ended.clear()
             await self._batch_ended.wait()
         del self._accounts[queue]
@@ -57,31 +58,31 @@ class Scheduler:
 
     def wake(self, queue: ModelQueue) -> None:
         if account := self._accounts.get(queue):
-            # Time spent idle is no credit to be spent all at once.
+            # An idle model saves up no credit with which to starve the others later.
             account.used_ns = max(account.used_ns, self._floor_ns)
             self._waiting[queue] = account
             self._dispatch_soon()
 
     def _dispatch_soon(self) -> None:
-        """After the requests that have arrived together are all queued, so that they can join."""
+        """Deferred, so that requests that arrive together are all queued and can be batched."""
         if not self._dispatch_is_due:
             self._dispatch_is_due = True
             self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        while self._running < self._clusters and self._waiting:
-            queue, account = min(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns))
-            if account.running >= self._most_for_one_model:
+        while self._leases < self._npc_clusters and self._waiting:
+            queue, account = min(self._waiting.items(), key=lambda x: (x[1].leases, x[1].used_ns))
+            if account.leases >= self._max_leases_per_model:
                 return
             if not (jobs := queue.take()):
                 del self._waiting[queue]
                 continue
-            self._running += 1
-            account.running += 1
+            self._leases += 1
+            account.leases += 1
             self._floor_ns = max(self._floor_ns, account.used_ns)
             # Handing a small run to a thread, and the GIL to and fro, costs more than the run.
-            if self._running == 1 and queue.model.is_quick(joined_shapes(jobs)):
+            if self._leases == 1 and queue.model.is_quick(batch_shapes(jobs)):
                 results, used_ns = _timed_run(queue, jobs, may_repeat=False)
                 # Repeating one in FP32 may need a program, which must not be made on the loop.
                 if not any(isinstance(each, Fp16OverflowError) for each in results):
@@ -93,19 +94,19 @@ class Scheduler:
         self._loop.call_soon_threadsafe(self._finish, queue, jobs, *_timed_run(queue, jobs))
 
     def _finish(
-        self, queue: ModelQueue, jobs: list[Job], results: list[Answer | Exception], used_ns: int
+        self, queue: ModelQueue, jobs: list[Job], results: list[JobResult | Exception], used_ns: int
     ) -> None:
         account = self._accounts[queue]
-        account.running -= 1
+        account.leases -= 1
         account.used_ns += used_ns
-        self._running -= 1
+        self._leases -= 1
         self._batch_ended.set()
         self._dispatch_soon()
-        executions = {id(r.execution): r.execution for r in results if isinstance(r, Answer)}
-        for execution in executions.values():
-            account.on_execution(execution)
+        runs = {id(r.run): r.run for r in results if isinstance(r, JobResult)}
+        for run in runs.values():
+            account.on_run(run)
         for job, result in zip(jobs, results, strict=True):
-            if job.future.done():  # Its caller has left.
+            if job.future.done():  # It was cancelled.
                 continue
             if isinstance(result, Exception):
                 job.future.set_exception(result)
@@ -115,7 +116,7 @@ class Scheduler:
 
 def _timed_run(
     queue: ModelQueue, jobs: list[Job], may_repeat: bool = True
-) -> tuple[list[Answer | Exception], int]:
+) -> tuple[list[JobResult | Exception], int]:
     started_ns = time.monotonic_ns()
     with queue.compilations.running(len(jobs)):
         return run_batch(queue.model, jobs, may_repeat), time.monotonic_ns() - started_ns

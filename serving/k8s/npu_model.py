@@ -1,42 +1,44 @@
-"""The NPUModel resource, and what it asks of the catalog."""
+"""The NPUModel resource, and the ModelSpec that it declares."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
 
-import msgspec
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic.alias_generators import to_camel
 
 from daemonkit.k8s import Json
 from npu.errors import ModelError
 from npu.sources.access import Access
-from serving.repository.arguments import checked_source, located
-from serving.repository.spec import Batching, ModelConfig, ModelSpec
+from serving.core.config import Batching, ModelConfig
+from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
+from serving.repository.arguments import checked_source, resolve_builtin
+from serving.repository.spec import ModelSpec
 
 API_VERSION = "stream.com/v1alpha1"
 
-_Size = Annotated[int, msgspec.Meta(ge=1)]
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel)
 
 
-class _Batching(msgspec.Struct, rename="camel"):
-    max_batch_size: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    max_delay_microseconds: Annotated[int, msgspec.Meta(ge=0)] = 0
-    preferred_batch_sizes: tuple[_Size, ...] = ()
+class _Batching(_Fields):
+    max_batch_size: NonNegativeInt | None = None
+    max_delay_microseconds: NonNegativeInt = 0
+    preferred_batch_sizes: tuple[PositiveInt, ...] = ()
 
 
-class _Spec(msgspec.Struct, rename="camel"):
+class _Spec(_Fields):
+    """An NPUModel's `spec`, apart from the ModelOptions."""
+
     source: str
     sha256: str | None = None
-    precision: str | None = None
-    keep_fp32: tuple[str, ...] = ()
-    strict_fp16: bool | None = None
-    clusters: _Size = 1
-    batching: _Batching = msgspec.field(default_factory=_Batching)
-    warmup_shapes: tuple[dict[str, tuple[_Size, ...]], ...] = ()
+    batching: _Batching = _Batching()
+    warmup_shapes: tuple[dict[str, tuple[PositiveInt, ...]], ...] = ()
 
 
 @dataclass(frozen=True)
 class NpuModel:
-    """`unplaced` is the controller's word that no node matches: all a daemon reads of a status."""
+    """`unplaced` is the one thing that a daemon reads of the status: that no node matches."""
 
     name: str
     uid: str
@@ -59,12 +61,17 @@ class NpuModel:
     def model_spec(self, access: Access) -> ModelSpec:
         """Raises ModelError if the spec is malformed, or its source is not allowed."""
         try:
-            spec = msgspec.convert(self.spec, _Spec)
-        except msgspec.ValidationError as error:
-            raise ModelError(f"bad spec: {error}") from error
+            spec = _Spec.model_validate(self.spec)
+            options = ModelOptions.parse({x: self.spec.get(to_camel(x)) for x in PER_MODEL_OPTIONS})
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = ".".join(map(str, first["loc"]))
+            raise ModelError(f"bad spec: at $.{path}: {first['msg']}") from None
+        except OptionError as error:
+            raise ModelError(f"bad spec: at $.{to_camel(error.option)}: {error.problem}") from None
         access.check(spec.source)
-        source = checked_source(located(spec.source), spec.sha256)
-        if source.location == spec.source:  # A built-in model's file needs no leave of its own.
+        source = checked_source(resolve_builtin(spec.source), spec.sha256)
+        if source.location == spec.source:  # A built-in model's file is exempt from the allow-list.
             source = replace(source, access=access)
         batching = spec.batching
         config = ModelConfig(
@@ -72,10 +79,7 @@ class NpuModel:
             batching=Batching(
                 tuple(sorted(batching.preferred_batch_sizes)), batching.max_delay_microseconds / 1e6
             ),
-            precision=spec.precision,
-            keep_fp32=spec.keep_fp32,
-            strict_fp16=spec.strict_fp16,
-            clusters=spec.clusters,
+            options=options,
             warmup_shapes=spec.warmup_shapes,
         )
         return ModelSpec(self.name, {1: source}, config)

@@ -1,1 +1,7 @@
-"""The models that are served: loading, compiling, and keeping them as they are asked for."""
+"""The life of a model, from its desired state to the card.
+
+`model_control.py` decides which of the repository's models are wanted, as the agent in `k8s/` does
+for NPUModels. Both hand their goals to `reconciler.py`, which makes `registry.py` match them. The
+registry loads each version with `loader.py`, which compiles in `workers.py` and keeps the result in
+`compile_cache.py`. A loaded version is a `served.py`, and `collectors.py` exports its metrics.
+"""

@@ -1,4 +1,4 @@
-"""Puts a source on the card, with all the compiling done in worker processes. Every call blocks."""
+"""Compiles a model in worker processes, and loads it onto the card. Every call blocks."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +10,6 @@ from typing import Any
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import UNSPLIT
-from npu.compiler.options import CompileOptions
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
@@ -20,15 +19,17 @@ from npu.runtime.programs.outline import Outline
 from npu.sources.access import blaming
 from npu.sources.external_data import external_files
 from npu.sources.resolve import fetched
+from serving.core.config import ModelConfig
+from serving.core.options import ModelOptions
 from serving.models.compile_cache import CompiledFile, compiled_file
 from serving.models.workers import Workers
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
-from serving.repository.spec import ModelConfig, Source
+from serving.repository.spec import Source
 from serving.telemetry.compilations import Compilations
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedVersion:
     model: RunnableModel
     rows_independent: bool
     stored_shapes: tuple[dict[str, Shape], ...]
@@ -37,50 +38,51 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Loader:
-    """`precision` and `strict_fp16` are for the models whose configuration does not say.
+    """`defaults` are the options of a model whose configuration does not set them.
 
-    Whoever compiles for a load holds `turn`, which leaves a worker for requests of a new shape.
+    A load compiles only while it holds `load_lock`, which leaves a worker free for new shapes.
     """
 
-    clusters: Sequence[HeldCluster]
+    npc_clusters: Sequence[HeldCluster]
     workers: Workers
     cache_dir: Path
-    precision: str | None = None
+    defaults: ModelOptions = field(default_factory=ModelOptions)
     threads: int | None = None
-    strict_fp16: bool = False
-    level: int | None = None
     settle_s: float = DEFAULT_SETTLE_S
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    load_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def snapshot(self, source: Source) -> Snapshot:
-        """Of a local model's file and its external data."""
+        """The status of a local model's file and of its external data."""
         with fetched(source.location, access=source.access) as path, blaming(source.location):
-            snapshot: Snapshot = self._in_turn(_snapshot_of_model, path)
+            snapshot: Snapshot = self._call_locked(_snapshot_of_model, path)
         return snapshot
 
     def compile(
-        self, source: Source, config: ModelConfig, abandoned: threading.Event
+        self, source: Source, config: ModelConfig, cancelled: threading.Event
     ) -> CompiledFile:
-        """Setting `abandoned` ends a download with an error."""
+        """Setting `cancelled` ends a download with an error."""
         return compiled_file(
             source,
-            CompileOptions(config.precision or self.precision, config.keep_fp32, level=self.level),
+            config.options.with_defaults(self.defaults).for_compiler(),
             self.cache_dir,
-            download=partial(self.workers.download, abandoned),
-            compute=self._in_turn,
+            download=partial(self.workers.download, cancelled),
+            compute=self._call_locked,
         )
 
-    def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self.turn:
+    def _call_locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.load_lock:
             return self.workers.call(function, *arguments)
 
-    def load(self, file: CompiledFile, config: ModelConfig) -> Loaded:
-        count, compilations = config.clusters, Compilations()
-        planner = partial(self._plan, compilations, spec_to_plan_for(count, self.clusters))
+    def load(self, file: CompiledFile, config: ModelConfig) -> LoadedVersion:
+        options = config.options.with_defaults(self.defaults)
+        count, strict = options.clusters or 1, bool(options.strict_fp16)
+        compilations = Compilations()
+        planner = partial(self._plan, compilations, spec_to_plan_for(count, self.npc_clusters))
         compiled = open_model(file.path)
-        strict = self.strict_fp16 if config.strict_fp16 is None else config.strict_fp16
-        model = place_model(compiled, planner, count, self.clusters, self.threads, strict)
-        return Loaded(model, keeps_rows_independent(compiled.graph), file.shapes, compilations)
+        model = place_model(compiled, planner, count, self.npc_clusters, self.threads, strict)
+        return LoadedVersion(
+            model, keeps_rows_independent(compiled.graph), file.shapes, compilations
+        )
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int

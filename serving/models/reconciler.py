@@ -1,254 +1,134 @@
-"""Decides which of a repository's models the catalog serves."""
+"""The reconciler: makes the registry match the desired state of each model, whoever declares it."""
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from enum import StrEnum, auto
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
-from npu.errors import (
-    CardFaultError,
-    DeviceFullError,
-    InputError,
-    ModelError,
-    NpuError,
-    StorageError,
-    quoted,
-)
-from npu.sources.access import without_secrets
-from serving.errors import (
-    ForbiddenError,
-    IncompleteModelError,
-    UnavailableModelError,
-    UnknownModelError,
-    UnsettledError,
-)
-from serving.models.registry import Catalog
-from serving.repository.folder import Repository
-from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
+from daemonkit.backoff import Backoff
+from npu.errors import CardFaultError, DeviceFullError, NpuError, StorageError, quoted
+from serving.errors import UnknownModelError, UnsettledError
+from serving.models.registry import ModelRegistry
 from serving.repository.spec import ModelSpec
-from serving.telemetry.redaction import for_clients
 
 _log = logging.getLogger(__name__)
 
 # These are no fault of the model, which may load next time.
-_PASSING_ERRORS = (CardFaultError, DeviceFullError, StorageError, UnsettledError)
-
-
-class Mode(StrEnum):
-    NONE = auto()  # All at the start, and no change after.
-    POLL = auto()  # Whatever the repository holds now.
-    EXPLICIT = auto()  # What callers ask to load.
-    ON_DEMAND = "on-demand"  # What requests name, for as long as DDR has room.
+_TRANSIENT_ERRORS = (CardFaultError, DeviceFullError, StorageError, UnsettledError)
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 4, 300
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`fixed` models are from outside the repository, and stay. `preloaded` ones are from it."""
+class Goal:
+    """The desired state of one model. Its spec is read again at each attempt.
 
-    fixed: Sequence[ModelSpec] = ()
-    repository: Repository | None = None
-    mode: Mode = Mode.NONE
-    preloaded: Sequence[str] = ()
-    poll_interval_s: float = 5.0
-    settle_s: float = DEFAULT_SETTLE_S
+    A new `generation` replaces the old one without downtime. A new `uid` is another model that has
+    taken the name, so the old one is unloaded first.
+    """
+
+    read_spec: Callable[[], Awaitable[ModelSpec]] = field(compare=False)
+    uid: str = ""
+    generation: int = 0
+    evictable: bool = False
+    describe_error: Callable[[Exception], str] = field(default=str, compare=False)
 
 
-class Control:
-    """Use it from one event loop."""
+class Reconciler:
+    """A failed attempt leaves the old versions serving. Use it from one event loop.
 
-    def __init__(self, catalog: Catalog, plan: Plan) -> None:
-        self._catalog, self._plan = catalog, plan
-        self._fixed = {spec.name for spec in plan.fixed}
-        self._problems: dict[str, str] = {}
-        self._refused: dict[str, tuple[ModelSpec, NpuError]] = {}
-        self._loading: dict[str, asyncio.Task[None]] = {}
+    By a model's name, `reached` has the last goal that was loaded, and `errors` why the latest
+    attempt failed. `changed` is set when either changes.
+    """
 
-    @property
-    def mode(self) -> Mode:
-        return self._plan.mode
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
+        self.reached: dict[str, Goal] = {}
+        self.errors: dict[str, str] = {}
+        self.changed = asyncio.Event()
+        self._logged: dict[str, str] = {}
+        self._rejected: dict[str, tuple[ModelSpec, NpuError]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    async def start(self) -> None:
-        """Load every model that readiness needs, or raise."""
-        in_repository = await self._names()
-        sources: dict[str, str] = dict.fromkeys(in_repository, "the repository's model")
-        for spec in self._plan.fixed:
-            location = without_secrets(spec.versions[1].location)
-            if spec.name in sources:
-                raise ModelError(
-                    f"{sources[spec.name]} and {location} would both be served as "
-                    f"{quoted(spec.name)}; rename one"
-                )
-            sources[spec.name] = location
-        for spec in self._plan.fixed:
-            await self._catalog.apply(spec)
-        for name in self._plan.preloaded:
-            await self._load(name)
-        if self._plan.repository and self.mode in (Mode.NONE, Mode.POLL):
-            await self._load_all(in_repository)
-
-    async def own_names(self) -> set[str]:
-        """Those of the models on the command line and in the repository."""
-        return {*self._fixed, *await self._names()}
-
-    async def follow_repository(self) -> None:
-        """In poll mode, for as long as it runs. A model that breaks goes on serving as it was."""
-        history = PollHistory(self._plan.settle_s)
-        while self.mode is Mode.POLL:
-            await asyncio.sleep(self._plan.poll_interval_s)
-            try:
-                names = [name for name in await self._names() if name not in self._fixed]
-            except (NpuError, OSError) as error:
-                self._report("", error)
-                continue
-            gone = {model.name for model in self._catalog.served()} - {*names, *self._fixed}
-            history.keep_only({*names, *gone})
-            # An absence must settle too: the folder may be being replaced or mounted again.
-            for name in gone:
-                if await history.has_settled(name, Snapshot()):
-                    await self._catalog.remove(name)
-            for name in names:
-                try:
-                    snapshot = await self._snapshot(name)
-                    if await history.has_settled(name, snapshot):
-                        await self._apply(name, snapshot)
-                except Exception as error:  # Nothing in one model's folder may end the polling.
-                    self._report(name, error)
-            for name in self._problems.keys() - names:
-                del self._problems[name]
-                self._refused.pop(name, None)
-
-    async def load(self, name: str, config_json: str | None) -> None:
-        self._check_may_change(name)
-        self._refused.pop(name, None)
-        with self._redacting_errors():
-            try:
-                await self._load(name, config_json)
-            except (ModelError, StorageError) as error:
-                _log.error("%s", error)
-                raise
-
-    async def unload(self, name: str) -> None:
-        self._check_may_change(name)
-        with self._redacting_errors():
-            if name not in self._catalog and name not in await self._names():
-                raise UnknownModelError(f"the repository has no model {quoted(name)}")
-        await self._catalog.remove(name)
-
-    async def demand(self, name: str) -> None:
-        """A request names a model that is not loaded. Load it, if that is the mode."""
-        while self.mode is Mode.ON_DEMAND and name not in self._catalog:
-            if name not in self._loading:
-                self._loading[name] = asyncio.create_task(self._try_to_load(name))
-                self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
-            with self._redacting_errors():
-                try:
-                    await asyncio.shield(self._loading[name])
-                except (ModelError, StorageError) as error:
-                    self._report(name, error)
-                    raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
-
-    async def finish_loads(self) -> None:
-        """Wait until the requests that demanded a model have found it."""
-        await asyncio.gather(*self._loading.values(), return_exceptions=True)
-        await asyncio.sleep(0)
-
-    async def index(self) -> list[dict[str, Any]]:
-        """Each served version, and each of the repository's models that has none."""
-        served = self._catalog.served()
-        entries = [(model.name, model.version, "READY") for model in served]
-        with suppress(NpuError):
-            entries += [
-                (n, "", "UNAVAILABLE") for n in await self._names() if n not in self._catalog
-            ]
-        return [
-            {"name": name, "version": version, "state": state, "reason": self._reason(name)}
-            for name, version, state in sorted(entries)
-        ]
-
-    def _reason(self, name: str) -> str:
-        if name in self._problems:
-            return self._for_clients(self._problems[name])
-        return "" if name in self._catalog else "not loaded"
-
-    @contextmanager
-    def _redacting_errors(self) -> Iterator[None]:
+    async def reconcile(self, name: str, goal: Goal | None) -> None:
+        """Make one attempt, and raise if it fails. With no goal, the model is unloaded."""
+        if goal is None or goal.uid != self.reached.get(name, goal).uid:
+            self.reached.pop(name, None)
+            await self._registry.remove(name)
+        if goal is None:
+            return
         try:
-            yield
-        except NpuError as error:
-            raise type(error)(self._for_clients(str(error))) from error
+            await self._apply(await goal.read_spec(), goal)
+        except UnknownModelError:  # A caller chose the name, so nothing may be kept under it.
+            raise
+        except Exception as error:
+            self.errors[name] = goal.describe_error(error)
+            self.changed.set()
+            raise
 
-    def _for_clients(self, message: str) -> str:
-        repository = self._plan.repository
-        return for_clients(message, repository.root if repository else None)
+    def submit(
+        self, name: str, goal: Goal | None, after: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Reconcile in the background, once `after` returns, and retry until that succeeds.
 
-    def _check_may_change(self, name: str) -> None:
-        if self.mode is not Mode.EXPLICIT:
-            raise ForbiddenError("model control is off; start with --model-control explicit")
-        if name in self._fixed:
-            raise InputError(f"model {quoted(name)} is from the command line, so it stays as it is")
+        Earlier work on the name is cancelled, even in the middle of a download.
+        """
 
-    async def _names(self) -> list[str]:
-        repository = self._plan.repository
-        return await asyncio.to_thread(repository.names) if repository else []
+        async def converge() -> None:
+            if after:
+                await after()
+            if goal:
+                await self._retry_until_reached(name, goal)
+            else:
+                await self.reconcile(name, None)
+            del self._tasks[name]
 
-    async def _load_all(self, names: Sequence[str]) -> None:
-        """A model whose files are not whole is left out, unless all are."""
-        incomplete = {}
-        for name in names:
+        if outdated := self._tasks.get(name):
+            outdated.cancel()
+        self.forget_failure(name)
+        self._tasks[name] = asyncio.create_task(converge())
+
+    def report(self, name: str, message: str) -> None:
+        """Record a failure, and log it unless it only repeats the last one."""
+        self.errors[name] = message
+        if self._logged.get(name) != message:
+            self._logged[name] = message
+            _log.error("%s", message)
+
+    def forget_failure(self, name: str) -> None:
+        """The next attempt is made, and logged, as if it were the first."""
+        for each in (self.errors, self._logged, self._rejected):
+            each.pop(name, None)
+        self.changed.set()
+
+    async def close(self) -> None:
+        """Cancel the work in the background."""
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _retry_until_reached(self, name: str, goal: Goal) -> None:
+        backoff = Backoff(_FIRST_RETRY_S, _LONGEST_RETRY_S)
+        while True:
             try:
-                await self._load(name)
-            except IncompleteModelError as error:
-                incomplete[name] = error
-        if incomplete and not self._catalog.served():
-            raise ModelError("; ".join(map(str, incomplete.values())))
-        for name, problem in incomplete.items():
-            self._report(name, problem)
+                return await self.reconcile(name, goal)
+            except Exception as error:  # Nothing in one model may end its retries.
+                _log.error("model %s: %s", quoted(name), goal.describe_error(error))
+            await asyncio.sleep(backoff.next_s())
 
-    async def _load(self, name: str, config_json: str | None = None) -> None:
-        """Waits for as long as the model's files are being written."""
-        await retry_until_settled(partial(self._try_to_load, name, config_json))
+    async def _apply(self, spec: ModelSpec, goal: Goal) -> None:
+        """A spec that the compiler has rejected is not tried again until it changes."""
 
-    async def _try_to_load(self, name: str, config_json: str | None = None) -> None:
-        snapshot = await self._snapshot(name, config_json)
-        await snapshot.settle(self._plan.settle_s)
-        await self._apply(name, snapshot, config_json)
+        def switched() -> None:
+            self.reached[spec.name] = goal
+            self.forget_failure(spec.name)
 
-    def _repository_of(self, name: str) -> Repository:
-        if self._plan.repository is None:
-            raise UnknownModelError(f"there is no repository to load {quoted(name)} from")
-        return self._plan.repository
-
-    async def _snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
-        return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
-
-    async def _apply(self, name: str, settled: Snapshot, config_json: str | None = None) -> None:
-        """A spec that the compiler has refused is not tried again until it changes."""
-        spec = None
+        if (rejected := self._rejected.get(spec.name)) and rejected[0] == spec:
+            raise rejected[1].with_traceback(None)
         try:
-            async with settled.unchanged():
-                read = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
-            spec = replace(read, snapshot=settled)
-            if (refused := self._refused.get(name)) and refused[0] == spec:
-                raise refused[1].with_traceback(None)
-            await self._catalog.apply(spec, evictable=self.mode is Mode.ON_DEMAND)
-        except UnknownModelError:
-            raise
+            await self._registry.apply(spec, goal.evictable, switched)
         except NpuError as error:
-            # A remote source may change unseen.
-            local = spec and all(source.stamp for source in spec.versions.values())
-            if spec and local and not isinstance(error, _PASSING_ERRORS):
-                self._refused[name] = (spec, error)
-            if self.mode is Mode.EXPLICIT:
-                self._problems[name] = str(error)
+            # Only a repository's files have a stamp. Any other source may change unseen.
+            is_stamped = all(source.stamp for source in spec.versions.values())
+            if is_stamped and not isinstance(error, _TRANSIENT_ERRORS):
+                self._rejected[spec.name] = (spec, error)
             raise
-        self._problems.pop(name, None)
-        self._refused.pop(name, None)
-
-    def _report(self, name: str, error: Exception) -> None:
-        if self._problems.get(name) != str(error):
-            self._problems[name] = str(error)
-            _log.error("%s", error)

@@ -1,4 +1,4 @@
-"""The models that are served now, and the change from one spec to the next."""
+"""The model registry: the versions that are served now, and their replacement without downtime."""
 
 import asyncio
 import logging
@@ -12,15 +12,16 @@ from npu.errors import DeviceFullError, quoted
 from npu.runtime.device.clusters import first_working
 from npu.sources.access import blaming
 from npu.sources.resolve import is_remote
-from serving.core.interface import Interface
+from serving.core.config import ModelConfig
+from serving.core.interface import ModelInterface
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.errors import UnknownModelError
 from serving.models.compile_cache import CompiledFile
-from serving.models.loader import Loaded, Loader
-from serving.models.served import ServedModel, Services, warm
+from serving.models.loader import LoadedVersion, Loader
+from serving.models.served import ServedModel, SharedServices, warm_up
 from serving.repository.settling import retry_until_settled
-from serving.repository.spec import ModelConfig, ModelSpec, Source
+from serving.repository.spec import ModelSpec, Source
 from serving.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
@@ -33,14 +34,14 @@ class _Entry:
     evictable: bool
 
 
-class Catalog:
-    """Use it from one event loop. Loads never hold up a request, nor downloads another load."""
+class ModelRegistry:
+    """Use it from one event loop. A load blocks no request, and a download no other load."""
 
     def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
         self._loader = loader
         self._metrics = metrics
-        scheduler = Scheduler(len(loader.clusters))
-        self._services = Services(scheduler, metrics, limits, self._make_room_to_run)
+        scheduler = Scheduler(len(loader.npc_clusters))
+        self._services = SharedServices(scheduler, metrics, limits, self._make_room_to_run)
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
         self._applying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -49,11 +50,11 @@ class Catalog:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def has_working_cluster(self) -> bool:
-        return first_working(self._loader.clusters) is not None
+    def has_healthy_npc_cluster(self) -> bool:
+        return first_working(self._loader.npc_clusters) is not None
 
     def can_run(self, name: str) -> bool:
-        """Whether some version has working clusters: if it is split by layers, for every part."""
+        """Whether some version has healthy NPC clusters: for every part, if it is split."""
         entry = self._entries.get(name)
         return entry is not None and any(each.model.can_run() for each in entry.versions.values())
 
@@ -77,7 +78,7 @@ class Catalog:
     async def apply(
         self, spec: ModelSpec, evictable: bool = False, on_switch: Callable[[], None] = lambda: None
     ) -> None:
-        """Load and warm what is new, switch, and drain the old.
+        """Load and warm up what is new, switch, and drain the old.
 
         If it fails or is cancelled before it calls `on_switch`, nothing changes.
         """
@@ -106,7 +107,7 @@ class Catalog:
     async def drain(self) -> None:
         """Wait until no model has a request."""
         for model in self.served():
-            await model.until_unused()
+            await model.until_idle()
         await asyncio.gather(*self._retiring)
 
     async def close(self) -> None:
@@ -116,7 +117,7 @@ class Catalog:
 
     async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
         """Returns the versions that it has replaced."""
-        fresh: dict[int, tuple[Loaded, Interface]] = {}
+        fresh: dict[int, tuple[LoadedVersion, ModelInterface]] = {}
         try:
             # A version that was to be kept may be unloaded while the others load.
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
@@ -147,28 +148,28 @@ class Catalog:
         return {number: old.versions[str(number)] for number in same}
 
     async def _compile(self, source: Source, config: ModelConfig) -> CompiledFile:
-        """On a thread of its own, or a few slow downloads would take all that the loop has."""
-        abandoned, thread = threading.Event(), ThreadPoolExecutor(1)
+        """On a thread of its own, or a few slow downloads would fill the loop's pool."""
+        cancelled, thread = threading.Event(), ThreadPoolExecutor(1)
         run = asyncio.get_running_loop().run_in_executor
 
         async def compile_once_settled() -> CompiledFile:
             snapshot = await run(thread, self._loader.snapshot, source)
             await snapshot.settle(self._loader.settle_s)
             async with snapshot.unchanged():
-                return await run(thread, self._loader.compile, source, config, abandoned)
+                return await run(thread, self._loader.compile, source, config, cancelled)
 
         try:
             # A repository's files have settled already, together with their configuration.
             if source.stamp or is_remote(source.location):
-                return await run(thread, self._loader.compile, source, config, abandoned)
+                return await run(thread, self._loader.compile, source, config, cancelled)
             return await retry_until_settled(compile_once_settled)
         finally:
-            abandoned.set()
+            cancelled.set()
             thread.shutdown(wait=False)
 
     async def _load_making_room(
         self, spec: ModelSpec, number: int, file: CompiledFile
-    ) -> tuple[Loaded, Interface]:
+    ) -> tuple[LoadedVersion, ModelInterface]:
         while True:
             try:
                 with blaming(spec.versions[number].location):
@@ -177,21 +178,21 @@ class Catalog:
                 if not await self._make_room(spec.name):
                     raise
 
-    def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[Loaded, Interface]:
-        with self._loader.turn:
+    def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[LoadedVersion, ModelInterface]:
+        with self._loader.load_lock:
             loaded = self._loader.load(file, spec.config)
             try:
-                return loaded, warm(loaded, spec.name, spec.config)
+                return loaded, warm_up(loaded, spec.name, spec.config)
             except BaseException:
                 loaded.model.close()
                 raise
 
     async def _make_room_to_run(self, model: ServedModel) -> bool:
-        """Not for a model that is leaving: two could each wait for the other's requests."""
+        """Not for a model that is being unloaded: two of those could deadlock on each other."""
         return model in self.served(model.name) and await self._make_room(model.name)
 
     async def _make_room(self, spared: str) -> bool:
-        """Let a model leave: one that already is, or else the evictable one used longest ago."""
+        """Wait for an unload in progress, or else evict the least recently used model."""
         if self._retiring:
             await asyncio.wait(self._retiring)
             return True
@@ -210,5 +211,5 @@ class Catalog:
         for task in tasks:
             self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
-        # Shielded, or a caller who leaves would leave the model on the card.
+        # Shielded, or a cancelled caller would leave the model on the card.
         await asyncio.shield(asyncio.gather(*tasks))

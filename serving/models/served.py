@@ -1,4 +1,4 @@
-"""One version of a model that is on the card, and the way of a request through it."""
+"""One loaded version of a model: its warm_up-up, its queue and its counters."""
 
 import asyncio
 import logging
@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 
 from npu.errors import DeviceFullError, DeviceMemoryError, InputError, TiedAxesError, quoted
 from npu.isa.tile import Shape
-from serving.core.interface import Interface
+from serving.core.config import ModelConfig
+from serving.core.interface import ModelInterface
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
-from serving.engines.batch import Answer, Execution, Job
+from serving.engines.batch import Job, JobResult
 from serving.engines.queue import ModelQueue, QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.errors import Outcome, outcome_of
-from serving.models.loader import Loaded
-from serving.repository.spec import ModelConfig, ModelSpec
+from serving.models.loader import LoadedVersion
+from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
-from serving.telemetry.statistics import Statistics
+from serving.telemetry.statistics import RunTiming, Statistics
 
 _log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ _LOWEST_PRIORITY = 2**64
 
 
 @dataclass(frozen=True)
-class Services:
-    """What all models share. `make_room` frees DDR for a model's run, and says if it could."""
+class SharedServices:
+    """What all models share. `make_room` evicts a model to free DDR, and says if it did."""
 
     scheduler: Scheduler
     metrics: Metrics
@@ -36,10 +37,10 @@ class Services:
     make_room: Callable[["ServedModel"], Awaitable[bool]]
 
 
-def warm(loaded: Loaded, name: str, config: ModelConfig) -> Interface:
-    """Check the configuration, and make the programs for all shapes that are known. It blocks."""
+def warm_up(loaded: LoadedVersion, name: str, config: ModelConfig) -> ModelInterface:
+    """Check the configuration, and compile a program for each known shape. It blocks."""
     model = loaded.model
-    interface = Interface(model.signature, config, loaded.rows_independent)
+    interface = ModelInterface(model.signature, config, loaded.rows_independent)
     if interface.wants_batching and not interface.batch_sizes:
         _log.warning("model %s is not batched: its rows may depend on each other", quoted(name))
     model.warm()
@@ -47,15 +48,15 @@ def warm(loaded: Loaded, name: str, config: ModelConfig) -> Interface:
     known += map(interface.model_shapes, config.warmup_shapes)
     for shapes in known:
         model.prepare(shapes)
-    declared = {each["name"]: tuple(each["shape"]) for each in interface.metadata()["inputs"]}
+    declared = {each.name: each.shape for each in interface.inputs}
     if interface.max_batch_size:
         declared = {key: (1, *shape[1:]) for key, shape in declared.items()}
     if not any(-1 in shape for shape in declared.values()):
         known.append(interface.model_shapes(declared))
-        with suppress(InputError):  # One row may be too few for it. Requests will hear why.
+        with suppress(InputError):  # One row may be too few for it. Requests will get the error.
             model.prepare(known[-1])
     for shapes in known:
-        with suppress(InputError, DeviceMemoryError):  # Then it makes do with smaller batches.
+        with suppress(InputError, DeviceMemoryError):  # It will form smaller batches.
             for rows in interface.batch_sizes:
                 model.prepare({key: (rows, *shape[1:]) for key, shape in shapes.items()})
     return interface
@@ -68,9 +69,9 @@ class ServedModel:
         self,
         spec: ModelSpec,
         version: int,
-        loaded: Loaded,
-        interface: Interface,
-        services: Services,
+        loaded: LoadedVersion,
+        interface: ModelInterface,
+        services: SharedServices,
     ) -> None:
         self.name, self.version = spec.name, str(version)
         self.interface = interface
@@ -90,14 +91,14 @@ class ServedModel:
             services.scheduler.wake,
         )
         self._series = services.metrics.add_model(self.name, self.version)
-        self._users = 0
-        self._unused = asyncio.Event()
-        services.scheduler.add(self.queue, self._count_execution)
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+        services.scheduler.add(self.queue, self._count_run)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """The span of one request. However it ends it is counted, and `retire` waits for it."""
-        self._users += 1
+        self._in_flight += 1
         started_ns = self.last_used_ns = time.monotonic_ns()
         outcome = Outcome.OK
         try:
@@ -112,33 +113,33 @@ class ServedModel:
             # Only answers are timed: refusals are instant, and would make an overload look fast.
             if outcome is Outcome.OK:
                 self._series.total_seconds.observe(total_ns / 1e9)
-            self._users -= 1
-            if not self._users:
-                self._unused.set()
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
 
     async def infer(self, request: InferRequest) -> Tensors:
         """Check, queue and run a request. One that is cancelled while it waits never runs."""
         while True:
             try:
-                answer = await self._answer(request)
+                result = await self._run(request)
                 break
             except DeviceFullError:
                 if not await self._services.make_room(self):
                     raise
-        self.statistics.count_answer(answer)
-        self._series.queue_seconds.observe(answer.queue_ns / 1e9)
-        self._series.compute_seconds.observe(answer.execution.total_ns / 1e9)
-        return self.interface.for_caller(answer.outputs, request.outputs)
+        self.statistics.count_result(result.queue_ns, result.run)
+        self._series.queue_seconds.observe(result.queue_ns / 1e9)
+        self._series.compute_seconds.observe(result.run.total_ns / 1e9)
+        return self.interface.for_caller(result.outputs, request.outputs)
 
-    async def _answer(self, request: InferRequest) -> Answer:
+    async def _run(self, request: InferRequest) -> JobResult:
         policy, signature = self._policy, self.model.signature
         names = self.interface.output_names(request.outputs)
         inputs = self.interface.for_model(request.inputs)
-        may_join = True
+        batchable = True
         try:
             signature.check_tensors(inputs)
         except TiedAxesError:  # It is for the general graph, whose rows may depend on each other.
-            may_join = False
+            batchable = False
         rows = len(next(iter(inputs.values()))) if self.interface.max_batch_size and inputs else 1
         priority = request.priority
         if not 0 < priority <= (policy.priority_levels or priority):
@@ -146,22 +147,22 @@ class ServedModel:
         # As in Triton, a caller can shorten the model's timeout but not lengthen it.
         timeouts_s = (policy.timeout_s, policy.callers_set_timeout and request.timeout_s)
         future = asyncio.get_running_loop().create_future()
-        job = Job(inputs, names, rows, priority, future, may_join)
-        with self.queue.holding(job, min(filter(None, timeouts_s), default=None)):
+        job = Job(inputs, names, rows, priority, future, batchable)
+        with self.queue.enqueued(job, min(filter(None, timeouts_s), default=None)):
             return await job.future
 
-    def _count_execution(self, execution: Execution) -> None:
-        self.statistics.count_execution(execution)
-        self._series.batch_rows.observe(execution.rows)
+    def _count_run(self, run: RunTiming) -> None:
+        self.statistics.count_run(run)
+        self._series.batch_rows.observe(run.rows)
 
-    async def until_unused(self) -> None:
-        while self._users:
-            self._unused.clear()
-            await self._unused.wait()
+    async def until_idle(self) -> None:
+        while self._in_flight:
+            self._idle.clear()
+            await self._idle.wait()
 
     async def retire(self) -> None:
-        """Once no new request can find it: answer those that it has, then leave the card."""
-        await self.until_unused()
+        """Drain its requests and unload it. The registry must no longer hand it out."""
+        await self.until_idle()
         await self._services.scheduler.remove(self.queue)
         self._services.metrics.remove_model(self.name, self.version)
         self.model.close()

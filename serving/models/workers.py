@@ -16,9 +16,9 @@ _T = TypeVar("_T")
 
 # One for the model being loaded, and one so that a new shape need not wait for it.
 _MAX_WORKERS = 2
-# These mostly wait, so they have turns of their own and hold up no compiling.
+# These mostly wait, so they have a limit of their own and delay no compilation.
 _MAX_DOWNLOADS = 8
-_ABANDON_POLL_S = 0.2
+_CANCEL_POLL_S = 0.2
 # A worker holds over 100 MiB, and takes about a second to start again.
 _IDLE_EXIT_S = 120
 _NICENESS = 5
@@ -38,12 +38,12 @@ class _Worker:
             )
 
     def call(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], abandoned: threading.Event
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], cancelled: threading.Event
     ) -> Any:
         """The result or the exception. Raises EOFError or OSError if the process is of no use."""
         self._pipe.send((function, arguments))
-        while not self._pipe.poll(_ABANDON_POLL_S):
-            if abandoned.is_set():
+        while not self._pipe.poll(_CANCEL_POLL_S):
+            if cancelled.is_set():
                 raise EOFError
         return self._pipe.recv()
 
@@ -56,23 +56,23 @@ class Workers:
     """Thread-safe. Processes start when they are needed, and end when idle or orphaned."""
 
     def __init__(self) -> None:
-        self._turns = threading.Semaphore(_MAX_WORKERS)
-        self._download_turns = threading.Semaphore(_MAX_DOWNLOADS)
+        self._compile_slots = threading.Semaphore(_MAX_WORKERS)
+        self._download_slots = threading.Semaphore(_MAX_DOWNLOADS)
         self._idle: list[_Worker] = []
         self._alive: set[_Worker] = set()
         self._closed = False
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Block until `function(*arguments)` has run in a worker."""
-        with self._turns, working_on("Compiling"):
+        with self._compile_slots, working_on("Compiling"):
             return self._call(function, arguments, threading.Event())
 
     def download(
-        self, abandoned: threading.Event, function: Callable[..., _T], *arguments: Any
+        self, cancelled: threading.Event, function: Callable[..., _T], *arguments: Any
     ) -> _T:
-        """Like `call`, for a function that waits for the network until it is `abandoned`."""
-        with self._download_turns:
-            return self._call(function, arguments, abandoned)
+        """Like `call`, for a function that waits for the network until it is `cancelled`."""
+        with self._download_slots:
+            return self._call(function, arguments, cancelled)
 
     def close(self) -> None:
         self._closed = True
@@ -80,14 +80,14 @@ class Workers:
             worker.stop()
 
     def _call(
-        self, function: Callable[..., _T], arguments: tuple[Any, ...], abandoned: threading.Event
+        self, function: Callable[..., _T], arguments: tuple[Any, ...], cancelled: threading.Event
     ) -> _T:
         with suppress(IndexError, EOFError):  # None is idle, or that one has ended meanwhile.
-            return self._call_on(self._idle.pop(), function, arguments, abandoned)
-        if abandoned.is_set() or self._closed:
-            raise ModelError("the load was given up")
+            return self._call_on(self._idle.pop(), function, arguments, cancelled)
+        if cancelled.is_set() or self._closed:
+            raise ModelError("the load was cancelled")
         try:
-            return self._call_on(_Worker(), function, arguments, abandoned)
+            return self._call_on(_Worker(), function, arguments, cancelled)
         except EOFError:
             raise ModelError("the compiler's process died; it may be out of memory") from None
 
@@ -96,13 +96,13 @@ class Workers:
         worker: _Worker,
         function: Callable[..., _T],
         arguments: tuple[Any, ...],
-        abandoned: threading.Event,
+        cancelled: threading.Event,
     ) -> _T:
         self._alive.add(worker)
         try:
             if self._closed:
                 raise EOFError
-            result: _T = worker.call(function, arguments, abandoned)
+            result: _T = worker.call(function, arguments, cancelled)
         except (EOFError, OSError) as error:
             worker.stop()
             self._alive.discard(worker)

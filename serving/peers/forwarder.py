@@ -1,4 +1,4 @@
-"""Chooses a holder for each request, and another if that one fails."""
+"""Load balancing and failover: the least busy peer for each request, and another if it fails."""
 
 import asyncio
 import logging
@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from npu.errors import quoted
-from serving.api.security import Security, Tls
 from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError, UnavailableModelError, outcome_of
-from serving.peers.holders import Holder, Holders
-from serving.peers.links import FORWARDED_HEADER, Link, Reply, Request, UnreachableError
+from serving.peers.discovery import Peer, PeerDirectory
+from serving.peers.links import FORWARDED_HEADER, Link, PeerReply, PeerRequest, UnreachableError
+from serving.security.credentials import Credentials
+from serving.security.tls import Tls
 from serving.telemetry.metrics import Metrics
 
-# These are about the holder. Any other is about the request, or is load that a retry would add to.
+# Failures of the peer. Any other is the fault of the request, or is overload that a retry adds to.
 _TRY_ANOTHER = (Outcome.MODEL_UNAVAILABLE, Outcome.SHUTTING_DOWN, Outcome.DEVICE_ERROR)
 
 _TRIES_PER_LIST = 2
@@ -38,27 +39,27 @@ class Forwarder:
     """Use it from one event loop. `limits` are for all forwarded requests together."""
 
     def __init__(
-        self, holders: Holders, metrics: Metrics, security: Security, limits: QueueLimits
+        self, peers: PeerDirectory, metrics: Metrics, credentials: Credentials, limits: QueueLimits
     ) -> None:
-        self._holders, self._metrics, self._security = holders, metrics, security
+        self._peers, self._metrics, self._credentials = peers, metrics, credentials
         self._limits = limits
-        self._links: dict[tuple[type[Link], Holder, Tls | None], _OpenLink] = {}
-        self._failed_s: dict[tuple[Holder, str], float] = {}
+        self._links: dict[tuple[type[Link], Peer, Tls | None], _OpenLink] = {}
+        self._failed_s: dict[tuple[Peer, str], float] = {}
         self._counted_models: set[str] = set()
         self._requests = self._bytes = 0
         self._unused = asyncio.Event()
         self._draining = False
 
-    async def forward(self, transport: type[Link], request: Request) -> Reply | None:
-        """For a request that this daemon cannot run. None leaves the core to say why not."""
+    async def forward(self, transport: type[Link], request: PeerRequest) -> PeerReply | None:
+        """For a request that this daemon cannot run. None means that no peer can either."""
         if FORWARDED_HEADER in request.headers:
             raise UnavailableModelError(f"this daemon cannot run model {quoted(request.model)}")
-        if self._draining or not self._holders.declares(request.model):
+        if self._draining or not self._peers.declares(request.model):
             return None
         outcome = Outcome.MODEL_UNAVAILABLE
         try:
             with self._admitted(request):
-                if reply := await self._ask_holders(transport, request):
+                if reply := await self._ask_peers(transport, request):
                     outcome = Outcome.OK
                 return reply
         except BaseException as error:
@@ -69,15 +70,15 @@ class Forwarder:
                 self._counted_models.add(request.model)
                 self._metrics.forwards.labels(request.model, outcome).inc()
 
-    async def keep_tidy(self) -> None:
+    async def prune_periodically(self) -> None:
         while True:
             await asyncio.sleep(_IDLE_S)
-            await self.tidy(time.monotonic())
+            await self.prune(time.monotonic())
 
-    async def tidy(self, now_s: float) -> None:
-        """Let go of what was kept for holders and models that have left."""
+    async def prune(self, now_s: float) -> None:
+        """Close idle links, and forget old failures and the series of undeclared models."""
         self._failed_s = {key: at for key, at in self._failed_s.items() if now_s < at + _AVOID_S}
-        for model in [each for each in self._counted_models if not self._holders.declares(each)]:
+        for model in [each for each in self._counted_models if not self._peers.declares(each)]:
             self._counted_models.remove(model)
             self._metrics.forwards.remove_by_labels({"model": model})
         idle = [k for k, x in self._links.items() if not x.requests and now_s >= x.used_s + _IDLE_S]
@@ -89,10 +90,10 @@ class Forwarder:
         while self._requests:
             self._unused.clear()
             await self._unused.wait()
-        await self.tidy(float("inf"))
+        await self.prune(float("inf"))
 
     @contextmanager
-    def _admitted(self, request: Request) -> Iterator[None]:
+    def _admitted(self, request: PeerRequest) -> Iterator[None]:
         size_bytes = len(request.body)
         too_large = self._requests and self._bytes + size_bytes > self._limits.input_bytes
         if too_large or self._requests >= self._limits.requests:
@@ -109,52 +110,54 @@ class Forwarder:
             if not self._requests:
                 self._unused.set()
 
-    async def _ask_holders(self, transport: type[Link], request: Request) -> Reply | None:
-        """Those that failed lately are the last resort, after a look for new ones."""
-        model, tried = request.model, set[Holder]()
+    async def _ask_peers(self, transport: type[Link], request: PeerRequest) -> PeerReply | None:
+        """Peers that failed recently are tried last, after the directory is refreshed."""
+        model, tried = request.model, set[Peer]()
         for refresh in (False, True):
-            found = set(await self._holders.find(model, refresh)) - tried
+            found = set(await self._peers.find(model, refresh)) - tried
             if not found and not tried:
                 break
-            ranked = sorted(found, key=lambda holder: self._rank(transport, holder, model))
-            for holder in ranked[:_TRIES_PER_LIST]:
-                if not refresh and self._last_failure_s(holder, model):
+            ranked = sorted(found, key=lambda peer: self._rank(transport, peer, model))
+            for peer in ranked[:_TRIES_PER_LIST]:
+                if not refresh and self._last_failure_s(peer, model):
                     continue
-                tried.add(holder)
-                if reply := await self._ask(transport, holder, request):
+                tried.add(peer)
+                if reply := await self._ask(transport, peer, request):
                     return reply
         return None
 
-    def _rank(self, transport: type[Link], holder: Holder, model: str) -> tuple[float, int, float]:
-        opened = self._links.get((transport, holder, self._security.tls))
+    def _rank(self, transport: type[Link], peer: Peer, model: str) -> tuple[float, int, float]:
+        opened = self._links.get((transport, peer, self._credentials.tls))
         busy = opened.requests if opened else 0
-        return self._last_failure_s(holder, model), busy, random.random()
+        return self._last_failure_s(peer, model), busy, random.random()
 
-    def _last_failure_s(self, holder: Holder, model: str) -> float:
+    def _last_failure_s(self, peer: Peer, model: str) -> float:
         """0 if it has not failed lately."""
-        at_s = max(self._failed_s.get((holder, each), 0.0) for each in (model, _ANY_MODEL))
+        at_s = max(self._failed_s.get((peer, each), 0.0) for each in (model, _ANY_MODEL))
         return at_s if time.monotonic() < at_s + _AVOID_S else 0.0
 
-    async def _ask(self, transport: type[Link], holder: Holder, request: Request) -> Reply | None:
-        tls = self._security.tls  # A renewed certificate gets new links.
-        if (opened := self._links.get((transport, holder, tls))) is None:
-            opened = self._links[transport, holder, tls] = _OpenLink(transport(holder, tls))
+    async def _ask(
+        self, transport: type[Link], peer: Peer, request: PeerRequest
+    ) -> PeerReply | None:
+        tls = self._credentials.tls  # A renewed certificate gets new links.
+        if (opened := self._links.get((transport, peer, tls))) is None:
+            opened = self._links[transport, peer, tls] = _OpenLink(transport(peer, tls))
         opened.requests += 1
         try:
             reply = await opened.link.send(request)
         except RelayedError as error:
             if error.outcome not in _TRY_ANOTHER:
                 raise
-            self._failed_s[holder, request.model] = time.monotonic()
+            self._failed_s[peer, request.model] = time.monotonic()
             return None
         except UnreachableError as error:
-            if not self._last_failure_s(holder, _ANY_MODEL):
-                _log.warning("cannot reach the daemon at %s: %s", holder.host, error)
-            self._failed_s[holder, _ANY_MODEL] = time.monotonic()
+            if not self._last_failure_s(peer, _ANY_MODEL):
+                _log.warning("cannot reach the daemon at %s: %s", peer.host, error)
+            self._failed_s[peer, _ANY_MODEL] = time.monotonic()
             return None
         finally:
             opened.requests -= 1
             opened.used_s = time.monotonic()
         for each in (request.model, _ANY_MODEL):
-            self._failed_s.pop((holder, each), None)
+            self._failed_s.pop((peer, each), None)
         return reply

@@ -1,4 +1,4 @@
-"""Connections to other daemons. A request goes on by the transport that it came by, undecoded."""
+"""Connections to other daemons. A request is forwarded undecoded, on its own transport."""
 
 import io
 import json
@@ -13,16 +13,16 @@ import grpc
 from yarl import URL
 
 from daemonkit.address import Address
-from serving.api.security import Tls
 from serving.errors import Outcome, RelayedError
-from serving.peers.holders import Holder
+from serving.peers.discovery import Peer
+from serving.security.tls import Tls
 
 # A request with this header has made its one hop. If it fails, the other header names its outcome,
-# which tells the holder's own refusals from a failure of the network.
+# which tells the peer's own refusals from a failure of the network.
 FORWARDED_HEADER = "stc-forwarded"
 OUTCOME_HEADER = "stc-outcome"
 
-# A pod that is gone sends no reset. Silence is probed after the first time, and fatal after both.
+# A pod that is gone sends no reset. A silent connection is pinged, and dropped if it stays so.
 PING_INTERVAL_S = 1
 _SILENCE_S = 2
 
@@ -41,12 +41,12 @@ _GRPC_OPTIONS = (
 
 
 class UnreachableError(Exception):
-    """No answer came from the holder."""
+    """No answer came from the peer."""
 
 
 @dataclass(frozen=True)
-class Request:
-    """Headers are named in lower case. It needs no deadline: when that passes it is cancelled."""
+class PeerRequest:
+    """Headers are named in lower case. It has no deadline: the caller's cancels it."""
 
     model: str
     path: str
@@ -56,7 +56,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class PeerReply:
     """Only HTTP has a use for the status and the headers."""
 
     body: bytes
@@ -65,31 +65,33 @@ class Reply:
 
 
 class Link(Protocol):
-    def __init__(self, holder: Holder, tls: Tls | None) -> None: ...
+    def __init__(self, peer: Peer, tls: Tls | None) -> None: ...
 
-    async def send(self, request: Request) -> Reply:
-        """Raises RelayedError for the holder's own refusal, or else UnreachableError."""
+    async def send(self, request: PeerRequest) -> PeerReply:
+        """Raises RelayedError for the peer's own refusal, or else UnreachableError."""
 
     async def close(self) -> None: ...
 
 
 class GrpcLink:
-    def __init__(self, holder: Holder, tls: Tls | None) -> None:
-        target = str(Address(holder.host, holder.grpc_port))
+    def __init__(self, peer: Peer, tls: Tls | None) -> None:
+        target = str(Address(peer.host, peer.grpc_port))
         if tls is None:
             self._channel = grpc.aio.insecure_channel(target, _GRPC_OPTIONS)
             return
         credentials = grpc.ssl_channel_credentials(
             tls.peers.authorities, tls.private_key, tls.certificate_chain
         )
-        name = ("grpc.ssl_target_name_override", tls.peers.name or holder.host)
+        name = ("grpc.ssl_target_name_override", tls.peers.name or peer.host)
         self._channel = grpc.aio.secure_channel(target, credentials, (*_GRPC_OPTIONS, name))
 
-    async def send(self, request: Request) -> Reply:
+    async def send(self, request: PeerRequest) -> PeerReply:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         call = self._channel.unary_unary(request.path)
         try:
-            return Reply(await call(request.body, metadata=tuple(_marked(request).items())))
+            return PeerReply(
+                await call(request.body, metadata=tuple(_forwarded_headers(request).items()))
+            )
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
             if outcome := error.trailing_metadata().get(OUTCOME_HEADER):
@@ -101,26 +103,26 @@ class GrpcLink:
 
 
 class HttpLink:
-    def __init__(self, holder: Holder, tls: Tls | None) -> None:
-        self._origin = f"{'https' if tls else 'http'}://{Address(holder.host, holder.http_port)}"
+    def __init__(self, peer: Peer, tls: Tls | None) -> None:
+        self._origin = f"{'https' if tls else 'http'}://{Address(peer.host, peer.http_port)}"
         self._name = tls.peers.name if tls else None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, ssl=tls.peers.context if tls else True, socket_factory=_watchful_socket
+                limit=0, ssl=tls.peers.context if tls else True, socket_factory=_keepalive_socket
             ),
             timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_S),
             skip_auto_headers=("Accept-Encoding",),
             auto_decompress=False,
         )
 
-    async def send(self, request: Request) -> Reply:
+    async def send(self, request: PeerRequest) -> PeerReply:
         try:
             async with self._session.request(
                 "POST" if request.is_inference else "GET",
                 URL(self._origin + request.path, encoded=True),
                 # Given bytes, aiohttp warns if they are many.
                 data=io.BytesIO(request.body) if request.body else None,
-                headers=_marked(request),
+                headers=_forwarded_headers(request),
                 allow_redirects=False,
                 server_hostname=self._name,
             ) as response:
@@ -129,30 +131,30 @@ class HttpLink:
             raise UnreachableError(str(error) or type(error).__name__) from None
         if outcome := response.headers.get(OUTCOME_HEADER):
             raise _relayed(outcome, json.loads(body)["error"])
-        return Reply(body, response.status, response.headers)
+        return PeerReply(body, response.status, response.headers)
 
     async def close(self) -> None:
         await self._session.close()
 
 
-def _marked(request: Request) -> dict[str, str]:
+def _forwarded_headers(request: PeerRequest) -> dict[str, str]:
     """The libraries accept characters in a header that they refuse to send."""
     headers = {name: re.sub(r"[^ -~]", " ", value) for name, value in request.headers.items()}
     return headers | {FORWARDED_HEADER: "1"}
 
 
 def _relayed(outcome: str, message: str) -> RelayedError:
-    """During an upgrade, the holder may know outcomes that this daemon does not."""
+    """During an upgrade, the peer may know outcomes that this daemon does not."""
     known = outcome in set(Outcome)
     return RelayedError(Outcome(outcome) if known else Outcome.INTERNAL_ERROR, message)
 
 
-def _watchful_socket(address: tuple[Any, ...]) -> socket.socket:
-    """HTTP has no pings, so the kernel sends them."""
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """HTTP has no pings, so TCP keepalive stands in for them."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PING_INTERVAL_S)
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PING_INTERVAL_S)
-    patience_ms = (PING_INTERVAL_S + _SILENCE_S) * 1000
-    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+    timeout_ms = (PING_INTERVAL_S + _SILENCE_S) * 1000
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     return made

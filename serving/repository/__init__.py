@@ -1,1 +1,6 @@
-"""Where models come from: Triton's folder layout, its configuration files, and remote sources."""
+"""Reads the desired state of models (`spec.py`) from a model repository or the command line.
+
+`folder.py` reads Triton's layout, with `config_file.py` for the syntax of config.pbtxt and
+`config.py` for its meaning. `settling.py` waits for files that are still being written, and
+`arguments.py` reads a model that is named on the command line.
+"""

@@ -5,8 +5,10 @@ import re
 from npu.errors import ModelError, quoted
 from npu.sources.access import without_secrets
 from npu.sources.resolve import model_name
+from serving.core.config import ModelConfig
+from serving.core.options import ModelOptions
 from serving.digits import MODEL_PATH
-from serving.repository.spec import ModelConfig, ModelSpec, Source
+from serving.repository.spec import ModelSpec, Source
 
 _BUILTIN = "builtin://digits"
 
@@ -14,11 +16,12 @@ _BUILTIN = "builtin://digits"
 def spec_of_argument(text: str, keep_fp32: tuple[str, ...] = ()) -> ModelSpec:
     """`SOURCE` or `SOURCE#sha256=HEX`, served as version 1 with all else inferred."""
     location, pinned, sha256 = text.partition("#sha256=")
-    source = checked_source(located(location), sha256 if pinned else None)
-    return ModelSpec(model_name(source.location), {1: source}, ModelConfig(keep_fp32=keep_fp32))
+    source = checked_source(resolve_builtin(location), sha256 if pinned else None)
+    config = ModelConfig(options=ModelOptions(keep_fp32=keep_fp32 or None))
+    return ModelSpec(model_name(source.location), {1: source}, config)
 
 
-def located(location: str) -> str:
+def resolve_builtin(location: str) -> str:
     """The file of a built-in model. Any other source stays as it is."""
     if location == _BUILTIN:
         return str(MODEL_PATH)

@@ -1,21 +1,22 @@
-"""What a configuration means: from the fields of its file to the daemon's vocabulary."""
+"""Validates the fields of a config.pbtxt, and turns them into a ModelConfig."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from difflib import SequenceMatcher
 
-from npu.compiler.options import ANY_PRECISION, PRECISIONS
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.loading.node_lists import parse_node_list
 from npu.sources.resolve import is_remote
+from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
+from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
 from serving.core.tensors import DTYPES
 from serving.repository.arguments import checked_source
 from serving.repository.config_file import ConfigFile, Message
-from serving.repository.spec import Batching, ModelConfig, QueuePolicy, Source, TensorConfig
+from serving.repository.spec import Source
 
-PARAMETERS = ("precision", "keep_fp32", "strict_fp16", "clusters", "source", "sha256")
+PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256")
 
 _ENGINES = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
 _MICROSECONDS_PER_S = 1e6
@@ -33,10 +34,7 @@ def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelCon
         outputs=_tensors(file, "output", read_lines),
         batching=_batching(file, max_batch_size),
         queue=_queue_policy(file),
-        precision=_precision(file),
-        keep_fp32=_nodes_to_keep(file, read_lines),
-        strict_fp16=_strict_fp16(file),
-        clusters=_clusters(file),
+        options=_options(file, read_lines),
         warmup_shapes=tuple(
             _warmup_shapes(file, sample, max_batch_size) for sample in file.fields.model_warmup
         ),
@@ -119,7 +117,7 @@ def _check_parameter_names(file: ConfigFile) -> None:
 def _is_misspelling(key: str, name: str) -> bool:
     """The same letters in any case or order, or nearly the same."""
     typed, meant = (re.sub(r"[\W_]", "", each.lower()) for each in (key, name))
-    # Slips in the first letter are rare, and other words differ there: revision, resource.
+    # Typos in the first letter are rare, and other words differ there: revision, resource.
     least_similarity = 0.75 if typed[:1] == meant[0] else 0.88
     is_similar = SequenceMatcher(None, typed, meant).ratio() >= least_similarity
     return sorted(typed) == sorted(meant) or (is_similar and len(typed) <= len(meant) + 2)
@@ -211,38 +209,23 @@ def _queue_policy(file: ConfigFile) -> QueuePolicy:
     )
 
 
-def _precision(file: ConfigFile) -> str | None:
-    precision = _parameter(file, "precision")
-    if precision not in (None, *PRECISIONS):
-        cause = f"precision: expected {ANY_PRECISION}, got {quoted(precision)}"
-        raise file.error(cause, "parameters", "precision")
-    return precision
+def _options(file: ConfigFile, read_lines: ReadLines) -> ModelOptions:
+    values: dict[str, object] = {name: _parameter(file, name) for name in PER_MODEL_OPTIONS}
+    values["keep_fp32"] = _nodes_to_keep(file, read_lines)  # Here it names a file of nodes.
+    try:
+        return ModelOptions.parse(values)
+    except OptionError as error:
+        raise file.error(str(error), "parameters", error.option) from error
 
 
-def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...]:
+def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...] | None:
     if (name := _parameter(file, "keep_fp32")) is None:
-        return ()
+        return None
     try:
         return parse_node_list(read_lines(name), name)
     except (ModelError, InputError) as error:
         kind = type(error) if isinstance(error, ModelError) else ModelError
         raise kind(file.located(f"keep_fp32: {error}", "parameters", "keep_fp32")) from error
-
-
-def _strict_fp16(file: ConfigFile) -> bool | None:
-    if (text := _parameter(file, "strict_fp16")) not in (None, "true", "false"):
-        cause = f"strict_fp16: expected true or false, got {quoted(text)}"
-        raise file.error(cause, "parameters", "strict_fp16")
-    return None if text is None else text == "true"
-
-
-def _clusters(file: ConfigFile) -> int:
-    if (text := _parameter(file, "clusters")) is None:
-        return 1
-    if not re.fullmatch("[1-9][0-9]{0,3}", text):
-        cause = f"clusters: expected a number from 1 to 9999, got {quoted(text)}"
-        raise file.error(cause, "parameters", "clusters")
-    return int(text)
 
 
 def _parameter(file: ConfigFile, key: str) -> str | None:

@@ -7,17 +7,16 @@ from importlib.resources import files
 from typing import Any, Self, TypeAlias
 
 from google.protobuf import json_format, text_format
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from google.protobuf.message_factory import GetMessages
 
+from daemonkit.descriptors import Descriptors
 from npu.errors import ModelError, quoted
 from serving.telemetry.redaction import without_credentials
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any
 
-_SCHEMA = files("serving.repository").joinpath("model_config.binpb").read_bytes()
-_MODEL_CONFIG = GetMessages(FileDescriptorSet.FromString(_SCHEMA).file)["repository.ModelConfig"]
+_SCHEMA = Descriptors(files(__package__) / "model_config.binpb")
+_MODEL_CONFIG = _SCHEMA.message("ModelConfig")
 
 # Without these the model would give other answers than its author meant.
 REFUSED_FIELDS = {
@@ -36,7 +35,7 @@ REFUSED_FIELDS = {
 }
 
 IGNORED_FIELDS = {
-    "instance_group": "the model runs on every cluster that the daemon holds",
+    "instance_group": "the model runs on every NPC cluster that the daemon holds",
     "optimization": "the card's compiler has no such settings",
     "cc_model_filenames": "it chooses between GPUs",
     "response_cache": "every request is run",
@@ -51,7 +50,7 @@ IGNORED_FIELDS = {
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """`origin` is what messages call it."""
+    """`origin` is the file's name in error messages."""
 
     origin: str
     text: str
@@ -87,8 +86,8 @@ class ConfigFile:
         return ModelError(self.located(cause, *words))
 
     def located(self, cause: str, *words: str) -> str:
-        """A message at the line that the words lead to, each one looked for after the last."""
-        return f"{self._place(*words)}: {without_credentials(cause)}"
+        """Prefix `cause` with the line that is found by searching for each word in turn."""
+        return f"{self._location(*words)}: {without_credentials(cause)}"
 
     def ignored_fields(self) -> list[str]:
         return [
@@ -102,7 +101,7 @@ class ConfigFile:
             if name in REFUSED_FIELDS:
                 raise self.error(f"{name} is not supported: {REFUSED_FIELDS[name]}", name)
 
-    def _place(self, *words: str) -> str:
+    def _location(self, *words: str) -> str:
         # Protobuf's parsers keep no positions.
         code = re.sub(r"#.*", "", self.text)
         position = 0

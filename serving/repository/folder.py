@@ -29,7 +29,7 @@ _NO_SUCH_FOLDER = (errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Repository:
-    """Each call looks at the folder afresh. No model file is opened."""
+    """Each call reads the folder again. No model file is opened."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()  # So that its paths can be recognised in messages.
@@ -53,7 +53,7 @@ class Repository:
             return ModelSpec(name, _versions(folder, file), settings, config.warnings(file))
 
     def snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
-        """Of all that must have settled before the model is read."""
+        """The status of every file that must have settled before the model is read."""
         with self._folder_of(name) as folder:
             return Snapshot.of(_watched_paths(folder, config_json))
 

@@ -79,23 +79,23 @@ class Snapshot:
 
 
 class PollHistory:
-    """Compares each look at a model's files with the earlier ones, by the daemon's own clock."""
+    """Debounces polls: times how long each model's snapshot has stayed equal, on a local clock."""
 
     def __init__(self, settle_s: float) -> None:
         self._settle_s = settle_s
-        self._looks: dict[str, tuple[Snapshot, float]] = {}
+        self._seen: dict[str, tuple[Snapshot, float]] = {}
 
     async def has_settled(self, name: str, snapshot: Snapshot) -> bool:
-        """Never at the first look after a change."""
-        earlier, settled_at_s = self._looks.get(name, (None, 0.0))
+        """Always False at the first poll after a change."""
+        earlier, settled_at_s = self._seen.get(name, (None, 0.0))
         if snapshot == earlier:
             return time.monotonic() >= settled_at_s
         period_s = await asyncio.to_thread(snapshot.quiet_period_s, self._settle_s)
-        self._looks[name] = (snapshot, time.monotonic() + period_s)
+        self._seen[name] = (snapshot, time.monotonic() + period_s)
         return False
 
     def keep_only(self, names: Collection[str]) -> None:
-        self._looks = {name: look for name, look in self._looks.items() if name in names}
+        self._seen = {name: seen for name, seen in self._seen.items() if name in names}
 
 
 async def retry_until_settled(attempt: Callable[[], Awaitable[_T]]) -> _T:

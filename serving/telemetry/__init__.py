@@ -1,1 +1,5 @@
-"""Metrics, statistics and logs."""
+"""What the daemon records about itself.
+
+`metrics.py` has the Prometheus series, `statistics.py` and `compilations.py` each model's totals,
+and `redaction.py` keeps secrets and paths out of messages.
+"""

@@ -15,7 +15,7 @@ class _ThisThread(threading.local):
 
 
 class Compilations:
-    """Safe to use from several threads. A compilation that gives none adds time, but no program."""
+    """Thread-safe. A compilation that yields no program adds only to the time."""
 
     def __init__(self) -> None:
         self.programs = self.host_ns = self.waited_ns = 0
@@ -39,7 +39,7 @@ class Compilations:
         return counted
 
     def count_wait(self, waited_ns: int) -> None:
-        """Of a request that was held in the queue for its program."""
+        """Add the time that a request was held in the queue until its program was compiled."""
         with self._lock:
             self.waited_ns += waited_ns
 

@@ -51,7 +51,7 @@ class Metrics:
         )
         self.batch_rows = Histogram(
             "stc_serving_batch_rows",
-            "Rows in one run of the model, after requests have been joined.",
+            "Rows in one run of the model, after dynamic batching.",
             ["model", "version"],
             buckets=(1, 2, 4, 8, 16, 32, 64, 128),
             registry=registry,
@@ -65,7 +65,7 @@ class Metrics:
         for result in ("ok", "failed"):
             self.loads.labels(result)
         self.forwards.labels("", Outcome.OK)  # So that a sum is 0, not absent, before the first.
-        # The refusals of requests that reach no model.
+        # Requests that are refused before they reach a model.
         self.refusals = {outcome: self.requests.labels("", "", outcome) for outcome in Outcome}
         # While a model is reloaded, the old one and the new share their series.
         self._users: collections.Counter[tuple[str, str]] = collections.Counter()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import npu
-from serving.models.reconciler import Mode
-from tests.serving.support.rig import put_model, running_core
+from serving.models.model_control import ControlMode
+from tests.serving.support.rig import put_model, running_server
 from tests.support.onnx_models import normal, small_classifier
 
 pytestmark = pytest.mark.anyio
@@ -20,7 +20,7 @@ async def test_a_calibrated_file_is_served(tmp_path, config):
     (tmp_path / "m/config.pbtxt").write_text(config)
     compiled.save(tmp_path / "m/1/model.stcm")
     feeds = {"x": normal(2, 3, 8, 8, seed=1)}
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         outputs = await rig.infer("m", feeds)
         await rig.infer("m", {"x": feeds["x"] * 100})
         clipped = rig.metric("stc_serving_int8_clipped_total", "m")
@@ -34,6 +34,6 @@ async def test_a_calibrated_file_is_served(tmp_path, config):
 
 async def test_an_onnx_file_is_refused_with_the_command_that_calibrates_it(tmp_path):
     put_model(tmp_path, "m", small_classifier(), config=CONFIG)
-    async with running_core(tmp_path, Mode.EXPLICIT) as rig:
+    async with running_server(tmp_path, ControlMode.EXPLICIT) as rig:
         with pytest.raises(npu.NpuError, match=r"make a \.stcm file with `stc compile"):
-            await rig.core.load("m", {})
+            await rig.control.load("m")

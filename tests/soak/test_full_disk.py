@@ -12,10 +12,10 @@ from npu.errors import StorageError
 from npu.sources.resolve import fetched
 from serving.errors import Outcome, UnavailableModelError, outcome_of
 from serving.models.compile_cache import compiled_file
-from serving.models.reconciler import Mode
+from serving.models.model_control import ControlMode
 from serving.repository.spec import Source
 from tests.serving import models
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server, hub_server, s3_server
 from tests.support.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk
@@ -57,24 +57,24 @@ def test_compiling_keeps_the_file_that_it_would_replace(disk, tmp_path):
 @pytest.mark.anyio
 async def test_the_daemon_serves_the_old_version_until_there_is_room(disk, tmp_path):
     put_model(tmp_path, "m", table_of(1))
-    async with running_core(tmp_path, Mode.EXPLICIT, cache_dir=disk.path) as rig:
-        await rig.core.load("m", {})
+    async with running_server(tmp_path, ControlMode.EXPLICIT, cache_dir=disk.path) as rig:
+        await rig.control.load("m")
         put_model(tmp_path, "m", table_of(2), version=2)
         before = disk.files()
         with disk.full():
             with pytest.raises(StorageError, match=f"m/2/model.onnx: .*({NO_SPACE})") as caught:
-                await rig.core.load("m", {})
+                await rig.control.load("m")
             assert (await rig.infer("m", FIRST_ROW))["rows"][0, 0] == 1
         assert outcome_of(caught.value) is Outcome.MODEL_UNAVAILABLE
         assert disk.files() == before
-        await rig.core.load("m", {})
+        await rig.control.load("m")
         assert (await rig.infer("m", FIRST_ROW))["rows"][0, 0] == 2
 
 
 @pytest.mark.anyio
 async def test_a_model_that_met_a_full_disk_is_tried_again(disk, tmp_path):
     put_model(tmp_path, "m", table_of(1))
-    async with running_core(tmp_path, Mode.ON_DEMAND, cache_dir=disk.path) as rig:
+    async with running_server(tmp_path, ControlMode.ON_DEMAND, cache_dir=disk.path) as rig:
         with disk.full(), pytest.raises(UnavailableModelError, match=NO_SPACE):
             await rig.infer("m", FIRST_ROW)
         assert (await rig.infer("m", FIRST_ROW))["rows"][0, 0] == 1

@@ -1,1 +1,5 @@
-"""KServe's Open Inference Protocol, with Triton's extensions."""
+"""KServe's Open Inference Protocol, with Triton's extensions.
+
+`grpc/` and `http/` are its two transports. Both read parameters with `parameters.py`, and build
+their responses from the fields that `responses.py` gives.
+"""

@@ -1,4 +1,4 @@
-"""A daemon's part in a cluster: it follows NPUModels and its own node, and reports."""
+"""A daemon in a Kubernetes cluster: it watches NPUModels and its node, and reports."""
 
 import asyncio
 import logging
@@ -8,15 +8,16 @@ from contextlib import asynccontextmanager, suppress
 from daemonkit.k8s import Api, connected
 from npu.errors import InputError
 from serving.k8s.agent.directory import Directory
-from serving.k8s.agent.keeper import Keeper
 from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.placement import Placement
 from serving.k8s.agent.reporter import Reporter
 from serving.k8s.fleet import NODES_PATH, labels_of
 from serving.k8s.mirror import Mirror
 from serving.k8s.npu_model import NpuModel, models_path
 from serving.k8s.report import Report
-from serving.models.reconciler import Control, Mode
-from serving.models.registry import Catalog
+from serving.models.model_control import ControlMode, ModelControl
+from serving.models.reconciler import Reconciler
+from serving.models.registry import ModelRegistry
 
 _log = logging.getLogger(__name__)
 
@@ -27,14 +28,24 @@ class Member:
     """Use it from one event loop."""
 
     def __init__(
-        self, api: Api, membership: Membership, catalog: Catalog, reserved: Collection[str]
+        self,
+        api: Api,
+        membership: Membership,
+        registry: ModelRegistry,
+        reconciler: Reconciler,
+        reserved: Collection[str],
     ) -> None:
-        self._api, self._membership, self._catalog = api, membership, catalog
-        self._models = Mirror(api, models_path(membership.namespace), NpuModel.read, self._pursue)
+        self._api, self._membership = api, membership
+        self._registry, self._reconciler = registry, reconciler
+        self._models = Mirror(
+            api, models_path(membership.namespace), NpuModel.read, self._on_change
+        )
         own_node = f"metadata.name={membership.node}"
-        self._nodes = Mirror(api, NODES_PATH, labels_of, self._pursue, fieldSelector=own_node)
-        self.holders = Directory(api, membership, lambda name: name in self._models.objects)
-        self._keeper = Keeper(catalog, membership.access, reserved, self.holders.has_keeper)
+        self._nodes = Mirror(api, NODES_PATH, labels_of, self._on_change, fieldSelector=own_node)
+        self.peers = Directory(api, membership, lambda name: name in self._models.objects)
+        self._placement = Placement(
+            registry, reconciler, membership.access, reserved, self.peers.has_keeper
+        )
         self._reporter: Reporter | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._synced = asyncio.Event()
@@ -43,24 +54,31 @@ class Member:
     @classmethod
     @asynccontextmanager
     async def joined(
-        cls, membership: Membership, catalog: Catalog, control: Control
+        cls,
+        membership: Membership,
+        registry: ModelRegistry,
+        reconciler: Reconciler,
+        control: ModelControl,
     ) -> AsyncIterator["Member"]:
-        if control.mode is not Mode.NONE:
+        if control.mode is not ControlMode.NONE:
             raise InputError("--kubernetes decides what is loaded, so it takes no --model-control")
         async with connected() as api:
-            member = cls(api, membership, catalog, await control.own_names())
+            member = cls(api, membership, registry, reconciler, await control.own_names())
             try:
                 yield member
             finally:
                 await member._leave()
 
     async def start(self, grpc_port: int, http_port: int, is_ready: Callable[[], bool]) -> None:
-        """Returns when each model meant for the node has been tried, or has had time enough."""
+        """Returns when each model that selects the node has been tried, or after a timeout."""
         me = self._membership
 
         def describe() -> Report:
-            healthy, ready = self._catalog.has_working_cluster(), is_ready() and not self._withdrawn
-            models = {} if self._withdrawn else self._keeper.states_now()
+            healthy, ready = (
+                self._registry.has_healthy_npc_cluster(),
+                is_ready() and not self._withdrawn,
+            )
+            models = {} if self._withdrawn else self._placement.states()
             return Report(
                 me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, ready, models
             )
@@ -70,7 +88,7 @@ class Member:
         self._tasks = [asyncio.create_task(job) for job in jobs]
         await self._synced.wait()
         try:
-            await asyncio.wait_for(self._keeper.until_all_tried(), me.patience_s)
+            await asyncio.wait_for(self._placement.until_all_tried(), me.patience_s)
         except TimeoutError:
             _log.warning("turning ready after %g s, with models still loading", me.patience_s)
 
@@ -80,12 +98,12 @@ class Member:
         if self._reporter:
             self._reporter.hurry()
 
-    def _pursue(self) -> None:
+    def _on_change(self) -> None:
         """While the node's object is missing its labels are unknown, which unloads nothing."""
-        self.holders.note_change()
+        self.peers.note_change()
         labels = self._nodes.objects.get(self._membership.node)
         if self._models.listed and labels is not None:
-            self._keeper.pursue(self._models.objects, labels)
+            self._placement.update(self._models.objects, labels)
             self._synced.set()
         elif self._nodes.listed and labels is None:
             _log.warning("Kubernetes has no node %s; check NODE_NAME", self._membership.node)
@@ -95,8 +113,8 @@ class Member:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._keeper.close()
-        await self.holders.close()
+        await self._reconciler.close()
+        await self.peers.close()
         if self._reporter:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._reporter.write(), _LAST_REPORT_S)

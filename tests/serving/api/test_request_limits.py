@@ -18,7 +18,7 @@ import pytest
 from npu.hardware.spec import MIB
 from npu.hardware.state.node import create_cards
 from serving.api.kserve.grpc.codec import InferMessage, encode_tensors
-from serving.api.kserve.grpc.protocol import CALLS
+from serving.api.kserve.grpc.protocol import METHODS
 from serving.errors import TooLargeError
 from tests.serving import models
 from tests.support.daemons import serve
@@ -28,7 +28,7 @@ SPARE_BYTES, SPARE_CPU_S = 384 * MIB, 10
 INFER = "/v2/models/lookup/infer"
 IDS = b'{"name": "ids", "datatype": "INT64", '
 DESCRIPTION = "bytes of names, shapes and parameters"
-REQUEST = CALLS["ModelInfer"].request
+REQUEST = METHODS["ModelInfer"].request
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +125,7 @@ def test_only_inference_may_be_large(daemon, channel):
     status, message = post(daemon, "/v2/repository/index", bytes(MIB + 1))
     assert (status, f"at most {MIB} bytes" in message) == (413, True)
     with pytest.raises(grpc.RpcError, match="a model cannot be uploaded"):
-        channel.unary_unary(CALLS["RepositoryIndex"].path)(bytes(MIB + 1))
+        channel.unary_unary(METHODS["RepositoryIndex"].path)(bytes(MIB + 1))
 
 
 def test_an_answer_too_long_for_json_is_refused(daemon):
@@ -162,7 +162,7 @@ def nested(numbers, payload):
 def test_a_message_that_would_grow_many_times_is_refused(daemon, channel, numbers, unit, problem):
     data = REQUEST(model_name="lookup").SerializeToString() + nested(numbers, filled(unit))
     with capped(daemon), pytest.raises(grpc.RpcError, match=problem):
-        channel.unary_unary(CALLS["ModelInfer"].path)(data, timeout=60)
+        channel.unary_unary(METHODS["ModelInfer"].path)(data, timeout=60)
 
 
 @pytest.mark.parametrize(("field", "value"), [(3, b"\x81\1"), (6, bytes(4))], ids=["INT64", "FP32"])
@@ -176,7 +176,7 @@ def test_typed_values_are_counted_exactly(field, value, monkeypatch):
 
 def test_no_call_of_a_burst_is_cancelled(daemon, channel):
     """By default gRPC starts to cancel them when 1,000 wait for the event loop."""
-    live = channel.unary_unary(CALLS["ServerLive"].path)
+    live = channel.unary_unary(METHODS["ServerLive"].path)
     live(b"")
     daemon.process.send_signal(signal.SIGSTOP)
     try:

@@ -8,7 +8,7 @@ import pytest
 
 from npu.errors import NpuError
 from serving.api.kserve.grpc.client import Client
-from serving.api.kserve.grpc.protocol import CALLS, SERVICE
+from serving.api.kserve.grpc.protocol import METHODS, SERVICE
 from tests.serving.models import TABLE
 from tests.support.daemons import only_error, stc
 
@@ -51,7 +51,7 @@ def test_a_busy_daemon_is_not_called_absent():
     def busy(_, context):
         context.abort(grpc.StatusCode.UNAVAILABLE, "the queue is full")
 
-    live = CALLS["ServerLive"].response(live=True).SerializeToString()
+    live = METHODS["ServerLive"].response(live=True).SerializeToString()
     calls = {"ModelInfer": busy, "ServerLive": lambda *_: live}
     handlers = {name: grpc.unary_unary_rpc_method_handler(each) for name, each in calls.items()}
     service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)

@@ -13,7 +13,7 @@ from npu.hardware.state.node import create_cards
 from npu.sources.access import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.manuals import code_blocks
 from tests.support.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages
@@ -118,13 +118,13 @@ def test_a_request_that_is_cancelled_part_way_holds_up_no_other(server, answers,
 async def test_unloading_gives_back_every_part(tmp_path, use_card):
     node = use_card(SMALL_DDR)
     put_model(tmp_path, "m", tower(), config=f"max_batch_size: 1\n{FOUR_CLUSTERS}")
-    async with running_core(tmp_path, clusters=4) as rig:
-        (served,) = rig.catalog.served()  # Kept, so that it is not the collector that frees it.
+    async with running_server(tmp_path, clusters=4) as rig:
+        (served,) = rig.registry.served()  # Kept, so that it is not the collector that frees it.
         kill(node, 3)
         with pytest.raises(npu.CardFaultError):
             await rig.infer("m", rows(1))
         assert all(reserved_bytes(node))
-        await rig.catalog.remove(served.name)
+        await rig.registry.remove(served.name)
         assert reserved_bytes(node) == [0] * 4
 
 
@@ -138,4 +138,4 @@ def test_a_wrong_parameter_is_explained(tmp_path, value):
 def test_an_npumodel_takes_clusters():
     ((_, text),) = code_blocks("models/npc-clusters.md", "yaml")
     model = NpuModel("m", "uid", 1, yaml.safe_load(text)["spec"], {}, False)
-    assert model.model_spec(UNRESTRICTED).config.clusters == 4
+    assert model.model_spec(UNRESTRICTED).config.options.clusters == 4

@@ -13,7 +13,7 @@ from npu.runtime.programs.cache import ProgramCache
 from npu.sources.access import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.overflowing import LARGE, SMALL, residual_network
@@ -51,7 +51,7 @@ def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
 async def test_only_the_request_that_overflows_a_strict_batch_is_refused(tmp_path):
     config = f"{FP16} {parameter('strict_fp16', 'true')} dynamic_batching {{}}"
     put_model(tmp_path, "m", residual_network(), config=config)
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
         answer, refusal = await asyncio.gather(*tasks, return_exceptions=True)
         assert rig.metric(COUNTER, "m") == 1
@@ -70,7 +70,7 @@ async def test_an_overflow_changes_no_other_answer_and_compiles_off_the_loop(tmp
 
     monkeypatch.setattr(ProgramCache, "get", noting_thread)
     put_model(tmp_path, "m", model, config=f"{FP16} dynamic_batching {{}}")
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         (before,) = (await rig.infer("m", SMALL)).values()
         tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
         beside, repeated = await asyncio.gather(*tasks)
@@ -100,4 +100,4 @@ def test_a_wrong_parameter_is_explained(tmp_path, key, value, cause):
 def test_an_npumodel_names_its_nodes_itself():
     spec = {"source": "builtin://digits", "keepFp32": ["a", "b"], "strictFp16": True}
     config = NpuModel("m", "uid", 1, spec, {}, False).model_spec(UNRESTRICTED).config
-    assert (config.keep_fp32, config.strict_fp16) == (("a", "b"), True)
+    assert (config.options.keep_fp32, config.options.strict_fp16) == (("a", "b"), True)

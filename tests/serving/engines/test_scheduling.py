@@ -11,7 +11,7 @@ from npu.runtime.execution import flow
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from tests.serving import models
 from tests.serving.models import TABLE
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.onnx_models import ModelBuilder
 
 pytestmark = pytest.mark.anyio
@@ -42,7 +42,7 @@ async def assert_answered(tasks):
     ids=["requests", "bytes", "an empty queue takes any size"],
 )
 async def test_a_full_queue_refuses_the_excess_and_then_recovers(root, limits, room):
-    async with running_core(root, **limits) as rig:
+    async with running_server(root, **limits) as rig:
         accepted = await lookups(rig, room)
         assert rig.metric("stc_serving_queued_requests", "lookup") == room
         with pytest.raises(QueueFullError):
@@ -58,7 +58,7 @@ async def test_a_full_queue_refuses_the_excess_and_then_recovers(root, limits, r
 
 
 async def test_cancelled_requests_that_wait_never_run(root):
-    async with running_core(root) as rig:
+    async with running_server(root) as rig:
         for task in await lookups(rig, 6):
             task.cancel()
         await assert_answered([rig.infer("lookup", IDS)])
@@ -68,17 +68,17 @@ async def test_cancelled_requests_that_wait_never_run(root):
 
 async def test_a_request_that_outwaits_its_timeout_never_runs(root):
     put_model(root, "patient", models.lookup(), config=PATIENT)
-    async with running_core(root) as rig:
+    async with running_server(root) as rig:
         with pytest.raises(QueueTimeoutError):
             await rig.infer("patient", IDS, timeout_s=0.01)
         assert rig.batches("patient") == {}
 
 
 async def test_draining_answers_what_was_accepted_and_refuses_the_rest(root):
-    async with running_core(root) as rig:
+    async with running_server(root) as rig:
         accepted = await lookups(rig, 12)
-        (draining,) = await rig.start(rig.core.drain())
-        assert not rig.core.ready
+        (draining,) = await rig.start(rig.local.drain())
+        assert not rig.local.ready
         assert rig.metric("stc_serving_model_ready", "lookup") == 0
         with pytest.raises(ShuttingDownError):
             await rig.infer("lookup", IDS)
@@ -91,7 +91,7 @@ async def test_each_caller_in_a_batch_gets_its_own_rows_and_outputs(tmp_path):
     put_model(tmp_path, "m", models.arithmetic())
     feeds = [np.full((rows, 3), number, np.float32) for number, rows in enumerate([1, 2, 2, 1, 2])]
     wanted = [{}, {"sum": 0}, {"product": 0, "sum": 0}, {}, {"product": 0}]
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         pairs = zip(feeds, wanted, strict=True)
         tasks = await rig.start(*(rig.infer("m", {"a": x, "b": x}, outputs=o) for x, o in pairs))
         for x, names, outputs in zip(feeds, wanted, await asyncio.gather(*tasks), strict=True):
@@ -104,7 +104,7 @@ async def test_each_caller_in_a_batch_gets_its_own_rows_and_outputs(tmp_path):
 
 async def test_one_bad_request_does_not_fail_its_batch_mates(tmp_path):
     put_model(tmp_path, "m", models.lookup(), config=PATIENT)
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         requests = (rig.infer("m", {"ids": np.array([index])}) for index in (0, 99, 2, 3))
         results = await asyncio.gather(*requests, return_exceptions=True)
     assert "index 99 is out of range" in str(results.pop(1))
@@ -114,7 +114,7 @@ async def test_one_bad_request_does_not_fail_its_batch_mates(tmp_path):
 async def test_only_requests_of_one_shape_are_joined_once_that_batch_is_compiled(tmp_path):
     put_model(tmp_path, "m", models.model("m (float[n,k] x) => (float[n,k] y) { y = Neg (x) }"))
     feeds = [np.full((1, 2 + number % 2), number, np.float32) for number in range(9)]
-    async with running_core(tmp_path) as rig, asyncio.timeout(60):
+    async with running_server(tmp_path) as rig, asyncio.timeout(60):
         while max(rig.batches("m"), default=1) == 1:
             results = await asyncio.gather(*(rig.infer("m", {"x": x}) for x in feeds))
             assert [each["y"].tolist() for each in results] == [(-x).tolist() for x in feeds]
@@ -123,17 +123,17 @@ async def test_only_requests_of_one_shape_are_joined_once_that_batch_is_compiled
 async def test_a_model_that_mixes_rows_is_never_batched(tmp_path, caplog):
     graph = "m (float[n,1] x) => (float[n,1] y) { y = Softmax <axis=0> (x) }"
     put_model(tmp_path, "m", models.model(graph), config=PATIENT)
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         feeds = {"x": np.ones((1, 1), np.float32)}
         results = await asyncio.gather(*(rig.infer("m", feeds) for _ in range(5)))
         assert [each["y"].item() for each in results] == [1] * 5
-        assert "dynamic_batching" not in await rig.core.config("m", "")
+        assert (await rig.local.model_metadata("m", "")).batching is None
     assert "is not batched" in caplog.text
 
 
 async def test_a_higher_priority_goes_first(tmp_path):
     put_model(tmp_path, "m", models.lookup(), config=UNBATCHED)
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         feeds = {"ids": np.array([1])}
         await asyncio.gather(*(rig.infer("m", feeds, tag=p, priority=p) for p in (7, 0, 3, 1, 2)))
         assert rig.answered == [1, 2, 3, 7, 0]
@@ -142,7 +142,7 @@ async def test_a_higher_priority_goes_first(tmp_path):
 async def test_a_long_queue_does_not_starve_another_model(tmp_path):
     for name in ("busy", "quiet"):
         put_model(tmp_path, name, models.lookup(), config=UNBATCHED)
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         names = ["busy"] * 30 + ["quiet"]
         await asyncio.gather(*(rig.infer(name, {"ids": np.array([1])}, tag=name) for name in names))
         assert rig.answered.index("quiet") == 1
@@ -151,8 +151,8 @@ async def test_a_long_queue_does_not_starve_another_model(tmp_path):
 @pytest.mark.usefixtures("scheduled")
 async def test_compiling_a_new_shape_holds_up_no_other_request(root, monkeypatch):
     may_compile = threading.Event()
-    async with running_core(root) as rig:
-        model = rig.catalog.find("lookup", "").model
+    async with running_server(root) as rig:
+        model = rig.registry.find("lookup", "").model
         prepare = model.prepare
         monkeypatch.setattr(model, "prepare", lambda x: may_compile.wait(60) and prepare(x))
         (cold,) = await rig.start(rig.infer("lookup", {"ids": np.zeros(13, np.int64)}))
@@ -168,7 +168,7 @@ async def test_a_loop_whose_caller_has_left_gives_up_its_cluster(root, monkeypat
     body = m.subgraph(lambda g, trip, going, y: [going, g.Neg(y)], *parameters)
     put_model(root, "spin", m.build(m.Loop("", np.array(True), m.input("x", [1]), body=body)))
     monkeypatch.setattr(flow, "MAX_TRIPS", 2**63)
-    async with running_core(root) as rig:
+    async with running_server(root) as rig:
         (endless,) = await rig.start(rig.infer("spin", {"x": np.ones(1, np.float32)}))
         while rig.metric("stc_serving_queued_requests", "spin"):
             await asyncio.sleep(0)

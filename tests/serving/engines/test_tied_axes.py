@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 import npu
 from npu.runtime.programs.outline import Outline
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve, triton_inputs
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.tied_axes import scorer, scorer_feeds
@@ -24,7 +24,7 @@ async def test_they_are_never_joined_while_the_others_still_are(tmp_path):
     put_model(tmp_path, "m", scorer())
     batches = [(2, 1), (1, 1), (2, 1), (1, 2), (1, 1), (1, 2)]
     requests = [scorer_feeds((q, 3), (k, 3), seed) for seed, (q, k) in enumerate(batches)]
-    async with running_core(tmp_path) as rig, asyncio.timeout(60):
+    async with running_server(tmp_path) as rig, asyncio.timeout(60):
         rounds = 0
         while sum(rig.batches("m").values()) == rounds * len(requests):
             results = await asyncio.gather(*(rig.infer("m", feeds) for feeds in requests))
@@ -42,7 +42,7 @@ async def test_nothing_is_loaded_or_compiled_for_them_on_the_event_loop(tmp_path
     def noting(function):
         return lambda *arguments: threads.append(threading.current_thread()) or function(*arguments)
 
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         monkeypatch.setattr(Outline, "of", noting(Outline.of))
         monkeypatch.setattr(Outline, "make_program", noting(Outline.make_program))
         for _ in range(2):

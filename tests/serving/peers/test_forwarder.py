@@ -1,4 +1,4 @@
-"""The choice of a holder, and what is kept for it, with links that answer as they are told."""
+"""The choice of a peer, and what is kept for it, with links that answer as they are told."""
 
 import asyncio
 import time
@@ -6,12 +6,12 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry
 
-from serving.api.security import Security
 from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError
+from serving.peers.discovery import Peer
 from serving.peers.forwarder import Forwarder
-from serving.peers.holders import Holder
-from serving.peers.links import Reply, Request, UnreachableError
+from serving.peers.links import PeerReply, PeerRequest, UnreachableError
+from serving.security.credentials import Credentials
 from serving.telemetry.metrics import Metrics
 from tests.serving.support.peers import Listing
 
@@ -19,17 +19,17 @@ pytestmark = pytest.mark.anyio
 
 
 class Rig:
-    """A holder's host says how it answers: `dead`, an outcome, or anything else for well."""
+    """A peer's host says how it answers: `dead`, an outcome, or anything else for well."""
 
     def __init__(self, folder):
-        self.listing, self.registry = Listing(folder / "holders.json"), CollectorRegistry()
+        self.listing, self.registry = Listing(folder / "peers.json"), CollectorRegistry()
         metrics = Metrics(self.registry)
-        self.forwarder = Forwarder(self.listing, metrics, Security(), QueueLimits(requests=4))
+        self.forwarder = Forwarder(self.listing, metrics, Credentials(), QueueLimits(requests=4))
         self.asked, self.closed = asked, closed = [], []
 
         class Link:
-            def __init__(self, holder, _):
-                self.host = holder.host
+            def __init__(self, peer, _):
+                self.host = peer.host
 
             async def send(self, _):
                 asked.append(self.host)
@@ -38,7 +38,7 @@ class Rig:
                     raise UnreachableError
                 if self.host in set(Outcome):
                     raise RelayedError(Outcome(self.host), "refused")
-                return Reply(self.host.encode())
+                return PeerReply(self.host.encode())
 
             async def close(self):
                 closed.append(self.host)
@@ -46,10 +46,10 @@ class Rig:
         self._link = Link
 
     def declare(self, *lists):
-        self.listing.declare(["m"], *([Holder(x, 1, 2) for x in each.split()] for each in lists))
+        self.listing.declare(["m"], *([Peer(x, 1, 2) for x in each.split()] for each in lists))
 
     def forward(self):
-        return self.forwarder.forward(self._link, Request("m", "/", b"", {}, is_inference=True))
+        return self.forwarder.forward(self._link, PeerRequest("m", "/", b"", {}, is_inference=True))
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def rig(tmp_path):
 
 
 @pytest.mark.parametrize("bad", ["dead", "model_unavailable", "shutting_down", "device_error"])
-async def test_a_holder_that_failed_is_avoided_unless_there_is_no_other(rig, bad):
+async def test_a_peer_that_failed_is_avoided_unless_there_is_no_other(rig, bad):
     rig.declare(bad, f"{bad} a")
     for _ in range(5):
         assert (await rig.forward()).body == b"a"
@@ -68,7 +68,7 @@ async def test_a_holder_that_failed_is_avoided_unless_there_is_no_other(rig, bad
     assert rig.asked[6:] == [bad]
 
 
-async def test_a_full_queue_is_not_passed_on_to_the_next_holder(rig):
+async def test_a_full_queue_is_not_passed_on_to_the_next_peer(rig):
     rig.declare("queue_full", "a")
     with pytest.raises(RelayedError):
         await rig.forward()
@@ -82,15 +82,15 @@ async def test_requests_are_spread_evenly_and_bounded_in_number(rig):
     assert isinstance(last, QueueFullError)
 
 
-async def test_nothing_is_kept_for_a_holder_or_a_model_that_has_left(rig):
+async def test_nothing_is_kept_for_a_peer_or_a_model_that_has_left(rig):
     def count():
         labels = {"model": "m", "outcome": "ok"}
         return rig.registry.get_sample_value("stc_serving_forwarded_requests_total", labels)
 
     rig.declare("a")
     await rig.forward()
-    await rig.forwarder.tidy(time.monotonic())
+    await rig.forwarder.prune(time.monotonic())
     assert (rig.closed, count()) == ([], 1)
     rig.listing.declare([], [])
-    await rig.forwarder.tidy(time.monotonic() + 60)
+    await rig.forwarder.prune(time.monotonic() + 60)
     assert (rig.closed, count()) == (["a"], None)

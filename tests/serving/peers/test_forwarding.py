@@ -18,9 +18,9 @@ from tritonclient.utils import InferenceServerException
 from npu.hardware.faults.injection import inject
 from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
-from serving.peers.holders import Holder
+from serving.peers.discovery import Peer
 from tests.serving import models
-from tests.serving.support.peers import Listing, holder, serve_peer
+from tests.serving.support.peers import Listing, as_peer, serve_peer
 from tests.serving.support.rig import put_model
 from tests.support.daemons import triton_inputs, wait_until
 
@@ -32,7 +32,7 @@ both_transports = pytest.mark.parametrize("transport", ["grpc", "http"])
 
 @pytest.fixture(scope="module")
 def listing(tmp_path_factory):
-    return Listing(tmp_path_factory.mktemp("peers") / "holders.json")
+    return Listing(tmp_path_factory.mktemp("peers") / "peers.json")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def front(listing):
 
 @pytest.fixture(autouse=True)
 def _declared(listing, back):
-    listing.declare(["lookup", "patient"], [holder(back)])
+    listing.declare(["lookup", "patient"], [as_peer(back)])
 
 
 def connect(transport, daemon):
@@ -75,7 +75,7 @@ def queued(daemon):
 
 
 @both_transports
-def test_the_answer_is_the_holders_and_only_the_holder_counts_the_request(transport, front, back):
+def test_the_answer_is_the_peers_and_only_the_peer_counts_the_request(transport, front, back):
     def counts():
         return np.array([x.metric(name) for x in (front, back) for name in (FORWARDED, REQUESTS)])
 
@@ -90,7 +90,7 @@ def test_the_answer_is_the_holders_and_only_the_holder_counts_the_request(transp
     "options",
     [{"ids": [99]}, {"model_version": "7"}, {"sequence_id": 1}, {"model": "patient", "timeout": 9}],
 )
-def test_an_error_is_the_holders(transport, front, back, options):
+def test_an_error_is_the_peers(transport, front, back, options):
     errors = []
     for daemon in (front, back):
         with pytest.raises(InferenceServerException) as caught:
@@ -145,7 +145,7 @@ def test_a_stream_is_forwarded_request_by_request(front, back):
     assert ["triton_final_response" in each for each in forwarded] == [True, False, True]
 
 
-def test_a_caller_who_leaves_takes_its_request_out_of_the_holders_queue(front, back):
+def test_a_caller_who_leaves_takes_its_request_out_of_the_peers_queue(front, back):
     inputs = triton_inputs({"ids": np.array([1])})
     call = front.client.async_infer("patient", inputs, lambda result, error: None)
     wait_until(lambda: queued(back))
@@ -166,7 +166,7 @@ def test_a_caller_who_leaves_takes_its_request_out_of_the_holders_queue(front, b
 @both_transports
 def test_a_declared_model_is_unavailable_where_another_is_unknown(transport, front, back, listing):
     # Each is told that both have it, so without the mark the request would go round for ever.
-    listing.declare(["lost"], [holder(front), holder(back)])
+    listing.declare(["lost"], [as_peer(front), as_peer(back)])
     before = back.metric(FORWARDED) + back.metric(REQUESTS)
     with pytest.raises(InferenceServerException, match=UNAVAILABLE + ".*not ready on any daemon"):
         look_up(transport, front, model="lost")
@@ -178,18 +178,18 @@ def test_a_declared_model_is_unavailable_where_another_is_unknown(transport, fro
 
 
 @contextmanager
-def silent_holder():
+def silent_peer():
     """Once its backlog is full, the kernel ignores every attempt to connect, as a lost pod does."""
     with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
         host, port = listener.getsockname()
         with socket.create_connection((host, port)):
-            yield Holder(host, port, port)
+            yield Peer(host, port, port)
 
 
 @both_transports
-def test_stale_holders_are_given_up_for_fresh_ones(transport, front, back, listing):
-    with silent_holder() as silent:
-        listing.declare(["lookup"], [silent, holder(front)], refreshed=[holder(back)])
+def test_stale_peers_are_given_up_for_fresh_ones(transport, front, back, listing):
+    with silent_peer() as silent:
+        listing.declare(["lookup"], [silent, as_peer(front)], refreshed=[as_peer(back)])
         look_up(transport, front)
 
 

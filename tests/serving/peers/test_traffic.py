@@ -22,10 +22,10 @@ from tritonclient.utils import InferenceServerException
 from npu.hardware.faults.injection import inject
 from npu.hardware.faults.records import Kind
 from npu.hardware.state.node import create_cards
-from serving.api.security import Security
-from serving.peers.links import GrpcLink, HttpLink, Request, UnreachableError
+from serving.peers.links import GrpcLink, HttpLink, PeerRequest, UnreachableError
+from serving.security.credentials import Credentials
 from tests.serving import models
-from tests.serving.support.peers import Listing, holder, serve_peer
+from tests.serving.support.peers import Listing, as_peer, serve_peer
 from tests.serving.support.rig import put_model
 from tests.support.daemons import serve, triton_inputs, wait_until
 
@@ -85,16 +85,16 @@ def client_ports(address):
     return {row[2] for row in rows if row[1].endswith(ending) and row[3] == "01"}
 
 
-def test_a_card_then_connections_and_holders_go_under_load(tmp_path):
+def test_a_card_then_connections_and_peers_go_under_load(tmp_path):
     create_cards(cards := tmp_path / "cards", 1)
-    listing, age = Listing(tmp_path / "holders.json"), "--max-connection-age=0.2"
+    listing, age = Listing(tmp_path / "peers.json"), "--max-connection-age=0.2"
     arguments = (listing, age, *models.save(tmp_path, models.lookup()))
     with (
         serve_peer(*arguments, STC_STATE_DIR=str(cards)) as front,
         serve_peer(*arguments) as stopped,
         serve_peer(*arguments) as killed,
     ):
-        listing.declare(["lookup"], [holder(stopped)], refreshed=[holder(killed)])
+        listing.declare(["lookup"], [as_peer(stopped)], refreshed=[as_peer(killed)])
         with under_load(front.client) as ends:
             wait_for_more(ends)
             inject(cards, Kind.LOST, 0, time.time_ns())
@@ -163,7 +163,7 @@ def mount(secret, link):
 def is_admitted(daemon, secret, token):
     """Whether each transport answers a new connection that trusts and shows this Secret."""
     ca, cert, key = (secret / name for name in ("ca.crt", "tls.crt", "tls.key"))
-    headers, ports = {"authorization": f"Bearer {token}"}, holder(daemon)
+    headers, ports = {"authorization": f"Bearer {token}"}, as_peer(daemon)
     context = ssl.create_default_context(cafile=ca)
     context.load_cert_chain(cert, key)
     with closing(http.client.HTTPSConnection("localhost", ports.http_port, context=context)) as web:
@@ -183,7 +183,7 @@ def is_admitted(daemon, secret, token):
 @pytest.mark.anyio
 async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, capfd):
     old, new = issue(tmp_path / "old", "first"), issue(tmp_path / "new", "second")
-    listing, secret = Listing(tmp_path / "holders.json"), tmp_path / "secret"
+    listing, secret = Listing(tmp_path / "peers.json"), tmp_path / "secret"
     mount(old, secret)
     flags = (
         *("--tls-cert", secret / "tls.crt", "--tls-key", secret / "tls.key"),
@@ -194,16 +194,18 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
         serve_peer(listing, *flags) as front,
         serve_peer(listing, *flags, *models.save(tmp_path, models.lookup())) as back,
     ):
-        listing.declare(["lookup"], [holder(back)])
+        listing.declare(["lookup"], [as_peer(back)])
         assert probes(front) == [200, 200]
         assert is_admitted(front, old, "first") == (True, True)
         assert is_admitted(front, old, "second") == (False, False)
 
         for authority, name in ((new, "localhost"), (old, "other"), (old, None)):
-            tls = Security(old / "tls.crt", old / "tls.key", None, authority / "ca.crt", name).tls
-            for link in (GrpcLink(holder(back), tls), HttpLink(holder(back), tls)):
+            tls = Credentials(
+                old / "tls.crt", old / "tls.key", None, authority / "ca.crt", name
+            ).tls
+            for link in (GrpcLink(as_peer(back), tls), HttpLink(as_peer(back), tls)):
                 with pytest.raises(UnreachableError, match=r"(?i)verif"):
-                    await link.send(Request("lookup", "/v2", b"", {}, is_inference=False))
+                    await link.send(PeerRequest("lookup", "/v2", b"", {}, is_inference=False))
                 await link.close()
 
         (old / "tokens").write_text("")

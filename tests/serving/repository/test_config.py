@@ -6,9 +6,10 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
 from npu.errors import ModelError
+from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
+from serving.core.options import ModelOptions
 from serving.repository.config import PARAMETERS
 from serving.repository.config_file import IGNORED_FIELDS, REFUSED_FIELDS
-from serving.repository.spec import Batching, ModelConfig, QueuePolicy, TensorConfig
 
 WRITTEN_FOR_A_GPU = """\
 # A classifier of text
@@ -48,7 +49,7 @@ ITS_MEANING = ModelConfig(
     outputs=(TensorConfig("score", "FP32", (1,), reshape=()),),
     batching=Batching((4, 8), 0.0005),
     queue=QueuePolicy(16, 2.0, callers_set_timeout=False, priority_levels=3, default_priority=2),
-    precision="fp32",
+    options=ModelOptions(precision="fp32"),
     warmup_shapes=({"ids": (4, 128)},),
 )
 

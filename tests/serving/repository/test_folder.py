@@ -3,9 +3,10 @@ import os
 import pytest
 
 from npu.errors import ModelError
+from serving.core.config import ModelConfig
 from serving.errors import UnknownModelError
 from serving.repository.folder import Repository
-from serving.repository.spec import ModelConfig, Source
+from serving.repository.spec import Source
 
 LABELLED = 'output {{ name: "y" data_type: TYPE_FP32 dims: 3 label_filename: "{}" }}'
 REMOTE = 'parameters { key: "source" value { string_value: "s3://models/m.onnx" } }'

@@ -13,14 +13,15 @@ import npu
 from npu.errors import ModelError, NpuError
 from npu.runtime.loading.node_lists import node_names
 from npu.sources.access import parse_tokens
-from serving.api.security import read_tokens
-from serving.models.reconciler import Mode
+from serving.models.model_control import ControlMode
+from serving.security.tokens import read_tokens
 from tests.serving import models
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90\n".encode()
 MODEL = models.lookup().SerializeToString()
+NO_MODEL = "not an ONNX or .stcm model, or it is truncated or damaged"
 CONFIG = """# 分类
 max_batch_size: 2
 output { name: "rows" data_type: TYPE_FP32 dims: 4 label_filename: "my 标签.txt" }
@@ -29,7 +30,6 @@ parameters { key: "keep_fp32" value { string_value: "nodes.txt" } }
 SAVED = {
     "plain": lambda text: text.encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "no last line end": lambda text: text.rstrip().encode(),
@@ -51,19 +51,19 @@ def test_text_means_the_same_however_it_is_saved(repository, write, saved):
         (folder / name).write_bytes(saved(text))
     config = repository.read("我的 model").config
     assert (config.max_batch_size, config.outputs[0].labels) == (2, ("猫", "", "sea lion"))
-    assert config.keep_fp32 == node_names(folder / "nodes.txt") == ("层 1", " edge")
+    assert config.options.keep_fp32 == node_names(folder / "nodes.txt") == ("层 1", " edge")
     assert read_tokens(folder / "令牌 file") == ["first", "second"]
 
 
-def test_a_no_break_space_is_a_space_in_settings_and_itself_in_a_label(repository, write):
+def test_a_no_break_space_is_part_of_a_label(repository, write):
     labels = ("10\xa0km", "\xa0", "\u3000猫\u202f", "last\xa0")
     write("m/1/model.onnx")
-    write("m/config.pbtxt", CONFIG.replace(" ", "\xa0"))
+    write("m/config.pbtxt", CONFIG)
     write("m/my 标签.txt", "\n".join(labels))
-    nodes = write("m/nodes.txt", "\xa0层\xa01\n")
+    nodes = write("m/nodes.txt", "层\xa01\n")
     config = repository.read("m").config
     assert (config.max_batch_size, config.outputs[0].labels) == (2, labels)
-    assert config.keep_fp32 == node_names(nodes) == ("层 1",)
+    assert config.options.keep_fp32 == node_names(nodes) == ("层\xa01",)
 
 
 def test_a_configuration_in_json_may_start_with_a_byte_order_mark(repository, write):
@@ -86,9 +86,11 @@ def test_the_sources_tokens_may_start_with_a_byte_order_mark():
     ("contents", "message"),
     [
         ("cat\n海狮\n".encode("gbk"), "is not UTF-8 text, at line 2"),
+        ("cat\n".encode("utf-16"), "is not UTF-8 text"),
+        ("cat\n".encode("utf-16-le"), "is not UTF-8 text"),
         (POINTER, "is a Git LFS pointer"),
     ],
-    ids=["GBK", "pointer"],
+    ids=["GBK", "UTF-16", "UTF-16 with no mark", "pointer"],
 )
 def test_labels_that_would_be_misread_are_refused(repository, write, contents, message):
     write("m/config.pbtxt", CONFIG).with_name("my 标签.txt").write_bytes(contents)
@@ -100,16 +102,16 @@ def test_labels_that_would_be_misread_are_refused(repository, write, contents, m
     ("contents", "message"),
     [
         (POINTER, "a Git LFS pointer.*git lfs pull"),
-        (b"", "empty, perhaps half-copied"),
-        (MODEL[: len(MODEL) // 2], "truncated or damaged, perhaps half-copied"),
-        (MODEL[:-20].ljust(len(MODEL), b"\0"), "truncated or damaged, perhaps half-copied"),
-        (b"\n<!DOCTYPE html>", "a web page"),
-        (b"\x1f\x8b\x08", "a gzip file"),
-        (b"PK\x03\x04", "a zip archive"),
+        (b"", NO_MODEL),
+        (MODEL[: len(MODEL) // 2], NO_MODEL),
+        (MODEL[:-20].ljust(len(MODEL), b"\0"), NO_MODEL),
+        (b"\n<!DOCTYPE html>", NO_MODEL),
+        (b"\x1f\x8b\x08", NO_MODEL),
+        (b"PK\x03\x04", NO_MODEL),
     ],
     ids=["pointer", "empty", "half", "preallocated", "page", "gzip", "zip"],
 )
-def test_a_file_that_is_no_model_is_named_for_what_it_is(tmp_path, contents, message):
+def test_a_file_that_is_no_model_is_refused_by_name(tmp_path, contents, message):
     (tmp_path / "m.onnx").write_bytes(contents)
     with pytest.raises(NpuError, match=f"m.onnx: it is .*{message}"):
         npu.compile(tmp_path / "m.onnx")
@@ -143,23 +145,23 @@ def test_hidden_files_reload_nothing(repository, write):
 async def test_a_repository_with_no_whole_model_does_not_start(root, write):
     write("m/1/model.onnx", POINTER.decode())
     with pytest.raises(ModelError, match=r"m/1/model\.onnx: it is a Git LFS pointer"):
-        await running_core(root, Mode.POLL).__aenter__()
+        await running_server(root, ControlMode.POLL).__aenter__()
 
 
 @pytest.mark.anyio
 async def test_a_copy_is_served_once_it_is_whole(root, write):
     async def until(**expected):
         async with asyncio.timeout(60):
-            while not any(expected.items() <= each.items() for each in await control.index()):
+            while not any(expected.items() <= vars(x).items() for x in await control.index()):
                 await asyncio.sleep(0.01)
 
-    async with running_core(root, Mode.POLL) as rig:
+    async with running_server(root, ControlMode.POLL) as rig:
         control = rig.control
-        polling = asyncio.create_task(control.follow_repository())
+        polling = asyncio.create_task(control.poll_repository())
         path = write("m/1/model.onnx")
-        await until(reason="m/1/model.onnx: it is empty, perhaps half-copied; copy it again")
+        await until(reason=f"m/1/model.onnx: it is {NO_MODEL}")
         path.write_bytes(MODEL)
-        await until(state="READY", reason="")
+        await until(ready=True, reason="")
         polling.cancel()
 
 
@@ -189,8 +191,8 @@ def test_stray_files_leave_the_whole_models_served(tmp_path, capfd):
             index = {each["name"]: each for each in client.get_model_repository_index()}
     log = [json.loads(line)["message"] for line in capfd.readouterr().err.splitlines()]
     for name, state, words in (
-        ("older", "UNAVAILABLE", "2/model.onnx: it is truncated"),
-        ("half", "UNAVAILABLE", "half-copied"),
+        ("older", "UNAVAILABLE", f"2/model.onnx: it is {NO_MODEL}"),
+        ("half", "UNAVAILABLE", NO_MODEL),
         ("pointer", "UNAVAILABLE", "Git LFS pointer"),
         ("unlabelled", "UNAVAILABLE", "has no file"),
         ("__MACOSX", "UNAVAILABLE", "has no versions"),

@@ -16,12 +16,12 @@ import pytest
 from npu.errors import ModelError
 from npu.runtime.loading.checksum import HashedModel
 from serving.errors import UnavailableModelError, UnsettledError
-from serving.models.reconciler import Mode
+from serving.models.model_control import ControlMode
 from serving.repository.arguments import spec_of_argument
 from serving.repository.folder import Repository
 from serving.repository.settling import Snapshot
 from tests.serving import models
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 
@@ -77,7 +77,7 @@ async def until(condition):
 @asynccontextmanager
 async def polling(root, settle_s):
     """Gives the rig, and a function that waits for n more looks at the repository."""
-    async with running_core(root, Mode.POLL, settle_s=settle_s) as rig:
+    async with running_server(root, ControlMode.POLL, settle_s=settle_s) as rig:
         count, names = 0, Repository.names
 
         def counted(repository):
@@ -91,7 +91,7 @@ async def polling(root, settle_s):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Repository, "names", counted)
-            task = asyncio.create_task(rig.control.follow_repository())
+            task = asyncio.create_task(rig.control.poll_repository())
             yield rig, looks
             task.cancel()
 
@@ -105,23 +105,23 @@ async def test_polling_serves_the_old_version_while_the_new_one_is_filled(root, 
             assert await answer(rig) == [2] * LENGTH
             fill(weights, count)
         clock.monotonic = time.monotonic
-        await until(lambda: rig.catalog.find("m", "").version == "2")
+        await until(lambda: rig.registry.find("m", "").version == "2")
         assert await answer(rig) == [1] * LENGTH
 
 
 async def test_a_model_is_unloaded_only_once_its_absence_has_settled(root, tmp_path, clock):
     put_model(root, "m", models.times(2, LENGTH))
     async with polling(root, SETTLE_S) as (rig, looks):
-        served = rig.catalog.find("m", "")
+        served = rig.registry.find("m", "")
         await looks(2)
         (root / "m").rename(tmp_path / "away")
         await looks(3)
         (tmp_path / "away").rename(root / "m")
         await looks(2)
-        assert rig.catalog.find("m", "") is served
+        assert rig.registry.find("m", "") is served
         shutil.rmtree(root / "m")
         clock.monotonic = time.monotonic
-        await until(lambda: "m" not in rig.catalog)
+        await until(lambda: "m" not in rig.registry)
 
 
 async def test_a_repository_that_cannot_be_read_unloads_nothing(root, monkeypatch):
@@ -139,12 +139,12 @@ async def test_a_repository_that_cannot_be_read_unloads_nothing(root, monkeypatc
 
 async def load(root, how, settle_s):
     """The first answer of the model in `root`, loaded in one of the ways that can wait for it."""
-    mode = Mode.EXPLICIT if how == "argument" else Mode(how)
-    async with running_core(root, mode, settle_s=settle_s) as rig:
+    mode = ControlMode.EXPLICIT if how == "argument" else ControlMode(how)
+    async with running_server(root, mode, settle_s=settle_s) as rig:
         if how == "argument":
-            await rig.catalog.apply(spec_of_argument(str(root / "m/1/model.onnx")))
+            await rig.registry.apply(spec_of_argument(str(root / "m/1/model.onnx")))
         elif how == "explicit":
-            await rig.core.load("m", {})
+            await rig.control.load("m")
         return await answer(rig, "model" if how == "argument" else "m")
 
 
@@ -180,7 +180,7 @@ async def test_a_request_for_a_model_that_is_being_written_is_told_to_retry(
     root, monkeypatch, clock
 ):
     weights = preallocate(root / "m/1")
-    async with running_core(root, Mode.ON_DEMAND, settle_s=SETTLE_S) as rig:
+    async with running_server(root, ControlMode.ON_DEMAND, settle_s=SETTLE_S) as rig:
         fill(weights, 1)
         fill_during_waits(monkeypatch, weights, LENGTH)
         with pytest.raises(UnavailableModelError, match="m/1/w is still being written"):

@@ -19,8 +19,8 @@ from tritonclient.utils import InferenceServerException
 
 from npu.errors import NpuError
 from npu.hardware.state.node import create_cards
-from serving.api.security import Security
 from serving.errors import ForbiddenError, UnauthenticatedError
+from serving.security.credentials import Credentials
 from tests.serving import models
 from tests.support.daemons import only_error, serve, stc
 
@@ -58,7 +58,7 @@ def secrets(tmp_path_factory):
 
 
 def load(secrets, **names):
-    return Security(**{option: secrets / name for option, name in names.items()})
+    return Credentials(**{option: secrets / name for option, name in names.items()})
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from npu.files import atomic_write
-from serving.peers.holders import Holder
+from serving.peers.discovery import Peer
 
 _IDENTITY = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "NODE_NAME"), "peer")
 
 
 class Listing:
-    """The holders of each declared model: those that are cached, and those that a refresh finds."""
+    """The peers of each declared model: those that are cached, and those that a refresh finds."""
 
     def __init__(self, path):
         self.path = Path(path)
@@ -29,12 +29,12 @@ class Listing:
 
     async def find(self, model, refresh=False):
         lists = json.loads(self.path.read_text()).get(model, [[], []])
-        return [Holder(**each) for each in lists[refresh]]
+        return [Peer(**each) for each in lists[refresh]]
 
 
-def holder(daemon):
+def as_peer(daemon):
     ports = (int(each.rpartition(":")[2]) for each in (daemon.address, daemon.http_address))
-    return Holder("127.0.0.1", *ports)
+    return Peer("127.0.0.1", *ports)
 
 
 @contextmanager
@@ -56,7 +56,7 @@ class _Member:
         yield cls()
 
     @property
-    def holders(self):
+    def peers(self):
         return Listing(os.environ["LISTING"])
 
     async def start(self, *_):

@@ -1,4 +1,4 @@
-"""A core with no transport, which compiles in this process to be quick."""
+"""A data plane with no adapter, which compiles in this process to be quick."""
 
 import asyncio
 import os
@@ -8,14 +8,18 @@ import onnx
 from prometheus_client import CollectorRegistry
 
 from npu.hardware.access.holder import held_clusters
-from serving.core.data_plane import Core
 from serving.core.request import InferRequest
+from serving.dataplane.call import Call
+from serving.dataplane.local import LocalServer
+from serving.dataplane.plane import DataPlane
 from serving.engines.queue import QueueLimits
+from serving.models.collectors import StateCollector, TritonCollector
 from serving.models.loader import Loader
-from serving.models.reconciler import Control, Mode, Plan
-from serving.models.registry import Catalog
+from serving.models.model_control import ControlMode, ControlSettings, ModelControl
+from serving.models.reconciler import Reconciler
+from serving.models.registry import ModelRegistry
 from serving.repository.folder import Repository
-from serving.telemetry.collectors import StateCollector, TritonCollector
+from serving.security.credentials import Credentials
 from serving.telemetry.metrics import Metrics
 
 
@@ -37,22 +41,38 @@ def put_model(root, name, model, version=1, config=None):
         (root / name / "config.pbtxt").write_text(config)
 
 
+class DirectCall(Call):
+    path = ""
+
+    def __init__(self, model, version):
+        self.model, self.version = model, version
+
+    def header(self, name):
+        return None
+
+    async def read(self, limit):
+        """It has no body."""
+
+
 class Rig:
     def __init__(self, root, mode, clusters, limits, cache_dir, settle_s):
-        self.registry, self.workers = CollectorRegistry(), InlineWorkers()
-        metrics = Metrics(self.registry)
+        self.prometheus, self.workers = CollectorRegistry(), InlineWorkers()
+        metrics = Metrics(self.prometheus)
         held = held_clusters(os.environ)[:clusters]
         loader = Loader(held, self.workers, cache_dir, settle_s=settle_s)
-        self.catalog = Catalog(loader, metrics, limits)
-        self.control = Control(self.catalog, Plan((), Repository(root), mode, (), 0.01, settle_s))
-        self.core = Core(self.catalog, self.control, metrics)
-        self.registry.register(StateCollector(self.core))
-        self.registry.register(TritonCollector(self.core))
+        self.registry = ModelRegistry(loader, metrics, limits)
+        self.reconciler = Reconciler(self.registry)
+        settings = ControlSettings((), Repository(root), mode, (), 0.01, settle_s)
+        self.control = ModelControl(self.registry, self.reconciler, settings)
+        self.local = LocalServer(self.registry, self.control)
+        self.plane = DataPlane(self.local, self.control, None, Credentials(), metrics, 2**20)
+        self.prometheus.register(StateCollector(self.registry, lambda: self.local.ready))
+        self.prometheus.register(TritonCollector(self.registry))
         self.answered = []
 
     async def infer(self, name, feeds, version="", tag=None, **options):
-        async with self.core.request(name, version) as model:
-            outputs = await model.infer(InferRequest(feeds, **options))
+        request = InferRequest(feeds, **options)
+        outputs = await self.plane.infer(lambda x, _: x.infer(request), DirectCall(name, version))
         self.answered.append(tag)
         return outputs
 
@@ -63,20 +83,21 @@ class Rig:
         return tasks
 
     def metric(self, name, model, **labels):
-        return self.registry.get_sample_value(name, {"model": model, "version": "1", **labels})
+        return self.prometheus.get_sample_value(name, {"model": model, "version": "1", **labels})
 
     def batches(self, name):
-        (report,) = self.core.statistics(name, "")
-        return {
-            each["batch_size"]: each["compute_infer"]["count"] for each in report["batch_stats"]
-        }
+        (totals,) = self.local.statistics(name, "")
+        return {size: x["compute_infer"].count for size, x in totals.stages_by_batch_size.items()}
 
 
 @asynccontextmanager
-async def running_core(root, mode=Mode.NONE, clusters=1, cache_dir=None, settle_s=0, **limits):
+async def running_server(
+    root, mode=ControlMode.NONE, clusters=1, cache_dir=None, settle_s=0, **limits
+):
     rig = Rig(root, mode, clusters, QueueLimits(**limits), cache_dir or root / ".cache", settle_s)
     try:
-        await rig.core.start()
+        await rig.local.start()
         yield rig
     finally:
-        await rig.catalog.close()
+        await rig.reconciler.close()
+        await rig.registry.close()

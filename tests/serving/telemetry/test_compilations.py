@@ -9,7 +9,7 @@ import pytest
 
 from serving.errors import QueueTimeoutError
 from serving.telemetry.compilations import Compilations
-from tests.serving.support.rig import InlineWorkers, put_model, running_core
+from tests.serving.support.rig import InlineWorkers, put_model, running_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
 
 pytestmark = pytest.mark.anyio
@@ -45,13 +45,13 @@ async def slow_rig(tmp_path, monkeypatch):
 
     monkeypatch.setattr(InlineWorkers, "call", call)
     put_model(tmp_path, "m", spectrum())
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         yield rig
 
 
 async def test_a_program_made_at_load_is_counted_and_no_request_waits_for_it(tmp_path):
     put_model(tmp_path, "m", small_classifier(batch=2))
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         loaded = counts(rig)
         await rig.infer("m", {"x": normal(2, 3, 8, 8)})
         assert counts(rig) == loaded
@@ -61,7 +61,7 @@ async def test_a_program_made_at_load_is_counted_and_no_request_waits_for_it(tmp
 
 async def test_only_the_first_request_of_a_length_waits_for_a_program(tmp_path):
     put_model(tmp_path, "m", spectrum())
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         for length in (5, 9):
             before, started = counts(rig), time.monotonic()
             await rig.infer("m", {"x": normal(length)})
@@ -75,7 +75,7 @@ async def test_only_the_first_request_of_a_length_waits_for_a_program(tmp_path):
 
 async def test_a_program_that_is_compiled_during_the_run_is_waited_for_too(tmp_path):
     put_model(tmp_path, "m", spectrum(length_is_an_input=True))
-    async with running_core(tmp_path) as rig:
+    async with running_server(tmp_path) as rig:
         before = counts(rig)
         await rig.infer("m", {"x": normal(7), "k": np.array([3])})
         added = Counts(*np.subtract(counts(rig), before))

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from serving.telemetry.collectors import TritonCollector
+from serving.models.collectors import TritonCollector
 from tests.deviceplugin.api_server import MockApiServer
 from tests.support.daemons import STC, announced, scrape
 

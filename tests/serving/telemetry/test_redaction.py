@@ -7,11 +7,11 @@ import pytest
 
 from npu.errors import ModelError, NpuError
 from npu.sources.resolve import fetched
-from serving.models.reconciler import Mode
+from serving.models.model_control import ControlMode
 from serving.repository.folder import Repository
 from serving.telemetry.redaction import for_clients
 from tests.serving import models
-from tests.serving.support.rig import put_model, running_core
+from tests.serving.support.rig import put_model, running_server
 
 URL = "https://127.0.0.1/m.onnx?id=SECRET&signature=SECRET"
 SOURCE = 'parameters { key: "source" value { string_value: %s } }'
@@ -78,24 +78,24 @@ def test_clients_see_names_and_addresses_but_no_path(text, shown):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("mode", [Mode.EXPLICIT, Mode.ON_DEMAND])
+@pytest.mark.parametrize("mode", [ControlMode.EXPLICIT, ControlMode.ON_DEMAND])
 @pytest.mark.parametrize("broken", ["m/1/model.onnx", "m/config.pbtxt", ".cache"])
 async def test_only_the_log_has_the_paths_of_a_failed_load(tmp_path, caplog, mode, broken):
     put_model(tmp_path, "m", models.times(2))
     (tmp_path / broken).write_text("broken")
-    async with running_core(tmp_path, mode) as rig:
+    async with running_server(tmp_path, mode) as rig:
         with pytest.raises(NpuError, match=broken) as caught:
-            await (rig.core.load("m", {}) if mode is Mode.EXPLICIT else rig.infer("m", {}))
-        (entry,) = await rig.core.index(ready_only=False)
-    assert broken in entry["reason"]
-    assert tmp_path.name not in str(caught.value) + entry["reason"]
+            await (rig.control.load("m") if mode is ControlMode.EXPLICIT else rig.infer("m", {}))
+        (entry,) = await rig.local.index(ready_only=False)
+    assert broken in entry.reason
+    assert tmp_path.name not in str(caught.value) + entry.reason
     assert str(tmp_path / broken) in caplog.text
 
 
 @pytest.mark.anyio
 async def test_a_lost_repository_is_not_named_to_clients(tmp_path):
     put_model(tmp_path / "private", "m", models.times(2))
-    async with running_core(tmp_path / "private", Mode.EXPLICIT) as rig:
+    async with running_server(tmp_path / "private", ControlMode.EXPLICIT) as rig:
         shutil.rmtree(tmp_path / "private")
         with pytest.raises(ModelError, match=r"^cannot read the model repository <path>: No such"):
-            await rig.core.unload("m")
+            await rig.control.unload("m")

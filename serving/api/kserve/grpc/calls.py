@@ -1,112 +1,115 @@
-"""What each unary call asks of the core, and who may make it."""
+"""Each unary call: the data plane's method that it goes through, and its translation."""
 
 from collections.abc import Awaitable, Callable
-from enum import Enum, auto
-from operator import attrgetter
+from functools import partial
+from typing import Any
 
 from npu.errors import quoted
+from serving.api.kserve import responses
 from serving.api.kserve.grpc.codec import (
     InferMessage,
     decode_parameters,
     decode_request,
     encode_tensors,
 )
-from serving.api.kserve.grpc.protocol import Fields, Message
-from serving.core.data_plane import Core
+from serving.api.kserve.grpc.protocol import INFER, Message, Method, parse
+from serving.api.kserve.parameters import config_override
+from serving.api.kserve.responses import Fields
+from serving.core.request_limits import SizeLimit
+from serving.dataplane.call import Call
+from serving.dataplane.local import LocalServer
+from serving.dataplane.plane import DataPlane
 from serving.errors import UnsupportedError
-
-Translation = Callable[[Core, Message], Awaitable[Fields]]
-
-
-class Access(Enum):
-    PROBE = auto()  # The kubelet has no token to send.
-    READ = auto()
-    INFER = auto()  # As READ, but the metrics count each refusal.
-    CONTROL = auto()
+from serving.models.model_control import ModelControl
+from serving.models.served import ServedModel
+from serving.peers.links import GrpcLink, PeerReply
 
 
-async def model_infer(core: Core, message: InferMessage) -> Fields:
-    request = message.fields
-    async with core.request(request.model_name, request.model_version) as model:
-        entries, raw_contents = encode_tensors(await model.infer(decode_request(*message)))
-        return {
-            "model_name": model.name,
-            "model_version": model.version,
-            "id": request.id,
-            "outputs": entries,
-            "raw_output_contents": raw_contents,
-        }
+class GrpcCall(Call):
+    """With no `method` it is the opening of a stream, which has only headers."""
+
+    link = GrpcLink
+    message: Message = None
+
+    def __init__(self, context: Any, method: Method | None = None, body: bytes = b"") -> None:
+        self._context, self._method, self.body = context, method, body
+
+    @property
+    def path(self) -> str:
+        return self._method.path if self._method else ""
+
+    def header(self, name: str) -> str | None:
+        return dict(self._context.invocation_metadata() or ()).get(name)
+
+    async def read(self, limit: SizeLimit) -> None:
+        if len(self.body) > limit.max_bytes:
+            raise limit.error(len(self.body))
+        if self._method is INFER:
+            self.message, self.raw_contents = InferMessage.parse(self.body)
+            self.model, self.version = self.message.model_name, self.message.model_version
+        elif self._method:
+            self.message = message = parse(self._method.request, self.body)
+            self.model = getattr(message, "name", "") or getattr(message, "model_name", "")
+            self.version = getattr(message, "version", "")
 
 
-async def _server_live(_core: Core, _request: Message) -> Fields:
-    return {"live": True}
+def unary_calls(plane: DataPlane) -> dict[str, Callable[[GrpcCall], Awaitable[Fields | PeerReply]]]:
+    return {
+        "ServerLive": partial(plane.probe, responses.server_live),
+        "ServerReady": partial(plane.probe, _server_ready),
+        "ModelReady": partial(plane.probe, _model_ready),
+        "ServerMetadata": partial(plane.query, responses.server_metadata),
+        "ModelMetadata": partial(plane.query, responses.model_metadata),
+        "ModelConfig": partial(plane.query, _model_config),
+        "ModelStatistics": partial(plane.query, responses.model_statistics),
+        "RepositoryIndex": partial(plane.query, _index),
+        "ModelInfer": partial(plane.infer, model_infer),
+        "RepositoryModelLoad": partial(plane.control, _load),
+        "RepositoryModelUnload": partial(plane.control, _unload),
+    }
 
 
-async def _server_ready(core: Core, _: Message) -> Fields:
-    return {"ready": core.ready}
+async def model_infer(model: ServedModel, call: GrpcCall) -> Fields:
+    outputs = await model.infer(decode_request(call.message, call.raw_contents))
+    entries, raw_contents = encode_tensors(outputs)
+    return {
+        "model_name": model.name,
+        "model_version": model.version,
+        "id": call.message.id,
+        "outputs": entries,
+        "raw_output_contents": raw_contents,
+    }
 
 
-async def _model_ready(core: Core, request: Message) -> Fields:
-    return {"ready": core.model_ready(request.name, request.version)}
+async def _server_ready(server: LocalServer, _: GrpcCall) -> Fields:
+    return {"ready": server.ready}
 
 
-async def _server_metadata(core: Core, _: Message) -> Fields:
-    return core.server_metadata()
+async def _model_ready(server: LocalServer, call: GrpcCall) -> Fields:
+    return {"ready": server.model_ready(call.model, call.version)}
 
 
-async def _model_metadata(core: Core, request: Message) -> Fields:
-    return await core.metadata(request.name, request.version)
+async def _model_config(server: LocalServer, call: GrpcCall) -> Fields:
+    return {"config": await responses.model_config(server, call)}
 
 
-async def _model_config(core: Core, request: Message) -> Fields:
-    return {"config": await core.config(request.name, request.version)}
+async def _index(server: LocalServer, call: GrpcCall) -> Fields:
+    _refuse_named_repository(call.message)
+    return {"models": list(map(responses.index_entry, await server.index(call.message.ready)))}
 
 
-async def _model_statistics(core: Core, request: Message) -> Fields:
-    return {"model_stats": core.statistics(request.name, request.version)}
-
-
-async def _index(core: Core, request: Message) -> Fields:
-    _refuse_named_repository(request)
-    return {"models": await core.index(request.ready)}
-
-
-async def _load(core: Core, request: Message) -> Fields:
-    _refuse_named_repository(request)
-    await core.load(request.model_name, decode_parameters(request.parameters))
+async def _load(control: ModelControl, call: GrpcCall) -> Fields:
+    _refuse_named_repository(call.message)
+    await control.load(call.model, config_override(decode_parameters(call.message.parameters)))
     return {}
 
 
-async def _unload(core: Core, request: Message) -> Fields:
-    _refuse_named_repository(request)
-    await core.unload(request.model_name)
+async def _unload(control: ModelControl, call: GrpcCall) -> Fields:
+    _refuse_named_repository(call.message)
+    await control.unload(call.model)
     return {}
 
 
 def _refuse_named_repository(request: Message) -> None:
     if name := request.repository_name:
         raise UnsupportedError(f"expected an empty repository_name, got {quoted(name)}")
-
-
-UNARY_CALLS: dict[str, tuple[Access, Translation]] = {
-    "ServerLive": (Access.PROBE, _server_live),
-    "ServerReady": (Access.PROBE, _server_ready),
-    "ModelReady": (Access.PROBE, _model_ready),
-    "ServerMetadata": (Access.READ, _server_metadata),
-    "ModelMetadata": (Access.READ, _model_metadata),
-    "ModelConfig": (Access.READ, _model_config),
-    "ModelStatistics": (Access.READ, _model_statistics),
-    "RepositoryIndex": (Access.READ, _index),
-    "ModelInfer": (Access.INFER, model_infer),
-    "RepositoryModelLoad": (Access.CONTROL, _load),
-    "RepositoryModelUnload": (Access.CONTROL, _unload),
-}
-
-# The calls that another daemon may answer, and the model that a request is about.
-MODEL_OF: dict[str, Callable[[Message], str]] = {
-    "ModelInfer": attrgetter("fields.model_name"),
-    "ModelReady": attrgetter("name"),
-    "ModelMetadata": attrgetter("name"),
-    "ModelConfig": attrgetter("name"),
-    "ModelStatistics": attrgetter("name"),
-}

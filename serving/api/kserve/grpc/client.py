@@ -7,9 +7,10 @@ import grpc
 
 from npu.errors import NpuError, quoted
 from serving.api.kserve.grpc.codec import decode_tensors, encode_tensors
-from serving.api.kserve.grpc.protocol import CALLS, Fields, Message
-from serving.api.security import trust
+from serving.api.kserve.grpc.protocol import METHODS, Message
+from serving.api.kserve.responses import Fields
 from serving.core.tensors import Tensors
+from serving.security.tls import trust
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -52,11 +53,7 @@ class Client:
     def close(self) -> None:
         self._channel.close()
 
-    def _call(
-        self,
-        name: str,
-        request: Fields,
-    ) -> Message:
+    def _call(self, name: str, request: Fields) -> Message:
         try:
             return self._send(name, request)
         except UnicodeEncodeError as error:
@@ -65,7 +62,7 @@ class Client:
             raise NpuError(self._explain(error)) from error
 
     def _send(self, name: str, request: Fields, timeout_s: float | None = None) -> Message:
-        call = CALLS[name]
+        call = METHODS[name]
         send = self._channel.unary_unary(
             call.path, call.request.SerializeToString, call.response.FromString
         )

@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from npu.errors import InputError
 from npu.hardware.spec import MIB
-from serving.api.kserve.grpc.protocol import CALLS, Fields, Message, parse
+from serving.api.kserve.grpc.protocol import INFER, Message, parse
 from serving.api.kserve.grpc.wire import check_limits, split_raw_contents
-from serving.core.request import InferRequest, Parameters, check_parameters
+from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
+from serving.api.kserve.responses import Fields
+from serving.core.request import InferRequest
 from serving.core.request_limits import check_parameter_count, check_tensor_count
 from serving.core.tensors import DATATYPES, TensorHeader, Tensors, raw_bytes
 from serving.errors import TooLargeError
@@ -42,7 +44,7 @@ class InferMessage(NamedTuple):
     def parse(cls, data: bytes) -> "InferMessage":
         check_limits(data)
         rest, raw_contents = split_raw_contents(data)
-        return cls(parse(CALLS["ModelInfer"].request, rest), raw_contents)
+        return cls(parse(INFER.request, rest), raw_contents)
 
 
 def decode_request(request: Message, raw_contents: Sequence[memoryview] = ()) -> InferRequest:
@@ -50,7 +52,7 @@ def decode_request(request: Message, raw_contents: Sequence[memoryview] = ()) ->
     check_tensor_count(len(inputs) + len(outputs))
     for entry in inputs:
         check_parameters(decode_parameters(entry.parameters))
-    return InferRequest.of(
+    return infer_request(
         decode_tensors(inputs, raw_contents or request.raw_input_contents),
         decode_parameters(request.parameters),
         [(entry.name, decode_parameters(entry.parameters)) for entry in outputs],

@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from serving.api.kserve.grpc.protocol import SERVICE, Message
-from serving.core.data_plane import Core
+from serving.dataplane.plane import DataPlane
 
 HEALTH_SERVICE = "grpc.health.v1.Health"
 
@@ -18,8 +18,8 @@ _WATCH_INTERVAL_S = 0.2
 class HealthService:
     """The empty name and the inference service's own mean readiness; `liveness` is always up."""
 
-    def __init__(self, core: Core, closing: asyncio.Event) -> None:
-        self._core = core
+    def __init__(self, plane: DataPlane, closing: asyncio.Event) -> None:
+        self._plane = plane
         self._closing = closing
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -34,7 +34,7 @@ class HealthService:
     def _status(self, service: str) -> Any:
         if service not in ("", SERVICE.full_name, "liveness"):
             return HealthCheckResponse.SERVICE_UNKNOWN
-        serving = service == "liveness" or self._core.ready
+        serving = service == "liveness" or self._plane.ready
         return HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING
 
     async def _check(self, request: Message, context: Any) -> Message:

@@ -1,9 +1,9 @@
-"""The gRPC server: admits each call, hands it to the core, and turns errors into status codes."""
+"""The gRPC server: hands each call to the data plane, and turns errors into status codes."""
 
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,26 +14,18 @@ import grpc
 
 from daemonkit.address import Address
 from npu.errors import NpuError
-from serving.api.kserve.grpc.calls import MODEL_OF, UNARY_CALLS, Access, model_infer
-from serving.api.kserve.grpc.codec import InferMessage
+from serving.api.kserve.grpc.calls import GrpcCall, model_infer, unary_calls
 from serving.api.kserve.grpc.health import HealthService
-from serving.api.kserve.grpc.protocol import CALLS, SERVICE, Call, Fields, Message, parse
+from serving.api.kserve.grpc.protocol import INFER, METHODS, SERVICE, Message, Method
 from serving.api.kserve.grpc.reflection import REFLECTION_SERVICES, reflect
 from serving.api.kserve.grpc.sockets import hang_up
 from serving.api.kserve.grpc.stream import answer_stream
-from serving.api.security import Security, Tls
-from serving.core.data_plane import Core
-from serving.core.request_limits import size_limit, too_large
+from serving.api.kserve.responses import Fields
+from serving.dataplane.plane import DataPlane, Infer
 from serving.errors import Outcome, outcome_of
-from serving.peers.forwarder import Forwarder
-from serving.peers.links import (
-    FORWARDED_HEADER,
-    OUTCOME_HEADER,
-    PING_INTERVAL_S,
-    GrpcLink,
-    Reply,
-    Request,
-)
+from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, PING_INTERVAL_S, PeerReply
+from serving.security.credentials import Credentials
+from serving.security.tls import Tls
 
 STATUS_CODES = {
     Outcome.OK: grpc.StatusCode.OK,
@@ -64,12 +56,9 @@ _LINGER_S = 0.5
 # Calls that gRPC holds until the event loop takes them. Past its default of 1,000, or after 30 s,
 # it ends them as CANCELLED, which no client retries. A full queue says UNAVAILABLE.
 MAX_PENDING_CALLS = 65_536
-_PENDING_PATIENCE_S = 3600
+_PENDING_TIMEOUT_S = 3600
 
 _MAX_OPTION = 2**31 - 1  # gRPC's options are C integers.
-_PASSED_ON = ("authorization", FORWARDED_HEADER)
-_INFER = "ModelInfer"
-_STREAM = CALLS["ModelStreamInfer"]
 _log = logging.getLogger(__name__)
 
 _Handler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
@@ -78,39 +67,35 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 @asynccontextmanager
 async def serve_grpc(
-    core: Core,
-    address: Address,
-    *,
-    forwarder: Forwarder | None,
-    security: Security,
-    max_request_bytes: int,
-    max_connection_age_s: float,
+    plane: DataPlane, address: Address, credentials: Credentials, max_connection_age_s: float
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
     options = [
         # gRPC refuses a message over this without telling us. The margin lets a request that is
         # merely too large be explained and counted, and still bounds memory.
-        ("grpc.max_receive_message_length", min(2 * max_request_bytes, _MAX_OPTION)),
+        ("grpc.max_receive_message_length", min(2 * plane.inference_limit.max_bytes, _MAX_OPTION)),
         ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
         ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
-        ("grpc.server_max_unrequested_time_in_server", _PENDING_PATIENCE_S),
+        ("grpc.server_max_unrequested_time_in_server", _PENDING_TIMEOUT_S),
         # Otherwise a second daemon on the same port would quietly take half of the connections.
         ("grpc.so_reuseport", 0),
-        # Daemons that forward ask this often whether we are still there.
+        # Peers send keepalive pings this often.
         ("grpc.http2.min_ping_interval_without_data_ms", PING_INTERVAL_S * 1000 // 2),
     ]
     if max_connection_age_s:  # gRPC's grace is endless by default, so that no call is cut.
         age_ms = math.ceil(min(_MAX_OPTION, max_connection_age_s * 1000))
         options.append(("grpc.max_connection_age_ms", age_ms))
     closing = asyncio.Event()
-    service = _Service(core, forwarder, security, max_request_bytes, closing)
-    handlers = [*service.handlers(), HealthService(core, closing).handler()]
+    service = _Service(plane, closing)
+    handlers = [*service.handlers(), HealthService(plane, closing).handler()]
     server = grpc.aio.server(handlers=handlers, options=options)
-    if security.tls is None:
+    if credentials.tls is None:
         port = server.add_insecure_port(str(address))
     else:
-        port = server.add_secure_port(str(address), _credentials(security, security.tls))
+        port = server.add_secure_port(
+            str(address), _server_credentials(credentials, credentials.tls)
+        )
     await server.start()
     try:
         yield Address(address.host, port)
@@ -131,7 +116,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
-def _credentials(security: Security, first: Tls) -> grpc.ServerCredentials:
+def _server_credentials(credentials: Credentials, first: Tls) -> grpc.ServerCredentials:
     """gRPC asks before each handshake whether there are new ones."""
     in_use = first
 
@@ -141,7 +126,7 @@ def _credentials(security: Security, first: Tls) -> grpc.ServerCredentials:
 
     def renewed() -> Any:
         nonlocal in_use
-        if (tls := security.tls) is None or tls is in_use:
+        if (tls := credentials.tls) is None or tls is in_use:
             return None
         return configuration(in_use := tls)
 
@@ -152,120 +137,83 @@ def _credentials(security: Security, first: Tls) -> grpc.ServerCredentials:
 
 @dataclass(frozen=True)
 class _Service:
-    core: Core
-    forwarder: Forwarder | None
-    security: Security
-    max_request_bytes: int
+    plane: DataPlane
     closing: asyncio.Event
-    # A call's task outlives its handler, until the answer is sent.
+    # A call's task outlives its handler, until the response is sent.
     calls: WeakSet[Any] = field(default_factory=WeakSet)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
-        inference = {name: self._unary(name) for name in UNARY_CALLS}
-        inference["ModelStreamInfer"] = self._stream(Access.INFER, self._infer_in_stream)
-        reflection = {"ServerReflectionInfo": self._stream(Access.READ, lambda _, x: reflect(x))}
+        unary = unary_calls(self.plane)
+        inference = {name: self._unary(METHODS[name], each) for name, each in unary.items()}
+        inference["ModelStreamInfer"] = self._stream(self._stream_inferences)
+        reflection = {"ServerReflectionInfo": self._stream(self._stream_reflection)}
         services = {SERVICE.full_name: inference} | dict.fromkeys(REFLECTION_SERVICES, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    def _unary(self, name: str) -> _Handler:
-        call, (access, translate) = CALLS[name], UNARY_CALLS[name]
-        may_forward = self.forwarder is not None and name in MODEL_OF
-
+    def _unary(
+        self, method: Method, respond: Callable[[GrpcCall], Awaitable[Fields | PeerReply]]
+    ) -> _Handler:
         async def handle(data: bytes, context: _Context) -> bytes:
             self.calls.add(asyncio.current_task())
             try:
-                self._authorize(access, context)
-                request = self._parse(access, call, data)
-                if may_forward and (reply := await self._forward(name, request, data, context)):
-                    return reply.body
-                return _serialized(call, await translate(self.core, request))
+                result = await respond(GrpcCall(context, method, data))
+                if isinstance(result, PeerReply):
+                    return result.body
+                return _serialized(method.response(**result))
             except Exception as error:
                 _fail(context, error)
                 return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _stream(
-        self, access: Access, answer: Callable[[_Context, bytes], Coroutine[Any, Any, bytes]]
-    ) -> _Handler:
+    def _stream(self, serve: Callable[[_Context], Awaitable[None]]) -> _Handler:
         async def handle(_: Any, context: _Context) -> None:
             self.calls.add(asyncio.current_task())
             try:
-                self._authorize(access, context)
-                await answer_stream(context, partial(answer, context), self.closing)
+                await serve(context)
             except NpuError as error:
                 _fail(context, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _infer_in_stream(self, context: _Context, data: bytes) -> bytes:
-        """An error answers its own request, and the stream goes on."""
-        request_id, stream_reply = "", _STREAM.response
-        try:
-            request = self._parse(Access.INFER, _STREAM, data)
-            request_id = request.fields.id
-            if self.forwarder and (reply := await self._forward(_INFER, request, data, context)):
-                message = stream_reply()
-                message.infer_response.ParseFromString(reply.body)
-            else:
-                message = stream_reply(infer_response=await model_infer(self.core, request))
-        except Exception as error:
-            message = stream_reply(error_message=_explain(error), infer_response={"id": request_id})
-        # Clients written for models that give several answers wait for this mark.
-        message.infer_response.parameters["triton_final_response"].bool_param = True
-        serialized: bytes = message.SerializeToString()
-        return serialized
+    async def _stream_reflection(self, context: _Context) -> None:
+        await self.plane.query(
+            lambda *_: answer_stream(context, reflect, self.closing), GrpcCall(context)
+        )
 
-    async def _forward(
-        self, name: str, request: Message, data: bytes, context: _Context
-    ) -> Reply | None:
-        """Another daemon's answer, if this one cannot run the model and that one can."""
-        if self.forwarder is None or self.core.can_run(model := MODEL_OF[name](request)):
-            return None
-        headers = {key: str(value) for key, value in _headers(context).items() if key in _PASSED_ON}
-        onward = Request(model, CALLS[name].path, data, headers, is_inference=name == _INFER)
-        return await self.forwarder.forward(GrpcLink, onward)
-
-    def _authorize(self, access: Access, context: _Context) -> None:
-        control = access is Access.CONTROL
-        if access is Access.PROBE or not (control or self.security.has_inference_token):
-            return
-        header = _headers(context).get("authorization", "")
-        try:
-            self.security.check(str(header), control=control)
-        except NpuError as error:
-            self._count(access, error)
-            raise
-
-    def _parse(self, access: Access, call: Call, data: bytes) -> Message:
-        is_inference = access is Access.INFER
-        try:
-            if len(data) > (limit := size_limit(self.max_request_bytes, is_inference=is_inference)):
-                raise too_large(limit, len(data), is_inference=is_inference)
-            return InferMessage.parse(data) if is_inference else parse(call.request, data)
-        except NpuError as error:
-            self._count(access, error)
-            raise
-
-    def _count(self, access: Access, refusal: NpuError) -> None:
-        if access is Access.INFER:
-            self.core.count_refusal(outcome_of(refusal))
+    async def _stream_inferences(self, context: _Context) -> None:
+        infer = self.plane.open_stream(GrpcCall(context))
+        await answer_stream(context, partial(_infer_in_stream, infer, context), self.closing)
 
 
-def _serialized(call: Call, response: Fields) -> bytes:
-    data: bytes = call.response(**response).SerializeToString()
+async def _infer_in_stream(infer: Infer, context: _Context, data: bytes) -> bytes:
+    """An error answers its own request, and the stream goes on."""
+    call, response = GrpcCall(context, INFER, data), METHODS["ModelStreamInfer"].response
+    try:
+        result = await infer(model_infer, call)
+        if isinstance(result, PeerReply):
+            message = response()
+            message.infer_response.ParseFromString(result.body)
+        else:
+            message = response(infer_response=result)
+    except Exception as error:
+        request_id = call.message.id if call.message else ""
+        message = response(error_message=_explain(error), infer_response={"id": request_id})
+    # Clients written for decoupled models, which give several responses, wait for this mark.
+    message.infer_response.parameters["triton_final_response"].bool_param = True
+    return _serialized(message)
+
+
+def _serialized(message: Message) -> bytes:
+    data: bytes = message.SerializeToString()
     return data
-
-
-def _headers(context: _Context) -> dict[str, str | bytes]:
-    return dict(context.invocation_metadata() or ())
 
 
 def _fail(context: _Context, error: Exception) -> None:
     outcome = outcome_of(error)
     context.set_code(STATUS_CODES[outcome])
     context.set_details(_explain(error))
-    if FORWARDED_HEADER in _headers(context):
+    if GrpcCall(context).header(FORWARDED_HEADER) is not None:
         context.set_trailing_metadata(((OUTCOME_HEADER, outcome.value),))
 
 

@@ -1,7 +1,10 @@
-"""Closes a gRPC server's port behind its back.
+"""Closes a gRPC server's sockets before the server is stopped.
 
 A server that stops ends with CANCELLED every call that has arrived but not yet reached a handler
 (github.com/grpc/grpc/issues/41785), and no client retries that. A closed connection is UNAVAILABLE.
+
+Measured with 16 busy callers: without this module about 15 calls were CANCELLED at every stop.
+Without the `dup2`, callers that reconnect at once lost 6 calls in 20 stops. With both, none did.
 """
 
 import os
@@ -16,8 +19,8 @@ def hang_up(port: int) -> None:
     for descriptor, each in _sockets_on(port):
         if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             # gRPC will close the descriptor itself, and would log an error if it were shut down.
-            with socket.socket() as stand_in:
-                os.dup2(stand_in.fileno(), descriptor, inheritable=False)
+            with socket.socket() as placeholder:
+                os.dup2(placeholder.fileno(), descriptor, inheritable=False)
     for _, each in _sockets_on(port):
         with suppress(OSError):
             each.shutdown(socket.SHUT_WR)

@@ -1,4 +1,4 @@
-"""A two-way stream in which every message gets one answer."""
+"""A bidirectional stream in which every request gets one response."""
 
 import asyncio
 from collections.abc import Callable, Coroutine

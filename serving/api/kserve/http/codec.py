@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from npu.errors import InputError, quoted
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
-from serving.core.request import InferRequest, Parameters, check_parameters
+from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
+from serving.core.metadata import TensorMetadata
+from serving.core.request import InferRequest
 from serving.core.request_limits import check_listed_values, check_tensor_count
 from serving.core.tensors import DTYPES, TensorHeader, Tensors, raw_bytes
 
@@ -20,8 +22,8 @@ JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 
 @dataclass(frozen=True)
-class ReplyForm:
-    """How the caller wants to be answered."""
+class ResponseFormat:
+    """The response's id, and which of its outputs are binary rather than JSON."""
 
     id: str | None = None
     binary_by_default: bool = False
@@ -40,7 +42,7 @@ def json_length(header: str | None, body: bytes) -> int:
     raise InputError(f"{JSON_LENGTH_HEADER}: expected 0 to {len(body)}, got {quoted(header)}")
 
 
-def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ReplyForm]:
+def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
     stream = io.BytesIO(body)
     message = messages.parse(messages.Infer, stream.read(json_bytes))
     check_tensor_count(len(message.inputs) + len(message.outputs or ()))
@@ -60,29 +62,31 @@ def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ReplyFor
     outputs = [(each.name, each.parameters or {}) for each in message.outputs or ()]
     by_default = _flag(parameters, "binary_data_output", default=False)
     by_output = {name: _flag(own, "binary_data", default=by_default) for name, own in outputs}
-    form = ReplyForm(message.id, by_default, by_output)
-    return InferRequest.of(inputs, parameters, outputs), form
+    form = ResponseFormat(message.id, by_default, by_output)
+    return infer_request(inputs, parameters, outputs), form
 
 
-def decode_bare_request(body: bytes, metadata: Mapping[str, Any]) -> tuple[InferRequest, ReplyForm]:
+def decode_bare_request(
+    body: bytes, inputs: Sequence[TensorMetadata]
+) -> tuple[InferRequest, ResponseFormat]:
     """A body with no JSON is the model's only input, and its length gives the one free size."""
-    if (count := len(metadata["inputs"])) != 1:
+    if (count := len(inputs)) != 1:
         raise InputError(f"a body with no JSON needs a model with 1 input, and this has {count}")
-    (sole,) = metadata["inputs"]
-    shape = list(sole["shape"])
+    (sole,) = inputs
+    shape = list(sole.shape)
     if shape.count(-1) > 1 and shape[0] == -1:
         shape[0] = 1  # A batch of one.
     if shape.count(-1) > 1:
-        raise InputError(f"a body with no JSON cannot give the sizes of {sole['shape']}")
+        raise InputError(f"a body with no JSON cannot give the sizes of {list(sole.shape)}")
     if -1 in shape:
-        step_bytes = -math.prod(shape) * DTYPES[sole["datatype"]].itemsize
+        step_bytes = -math.prod(shape) * DTYPES[sole.datatype].itemsize
         shape[shape.index(-1)] = len(body) // max(step_bytes, 1)
-    tensor = TensorHeader(sole["name"], sole["datatype"], tuple(shape)).read_bytes(body)
-    return InferRequest({sole["name"]: tensor}), ReplyForm(binary_by_default=True)
+    tensor = TensorHeader(sole.name, sole.datatype, tuple(shape)).read_bytes(body)
+    return InferRequest({sole.name: tensor}), ResponseFormat(binary_by_default=True)
 
 
 def encode_response(
-    name: str, version: str, outputs: Tensors, form: ReplyForm
+    name: str, version: str, outputs: Tensors, form: ResponseFormat
 ) -> tuple[bytes, dict[str, str]]:
     """The body, and the headers that describe it."""
     entries, blobs = [], []

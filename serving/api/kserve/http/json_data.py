@@ -1,7 +1,7 @@
 """A tensor's elements as JSON text.
 
-A JSON library holds the GIL for a whole call and makes an object of every number. Going piece by
-piece lets the event loop answer probes meanwhile, and keeps few of those objects alive.
+A JSON library holds the GIL for a whole call and makes an object of every number. Going chunk by
+chunk lets the event loop answer probes meanwhile, and keeps few of those objects alive.
 """
 
 import json
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from serving.core.tensors import TensorHeader
 
-_PIECE_BYTES = 64 * 1024
-_PIECE_VALUES = 4096
+_CHUNK_BYTES = 64 * 1024
+_CHUNK_VALUES = 4096
 _SHOWN_CHARACTERS = 40
 
 _Float = float | Literal["NaN", "Infinity", "-Infinity"]
@@ -34,16 +34,16 @@ _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
     """The tensor in `data`: well-formed JSON, either a flat array or nested as the shape is."""
     tensor = np.empty(header.size, header.dtype)
-    received, outline = 0, bytearray()
-    for piece in _pieces(data):
-        values = _read_values(header, piece)
+    received, punctuation = 0, bytearray()
+    for chunk in _chunks(data):
+        values = _read_values(header, chunk)
         start, received = received, received + len(values)
         if received > tensor.size:
             header.expect(tensor.size, max(received, data.count(b",") + 1), "values")
         tensor[start:received] = values
-        outline += piece.translate(None, _ALL_BUT_PUNCTUATION)
+        punctuation += chunk.translate(None, _ALL_BUT_PUNCTUATION)
     header.expect(tensor.size, received, "values")
-    if not (_outlines(outline, tensor.shape) or _outlines(outline, header.shape)):
+    if not (_is_nested_as(punctuation, tensor.shape) or _is_nested_as(punctuation, header.shape)):
         raise header.error(f"expected data that is flat or nested as {header}, got {_shown(data)}")
     return tensor.reshape(header.shape)
 
@@ -51,27 +51,27 @@ def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
 def write_data(tensor: NDArray[Any]) -> bytes:
     """The elements as a flat array."""
     flat = tensor.reshape(-1)
-    pieces = (flat[start : start + _PIECE_VALUES] for start in range(0, flat.size, _PIECE_VALUES))
-    return b"[%b]" % b",".join(_write_values(piece)[1:-1] for piece in pieces)
+    chunks = (flat[start : start + _CHUNK_VALUES] for start in range(0, flat.size, _CHUNK_VALUES))
+    return b"[%b]" % b",".join(_write_values(chunk)[1:-1] for chunk in chunks)
 
 
-def _pieces(data: bytes) -> Iterator[bytes]:
+def _chunks(data: bytes) -> Iterator[bytes]:
     """`data`, cut after commas so that no number is split."""
     start = 0
     while start < len(data):
-        end = data.find(b",", start + _PIECE_BYTES) + 1 or len(data)
+        end = data.find(b",", start + _CHUNK_BYTES) + 1 or len(data)
         yield data[start:end]
         start = end
 
 
-def _read_values(header: TensorHeader, piece: bytes) -> NDArray[Any]:
-    flat = b"[%b]" % piece.translate(None, b"[]").strip(b", \t\r\n")
+def _read_values(header: TensorHeader, chunk: bytes) -> NDArray[Any]:
+    flat = b"[%b]" % chunk.translate(None, b"[]").strip(b", \t\r\n")
     decoder = _DECODERS[header.dtype.kind]
     try:
         values = decoder.decode(flat)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        culprit = _shown(_first_misfit(flat, decoder) or piece)
-        raise header.error(f"expected {header.datatype} values, got {culprit}") from None
+        invalid = _shown(_first_invalid(flat, decoder) or chunk)
+        raise header.error(f"expected {header.datatype} values, got {invalid}") from None
     try:
         with np.errstate(over="raise"):
             return TensorHeader(header.name, header.datatype, (len(values),)).read_values(values)
@@ -80,7 +80,7 @@ def _read_values(header: TensorHeader, piece: bytes) -> NDArray[Any]:
         raise header.error(f"expected values that fit {header.datatype}, got {largest}") from None
 
 
-def _first_misfit(flat: bytes, decoder: msgspec.json.Decoder[list[float]]) -> bytes:
+def _first_invalid(flat: bytes, decoder: msgspec.json.Decoder[list[float]]) -> bytes:
     """The text of the first value that the decoder refuses. Empty where a value is missing."""
     for text in flat[1:-1].split(b","):
         try:
@@ -90,17 +90,17 @@ def _first_misfit(flat: bytes, decoder: msgspec.json.Decoder[list[float]]) -> by
     return b""
 
 
-def _outlines(outline: bytearray, shape: tuple[int, ...]) -> bool:
+def _is_nested_as(punctuation: bytearray, shape: tuple[int, ...]) -> bool:
     """Whether these are the brackets and commas of the shape, as `[[,,],[,,]]` are of (2, 3)."""
     # Counted first, as a shape may call for far more text than the caller sent.
-    if outline.count(b"[") != sum(accumulate((1, *shape)[:-1], mul)):
+    if punctuation.count(b"[") != sum(accumulate((1, *shape)[:-1], mul)):
         return False
     if 0 in shape:
         shape = shape[: shape.index(0) + 1]
     expected = b""
     for size in reversed(shape):
         expected = b"[%b]" % ((expected + b",") * size)[:-1]
-    return outline == expected
+    return punctuation == expected
 
 
 def _shown(text: bytes) -> str:

@@ -16,12 +16,11 @@ from aiohttp.typedefs import Handler, Middleware
 
 from daemonkit.address import Address
 from npu.errors import NpuError, quoted
-from serving.api.kserve.http.routes import Routes
-from serving.api.security import Security
-from serving.core.data_plane import Core
+from serving.api.kserve.http.routes import routes
+from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome, outcome_of
-from serving.peers.forwarder import Forwarder
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER
+from serving.security.credentials import Credentials
 
 STATUS_CODES: dict[Outcome, int] = {
     Outcome.OK: 200,
@@ -57,23 +56,17 @@ _log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_http(
-    core: Core,
-    address: Address,
-    *,
-    forwarder: Forwarder | None,
-    security: Security,
-    max_request_bytes: int,
-    max_connection_age_s: float,
+    plane: DataPlane, address: Address, credentials: Credentials, max_connection_age_s: float
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     _log.addFilter(_is_our_fault)
-    # One thread, as more would only take turns at the GIL, and the event loop's turns with it.
+    # One thread, as more would only contend for the GIL, with each other and the event loop.
     with ThreadPoolExecutor(1, "http-codec") as worker:
         ageing = (
-            [_close_old_connections(core, max_connection_age_s)] if max_connection_age_s else []
+            [_close_old_connections(plane, max_connection_age_s)] if max_connection_age_s else []
         )
         application = web.Application(middlewares=[*ageing, _errors_as_json])
-        application.add_routes(Routes(core, forwarder, security, max_request_bytes, worker).table())
+        application.add_routes(routes(plane, worker))
         runner = web.AppRunner(
             application,
             access_log=None,
@@ -84,7 +77,7 @@ async def serve_http(
         )
         await runner.setup()
         try:
-            tls = security.ssl_context()
+            tls = credentials.ssl_context()
             site = web.TCPSite(
                 runner, address.host, address.port, ssl_context=tls, backlog=_BACKLOG
             )
@@ -105,8 +98,8 @@ async def _stop(runner: web.AppRunner) -> None:
                 await asyncio.sleep(_SEND_POLL_S)
 
 
-def _close_old_connections(core: Core, max_age_s: float) -> Middleware:
-    """Only with a reply that says so: a close between requests could cross the next one."""
+def _close_old_connections(plane: DataPlane, max_age_s: float) -> Middleware:
+    """By `Connection: close` on a reply, as closing when idle would race with the next request."""
     ends_s: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
 
     @web.middleware
@@ -115,7 +108,7 @@ def _close_old_connections(core: Core, max_age_s: float) -> Middleware:
             # Connections that were made together should not all come back together.
             end_s = ends_s[connection] = time.monotonic() + max_age_s * random.uniform(0.9, 1.1)
         response = await handler(request)
-        if core.leaving or time.monotonic() >= end_s:
+        if plane.stopping or time.monotonic() >= end_s:
             response.force_close()
         return response
 

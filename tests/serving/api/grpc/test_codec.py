@@ -5,13 +5,13 @@ import pytest
 
 from npu.errors import InputError
 from serving.api.kserve.grpc.codec import decode_request, encode_tensors
-from serving.api.kserve.grpc.protocol import CALLS
+from serving.api.kserve.grpc.protocol import METHODS
 from serving.core.request import InferRequest
 from serving.errors import UnsupportedError
 
 
 def decode(*inputs, raw=()):
-    request = CALLS["ModelInfer"].request(inputs=inputs, raw_input_contents=raw)
+    request = METHODS["ModelInfer"].request(inputs=inputs, raw_input_contents=raw)
     return decode_request(request).inputs
 
 
@@ -86,7 +86,7 @@ def test_an_input_in_shared_memory_is_refused_by_name():
 
 @pytest.mark.parametrize("field", ["int64_param", "uint64_param"])
 def test_priority_timeout_and_classification_may_be_either_kind_of_integer(field):
-    request = CALLS["ModelInfer"].request(
+    request = METHODS["ModelInfer"].request(
         parameters={"priority": {field: 2}, "timeout": {field: 1500}, "own": {"bool_param": True}},
         outputs=[{"name": "y", "parameters": {"classification": {field: 3}}}, {"name": "z"}],
     )
@@ -104,7 +104,7 @@ def test_priority_timeout_and_classification_may_be_either_kind_of_integer(field
 )
 def test_a_malformed_parameter_is_refused(parameters, message):
     with pytest.raises(InputError, match=message):
-        decode_request(CALLS["ModelInfer"].request(parameters=parameters))
+        decode_request(METHODS["ModelInfer"].request(parameters=parameters))
 
 
 def test_each_element_of_a_bytes_tensor_follows_its_length():

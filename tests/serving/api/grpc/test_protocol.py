@@ -62,4 +62,4 @@ def test_the_manual_gives_the_status_of_every_outcome_on_both_transports():
 
 
 def test_the_manual_lists_every_call():
-    assert [name for name in protocol.CALLS if f"`{name}`" not in MANUAL.read_text()] == []
+    assert [name for name in protocol.METHODS if f"`{name}`" not in MANUAL.read_text()] == []

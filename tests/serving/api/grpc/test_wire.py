@@ -4,9 +4,9 @@ from google.protobuf.message import DecodeError
 
 from npu.errors import InputError
 from serving.api.kserve.grpc.codec import InferMessage
-from serving.api.kserve.grpc.protocol import CALLS
+from serving.api.kserve.grpc.protocol import METHODS
 
-REQUEST = CALLS["ModelInfer"].request
+REQUEST = METHODS["ModelInfer"].request
 CONTENTS = [b"a" * 40_000, b"", b"bc"]
 DATA = REQUEST(
     model_name="m", inputs=[{"name": "x"}], raw_input_contents=CONTENTS

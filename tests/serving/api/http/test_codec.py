@@ -14,6 +14,7 @@ from serving.api.kserve.http.codec import decode_bare_request, decode_request
 from serving.api.kserve.http.compression import inflate
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.http.service import STATUS_CODES
+from serving.core.metadata import TensorMetadata
 from serving.core.tensors import DATATYPES, TensorHeader
 from serving.errors import Outcome
 
@@ -36,13 +37,13 @@ def test_any_tensor_survives_json_flat_or_nested(tensor):
         np.testing.assert_array_equal(request.inputs["x"], tensor, strict=True)
 
 
-def test_a_tensor_of_many_pieces_survives_json():
+def test_a_tensor_of_many_chunks_survives_json():
     tensor = np.random.default_rng(0).normal(size=(3000, 5, 2)).astype(np.float32)
     for data in (write_data(tensor), json.dumps(tensor.tolist()).encode()):
         np.testing.assert_array_equal(read_data(TensorHeader.of("x", tensor), data), tensor)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_body_means_the_same_however_an_editor_saved_it(encoding, newline):
     entry = {"name": "图像", "datatype": "FP32", "shape": [2, 1], "data": [[1.5], [-np.inf]]}
@@ -57,7 +58,7 @@ def test_a_body_means_the_same_however_an_editor_saved_it(encoding, newline):
         (b'{"inputs": [],}', "trailing comma"),
         (b'// A request.\n{"inputs": []}', r"invalid character \(byte 0\)"),
         ('{"inputs": [], "id": "café"}'.encode("cp1252"), "(?i)utf-8"),
-        ('{"inputs": []}'.encode("utf-16")[:-1], "utf-16"),
+        *(('{"inputs": []}'.encode(x), "in UTF-8") for x in ("utf-16", "utf-16-le", "utf-32")),
     ],
 )
 def test_a_body_that_is_nearly_json_is_refused_with_the_cause(body, cause):
@@ -151,8 +152,7 @@ def test_binary_data_must_add_up(fields, blob, problem):
     ("declared", "shape"), [([2, 3], (2, 3)), ([-1, 3], (2, 3)), ([-1, -1], (1, 6))]
 )
 def test_a_bare_body_takes_its_shape_from_the_model(declared, shape):
-    metadata = {"inputs": [{"name": "x", "datatype": "FP32", "shape": declared}]}
-    request, _ = decode_bare_request(bytes(24), metadata)
+    request, _ = decode_bare_request(bytes(24), [TensorMetadata("x", "FP32", tuple(declared))])
     assert request.inputs["x"].shape == shape
 
 

@@ -6,17 +6,17 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Holder:
+class Peer:
     host: str
     grpc_port: int
     http_port: int
 
 
-class Holders(Protocol):
+class PeerDirectory(Protocol):
     def declares(self, model: str) -> bool:
-        """Whether the cluster is meant to serve it, on whichever nodes. No I/O."""
+        """Whether the Kubernetes cluster is meant to serve it, on whichever nodes. No I/O."""
 
-    async def find(self, model: str, refresh: bool = False) -> Sequence[Holder]:
+    async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         """A few other daemons that have it ready. Never raises.
 
         `refresh` says that those given before have failed.

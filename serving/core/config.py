@@ -1,0 +1,53 @@
+"""A model's configuration, whether it comes from config.pbtxt, an NPUModel or the command line."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from npu.isa.tile import Shape
+from serving.core.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class TensorConfig:
+    """Neither shape has the batch axis, and -1 is any length.
+
+    Callers see `dims`. The model sees `reshape` instead, if there is one, which has as many free
+    lengths and the same product of the others.
+    """
+
+    name: str
+    datatype: str  # As the protocol spells it, such as FP32.
+    dims: Shape
+    reshape: Shape | None = None
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The settings of dynamic batching."""
+
+    preferred_sizes: tuple[int, ...] = ()
+    max_delay_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    max_requests: int | None = None
+    timeout_s: float | None = None
+    callers_set_timeout: bool = True
+    priority_levels: int | None = None  # 1 is the highest priority.
+    default_priority: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The defaults are those of a model with no configuration: all is inferred from its graph."""
+
+    max_batch_size: int | None = None  # 0 means that the tensors have no batch axis.
+    inputs: tuple[TensorConfig, ...] = ()
+    outputs: tuple[TensorConfig, ...] = ()
+    batching: Batching | None = Batching()
+    queue: QueuePolicy = QueuePolicy()
+    options: ModelOptions = field(default_factory=ModelOptions)
+    # Input shapes to compile for at load time, as callers send them, batch axis included.
+    warmup_shapes: tuple[Mapping[str, Shape], ...] = ()

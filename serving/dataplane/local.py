@@ -1,0 +1,112 @@
+"""This daemon's own readiness and models: what answers a call that is not forwarded."""
+
+from importlib.metadata import version as release_of
+
+from npu.errors import quoted
+from serving.core.metadata import IndexEntry, ModelMetadata, ModelStatistics, ServerMetadata
+from serving.errors import (
+    QueueFullError,
+    ShuttingDownError,
+    UnavailableModelError,
+    UnknownModelError,
+)
+from serving.models.model_control import ControlMode, ModelControl
+from serving.models.registry import ModelRegistry
+from serving.models.served import ServedModel
+from serving.peers.discovery import PeerDirectory
+
+_DISTRIBUTION = "stream-npu"
+# Each holds its whole request in memory while its model loads.
+_MAX_WAITING_FOR_LOADS = 256
+
+
+class LocalServer:
+    """Use it from one event loop."""
+
+    def __init__(
+        self, registry: ModelRegistry, control: ModelControl, peers: PeerDirectory | None = None
+    ) -> None:
+        self._registry, self._control, self._peers = registry, control, peers
+        has_model_control = control.mode is ControlMode.EXPLICIT
+        self.metadata = ServerMetadata(_DISTRIBUTION, release_of(_DISTRIBUTION), has_model_control)
+        self._started = self.stopping = self._draining = False
+        self._waiting_for_loads = 0
+
+    async def start(self) -> None:
+        """Load the models that readiness needs. Later loads leave readiness alone."""
+        await self._control.start()
+        self._started = True
+
+    def turn_unready(self) -> None:
+        """Send traffic elsewhere, but answer what still comes."""
+        self.stopping = True
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return when the accepted ones have ended."""
+        self.stopping = self._draining = True
+        await self._control.finish_loads()
+        await self._registry.drain()
+
+    @property
+    def ready(self) -> bool:
+        return self._started and not self.stopping and self._registry.has_healthy_npc_cluster()
+
+    def can_run(self, name: str) -> bool:
+        return not self._draining and self._registry.can_run(name)
+
+    def served(self) -> list[ServedModel]:
+        return self._registry.served()
+
+    def model_ready(self, name: str, version: str) -> bool:
+        try:
+            served = self._registry.find(name, version)
+        except UnknownModelError:
+            return False
+        return self.ready and served.model.can_run()
+
+    async def model_metadata(self, name: str, version: str) -> ModelMetadata:
+        model = await self.find(name, version)
+        versions = tuple(m.version for m in ([model] if version else self._registry.served(name)))
+        view = model.interface
+        return ModelMetadata(
+            name, versions, view.inputs, view.outputs, view.max_batch_size, view.batching
+        )
+
+    def statistics(self, name: str, version: str) -> list[ModelStatistics]:
+        """Of one version, of every version of a model or, with no name, of all."""
+        found = [self._loaded(name, version)] if name else []
+        models = found if name and version else self._registry.served(name or None)
+        return [each.statistics.snapshot(each.name, each.version) for each in models]
+
+    async def index(self, ready_only: bool) -> list[IndexEntry]:
+        return [each for each in await self._control.index() if each.ready or not ready_only]
+
+    def check_open(self) -> None:
+        if self._draining:
+            raise ShuttingDownError("the daemon is shutting down; try another one")
+        if not self._started:
+            raise UnavailableModelError("the daemon is still loading its models; try again later")
+
+    async def find(self, name: str, version: str) -> ServedModel:
+        """In on-demand mode, it waits for the model to load."""
+        self.check_open()
+        if name not in self._registry and not self._is_declared(name):
+            if self._waiting_for_loads >= _MAX_WAITING_FOR_LOADS:
+                raise QueueFullError("too many requests wait for models to load; try again later")
+            self._waiting_for_loads += 1
+            try:
+                await self._control.demand(name)
+            finally:
+                self._waiting_for_loads -= 1
+        return self._loaded(name, version)
+
+    def _is_declared(self, name: str) -> bool:
+        return self._peers is not None and self._peers.declares(name)
+
+    def _loaded(self, name: str, version: str) -> ServedModel:
+        if name not in self._registry and self._is_declared(name):
+            raise UnavailableModelError(
+                f"model {quoted(name)} is not ready on any daemon that can be reached; "
+                "try again later, or see `kubectl get npumodels`"
+            )
+        return self._registry.find(name, version)

@@ -1,0 +1,137 @@
+"""The data plane: authorises, admits, routes and counts every call of every adapter."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from npu.errors import NpuError
+from serving.core.request_limits import MAX_DESCRIPTION_BYTES, SizeLimit
+from serving.dataplane.call import Call
+from serving.dataplane.local import LocalServer
+from serving.errors import outcome_of
+from serving.models.model_control import ModelControl
+from serving.models.served import ServedModel
+from serving.peers.forwarder import Forwarder
+from serving.peers.links import FORWARDED_HEADER, PeerReply, PeerRequest
+from serving.security.credentials import Credentials
+from serving.telemetry.metrics import Metrics
+
+_Call = TypeVar("_Call", bound=Call)
+_Response = TypeVar("_Response")
+_Target = TypeVar("_Target")
+
+# An adapter's translation: it asks its target for what the call wants, and encodes the response.
+Handler = Callable[[_Target, _Call], Awaitable[_Response]]
+
+_AUTHORIZATION = "authorization"
+
+
+class Infer(Protocol):
+    """`DataPlane.infer` for the calls of a stream, whose token has been checked already."""
+
+    async def __call__(
+        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply: ...
+
+
+class DataPlane:
+    """One method for each kind of call. Use it from one event loop.
+
+    Each returns the handler's response, or a peer's if the call names a model that only a peer can
+    run. A refusal is raised, for the adapter to turn into a status code.
+    """
+
+    def __init__(
+        self,
+        local: LocalServer,
+        control: ModelControl,
+        forwarder: Forwarder | None,
+        credentials: Credentials,
+        metrics: Metrics,
+        max_request_bytes: int,
+    ) -> None:
+        self._local, self._control, self._forwarder = local, control, forwarder
+        self._credentials, self._refusals = credentials, metrics.refusals
+        self.inference_limit = SizeLimit(max_request_bytes, "see --max-request-bytes")
+        other_bytes = min(max_request_bytes, MAX_DESCRIPTION_BYTES)
+        self._other_limit = SizeLimit(other_bytes, "a model cannot be uploaded")
+
+    @property
+    def ready(self) -> bool:
+        return self._local.ready
+
+    @property
+    def stopping(self) -> bool:
+        return self._local.stopping
+
+    async def probe(
+        self, handler: Handler[LocalServer, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply:
+        """A health check. It is open to all, since the kubelet has no token to send."""
+        return await self._query(handler, call)
+
+    async def query(
+        self, handler: Handler[LocalServer, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply:
+        """A call that only reads metadata or statistics."""
+        self._authorize(call)
+        return await self._query(handler, call)
+
+    async def control(
+        self, handler: Handler[ModelControl, _Call, _Response], call: _Call
+    ) -> _Response:
+        """A call that loads or unloads a model. It is never forwarded."""
+        self._authorize(call, control=True)
+        await call.read(self._other_limit)
+        self._local.check_open()
+        return await handler(self._control, call)
+
+    async def infer(
+        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply:
+        """An inference. However it ends, it is counted, and its model stays loaded until then."""
+        return await self.open_stream(call)(handler, call)
+
+    def open_stream(self, call: Call) -> Infer:
+        """Check the token once for many inferences, so that a stream outlives its rotation."""
+        try:
+            self._authorize(call)
+        except NpuError as error:
+            self._refusals[outcome_of(error)].inc()
+            raise
+        return self._infer
+
+    async def _query(
+        self, handler: Handler[LocalServer, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply:
+        await call.read(self._other_limit)
+        return await self._forward(call) or await handler(self._local, call)
+
+    async def _infer(
+        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
+    ) -> _Response | PeerReply:
+        try:
+            await call.read(self.inference_limit)
+        except NpuError as error:
+            self._refusals[outcome_of(error)].inc()
+            raise
+        if self._forwarder and (reply := await self._forward(call, is_inference=True)):
+            return reply  # The forwarder has counted it.
+        try:
+            model = await self._local.find(call.model, call.version)
+        except BaseException as error:
+            self._refusals[outcome_of(error)].inc()
+            raise
+        with model.in_use():
+            return await handler(model, call)
+
+    def _authorize(self, call: Call, *, control: bool = False) -> None:
+        if self._credentials.needs_token(control=control):  # Reading gRPC's metadata takes time.
+            self._credentials.check(call.header(_AUTHORIZATION), control=control)
+
+    async def _forward(self, call: Call, *, is_inference: bool = False) -> PeerReply | None:
+        if not (self._forwarder and call.model) or self._local.can_run(call.model):
+            return None
+        names = (_AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
+        headers = {name: value for name in names if (value := call.header(name)) is not None}
+        request = PeerRequest(call.model, call.path, call.body, headers, is_inference)
+        return await self._forwarder.forward(call.link, request)

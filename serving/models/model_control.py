@@ -1,0 +1,223 @@
+"""Model control, in Triton's sense: which of the repository's models are wanted, and when."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from functools import partial
+
+from npu.errors import InputError, ModelError, NpuError, StorageError, quoted
+from npu.sources.access import without_secrets
+from serving.core.metadata import IndexEntry
+from serving.errors import (
+    ForbiddenError,
+    IncompleteModelError,
+    UnavailableModelError,
+    UnknownModelError,
+)
+from serving.models.reconciler import Goal, Reconciler
+from serving.models.registry import ModelRegistry
+from serving.repository.folder import Repository
+from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
+from serving.repository.spec import ModelSpec
+from serving.telemetry.redaction import for_clients
+
+_WHOLE_REPOSITORY = ""  # No model has this name.
+
+
+class ControlMode(StrEnum):
+    NONE = auto()  # All at the start, and no change after.
+    POLL = auto()  # Whatever the repository holds now.
+    EXPLICIT = auto()  # What callers ask to load.
+    ON_DEMAND = "on-demand"  # What requests name, for as long as DDR has room.
+
+
+@dataclass(frozen=True)
+class ControlSettings:
+    """`fixed` models are from the command line. `preloaded` ones are from the repository."""
+
+    fixed: Sequence[ModelSpec] = ()
+    repository: Repository | None = None
+    mode: ControlMode = ControlMode.NONE
+    preloaded: Sequence[str] = ()
+    poll_interval_s: float = 5.0
+    settle_s: float = DEFAULT_SETTLE_S
+
+
+class ModelControl:
+    """Use it from one event loop."""
+
+    def __init__(
+        self, registry: ModelRegistry, reconciler: Reconciler, settings: ControlSettings
+    ) -> None:
+        self._registry, self._reconciler, self._settings = registry, reconciler, settings
+        self.mode = settings.mode
+        self._fixed = {spec.name for spec in settings.fixed}
+        self._demanded: dict[str, asyncio.Task[None]] = {}
+
+    async def start(self) -> None:
+        """Load every model that readiness needs, or raise."""
+        in_repository = await self._names()
+        sources: dict[str, str] = dict.fromkeys(in_repository, "the repository's model")
+        for spec in self._settings.fixed:
+            location = without_secrets(spec.versions[1].location)
+            if spec.name in sources:
+                raise ModelError(
+                    f"{sources[spec.name]} and {location} would both be served as "
+                    f"{quoted(spec.name)}; rename one"
+                )
+            sources[spec.name] = location
+        for spec in self._settings.fixed:
+            await self._reconciler.reconcile(spec.name, _fixed_goal(spec))
+        for name in self._settings.preloaded:
+            await self._load(name)
+        if self.mode in (ControlMode.NONE, ControlMode.POLL):
+            await self._load_all(in_repository)
+
+    async def own_names(self) -> set[str]:
+        """The names of the models on the command line and in the repository."""
+        return {*self._fixed, *await self._names()}
+
+    async def poll_repository(self) -> None:
+        """In poll mode, until it is cancelled."""
+        history, reconciler = PollHistory(self._settings.settle_s), self._reconciler
+        while self.mode is ControlMode.POLL:
+            await asyncio.sleep(self._settings.poll_interval_s)
+            try:
+                names = [name for name in await self._names() if name not in self._fixed]
+            except (NpuError, OSError) as error:
+                reconciler.report(_WHOLE_REPOSITORY, str(error))
+                continue
+            gone = reconciler.reached.keys() - {*names, *self._fixed}
+            history.keep_only({*names, *gone})
+            # An absence must settle too: the folder may be being replaced or mounted again.
+            for name in gone:
+                if await history.has_settled(name, Snapshot()):
+                    await reconciler.reconcile(name, None)
+            for name in names:
+                try:
+                    snapshot = await self._snapshot(name)
+                    if await history.has_settled(name, snapshot):
+                        await reconciler.reconcile(name, self._goal(name, snapshot))
+                except Exception as error:  # Nothing in one model's folder may end the polling.
+                    reconciler.report(name, str(error))
+            for name in reconciler.errors.keys() - names:
+                reconciler.forget_failure(name)
+
+    async def load(self, name: str, config_json: str | None = None) -> None:
+        """A caller's request. `config_json` takes the place of the model's config.pbtxt."""
+        self._check_may_change(name)
+        self._reconciler.forget_failure(name)
+        with self._redacting_errors():
+            try:
+                await self._load(name, config_json)
+            except (ModelError, StorageError) as error:
+                self._reconciler.report(name, str(error))
+                raise
+
+    async def unload(self, name: str) -> None:
+        self._check_may_change(name)
+        with self._redacting_errors():
+            if name not in self._registry and name not in await self._names():
+                raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        await self._reconciler.reconcile(name, None)
+
+    async def demand(self, name: str) -> None:
+        """A request names a model that is not loaded. In on-demand mode, load it."""
+        while self.mode is ControlMode.ON_DEMAND and name not in self._registry:
+            if name not in self._demanded:
+                self._demanded[name] = asyncio.create_task(self._try_to_load(name))
+                self._demanded[name].add_done_callback(lambda _: self._demanded.pop(name))
+            with self._redacting_errors():
+                try:
+                    await asyncio.shield(self._demanded[name])
+                except (ModelError, StorageError) as error:
+                    self._reconciler.report(name, str(error))
+                    raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
+
+    async def finish_loads(self) -> None:
+        """Wait until the requests that demanded a model have found it."""
+        await asyncio.gather(*self._demanded.values(), return_exceptions=True)
+        await asyncio.sleep(0)
+
+    async def index(self) -> list[IndexEntry]:
+        """Each served version, and each of the repository's models that has none."""
+        rows = [(model.name, model.version) for model in self._registry.served()]
+        with suppress(NpuError):
+            rows += [(name, "") for name in await self._names() if name not in self._registry]
+        return [
+            IndexEntry(name, version, bool(version), self._reason(name))
+            for name, version in sorted(rows)
+        ]
+
+    def _reason(self, name: str) -> str:
+        if error := self._reconciler.errors.get(name):
+            return self._for_clients(error)
+        return "" if name in self._registry else "not loaded"
+
+    @contextmanager
+    def _redacting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except NpuError as error:
+            raise type(error)(self._for_clients(str(error))) from error
+
+    def _for_clients(self, message: str) -> str:
+        repository = self._settings.repository
+        return for_clients(message, repository.root if repository else None)
+
+    def _check_may_change(self, name: str) -> None:
+        if self.mode is not ControlMode.EXPLICIT:
+            raise ForbiddenError("model control is off; start with --model-control explicit")
+        if name in self._fixed:
+            raise InputError(f"model {quoted(name)} is from the command line, so it stays as it is")
+
+    async def _names(self) -> list[str]:
+        repository = self._settings.repository
+        return await asyncio.to_thread(repository.names) if repository else []
+
+    async def _load_all(self, names: Sequence[str]) -> None:
+        """A model whose files are incomplete is left out, unless all are."""
+        incomplete = {}
+        for name in names:
+            try:
+                await self._load(name)
+            except IncompleteModelError as error:
+                incomplete[name] = str(error)
+        if incomplete and not self._registry.served():
+            raise ModelError("; ".join(incomplete.values()))
+        for name, message in incomplete.items():
+            self._reconciler.report(name, message)
+
+    async def _load(self, name: str, config_json: str | None = None) -> None:
+        """Waits for as long as the model's files are being written."""
+        await retry_until_settled(partial(self._try_to_load, name, config_json))
+
+    async def _try_to_load(self, name: str, config_json: str | None = None) -> None:
+        snapshot = await self._snapshot(name, config_json)
+        await snapshot.settle(self._settings.settle_s)
+        await self._reconciler.reconcile(name, self._goal(name, snapshot, config_json))
+
+    def _repository_of(self, name: str) -> Repository:
+        if self._settings.repository is None:
+            raise UnknownModelError(f"there is no repository to load {quoted(name)} from")
+        return self._settings.repository
+
+    async def _snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
+        return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
+
+    def _goal(self, name: str, settled: Snapshot, config_json: str | None = None) -> Goal:
+        async def read_spec() -> ModelSpec:
+            async with settled.unchanged():
+                spec = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
+            return replace(spec, snapshot=settled)
+
+        return Goal(read_spec, evictable=self.mode is ControlMode.ON_DEMAND)
+
+
+def _fixed_goal(spec: ModelSpec) -> Goal:
+    async def read_spec() -> ModelSpec:
+        return spec
+
+    return Goal(read_spec)

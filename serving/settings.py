@@ -1,0 +1,32 @@
+"""All that a daemon is started with. Only `commands/serve.py` reads flags and the environment."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npu.hardware.spec import MIB
+from serving.core.options import ModelOptions
+from serving.engines.queue import QueueLimits
+from serving.k8s.agent.membership import Membership
+from serving.models.model_control import ControlSettings
+from serving.security.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Port 0 picks a free one."""
+
+    control: ControlSettings
+    cache_dir: Path
+    host: str = "127.0.0.1"
+    http_port: int = 0
+    grpc_port: int = 0
+    metrics_port: int = 0
+    default_options: ModelOptions = field(default_factory=ModelOptions)
+    threads: int | None = None
+    queue_limits: QueueLimits = field(default_factory=QueueLimits)
+    max_request_bytes: int = 64 * MIB
+    credentials: Credentials = field(default_factory=Credentials)
+    triton_metrics: bool = False
+    shutdown_delay_s: float = 0.0
+    max_connection_age_s: float = 0.0
+    membership: Membership | None = None

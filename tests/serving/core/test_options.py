@@ -1,0 +1,51 @@
+"""Each model option is declared once, and means the same wherever it is set."""
+
+import re
+from pathlib import Path
+
+import pytest
+from pydantic.alias_generators import to_camel
+
+from npu.errors import ModelError
+from npu.sources.access import UNRESTRICTED
+from serving.core.options import PER_MODEL_OPTIONS, ModelOptions
+from serving.k8s.npu_model import NpuModel
+from serving.repository.folder import Repository
+from tests.serving import models
+from tests.serving.support.rig import put_model
+
+CRD = Path(__file__).parents[3] / "helm/stream-npu/templates/crd-npumodels.yaml"
+
+
+def of_npumodel(**spec):
+    model = NpuModel("m", "uid", 1, {"source": "builtin://digits", **spec}, {}, unplaced=False)
+    return model.model_spec(UNRESTRICTED).config.options
+
+
+def test_a_configuration_and_an_npumodel_give_the_same_options(tmp_path):
+    texts = {"precision": "fp16", "keep_fp32": "nodes.txt", "strict_fp16": "true", "clusters": "2"}
+    assert texts.keys() == set(PER_MODEL_OPTIONS)
+    lines = (
+        f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in texts.items()
+    )
+    put_model(tmp_path, "m", models.times(2), config="\n".join(lines))
+    (tmp_path / "m/nodes.txt").write_text("a")
+    expected = ModelOptions("fp16", ("a",), strict_fp16=True, clusters=2)
+    assert Repository(tmp_path).read("m").config.options == expected
+    assert of_npumodel(precision="fp16", keepFp32=["a"], strictFp16=True, clusters=2) == expected
+
+
+@pytest.mark.parametrize("option", PER_MODEL_OPTIONS)
+def test_the_custom_resource_has_each_option(option):
+    assert re.search(rf"^ +{to_camel(option)}:$", CRD.read_text(), re.MULTILINE)
+
+
+def test_an_npumodels_mistake_is_named_as_it_was_written():
+    with pytest.raises(ModelError, match=r'strictFp16: expected true or false, got "maybe"'):
+        of_npumodel(strictFp16="maybe")
+
+
+def test_only_an_option_that_is_not_set_takes_the_daemons_value():
+    daemon = ModelOptions("fp16", strict_fp16=True, level=1)
+    own = ModelOptions(strict_fp16=False).with_defaults(daemon)
+    assert own == ModelOptions("fp16", strict_fp16=False, level=1)
