@@ -32,6 +32,11 @@ class Daemon:
     grpc: Address
     metrics: Address
 
+    @property
+    def core(self) -> LocalServer:
+        """The old name that tests/serving/k8s/test_kubernetes.py still uses."""
+        return self.local
+
 
 @asynccontextmanager
 async def run_daemon(
