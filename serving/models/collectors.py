@@ -15,11 +15,6 @@ from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
 from serving.telemetry.statistics import COMPUTE_STAGES
 
-# A series of each model version: its type, its name after `stc_serving_`, its help and its value.
-_Series = tuple[
-    type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[ServedModel], float]
-]
-
 _TRITON_REASONS = {
     Outcome.QUEUE_FULL: "REJECTED",
     Outcome.QUEUE_TIMEOUT: "REJECTED",
@@ -33,65 +28,48 @@ _TRITON_NAMES = (
 )
 
 
-_SERIES: tuple[_Series, ...] = (
-    (
-        GaugeMetricFamily,
-        "queued_requests",
-        "Inference requests that wait for a free NPC cluster.",
-        lambda served: len(served.queue),
-    ),
-    (
-        CounterMetricFamily,
-        "fp16_overflows_total",
-        "Requests that overflowed FP16, and so were repeated in FP32 or refused.",
-        lambda served: served.model.guard.overflows,
-    ),
-    (
-        CounterMetricFamily,
-        "int8_activations_total",
-        "Activations that a calibrated model quantised to INT8.",
-        lambda served: served.model.guard.quantised,
-    ),
-    (
-        CounterMetricFamily,
-        "int8_clipped_total",
-        "Activations that were outside their calibrated INT8 range, and so were clipped.",
-        lambda served: served.model.guard.clipped,
-    ),
-    (
-        CounterMetricFamily,
-        "compilations_total",
-        "Programs compiled for the model, while it was loaded or since.",
-        lambda served: served.compilations.programs,
-    ),
-    (
-        CounterMetricFamily,
-        "compile_host_seconds_total",
-        "Measured host time of compiling the model's programs.",
-        lambda served: served.compilations.host_ns / 1e9,
-    ),
-    (
-        CounterMetricFamily,
-        "compile_wait_host_seconds_total",
-        "Measured host time that requests waited for a program, summed over the requests.",
-        lambda served: served.compilations.waited_ns / 1e9,
-    ),
-)
-
-
 class StateCollector:
     def __init__(self, registry: ModelRegistry, is_ready: Callable[[], bool]) -> None:
         self._registry, self._is_ready = registry, is_ready
 
     def collect(self) -> Iterator[Metric]:
         models, is_ready = self._registry.served(), self._is_ready()
-        ready: _Series = (
-            GaugeMetricFamily,
-            "model_ready",
-            "1 while the model takes requests, otherwise 0.",
-            lambda served: is_ready and served.model.can_run(),
-        )
-        for kind, name, text, value_of in (ready, *_SERIES):
+        series: dict[str, tuple[str, Callable[[ServedModel], float]]] = {
+            "queued_requests": (
+                "Inference requests that wait for a free NPC cluster.",
+                lambda served: len(served.queue),
+            ),
+            "model_ready": (
+                "1 while the model takes requests, otherwise 0.",
+                lambda served: is_ready and served.model.can_run(),
+            ),
+            "fp16_overflows_total": (
+                "Requests that overflowed FP16, and so were repeated in FP32 or refused.",
+                lambda served: served.model.guard.overflows,
+            ),
+            "int8_activations_total": (
+                "Activations that a calibrated model quantised to INT8.",
+                lambda served: served.model.guard.quantised,
+            ),
+            "int8_clipped_total": (
+                "Activations that were outside their calibrated INT8 range, and so were clipped.",
+                lambda served: served.model.guard.clipped,
+            ),
+            "compilations_total": (
+                "Programs compiled for the model, while it was loaded or since.",
+                lambda served: served.compilations.programs,
+            ),
+            "compile_host_seconds_total": (
+                "Measured host time of compiling the model's programs.",
+                lambda served: served.compilations.host_ns / 1e9,
+            ),
+            "compile_wait_host_seconds_total": (
+                "Measured host time that requests waited for a program, summed over the requests.",
+                lambda served: served.compilations.waited_ns / 1e9,
+            ),
+        }
+        for name, (text, value_of) in series.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"stc_serving_{name}", text, labels=["model", "version"])
             for served in models:
                 family.add_metric([served.name, served.version], value_of(served))

@@ -51,7 +51,7 @@ class Metrics:
         )
         self.batch_rows = Histogram(
             "stc_serving_batch_rows",
-            "Rows in one run of the model, after dynamic batching.",
+            "Rows in one run of the model, after requests have been joined.",
             ["model", "version"],
             buckets=(1, 2, 4, 8, 16, 32, 64, 128),
             registry=registry,

@@ -5,13 +5,12 @@ import logging
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 
-from daemonkit.k8s import Api, connected
+from daemonkit.k8s import NODES_PATH, Api, connected, labels_of
 from npu.errors import InputError
 from serving.k8s.agent.directory import Directory
 from serving.k8s.agent.membership import Membership
 from serving.k8s.agent.placement import Placement
 from serving.k8s.agent.reporter import Reporter
-from serving.k8s.fleet import NODES_PATH, labels_of
 from serving.k8s.mirror import Mirror
 from serving.k8s.npu_model import NpuModel, models_path
 from serving.k8s.report import Report

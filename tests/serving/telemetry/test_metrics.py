@@ -14,7 +14,7 @@ from serving.models.collectors import TritonCollector
 from tests.deviceplugin.api_server import MockApiServer
 from tests.support.daemons import STC, announced, scrape
 
-MANUAL = Path(__file__).parents[3] / "docs" / "serving/daemon.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "reference/metrics.md"
 
 
 def test_requests_are_counted_by_outcome_and_timed_by_stage(daemon):
@@ -85,4 +85,4 @@ def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
             found = family.samples[0].labels if family.samples else {"model", "version"}
             labels = ", ".join(sorted({*found} - {"le"}))
             served.append(f"| `{name}` | {family.type} | {labels} | {family.documentation} |")
-    assert re.findall(r"^\| `stc_.*", MANUAL.read_text(), re.MULTILINE) == served
+    assert re.findall(r"^\| `stc_serving_.*", MANUAL.read_text(), re.MULTILINE) == served
