@@ -8,13 +8,13 @@ from prometheus_client import CollectorRegistry
 
 from daemonkit.address import Address
 from daemonkit.metrics_server import metrics_server
-from serving.core.data_plane import Core
+from serving.dataplane.local import LocalServer
 
 _PROBE_TIMEOUT_S = 30
 
 
 def serve_metrics(
-    core: Core, registry: CollectorRegistry, address: Address
+    local: LocalServer, registry: CollectorRegistry, address: Address
 ) -> AbstractContextManager[Address]:
     """The event loop answers the probes, so a daemon whose loop is stuck does not look alive."""
     loop = asyncio.get_running_loop()
@@ -30,6 +30,6 @@ def serve_metrics(
 
     probes = {
         "/v2/health/live": lambda: on_the_loop(lambda: True),
-        "/v2/health/ready": lambda: on_the_loop(lambda: core.ready),
+        "/v2/health/ready": lambda: on_the_loop(lambda: local.ready),
     }
     return metrics_server(address, registry, probes)

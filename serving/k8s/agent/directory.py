@@ -20,7 +20,7 @@ from serving.k8s.report import (
     reports_path,
     serving_selector,
 )
-from serving.peers.holders import Holder
+from serving.peers.discovery import Peer
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _LOOKUP_TIMEOUT_S = 2
 @dataclass
 class _Entry:
     served_s: float  # When it was first wanted, or last seen on a peer.
-    peers: Sequence[Holder] = ()
+    peers: Sequence[Peer] = ()
     looked_up_s: float = -math.inf
     lookup: asyncio.Task[None] | None = None
 
@@ -58,7 +58,7 @@ class Directory:
     def declares(self, model: str) -> bool:
         return self._declares(model)
 
-    async def find(self, model: str, refresh: bool = False) -> Sequence[Holder]:
+    async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         if not self.declares(model):
             return ()
         now_s = self._clock()
@@ -111,13 +111,13 @@ class Directory:
         finally:
             entry.looked_up_s, entry.lookup = self._clock(), None
 
-    async def _list(self, selector: str) -> list[Holder]:
+    async def _list(self, selector: str) -> list[Peer]:
         query = {
             "labelSelector": selector,
             "fieldSelector": f"metadata.name!={self._membership.pod}",
             "limit": _PEERS_WANTED,
         }
-        peers: list[Holder] = []
+        peers: list[Peer] = []
         path = reports_path(self._membership.namespace)
         async with aclosing(self._api.pages(path, query)) as pages:
             async for manifests, _ in pages:
@@ -127,8 +127,8 @@ class Directory:
         return peers
 
 
-def _peers_in(manifests: Iterable[Json]) -> Iterator[Holder]:
+def _peers_in(manifests: Iterable[Json]) -> Iterator[Peer]:
     for manifest in manifests:
         with suppress(KeyError, ValidationError):  # The controller logs a malformed report.
             report = Report.read(manifest)
-            yield Holder(report.host, report.grpc_port, report.http_port)
+            yield Peer(report.host, report.grpc_port, report.http_port)

@@ -22,11 +22,12 @@ from npu.hardware.faults.injection import reset_card
 from npu.hardware.spec import STCP920
 from npu.hardware.state.node import create_cards
 from npu.sources.access import Access
-from serving.app import Settings, run_daemon
+from serving.app import run_daemon
 from serving.k8s.agent.membership import Membership
 from serving.k8s.mirror import Mirror
 from serving.k8s.npu_model import NpuModel
-from serving.models.reconciler import Plan
+from serving.models.model_control import ControlSettings
+from serving.settings import Settings
 from tests.serving import models
 from tests.serving.k8s.control_plane import (
     MODELS,
@@ -336,10 +337,10 @@ async def test_a_slow_download_delays_readiness_only_so_long_and_a_stop_not_at_a
     cluster.add_node("d")
     access = Access(authority=(cluster.api.folder / "certificate.pem").read_text())
     membership = Membership("default", "pod-d", "uid", "127.0.0.1", "d", access, patience_s=1)
-    settings = Settings(Plan(), tmp_path, membership=membership)
+    settings = Settings(ControlSettings(), tmp_path, membership=membership)
     try:
         async with run_daemon(settings, held_clusters(os.environ), CollectorRegistry()) as daemon:
-            assert (daemon.core.ready, daemon.core.served()) == (True, [])
+            assert (daemon.local.ready, daemon.local.served()) == (True, [])
     finally:
         released.set()
         cluster.remove_node("d")

@@ -1,9 +1,9 @@
 import pytest
 
 from npu.errors import InputError, ModelError
-from serving.k8s.agent.keeper import fit_to_publish
 from serving.k8s.agent.membership import Membership
 from serving.k8s.npu_model import NpuModel
+from serving.telemetry.redaction import for_status
 
 POD = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "POD_IP", "NODE_NAME"), "x")
 
@@ -39,6 +39,6 @@ def test_a_spec_that_the_schema_let_by_is_still_checked(spec, complaint):
 
 def test_a_published_message_is_one_short_line_with_no_credentials():
     text = "https://me:secret@host/m?sig=secret&a=b: bad\nheader 'Bearer secret' or t0ken"
-    assert fit_to_publish(text, ["t0ken"]) == "https://host/m: bad header 'Bearer ...' or ..."
-    long = fit_to_publish("x" * 1000 + ": not found", [])
+    assert for_status(text, ["t0ken"]) == "https://host/m: bad header 'Bearer ...' or ..."
+    long = for_status("x" * 1000 + ": not found", [])
     assert (len(long) <= 400, long.endswith("not found")) == (True, True)
