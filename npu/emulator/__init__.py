@@ -1,1 +1,5 @@
-"""Private. A program's two executors, the reference interpreter and the JIT; its timing model."""
+"""Executes programs on the host, and models how long the card would take.
+
+`reference` is the interpreter that defines what each instruction does. `jit` gives the same results
+from native code. `timing` counts the card's cycles, and executes nothing.
+"""

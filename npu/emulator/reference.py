@@ -36,7 +36,7 @@ class ReferenceExecutor:
 
 
 class Place(NamedTuple):
-    """Where an instruction is in its program."""
+    """A program counter: where an instruction is in its program."""
 
     phase: int
     owner: InstructionList
@@ -51,7 +51,7 @@ class Place(NamedTuple):
 
 
 class Stepper:
-    """One run of a verified program, an instruction at a time.
+    """One launch of a verified program, an instruction at a time.
 
     `waiting` has, by name, the next instruction of each list that has not reached the barrier, and
     is empty at the program's end. The verifier has shown that their order cannot matter.
@@ -66,7 +66,7 @@ class Stepper:
         self._pass_barriers()
 
     def step(self, name: str) -> Outcome | None:
-        """Run the next instruction of that list. Gives an outcome if that must end the run."""
+        """Execute the next instruction of that list. Gives an outcome if that ends the launch."""
         phase, owner, position = self.waiting[name]
         outcome = _execute(owner.instructions[position], self.memory, owner.npc)
         self.clipped += outcome.clipped

@@ -49,7 +49,7 @@ class Engine(StrEnum):
 def product_cycles(
     spec: CardSpec, batch: int, rows: int, depth: int, panels: int, left: DType, right: DType
 ) -> int:
-    """In a cycle the MME takes one row through a block of weights, which is padded to its size."""
+    """A GEMM's cycles. In each, the MME takes one row through one padded block of weights."""
     block_depth = max(spec.mme_macs_per_cycle // PANEL, 1)
     if left.size_bytes == right.size_bytes == 1:
         passes = -(-depth // (block_depth * INT8_SPEEDUP))

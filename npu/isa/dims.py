@@ -1,4 +1,4 @@
-"""Lengths of axes that depend on the input shapes, such as `batch*sequence + 1`.
+"""Symbolic lengths of axes, which depend on the input shapes, such as `batch*sequence + 1`.
 
 A `Dim` is an int, or a polynomial over symbols and a few functions. Polynomials are kept in one
 normal form, so equal ones compare equal; that they differ proves nothing until the sizes are known.
@@ -128,7 +128,7 @@ def public_text(dim: Dim) -> str | None:
 
 
 def is_unwieldy(dim: Dim) -> bool:
-    """Whether its formula is so long that the card had better compute it, and the host name it."""
+    """Whether its formula is so long that it should be computed on the card, as a new symbol."""
     return isinstance(dim, Symbolic) and len(repr(dim)) > _LONG_TEXT
 
 

@@ -85,11 +85,11 @@ class Scatter:
 
 @dataclass(frozen=True, slots=True)
 class Matmul:
-    """MME: a batch of matrix products, summed into IM in FP32, or for bytes in INT32.
+    """MME: a batched GEMM, summed into IM in FP32, or for bytes in INT32.
 
     `right` is (batch, panels, depth, PANEL) and `target` is (batch, rows, panels * PANEL). `left`
     has any shape, and is read in row-major order as (batch, rows, depth). So a convolution is
-    this instruction on overlapping windows of an image.
+    this instruction on overlapping windows of an image (implicit im2col).
 
     With bytes, `right` is (batch, panels, quads, PANEL * QUAD): a column's four depths lie side by
     side. The depth of `left` starts `lead` places into the first quad and ends in the last; the
@@ -154,7 +154,7 @@ class Vector:
     A *row* is all the elements along `row_axes`. The target has the whole shape or, for a value
     that is the same throughout a row, length one on those axes.
 
-    If the last step is `saturate`, the run counts the elements of the target that it clipped.
+    If the last step is `saturate`, the launch counts the elements of the target that it clipped.
     """
 
     shape: Shape

@@ -1,4 +1,4 @@
-"""The host memory that stands in for a cluster's."""
+"""The host memory that stands in for an NPC cluster's."""
 
 import math
 import mmap
@@ -30,7 +30,7 @@ def aligned(size_bytes: int) -> int:
 def allocate(size_bytes: int) -> Array:
     """Zeroed, page-aligned bytes that cost no RAM until they are touched.
 
-    A large block is put on huge pages: kernels stream it, and would otherwise miss the TLB.
+    A large block is put on huge pages: native kernels stream it, and would miss the TLB.
     """
     huge = size_bytes >= _HUGE_FROM_BYTES
     mapped_bytes = size_bytes + _HUGE_PAGE_BYTES if huge else max(size_bytes, 1)
@@ -42,26 +42,26 @@ def allocate(size_bytes: int) -> Array:
     start = 0
     if huge:
         start = -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE_BYTES
-        with suppress(AttributeError, OSError):  # Only some kernels have huge pages.
+        with suppress(AttributeError, OSError):  # Only some operating systems have huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE, start, size_bytes)
     return np.frombuffer(pages, np.uint8, size_bytes, start)
 
 
 def empty(dtype: DType, shape: Shape) -> Array:
-    """NumPy's own start part-way through a cache line, so half of all vectors would span two."""
+    """An array aligned to a cache line. In NumPy's own, half of all vectors would span two."""
     if (size_bytes := math.prod(shape) * dtype.size_bytes) < _ALIGNED_FROM_BYTES:
         return np.empty(shape, dtype.numpy)
     room = np.empty(size_bytes + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype.numpy, room, -room.ctypes.data % ALIGNMENT)
 
 
-# The arrays that are a program's inputs and then its outputs for one run, in place of their DDR.
+# Zero-copy binding: the arrays that are one launch's inputs and then its outputs, in place of DDR.
 Bound = Sequence[Array]
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What one run can address. `l1` and `im` have a row for each NPC."""
+    """What one launch can address. `l1` and `im` have a row for each NPC."""
 
     weights: Array
     ddr: Array

@@ -1,4 +1,4 @@
-"""Where an instruction comes from: a node of a model and, in a custom kernel, a line of Python."""
+"""Debug locations: an instruction's node in the model and, in a custom kernel, its Python line."""
 
 import re
 from typing import NamedTuple

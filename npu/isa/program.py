@@ -49,7 +49,7 @@ class Phase:
 
 
 class Literal(NamedTuple):
-    """Bytes that the host puts in DDR before a run: constants that depend on the input shapes."""
+    """Bytes that the host puts in DDR before a launch: constants that depend on the shapes."""
 
     address: int
     data: bytes
@@ -83,7 +83,7 @@ class Program:
 
     @property
     def frame(self) -> "Program":
-        """All that the host needs around a run. The instructions are far larger, as objects."""
+        """The program without its instructions: all that the host needs around a launch."""
         return replace(self, phases=(), groups=())
 
     def size_of(self, space: Space) -> int:
@@ -103,7 +103,7 @@ class Program:
 
     @cached_property
     def totals(self) -> Totals:
-        """The work of one run. Multiply-adds are the MME's, padding included."""
+        """The work of one launch. Multiply-adds are the MME's, padding included."""
         kinds: defaultdict[type, list[Any]] = defaultdict(list)
         for instruction in self.instructions():
             kinds[type(instruction)].append(instruction)

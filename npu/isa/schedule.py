@@ -1,4 +1,4 @@
-"""What the compiler says of a program's schedule. It is for people: no executor reads it."""
+"""Debug information about a program's schedule, for the profiler. No executor reads it."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Group:
-    """Operators that are scheduled as one, in `split_factor` pieces along `split_axis`.
+    """Operators that are tiled and fused together, in `split_factor` slices along `split_axis`.
 
     `sources` are the numbers of the groups whose results it reads.
     """

@@ -17,7 +17,7 @@ _BY_VALUE = {status.value: status for status in Status}  # Far quicker than call
 
 
 class StatusWord:
-    """One run's status, in memory that native code reads before every instruction."""
+    """One launch's status, in memory that native code reads before every instruction."""
 
     def __init__(self) -> None:
         self.cell = ctypes.c_int64()
@@ -27,13 +27,13 @@ class StatusWord:
         return _BY_VALUE[self.cell.value]
 
     def stop(self, reason: Status) -> None:
-        """Stop the run, from any thread, once the instructions in flight have ended."""
+        """Stop the launch, from any thread, once the instructions in flight have ended."""
         self.cell.value = reason
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a run ended. If an instruction stopped it, `origin` is that instruction's."""
+    """How a launch ended. If an instruction stopped it, `origin` is that instruction's."""
 
     status: Status = Status.OK
     origin: str = ""

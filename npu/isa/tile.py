@@ -113,17 +113,17 @@ class Tile(NamedTuple):
         if isinstance(self.size * math.prod(shape), dims.Symbolic) and self.is_dense:
             return self.viewed(shape, dense_strides(shape))  # However the lengths are spelt.
         sizes, (steps,), _ = merge_axes(self.shape, (self.strides,), (False,) * len(self.shape))
-        runs = list(zip(sizes, steps, strict=True))
+        merged = list(zip(sizes, steps, strict=True))
         strides: list[int] = []
         left, stride = 1, 1
         for size in reversed(shape):
-            if left == 1 and size != 1 and runs:
-                left, stride = runs.pop()
+            if left == 1 and size != 1 and merged:
+                left, stride = merged.pop()
             if (rest := dims.quotient(left, size)) is None:
                 return None
             strides.append(stride)
             left, stride = cast(int, rest), stride * size
-        is_used_up = left == 1 and all(size == 1 for size, _ in runs)
+        is_used_up = left == 1 and all(size == 1 for size, _ in merged)
         return self.viewed(shape, strides[::-1]) if is_used_up else None
 
     def array(self, memory: Array) -> Array:

@@ -12,7 +12,7 @@ from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.phasing.prefetch import WeightRing
 from npu.compiler.lowering.phasing.tasks import Task
 from npu.compiler.lowering.phasing.waves import phases_of
-from npu.emulator.jit.rewrites.forwarding import without_copies
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles
 from npu.errors import ProgramError

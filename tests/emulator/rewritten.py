@@ -2,8 +2,8 @@
 
 from dataclasses import fields, replace
 
-from npu.emulator.jit.rewrites.forwarding import without_copies
-from npu.emulator.jit.rewrites.joining import with_whole_lines
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
+from npu.emulator.jit.rewrites.gemm_merging import with_whole_lines
 from npu.isa.instructions import Vector
 from npu.isa.program import Phase
 

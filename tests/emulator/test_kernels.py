@@ -1,4 +1,4 @@
-"""Each of the JIT's kernels against the reference interpreter."""
+"""Each of the JIT's native kernels against the reference interpreter."""
 
 import math
 from itertools import permutations

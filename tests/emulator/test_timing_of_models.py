@@ -53,7 +53,7 @@ def test_no_estimate_beats_the_roofline(seed):
 def test_the_short_cuts_change_no_figure(seed, monkeypatch):
     program = random_program(seed)
     quick = count_cycles(program)
-    monkeypatch.setattr(npcs, "_take_alike", lambda *_: False)
+    monkeypatch.setattr(npcs, "_have_same_timing", lambda *_: False)
     timeline = simulate(program)
     assert quick.total == pytest.approx(timeline.cycles)
     assert quick.busy == pytest.approx(busy_cycles(timeline.events, STCP920))

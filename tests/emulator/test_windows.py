@@ -1,4 +1,4 @@
-"""The JIT's kernels for sliding windows and transposes, against the reference interpreter."""
+"""The JIT's native kernels for sliding windows and transposes, against the interpreter."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from npu.emulator.jit.llvm.target import host_target
-from npu.emulator.jit.rewrites.forwarding import without_copies
-from npu.emulator.jit.rewrites.joining import with_whole_lines
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
+from npu.emulator.jit.rewrites.gemm_merging import with_whole_lines
 from npu.emulator.jit.table import encode
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType

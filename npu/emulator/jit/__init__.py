@@ -1,1 +1,13 @@
-"""Runs programs as host vector code, through LLVM."""
+"""The JIT: executes a program as a table of calls to native kernels, compiled by LLVM.
+
+`executor` is the entry point, and `timed` is its variant for the profiler. From the top down:
+
+    binding      zero-copy inputs and outputs
+    looped       the table and dispatcher for looped programs
+    table        encodes a scheduled program's calls
+    rewrites     removes nearly all copies, which are verified and timed but not executed
+    calls        selects the native kernels, and their arguments, for each of the `operations`
+    kernels      generates the native kernels
+    dispatcher   the native loop that makes the calls, on any number of threads
+    llvm         the typed layer over llvmlite that all native code is written in
+"""

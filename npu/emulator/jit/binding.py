@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from itertools import pairwise
 
-from npu.emulator.jit.calls.vector import Place, place_of
+from npu.emulator.jit.calls.call import Location, location_of
 from npu.emulator.jit.dispatcher import BOUND
 from npu.isa.dtypes import DType
 from npu.isa.program import Program
@@ -35,13 +35,13 @@ class Binding:
             and not any((span := self._span_at(tile)) and span[2] in inputs for tile in written)
         )
 
-    def locate(self, tile: Tile, npc: int | None, program: Program) -> Place:
+    def locate(self, tile: Tile, npc: int | None, program: Program) -> Location:
         if self.is_possible and (span := self._span_at(tile)):
             return span[2], tile.address - span[0]
-        return place_of(tile, npc, program)
+        return location_of(tile, npc, program)
 
     def _span_at(self, tile: Tile) -> tuple[int, int, int] | None:
-        """The last that its extent touches."""
+        """The last input or output that the tile's extent overlaps."""
         if tile.space is not Space.DDR:
             return None
         low, high = tile.extent

@@ -11,11 +11,12 @@ A phase's lists are taken only once all earlier ones are done, so two counters a
 barrier. The leading thread takes them from the front and the others from the back: of two threads,
 each then keeps to the same NPCs, whose memories stay in its core's cache.
 
-A kernel takes the operands' addresses, its parameters and two words of notes, and returns a status.
-The notes are the detail of a failure, and a running count of the elements that were clipped.
-A thread has a word of flags, clear at the start of a phase, that say what its scratch holds. It
-makes a call if none of the first mask's flags are set and all of the second's. The call sets the
-third's, or clears them if the kernel returns DECLINED.
+A native kernel takes the operands' addresses, its parameters and two words of notes, and returns a
+status. The notes are the detail of a failure, and a running count of the clipped elements.
+
+Calls are predicated. A thread has a word of flags, clear at the start of a phase, that say what its
+scratch holds. It makes a call if none of the first mask's flags are set and all of the second's.
+The call sets the third's, or clears them if the kernel returns DECLINED.
 
 The timed dispatcher is other code, so the usual one pays nothing for it. It needs the table to be
 followed by as many words again, and there, at each call's place, it writes when the call started
@@ -46,7 +47,7 @@ LIST_WORDS, CALL_WORDS = 4, 7
 DECLINED = -1
 NOTE_CLIPPED = 1
 
-# The words of one run's state. The counters have a cache line each.
+# The words of one launch's state. The counters have a cache line each.
 _TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, CLIPPED, BASES = 0, 16, 32, 33, 34, 48
 # The word at _TAKEN counts all the lists taken and, in its upper half, this phase's from the back.
 _HALF_BITS = 32
@@ -60,7 +61,7 @@ Dispatcher = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
 
 class Caller:
-    """Generates one thread's calls of kernels, given the first CALL_WORDS of each."""
+    """Generates one thread's calls of native kernels, given the first CALL_WORDS of each."""
 
     def __init__(self, state: Pointer, status: Pointer, scratch: Value) -> None:
         self._code, self._state, self._status, self._scratch = state.code, state, status, scratch

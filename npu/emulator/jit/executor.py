@@ -30,7 +30,7 @@ def alone(work: Callable[[bool], None]) -> None:
 
 
 class _Scratch(threading.local):
-    """Where a thread widens the MME's left operand. One per thread stays in that core's cache."""
+    """A thread's memory for temporaries, such as im2col's. It stays in that core's cache."""
 
     def __init__(self) -> None:
         self._grow(0)
@@ -51,10 +51,10 @@ _FINISHED = Outcome()
 
 
 class TableExecutor:
-    """Until its first run it is plain data, which one process can make for another."""
+    """Until its first launch it is plain data, which one process can make for another."""
 
-    def __init__(self, frame: Program, table: Table, walker: MachineCode, worth_help: bool) -> None:
-        self._frame, self._table, self._dispatcher = frame, table, walker
+    def __init__(self, frame: Program, table: Table, code: MachineCode, worth_help: bool) -> None:
+        self._frame, self._table, self._dispatcher = frame, table, code
         self._worth_help = worth_help
 
     @cached_property

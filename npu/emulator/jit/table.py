@@ -1,4 +1,4 @@
-"""Turns a verified program into the table of kernel calls that the dispatcher walks."""
+"""Encodes a verified program as the table of native kernel calls that the dispatcher walks."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,29 +9,22 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from npu.emulator.jit.calls.products import Products
-from npu.emulator.jit.calls.vector import (
-    Call,
-    Place,
-    Scratch,
-    copy_work,
-    indexed_work,
-    layout_of,
-    loop_work,
-    place_of,
-)
+from npu.emulator.jit.calls.call import Call, Location, location_of
+from npu.emulator.jit.calls.gemm import GemmCalls
+from npu.emulator.jit.calls.scratch import Scratch
+from npu.emulator.jit.calls.vector import copy_work, indexed_work, layout_of, loop_work
 from npu.emulator.jit.dispatcher import CALL_WORDS, KERNELS, LIST_WORDS
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.emulator.jit.operations import Operation
-from npu.emulator.jit.rewrites.forwarding import without_copies
-from npu.emulator.jit.rewrites.joining import with_whole_lines
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
+from npu.emulator.jit.rewrites.gemm_merging import with_whole_lines
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scatter, Vector
 from npu.isa.program import Program
 from npu.isa.tile import Tile
 
 _Key = TypeVar("_Key")
-Locate = Callable[[Tile, int | None, Program], Place]
+Locate = Callable[[Tile, int | None, Program], Location]
 
 
 class Label(NamedTuple):
@@ -46,7 +39,7 @@ class Labels(Protocol):
 
 
 class Entry(NamedTuple):
-    """A call's place in the table, and the phase and node that it works for."""
+    """A call's position in the table, and the phase and node that it belongs to."""
 
     position: int
     phase: int
@@ -74,7 +67,7 @@ class Table:
                 position += CALL_WORDS + 2 * operand_count + parameter_count
 
 
-def encode(program: Program, cpu: Target, locate: Locate = place_of) -> Table:
+def encode(program: Program, cpu: Target, locate: Locate = location_of) -> Table:
     return _Encoder(program, cpu, locate).table()
 
 
@@ -83,7 +76,7 @@ class _Encoder:
         self._program, self._cpu, self._scratch = program, cpu, Scratch()
         self._locate = locate
         self._operations = with_whole_lines(without_copies(program))
-        self._products = Products(program, self._operations, cpu, self._scratch)
+        self._gemms = GemmCalls(program, self._operations, cpu, self._scratch)
         self._kernels: dict[MachineCode, int] = {}
         self._labels: dict[Label, int] = {}
 
@@ -110,18 +103,18 @@ class _Encoder:
         allowed = instruction.allowed if isinstance(instruction, Gather | Scatter) else range(0)
         label = number_in(self._labels, Label(instruction.origin, allowed))
         self._scratch.start_instruction()
-        for (kernel, parameters, scratch_bytes, _), operands, condition in self._calls(operation):
+        for (kernel, parameters, scratch_bytes, _), operands, predicate in self._calls(operation):
             if scratch_bytes:
                 operands += (self._scratch.private(scratch_bytes),)
             words += (number_in(self._kernels, kernel), len(operands), len(parameters), label)
-            words += chain(condition, *operands, parameters)
+            words += chain(predicate, *operands, parameters)
 
     def _calls(self, operation: Operation) -> Iterator[Call]:
         cpu, reads, target = self._cpu, operation.reads, operation.target
-        places = tuple([self._locate(x, operation.npc, self._program) for x in (*reads, target)])
+        locations = tuple([self._locate(x, operation.npc, self._program) for x in (*reads, target)])
         match instruction := operation.instruction:
             case Copy():
-                yield Call(copy_work(cpu, reads[0], target), places)
+                yield Call(copy_work(cpu, reads[0], target), locations)
             case Gather() | Scatter():
                 scatters, from_end = isinstance(instruction, Scatter), instruction.allowed.start < 0
                 reduction = instruction.reduction if isinstance(instruction, Scatter) else None
@@ -130,12 +123,12 @@ class _Encoder:
                     cpu, source, indices, target, from_end, scatters, reduction
                 )
                 address = (KERNELS, number_in(self._kernels, mover) * DType.INT64.size_bytes)
-                yield Call(work, (*places, address))
+                yield Call(work, (*locations, address))
             case Matmul():
-                yield from self._products.calls(operation, places)
+                yield from self._gemms.calls(operation, locations)
             case Vector(shape, _, scalars, steps, row_axes):
                 layouts = tuple(map(layout_of, (*reads, target)))
-                yield Call(loop_work(cpu, shape, layouts, scalars, steps, row_axes), places)
+                yield Call(loop_work(cpu, shape, layouts, scalars, steps, row_axes), locations)
 
 
 def number_in(numbers: dict[_Key, int], key: _Key) -> int:

@@ -1,4 +1,4 @@
-"""An executor that reads the host's clock around every kernel call, for the profiler."""
+"""An executor that reads the host's clock around every native kernel, for the profiler."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from npu.isa.program import Program
 
 
 class TimedExecutor(JitExecutor):
-    """It keeps the times of its last run, so only one may be under way."""
+    """It keeps the times of its last launch, so only one may be under way."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)

@@ -73,7 +73,7 @@ def _without_strides(loop: TileLoop) -> TileLoop:
 
 
 class _Loop:
-    """The program has so many `copies` of it, which with its repeat run so many `times`."""
+    """The program has `copies` of this loop. With its repeat, they execute `times` times in all."""
 
     def __init__(
         self, loop: TileLoop, copies: int, times: Dim, spec: CardSpec, registers: Registers

@@ -1,7 +1,7 @@
-"""The NPCs of a phase. Each issues its list in order, to three engines that work at once.
+"""Times the NPCs of a phase. Each issues in order, to three engines that work at once.
 
-An instruction waits, and holds up those behind it, until its engine is free and no instruction in
-flight has addresses that overlap its own, where one of the two writes them.
+As with a scoreboard, an instruction stalls, and holds up those behind it, until its engine is free
+and it has no data hazard with an instruction in flight.
 """
 
 from collections.abc import Generator, Sequence
@@ -36,7 +36,7 @@ def time_npcs(lists: Sequence[Instructions], spec: CardSpec, llb: Llb) -> list[l
     spans: list[list[Span]] = []
     running = []
     for npc, instructions in enumerate(lists):
-        if npc and _take_alike(instructions, lists[npc - 1]):
+        if npc and _have_same_timing(instructions, lists[npc - 1]):
             spans.append(spans[-1])
         else:
             spans.append([])
@@ -49,7 +49,7 @@ def time_npcs(lists: Sequence[Instructions], spec: CardSpec, llb: Llb) -> list[l
 
 
 def llb_sharers(lists: Sequence[Instructions]) -> tuple[int, int]:
-    """As in `Llb`. NPCs work in step, so their own transfers fall together.
+    """The two counts of `Llb`. NPCs work in lockstep, so their own transfers coincide.
 
     A broadcast holds the MTEs of its NPCs, and so competes only with those that take no part.
     """
@@ -72,7 +72,7 @@ def _is_own_transfer(instruction: Instruction) -> bool:
     return instruction.target.space is _LLB or any(t.space is _LLB for t in instruction.reads)
 
 
-def _take_alike(ours: Instructions, theirs: Instructions) -> bool:
+def _have_same_timing(ours: Instructions, theirs: Instructions) -> bool:
     """Whether two lists differ at most in where their copies lie in LLB."""
     if len(ours) != len(theirs):
         return False
@@ -113,7 +113,7 @@ def _issue(
         engine = mme if type(each) is Matmul else vme if type(each) is Vector else mte
         writes, reads = extent(each.target), [extent(tile) for tile in each.reads]
         for other, (end, written, read) in in_flight.items():
-            if end > now and (other is engine or _meet(written, reads, writes, read)):
+            if end > now and (other is engine or _has_hazard(written, reads, writes, read)):
                 now = end
         if isinstance(each, Matmul):
             end = now + matmul_cycles(each, spec)
@@ -130,7 +130,9 @@ def _issue(
     yield None
 
 
-def _meet(written: _Extent, reads: list[_Extent], writes: _Extent, read: list[_Extent]) -> bool:
+def _has_hazard(
+    written: _Extent, reads: list[_Extent], writes: _Extent, read: list[_Extent]
+) -> bool:
     for (low, high), others in ((written, reads), (writes, read), (writes, (written,))):
         for start, end in others:
             if start < high and low < end:

@@ -1,4 +1,4 @@
-"""What the card's PMU would count in one run of a program. It needs no events, so it is quick."""
+"""What the card's PMU would count in one launch of a program. It is quick, as it has no events."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Runs a program's clock on one cluster, from its instructions and its card's description alone."""
+"""Simulates a program's cycles on one NPC cluster, from its instructions and the card's spec."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

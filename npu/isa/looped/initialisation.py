@@ -15,8 +15,8 @@ from npu.isa.looped.program import (
     LoopedProgram,
     TileLoop,
     Update,
+    base_and_offset,
     buffer_of,
-    split_address,
 )
 from npu.isa.tile import Space, Tile
 from npu.isa.verification.verifier import require
@@ -76,7 +76,7 @@ class _State:
 
     def _read(self, loop: TileLoop, tile: Tile, is_elementwise: bool) -> None:
         target = loop.expression.target
-        (buffer, offset), (written, start) = map(split_address, (tile.address, target.address))
+        (buffer, offset), (written, start) = map(base_and_offset, (tile.address, target.address))
         require(self.is_whole(buffer), f"it reads {tile}, part of which is uninitialised")
         if buffer == written or self._slots.get(buffer, -1) == self._slots.get(written):
             # A trip loads its own elements before it stores them, and touches no others.
@@ -85,7 +85,7 @@ class _State:
             require(in_place, f"the target overlaps the operand {tile}")
 
     def _write(self, target: Tile, initialises: bool) -> None:
-        buffer, offset = split_address(target.address)
+        buffer, offset = base_and_offset(target.address)
         if (slot := self._slots.get(buffer)) is not None:
             if (owner := self._owners.get(slot, buffer)) != buffer:
                 self.whole.discard(owner)
@@ -103,7 +103,7 @@ class _State:
             _push(self.parts.setdefault(buffer, []), block)
 
     def is_whole(self, buffer: int) -> bool:
-        """One run of bytes from its start counts, on condition that it reaches its end."""
+        """A contiguous range from its start counts, on condition that it reaches the end."""
         if buffer not in self.whole:
             parts: list[_Block] = []
             for block in self.parts.get(buffer, ()):  # Some may have been reshaped.

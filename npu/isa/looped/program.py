@@ -1,4 +1,4 @@
-"""A program whose size follows the number of its kernels, and that takes its lengths at launch.
+"""A looped program: one hardware loop for each kernel, with lengths that are set at launch.
 
 Its tiles are whole tensors in DDR. Their shapes and strides are formulas of the model's symbols,
 and their addresses are offsets from a buffer's base register.
@@ -29,11 +29,11 @@ def base_name(number: int) -> str:
 
 
 def buffer_of(tile: Tile) -> int:
-    return split_address(tile.address)[0]
+    return base_and_offset(tile.address)[0]
 
 
 @lru_cache(maxsize=1 << 14)
-def split_address(address: Dim) -> tuple[int, Dim]:
+def base_and_offset(address: Dim) -> tuple[int, Dim]:
     """The buffer's number, and the offset in it. Raises ValueError unless there is one base."""
     (base,) = (name for name in dims.symbols(address) if name.startswith(_BASE))
     if base in dims.symbols(offset := address - dims.symbol(base)):
@@ -155,7 +155,7 @@ class Item(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """The loops from `start` to the end run so many times, as the steps of a recurrent layer do."""
+    """An outer loop round the loops from `start` on, as for a recurrent layer's time steps."""
 
     start: int
     passes: Dim
@@ -163,7 +163,7 @@ class Repeat(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """A launch is rejected if `margin` is negative, unless `extent` is zero."""
+    """A shape guard. A launch is rejected if `margin` is negative, unless `extent` is zero."""
 
     margin: Dim
     extent: Dim = 1
@@ -206,7 +206,7 @@ class LoopedProgram:
 
 
 class Conditions:
-    """Collects those that algebra alone does not prove."""
+    """Collects the inequalities that algebra alone does not prove."""
 
     def __init__(self) -> None:
         self._found: dict[Condition, None] = {}

@@ -1,8 +1,8 @@
 """The instructions that a looped program issues at the lengths of one launch.
 
 The trips of a loop go in *rounds*, one trip for each NPC. A round takes three phases: sysDMA stages
-its operands in LLB, the NPCs compute, and sysDMA takes their results to DDR. Rounds overlap, in
-alternate halves of LLB. A loop starts once the one before it has ended.
+its operands in LLB, the NPCs compute, and sysDMA takes their results to DDR. Rounds are
+software-pipelined, in alternate halves of LLB. A loop starts once the one before it has ended.
 """
 
 import itertools

@@ -23,9 +23,9 @@ from npu.isa.looped.program import (
     Product,
     TileLoop,
     Update,
+    base_and_offset,
     buffer_of,
     buffer_tile,
-    split_address,
 )
 from npu.isa.looped.tiling import needed_bytes, room_bytes
 from npu.isa.tile import Shape, Space, Tile
@@ -81,7 +81,7 @@ def _place(tile: Tile, sizes: dict[int, Dim], weights_bytes: int) -> tuple[Dim, 
     offset: Dim = tile.address
     size: Dim = weights_bytes
     if tile.space is not Space.WEIGHTS:
-        buffer, offset = split_address(tile.address)
+        buffer, offset = base_and_offset(tile.address)
         require(tile.space is Space.DDR and buffer in sizes, "a tile is in no buffer")
         size = sizes[buffer]
     require(dims.quotient(offset, tile.dtype.size_bytes) is not None, "a misaligned address")

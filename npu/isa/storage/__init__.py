@@ -1,1 +1,1 @@
-"""The .stcm container, and the stored form of programs."""
+"""Stored programs: `stcm` is the container file, and `program_format` one of its sections."""

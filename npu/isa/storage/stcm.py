@@ -63,13 +63,13 @@ def is_stcm(start: bytes) -> bool:
     return bool(start) and MAGIC.startswith(start[: len(MAGIC)])
 
 
-def digest_of(pieces: Iterable[Array]) -> bytes:
+def digest_of(chunks: Iterable[Array]) -> bytes:
     """The checksum that a file should hold, from its bytes in order, as they arrive."""
     checksum, position = hashlib.sha256(), 0
-    for piece in pieces:
-        checksum.update(piece[: max(_HEADER.size - position, 0)].data)
-        checksum.update(piece[max(_INDEX_START - position, 0) :].data)
-        position += len(piece)
+    for chunk in chunks:
+        checksum.update(chunk[: max(_HEADER.size - position, 0)].data)
+        checksum.update(chunk[max(_INDEX_START - position, 0) :].data)
+        position += len(chunk)
     return checksum.digest()
 
 

@@ -1,6 +1,6 @@
-"""Definite initialisation: proves that no byte left by an earlier run can affect this one.
+"""Definite initialisation: proves that no byte left by an earlier launch can affect this one.
 
-Memories are not cleared between runs. At the start only the weights, the inputs and the literals
+Memories are not cleared between launches. At the start only the weights, inputs and literals
 are initialised. The check follows the program in order, and tracks the initialised bytes of each
 memory. An instruction may read only those, and at the end they must include every output.
 

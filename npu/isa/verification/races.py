@@ -1,7 +1,7 @@
-"""Finds two lists of a phase that touch the same byte, where one of them writes it.
+"""Finds data races: two lists of a phase that touch the same byte, where one of them writes it.
 
 Extents rule out most pairs. Where extents overlap, as those of interleaved tiles do, each list
-paints its number on the elements that it writes: exact, and linear in the elements moved.
+marks the elements that it writes in a shadow memory: exact, and linear in the elements moved.
 """
 
 from collections.abc import Iterator

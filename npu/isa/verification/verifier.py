@@ -77,11 +77,11 @@ def verify(program: Program) -> None:
                     text = f": {format_instruction(instruction)}" if can_show else ""
                     raise ProgramError(f"invalid program: {where}: {error}{text}") from None
                 known.add(form)
-        heard = (
+        broadcasts = (
             [each for each in own if isinstance(each, Copy) and each.broadcast]
             for own in phase.npcs
         )
-        if any(ours != theirs for ours, theirs in pairwise(filter(None, heard))):
+        if any(ours != theirs for ours, theirs in pairwise(filter(None, broadcasts))):
             raise ProgramError(f"invalid program: phase {number}: the NPCs' broadcasts differ")
         if race := find_race(phase):
             raise ProgramError(f"invalid program: phase {number}: {race}")

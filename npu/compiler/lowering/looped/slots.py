@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from npu.isa import dims
-from npu.isa.looped.program import Temporary, TileLoop, Update, buffer_of, split_address
+from npu.isa.looped.program import Temporary, TileLoop, Update, base_and_offset, buffer_of
 from npu.isa.tile import Space, Tile
 
 
@@ -45,7 +45,7 @@ def _may_overwrite(loop: TileLoop, buffer: int) -> bool:
     if isinstance(loop.head, Update) or buffer in _buffers_of(loop.head_operands):
         return False
     return all(
-        split_address(tile.address)[1] == split_address(target.address)[1]
+        base_and_offset(tile.address)[1] == base_and_offset(target.address)[1]
         and tile[2:] == target[2:]
         for tile in loop.expression.inputs
         if _buffers_of([tile]) == [buffer]

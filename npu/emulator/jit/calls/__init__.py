@@ -1,1 +1,5 @@
-"""Chooses the native kernels, and their arguments, for each instruction."""
+"""Instruction selection: the native kernels, and their arguments, for each instruction.
+
+`call` defines a call, and `scratch` allocates its temporaries. `gemm` and `winograd` make the calls
+for the MME's instructions, and `vector` those for all others.
+"""

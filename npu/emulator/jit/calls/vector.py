@@ -1,9 +1,8 @@
-"""What a call of a kernel is made of, and the work of every instruction but the MME's."""
+"""Selects native kernels for the VME's expressions, and for copies, gathers and scatters."""
 
 from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
 
-from npu.emulator.jit.dispatcher import MEMORIES, SCRATCH
+from npu.emulator.jit.calls.call import Work
 from npu.emulator.jit.kernels.gather import GatherForm, gather_kernel
 from npu.emulator.jit.kernels.loop import loop_kernel
 from npu.emulator.jit.kernels.loop_form import LoopForm, OperandForm
@@ -13,90 +12,15 @@ from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Scalar, Step
-from npu.isa.memory import aligned
-from npu.isa.program import Program
-from npu.isa.tile import NPC_SPACES, Shape, Tile, merge_axes
+from npu.isa.tile import Shape, Tile, merge_axes
 
 _BITS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 
 Layout = tuple[DType, Shape, tuple[int, ...]]
-Place = tuple[int, int]  # A memory's number, and an offset in it.
-
-
-class Work(NamedTuple):
-    """A kernel and its parameters: all of a call that does not depend on addresses."""
-
-    kernel: MachineCode
-    parameters: tuple[int, ...]
-    scratch_bytes: int = 0  # If there are any, they are its last operand.
-    # For sizes that are formulas: what to call instead if the kernel finds them too small.
-    fallback: "Work | None" = None
-
-
-class Condition(NamedTuple):
-    """Masks of the flags that a thread keeps during a phase. See `dispatcher`."""
-
-    unless: int = 0
-    needs: int = 0
-    sets: int = 0
-
-
-class Call(NamedTuple):
-    work: Work
-    operands: tuple[Place, ...]
-    condition: Condition = Condition()
-
-
-def place_of(tile: Tile, npc: int | None, program: Program) -> Place:
-    start = npc * program.size_of(tile.space) if npc and tile.space in NPC_SPACES else 0
-    return MEMORIES[tile.space], start + tile.address
-
-
-def after(place: Place, size_bytes: int) -> Place:
-    return place[0], place[1] + size_bytes
 
 
 def layout_of(tile: Tile) -> Layout:
     return tile.dtype, tile.shape, tile.strides
-
-
-class PrivateMemory(Protocol):
-    def private(self, size_bytes: int) -> Place: ...
-
-
-class Scratch:
-    """Hands out a thread's own memory: to a phase's lists together, or to one instruction."""
-
-    # Less than a core's second-level cache, so that what one list made is still there for the next.
-    SHARED_BYTES = 800_000
-    _FLAGS = 62  # A word's bits, less its sign and `PRIVATE_FLAG`.
-    PRIVATE_FLAG = 1  # It says that what one instruction made for itself is there.
-
-    def __init__(self) -> None:
-        self.size_bytes = 0
-        self.start_phase()
-
-    def start_phase(self) -> None:
-        self._shared: dict[object, tuple[Place, int]] = {}
-        self._shared_end = 0
-        self.start_instruction()
-
-    def start_instruction(self) -> None:
-        self._end = aligned(self.SHARED_BYTES)
-
-    def private(self, size_bytes: int) -> Place:
-        start, self._end = self._end, self._end + aligned(size_bytes)
-        self.size_bytes = max(self.size_bytes, self._end)
-        return SCRATCH, start
-
-    def shared(self, content: object, size_bytes: int) -> tuple[Place, int] | None:
-        """Its place until the phase ends and the flag that says it is there, if there is room."""
-        start, end = self._shared_end, self._shared_end + aligned(size_bytes)
-        has_room = end <= self.SHARED_BYTES and len(self._shared) < self._FLAGS
-        if content not in self._shared and has_room:
-            self._shared[content] = (SCRATCH, start), 2 << len(self._shared)
-            self._shared_end, self.size_bytes = end, max(self.size_bytes, end)
-        return self._shared.get(content)
 
 
 def copy_work(cpu: Target, source: Tile, target: Tile) -> Work:
@@ -130,7 +54,7 @@ def indexed_work(
     scatters: bool = False,
     reduction: str | None = None,
 ) -> tuple[Work, MachineCode]:
-    """The work of a gather or a scatter, and the kernel that it calls for each row."""
+    """The work of a gather or a scatter, and the native kernel that it calls for each row."""
     new, old = (tile.sliced(0, 0, 1) for tile in (source, target))
     if reduction:
         dtype, layouts = old.dtype, tuple(map(layout_of, (old, new, old)))

@@ -1,4 +1,4 @@
-"""Does a product of windows three wide, a pixel apart, with half the multiplications.
+"""Winograd convolution, for windows three wide with stride one: half the multiplications.
 
 This is Winograd's F(4, 3), at the points 0, 1, -1, 2, -2 and infinity, along an image's lines:
 
@@ -15,9 +15,10 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from npu.emulator.jit.calls.vector import Call, Place, PrivateMemory, Work, after
+from npu.emulator.jit.calls.call import Call, Location, Work, after
+from npu.emulator.jit.calls.scratch import PrivateMemory
 from npu.emulator.jit.kernels.matmul import Sizes, matmul_kernel
-from npu.emulator.jit.kernels.transform import Matrix, TransformForm, transform_kernel
+from npu.emulator.jit.kernels.winograd import Matrix, WinogradForm, winograd_kernel
 from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.isa import dims
 from npu.isa.dtypes import DType
@@ -116,8 +117,8 @@ def input_work(cpu: Target, lines: Lines) -> Work:
     source = (*lines.strides, lines.height_stride, _PIXELS * step, step, last)
     point = lines.rows * depth
     target = (*outer, lines.channels, depth, point, _POINTS * point)
-    form = TransformForm(_INPUT, DType.FP16, len(sizes), wants_finite=True)
-    return Work(transform_kernel(cpu, form), (*sizes, *source, *target))
+    form = WinogradForm(_INPUT, DType.FP16, len(sizes), wants_finite=True)
+    return Work(winograd_kernel(cpu, form), (*sizes, *source, *target))
 
 
 def calls(
@@ -125,17 +126,17 @@ def calls(
     lines: Lines,
     matmul: Matmul,
     right: Tile,
-    places: Sequence[Place],
+    locations: Sequence[Location],
     scratch: PrivateMemory,
 ) -> Iterator[Call]:
-    """`places`: the transformed input, the right operand, the target, and what to prefetch last."""
+    """`locations`: the transformed input, the right operand, the target, the last prefetch."""
     rows, depth, channels = lines.rows, lines.depth, lines.channels
     _, panel_stride, tap, _ = right.strides
     point, row = depth * PANEL, matmul.target.strides[1]
     weights = scratch.private(_POINTS * point * _FLOAT_BYTES)
     products = scratch.private(_POINTS * rows * PANEL * _FLOAT_BYTES)
 
-    kernel = transform_kernel(cpu, TransformForm(_WEIGHT, DType.FP16, 3))
+    kernel = winograd_kernel(cpu, WinogradForm(_WEIGHT, DType.FP16, 3))
     source = (TAPS * channels * tap, tap, channels * tap, TAPS * channels * tap)
     target = (channels * PANEL, PANEL, point, _POINTS * point)
     prepare = Work(kernel, (lines.height, channels, PANEL, *source, *target))
@@ -145,14 +146,14 @@ def calls(
     kernel = matmul_kernel(cpu, DType.FP32, DType.FP32, False)
     multiply = Work(kernel, (*sizes.flat, False, ahead_bytes))
 
-    kernel = transform_kernel(cpu, TransformForm(_OUTPUT, DType.FP32, 3, matmul.accumulate))
+    kernel = winograd_kernel(cpu, WinogradForm(_OUTPUT, DType.FP32, 3, matmul.accumulate))
     source = (lines.groups * PANEL, PANEL, rows * PANEL, _POINTS * rows * PANEL)
     target = (lines.pixels * row, _PIXELS * row, row, (lines.pixels - 1) * row)
     finish = Work(kernel, (math.prod(lines.shape), lines.groups, PANEL, *source, *target))
 
     panel_bytes = panel_stride * DType.FP16.size_bytes
-    panels = [after(places[1], number * panel_bytes) for number in range(right.shape[1])]
-    for number, (panel, ahead) in enumerate(zip(panels, [*panels[1:], places[3]], strict=True)):
+    panels = [after(locations[1], number * panel_bytes) for number in range(right.shape[1])]
+    for number, (panel, ahead) in enumerate(zip(panels, [*panels[1:], locations[3]], strict=True)):
         yield Call(prepare, (panel, weights))
-        yield Call(multiply, (places[0], weights, products, ahead, weights))
-        yield Call(finish, (products, after(places[2], number * PANEL * _FLOAT_BYTES)))
+        yield Call(multiply, (locations[0], weights, products, ahead, weights))
+        yield Call(finish, (products, after(locations[2], number * PANEL * _FLOAT_BYTES)))

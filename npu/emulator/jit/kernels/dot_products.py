@@ -1,4 +1,4 @@
-"""The innermost step of the MME's kernel: a word of a row, times a word of each of many columns.
+"""The GEMM's inner product: a word of a row, times a word of each of many columns.
 
 A word is 32 bits: one FP32 value, or a quad of bytes. All sums of bytes are exact, which rules out
 x86's pmaddubsw: it saturates.

@@ -1,4 +1,4 @@
-"""What the kernels for the VME have in common: their arguments, their steps and their stores."""
+"""What the VME's native kernels have in common: their arguments, their steps and their stores."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ Pointers = tuple[Pointer, ...]
 
 
 class Expression:
-    """A kernel under construction. A subclass adds the loops."""
+    """A native kernel under construction. A subclass adds the loops."""
 
     def __init__(self, target: Target, form: LoopForm, name: str) -> None:
         self.form = form

@@ -1,4 +1,4 @@
-"""The kernel for a gather or a scatter: checks each index, and moves that row.
+"""The native kernel for a gather or a scatter: checks each index, and moves that row.
 
 A loop kernel moves a row, unless rows are single elements, for which a call would cost too much.
 

@@ -1,4 +1,4 @@
-"""The kernel for the VME and for copies: an expression inside a nest of loops.
+"""The native kernel for the VME and for copies: an expression inside a nest of loops.
 
 Operands: the inputs, the target, then scratch for the form's kept rows, padded to whole vectors.
 Parameters: the size of each axis; each operand's stride on each axis; the scalars.

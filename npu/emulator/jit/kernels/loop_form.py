@@ -1,4 +1,4 @@
-"""All that shapes a loop kernel's machine code. Sizes, strides and scalars come at run time."""
+"""All that a loop kernel is specialised on. Sizes, strides and scalars come at run time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The kernel for the MME: FP32 or 8-bit rows times panels, a block of registers at a time.
+"""The native GEMM, for the MME: FP32 or 8-bit rows times packed panels, with register blocking.
 
 Each sum runs along the depth in order, whatever block it falls in. Widening FP16 in the innermost
 loop cost 9%, so a panel's first block leaves what it widens for the others.
@@ -46,8 +46,8 @@ def tallest_block(target: Target, row_type: DType, panel_type: DType) -> int:
 
 @cached_kernel
 def matmul_kernel(target: Target, row_type: DType, panel_type: DType, keeps: bool) -> MachineCode:
-    """It `keeps` widened panels only if told to, and then declines a single block of rows."""
-    return _Product(target, row_type, panel_type).compile(keeps)
+    """With `keeps`, it saves each panel as FP32 for later blocks, and declines a single block."""
+    return _Gemm(target, row_type, panel_type).compile(keeps)
 
 
 class _Parameters(NamedTuple):
@@ -66,7 +66,7 @@ class _Parameters(NamedTuple):
     last_ahead_bytes: Value
 
 
-class _Cut(NamedTuple):
+class _RowBlocks(NamedTuple):
     """Blocks differ in height by one at most: a short last block would idle the FMA units."""
 
     blocks: Value
@@ -87,7 +87,7 @@ class _Block(NamedTuple):
     kept: Pointer | None
 
 
-class _Product:
+class _Gemm:
     def __init__(self, target: Target, row_type: DType, panel_type: DType) -> None:
         self._row_type, self._panel_type = row_type, panel_type
         self._word_type = DType.INT32 if panel_type in BYTE_TYPES else DType.FP32
@@ -118,22 +118,24 @@ class _Product:
             a = left + item * given.rows * given.depth
             c = out + item * given.out_batch_stride + panel * PANEL
             if early:
-                cut = _Cut(*(last.where(is_last, other) for last, other in zip(*cuts, strict=True)))
+                cut = _RowBlocks(
+                    *(last.where(is_last, other) for last, other in zip(*cuts, strict=True))
+                )
             else:
                 cut = self._cut(last_bytes.where(is_last, panel_bytes))
             self._panel(a, b, c, ahead, cut, keeps)
         return code.finish(0)
 
-    def _cut(self, ahead_bytes: Value) -> _Cut:
+    def _cut(self, ahead_bytes: Value) -> _RowBlocks:
         """Weights come from main memory, so each block prefetches its share of the next panel."""
         rows, depth = self._given.rows, self._given.depth
         blocks = (rows + (self._tallest - 1)) / self._tallest
         shortest, taller = rows / blocks, rows % blocks
         stride = ((ahead_bytes - 1) / (blocks * depth) + 1).intrinsic("smin", _LINE_BYTES)
-        return _Cut(blocks, shortest, taller, stride)
+        return _RowBlocks(blocks, shortest, taller, stride)
 
     def _panel(
-        self, a: Pointer, b: Pointer, c: Pointer, ahead: Value, cut: _Cut, keeps: bool
+        self, a: Pointer, b: Pointer, c: Pointer, ahead: Value, cut: _RowBlocks, keeps: bool
     ) -> None:
         code, depth, (blocks, shortest, taller, stride) = self._code, self._given.depth, cut
         widened = Pointer.to(DType.FP32, self._widened)

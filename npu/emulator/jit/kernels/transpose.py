@@ -1,6 +1,6 @@
-"""The kernel for a copy that is contiguous along one axis of its source, and another of its target.
+"""The native kernel for a transpose: a copy whose source and target have different fastest axes.
 
-It turns blocks of elements round in registers: squares, or the pairs that complex numbers are. The
+It transposes blocks of elements in registers: squares, or the pairs that complex numbers are. The
 last block of an axis steps back to end at the edge, so some elements are copied twice.
 
 Operands: the source, the target.
@@ -60,7 +60,7 @@ def transpose_kernel(target: Target, dtype: DType, rank: int, block: Shape) -> M
     read_pitch = code.word(side) if height == _PAIR else reads[-1]
     write_pitch = code.word(side) if width == _PAIR else writes[-2]
 
-    def turn(source: Pointer, out: Pointer) -> None:
+    def transpose_block(source: Pointer, out: Pointer) -> None:
         vectors = [(source + read_pitch * n).load(side) for n in range(count)]
         if height == _PAIR:
             orders = (range(part, _PAIR * side, _PAIR) for part in range(_PAIR))
@@ -74,7 +74,7 @@ def transpose_kernel(target: Target, dtype: DType, rank: int, block: Shape) -> M
 
     def nest(axis: int, source: Pointer, out: Pointer) -> None:
         if axis == rank:
-            turn(source, out)
+            transpose_block(source, out)
             return
         with code.count(sizes[axis], steps[axis]) as index:
             start = index.intrinsic("smin", sizes[axis] - steps[axis])

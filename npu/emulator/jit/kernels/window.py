@@ -1,7 +1,7 @@
-"""The kernel for a reduction over small sliding windows: a depthwise convolution, or a pool.
+"""The native kernel for a reduction over small windows: a depthwise convolution, or a pool.
 
 The loop kernel would load and widen each pixel and each weight for every use, and widening is the
-dearest step. This one does several neighbouring windows at once, which share those loads.
+costliest part. This one does several neighbouring windows at once, which share those loads.
 
 Its axes are (..., pixels, window's height, window's width, channels). The last block of pixels, and
 the last vector of channels, step back to end at the edge, so some results are stored twice.

@@ -1,4 +1,4 @@
-"""A small typed layer over llvmlite, so that kernels read like the loops that they generate."""
+"""A small typed layer over llvmlite, so that generators read like the loops that they generate."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

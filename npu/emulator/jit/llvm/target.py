@@ -1,4 +1,4 @@
-"""The CPU that kernels are compiled for, and the step from LLVM IR to machine code."""
+"""The CPU that native kernels are compiled for, and the step from LLVM IR to machine code."""
 
 import ctypes
 import hashlib

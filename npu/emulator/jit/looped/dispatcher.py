@@ -26,7 +26,7 @@ from npu.isa.verification.verifier import MAX_RANK
 HEADER_WORDS, ITEM_WORDS, LOOP_WORDS, AXIS_WORDS, CALL_WORDS, OPERAND_WORDS = 4, 3, 4, 3, 7, 4
 _MAX_PARAMETERS = MAX_RANK * (MAX_VECTOR_INPUTS + 3) + 3 * (MAX_VECTOR_STEPS + 1)
 
-# Words of the run's state. The first has the jobs not yet taken: their start and, above it, end.
+# Words of the launch's state. The first is the range of jobs not yet taken: end << 32 | start.
 _LEFT, _LOOP, _TURN, _ENDED, _DONE = 0, 1, 2, 3, 16
 _HALF_BITS = 32
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from npu.emulator.jit.calls.vector import Place, copy_work, indexed_work, layout_of, loop_work
+from npu.emulator.jit.calls.call import Location
+from npu.emulator.jit.calls.vector import copy_work, indexed_work, layout_of, loop_work
 from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.emulator.jit.looped.grids import VectorGrid
 from npu.emulator.jit.looped.jobs import JobBuilder, JobPlan, job_size
@@ -11,7 +12,7 @@ from npu.isa.instructions import Vector
 from npu.isa.looped.program import Lookup, TileLoop, Update
 from npu.isa.tile import Shape, Tile, merge_axes
 
-Part = tuple[Tile, Place]
+Part = tuple[Tile, Location]
 
 # An axis that is shorter is not worth a copy that makes it contiguous.
 _LEAST_CONTIGUOUS = 4
@@ -40,10 +41,10 @@ def compute(
     may_stage: bool,
 ) -> None:
     """`parts` are the inputs and the target. Those that are not contiguous pass through scratch."""
-    *inputs, (target, place) = parts
+    *inputs, (target, location) = parts
     if _is_copy(expression, [tile for tile, _ in parts]):
         ((source, origin),) = inputs
-        job.call(copy_work(cpu, source.broadcast(shape), target), origin, place)
+        job.call(copy_work(cpu, source.broadcast(shape), target), origin, location)
         return
     staged = []
     for number, (tile, home) in enumerate(parts):
@@ -57,8 +58,8 @@ def compute(
     work = loop_work(cpu, shape, layouts, expression.scalars, expression.steps, row_axes)
     job.call(work, *(home for _, home in staged))
     result, home = staged[-1]
-    if home != place:
-        job.call(copy_work(cpu, result, target), home, place)
+    if home != location:
+        job.call(copy_work(cpu, result, target), home, location)
 
 
 def _is_copy(expression: Vector, tiles: Sequence[Tile]) -> bool:
@@ -126,18 +127,18 @@ def indexed_plan(loop: TileLoop, head: Lookup | Update, cpu: Target) -> JobPlan:
         table, home = job.part(0, head.table, [None, *cut[1:]])
         parts = [job.part(number, loop.tiles[number], cut) for number in rest]
         is_plain = table.dtype is parts[0][0].dtype and len(parts) == 1 and not expression.steps
-        rows, place = parts[0] if is_plain else job.dense(table.dtype, sizes)
+        rows, location = parts[0] if is_plain else job.dense(table.dtype, sizes)
         work, mover = indexed_work(cpu, table, indices, rows, head.from_end)
-        job.call(work, home, listed, place, job.place(mover))
+        job.call(work, home, listed, location, job.location(mover))
         if not is_plain:
-            compute(job, cpu, expression, sizes, (), [(rows, place), *parts], may_stage=False)
+            compute(job, cpu, expression, sizes, (), [(rows, location), *parts], may_stage=False)
     else:
         table, home = job.part(rest[1], expression.target, [None, *cut[1:]])
-        rows, place = given = job.part(rest[0], expression.inputs[0], cut)
+        rows, location = given = job.part(rest[0], expression.inputs[0], cut)
         if rows.dtype is not table.dtype:
-            rows, place = converted = job.dense(table.dtype, sizes)
+            rows, location = converted = job.dense(table.dtype, sizes)
             compute(job, cpu, expression, sizes, (), [given, converted], may_stage=False)
         rows = rows.broadcast(sizes)
         work, mover = indexed_work(cpu, rows, indices, table, True, True, head.reduction)
-        job.call(work, place, listed, home, job.place(mover))
+        job.call(work, location, listed, home, job.location(mover))
     return job.plan(VectorGrid(shape, 1, (1,) * len(shape), isinstance(head, Update)))

@@ -1,6 +1,6 @@
-"""How the host cuts a loop into jobs: small enough for a core's cache, and enough for its threads.
+"""Cache blocking: cuts a loop into jobs that fit a core's cache, and are enough for the threads.
 
-No sum is cut, so the bits of a result do not depend on this.
+No reduction is cut, so the bits of a result do not depend on this.
 """
 
 import math
@@ -45,8 +45,8 @@ class VectorGrid(NamedTuple):
             length, least = lengths[axis], steps[axis]
             fits = most * least // math.prod(steps)
             if fits < length:
-                pieces = min(-(-length // max(fits, 1)), length // least)
-                steps[axis] = -(-length // pieces)
+                count = min(-(-length // max(fits, 1)), length // least)
+                steps[axis] = -(-length // count)
                 if axis == len(steps) - 1:  # Whole vectors.
                     steps[axis] += -steps[axis] % least
                 break
@@ -54,7 +54,7 @@ class VectorGrid(NamedTuple):
         return steps
 
 
-class ProductGrid(NamedTuple):
+class GemmGrid(NamedTuple):
     """Its axes are the batch's, the rows' and the columns. The first `single` go one at a time.
 
     With Winograd's method a job is one panel of whole lines, each of so many `pixels`.
@@ -92,4 +92,4 @@ class ProductGrid(NamedTuple):
         return (*box, -(-panels // groups) * PANEL)
 
 
-Grid = VectorGrid | ProductGrid
+Grid = VectorGrid | GemmGrid

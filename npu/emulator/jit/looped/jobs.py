@@ -1,10 +1,10 @@
-"""The kernel calls of one job of a loop, in terms of the job's size along each axis of its grid."""
+"""The native kernel calls of one job, in terms of the job's size along each axis of its grid."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
-from npu.emulator.jit.calls.vector import Call, Condition, Place, Work
+from npu.emulator.jit.calls.call import Call, Location, Predicate, Work
 from npu.emulator.jit.llvm.target import MachineCode
 from npu.emulator.jit.looped.grids import Grid
 from npu.isa import dims
@@ -51,7 +51,7 @@ Source = Operand | Area | MachineCode  # The last stands for a word with that ke
 
 
 class JobPlan(NamedTuple):
-    """The place of a call's operand is a position among `sources`, and an offset."""
+    """The location of a call's operand is a position among `sources`, and an offset."""
 
     grid: Grid
     calls: tuple[Call, ...]
@@ -65,39 +65,39 @@ class JobBuilder:
         self._sources: list[Source] = []
         self._area_bytes: list[Dim] = []
 
-    def place(self, source: Source) -> Place:
+    def location(self, source: Source) -> Location:
         self._sources.append(source)
         return len(self._sources) - 1, 0
 
-    def private(self, size_bytes: int) -> Place:
+    def private(self, size_bytes: int) -> Location:
         self._area_bytes.append(size_bytes)
-        return self.place(Area(len(self._area_bytes) - 1))
+        return self.location(Area(len(self._area_bytes) - 1))
 
-    def dense(self, dtype: DType, shape: Sequence[int]) -> tuple[Tile, Place]:
+    def dense(self, dtype: DType, shape: Sequence[int]) -> tuple[Tile, Location]:
         tile = Tile.dense(Space.L1, 0, dtype, tuple(shape))
         return tile, self.private(tile.size_bytes)
 
-    def part(self, number: int, tile: Tile, axes: Sequence[int | None]) -> tuple[Tile, Place]:
+    def part(self, number: int, tile: Tile, axes: Sequence[int | None]) -> tuple[Tile, Location]:
         """A job's part of a tile. `axes` has the tile's axis, if any, for each of the grid's."""
         shape, size = list(tile.shape), tile.dtype.size_bytes
         for position, axis in enumerate(axes):
             if axis is not None and shape[axis] != 1:
                 shape[axis] = job_size(position)
         strides = [0 if x is None or shape[x] == 1 else tile.strides[x] * size for x in axes]
-        return tile._replace(shape=tuple(shape)), self.place(Operand(number, (*strides, 0)))
+        return tile._replace(shape=tuple(shape)), self.location(Operand(number, (*strides, 0)))
 
-    def call(self, work: Work, *operands: Place, condition: Condition | None = None) -> None:
-        unless, needs, sets = condition or Condition()
+    def call(self, work: Work, *operands: Location, predicate: Predicate | None = None) -> None:
+        unless, needs, sets = predicate or Predicate()
         if work.scratch_bytes:
             operands += (self.private(work.scratch_bytes),)
         if work.fallback:
-            self._calls.append(Call(work, operands, Condition(unless, needs, sets | _ACCEPTED)))
+            self._calls.append(Call(work, operands, Predicate(unless, needs, sets | _ACCEPTED)))
             work, unless = work.fallback, unless | _ACCEPTED
-        self._calls.append(Call(work, operands, Condition(unless, needs, sets)))
+        self._calls.append(Call(work, operands, Predicate(unless, needs, sets)))
 
-    def add(self, calls: Iterable[Call], condition: Condition | None = None) -> None:
+    def add(self, calls: Iterable[Call], predicate: Predicate | None = None) -> None:
         for work, operands, _ in calls:
-            self.call(work, *operands, condition=condition)
+            self.call(work, *operands, predicate=predicate)
 
     def plan(self, grid: Grid) -> JobPlan:
         return JobPlan(grid, tuple(self._calls), tuple(self._sources), tuple(self._area_bytes))

@@ -1,4 +1,4 @@
-"""Encodes a verified looped program once, as a table with blanks that each launch fills in."""
+"""Encodes a verified looped program once, as a table with blanks (relocations) for each launch."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu.emulator.jit.calls.vector import Call
+from npu.emulator.jit.calls.call import Call
 from npu.emulator.jit.dispatcher import BOUND, KERNELS, MEMORIES, SCRATCH
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.emulator.jit.looped.dispatcher import HEADER_WORDS
 from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
+from npu.emulator.jit.looped.gemm import gemm_plan
 from npu.emulator.jit.looped.grids import Grid
 from npu.emulator.jit.looped.jobs import Area, JobPlan, Operand, Source, factored
-from npu.emulator.jit.looped.products import product_plan
 from npu.emulator.jit.table import Label, Table, number_in
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 from npu.isa.functions import allowed_indices
 from npu.isa.instructions import PANEL
 from npu.isa.looped.layout import Layout
-from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update, split_address
+from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update, base_and_offset
 from npu.isa.looped.registers import Registers, reader_of
 from npu.isa.looped.tiling import counts_of
 from npu.isa.memory import aligned
@@ -71,7 +71,7 @@ class _Cut:
 @lru_cache(maxsize=1024)
 def _plan(form: TileLoop, cpu: Target) -> JobPlan:
     if isinstance(form.head, Product):
-        return product_plan(form, form.head, cpu)
+        return gemm_plan(form, form.head, cpu)
     return indexed_plan(form, form.head, cpu) if form.head else vector_plan(form, cpu)
 
 
@@ -133,7 +133,7 @@ class _Encoder:
         self.used: dict[int, int] = {}  # The registers that the table has.
         self.grid_blanks = self.area_count = 0
         first = BOUND + len(program.inputs) + len(program.outputs)
-        items = (split_address(item.address)[0] for item, _ in program.items)
+        items = (base_and_offset(item.address)[0] for item, _ in program.items)
         self._item_bases = {buffer: base for base, buffer in enumerate(items, first)}
         self.words: list[int | _Blank] = [0] * HEADER_WORDS
         for item, whole in program.items:
@@ -155,7 +155,7 @@ class _Encoder:
         """Its base's number, the address there of its region, and its offset in that."""
         if tile.space is Space.WEIGHTS:
             return MEMORIES[Space.WEIGHTS], 0, tile.address
-        buffer, offset = split_address(tile.address)
+        buffer, offset = base_and_offset(tile.address)
         if buffer in self._item_bases:
             return self._item_bases[buffer], 0, offset
         region, first_bound = self._layout.region_of[buffer], self._layout.first_bound

@@ -1,12 +1,12 @@
-"""The copies that the JIT skips, and the work that it shares between lists."""
+"""Copy propagation in the JIT, and the work that it shares between lists."""
 
 import numpy as np
 import pytest
 
 import npu
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.operations import are_apart
-from npu.emulator.jit.rewrites.forwarding import without_copies
+from npu.emulator.jit.rewrites.aliasing import are_disjoint
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Matmul, Scalar, Step, Vector
@@ -103,7 +103,7 @@ def test_tiles_that_are_called_apart_share_no_byte():
             start = tile("llb", 600 + 2 * int(rng.integers(20)), dtype=DType(dtype))
             tiles.append(start.viewed(shape.tolist(), strides.tolist()))
         tiles[0].array(memory)[...] = np.iinfo(tiles[0].dtype.numpy).max
-        if are_apart(*tiles):
+        if are_disjoint(*tiles):
             assert not tiles[1].array(memory).any()
             (start, end), (low, high) = (each.extent for each in tiles)
             interleaved += start < high and low < end

@@ -1,4 +1,4 @@
-"""A kernel that multiplies groups of vectors by a small constant matrix, as Winograd's method does.
+"""The native kernel for Winograd's transforms: groups of vectors times a small constant matrix.
 
 A group's vectors lie a *tap* apart. A line may end inside its last group: the source's last vector
 then stands in for those past it, and the target's are not written.
@@ -23,7 +23,7 @@ from npu.isa.dtypes import DType
 Matrix = tuple[tuple[float, ...], ...]
 
 
-class TransformForm(NamedTuple):
+class WinogradForm(NamedTuple):
     """The lanes must fill whole vectors."""
 
     matrix: Matrix
@@ -34,7 +34,7 @@ class TransformForm(NamedTuple):
 
 
 @cached_kernel
-def transform_kernel(target: Target, form: TransformForm) -> MachineCode:
+def winograd_kernel(target: Target, form: WinogradForm) -> MachineCode:
     code, rank, lanes = Code(target, "transform", 3), form.rank, target.lanes
     addresses, parameters = words(code.arguments[0]), words(code.arguments[1])
     sizes = parameters.first(rank)

@@ -1,4 +1,4 @@
-"""Joins the products that each take part of a window's line, since `winograd` needs all of it.
+"""Merges GEMMs that each take part of a window's line, since `winograd` needs all of it.
 
     sums += tap 0 x w0;  sums += tap 1 x w1;  sums += tap 2 x w2   becomes   sums += line x w
 
@@ -9,29 +9,30 @@ from collections import defaultdict
 from dataclasses import replace
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.operations import Accesses, Operation, are_apart
+from npu.emulator.jit.operations import Operation
+from npu.emulator.jit.rewrites.aliasing import AccessLog, are_disjoint
 from npu.isa.instructions import Matmul
 from npu.isa.tile import SHARED_SPACES, Space, Tile
 
 
 def with_whole_lines(operations: list[Operation]) -> list[Operation]:
-    writes = Accesses()
+    writes = AccessLog()
     for operation in operations:
         writes.add(operation, operation.target)
-    runs: defaultdict[int | None, list[Operation]] = defaultdict(list)
+    chains: defaultdict[int | None, list[Operation]] = defaultdict(list)
     for operation in operations:
-        run = runs[operation.npc]
+        chain = chains[operation.npc]
         if not isinstance(operation.instruction, Matmul):
-            if run and not all(are_apart(run[0].target, tile) for tile in operation.reads):
-                run.clear()
+            if chain and not all(are_disjoint(chain[0].target, tile) for tile in operation.reads):
+                chain.clear()
             continue
-        if run and not _continues(run[-1], operation):
-            run.clear()
+        if chain and not _continues(chain[-1], operation):
+            chain.clear()
         left, right = operation.reads
         if left.space in SHARED_SPACES and right.space is Space.WEIGHTS and len(left.shape) > 3:
-            run.append(operation)
-            if len(run) > 1 and _join(run, writes):
-                run.clear()
+            chain.append(operation)
+            if len(chain) > 1 and _merge(chain, writes):
+                chain.clear()
     return [each for each in operations if each.needed]
 
 
@@ -48,11 +49,11 @@ def _continues(before: Operation, after: Operation) -> bool:
     )
 
 
-def _join(run: list[Operation], writes: Accesses) -> bool:
-    """Let the last do the work of all, if together they are a line that is still there by then."""
-    first, last = run[0], run[-1]
+def _merge(chain: list[Operation], writes: AccessLog) -> bool:
+    """Replace the chain by one GEMM, if it makes up a line that nothing overwrites meanwhile."""
+    first, last = chain[0], chain[-1]
     assert isinstance(first.instruction, Matmul)
-    (left, right), depth = first.reads, sum(each.reads[0].shape[-1] for each in run)
+    (left, right), depth = first.reads, sum(each.reads[0].shape[-1] for each in chain)
     channels = left.strides[-4]
     if depth != winograd.TAPS * channels or left.strides[-1] != 1:
         return False
@@ -61,7 +62,7 @@ def _join(run: list[Operation], writes: Accesses) -> bool:
     matmul = replace(first.instruction, left=reads[0], right=reads[1])
     if not winograd.lines_of(matmul, *reads) or writes.may_touch(reads[0], first, last):
         return False
-    for each in run[:-1]:
+    for each in chain[:-1]:
         each.needed = False
     last.instruction, last.reads = matmul, reads
     return True

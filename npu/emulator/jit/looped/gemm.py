@@ -1,15 +1,16 @@
-"""The jobs of a product: each sums some rows by some panels in scratch, and finishes them."""
+"""The jobs of a GEMM: each accumulates some rows by some panels in scratch, then the epilogue."""
 
 import math
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.calls.products import dense_rows, multiplication
-from npu.emulator.jit.calls.vector import Condition, Place, after, copy_work
+from npu.emulator.jit.calls.call import Location, Predicate, after
+from npu.emulator.jit.calls.gemm import gemm_work, im2col
+from npu.emulator.jit.calls.vector import copy_work
 from npu.emulator.jit.kernels.dot_products import WORD_BYTES
 from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.looped.expressions import compute, over, strides_of
-from npu.emulator.jit.looped.grids import ProductGrid
+from npu.emulator.jit.looped.grids import GemmGrid
 from npu.emulator.jit.looped.jobs import (
     LEFT_READY,
     TRANSFORMED,
@@ -29,7 +30,7 @@ _LEFT, _RIGHT = range(2)
 _MAX_PITCH_IN_PLACE = 128
 
 
-def product_plan(loop: TileLoop, head: Product, cpu: Target) -> JobPlan:
+def gemm_plan(loop: TileLoop, head: Product, cpu: Target) -> JobPlan:
     return _Planner(loop, head, cpu).plan()
 
 
@@ -73,12 +74,12 @@ class _Planner:
         matmul = Matmul(left, right, sums, False, approximate=head.approximate)
         if in_lines:
             lines = winograd.lines_in(left)
-            place = job.private(lines.transformed_bytes)
-            once = Condition(unless=TRANSFORMED, sets=TRANSFORMED)
-            job.call(winograd.input_work(self._cpu, lines), source, place, condition=once)
-            places = (place, panels, home, ahead)
-            calls = winograd.calls(self._cpu, lines, matmul, right, places, job)
-            job.add(calls, Condition(needs=TRANSFORMED))
+            location = job.private(lines.transformed_bytes)
+            once = Predicate(unless=TRANSFORMED, sets=TRANSFORMED)
+            job.call(winograd.input_work(self._cpu, lines), source, location, predicate=once)
+            locations = (location, panels, home, ahead)
+            calls = winograd.calls(self._cpu, lines, matmul, right, locations, job)
+            job.add(calls, Predicate(needs=TRANSFORMED))
         self._multiply(matmul, source, (panels, home, ahead), packs_right)
 
         shape = (*sizes, job_size(len(cut)))
@@ -90,7 +91,7 @@ class _Planner:
         single = 0 if packs_right else max(self._batch_rank - 1, 0)
         lengths, pixels = (*outer[: len(cut)], self._columns), outer[-1] if in_lines else 0
         return job.plan(
-            ProductGrid(lengths, self._words, self._batch_rank, single, packs_right, pixels)
+            GemmGrid(lengths, self._words, self._batch_rank, single, packs_right, pixels)
         )
 
     def _has_lines(self) -> bool:
@@ -106,8 +107,8 @@ class _Planner:
         is_whole = dims.quotient(self._columns, PANEL) is not None
         return is_near and is_whole and step == 1 and self._head.together == 1
 
-    def _in_place(self, cut: list[int]) -> tuple[Tile, Place, Place]:
-        """The right operand as the kernel takes it, its place, and that of the next job's."""
+    def _in_place(self, cut: list[int]) -> tuple[Tile, Location, Location]:
+        """The right operand as the GEMM takes it, its location, and that of the next job's."""
         right, rank, size = self._right, self._batch_rank, self._right.dtype.size_bytes
         panel_stride = right.strides[-3] if self._head.packed else PANEL
         column = panel_stride // PANEL * size
@@ -115,12 +116,12 @@ class _Planner:
         batch = math.prod(1 if self._outer[n] == 1 else job_size(n) for n in range(rank))
         shape = (batch, self._panels, self._words, PANEL * self._head.together)
         strides = (right.strides[rank - 1] if rank else 0, panel_stride, right.strides[-2], 1)
-        here = self._job.place(Operand(_RIGHT, (*outer, column, 0)))
-        ahead = self._job.place(Operand(_RIGHT, (*outer, 0, column)))
+        here = self._job.location(Operand(_RIGHT, (*outer, column, 0)))
+        ahead = self._job.location(Operand(_RIGHT, (*outer, 0, column)))
         return right._replace(shape=shape, strides=strides), here, ahead
 
-    def _packed(self, cut: list[int]) -> tuple[Tile, Place, Place]:
-        """Copied into scratch, with the depths of a quad side by side."""
+    def _packed(self, cut: list[int]) -> tuple[Tile, Location, Location]:
+        """The right operand packed into scratch, with the depths of a quad side by side."""
         job, rank, together = self._job, self._batch_rank, self._head.together
         axes = [axis if axis < rank else None for axis in cut]
         source, origin = job.part(_RIGHT, self._right, [*axes, rank + 1])
@@ -128,40 +129,40 @@ class _Planner:
         local, home = job.dense(
             source.dtype, (*source.shape[:-2], self._words, self._panels * pitch)
         )
-        for place in range(together):
-            count = (self._depth + (together - 1 - place)) // together
+        for offset in range(together):
+            count = (self._depth + (together - 1 - offset)) // together
             rows = source.sliced(-2, 0, count, together)
             target = local.sliced(-2, 0, count).sliced(-1, 0, source.shape[-1], together)
-            start = after(origin, place * source.strides[-2] * size)
-            job.call(copy_work(self._cpu, rows, target), start, after(home, place))
+            start = after(origin, offset * source.strides[-2] * size)
+            job.call(copy_work(self._cpu, rows, target), start, after(home, offset))
         shape = (math.prod(source.shape[:-2]), self._panels, self._words, pitch)
         row = self._panels * pitch
         return local.viewed(shape, (self._words * row, pitch, row, 1)), home, home
 
     def _multiply(
-        self, matmul: Matmul, source: Place, places: tuple[Place, ...], packs_right: bool
+        self, matmul: Matmul, source: Location, locations: tuple[Location, ...], packs_right: bool
     ) -> None:
-        """The plain product, unless Winograd's method has made it."""
+        """im2col and the plain GEMM, unless Winograd's method has given the result."""
         job, left, right, sums = self._job, matmul.left, matmul.right, matmul.target
         batch, rows, _ = sums.shape
         if left.dtype is not DType.FP32 or not self._left.is_dense:
-            place = job.private(batch * rows * self._words * WORD_BYTES)
+            location = job.private(batch * rows * self._words * WORD_BYTES)
             pitch = self._words * self._head.together
             outer = dense_strides((*left.shape[: len(self._outer)], pitch))[:-1]
             unfolded = left._replace(address=0, strides=outer + dense_strides(self._depth_shape))
             padded = 0 if pitch == self._depth else batch * rows * pitch
-            *first, last = dense_rows(self._cpu, left, right.dtype, unfolded, padded, source, place)
-            job.add(first, Condition(unless=LEFT_READY | TRANSFORMED))
-            job.add([last], Condition(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY))
-            source = place
+            *first, last = im2col(self._cpu, left, right.dtype, unfolded, padded, source, location)
+            job.add(first, Predicate(unless=LEFT_READY | TRANSFORMED))
+            job.add([last], Predicate(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY))
+            source = location
         sizes = Sizes(batch, rows, self._words, self._panels, right.strides[:3], sums.strides[:2])
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
-        work = multiplication(self._cpu, left.dtype, right.dtype, sizes, False, ahead_bytes)
+        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, False, ahead_bytes)
         widened = job.private(work.scratch_bytes)
         job.call(
             work._replace(scratch_bytes=0),
             source,
-            *places,
+            *locations,
             widened,
-            condition=Condition(TRANSFORMED),
+            predicate=Predicate(TRANSFORMED),
         )

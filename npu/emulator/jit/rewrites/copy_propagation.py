@@ -1,9 +1,9 @@
-"""Skips the copies that nothing can observe.
+"""Copy propagation and dead-copy elimination: skips the copies that nothing can observe.
 
     copy LLB a -> L1 x;  vector x -> L1 y;  copy y -> LLB b     becomes     vector a -> b
 
-A reader can take a tile from where it was copied, as long as that has not changed, and a copy whose
-readers all do so need not be made. `early_writes` does the like for results.
+A reader can use the source of a copy, as long as that has not changed, and a copy whose readers all
+do so is dead. `copy_coalescing` does the same for results.
 """
 
 from bisect import bisect_left, bisect_right
@@ -12,14 +12,15 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
-from npu.emulator.jit.operations import Accesses, Operation, are_apart, operations_of
-from npu.emulator.jit.rewrites.early_writes import only_copies, write_early
+from npu.emulator.jit.operations import Operation, operations_of
+from npu.emulator.jit.rewrites.aliasing import AccessLog, are_disjoint
+from npu.emulator.jit.rewrites.copy_coalescing import coalesce_copies, only_copies
 from npu.isa.instructions import Copy, Matmul
 from npu.isa.program import Program
 from npu.isa.tile import Shape, Space, Tile, dense_strides, merge_axes
 
 
-class _Span(NamedTuple):
+class _Definition(NamedTuple):
     """Bytes that hold part of the dense target of `writer`."""
 
     start: int
@@ -28,49 +29,51 @@ class _Span(NamedTuple):
 
 
 _START, _END = attrgetter("start"), attrgetter("end")
-_MAX_PATCHES = 8
+_MAX_PARTIAL_WRITES = 8
 
 
-class _Contents:
-    """What one memory holds."""
+class _ReachingDefinitions:
+    """Which write each byte of one memory comes from."""
 
     def __init__(self) -> None:
-        self.spans: list[_Span] = []
-        # Targets with gaps, written over the spans since. Together they may yet cover them.
-        self.patches: list[Tile] = []
+        self.definitions: list[_Definition] = []
+        # Strided writes since. Together they may yet cover, and so kill, earlier definitions.
+        self.partial_writes: list[Tile] = []
 
-    def replace(self, start: int, end: int, writer: Operation | None = None) -> list[_Span]:
-        """Gives the spans that had some of these bytes."""
-        replaced = _touching(self.spans, start, end)
-        old, new = self.spans[replaced], [_Span(start, end, writer)] if writer else []
+    def replace(self, start: int, end: int, writer: Operation | None = None) -> list[_Definition]:
+        """Kill the definitions of these bytes, and give them."""
+        replaced = _touching(self.definitions, start, end)
+        old, new = self.definitions[replaced], [_Definition(start, end, writer)] if writer else []
         if old and old[0].start < start:
-            new.insert(0, _Span(old[0].start, start, old[0].writer))
+            new.insert(0, _Definition(old[0].start, start, old[0].writer))
         if old and old[-1].end > end:
-            new.append(_Span(end, old[-1].end, old[-1].writer))
-        self.spans[replaced] = new
+            new.append(_Definition(end, old[-1].end, old[-1].writer))
+        self.definitions[replaced] = new
         return old
 
 
 def without_copies(program: Program) -> list[Operation]:
-    """What is left of a verified program, in its order."""
+    """The operations of a verified program that are still needed, in its order."""
     operations = operations_of(program)
-    loads = _Loads(operations)
+    propagator = _Propagator(operations)
     for operation in operations:
-        loads.visit(operation)
+        propagator.visit(operation)
     operations = [each for each in operations if each.needed]
-    write_early(operations, loads.sole_copiers())
+    coalesce_copies(operations, propagator.sole_copiers())
     return [each for each in operations if each.needed]
 
 
-class _Loads:
-    """Follows what LLB and each L1 and IM hold, and sends readers to the sources of copies."""
+class _Propagator:
+    """Tracks definitions in LLB and each L1 and IM, and sends readers to the sources of copies."""
 
     def __init__(self, operations: list[Operation]) -> None:
         self._readers: Counter[Operation] = Counter()
         self._copiers: dict[Operation, Operation] = {}  # Of a writer's whole result.
         self._bypassed: set[Operation] = set()  # Loads whose sources have other readers now.
-        self._contents: defaultdict[tuple[Space, int | None], _Contents] = defaultdict(_Contents)
-        self._writes = Accesses()
+        self._contents: defaultdict[tuple[Space, int | None], _ReachingDefinitions] = defaultdict(
+            _ReachingDefinitions
+        )
+        self._writes = AccessLog()
         for operation in operations:
             self._writes.add(operation, operation.target)
 
@@ -89,27 +92,27 @@ class _Loads:
             if self._readers[writer] == 1 and copy not in self._bypassed
         }
 
-    def _contents_of(self, tile: Tile, npc: int | None) -> _Contents:
+    def _contents_of(self, tile: Tile, npc: int | None) -> _ReachingDefinitions:
         return self._contents[tile.space, None if tile.space is Space.LLB else npc]
 
     def _read(self, reader: Operation, tile: Tile) -> Tile:
         contents = self._contents_of(tile, reader.npc)
-        if contents.patches:
-            self._settle(contents, tile)
-        if not (spans := contents.spans):
+        if contents.partial_writes:
+            self._keep_overwritten(contents, tile)
+        if not (definitions := contents.definitions):
             return tile
         start, end = tile.extent
-        spans = spans[_touching(spans, start, end)]
-        if len(spans) == 1 and spans[0].start <= start and end <= spans[0].end:
-            writer = spans[0].writer
+        definitions = definitions[_touching(definitions, start, end)]
+        if len(definitions) == 1 and definitions[0].start <= start and end <= definitions[0].end:
+            writer = definitions[0].writer
             if _is_load(writer) and (view := self._at_source(tile, writer, reader)):
                 self._bypassed.add(writer)
                 return view
             is_whole = tile.dtype is writer.target.dtype and tile.size == writer.target.size
             if only_copies(reader) and is_whole and tile.is_dense:
                 self._copiers[writer] = reader
-        for span in spans:
-            self._observe(span.writer)
+        for definition in definitions:
+            self._observe(definition.writer)
         return tile
 
     def _at_source(self, tile: Tile, load: Operation, reader: Operation) -> Tile | None:
@@ -133,37 +136,45 @@ class _Loads:
         contents = self._contents_of(target, writer.npc)
         if target.is_dense:
             writer.needed = not _is_load(writer)
-            if contents.patches:
-                self._settle(contents, target)
+            if contents.partial_writes:
+                self._keep_overwritten(contents, target)
             contents.replace(*target.extent, writer)
             return
-        patches = contents.patches
-        if len(patches) >= _MAX_PATCHES or not all(are_apart(target, each) for each in patches):
-            self._settle(contents)
-        patches.append(target)
-        start, end = min(each.extent[0] for each in patches), max(x.extent[1] for x in patches)
-        if sum(each.size_bytes for each in patches) == end - start:  # No gap is left.
+        partial_writes = contents.partial_writes
+        if len(partial_writes) >= _MAX_PARTIAL_WRITES or not all(
+            are_disjoint(target, each) for each in partial_writes
+        ):
+            self._keep_overwritten(contents)
+        partial_writes.append(target)
+        start, end = (
+            min(each.extent[0] for each in partial_writes),
+            max(x.extent[1] for x in partial_writes),
+        )
+        if sum(each.size_bytes for each in partial_writes) == end - start:  # No gap is left.
             contents.replace(start, end)
-            patches.clear()
+            partial_writes.clear()
 
-    def _settle(self, contents: _Contents, used: Tile | None = None) -> None:
-        """Before bytes among the patches are used, admit that the old ones show through."""
-        extents = [each.extent for each in contents.patches]
+    def _keep_overwritten(self, contents: _ReachingDefinitions, used: Tile | None = None) -> None:
+        """A partial write does not kill earlier definitions, so mark those as needed.
+
+        With `used`, do so only if that tile overlaps a partial write.
+        """
+        extents = [each.extent for each in contents.partial_writes]
         if used and not any(a < used.extent[1] and used.extent[0] < b for a, b in extents):
             return
         for start, end in extents:
-            for span in contents.replace(start, end):
-                self._observe(span.writer)
-        contents.patches.clear()
+            for definition in contents.replace(start, end):
+                self._observe(definition.writer)
+        contents.partial_writes.clear()
 
 
 def _is_load(operation: Operation) -> bool:
     return isinstance(operation.instruction, Copy) and operation.reads[0].space is not Space.L1
 
 
-def _touching(spans: list[_Span], start: int, end: int) -> slice:
-    first = bisect_right(spans, start, key=_END)
-    return slice(first, bisect_left(spans, end, first, key=_START))
+def _touching(definitions: list[_Definition], start: int, end: int) -> slice:
+    first = bisect_right(definitions, start, key=_END)
+    return slice(first, bisect_left(definitions, end, first, key=_START))
 
 
 @lru_cache(maxsize=4096)

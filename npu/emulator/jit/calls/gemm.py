@@ -1,22 +1,13 @@
-"""The calls that do the work of the MME's instructions."""
+"""The calls for the MME's instructions: im2col and a GEMM, or Winograd's method."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.calls.vector import (
-    Call,
-    Condition,
-    Place,
-    Scratch,
-    Work,
-    after,
-    copy_work,
-    layout_of,
-    loop_work,
-    place_of,
-)
+from npu.emulator.jit.calls.call import Call, Location, Predicate, Work, after, location_of
+from npu.emulator.jit.calls.scratch import Scratch
+from npu.emulator.jit.calls.vector import copy_work, layout_of, loop_work
 from npu.emulator.jit.kernels.dot_products import SIGN_BIT, WORD_BYTES, flips_rows
 from npu.emulator.jit.kernels.matmul import Sizes, matmul_kernel, tallest_block
 from npu.emulator.jit.llvm.target import Target
@@ -28,7 +19,7 @@ from npu.isa.program import Program
 from npu.isa.tile import SHARED_SPACES, Tile, dense_strides
 
 
-class Products:
+class GemmCalls:
     def __init__(
         self, program: Program, operations: Sequence[Operation], cpu: Target, scratch: Scratch
     ) -> None:
@@ -44,34 +35,37 @@ class Products:
                     self._following[latest[each.npc]] = each
                 latest[each.npc] = each
 
-    def calls(self, operation: Operation, places: Sequence[Place]) -> Iterator[Call]:
-        """`places` are those of its left operand, its right, and its target."""
+    def calls(self, operation: Operation, locations: Sequence[Location]) -> Iterator[Call]:
+        """`locations` are those of its left operand, its right, and its target."""
         matmul, (left, right) = operation.instruction, operation.reads
         assert isinstance(matmul, Matmul)
-        places = (*places, place_of(self._next_right(operation), operation.npc, self._program))
+        locations = (
+            *locations,
+            location_of(self._next_right(operation), operation.npc, self._program),
+        )
         lines = winograd.lines_of(matmul, left, right)
         if lines is None:
-            yield from self._direct(operation, matmul, places)
+            yield from self._direct(operation, matmul, locations)
             return
-        place, flag, once = self._room(operation, lines, lines.transformed_bytes)
+        location, flag, once = self._room(operation, lines, lines.transformed_bytes)
         transform = winograd.input_work(self._cpu, lines)
-        yield Call(transform, (places[0], place), Condition(unless=once, sets=flag))
-        operands = (place, *places[1:])
+        yield Call(transform, (locations[0], location), Predicate(unless=once, sets=flag))
+        operands = (location, *locations[1:])
         for call in winograd.calls(self._cpu, lines, matmul, right, operands, self._scratch):
-            yield call._replace(condition=Condition(needs=flag))
-        for call in self._direct(operation, matmul, places, may_share=False):
-            yield call._replace(condition=Condition(unless=flag))
+            yield call._replace(predicate=Predicate(needs=flag))
+        for call in self._direct(operation, matmul, locations, may_share=False):
+            yield call._replace(predicate=Predicate(unless=flag))
 
     def _next_right(self, operation: Operation) -> Tile:
-        """That of this NPC's next product, whose first panel this one prefetches."""
+        """The right operand of this NPC's next GEMM, whose first panel this one prefetches."""
         return self._following.get(operation, operation).reads[1]
 
     def _room(
         self, operation: Operation, form: object, size_bytes: int, may_share: bool = True
-    ) -> tuple[Place, int, int]:
-        """For some form of the left operand: its place, its flag, and that again if it is shared.
+    ) -> tuple[Location, int, int]:
+        """Scratch for a packed left operand: its location, its flag, and that again if shared.
 
-        A tile that several lists read cannot change during their phase.
+        A tile that several lists read cannot change during their phase, so it is packed only once.
         """
         left = operation.reads[0]
         is_common = may_share and len(self._readers.get((operation.phase, left), ())) > 1
@@ -83,35 +77,37 @@ class Products:
         self,
         operation: Operation,
         matmul: Matmul,
-        places: Sequence[Place],
+        locations: Sequence[Location],
         may_share: bool = True,
     ) -> Iterator[Call]:
-        """Make dense rows of the left operand, which unfolds a convolution's windows; multiply."""
+        """im2col on the left operand, and then the GEMM."""
         (left, right), target = operation.reads, operation.target
         (batch, panels, words, _), rows = right.shape, target.shape[1]
         form = (right.dtype, matmul.depth, matmul.lead)
-        place, _, once = self._room(operation, form, batch * rows * words * WORD_BYTES, may_share)
+        location, _, once = self._room(
+            operation, form, batch * rows * words * WORD_BYTES, may_share
+        )
         depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
         strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
         padded = 0 if pitch == depth else batch * rows * pitch
         unfolded = left._replace(address=matmul.lead, strides=strides)
-        *first, last = dense_rows(self._cpu, left, right.dtype, unfolded, padded, places[0], place)
-        yield from (call._replace(condition=Condition(unless=once)) for call in first)
-        yield last._replace(condition=Condition(unless=once, sets=once))
+        *first, last = im2col(
+            self._cpu, left, right.dtype, unfolded, padded, locations[0], location
+        )
+        yield from (call._replace(predicate=Predicate(unless=once)) for call in first)
+        yield last._replace(predicate=Predicate(unless=once, sets=once))
         sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2])
         later = self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
-        work = multiplication(
-            self._cpu, left.dtype, right.dtype, sizes, matmul.accumulate, ahead_bytes
-        )
+        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, matmul.accumulate, ahead_bytes)
         widened = self._scratch.private(work.scratch_bytes)
-        yield Call(work._replace(scratch_bytes=0), (place, *places[1:], widened))
+        yield Call(work._replace(scratch_bytes=0), (location, *locations[1:], widened))
 
 
-def multiplication(
+def gemm_work(
     cpu: Target, left: DType, right: DType, sizes: Sizes, accumulates: bool, ahead_bytes: int
 ) -> Work:
-    """Its scratch is for a widened panel."""
+    """The GEMM for these sizes. Its scratch is for a panel converted to FP32."""
     types, parameters = (left.in_registers, right), (*sizes.flat, int(accumulates), ahead_bytes)
     if right is not DType.FP16 or not dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1):
         return Work(matmul_kernel(cpu, *types, False), parameters)
@@ -122,12 +118,19 @@ def multiplication(
     return Work(matmul_kernel(cpu, *types, True), parameters, widened_bytes, plain)
 
 
-def dense_rows(
-    cpu: Target, left: Tile, right: DType, rows: Tile, padded: int, source: Place, target: Place
+def im2col(
+    cpu: Target,
+    left: Tile,
+    right: DType,
+    rows: Tile,
+    padded: int,
+    source: Location,
+    target: Location,
 ) -> Iterator[Call]:
-    """im2col: unfold the left operand into `rows`, whose address is an offset from the target.
+    """Unfold the left operand into the dense `rows`, whose address is an offset from `target`.
 
-    Floats become FP32. Rows of bytes are whole quads, so first all `padded` bytes are made zero.
+    Floats become FP32. For 8-bit types K is zero-padded to a multiple of 4, so all `padded` bytes
+    are cleared first.
     """
     if left.dtype is DType.FP32:
         yield Call(copy_work(cpu, left, rows), (source, target))

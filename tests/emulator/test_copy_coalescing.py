@@ -1,4 +1,4 @@
-"""Results that the JIT writes at once where their copies would have taken them."""
+"""Copy coalescing: results that the JIT writes straight to the targets of their copies."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from npu.emulator.jit.executor import JitExecutor
-from npu.emulator.jit.rewrites.forwarding import without_copies
+from npu.emulator.jit.rewrites.copy_propagation import without_copies
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Matmul, Step, Vector
@@ -122,7 +122,7 @@ def random_program(rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_early_writes_cannot_be_observed(seed):
+def test_coalesced_copies_cannot_be_observed(seed):
     rng, early = np.random.default_rng(seed), Counter()
     for _ in range(50):
         made = random_program(rng)

@@ -1,4 +1,4 @@
-"""Writes a result at once where it is going, unless something would notice that it came early.
+"""Copy coalescing: writes a result straight to its last copy's target, if nothing aliases that.
 
     vector -> L1 y;  copy y -> LLB b;  copy b -> DDR c     becomes     vector -> c
 
@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
-from npu.emulator.jit.operations import Accesses, Operation, are_apart
+from npu.emulator.jit.operations import Operation
+from npu.emulator.jit.rewrites.aliasing import AccessLog, are_disjoint
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Matmul, Vector
 from npu.isa.tile import SHARED_SPACES, Tile
@@ -28,16 +29,18 @@ def only_copies(operation: Operation) -> bool:
     return isinstance(each, Copy)
 
 
-def write_early(operations: Sequence[Operation], copiers: Mapping[Operation, Operation]) -> None:
-    """`copiers` has the one reader of some dense results, which copies all of it."""
-    witnesses = _Witnesses(operations)
+def coalesce_copies(
+    operations: Sequence[Operation], copiers: Mapping[Operation, Operation]
+) -> None:
+    """`copiers` maps a dense result to its only reader, if that is a copy of all of it."""
+    alias_check = _AliasCheck(operations)
     for writer in operations:
         chain = [writer]
         while (copy := copiers.get(chain[-1])) and copy.needed:
             chain.append(copy)
         while writer.needed and len(chain) > 1:
             target = chain[-1].target.reshaped(writer.target.shape)
-            if target and _can_write(writer, target) and not witnesses.exist(chain):
+            if target and _can_write(writer, target) and not alias_check.may_alias(chain):
                 writer.target = target
                 for copy in chain[1:]:
                     copy.needed = False
@@ -46,8 +49,8 @@ def write_early(operations: Sequence[Operation], copiers: Mapping[Operation, Ope
 
 
 def _can_write(writer: Operation, target: Tile) -> bool:
-    """Whether its kernel can, and is fast."""
-    others = [tile for tile in writer.reads if not are_apart(target, tile)]
+    """Whether the writer's native kernel can write that target, at full speed."""
+    others = [tile for tile in writer.reads if not are_disjoint(target, tile)]
     match writer.instruction:
         case Copy():
             return not others
@@ -66,11 +69,11 @@ def _last_step(tile: Tile) -> int:
     return steps[-1] if steps else 1
 
 
-class _Witnesses:
-    """Who touches what, before any write is moved."""
+class _AliasCheck:
+    """The reads and writes of every operation, from before any write is moved."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
-        self._shared = Accesses()
+        self._shared = AccessLog()
         self._lists: defaultdict[int | None, list[Operation]] = defaultdict(list)
         self._targets = {each: each.target for each in operations}
         for operation in operations:
@@ -78,8 +81,8 @@ class _Witnesses:
             for tile in (*operation.reads, operation.target):
                 self._shared.add(operation, tile)
 
-    def exist(self, chain: Sequence[Operation]) -> bool:
-        """Whether any might touch the last one's target between the first and the last."""
+    def may_alias(self, chain: Sequence[Operation]) -> bool:
+        """Whether anything may touch the chain's last target between its first and its last."""
         first, last, target = chain[0], chain[-1], chain[-1].target
         if target.space in SHARED_SPACES:
             return self._shared.may_touch(target, first, last, copy=last)
@@ -89,4 +92,4 @@ class _Witnesses:
         if first.npc != last.npc or stop - start > _MAX_INSTRUCTIONS_APART:
             return True
         tiles = (tile for each in own[start:stop] for tile in (*each.reads, self._targets[each]))
-        return not all(are_apart(target, tile) for tile in tiles)
+        return not all(are_disjoint(target, tile) for tile in tiles)
