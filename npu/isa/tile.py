@@ -90,6 +90,10 @@ class Tile(NamedTuple):
             skip += each.start * stride
         return self.viewed(shape, strides, skip)
 
+    def broadcast_part(self, box: Box) -> "Tile":
+        """As `part`, but axes of length one broadcast, so every box has them whole."""
+        return self.part([range(1) if n == 1 else r for n, r in zip(self.shape, box, strict=True)])
+
     def along(self, axis: int, indices: range) -> "Tile":
         return self.sliced(axis, indices.start, len(indices), indices.step)
 

@@ -122,13 +122,15 @@ class _Round:
     def compute(self, expression: Vector, box: Box, target: Shape, *first: Tile) -> Tile:
         """The inputs follow `first`. Gives the result, in LLB."""
         origin = expression.origin
-        inputs = [self.load(self.stage(_part(x, box), origin), origin) for x in expression.inputs]
+        inputs = [
+            self.load(self.stage(x.broadcast_part(box), origin), origin) for x in expression.inputs
+        ]
         result = self.in_l1(expression.target.dtype, target)
         self.issue(replace(expression, shape=_sizes(box), inputs=(*first, *inputs), target=result))
         return self.send(result, origin)
 
     def finish(self, expression: Vector, box: Box, *first: Tile) -> None:
-        target = _part(expression.target, box)
+        target = expression.target.broadcast_part(box)
         result = self.compute(expression, box, target.shape, *first)
         self.dma_out.append(Copy(result, target, expression.origin))
 
@@ -219,11 +221,6 @@ def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:
         now.issue(Copy(source, target, head.origin))
     strides = (words * panels * pitch, pitch, panels * pitch, 1)
     return local.viewed((math.prod(batch), panels, words, pitch), strides)
-
-
-def _part(tile: Tile, box: Box) -> Tile:
-    """Axes of length one broadcast, so every box has them whole."""
-    return tile.part([range(1) if n == 1 else r for n, r in zip(tile.shape, box, strict=True)])
 
 
 def _columns(table: Tile, box: Box) -> Tile:

@@ -29,7 +29,7 @@ from npu.isa.looped.program import (
 )
 from npu.isa.looped.tiling import needed_bytes, room_bytes
 from npu.isa.tile import Shape, Space, Tile
-from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_steps, require
+from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_rows, check_steps, require
 
 _OVERRUN = "at any lengths, a tile overruns its buffer, overlaps itself or leaves bytes unwritten"
 
@@ -115,10 +115,10 @@ def _check_form(
         require(min(capacity) > 0 and sums_bytes <= spec.im_bytes, "a trip overruns IM")
         first = (head.sum_type,)
     elif isinstance(head, Lookup):
-        _check_rows(head.table, head.indices, shape)
+        check_rows(head.table, head.indices, shape)
         first = (head.table.dtype,)
     elif isinstance(head, Update):
-        _check_rows(target, head.indices, shape)
+        check_rows(target, head.indices, shape)
         is_plain = not (expression.steps or expression.scalars) and len(expression.inputs) == 1
         require(is_plain, "a scatter computes")
         if head.reduction is not None:
@@ -168,12 +168,6 @@ def _check_product(head: Product, shape: Shape) -> None:
         require(right.shape[-3:] == matrix and is_whole, "a broken panel")
     agree = left.shape[: len(outer)] == outer and right.shape == outer[: head.batch_rank] + matrix
     require(agree, "the shapes differ")
-
-
-def _check_rows(table: Tile, indices: Tile, shape: Shape) -> None:
-    require(len(indices.shape) == 1 and table.shape, "a wrong rank")
-    require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
-    require(shape == indices.shape + table.shape[1:], "the shapes differ")
 
 
 def _check_expression(expression: Vector, first: tuple[DType, ...], target: Shape) -> None:

@@ -144,11 +144,13 @@ def check_instruction(
             is_load = source.space is Space.LLB and target.space is Space.L1
             require(is_load or not instruction.broadcast, "a broadcast goes from LLB to L1")
         case Gather(table, indices):
-            _check_rows(table, indices, target)
+            check_rows(table, indices, target.shape)
+            require(table.dtype is target.dtype, "the types differ")
             require(table.size <= _MAX_SPAN, "too many elements")  # Only listed rows are read.
         case Scatter(updates, indices, _, reduction):
             require(owner.name == DMA_OUT, f"only {DMA_OUT} can scatter")
-            _check_rows(target, indices, updates)
+            check_rows(target, indices, updates.shape)
+            require(target.dtype is updates.dtype, "the types differ")
             require(updates.size <= MAX_ELEMENTS, "too many elements")
             if reduction is not None:
                 require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
@@ -159,11 +161,11 @@ def check_instruction(
             _check_vector(instruction)
 
 
-def _check_rows(table: Tile, indices: Tile, rows: Tile) -> None:
+def check_rows(table: Tile, indices: Tile, rows: Shape) -> None:
+    """That `rows` is the shape of the table's rows at these indices."""
     require(len(indices.shape) == 1 and table.shape, "a wrong rank")
     require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
-    require(rows.shape == indices.shape + table.shape[1:], "the shapes differ")
-    require(table.dtype is rows.dtype, "the types differ")
+    require(rows == indices.shape + table.shape[1:], "the shapes differ")
 
 
 def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:

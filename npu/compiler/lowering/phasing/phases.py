@@ -225,8 +225,8 @@ class PhaseBuilder:
         if source.space in _IN_DDR:
             self._drafts[-1].has_staging = True
             if each.reads not in self._loads.tiles:  # NPCs that need the same tile share it.
-                staged = self._loads.add(each.reads, target)
-                self._drafts[-2].dma_in.append(replace(each, target=staged))
+                tile = self._loads.add(each.reads, target)
+                self._drafts[-2].dma_in.append(replace(each, target=tile))
             return [Copy(self._loads.tiles[each.reads], target, origin)]
         return [each]
 

@@ -90,8 +90,8 @@ class Iteration:
             return
         origin, inputs = expression.origin, list(first)
         for number, tile in enumerate(expression.inputs, operand):
-            inputs.append(self.load(number, _part(tile, box), self.inputs, origin))
-        result = target = _part(expression.target, box)
+            inputs.append(self.load(number, tile.broadcast_part(box), self.inputs, origin))
+        result = target = expression.target.broadcast_part(box)
         if not _writes_in_place(expression):
             result = self.room(operand + len(expression.inputs), target.dtype, target.shape)
             self.stores.append(Copy(result, target, origin))
@@ -101,7 +101,10 @@ class Iteration:
 
     def _move(self, expression: Vector, box: Box, operand: int) -> None:
         """The load and the store each keep their tensor's own order, and MTE transposes in L1."""
-        source, target = _part(expression.inputs[0], box), _part(expression.target, box)
+        source, target = (
+            expression.inputs[0].broadcast_part(box),
+            expression.target.broadcast_part(box),
+        )
         reading, writing, origin = _memory_order(source), _memory_order(target), expression.origin
         local = self.load(operand, source.transposed(reading), self.inputs, origin)
         result = target = target.transposed(writing)
@@ -170,11 +173,6 @@ def _memory_order(tile: Tile) -> list[int]:
 def _writes_in_place(expression: Vector) -> bool:
     target = expression.target
     return target.space is Space.L1 and not any(overlap(target, t) for t in expression.inputs)
-
-
-def _part(tile: Tile, box: Box) -> Tile:
-    """Axes of length one broadcast, so every box has them whole."""
-    return tile.part([range(1) if n == 1 else r for n, r in zip(tile.shape, box, strict=True)])
 
 
 @lru_cache(maxsize=4096)

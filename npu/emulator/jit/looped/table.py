@@ -203,7 +203,7 @@ class _Encoder:
     ) -> None:
         words, work, still = self.words, call.work, (0,) * (rank + 1)
         kernel = number_in(self.kernels, work.kernel)
-        words += (kernel, len(call.operands), len(work.parameters), label, *call.condition)
+        words += (kernel, len(call.operands), len(work.parameters), label, *call.predicate)
         for position, skip in call.operands:
             source = sources[position]
             if isinstance(source, Operand):
