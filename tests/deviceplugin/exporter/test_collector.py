@@ -15,7 +15,7 @@ from tests.deviceplugin.plugins import stc_plugin
 from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards, run_python
 from tests.support.daemons import wait_until
 
-MANUAL = Path(__file__).parents[3] / "docs/kubernetes/monitoring.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/metrics.md"
 ONE_RUN_ON_CLUSTER_0 = "held_clusters(os.environ)[0].record(Counters(**ONE_RUN))"
 
 
@@ -143,6 +143,7 @@ def test_the_manual_lists_every_metric_with_its_labels_and_help(exporter, pod_re
         family.samples[0].name: (set(family.samples[0].labels), family.documentation)
         for family in exporter.scrape().families
     }
-    table = re.findall(r"^\| `(stc_\w+)` \|(.*)\| (.*) \|$", MANUAL.read_text(), re.MULTILINE)
+    section = MANUAL.read_text().partition("## The daemon")[0]
+    table = re.findall(r"^\| `(stc_\w+)` \| \w+ \|(.*)\| (.*) \|$", section, re.MULTILINE)
     listed = {name: (set(re.findall(r"\w+", labels)), text) for name, labels, text in table}
     assert listed == exported

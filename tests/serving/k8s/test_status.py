@@ -141,5 +141,5 @@ def test_a_recovery_starts_the_time_again():
 def test_the_manual_lists_the_controllers_metrics():
     Controller(None, "default", "npu-serving", 60, registry := CollectorRegistry())
     names = {x.name + ("_total" if x.type == "counter" else "") for x in registry.collect()}
-    rows = (REPOSITORY / "docs/kubernetes/npumodels.md").read_text().splitlines()
-    assert names == {row.split("`")[1] for row in rows if row.startswith("| `stc_")}
+    rows = (REPOSITORY / "docs/reference/metrics.md").read_text().splitlines()
+    assert names == {row.split("`")[1] for row in rows if row.startswith("| `stc_controller_")}
