@@ -24,7 +24,7 @@ from npu.runtime.device.tensor import cluster_of
 from npu.runtime.eager.handle import host_array, ready_feeds
 from npu.runtime.eager.tensor import Tensor
 from npu.runtime.execution.placement import TransientModel
-from npu.runtime.programs.executables import check_executor, collector_paused
+from npu.runtime.programs.executables import check_executor, gc_paused
 
 if TYPE_CHECKING:
     from npu.profiling.profile import Profile
@@ -164,7 +164,7 @@ def _model(definition: Definition) -> CompiledModel:
 
 
 @lru_cache(MAX_TRACES)
-@collector_paused()
+@gc_paused()
 def _trace(
     spec: KernelSpec, inputs: tuple[Type, ...], attributes: _Attributes, prints: bool
 ) -> Trace:

@@ -17,16 +17,16 @@ from npu.files import atomic_write
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
-from npu.profiling import figures, report, tables, trace
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recording.assembly import assemble
 from npu.profiling.recording.inputs import synthetic_inputs
 from npu.profiling.recording.recorder import Recorder
+from npu.profiling.views import figures, report, tables, trace
 from npu.runtime.device.threads import check_threads
 from npu.runtime.execution.placement import Placement
-from npu.runtime.loading.kernel_lists import KernelList, kernels_of
 from npu.runtime.loading.models import ModelSource, open_model
-from npu.runtime.loading.node_lists import NodeList, node_names
+from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
+from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.access import without_secrets
 
 _RUNS = 3

@@ -19,13 +19,13 @@ from npu.progress import working_on
 from npu.runtime.device.devices import chosen_cluster
 from npu.runtime.eager.handle import ready_feeds
 from npu.runtime.eager.tensor import Tensor
+from npu.runtime.load import load_model
 from npu.runtime.loading.calibration import Samples, observe_ranges
-from npu.runtime.loading.kernel_lists import KernelList, kernels_of
 from npu.runtime.loading.models import ModelSource, open_model
-from npu.runtime.loading.node_lists import NodeList, node_names
-from npu.runtime.multicluster.loading import load_model
 from npu.runtime.programs.cache import is_too_large_to_schedule
 from npu.runtime.programs.signature import Signature, TensorInfo
+from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
+from npu.runtime.user_files.node_lists import NodeList, node_names
 
 
 class InferenceSession:

@@ -51,10 +51,10 @@ def inspect(
         return
 
     from npu.compiler.options import CompileOptions
-    from npu.runtime.loading.kernel_lists import kernels_of
     from npu.runtime.loading.models import open_model
-    from npu.runtime.loading.node_lists import node_names
     from npu.runtime.session import with_program
+    from npu.runtime.user_files.kernel_lists import kernels_of
+    from npu.runtime.user_files.node_lists import node_names
 
     options = CompileOptions(
         precision,

@@ -68,8 +68,8 @@ def record(
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
     from npu.runtime.loading.models import read_model
-    from npu.runtime.loading.tensor_files import read_inputs
     from npu.runtime.programs.signature import Signature
+    from npu.runtime.user_files.tensor_files import read_inputs
 
     check_output(output, ".stcp")
     shapes, lengths, feeds = parse_shapes(shape), parse_lengths(dim), {}
@@ -100,7 +100,7 @@ def record(
 @prof.command()
 def summary(profile: ProfileFile = _PROFILE, as_json: AsJson = False) -> None:
     """Show the whole run: each engine's cycles, their overlap, each link's bytes, host time."""
-    from npu.profiling import figures, tables
+    from npu.profiling.views import figures, tables
 
     found = _read(profile)
     if as_json:
@@ -119,7 +119,7 @@ def detail(
     as_json: AsJson = False,
 ) -> None:
     """Show the same for each group or ONNX node."""
-    from npu.profiling import figures, tables
+    from npu.profiling.views import figures, tables
 
     found = _read(profile)
     if as_json:

@@ -38,16 +38,16 @@ def run(
 ) -> None:
     """Run a model once on the card, on tensors from NumPy files."""
     from npu.compiler.options import CompileOptions
-    from npu.runtime.loading.kernel_lists import kernels_of
-    from npu.runtime.loading.node_lists import node_names
-    from npu.runtime.loading.tensor_files import (
+    from npu.runtime.load import load_model
+    from npu.runtime.user_files.kernel_lists import kernels_of
+    from npu.runtime.user_files.node_lists import node_names
+    from npu.runtime.user_files.tensor_files import (
         check_writable,
         describe,
         read_inputs,
         to_json,
         write_outputs,
     )
-    from npu.runtime.multicluster.loading import load_model
 
     options = CompileOptions(
         precision,

@@ -23,7 +23,7 @@ def infer(
     as_json: OutputsAsJson = False,
 ) -> None:
     """Send one request to a running daemon."""
-    from npu.runtime.loading.tensor_files import describe, read_inputs, to_json, write_outputs
+    from npu.runtime.user_files.tensor_files import describe, read_inputs, to_json, write_outputs
     from serving.api.kserve.grpc.client import Client
     from serving.security.tokens import read_tokens
 

@@ -117,7 +117,7 @@ def serve(
     import uvloop
 
     from daemonkit.logs import log_as_json
-    from npu.runtime.loading.node_lists import node_names
+    from npu.runtime.user_files.node_lists import node_names
     from serving.core.options import ModelOptions
     from serving.engines.queue import QueueLimits
     from serving.k8s.agent.membership import Membership

@@ -10,7 +10,7 @@ import numpy as np
 
 from npu.errors import CardFaultError, DeviceMemoryError, InputError
 from npu.isa.tile import Shape
-from npu.runtime.multicluster.loading import RunnableModel
+from npu.runtime.load import RunnableModel
 from serving.core.tensors import Tensors
 from serving.telemetry.statistics import RunTiming
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from npu.hardware.spec import MIB
 from npu.isa.tile import Shape
-from npu.runtime.multicluster.loading import RunnableModel
+from npu.runtime.load import RunnableModel
 from serving.engines.batch import Job
 from serving.errors import QueueFullError, QueueTimeoutError
 from serving.telemetry.compilations import Compilations

@@ -13,9 +13,9 @@ from npu.compiler.multicluster.plan import UNSPLIT
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
+from npu.runtime.load import Planned, RunnableModel, place_model, spec_to_plan_for
 from npu.runtime.loading.models import open_model
-from npu.runtime.multicluster.loading import Planned, RunnableModel, place_model, spec_to_plan_for
-from npu.runtime.programs.outline import Outline
+from npu.runtime.programs.weightless import WeightlessModel
 from npu.sources.access import blaming
 from npu.sources.external_data import external_files
 from npu.sources.resolve import fetched
@@ -87,7 +87,7 @@ class Loader:
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int
     ) -> Planned:
-        outline = Outline.of(compiled)
+        outline = WeightlessModel.of(compiled)
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
         make = partial(self.workers.call, replace(outline, plan=plan).make_program)
         return plan, compilations.counting(make)

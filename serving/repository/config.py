@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
-from npu.runtime.loading.node_lists import parse_node_list
+from npu.runtime.user_files.node_lists import parse_node_list
 from npu.sources.resolve import is_remote
 from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError

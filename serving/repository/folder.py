@@ -11,7 +11,7 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from npu.errors import InputError, ModelError, quoted
-from npu.runtime.loading.node_lists import MAX_LIST_BYTES
+from npu.runtime.user_files.node_lists import MAX_LIST_BYTES
 from npu.sources.lfs import LFS_POINTER, is_lfs_pointer
 from npu.sources.paths import stays_inside
 from npu.text_files import read_text

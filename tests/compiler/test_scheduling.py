@@ -8,7 +8,7 @@ import pytest
 import npu
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.tile import Space
-from npu.runtime.programs.outline import Outline
+from npu.runtime.programs.weightless import WeightlessModel
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 
@@ -71,8 +71,12 @@ def test_a_result_replaces_the_residual_that_dies_with_it():
 
 
 def test_a_worker_lowers_at_the_model_s_level(monkeypatch):
-    monkeypatch.setattr("npu.runtime.programs.outline.make_program", lambda compiled, *_: compiled)
-    compiled = Outline.of(npu.compile(convolutions([1, 2, 8, 8]), level=0)).make_program(None)
+    monkeypatch.setattr(
+        "npu.runtime.programs.weightless.make_program", lambda compiled, *_: compiled
+    )
+    compiled = WeightlessModel.of(npu.compile(convolutions([1, 2, 8, 8]), level=0)).make_program(
+        None
+    )
     groups = compiled.lower({}, STCP920).groups
     assert {tensor.scope for group in groups for tensor in group.tensors} == {Space.DDR}
 

@@ -10,7 +10,7 @@ import pytest
 import npu
 from npu.compiler.analysis.sensitivity import is_product
 from npu.isa.storage import stcm
-from npu.runtime.multicluster.loading import load_model
+from npu.runtime.load import load_model
 from tests.formats.stcm_files import sections_of, tensors_of
 
 FOLDER = Path(__file__).parent / "stcm-1"

@@ -20,10 +20,10 @@ from npu.emulator.timing.timeline import Event
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.hardware.spec import STCP920
 from npu.isa.costs import Engine
-from npu.profiling import report
 from npu.profiling.record import read_record
 from npu.profiling.recording import recorder
 from npu.profiling.recording.modelled import overlapped_cycles
+from npu.profiling.views import report
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier

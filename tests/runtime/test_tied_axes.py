@@ -13,8 +13,8 @@ from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.errors import DeviceError, InputError, ModelError
 from npu.hardware.spec import STCP920
 from npu.isa.storage import stcm
+from npu.runtime.load import load_model
 from npu.runtime.loading.models import open_model
-from npu.runtime.multicluster.loading import load_model
 from tests.formats.stcm_files import sections_of
 from tests.kernels.examples import softmax
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier

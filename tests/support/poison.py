@@ -14,7 +14,7 @@ from npu.emulator.jit import executor
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.tile import Space
-from npu.runtime.device.clusters import Residence
+from npu.runtime.device.clusters import ModelMemory
 from npu.runtime.execution import model
 
 # The first is NaN in every float type. The second is NaN in FP16, an FP32 value that overflows
@@ -98,7 +98,7 @@ def poisoned_runs():
         for cls in (executor.TableExecutor, ReferenceExecutor):
             patches.enter_context(_around(cls, "run", run))
         patches.enter_context(_around(model, "empty", output))
-        patches.enter_context(_around(Residence, "memory", ddr))
+        patches.enter_context(_around(ModelMemory, "memory", ddr))
         patches.enter_context(_around(executor._Scratch, "address", scratch))
         yield poison
 

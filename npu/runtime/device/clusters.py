@@ -87,7 +87,7 @@ def _check_room_for_weights(size_bytes: int, spec: CardSpec) -> None:
         )
 
 
-class Residence:
+class ModelMemory:
     """One model's DDR on one cluster: its weights, and an arena for its largest run so far."""
 
     def __init__(self, cluster: HeldCluster, weights: Array, held_bytes: int | None = None) -> None:

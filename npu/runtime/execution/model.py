@@ -20,7 +20,7 @@ from npu.isa.memory import Bound, Memory, empty
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.isa.tile import Shape, Tile
 from npu.runtime.device.clock import card_clock
-from npu.runtime.device.clusters import Residence, first_working, leases, output_cluster
+from npu.runtime.device.clusters import ModelMemory, first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.device.threads import run_on_threads, usable_cores
 from npu.runtime.device.watchdog import watchdog
@@ -66,11 +66,11 @@ class LoadedModel:
         self._free_bytes = clusters[0].spec.ddr_bytes - len(compiled.weights)
         self._splits_rows = looped and keeps_rows_independent(compiled.graph)
         self.guard = RangeGuard(strict_fp16)
-        self._residences: dict[HeldCluster, Residence] = {}
-        self._release = weakref.finalize(self, _release, self._residences)
+        self._memories: dict[HeldCluster, ModelMemory] = {}
+        self._release = weakref.finalize(self, _release, self._memories)
         try:
             for cluster in clusters:
-                self._residences[cluster] = Residence(cluster, compiled.weights, held_bytes)
+                self._memories[cluster] = ModelMemory(cluster, compiled.weights, held_bytes)
         except DeviceError:
             self.close()
             raise
@@ -250,9 +250,9 @@ class LoadedModel:
             if cluster.spec is not variant.spec and cluster.spec != variant.spec:
                 executable = self.programs.get(variant._replace(spec=cluster.spec))
             program = executable.frame
-            if (residence := self._residences.get(cluster)) is None:
+            if (resident := self._memories.get(cluster)) is None:
                 raise DeviceError("the model has been unloaded")
-            memory = residence.memory(program.ddr_bytes)
+            memory = resident.memory(program.ddr_bytes)
             for address, data in program.literals:
                 memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
             outputs = [empty(tile.dtype, tile.shape) for tile in program.outputs]
@@ -303,6 +303,6 @@ def execute(
         cluster.record(Counters(time.perf_counter_ns() - start_ns, *work[1:]))
 
 
-def _release(residences: dict[HeldCluster, Residence]) -> None:
-    while residences:
-        residences.popitem()[1].release()
+def _release(memories: dict[HeldCluster, ModelMemory]) -> None:
+    while memories:
+        memories.popitem()[1].release()

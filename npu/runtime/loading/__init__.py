@@ -1,1 +1,1 @@
-"""Opens a model, and the files that come with it, as a compiled model."""
+"""Opens a model as a compiled model (`models`), with its `checksum` and INT8 `calibration`."""

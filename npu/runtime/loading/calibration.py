@@ -20,9 +20,9 @@ from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.progress import working_on
 from npu.runtime.execution.placement import Placement
-from npu.runtime.loading.tensor_files import read_inputs
 from npu.runtime.programs.cache import make_program
 from npu.runtime.programs.signature import Signature, TensorInfo
+from npu.runtime.user_files.tensor_files import read_inputs
 
 logger = logging.getLogger(__name__)
 

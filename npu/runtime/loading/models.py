@@ -26,7 +26,7 @@ from npu.isa.memory import allocate
 from npu.isa.storage import stcm
 from npu.progress import working_on
 from npu.runtime.device.background import mapped_on_threads
-from npu.runtime.programs.executables import collector_paused
+from npu.runtime.programs.executables import gc_paused
 from npu.sources.access import blaming
 from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
 from npu.sources.resolve import fetched, is_remote
@@ -160,7 +160,7 @@ def read_file(path: Path) -> Array:
     return data
 
 
-@collector_paused()
+@gc_paused()
 def _read_stcm(file: BufferedReader) -> CompiledModel:
     """Reading and hashing overlap on two threads, since either can be the slower."""
     data = _buffer_for(file)

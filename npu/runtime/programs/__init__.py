@@ -1,5 +1,5 @@
 """Compiles a model's programs for given shapes, and caches them.
 
 `signature` binds input shapes to symbols. `executables` and `looped` prepare scheduled and looped
-programs for launch, and `cache` chooses between the two. `outline` lets another process compile.
+programs for launch, and `cache` chooses between the two. `weightless` is for compiling in a worker.
 """

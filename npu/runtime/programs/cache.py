@@ -21,7 +21,7 @@ from npu.progress import working_on
 from npu.runtime.programs.executables import (
     Executable,
     Variant,
-    collector_paused,
+    gc_paused,
     make_executable,
     stored_program,
 )
@@ -53,7 +53,7 @@ def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> An
     return make_executable(compiled, executor, variant) if has_sizes and not segment.scan else None
 
 
-@collector_paused()
+@gc_paused()
 def _looped(
     compiled: CompiledModel, executor: str, variant: Variant, has_sizes: bool, exact: bool
 ) -> LoopedExecutable | None:

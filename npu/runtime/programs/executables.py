@@ -49,7 +49,7 @@ class Executable(NamedTuple):
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause the garbage collector: scanning a large program's objects took 30% of compile time."""
     was_running = gc.isenabled()
     gc.disable()
@@ -71,7 +71,7 @@ def make_executable(compiled: CompiledModel, executor: str, variant: Variant) ->
         return make_executable_with(compiled, prepare, variant)
 
 
-@collector_paused()
+@gc_paused()
 def make_executable_with(
     compiled: CompiledModel, prepare: Callable[[Program], tuple[Executor, Cycles]], variant: Variant
 ) -> Executable:

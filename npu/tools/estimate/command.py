@@ -54,9 +54,9 @@ def estimate(
     from npu.compiler.ir.named_axes import all_shapes
     from npu.compiler.multicluster.plan import plan_split
     from npu.compiler.options import CARD_PRECISION, CompileOptions
-    from npu.runtime.loading.kernel_lists import kernels_of
     from npu.runtime.loading.models import open_model
-    from npu.runtime.loading.node_lists import node_names
+    from npu.runtime.user_files.kernel_lists import kernels_of
+    from npu.runtime.user_files.node_lists import node_names
     from npu.tools.estimate import figures, output
 
     spec = STCP920 if card is None else read_spec_file(card)

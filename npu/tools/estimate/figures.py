@@ -13,7 +13,7 @@ from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape, Space, Tile
-from npu.runtime.programs.executables import collector_paused
+from npu.runtime.programs.executables import gc_paused
 from npu.runtime.programs.signature import Signature
 from npu.tools.estimate.runs import ClusterLaunch, time_run
 
@@ -53,7 +53,7 @@ class Estimate:
     link_bytes: dict[str, int]
 
 
-@collector_paused()
+@gc_paused()
 def estimate(
     compiled: CompiledModel, shapes: Mapping[str, Shape], spec: CardSpec, plan: Plan = UNSPLIT
 ) -> Estimate:

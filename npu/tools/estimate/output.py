@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from npu.hardware.spec import CardSpec, format_size
 from npu.hardware.telemetry import printable
-from npu.profiling.tables import ENGINE_NAMES
+from npu.profiling.views.tables import ENGINE_NAMES
 from npu.tools.estimate.figures import Estimate
 
 _ENGINES = {engine.value: name for engine, name in ENGINE_NAMES.items()}

@@ -45,8 +45,8 @@ def gdb(
 ) -> None:
     """Debug a model, or a script's kernels and models, on the reference interpreter."""
     from npu.compiler.options import CompileOptions
-    from npu.runtime.loading.kernel_lists import kernels_of
-    from npu.runtime.loading.node_lists import node_names
+    from npu.runtime.user_files.kernel_lists import kernels_of
+    from npu.runtime.user_files.node_lists import node_names
     from npu.tools.gdb.debuggee.targets import ModelTarget, ScriptTarget, Target
     from npu.tools.gdb.debuggee.thread import Debuggee
     from npu.tools.gdb.debugger import Debugger

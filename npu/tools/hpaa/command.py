@@ -33,10 +33,10 @@ def hpaa(
     """
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
-    from npu.runtime.loading.kernel_lists import kernels_of
     from npu.runtime.loading.models import read_model
-    from npu.runtime.loading.node_lists import node_names, write_node_list
-    from npu.runtime.loading.tensor_files import read_inputs
+    from npu.runtime.user_files.kernel_lists import kernels_of
+    from npu.runtime.user_files.node_lists import node_names, write_node_list
+    from npu.runtime.user_files.tensor_files import read_inputs
     from npu.tools.hpaa import output
     from npu.tools.hpaa.analysis import analyse
     from npu.tools.hpaa.fix import find_fix

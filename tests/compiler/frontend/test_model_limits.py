@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import npu
 from npu.compiler.ir import flow_builder, folding
-from npu.runtime.multicluster.loading import load_model
+from npu.runtime.load import load_model
 from tests.fuzz.child import child_process
 from tests.support.onnx_models import ModelBuilder, normal
 

@@ -17,7 +17,7 @@ from npu.hardware.state.node import read_cluster
 from npu.hardware.state.usage import read_usage
 from npu.isa.status import Status
 from npu.runtime.device.watchdog import watchdog
-from npu.runtime.multicluster.loading import load_model
+from npu.runtime.load import load_model
 from tests.support.daemons import wait_until
 from tests.support.onnx_models import embedding
 

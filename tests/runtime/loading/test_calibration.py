@@ -5,8 +5,8 @@ import pytest
 
 import npu
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from npu.runtime.load import load_model
 from npu.runtime.loading.calibration import best_range, histogram
-from npu.runtime.multicluster.loading import load_model
 from tests.support.onnx_models import (
     ModelBuilder,
     embedding,

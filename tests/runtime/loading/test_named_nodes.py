@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import npu
-from npu.runtime.loading.node_lists import node_names, write_node_list
+from npu.runtime.user_files.node_lists import node_names, write_node_list
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
 from tests.support.overflowing import LARGE, residual_network
 

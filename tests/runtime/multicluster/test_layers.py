@@ -11,7 +11,7 @@ from npu.compiler.multicluster.parts import cut_into_parts
 from npu.compiler.multicluster.plan import Plan
 from npu.hardware.spec import KIB, MIB, STCP920
 from npu.hardware.state.node import create_cards
-from npu.runtime.multicluster import loading
+from npu.runtime import load
 from tests.kernels.test_operators import KERNELS, mixed
 from tests.support import published
 from tests.support.daemons import only_error, stc
@@ -70,9 +70,7 @@ def test_random_graphs_that_one_cluster_refuses(use_card, seed):
 def check_cut_in_four(monkeypatch, compiled, feeds):
     """For a model with too few weights to need it."""
     expected = npu.InferenceSession(compiled).run(None, feeds)
-    monkeypatch.setattr(
-        loading, "plan_split", lambda x, *rest: Plan(cut_into_parts(x.graph, *rest))
-    )
+    monkeypatch.setattr(load, "plan_split", lambda x, *rest: Plan(cut_into_parts(x.graph, *rest)))
     outputs = npu.InferenceSession(compiled, clusters=4).run(None, feeds)
     # FP32's last bit may move. One more rounding to FP16 would be a thousand times this.
     assert max(map(relative_error, outputs, expected)) <= 2e-7

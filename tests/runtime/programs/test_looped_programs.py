@@ -10,8 +10,8 @@ import pytest
 import npu
 from npu.errors import DeviceMemoryError, InputError
 from npu.hardware.spec import MIB, STCP920, CardSpec
+from npu.runtime import load
 from npu.runtime.execution import model as runtime
-from npu.runtime.multicluster import loading
 from npu.runtime.programs import cache as programs
 from npu.runtime.programs.executables import Variant
 from npu.runtime.programs.looped import LoopedExecutable
@@ -27,7 +27,7 @@ def made(monkeypatch):
         found.append(programs.make_program(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(loading, "make_program", make_program)
+    monkeypatch.setattr(load, "make_program", make_program)
     return found
 
 

@@ -7,7 +7,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import npu
-from npu.runtime.programs.outline import Outline
+from npu.runtime.programs.weightless import WeightlessModel
 from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve, triton_inputs
 from tests.support.onnx_models import assert_close, oracle
@@ -43,8 +43,8 @@ async def test_nothing_is_loaded_or_compiled_for_them_on_the_event_loop(tmp_path
         return lambda *arguments: threads.append(threading.current_thread()) or function(*arguments)
 
     async with running_server(tmp_path) as rig:
-        monkeypatch.setattr(Outline, "of", noting(Outline.of))
-        monkeypatch.setattr(Outline, "make_program", noting(Outline.make_program))
+        monkeypatch.setattr(WeightlessModel, "of", noting(WeightlessModel.of))
+        monkeypatch.setattr(WeightlessModel, "make_program", noting(WeightlessModel.make_program))
         for _ in range(2):
             await rig.infer("m", scorer_feeds(keys=(1, 5)))
     assert len(threads) == 2

@@ -11,7 +11,7 @@ import tritonclient.http as http
 
 import npu
 from npu.errors import ModelError, NpuError
-from npu.runtime.loading.node_lists import node_names
+from npu.runtime.user_files.node_lists import node_names
 from npu.sources.access import parse_tokens
 from serving.models.model_control import ControlMode
 from serving.security.tokens import read_tokens

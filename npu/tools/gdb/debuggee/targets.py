@@ -19,10 +19,10 @@ from npu.compiler.options import CompileOptions
 from npu.errors import InputError, NpuError, quoted
 from npu.hardware.access.holder import held_clusters
 from npu.runtime.execution.model import LoadedModel
+from npu.runtime.load import load_model
 from npu.runtime.loading.models import open_model
-from npu.runtime.loading.tensor_files import check_writable, describe, read_inputs, write_outputs
-from npu.runtime.multicluster.loading import load_model
 from npu.runtime.programs.signature import Signature
+from npu.runtime.user_files.tensor_files import check_writable, describe, read_inputs, write_outputs
 
 
 class ModelTarget:

@@ -9,7 +9,7 @@ from pathlib import Path
 from npu.errors import InputError, NpuError, plain, quoted
 from npu.hardware.spec import MIB
 from npu.isa.origins import Source, source_of
-from npu.runtime.loading.tensor_files import write_outputs
+from npu.runtime.user_files.tensor_files import write_outputs
 from npu.text_files import read_text
 from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
 from npu.tools.gdb.debugger import Debugger

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array
 from npu.isa.tile import Space, Tile
-from npu.runtime.loading.tensor_files import read_inputs
+from npu.runtime.user_files.tensor_files import read_inputs
 from npu.tools.gdb.breakpoints.breakpoint import Scope
 from npu.tools.gdb.breakpoints.taint import OF_AN_NPC
 from npu.tools.gdb.debuggee.launch import Launch

@@ -6,8 +6,8 @@ from npu.emulator.timing.totals import LINKS
 from npu.errors import plain, quoted
 from npu.hardware.spec import format_size
 from npu.isa.costs import Engine
-from npu.profiling.figures import group_label, group_nodes
 from npu.profiling.record import Record, Usage
+from npu.profiling.views.figures import group_label, group_nodes
 
 ENGINE_NAMES = {
     Engine.MME: "MME",

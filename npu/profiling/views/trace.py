@@ -12,9 +12,9 @@ import msgspec
 from npu.emulator.timing.totals import NPC_ENGINES
 from npu.errors import InputError, quoted
 from npu.isa.costs import Engine
-from npu.profiling.figures import group_label
 from npu.profiling.record import Record
-from npu.profiling.tables import ENGINE_NAMES, card_clock
+from npu.profiling.views.figures import group_label
+from npu.profiling.views.tables import ENGINE_NAMES, card_clock
 
 _Event = dict[str, Any]
 

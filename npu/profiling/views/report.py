@@ -16,9 +16,9 @@ import msgspec
 
 from npu.emulator.timing.totals import LINKS, NPC_ENGINES
 from npu.isa.costs import Engine
-from npu.profiling.figures import busiest, group_label
 from npu.profiling.record import Record, Usage
-from npu.profiling.tables import ENGINE_NAMES, card_clock, link_name
+from npu.profiling.views.figures import busiest, group_label
+from npu.profiling.views.tables import ENGINE_NAMES, card_clock, link_name
 
 # At about 15 bytes each. Beyond this, neighbours are drawn as one.
 MAX_BARS = 160_000

@@ -13,10 +13,10 @@ from npu.errors import DeviceError, check_positive
 from npu.hardware.access.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
 from npu.runtime.device.threads import check_threads
+from npu.runtime.dispatch import DispatchingModel, PlacedModel
 from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.multicluster.batches import BatchSplit
-from npu.runtime.multicluster.dispatch import DispatchingModel, PlacedModel
 from npu.runtime.multicluster.layers import LayerSplit
 from npu.runtime.programs.cache import ProgramFactory, make_program
 from npu.runtime.programs.executables import check_executor

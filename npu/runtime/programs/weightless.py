@@ -15,7 +15,7 @@ from npu.runtime.programs.executables import Variant
 
 
 @dataclass(frozen=True)
-class Outline:
+class WeightlessModel:
     graph: bytes
     kernels: bytes
     precision: str
@@ -25,7 +25,7 @@ class Outline:
     plan: Plan = UNSPLIT
 
     @classmethod
-    def of(cls, compiled: CompiledModel) -> "Outline":
+    def of(cls, compiled: CompiledModel) -> "WeightlessModel":
         constants = (node.op for node in compiled.graph.nodes if isinstance(node.op, Constant))
         scalars = tuple((c.address or 0, c.data.tobytes()) for c in constants if c.data.size == 1)
         graph = graph_format.encode(compiled.graph)

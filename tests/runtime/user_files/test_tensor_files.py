@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from npu.errors import InputError, NpuError
-from npu.runtime.loading.tensor_files import describe, read_inputs, write_outputs
+from npu.runtime.user_files.tensor_files import describe, read_inputs, write_outputs
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 IDS = np.array([7, 8], np.int64)
