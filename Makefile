@@ -24,8 +24,8 @@ LOWEST_TESTS := \
 	tests/serving/test_service.py tests/serving/test_http.py tests/serving/test_health.py \
 	tests/serving/test_demo.py tests/serving/test_metrics.py \
 	tests/serving/repository/test_config.py tests/daemonkit/test_k8s.py \
-	tests/deviceplugin/test_registration.py tests/deviceplugin/test_config.py \
-	tests/deviceplugin/test_api_server.py
+	tests/deviceplugin/kubelet/test_registration.py tests/deviceplugin/test_config.py \
+	tests/deviceplugin/node/test_api_server.py
 lowest-test: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
 		-m 'not large and not model' $(LOWEST_TESTS) $(ARGS)

@@ -32,11 +32,6 @@ class Daemon:
     grpc: Address
     metrics: Address
 
-    @property
-    def core(self) -> LocalServer:
-        """The old name that tests/serving/k8s/test_kubernetes.py still uses."""
-        return self.local
-
 
 @asynccontextmanager
 async def run_daemon(
@@ -59,11 +54,11 @@ async def run_daemon(
         control = ModelControl(registry, reconciler, settings.control)
         credentials, member, forwarder = settings.credentials, None, None
         stack.callback(asyncio.create_task(credentials.watch_files()).cancel)
-        if settings.membership:
+        if settings.agent_settings:
             from serving.k8s.agent.member import Member  # The Kubernetes client is slow to import.
 
             member = await stack.enter_async_context(
-                Member.joined(settings.membership, registry, reconciler, control)
+                Member.joined(settings.agent_settings, registry, reconciler, control)
             )
             forwarder = Forwarder(member.peers, metrics, credentials, settings.queue_limits)
             stack.callback(asyncio.create_task(forwarder.prune_periodically()).cancel)
@@ -77,7 +72,9 @@ async def run_daemon(
 
         host = settings.host
         page = stack.enter_context(
-            serve_metrics(local, prometheus, free_address(host, settings.metrics_port))
+            serve_metrics(
+                lambda: local.ready, prometheus, free_address(host, settings.metrics_port)
+            )
         )
         http, grpc = [
             await stack.enter_async_context(

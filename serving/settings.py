@@ -6,7 +6,7 @@ from pathlib import Path
 from npu.hardware.spec import MIB
 from serving.core.options import ModelOptions
 from serving.engines.queue import QueueLimits
-from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.settings import AgentSettings
 from serving.models.model_control import ControlSettings
 from serving.security.credentials import Credentials
 
@@ -29,4 +29,4 @@ class Settings:
     triton_metrics: bool = False
     shutdown_delay_s: float = 0.0
     max_connection_age_s: float = 0.0
-    membership: Membership | None = None
+    agent_settings: AgentSettings | None = None

@@ -42,12 +42,12 @@ _OF_CARDS: Sequence[_MetricSpec[CardReading]] = (
     ),
     _MetricSpec(
         "stc_npu_host_utilisation_ratio",
-        "Measured share of about the last second of host time spent busy, as the clusters' mean.",
+        "Measured share of about the last second of host time spent busy: the NPC clusters' mean.",
         lambda card: card.host_utilisation,
     ),
     _MetricSpec(
         "stc_npu_memory_used_bytes",
-        "The card's DDR that living processes have reserved.",
+        "The card's DDR that live processes have reserved.",
         lambda card: card.memory_used_bytes,
     ),
     _MetricSpec(
@@ -80,12 +80,12 @@ _OF_NPC_CLUSTERS: Sequence[_MetricSpec[ClusterReading]] = (
     ),
     _MetricSpec(
         "stc_npu_cluster_memory_used_bytes",
-        "The cluster's DDR that living processes have reserved.",
+        "The NPC cluster's DDR that live processes have reserved.",
         lambda reading: reading.memory_used_bytes,
     ),
     _MetricSpec(
         "stc_npu_cluster_memory_capacity_bytes",
-        "All of the cluster's DDR.",
+        "All of the NPC cluster's DDR.",
         lambda reading: reading.memory_capacity_bytes,
     ),
 )
@@ -123,7 +123,7 @@ _OF_COUNTERS: Sequence[_MetricSpec[Counters]] = (
     ),
     _MetricSpec(
         "stc_npu_cluster_peer_bytes_total",
-        "Bytes that peer copies sent to other clusters, of this card or another.",
+        "Bytes that peer copies sent to other NPC clusters, of this card or another.",
         lambda counters: counters.peer_bytes,
     ),
     _MetricSpec(
@@ -133,7 +133,7 @@ _OF_COUNTERS: Sequence[_MetricSpec[Counters]] = (
     ),
     _MetricSpec(
         "stc_npu_cluster_modelled_extrapolated_cycles_total",
-        "Those of the modelled card cycles that are extrapolated, being of programs in FP32.",
+        "The modelled card cycles that are extrapolated, because their programs are in FP32.",
         lambda counters: counters.extrapolated_cycles,
     ),
 )
@@ -167,7 +167,7 @@ def npc_cluster_metrics(readings: Sequence[ClusterReading]) -> Iterator[Metric]:
     )
     yield _family(
         "stc_npu_cluster_faults_total",
-        "Faults so far. One of the whole card counts on each of its clusters.",
+        "Faults so far. One of the whole card counts on each of its NPC clusters.",
         (*_NPC_CLUSTER_LABELS, "kind"),
         {labels: reading.fault_totals[kind] for labels, (reading, kind) in kinds.items()},
     )

@@ -140,7 +140,7 @@ def _faults() -> Line:
         "Faults so far",
         units.Short,
         Origin.STATE,
-        "A fault of the whole card counts on each of its clusters. A reset leaves the totals.",
+        "A fault of the whole card counts on each of its NPC clusters. A reset leaves the totals.",
     )
 
     def by_kind(metric: str) -> dict[str, str]:

@@ -27,7 +27,7 @@ from npu.runtime.execution.placement import Placement
 from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
 from npu.runtime.user_files.node_lists import NodeList, node_names
-from npu.sources.access import without_secrets
+from npu.sources.addresses import without_secrets
 
 _RUNS = 3
 

@@ -15,8 +15,9 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 
 from npu.errors import ModelError, StorageError, quoted
 from npu.files import atomic_write
-from npu.sources.access import S3_VERSION, UNRESTRICTED, Access
+from npu.sources.addresses import S3_VERSION
 from npu.sources.external_data import external_files
+from npu.sources.policy import UNRESTRICTED, SourcePolicy
 
 ATTEMPTS = 3  # For S3 too: boto3 retries nothing once the body has begun.
 
@@ -40,7 +41,7 @@ class Limits:
 
     size_bytes: int = 16 << 30
     total_s: float = 3600
-    silence_s: float = 30
+    read_timeout_s: float = 30
     retry_delay_s: float = 1
 
 
@@ -56,7 +57,7 @@ class _TransientError(Exception):
 
 
 def download_model(
-    address: str, folder: Path, limits: Limits = DEFAULT_LIMITS, policy: Access = UNRESTRICTED
+    address: str, folder: Path, limits: Limits = DEFAULT_LIMITS, policy: SourcePolicy = UNRESTRICTED
 ) -> Path:
     """Download into an empty folder, and return the model's file."""
     download = _Download(limits, policy)
@@ -80,7 +81,7 @@ def _beside(address: str, location: str) -> str:
 
 
 class _Download:
-    def __init__(self, limits: Limits, policy: Access) -> None:
+    def __init__(self, limits: Limits, policy: SourcePolicy) -> None:
         self._limits, self._policy = limits, policy
         self._deadline = time.monotonic() + limits.total_s
         self._received_bytes = 0
@@ -104,7 +105,7 @@ class _Download:
             raise _failure(error) from error
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
-        longest_s = self._limits.silence_s
+        longest_s = self._limits.read_timeout_s
         return isinstance(error, _TransientError) and error.retry_after_s <= longest_s
 
     def _delay_s(self, state: RetryCallState) -> float:
@@ -114,9 +115,11 @@ class _Download:
 
     def _attempt(self, address: str, path: Path) -> None:
         if address.startswith("s3://"):
-            chunks = _read_s3(address, self._limits.silence_s, self._check_limits)
+            chunks = _read_s3(address, self._limits.read_timeout_s, self._check_limits)
         else:
-            chunks = _read_https(address, self._limits.silence_s, self._check_limits, self._policy)
+            chunks = _read_https(
+                address, self._limits.read_timeout_s, self._check_limits, self._policy
+            )
         with atomic_write(path) as file, closing(chunks):
             for chunk in chunks:
                 self._check_limits(file.tell() + len(chunk))
@@ -131,7 +134,7 @@ class _Download:
 
 
 def _read_https(
-    address: str, timeout_s: float, check_size: Callable[[int], None], policy: Access
+    address: str, timeout_s: float, check_size: Callable[[int], None], policy: SourcePolicy
 ) -> Generator[bytes, None, None]:
     """`check_size` is called with the announced size before the body is read."""
     try:
@@ -158,7 +161,9 @@ def _is_broken_connection(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def _final_response(url: httpx.URL, timeout_s: float, policy: Access) -> Iterator[httpx.Response]:
+def _final_response(
+    url: httpx.URL, timeout_s: float, policy: SourcePolicy
+) -> Iterator[httpx.Response]:
     """Follow redirects without reading their bodies. The policy must allow each target."""
     for remaining in range(_MAX_REDIRECTS, -1, -1):
         with _get(url, timeout_s, policy) as response:
@@ -175,7 +180,7 @@ def _final_response(url: httpx.URL, timeout_s: float, policy: Access) -> Iterato
 
 
 @contextmanager
-def _get(url: httpx.URL, timeout_s: float, policy: Access) -> Iterator[httpx.Response]:
+def _get(url: httpx.URL, timeout_s: float, policy: SourcePolicy) -> Iterator[httpx.Response]:
     """One request, with the token for its own address and no other.
 
     It uses httpx's transport and not its client, which logs each URL with its query (a signature,

@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 from npu.errors import ModelError, NpuError, StorageError
 from npu.folders import can_write, private_temporary_dir
-from npu.sources.access import DEFAULT_REVISION, Access, blaming, split_revision
+from npu.sources.addresses import DEFAULT_REVISION, naming_source, split_revision
+from npu.sources.policy import SourcePolicy
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
@@ -49,12 +50,12 @@ class HubFile:
         return f"{SCHEME}{self.repository}{at}/{self.name}"
 
 
-def fetch(source: str, policy: Access) -> Path:
+def fetch(source: str, policy: SourcePolicy) -> Path:
     """The model's file in the Hub's cache, with its external data beside it."""
     from npu.sources.external_data import external_files
 
     file, path = _first_of(HubFile.parse(source))
-    with blaming(str(file)):
+    with naming_source(str(file)):
         locations = external_files(path)
     # By commit, so that a graph never gets the weights of a later push.
     commit = path.parents[len(Path(file.name).parts) - 1].name

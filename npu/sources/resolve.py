@@ -14,7 +14,8 @@ from urllib.parse import unquote
 from npu.errors import ModelError, StorageError
 from npu.progress import working_on
 from npu.sources import hub
-from npu.sources.access import S3_VERSION, UNRESTRICTED, Access, blaming, without_secrets
+from npu.sources.addresses import S3_VERSION, naming_source, without_secrets
+from npu.sources.policy import UNRESTRICTED, SourcePolicy
 
 _DOWNLOAD_SCHEMES = ("https://", "s3://")
 
@@ -23,7 +24,7 @@ _DOWNLOAD_SCHEMES = ("https://", "s3://")
 def fetched(
     source: str | os.PathLike[str],
     scratch_dir: Path | None = None,
-    access: Access = UNRESTRICTED,
+    policy: SourcePolicy = UNRESTRICTED,
     call: Callable[..., Path] = operator.call,
 ) -> Iterator[Path]:
     """A local file that holds the model. An https:// or s3:// download is deleted on exit.
@@ -31,15 +32,15 @@ def fetched(
     A download is done by `call(function, *arguments)`, which may use another process.
     """
     text = os.fspath(source)
-    access.check(text)
+    policy.check(text)
     if text.startswith(hub.SCHEME):
-        yield call(hub.fetch, text, access)
+        yield call(hub.fetch, text, policy)
     elif text.startswith(_DOWNLOAD_SCHEMES):
         from npu.sources.downloads import DEFAULT_LIMITS, download_model
 
         with _scratch_folder(scratch_dir) as folder:
-            with blaming(text), working_on("Downloading the model"):
-                path = call(download_model, text, Path(folder), DEFAULT_LIMITS, access)
+            with naming_source(text), working_on("Downloading the model"):
+                path = call(download_model, text, Path(folder), DEFAULT_LIMITS, policy)
             yield path
     else:
         yield _local_file(text)

@@ -81,10 +81,10 @@ def inspect(
 
 def _sha256(source: str) -> str:
     from npu.runtime.loading.checksum import HashedModel
-    from npu.sources.access import blaming
+    from npu.sources.addresses import naming_source
     from npu.sources.resolve import fetched
 
-    with fetched(source) as path, blaming(source):
+    with fetched(source) as path, naming_source(source):
         return HashedModel.read(path).sha256()
 
 

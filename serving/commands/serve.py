@@ -120,7 +120,7 @@ def serve(
     from npu.runtime.user_files.node_lists import node_names
     from serving.core.options import ModelOptions
     from serving.engines.queue import QueueLimits
-    from serving.k8s.agent.membership import Membership
+    from serving.k8s.agent.settings import AgentSettings
     from serving.models.model_control import ControlMode, ControlSettings
     from serving.repository.arguments import spec_of_argument
     from serving.repository.folder import Repository
@@ -173,7 +173,7 @@ def serve(
         triton_metrics=triton_metrics,
         shutdown_delay_s=shutdown_delay,
         max_connection_age_s=max_connection_age,
-        membership=Membership.of_pod(os.environ, allowed) if kubernetes else None,
+        agent_settings=AgentSettings.from_environ(os.environ, allowed) if kubernetes else None,
     )
     _keep_freed_memory()
     uvloop.run(_serve_until_stopped(settings))

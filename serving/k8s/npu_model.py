@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from daemonkit.k8s import Json
 from npu.errors import ModelError
-from npu.sources.access import Access
+from npu.sources.policy import SourcePolicy
 from serving.core.config import Batching, ModelConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
 from serving.repository.arguments import checked_source, resolve_builtin
@@ -58,7 +58,7 @@ class NpuModel:
     def is_meant_for(self, node_labels: Mapping[str, str]) -> bool:
         return self.node_selector.items() <= node_labels.items()
 
-    def model_spec(self, access: Access) -> ModelSpec:
+    def model_spec(self, policy: SourcePolicy) -> ModelSpec:
         """Raises ModelError if the spec is malformed, or its source is not allowed."""
         try:
             spec = _Spec.model_validate(self.spec)
@@ -69,10 +69,10 @@ class NpuModel:
             raise ModelError(f"bad spec: at $.{path}: {first['msg']}") from None
         except OptionError as error:
             raise ModelError(f"bad spec: at $.{to_camel(error.option)}: {error.problem}") from None
-        access.check(spec.source)
+        policy.check(spec.source)
         source = checked_source(resolve_builtin(spec.source), spec.sha256)
         if source.location == spec.source:  # A built-in model's file is exempt from the allow-list.
-            source = replace(source, access=access)
+            source = replace(source, policy=policy)
         batching = spec.batching
         config = ModelConfig(
             max_batch_size=batching.max_batch_size,

@@ -17,7 +17,7 @@ from npu.isa.tile import Shape
 from npu.runtime.loading.checksum import HashedModel
 from npu.runtime.loading.models import open_model, read_file
 from npu.runtime.programs.signature import Signature
-from npu.sources.access import blaming
+from npu.sources.addresses import naming_source
 from npu.sources.resolve import fetched, is_remote
 from serving.errors import IncompleteModelError
 from serving.repository.spec import Source
@@ -48,7 +48,7 @@ def compiled_file(
 
     The slow steps are done by `download(function, *arguments)`, and likewise by `compute`.
     """
-    source.access.check(source.location)
+    source.policy.check(source.location)
     models = DiskCache(cache_dir, ".stcm", max_bytes, _GRACE_S)
     try:
         models.create()
@@ -60,8 +60,8 @@ def compiled_file(
         if entry.exists() and compute(_is_usable, models, entry):
             return CompiledFile(entry)
     with (
-        fetched(source.location, cache_dir, source.access, download) as path,
-        blaming(source.location),
+        fetched(source.location, cache_dir, source.policy, download) as path,
+        naming_source(source.location),
     ):
         compiled: CompiledFile = compute(_compile, path, source.sha256, options, models)
     models.evict()

@@ -16,7 +16,7 @@ from npu.isa.tile import Shape
 from npu.runtime.load import Planned, RunnableModel, place_model, spec_to_plan_for
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.weightless import WeightlessModel
-from npu.sources.access import blaming
+from npu.sources.addresses import naming_source
 from npu.sources.external_data import external_files
 from npu.sources.resolve import fetched
 from serving.core.config import ModelConfig
@@ -53,7 +53,7 @@ class Loader:
 
     def snapshot(self, source: Source) -> Snapshot:
         """The status of a local model's file and of its external data."""
-        with fetched(source.location, access=source.access) as path, blaming(source.location):
+        with fetched(source.location, policy=source.policy) as path, naming_source(source.location):
             snapshot: Snapshot = self._call_locked(_snapshot_of_model, path)
         return snapshot
 

@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 from functools import partial
 
 from npu.errors import InputError, ModelError, NpuError, StorageError, quoted
-from npu.sources.access import without_secrets
+from npu.sources.addresses import without_secrets
 from serving.core.metadata import IndexEntry
 from serving.errors import (
     ForbiddenError,

@@ -132,10 +132,3 @@ class Reconciler:
             if is_stamped and not isinstance(error, _TRANSIENT_ERRORS):
                 self._rejected[spec.name] = (spec, error)
             raise
-
-
-def __getattr__(name: str) -> object:
-    """The old name that tests/serving/k8s/test_kubernetes.py still imports."""
-    if name != "Plan":
-        raise AttributeError(name)
-    return __import__("serving.models.model_control", fromlist=["_"]).ControlSettings

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from npu.errors import DeviceFullError, quoted
 from npu.runtime.device.clusters import first_working
-from npu.sources.access import blaming
+from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
 from serving.core.config import ModelConfig
 from serving.core.interface import ModelInterface
@@ -172,7 +172,7 @@ class ModelRegistry:
     ) -> tuple[LoadedVersion, ModelInterface]:
         while True:
             try:
-                with blaming(spec.versions[number].location):
+                with naming_source(spec.versions[number].location):
                     return await asyncio.to_thread(self._load, spec, file)
             except DeviceFullError:
                 if not await self._make_room(spec.name):

@@ -3,7 +3,7 @@
 import re
 
 from npu.errors import ModelError, quoted
-from npu.sources.access import without_secrets
+from npu.sources.addresses import without_secrets
 from npu.sources.resolve import model_name
 from serving.core.config import ModelConfig
 from serving.core.options import ModelOptions

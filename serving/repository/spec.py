@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from npu.sources.access import UNRESTRICTED, Access
+from npu.sources.policy import UNRESTRICTED, SourcePolicy
 from serving.core.config import ModelConfig
 from serving.repository.settling import Snapshot
 
@@ -18,7 +18,7 @@ class Source:
     location: str
     sha256: str | None = None
     stamp: str = ""
-    access: Access = UNRESTRICTED
+    policy: SourcePolicy = UNRESTRICTED
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ from prometheus_client import CollectorRegistry
 
 from daemonkit.address import Address
 from daemonkit.metrics_server import metrics_server
-from serving.dataplane.local import LocalServer
 
 _PROBE_TIMEOUT_S = 30
 
 
 def serve_metrics(
-    local: LocalServer, registry: CollectorRegistry, address: Address
+    is_ready: Callable[[], bool], registry: CollectorRegistry, address: Address
 ) -> AbstractContextManager[Address]:
     """The event loop answers the probes, so a daemon whose loop is stuck does not look alive."""
     loop = asyncio.get_running_loop()
@@ -30,6 +29,6 @@ def serve_metrics(
 
     probes = {
         "/v2/health/live": lambda: on_the_loop(lambda: True),
-        "/v2/health/ready": lambda: on_the_loop(lambda: local.ready),
+        "/v2/health/ready": lambda: on_the_loop(is_ready),
     }
     return metrics_server(address, registry, probes)

@@ -40,9 +40,8 @@ def test_helm_finds_no_fault():
 def test_the_manual_lists_every_value_with_its_default():
     schema = json.loads((CHART / "values.schema.json").read_text())
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    manual = (REPOSITORY / "docs/kubernetes/chart.md").read_text()
-    section = manual.partition("\n## Values\n")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(.+?)` \| `(.+?)` \|", section, re.MULTILINE)
+    manual = (REPOSITORY / "docs/reference/values.md").read_text()
+    rows = re.findall(r"^\| `(.+?)` \| `(.+?)` \|", manual, re.MULTILINE)
     listed = {name: yaml.safe_load(default) for name, default in rows}
     assert listed == dict(documented_values(schema, values))
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 from deviceplugin.config import Config
 from deviceplugin.plugin import run
-from tests.deviceplugin.kubelet import PATIENCE_S
 from tests.support.daemons import STC
+from tests.support.fake_kubelet import PATIENCE_S
 
 WHOLE, CLUSTER, SHARED = (f"stream.com/npu{suffix}" for suffix in ("", "-cluster", "-shared"))
 TWO_CARDS = [{"count": 2}]

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from deviceplugin.exporter.server import serve_http
+from daemonkit.address import Address
+from daemonkit.metrics_server import metrics_server
 from npu.hardware.state.node import create_cards
 from serving.digits import HELD_OUT_PATH
 from tests.deviceplugin.exporter.kubelet import FakePodResources, pod, reply
@@ -72,10 +73,13 @@ def prometheus(tmp_path_factory):
         flags = ["--port", "0", "--pod-resources-dir", folder, "--kubelet-dir", folder]
         exporter = stack.enter_context(process(STC, "exporter", *flags, env=environ))
         daemon = stack.enter_context(serve("builtin://digits", **environ))
+        controller = stack.enter_context(
+            metrics_server(Address("127.0.0.1", 0), controller_registry())
+        )
         urls = {
             "exporter": exporter.stdout.readline().split()[1],
             "daemon": daemon.metrics_url,
-            "controller": stack.enter_context(serve_http("127.0.0.1", 0, controller_registry())),
+            "controller": f"http://{controller}/metrics",
         }
         targets = [discovered(name, url, daemon.http_address) for name, url in urls.items()]
         prometheus = stack.enter_context(run_prometheus(folder, config_for(targets)))

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from daemonkit.backoff import Backoff
-from npu.sources.access import UNRESTRICTED
+from npu.sources.policy import UNRESTRICTED
 from serving.k8s.agent.placement import Placement
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import Phase

@@ -144,7 +144,7 @@ def test_a_download_has_a_deadline(web, tmp_path):
 def test_a_silent_server_is_given_up_on(web, tmp_path):
     web.files["/m.onnx"] = lambda reply: reply.rfile.read(1)
     with pytest.raises(ModelError, match="timed out"):
-        download_model(f"{web.url}/m.onnx", tmp_path, Limits(silence_s=0.05, retry_delay_s=0))
+        download_model(f"{web.url}/m.onnx", tmp_path, Limits(read_timeout_s=0.05, retry_delay_s=0))
 
 
 def test_a_download_that_stalls_is_begun_again(store, tmp_path):
@@ -153,7 +153,7 @@ def test_a_download_that_stalls_is_begun_again(store, tmp_path):
         reply.rfile.read(1)
 
     store.files["/models/m.onnx"] = in_turn(stall)
-    limits = Limits(silence_s=1, retry_delay_s=0)
+    limits = Limits(read_timeout_s=1, retry_delay_s=0)
     assert download_model(f"{store.url}/models/m.onnx", tmp_path, limits).read_bytes() == MODEL
 
 

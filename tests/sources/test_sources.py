@@ -10,8 +10,8 @@ from huggingface_hub import constants, hf_hub_download
 from onnx import helper, numpy_helper
 
 from npu.errors import ModelError
-from npu.sources.access import Access, Prefix
 from npu.sources.external_data import external_files, load_external_data
+from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.resolve import fetched, model_name
 from tests.support.file_servers import hub_server
 
@@ -152,7 +152,7 @@ def test_an_allowed_revision_has_its_external_data(hub):
     hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()})
     hub.references["refs/pr/3"] = f"{1:040}"
     source = "hf://acme/big@refs/pr/3"
-    with fetched(source, access=Access([Prefix.parse(source)])) as path:
+    with fetched(source, policy=SourcePolicy([Prefix.parse(source)])) as path:
         np.testing.assert_array_equal(weights_of(path), WEIGHTS)
 
 

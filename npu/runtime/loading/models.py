@@ -27,7 +27,7 @@ from npu.isa.storage import stcm
 from npu.progress import working_on
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.programs.executables import gc_paused
-from npu.sources.access import blaming
+from npu.sources.addresses import naming_source
 from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
 from npu.sources.resolve import fetched, is_remote
 
@@ -49,7 +49,7 @@ def open_model(
     or if the model is likely to need it.
     """
     parsed = _parsed(model)
-    with blaming(model) if isinstance(model, str | os.PathLike) else nullcontext():
+    with naming_source(model) if isinstance(model, str | os.PathLike) else nullcontext():
         if isinstance(parsed, CompiledModel):
             return _adjusted(parsed, options)
 
@@ -140,7 +140,7 @@ def _aligned_copy(data: Array) -> Array:
 
 def read_model(source: str | os.PathLike[str]) -> "onnx.ModelProto | CompiledModel":
     """Read a file or a URL, with its external data."""
-    with fetched(source) as path, blaming(source):
+    with fetched(source) as path, naming_source(source):
         with _opened(path) as file:
             if stcm.is_stcm(file.peek()):
                 return _read_stcm(file)

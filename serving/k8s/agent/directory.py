@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from daemonkit.k8s import Api, ApiError, Json
-from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import (
     Report,
@@ -41,17 +41,17 @@ class _Entry:
     lookup: asyncio.Task[None] | None = None
 
 
-class Directory:
+class ReportDirectory:
     """Caches which peers serve each NPUModel. Use it from one event loop."""
 
     def __init__(
         self,
         api: Api,
-        membership: Membership,
+        settings: AgentSettings,
         declares: Callable[[str], bool],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._api, self._membership, self._declares = api, membership, declares
+        self._api, self._settings, self._declares = api, settings, declares
         self._clock, self._renewed_s = clock, clock()
         self._entries: dict[str, _Entry] = {}
 
@@ -75,7 +75,7 @@ class Directory:
             self._start_lookup(min(self._entries, key=lambda name: self._entries[name].looked_up_s))
         return entry.peers
 
-    async def has_keeper(self, model: NpuModel) -> bool:
+    async def has_successor(self, model: NpuModel) -> bool:
         """Whether a peer on a node that the model selects is known to serve it."""
         try:
             return bool(await self._list(generation_selector(model.name, model.generation)))
@@ -114,11 +114,11 @@ class Directory:
     async def _list(self, selector: str) -> list[Peer]:
         query = {
             "labelSelector": selector,
-            "fieldSelector": f"metadata.name!={self._membership.pod}",
+            "fieldSelector": f"metadata.name!={self._settings.pod}",
             "limit": _PEERS_WANTED,
         }
         peers: list[Peer] = []
-        path = reports_path(self._membership.namespace)
+        path = reports_path(self._settings.namespace)
         async with aclosing(self._api.pages(path, query)) as pages:
             async for manifests, _ in pages:
                 peers += _peers_in(manifests)

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager, suppress
 
 from daemonkit.k8s import NODES_PATH, Api, connected, labels_of
 from npu.errors import InputError
-from serving.k8s.agent.directory import Directory
-from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.directory import ReportDirectory
 from serving.k8s.agent.placement import Placement
 from serving.k8s.agent.reporter import Reporter
-from serving.k8s.mirror import Mirror
+from serving.k8s.agent.settings import AgentSettings
+from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel, models_path
 from serving.k8s.report import Report
 from serving.models.model_control import ControlMode, ModelControl
@@ -29,21 +29,21 @@ class Member:
     def __init__(
         self,
         api: Api,
-        membership: Membership,
+        settings: AgentSettings,
         registry: ModelRegistry,
         reconciler: Reconciler,
         reserved: Collection[str],
     ) -> None:
-        self._api, self._membership = api, membership
+        self._api, self._settings = api, settings
         self._registry, self._reconciler = registry, reconciler
-        self._models = Mirror(
-            api, models_path(membership.namespace), NpuModel.read, self._on_change
+        self._models = Informer(
+            api, models_path(settings.namespace), NpuModel.read, self._on_change
         )
-        own_node = f"metadata.name={membership.node}"
-        self._nodes = Mirror(api, NODES_PATH, labels_of, self._on_change, fieldSelector=own_node)
-        self.peers = Directory(api, membership, lambda name: name in self._models.objects)
+        own_node = f"metadata.name={settings.node}"
+        self._nodes = Informer(api, NODES_PATH, labels_of, self._on_change, fieldSelector=own_node)
+        self.peers = ReportDirectory(api, settings, lambda name: name in self._models.objects)
         self._placement = Placement(
-            registry, reconciler, membership.access, reserved, self.peers.has_keeper
+            registry, reconciler, settings.policy, reserved, self.peers.has_successor
         )
         self._reporter: Reporter | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -54,7 +54,7 @@ class Member:
     @asynccontextmanager
     async def joined(
         cls,
-        membership: Membership,
+        settings: AgentSettings,
         registry: ModelRegistry,
         reconciler: Reconciler,
         control: ModelControl,
@@ -62,7 +62,7 @@ class Member:
         if control.mode is not ControlMode.NONE:
             raise InputError("--kubernetes decides what is loaded, so it takes no --model-control")
         async with connected() as api:
-            member = cls(api, membership, registry, reconciler, await control.own_names())
+            member = cls(api, settings, registry, reconciler, await control.own_names())
             try:
                 yield member
             finally:
@@ -70,7 +70,7 @@ class Member:
 
     async def start(self, grpc_port: int, http_port: int, is_ready: Callable[[], bool]) -> None:
         """Returns when each model that selects the node has been tried, or after a timeout."""
-        me = self._membership
+        me = self._settings
 
         def describe() -> Report:
             healthy, ready = (
@@ -83,29 +83,29 @@ class Member:
             )
 
         self._reporter = Reporter(self._api, me, describe)
-        jobs = (self._models.follow(), self._nodes.follow(), self._reporter.run())
+        jobs = (self._models.run(), self._nodes.run(), self._reporter.run())
         self._tasks = [asyncio.create_task(job) for job in jobs]
         await self._synced.wait()
         try:
-            await asyncio.wait_for(self._placement.until_all_tried(), me.patience_s)
+            await asyncio.wait_for(self._placement.until_all_tried(), me.ready_timeout_s)
         except TimeoutError:
-            _log.warning("turning ready after %g s, with models still loading", me.patience_s)
+            _log.warning("turning ready after %g s, with models still loading", me.ready_timeout_s)
 
     def withdraw(self) -> None:
         """Tell other daemons to forward nothing more to this one."""
         self._withdrawn = True
         if self._reporter:
-            self._reporter.hurry()
+            self._reporter.write_soon()
 
     def _on_change(self) -> None:
         """While the node's object is missing its labels are unknown, which unloads nothing."""
         self.peers.note_change()
-        labels = self._nodes.objects.get(self._membership.node)
+        labels = self._nodes.objects.get(self._settings.node)
         if self._models.listed and labels is not None:
             self._placement.update(self._models.objects, labels)
             self._synced.set()
         elif self._nodes.listed and labels is None:
-            _log.warning("Kubernetes has no node %s; check NODE_NAME", self._membership.node)
+            _log.warning("Kubernetes has no node %s; check NODE_NAME", self._settings.node)
 
     async def _leave(self) -> None:
         self._withdrawn = True

@@ -8,7 +8,7 @@ from functools import partial
 
 from daemonkit.backoff import Backoff
 from npu.errors import NpuError, quoted
-from npu.sources.access import Access
+from npu.sources.policy import SourcePolicy
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase
 from serving.models.reconciler import Goal, Reconciler
@@ -34,12 +34,12 @@ class Placement:
         self,
         registry: ModelRegistry,
         reconciler: Reconciler,
-        access: Access,
+        policy: SourcePolicy,
         reserved: Collection[str],
         has_successor: Callable[[NpuModel], Awaitable[bool]],
     ) -> None:
         self._registry, self._reconciler = registry, reconciler
-        self._access, self._reserved, self._has_successor = access, reserved, has_successor
+        self._policy, self._reserved, self._has_successor = policy, reserved, has_successor
         self._declared: dict[str, tuple[NpuModel, bool]] = {}  # With whether it selects this node.
         self._leaving: set[str] = set()
 
@@ -81,13 +81,13 @@ class Placement:
 
     def _goal(self, model: NpuModel) -> Goal:
         async def read_spec() -> ModelSpec:
-            return model.model_spec(self._access)
+            return model.model_spec(self._policy)
 
         return Goal(read_spec, model.uid, model.generation, describe_error=self._describe_error)
 
     def _describe_error(self, error: Exception) -> str:
         text = str(error) if isinstance(error, NpuError) else repr(error)
-        return for_status(text, (token for _, token in self._access.tokens))
+        return for_status(text, (token for _, token in self._policy.tokens))
 
     async def _hand_over(self, model: NpuModel) -> None:
         """Go on serving until requests have somewhere else to go, if they ever will."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from daemonkit.backoff import Backoff
 from daemonkit.k8s import Api, ApiError
-from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.report import Report, reports_path
 
 _log = logging.getLogger(__name__)
@@ -19,9 +19,9 @@ _REWRITE_S = 300
 
 
 class Reporter:
-    def __init__(self, api: Api, membership: Membership, describe: Callable[[], Report]) -> None:
-        self._api, self._pod, self._describe = api, membership.pod, describe
-        self._path = f"{reports_path(membership.namespace)}/{membership.pod}"
+    def __init__(self, api: Api, settings: AgentSettings, describe: Callable[[], Report]) -> None:
+        self._api, self._pod, self._describe = api, settings.pod, describe
+        self._path = f"{reports_path(settings.namespace)}/{settings.pod}"
         self._written: Report | None = None
         self._written_s = 0.0
         self._urgent = asyncio.Event()
@@ -37,7 +37,7 @@ class Reporter:
                 async with asyncio.timeout(_INTERVAL_S if written else backoff.next_s()):
                     await self._urgent.wait()
 
-    def hurry(self) -> None:
+    def write_soon(self) -> None:
         self._urgent.set()
 
     async def write(self) -> bool:

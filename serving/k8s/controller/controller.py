@@ -20,7 +20,7 @@ from daemonkit.k8s import NODES_PATH, Api, ApiError, Json
 from serving.k8s.controller.fleet import DaemonNode, DaemonSet, Node, Pod, daemon_nodes
 from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
-from serving.k8s.mirror import Mirror
+from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel, models_path
 from serving.k8s.report import Report, reports_path
 
@@ -63,11 +63,11 @@ class Controller(Collector):
         self._models_path = models_path(namespace)
         self._pods_path = f"/api/v1/namespaces/{namespace}/pods"
         on_change = self._note_change
-        self._models = Mirror(api, self._models_path, _StoredModel.read, on_change)
-        self._reports = Mirror(api, reports_path(namespace), Report.read, on_change)
-        self._nodes = Mirror(api, NODES_PATH, Node.read, on_change)
-        self._pods = Mirror(api, self._pods_path, Pod.read, on_change, labelSelector=_DAEMON_PODS)
-        self._sets = Mirror(
+        self._models = Informer(api, self._models_path, _StoredModel.read, on_change)
+        self._reports = Informer(api, reports_path(namespace), Report.read, on_change)
+        self._nodes = Informer(api, NODES_PATH, Node.read, on_change)
+        self._pods = Informer(api, self._pods_path, Pod.read, on_change, labelSelector=_DAEMON_PODS)
+        self._sets = Informer(
             api,
             f"/apis/apps/v1/namespaces/{namespace}/daemonsets",
             DaemonSet.read,
@@ -97,11 +97,11 @@ class Controller(Collector):
 
     async def run(self) -> None:
         """Run until cancelled."""
-        informers: list[Mirror[Any]]
+        informers: list[Informer[Any]]
         informers = [self._models, self._reports, self._nodes, self._pods, self._sets]
         async with asyncio.TaskGroup() as tasks:
             for informer in informers:
-                tasks.create_task(informer.follow())
+                tasks.create_task(informer.run())
             while True:
                 await asyncio.sleep(_RECONCILE_INTERVAL_S)
                 if all(informer.current for informer in informers):

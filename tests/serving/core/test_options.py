@@ -7,7 +7,7 @@ import pytest
 from pydantic.alias_generators import to_camel
 
 from npu.errors import ModelError
-from npu.sources.access import UNRESTRICTED
+from npu.sources.policy import UNRESTRICTED
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository

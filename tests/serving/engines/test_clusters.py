@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 import npu
 from npu.hardware.faults.injection import reset_card
 from npu.hardware.state.node import create_cards
-from npu.sources.access import UNRESTRICTED
+from npu.sources.policy import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
 from tests.serving.support.rig import put_model, running_server

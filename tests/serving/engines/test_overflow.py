@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from npu.errors import Fp16OverflowError, ModelError
 from npu.runtime.programs.cache import ProgramCache
-from npu.sources.access import UNRESTRICTED
+from npu.sources.policy import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
 from tests.serving.support.rig import put_model, running_server

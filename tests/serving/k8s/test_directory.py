@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from npu.sources.access import Access
-from serving.k8s.agent.directory import Directory
-from serving.k8s.agent.membership import Membership
+from npu.sources.policy import SourcePolicy
+from serving.k8s.agent.directory import ReportDirectory
+from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.report import Report
 
 pytestmark = pytest.mark.anyio
@@ -21,8 +21,8 @@ PEERS = [
 class World:
     def __init__(self, peers):
         self.peers, self.now_s, self.lists = peers, 0, Counter()
-        me = Membership("npu", "me", "uid", "10.0.0.9", "node", Access())
-        self.directory = Directory(self, me, lambda _: True, lambda: self.now_s)
+        me = AgentSettings("npu", "me", "uid", "10.0.0.9", "node", SourcePolicy())
+        self.directory = ReportDirectory(self, me, lambda _: True, lambda: self.now_s)
 
     async def pages(self, path, query):
         if "shard" in (selector := query["labelSelector"]):

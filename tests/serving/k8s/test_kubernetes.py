@@ -21,10 +21,10 @@ from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import reset_card
 from npu.hardware.spec import STCP920
 from npu.hardware.state.node import create_cards
-from npu.sources.access import Access
+from npu.sources.policy import SourcePolicy
 from serving.app import run_daemon
-from serving.k8s.agent.membership import Membership
-from serving.k8s.mirror import Mirror
+from serving.k8s.agent.settings import AgentSettings
+from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlSettings
 from serving.settings import Settings
@@ -335,9 +335,11 @@ async def test_a_slow_download_delays_readiness_only_so_long_and_a_stop_not_at_a
         "slow", source=f"{cluster.web.url}/models/slow.onnx", nodeSelector={"pool": "d"}
     )
     cluster.add_node("d")
-    access = Access(authority=(cluster.api.folder / "certificate.pem").read_text())
-    membership = Membership("default", "pod-d", "uid", "127.0.0.1", "d", access, patience_s=1)
-    settings = Settings(ControlSettings(), tmp_path, membership=membership)
+    policy = SourcePolicy(authority=(cluster.api.folder / "certificate.pem").read_text())
+    agent_settings = AgentSettings(
+        "default", "pod-d", "uid", "127.0.0.1", "d", policy, ready_timeout_s=1
+    )
+    settings = Settings(ControlSettings(), tmp_path, agent_settings=agent_settings)
     try:
         async with run_daemon(settings, held_clusters(os.environ), CollectorRegistry()) as daemon:
             assert (daemon.local.ready, daemon.local.served()) == (True, [])
@@ -360,21 +362,21 @@ async def test_an_outage_unloads_nothing_and_an_expired_watch_misses_nothing(
     monkeypatch.setattr("daemonkit.k8s._PAGE_ITEMS", 1)
     async with connected() as api:
         # One sees the outage. The other sleeps through it, and then watches from too long ago.
-        mirror, asleep = (Mirror(api, MODELS, NpuModel.read, lambda: None) for _ in range(2))
-        following = asyncio.gather(mirror.follow(), asleep.follow())
-        await until(lambda: mirror.current and asleep.current)
+        informer, asleep = (Informer(api, MODELS, NpuModel.read, lambda: None) for _ in range(2))
+        following = asyncio.gather(informer.run(), asleep.run())
+        await until(lambda: informer.current and asleep.current)
         following.cancel()
         await asyncio.gather(following, return_exceptions=True)
         cluster.api.delete(f"{MODELS}/gone")
         assert answer(b, "m") == 2
         with steady_requests((a, b), "m") as answers:
             cluster.api.kill("kube-apiserver")  # The next one remembers no events.
-            following = asyncio.create_task(mirror.follow())
-            await until(lambda: not mirror.current)
-            assert mirror.objects.keys() == {"m", "gone"}
+            following = asyncio.create_task(informer.run())
+            await until(lambda: not informer.current)
+            assert informer.objects.keys() == {"m", "gone"}
             cluster.api.start_api_server()
-            waking = asyncio.create_task(asleep.follow())
-            await until(lambda: mirror.objects.keys() == asleep.objects.keys() == {"m"})
+            waking = asyncio.create_task(asleep.run())
+            await until(lambda: informer.objects.keys() == asleep.objects.keys() == {"m"})
             following.cancel()
             waking.cancel()
             assert "too old resource version" in caplog.text

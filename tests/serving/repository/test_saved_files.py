@@ -12,7 +12,7 @@ import tritonclient.http as http
 import npu
 from npu.errors import ModelError, NpuError
 from npu.runtime.user_files.node_lists import node_names
-from npu.sources.access import parse_tokens
+from npu.sources.policy import parse_tokens
 from serving.models.model_control import ControlMode
 from serving.security.tokens import read_tokens
 from tests.serving import models

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 from serving.models.collectors import TritonCollector
-from tests.deviceplugin.api_server import MockApiServer
 from tests.support.daemons import STC, announced, scrape
+from tests.support.mock_api_server import MockApiServer
 
 MANUAL = Path(__file__).parents[3] / "docs" / "reference/metrics.md"
 

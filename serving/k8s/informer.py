@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 _MIN_HEALTHY_WATCH_S = 5
 
 
-class Mirror(Generic[_T]):
+class Informer(Generic[_T]):
     """`objects` maps each name to what `read` returned. `on_change` is called when that changes.
 
     While the API server is unreachable the objects stay as they were, and `current` is False.
@@ -38,7 +38,7 @@ class Mirror(Generic[_T]):
         self.objects: dict[str, _T] = {}
         self.listed = self.current = False
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         """Run until cancelled."""
         backoff = Backoff(0.5, 15)
         while True:

@@ -1,7 +1,7 @@
 import pytest
 
 from npu.errors import InputError, ModelError
-from serving.k8s.agent.membership import Membership
+from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.npu_model import NpuModel
 from serving.telemetry.redaction import for_status
 
@@ -19,7 +19,7 @@ POD = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "POD_IP", "NODE_NAM
 )
 def test_bad_settings_are_refused_by_name(changes, allowed, complaint):
     with pytest.raises(InputError, match=complaint) as refusal:
-        Membership.of_pod(POD | changes, allowed)
+        AgentSettings.from_environ(POD | changes, allowed)
     assert "secret" not in str(refusal.value)
 
 
@@ -32,9 +32,9 @@ def test_bad_settings_are_refused_by_name(changes, allowed, complaint):
     ],
 )
 def test_a_spec_that_the_schema_let_by_is_still_checked(spec, complaint):
-    access = Membership.of_pod(POD, ["builtin://"]).access
+    policy = AgentSettings.from_environ(POD, ["builtin://"]).policy
     with pytest.raises(ModelError, match=complaint):
-        NpuModel("m", "uid", 1, spec, {}, unplaced=False).model_spec(access)
+        NpuModel("m", "uid", 1, spec, {}, unplaced=False).model_spec(policy)
 
 
 def test_a_published_message_is_one_short_line_with_no_credentials():

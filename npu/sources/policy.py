@@ -1,23 +1,17 @@
-"""Which sources may be read, what their servers are shown, and how messages name them."""
+"""The source policy: an allow-list of sources, and the credentials to send to them."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from npu.errors import InputError, ModelError, NpuError, quoted
+from npu.errors import InputError, ModelError, quoted
+from npu.sources.addresses import DEFAULT_REVISION, split_revision, without_secrets
 from npu.sources.paths import real_path
 
 _SCHEMES = ("builtin", "hf", "https", "s3")
 _HTTPS_PORT = 443
-# As in Hugging Face's own addresses, any other revision that has a slash spells it %2F.
-_HUB_REVISION = re.compile(r"(hf://[^/@]+/[^/@]+)@(refs/(?:pr|convert)/[^/]+|[^/]*)(.*)", re.DOTALL)
-
-DEFAULT_REVISION = "main"
-S3_VERSION = "?versionId="
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class Prefix:
 
 
 @dataclass(frozen=True)
-class Access:
+class SourcePolicy:
     """An allow-list of sources, and the bearer tokens to send to them.
 
     With `allowed` None, every source is allowed. `authority` has CA certificates in PEM, which are
@@ -74,7 +68,7 @@ class Access:
         return max(matches)[1] if matches else None
 
 
-UNRESTRICTED = Access()
+UNRESTRICTED = SourcePolicy()
 
 
 def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
@@ -87,20 +81,6 @@ def parse_tokens(text: str) -> tuple[tuple[Prefix, str], ...]:
         elif line.strip():
             raise InputError(f"line {number}: expected https://HOST/PATH, a space and a token")
     return tuple(tokens.items())
-
-
-def without_secrets(source: str) -> str:
-    """A source as messages show it. The query of a signed address is a credential."""
-    if web := re.match(r"(\s*[\w+.-]+://)(?:[^/?]*@)?([^?#]*)", source):
-        return web[1] + web[2]
-    return source
-
-
-def split_revision(source: str) -> tuple[str, str | None]:
-    """`hf://a/m@v1/x.onnx` gives `hf://a/m/x.onnx` and `v1`. Other sources have no revision."""
-    if found := _HUB_REVISION.fullmatch(source):
-        return found[1] + found[3], unquote(found[2])
-    return source, None
 
 
 def _parts(source: str) -> list[str] | None:
@@ -138,12 +118,3 @@ def _has_traversal(path: str) -> bool:
     while (decoded := unquote(path)) != path:
         path = decoded
     return ".." in (part.strip() for part in re.split(r"[/\\;?#\0]", path))
-
-
-@contextmanager
-def blaming(source: str | os.PathLike[str]) -> Iterator[None]:
-    """Start the message of any NpuError with the source that it is about."""
-    try:
-        yield
-    except NpuError as error:
-        raise type(error)(f"{without_secrets(os.fspath(source))}: {error}") from error

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, ModelError
-from npu.sources.access import Access, Prefix, parse_tokens
+from npu.sources.policy import Prefix, SourcePolicy, parse_tokens
 from npu.sources.resolve import fetched
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
@@ -24,11 +24,11 @@ def web(tmp_path_factory, monkeypatch):
 
 
 def allowing(*prefixes, **others):
-    return Access(tuple(map(Prefix.parse, prefixes)), **others)
+    return SourcePolicy(tuple(map(Prefix.parse, prefixes)), **others)
 
 
-def fetch(address, access):
-    with fetched(address, access=access) as path:
+def fetch(address, policy):
+    with fetched(address, policy=policy) as path:
         return path.read_bytes()
 
 
@@ -107,8 +107,8 @@ def test_each_redirect_must_be_allowed_and_gets_only_its_own_token(web):
     with pytest.raises(ModelError, match=r"it redirects, and .*/public/m is not an allowed"):
         fetch(f"{web.url}/private/m", allowing(f"{web.url}/private"))
     assert len(web.requests) == 1
-    access = allowing(web.url, tokens=parse_tokens(f"{web.url}/private  t0ken\r\n"))
-    assert fetch(f"{web.url}/private/m", access) == MODEL
+    policy = allowing(web.url, tokens=parse_tokens(f"{web.url}/private  t0ken\r\n"))
+    assert fetch(f"{web.url}/private/m", policy) == MODEL
     assert [each["Authorization"] for each in web.requests[1:]] == ["Bearer t0ken", None]
 
 
@@ -128,8 +128,8 @@ def test_a_private_authority_is_trusted_only_if_given(web, monkeypatch):
     authority = Path(os.environ["SSL_CERT_FILE"]).read_text()
     monkeypatch.delenv("SSL_CERT_FILE")
     with pytest.raises(ModelError, match="CERTIFICATE_VERIFY_FAILED"):
-        fetch(f"{web.url}/m", Access())
-    assert fetch(f"{web.url}/m", Access(authority=authority)) == MODEL
+        fetch(f"{web.url}/m", SourcePolicy())
+    assert fetch(f"{web.url}/m", SourcePolicy(authority=authority)) == MODEL
 
 
 def test_the_cache_does_not_answer_for_a_source_that_is_not_allowed(web, tmp_path):
@@ -137,4 +137,4 @@ def test_the_cache_does_not_answer_for_a_source_that_is_not_allowed(web, tmp_pat
     source = Source(f"{web.url}/m", hashlib.sha256(MODEL).hexdigest())
     compiled_file(source, CompileOptions(), tmp_path)
     with pytest.raises(ModelError, match="not an allowed source"):
-        compiled_file(replace(source, access=allowing("builtin://")), CompileOptions(), tmp_path)
+        compiled_file(replace(source, policy=allowing("builtin://")), CompileOptions(), tmp_path)

@@ -11,7 +11,7 @@ from kubernetes.aio import client
 
 from daemonkit import k8s as api
 from daemonkit.backoff import Backoff
-from serving.k8s.mirror import Mirror
+from serving.k8s.informer import Informer
 
 pytestmark = pytest.mark.anyio
 
@@ -56,13 +56,13 @@ async def after(*answers):
         TestServer(app) as server,
         client.ApiClient(client.Configuration(host=str(server.make_url("")))) as connection,
     ):
-        mirror = Mirror(
+        informer = Informer(
             api.Api(connection),
             "/things",
             lambda x: x["spec"],
-            lambda: seen.append({**mirror.objects}),
+            lambda: seen.append({**informer.objects}),
         )
-        following = asyncio.create_task(mirror.follow())
+        following = asyncio.create_task(informer.run())
         await finished.wait()
         following.cancel()
         yield queries, seen
