@@ -10,7 +10,6 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec, cast
 
-import npu
 from npu.disk_cache import DiskCache, source_digest
 from npu.emulator.jit.llvm.target import TOOLCHAIN, MachineCode, Target
 from npu.folders import user_cache_dir
@@ -22,7 +21,7 @@ MAX_CACHE_BYTES = 64 << 20
 _WRITES_PER_EVICTION = 64
 # The JIT and all that it may import. Read at import: later, the files may have been edited.
 _SOURCE = source_digest(
-    *(Path(npu.__file__).parent / each for each in ("emulator/jit", "isa", "hardware"))
+    *(Path(__file__).parents[3] / each for each in ("emulator/jit", "isa", "hardware"))
 )
 
 _Arguments = ParamSpec("_Arguments")
