@@ -1,4 +1,4 @@
-"""The models of `benchmarks.streams` and their streams of requests, for any runtime's sessions.
+"""The models and their streams of requests, for the sessions of any runtime.
 
     sessions = [npu.InferenceSession(path) for path in SMOLLM2.paths()]
     for outputs in SMOLLM2.play(sessions, SMOLLM2.inputs(SMOLLM2.count)):
@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from benchmarks import stream_decoding, stream_inputs, stream_models
-from benchmarks.optimum_exports import detr_without_timm, optimum_export
-from benchmarks.stream_inputs import SIZES
+from benchmarks.runtime.streams import decoding, inputs, models
+from benchmarks.runtime.streams.inputs import SIZES
+from benchmarks.support.optimum_exports import detr_without_timm, optimum_export
 from tests.support import published
 from tests.support.exports import exported
 from tests.support.onnx_models import TOLERANCE, normal
@@ -87,14 +87,14 @@ def _optimum_paths(*arguments):
 
 
 def _random_paths(name):
-    return [exported(name, stream_models.__name__)]
+    return [exported(name, models.__name__)]
 
 
 MINILM = Case(
     "MiniLM, {} paragraphs",
     150,
     lambda: [published.minilm_path()],
-    stream_inputs.minilm_paragraphs,
+    inputs.minilm_paragraphs,
     bars=(1.25, 1.0),
 )
 DAEMON = replace(MINILM, title="MiniLM, {} paragraphs, daemon", bars=(1.4, 1.4), callers=8)
@@ -102,17 +102,17 @@ SMOLLM2 = Case(
     "SmolLM2-135M, {} tokens",
     64,
     lambda: [_smollm2() / "model.onnx"],
-    lambda steps: stream_decoding.prompt(_smollm2(), _CHAT, steps),
+    lambda steps: decoding.prompt(_smollm2(), _CHAT, steps),
     bars=(1.1,),
-    play=stream_decoding.decoder_only,
+    play=decoding.decoder_only,
 )
 FLAN_T5 = Case(
     "flan-t5-small, two decoders, {} tokens",
     64,
     partial(_flan_t5_paths, "decoder_model", "decoder_with_past_model"),
-    lambda steps: stream_decoding.prompt(_flan_t5(), _TRANSLATION, steps),
+    lambda steps: decoding.prompt(_flan_t5(), _TRANSLATION, steps),
     bars=(1.1,),
-    play=stream_decoding.encoder_decoder,
+    play=decoding.encoder_decoder,
 )
 FLAN_T5_MERGED = replace(
     FLAN_T5,
@@ -123,21 +123,21 @@ RESNET = Case(
     "ResNet-50, {} images",
     SIZES,
     partial(_optimum_paths, published.RESNET50, "image-classification"),
-    partial(stream_inputs.images, 160, 640),
+    partial(inputs.images, 160, 640),
     bars=(1.5,),
 )
 DETR = Case(
     "DETR, {} images",
     SIZES,
     partial(_optimum_paths, "facebook/detr-resnet-50", "object-detection", detr_without_timm),
-    partial(stream_inputs.images, 400, 900),
+    partial(inputs.images, 400, 900),
     bars=(1.5,),
 )
 WAV2VEC2 = Case(
     "wav2vec2, {} clips",
     SIZES,
     partial(_optimum_paths, "facebook/wav2vec2-base-960h", "automatic-speech-recognition"),
-    stream_inputs.clips,
+    inputs.clips,
     bars=(1.5,),
     tolerance=_SPEECH_TOLERANCE,
 )
@@ -145,11 +145,11 @@ PIPER = Case(
     "Piper, {} sentences",
     SIZES,
     lambda: [hf_hub_download(published.PIPER, _VOICE)],
-    partial(stream_inputs.piper_sentences, _VOICE),
+    partial(inputs.piper_sentences, _VOICE),
     bars=(1.5,),
     tolerance=_SPEECH_TOLERANCE,
 )
-MINILM_64 = Case("MiniLM, {} x 512", 64, MINILM.paths, stream_inputs.minilm_batch, bars=(1.3,))
+MINILM_64 = Case("MiniLM, {} x 512", 64, MINILM.paths, inputs.minilm_batch, bars=(1.3,))
 MINILM_256 = replace(
     MINILM_64,
     title=f"MiniLM, {{}} x 512 (ONNX Runtime by {_PEER_ROWS} rows)",
@@ -161,7 +161,7 @@ LSTM = Case(
     "LSTM, {:,} steps",
     10_000,
     partial(_random_paths, "random_lstm"),
-    partial(stream_inputs.sequence, stream_models.UNITS),
+    partial(inputs.sequence, models.UNITS),
     bars=(2, None),
 )
 GRU = replace(LSTM, title="GRU, {:,} steps", paths=partial(_random_paths, "random_gru"))
@@ -184,5 +184,5 @@ def _transformer(name, width):
 
 # These are timed up to a first answer, less the time of a second.
 MINILM_LOADING = replace(MINILM, title="MiniLM", count=1, bars=(None, None))
-NARROW = _transformer("narrow_transformer", stream_models.NARROW)
-WIDE = _transformer("wide_transformer", stream_models.WIDE)
+NARROW = _transformer("narrow_transformer", models.NARROW)
+WIDE = _transformer("wide_transformer", models.WIDE)

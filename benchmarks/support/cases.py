@@ -77,7 +77,7 @@ BERT = Case("BERT-base, 1 x 128 tokens", partial(exported, "bert_base"), _tokens
 
 def cases():
     mobilenet = partial(exported, "random_mobilenet_v2")
-    qdq = partial(exported, "resnet_50_qdq", "benchmarks.cases")
+    qdq = partial(exported, "resnet_50_qdq", "benchmarks.support.cases")
     return [
         RESNET,
         Case("ResNet-50, 8 images", published.resnet50_path, partial(photographs, 8)),

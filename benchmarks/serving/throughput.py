@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 import npu
-from benchmarks.serving_rig import daemon_of, keep_busy
-from benchmarks.tables import spread, table
+from benchmarks.support.daemon import daemon_of, keep_busy
+from benchmarks.support.tables import spread, table
 
 # Rounds are long, since cores fall idle as the last batches of each one end.
 ROUNDS, SENTENCES_PER_ROUND, WARM_UP_SENTENCES = 3, 128, 32

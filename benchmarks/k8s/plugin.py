@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.tables import table
+from benchmarks.support.tables import table
 from npu.hardware.faults.injection import inject, reset_card
 from npu.hardware.faults.records import Kind
 from tests.deviceplugin.plugins import first_connections, stc_plugin

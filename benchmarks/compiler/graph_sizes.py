@@ -12,7 +12,7 @@ import tracemalloc
 import numpy as np
 
 import npu
-from benchmarks.tables import table
+from benchmarks.support.tables import table
 from tests.support.onnx_models import ModelBuilder, normal
 
 TOKENS, WIDTH, HEADS = 16, 64, 4

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.fft
 
 import npu
-from benchmarks.contenders import take_turn
-from benchmarks.tables import bar, table
+from benchmarks.support.contenders import take_turn
+from benchmarks.support.tables import bar, table
 from npu.compiler.fourier import sides
 from npu.emulator.timing.pmu import count_cycles
 from npu.fft.plans import Pass, Problem, compile_problem

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import kserve
 
-from benchmarks.peers.sessions import open_session
+from benchmarks.serving.peers.sessions import open_session
 
 
 class OnnxModel(kserve.Model):

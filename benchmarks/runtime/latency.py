@@ -6,11 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
-from benchmarks import peak
-from benchmarks.answers import reference
-from benchmarks.cases import BERT, RESNET, cases
-from benchmarks.contenders import onnx_runtime, open_vino, stream_npu, take_turn
-from benchmarks.tables import bar, spread, table
+from benchmarks.support import peak
+from benchmarks.support.answers import reference
+from benchmarks.support.cases import BERT, RESNET, cases
+from benchmarks.support.contenders import onnx_runtime, open_vino, stream_npu, take_turn
+from benchmarks.support.tables import bar, spread, table
 
 OURS, ONNX_RUNTIME, OPENVINO = "stream-npu", "ONNX Runtime", "OpenVINO"
 FP16 = "With `fp16`"

@@ -2,11 +2,11 @@
 
 import onnxruntime
 
-from benchmarks.cases import MINILM
-from benchmarks.serving_cpu import report_cpu
-from benchmarks.serving_overload import report_overload
-from benchmarks.serving_rig import repository_of
-from benchmarks.serving_throughput import report_throughput
+from benchmarks.serving.cpu import report_cpu
+from benchmarks.serving.overload import report_overload
+from benchmarks.serving.throughput import report_throughput
+from benchmarks.support.cases import MINILM
+from benchmarks.support.daemon import repository_of
 
 
 def main():

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import mlperf_loadgen as loadgen
 
-from benchmarks.answers import reference
-from benchmarks.cases import MINILM, Case
-from benchmarks.serving_rig import CONCURRENCY, TIMEOUT_S, daemon_of, keep_busy, repository_of
-from benchmarks.tables import table
+from benchmarks.support.answers import reference
+from benchmarks.support.cases import MINILM, Case
+from benchmarks.support.daemon import CONCURRENCY, TIMEOUT_S, daemon_of, keep_busy, repository_of
+from benchmarks.support.tables import table
 from tests.support import published
 from tests.support.daemons import triton_inputs
 

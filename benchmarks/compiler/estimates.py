@@ -8,7 +8,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from benchmarks.tables import table
+from benchmarks.support.tables import table
 from npu.compiler.options import LEVELS
 from tests.support.daemons import STC
 from tests.support.exports import exported

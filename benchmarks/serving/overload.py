@@ -10,8 +10,8 @@ import numpy as np
 import tritonclient.grpc as triton
 import tritonclient.http as triton_http
 
-from benchmarks.serving_rig import TIMEOUT_S, check, daemon_of, resident_mib
-from benchmarks.tables import table
+from benchmarks.support.daemon import TIMEOUT_S, check, daemon_of, resident_mib
+from benchmarks.support.tables import table
 from tests.support.daemons import triton_inputs
 
 OVERLOAD = 10

@@ -8,7 +8,7 @@ from mlserver import MLModel, MLServer, ModelSettings, Settings
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
 
-from benchmarks.peers.sessions import open_session
+from benchmarks.serving.peers.sessions import open_session
 
 
 class OnnxModel(MLModel):

@@ -15,11 +15,11 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import stream_trials as trials
-from benchmarks.answers import relative_error
-from benchmarks.stream_cases import MINILM_LOADING, NARROW, STREAMS, WIDE
-from benchmarks.stream_trials import AFTERWARDS_S, TrialError, in_new_process
-from benchmarks.tables import bar, table
+from benchmarks.runtime.streams import trials
+from benchmarks.runtime.streams.cases import MINILM_LOADING, NARROW, STREAMS, WIDE
+from benchmarks.runtime.streams.trials import AFTERWARDS_S, TrialError, in_new_process
+from benchmarks.support.answers import relative_error
+from benchmarks.support.tables import bar, table
 
 MOST_LOADING_S, MOST_LOWERING_RATIO = 5, 2
 LOADING = "Loading MiniLM from ONNX"

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.answers import relative_error
+from benchmarks.support.answers import relative_error
 from npu.hardware.state.node import create_cards
 from tests.support.daemons import serve, triton_inputs
 

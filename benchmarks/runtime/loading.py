@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 import npu
-from benchmarks.answers import reference
-from benchmarks.cases import BERT, MINILM, RESNET
-from benchmarks.tables import bar, table
+from benchmarks.support.answers import reference
+from benchmarks.support.cases import BERT, MINILM, RESNET
+from benchmarks.support.tables import bar, table
 from npu.emulator.jit.llvm.disk_cache import FOLDER_VARIABLE
 
 STARTS = 3

@@ -12,10 +12,10 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.answers import reference
-from benchmarks.cases import MINILM, RESNET, Case
-from benchmarks.contenders import onnx_runtime, stream_npu, take_turn
-from benchmarks.tables import bar, spread, table
+from benchmarks.support.answers import reference
+from benchmarks.support.cases import MINILM, RESNET, Case
+from benchmarks.support.contenders import onnx_runtime, stream_npu, take_turn
+from benchmarks.support.tables import bar, spread, table
 from npu.runtime.device.threads import usable_cores
 from tests.serving.models import model
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnxruntime
 
-from benchmarks.serving_rig import cpu_s, daemon_of, repository_of
+from benchmarks.support.daemon import cpu_s, daemon_of, repository_of
 
 # Long enough to show work that a runtime has put off until after its last answer.
 AFTERWARDS_S = 1

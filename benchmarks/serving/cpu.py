@@ -11,8 +11,8 @@ import onnxruntime
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.serving_rig import cpu_s, daemon_of, keep_busy, repository_of
-from benchmarks.tables import spread, table
+from benchmarks.support.daemon import cpu_s, daemon_of, keep_busy, repository_of
+from benchmarks.support.tables import spread, table
 from tests.serving.models import model
 from tests.support.daemons import wait_until
 
@@ -45,7 +45,7 @@ def cases():
 
 @contextmanager
 def peer(name, repository, models, *, grpc_port, http_port):
-    python, script = f"{sys.prefix}-{name}/bin/python", f"benchmarks.peers.{name}_server"
+    python, script = f"{sys.prefix}-{name}/bin/python", f"benchmarks.serving.peers.{name}_server"
     command = [python, "-m", script, repository, str(grpc_port), str(http_port)]
 
     def is_ready():

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from tests.support.exports import cache_folder
 
 # It needs an older transformers than the tests do, so it has an environment of its own.
-OPTIMUM = Path(__file__).parents[1] / ".venv-optimum" / "bin" / "optimum-cli"
+OPTIMUM = Path(__file__).parents[2] / ".venv-optimum" / "bin" / "optimum-cli"
 
 _TIMM_TO_TRANSFORMERS = {
     r"model\.conv1": "model.embedder.embedder.convolution",
