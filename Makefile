@@ -7,32 +7,38 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editabl
 # The tests start hundreds of processes, which would each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lowest-test large-test fuzz soak cluster-images cluster-test lint bench cluster-bench operators protos dashboards
+PYTEST := pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+.PHONY: demo test test-all lowest-test large-test fuzz soak cluster-images cluster-test lint \
+	bench cluster-bench docs protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
 
-# `make test ARGS='-m "not model"'` leaves out the tests that download models.
-test: $(VENV)/.installed-dev $(VENV)-kserve/.installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+# CONTRIBUTING.md describes the tests. ARGS goes to pytest.
+test: $(VENV)/.installed-dev
+	$(BIN)/$(PYTEST) -m 'not slow and not model' $(ARGS)
+
+test-all: $(VENV)/.installed-exports $(VENV)-kserve/.installed
+	$(BIN)/$(PYTEST) -m 'slow or model' $(ARGS)
 
 # Tests that between them use each dependency, at its lower bound in pyproject.toml.
 LOWEST_TESTS := \
-	tests/compiler/test_element_types.py tests/compiler/test_halves.py \
+	tests/compiler/frontend/test_element_types.py tests/compiler/frontend/test_fp16_types.py \
 	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
 	tests/sources/test_sources.py tests/sources/test_downloads.py \
-	tests/serving/test_service.py tests/serving/test_http.py tests/serving/test_health.py \
-	tests/serving/test_demo.py tests/serving/test_metrics.py \
-	tests/serving/repository/test_config.py tests/daemonkit/test_k8s.py \
+	tests/serving/api/grpc/test_service.py tests/serving/api/http/test_routes.py \
+	tests/serving/api/test_health.py tests/serving/commands/test_demo.py \
+	tests/serving/telemetry/test_metrics.py tests/serving/repository/test_config.py \
+	tests/serving/repository/test_cache.py tests/daemonkit \
 	tests/deviceplugin/kubelet/test_registration.py tests/deviceplugin/test_config.py \
 	tests/deviceplugin/node/test_api_server.py
 lowest-test: $(VENV)-lowest/.installed
-	$(VENV)-lowest/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
-		-m 'not large and not model' $(LOWEST_TESTS) $(ARGS)
+	$(VENV)-lowest/bin/$(PYTEST) -m 'not model' $(LOWEST_TESTS) $(ARGS)
 
 # BERT, ViT, GPT-2, Whisper and Kokoro: 3 GB in the cache. Whisper's speech needs espeak-ng.
 # Also all the JIT's tests on three Arm CPUs: see tests/emulator/test_aarch64.py.
-large-test: $(VENV)/.installed-dev
+large-test: $(VENV)/.installed-exports
 	$(BIN)/pytest -m large $(ARGS)
 
 # Ten minutes for each fuzzer. A failure prints its FUZZ_SEED, with which it happens again.
@@ -40,12 +46,12 @@ FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.installed-dev
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest --timeout=0 tests/fuzz $(ARGS)
 
-# A daemon under load, faults and reloads. See docs/serving/daemon.md.
+# A daemon under load, faults and reloads.
 SOAK_SECONDS ?= 1200
 soak: $(VENV)/.installed-dev
 	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/pytest --timeout=0 tests/soak/test_soak.py $(ARGS)
 
-# These need root, and the programs that deploy/local-cluster/install fetches. See docs/kubernetes/chart.md.
+# These need root, and the programs that deploy/local-cluster/install fetches.
 cluster-images: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 
@@ -64,23 +70,23 @@ lint: $(VENV)/.installed-dev
 # The streams' speech needs espeak-ng.
 bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.installed \
 		$(VENV)-optimum/.installed
-	$(BIN)/python -m benchmarks.latency
-	$(BIN)/python -m benchmarks.loading
-	$(BIN)/python -m benchmarks.overheads
-	$(BIN)/python -m benchmarks.loadgen
-	$(BIN)/python -m benchmarks.streams
-	$(BIN)/python -m benchmarks.graph_sizes
-	$(BIN)/python -m benchmarks.estimates
-	$(BIN)/python -m benchmarks.fft
-	$(BIN)/python -m benchmarks.plugin
+	$(BIN)/python -m benchmarks.runtime.latency
+	$(BIN)/python -m benchmarks.runtime.loading
+	$(BIN)/python -m benchmarks.runtime.overheads
+	$(BIN)/python -m benchmarks.serving.loadgen
+	$(BIN)/python -m benchmarks.runtime.streams
+	$(BIN)/python -m benchmarks.compiler.graph_sizes
+	$(BIN)/python -m benchmarks.compiler.estimates
+	$(BIN)/python -m benchmarks.runtime.fft
+	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
 
 cluster-bench: cluster-images
-	$(CLUSTER)/run $(BIN)/python -m benchmarks.cluster
+	$(CLUSTER)/run $(BIN)/python -m benchmarks.k8s.cluster
 
-# Run this after adding an operator.
-operators: $(VENV)/.installed-dev
-	$(BIN)/python -m scripts.operator_table
+# Run this after changing an operator, an option, a metric, a chart value or a public name.
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m scripts.reference
 
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev
@@ -100,12 +106,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP_INSTALL) .
 	touch $@
 
-# Little of PyTorch and its like is ever imported, so their bytecode is left to Python.
+# Little of these packages is ever imported, so their bytecode is left to Python.
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP_INSTALL) '.[dev]' --no-compile
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-bench: benchmarks/requirements.txt $(VENV)/.installed-dev
+$(VENV)/.installed-exports: $(VENV)/.installed-dev
+	$(PIP_INSTALL) '.[exports]' --no-compile
+	touch $@
+
+$(VENV)/.installed-bench: benchmarks/requirements/bench.txt $(VENV)/.installed-exports
 	$(BIN)/pip install --quiet --no-deps --requirement $<
 	touch $@
 
@@ -119,7 +129,7 @@ $(VENV)-lowest/.installed: pyproject.toml constraints.txt scripts/lowest_constra
 
 # KServe and MLServer each need an environment of their own: their protobuf names collide with
 # each other's and with tritonclient's. So does optimum, which needs an older transformers.
-$(VENV)-%/.installed: benchmarks/peers/%.txt
+$(VENV)-%/.installed: benchmarks/requirements/%.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	touch $@

@@ -19,9 +19,13 @@ RUN python3 -m venv /opt/stream-npu \
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/stream-npu /opt/stream-npu
 # With STC_STATE_DIR set, a pod that asked for no card is told so, and gets no embedded one.
+# Python takes the first of TMPDIR and TEMP that it can write to, so a pod with a read-only root
+# and no volume at /tmp keeps its temporary files in /dev/shm.
 ENV PATH=/opt/stream-npu/bin:${PATH} \
     STC_STATE_DIR=/var/lib/stream-npu \
     HOME=/tmp \
+    TMPDIR=/tmp \
+    TEMP=/dev/shm \
     PYTHONUNBUFFERED=1
 # A number, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532

@@ -26,7 +26,7 @@ def lowest_constraints() -> list[str]:
     requirements = list(project["dependencies"])
     for extra, more in project["optional-dependencies"].items():
         # The test tools need no bound. The newest tritonclient would rule out the oldest gRPC.
-        requirements += [each for each in more if extra != "dev" or ">=" in each]
+        requirements += [each for each in more if extra == "s3" or ">=" in each]
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pins = {_name(line): line for line in lines if _name(line)}
     pins |= {_name(each): f"{_name(each)}=={_lower_bound(each)}" for each in requirements}

@@ -28,6 +28,14 @@ def pytest_configure(config):
     os.environ["STC_KERNEL_CACHE"] = folder.name
 
 
+def pytest_collection_modifyitems(config, items):
+    """Large tests run only where -m names them, so `-m "not model"` does not turn them on."""
+    if "large" not in config.option.markexpr:
+        large = {item: None for item in items if item.get_closest_marker("large")}
+        config.hook.pytest_deselected(items=list(large))
+        items[:] = [item for item in items if item not in large]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _one_card(tmp_path_factory):
     """Keep the tests off the user's own card."""

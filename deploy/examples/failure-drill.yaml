@@ -1,5 +1,5 @@
 # Keeps a card busy and reports every second, so that you can break the card and watch.
-# docs/kubernetes/chart.md has the steps.
+# docs/kubernetes/faults.md has the steps.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -29,7 +29,7 @@ wait_until() {
     done
 }
 
-((EUID == 0)) || fail "the local cluster needs root; docs/kubernetes/chart.md shows how to test on another"
+((EUID == 0)) || fail "the local cluster needs root; CONTRIBUTING.md shows how to test on another"
 for folder in "$scripts" "$CLUSTER_CACHE" "${TMPDIR:-/tmp}"; do
     [[ ! $folder =~ ^/(run|var/lib|var/log)/ ]] || fail "move $folder: the cluster hides that place"
 done

@@ -6,10 +6,9 @@ Each module makes one page of docs/reference/, and `markdown` has what they shar
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts import operator_table
-from scripts.reference import cli, metrics, python, values
+from scripts.reference import cli, metrics, operators, python, values
 
-_FOLDER = operator_table.PAGE.parent
+_FOLDER = operators.PAGE.parent
 
 # Each file, and the function that gives its current text.
 PAGES: dict[Path, Callable[[], str]] = {
@@ -17,5 +16,5 @@ PAGES: dict[Path, Callable[[], str]] = {
     _FOLDER / "metrics.md": metrics.page,
     _FOLDER / "python.md": python.page,
     _FOLDER / "values.md": values.page,
-    operator_table.PAGE: operator_table.current_page,
+    operators.PAGE: operators.page,
 }

@@ -2,12 +2,6 @@ from pathlib import Path
 
 from npu.compiler.frontend import ops
 from npu.compiler.frontend.context import OPERATORS
-from scripts.operator_table import PAGE, current_page
-
-
-def test_the_table_of_operators_is_current():
-    assert "`Conv`" in current_page()
-    assert PAGE.read_text() == current_page(), "run `make operators`"
 
 
 def test_every_family_of_operators_is_registered():

@@ -1,4 +1,4 @@
-"""These tests need a Kubernetes cluster. See docs/kubernetes/chart.md."""
+"""These tests need a Kubernetes cluster. See CONTRIBUTING.md."""
 
 import shlex
 import shutil

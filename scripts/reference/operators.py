@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/reference/operators.md from the converters: `make operators`."""
+"""The table in docs/reference/operators.md, from the converters."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import onnx
 from npu.compiler.frontend import catalogue
 from npu.compiler.frontend.context import OPERATORS
 
-PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/operators.md"
 _ACRONYMS = {"gguf": "GGUF"}
 _TABLE = re.compile(r"(?<=\| Operators \|\n\|---\|---\|\n)(\|.*\n)*")
 
@@ -27,11 +27,7 @@ def rows() -> dict[str, list[str]]:
     }
 
 
-def current_page() -> str:
+def page() -> str:
     cells = {kind: " ".join(f"`{name}`" for name in names) for kind, names in rows().items()}
     table = "".join(f"| {kind} | {names} |\n" for kind, names in cells.items())
     return _TABLE.sub(table, PAGE.read_text())
-
-
-if __name__ == "__main__":
-    PAGE.write_text(current_page())
