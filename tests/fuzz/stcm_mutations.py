@@ -11,7 +11,7 @@ from npu.isa.storage import stcm
 from npu.isa.tile import Space
 from tests.fuzz.grafts import grafted
 
-# From docs/internals/architecture.md.
+# From docs/internals/stcm.md.
 _LENGTHS_AT, _CHECKSUM_AT, _INDEX_AT = 12, 24, 56
 _POWERS = [sign * 2**n for n in (8, 16, 20, 24, 31, 32, 40, 47, 62, 63, 64) for sign in (1, 1, -1)]
 _NUMBERS = [*[-2, -1, 0, 0, 1, 1, 2, 3, 4, 31, 32, 33] * 3, *_POWERS, 2**63 - 1, 10**400]

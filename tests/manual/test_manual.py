@@ -66,6 +66,13 @@ def test_every_link_and_anchor_resolves():
     assert not broken, "\n".join(broken)
 
 
+def test_every_path_that_the_manual_gives_exists():
+    folders = "npu|serving|deviceplugin|daemonkit|deploy|helm|tests|benchmarks|scripts|docs"
+    paths = {x for page in PAGES for x in re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page))}
+    assert "npu/compiler/from_onnx.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_links_lead_from_the_readme_to_every_page():
     unreached, reached = set(DOCS.rglob("*.md")), [README]
     for page in reached:
