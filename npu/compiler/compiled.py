@@ -16,7 +16,7 @@ from npu.compiler.lowering.scheduled import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
 from npu.compiler.partition.stages import Segment, Stages, find_stages
 from npu.compiler.storage import graph_format, kernel_format
-from npu.errors import InputError, ModelError
+from npu.errors import DeviceMemoryError, InputError, ModelError
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dtypes import Array
@@ -45,9 +45,7 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
         kernels = graph_format.kernels_in(self.graph)
-        programs = (
-            list(map(kernel_format.without_source_folders, self.programs)) if kernels else None
-        )
+        programs = list(map(kernel_format.without_source_folders, self.programs)) if kernels else []
         sections: dict[str, bytes | Array] = {
             "precision": self.precision.encode(),
             "level": b"%d" % self.level,
@@ -59,7 +57,9 @@ class CompiledModel:
             sections["kernels"] = kernel_format.encode(kernels)
         if self.declared:
             sections["axes"] = named_axes.encode(self.declared)
-        stcm.write(Path(path), sections | general.sections_of(self.make_general))
+        if self.make_general:
+            sections |= general.sections_of(self.make_general)
+        stcm.write(Path(path), sections)
 
     @property
     def axes(self) -> named_axes.Declared:
@@ -92,8 +92,13 @@ class CompiledModel:
         host: HostCosts | None = HOST_COSTS,
     ) -> Program:
         """The scheduled program for these sizes. With `host` None, it is for the card alone."""
-        graph = self.segment(segment).graph
-        return lower(graph, sizes, spec, len(self.weights), half, self.level, host)
+        part, all_bytes = self.segment(segment), len(self.weights)
+        held_bytes = all_bytes - part.foreign_bytes
+        try:
+            program = lower(part.graph, sizes, spec, held_bytes, half, self.level, host)
+        except DeviceMemoryError as error:
+            raise DeviceMemoryError(f"{part.error_prefix}{error}") from error
+        return replace(program, weights_bytes=all_bytes, foreign_bytes=part.foreign_bytes)
 
     def lower_looped(
         self,
@@ -106,6 +111,7 @@ class CompiledModel:
         """The looped program for sizes like these or, if `exact`, for these alone."""
         part = self.segment(segment)
         program = lower_looped(part.graph, spec, len(self.weights), half, example, exact)
+        program = replace(program, foreign_bytes=part.foreign_bytes)
         return repeated(program, part.scan) if part.scan else program
 
     def segment(self, number: int) -> Segment:
@@ -118,12 +124,12 @@ class CompiledModel:
 def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     """The weights stay where they are in `data`. The arguments are those of `stcm.read`."""
     sections = stcm.read(data, digest)
-    if missing := {"precision", "graph", "weights"}.difference(sections):
+    if missing := {"precision", "level", "graph", "weights"}.difference(sections):
         raise stcm.damaged(f"it has no {min(missing)}")
     precision = sections["precision"].tobytes().decode(errors="replace")
     if precision not in PRECISIONS:
         raise stcm.damaged("its precision is unknown")
-    level = sections["level"].tobytes() if "level" in sections else b"%d" % DEFAULT_LEVEL
+    level = sections["level"].tobytes()
     if level not in [b"%d" % each for each in LEVELS]:
         raise stcm.damaged("its level is unknown")
     kernels = kernel_format.decode(sections["kernels"].tobytes()) if "kernels" in sections else []

@@ -10,7 +10,7 @@ import onnx
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.frontend.importer import import_model
 from npu.compiler.frontend.inputs import declared_axes
-from npu.compiler.general import General, placed_in, pool_beside, unavailable
+from npu.compiler.general import General, unavailable
 from npu.compiler.ir.folding import folding_limited
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.named_axes import declared_by, known_shapes
@@ -19,7 +19,7 @@ from npu.compiler.names import check_tensors, kept_in_fp32, results_of
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
-from npu.compiler.passes.pack_weights import pack_panels, pool_constants
+from npu.compiler.passes.pack_weights import pack_panels, placed_in, pool_constants
 from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
 from npu.compiler.passes.quantisation.dequantise import expand_dequantisations
 from npu.compiler.passes.quantisation.quantise import quantise_products
@@ -60,7 +60,7 @@ def compile_general(
             f"the model cannot be compiled with all its axes independent ({error}); "
             "export it with a different name for each of these axes"
         ) from error
-    return pool_beside(graph, tied.graph, tied.weights)
+    return General(*pool_constants(graph, (tied.graph, tied.weights)))
 
 
 def with_general(
@@ -72,7 +72,7 @@ def with_general(
     except ModelError as error:
         return replace(tied, make_general=partial(unavailable, str(error)))
     shared = general.weights[: len(tied.weights)]
-    graph = placed_in(tied.graph, shared)
+    graph = placed_in(tied.graph, shared, {})
     return replace(tied, graph=graph, weights=shared, make_general=partial(General, *general))
 
 

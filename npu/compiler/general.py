@@ -6,25 +6,21 @@ such axes different lengths, and then the general graph runs it. The general gra
 those of the tied graph, followed by the few constants that only it needs.
 """
 
-import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from npu.compiler.ir.control import Branch
-from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Constant, Input
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Constant
 from npu.compiler.partition.stages import unconditional_nodes
 from npu.compiler.storage import graph_format, kernel_format
 from npu.errors import ModelError
 from npu.isa import dims
-from npu.isa.dtypes import Array, DType
-from npu.isa.memory import aligned, allocate
+from npu.isa.dtypes import Array
+from npu.isa.memory import aligned
 from npu.isa.storage import stcm
-from npu.isa.tile import Shape, Space, Tile
+from npu.isa.tile import Shape
 
 _GRAPH_SECTION, _KERNELS_SECTION = "general.graph", "general.kernels"
 
@@ -60,70 +56,23 @@ def breaks_ties(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
     """Whether these shapes, of any of its inputs, give two tied axes different lengths."""
     lengths = {
         (dim, size)
-        for node in graph.inputs
-        if isinstance(node.op, Input) and len(shape := shapes.get(node.op.name, ())) == node.rank
+        for name, node in graph.named_inputs.items()
+        if len(shape := shapes.get(name, ())) == node.rank
         for dim, size in zip(node.shape, shape, strict=True)
         if dims.symbol_name(dim)
     }
     return len(dict(lengths)) < len(lengths)
 
 
-def pool_beside(graph: Graph, tied: Graph, weights: Array) -> General:
-    """As `pool_constants`, but a constant that the `tied` graph has keeps its address."""
-    pooled = {_key(x.op.data): x.op for x in tied.nodes if isinstance(x.op, Constant)}
-    addresses: dict[Node, int] = {}
-    added: list[tuple[int, Array]] = []
-    end = len(weights)
-    for node in graph.nodes:
-        if node.data is None:
-            continue
-        same = pooled.get(_key(node.data))
-        if same and np.array_equal(_bytes(same.data), _bytes(node.data)):
-            addresses[node] = same.address or 0
-        else:
-            addresses[node] = end
-            added.append((end, node.data))
-            end += aligned(node.data.nbytes)
-    if end > len(weights):
-        shared, weights = weights, allocate(end)
-        for address, data in [(0, shared), *added]:
-            weights[address : address + data.nbytes] = _bytes(data)
-        weights.flags.writeable = False
-    return General(placed_in(graph, weights, addresses), weights)
-
-
-def placed_in(graph: Graph, weights: Array, addresses: Mapping[Node, int] | None = None) -> Graph:
-    """The graph with its constants as views of `weights`, at `addresses` or else at their own."""
-
-    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if not isinstance(op := node.op, Constant):
-            return node.with_inputs(inputs)
-        address = addresses[node] if addresses else op.address or 0
-        tile = Tile.dense(Space.WEIGHTS, address, DType.of(op.data), op.data.shape)
-        return replace(node, op=Constant(tile.array(weights), node.dtype, address))
-
-    return graph.rewrite(rule)
-
-
-def _bytes(data: Array) -> Array:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-
-
-def _key(data: Array) -> tuple[object, ...]:
-    return data.dtype, data.shape, zlib.crc32(_bytes(data).data)
-
-
 def unavailable(reason: str) -> General:
     raise ModelError(reason)
 
 
-def sections_of(make: MakeGeneral | None) -> dict[str, bytes | Array]:
+def sections_of(make: MakeGeneral) -> dict[str, bytes | Array]:
     """The general graph's sections of a .stcm file. Its `weights` replace the tied graph's."""
     try:
-        general = make and make()
+        general = make()
     except ModelError:
-        return {}
-    if not general:
         return {}
     sections: dict[str, bytes | Array] = {"weights": general.weights}
     sections[_GRAPH_SECTION] = graph_format.encode(general.graph)
@@ -159,8 +108,7 @@ def _decode(sections: Mapping[str, Array], tied: Graph) -> General:
 
 def _interface(graph: Graph) -> list[object]:
     inputs = [
-        (x.op.name, x.dtype, [dim if isinstance(dim, int) else None for dim in x.shape])
-        for x in graph.inputs
-        if isinstance(x.op, Input)
+        (name, x.dtype, [dim if isinstance(dim, int) else None for dim in x.shape])
+        for name, x in graph.named_inputs.items()
     ]
     return [inputs, [(name, x.dtype) for name, x in graph.outputs.items()]]

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 import onnx
 
 from npu.compiler.frontend.inputs import fed_inputs
-from npu.compiler.frontend.topology import NodeSorter, given_tensors, node_name
+from npu.compiler.frontend.topology import given_tensors, node_name
 from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, quoted
@@ -18,11 +18,6 @@ _MAX_COMPARED_LENGTH = 200
 def named_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
     """The nodes of its main graph with their names, in the order of the file."""
     return ((node_name(node, number), node) for number, node in enumerate(model.graph.node))
-
-
-def sorted_nodes(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProto]]:
-    """As `named_nodes`, but in topological order. The model must be one that compiles."""
-    return NodeSorter().sorted(model.graph.node, given_tensors(model.graph))
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:

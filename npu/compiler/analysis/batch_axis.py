@@ -9,7 +9,6 @@ from npu.compiler.ir.primitives import (
     Concat,
     Fourier,
     Gather,
-    Input,
     Iota,
     Reshape,
     Scan,
@@ -36,8 +35,7 @@ def why_rows_may_mix(graph: Graph) -> str | None:
     """
     if control := graph.first_control:
         return f"node {quoted(control.origin)} needs the host during a run"
-    inputs = {node.op.name: node for node in graph.inputs if isinstance(node.op, Input)}
-    if not inputs:
+    if not (inputs := graph.named_inputs):
         return "it has no inputs"
     name, first = next(iter(inputs.items()))
     if not first.shape or dims.symbol_name(first.shape[0]) is None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Contract, Elementwise, Reduce, View, fixed
+from npu.compiler.ir.primitives import Contract, Fusable, Reduce, View, fixed
 from npu.isa import dims
 from npu.isa.dims import Estimate
 from npu.isa.dtypes import Array
@@ -100,7 +100,7 @@ def find_fusions(
     fusions: dict[Node, Fusion] = {}
     root_of: dict[Node, Node] = {}  # Of the nodes whose operands can be in registers.
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, Elementwise | Reduce | Contract):
+        if not isinstance(node.op, Fusable):
             continue
         root, *others = {root_of.get(user) for user in users[node]} or {None}
         fusion = fusions[root] if root and not others and node not in stored else None

@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from npu.compiler.ir.control import Branch, Loop
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph, Node, under_views
-from npu.compiler.ir.primitives import Concat, Contract, Gather, Scatter, Sort, View, accumulates
+from npu.compiler.ir.primitives import (
+    Contract,
+    Movement,
+    Sort,
+    accumulates,
+)
 from npu.isa.dtypes import DType
 
 _COMPARISONS = ("eq", "lt", "le")
@@ -29,7 +34,7 @@ def is_product(node: Node) -> bool:
 
 def is_copy(node: Node) -> bool:
     """Whether it only moves its operands' elements."""
-    return isinstance(node.op, View | Concat | Gather | Scatter) and not accumulates(node.op)
+    return isinstance(node.op, Movement) and not accumulates(node.op)
 
 
 def copied_operands(node: Node) -> list[Node]:

@@ -175,9 +175,8 @@ class FlowBuilder(Builder):
         if reconcile and len(built) == len(arms):
             reconcile(*built)
         first, second = (self._or_refusal(built[0], arm) for arm in arms)
-        source = self.emit(
-            Branch(len(first)), condition, *first, *second, *self._captured(first + second, start)
-        )
+        captured = self._captured(first + second, start)
+        source = self.emit(Branch(len(first)), condition, *first, *second, *captured)
         results = []
         for position, pair in enumerate(zip(first, second, strict=True)):
             live = [each for each in pair if not isinstance(each.op, Refusal)]

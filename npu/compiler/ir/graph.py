@@ -153,6 +153,10 @@ class Graph:
         """Whether it has no control flow, data-dependent shapes or random seeds."""
         return self.first_control is None
 
+    @property
+    def named_inputs(self) -> dict[str, Node]:
+        return {node.op.name: node for node in self.inputs if isinstance(node.op, Input)}
+
     def has(self, kind: type[Op]) -> bool:
         return any(isinstance(node.op, kind) for node in self.nodes)
 

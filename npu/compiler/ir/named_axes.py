@@ -10,7 +10,6 @@ from numbers import Integral
 import msgspec
 
 from npu.compiler.ir.graph import Graph
-from npu.compiler.ir.primitives import Input
 from npu.errors import InputError, quoted
 from npu.isa import dims
 from npu.isa.storage import stcm
@@ -31,9 +30,8 @@ def means_unknown(name: str) -> bool:
 def declared_by(graph: Graph) -> dict[str, Axes]:
     """The names that survive in a graph: those of its symbols."""
     return {
-        node.op.name: tuple(x if isinstance(x, int) else dims.public_text(x) for x in node.shape)
-        for node in graph.inputs
-        if isinstance(node.op, Input)
+        name: tuple(x if isinstance(x, int) else dims.public_text(x) for x in node.shape)
+        for name, node in graph.named_inputs.items()
     }
 
 

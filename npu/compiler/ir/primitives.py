@@ -12,7 +12,7 @@ from npu.isa import dims, functions
 from npu.isa.dims import Dim, Dims, differ
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
-from npu.isa.tile import Shape, Tile
+from npu.isa.tile import Shape, Space, Tile
 
 MAX_RANK = 24
 # Beyond any card's memory, and short of where offsets in bytes would overflow.
@@ -41,6 +41,11 @@ def _agree(a: Dims, b: Dims) -> bool:
     return len(a) == len(b) and not any(map(differ, a, b))
 
 
+def _broadcasts(shape: Dims, to: Dims) -> bool:
+    pairs = zip(shape, to, strict=False)
+    return len(shape) == len(to) and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
+
+
 def _replaced(shape: Dims, axis: int, size: Dim) -> Dims:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
@@ -67,6 +72,11 @@ class Constant:
         stored = DType.of(self.data)
         require(self.dtype in (stored, stored.in_registers), "the data is not of the declared type")
         return Type(self.dtype, self.data.shape)
+
+    @property
+    def tile(self) -> Tile:
+        """Where it is among the weights, once it has an address."""
+        return Tile.dense(Space.WEIGHTS, self.address or 0, DType.of(self.data), self.data.shape)
 
 
 @dataclass(frozen=True)
@@ -154,15 +164,10 @@ class Contract:
         require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
         depth = dims.product(left.shape[first_depth:])
         columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
-        matrix = (
-            (depth, columns)
-            if self.packed_columns is None
-            else (
-                -(-columns // PANEL),
-                (depth + depth_per_word - 1) // depth_per_word,
-                PANEL * depth_per_word,
-            )
-        )
+        matrix: Dims = (depth, columns)
+        if self.packed_columns is not None:
+            words = dims.ceil_div(depth, depth_per_word)
+            matrix = (dims.ceil_div(columns, PANEL), words, PANEL * depth_per_word)
         require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
         return Type(dtype, (*left.shape[:first_depth], columns))
 
@@ -176,9 +181,7 @@ class Dequantize:
 
     def infer(self, values: Type, zero: Type, scale: Type | None = None) -> Type:
         for each in (zero, scale or zero):
-            pairs = zip(each.shape, values.shape, strict=False)
-            suits = len(each.shape) == len(values.shape)
-            suits = suits and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
+            suits = _broadcasts(each.shape, values.shape)
             require(suits, "a scale or zero point of {} does not suit {}", each, values)
         return Type((scale or zero).dtype, values.shape)
 
@@ -313,10 +316,7 @@ class Broadcast:
     shape: Dims
 
     def infer(self, x: Type) -> Type:
-        pairs = zip(x.shape, self.shape, strict=False)
-        valid = len(x.shape) == len(self.shape)
-        valid = valid and not any(differ(a, 1) and differ(a, b) for a, b in pairs)
-        require(valid, "cannot broadcast {} to {}", x, list(self.shape))
+        require(_broadcasts(x.shape, self.shape), "cannot broadcast {} to {}", x, list(self.shape))
         return Type(x.dtype, self.shape)
 
     def view(self, tile: Tile) -> Tile:
@@ -375,23 +375,10 @@ class Window:
 
 
 View = Reshape | Transpose | Broadcast | Slice | Window
-Primitive = (
-    Input
-    | Constant
-    | Sizes
-    | Iota
-    | Elementwise
-    | Reduce
-    | Contract
-    | Dequantize
-    | Gather
-    | Scatter
-    | Scan
-    | Sort
-    | Fourier
-    | Concat
-    | View
-)
+Movement = View | Concat | Gather | Scatter
+ConstantLike = Constant | Sizes | Iota  # Their values depend on the inputs' shapes at most.
+Fusable = Elementwise | Reduce | Contract
+Primitive = Input | ConstantLike | Movement | Fusable | Scan | Sort | Fourier | Dequantize
 
 
 def accumulates(op: object) -> bool:

@@ -8,8 +8,6 @@ integers underneath, and multiplies those on the MME.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node, under_views
 from npu.compiler.ir.primitives import (
@@ -57,17 +55,9 @@ class Quantised(NamedTuple):
         """These `values`, with `move` applied to the zero point and the scale."""
         return Quantised(values, move(self.zero), self.scale and move(self.scale))
 
-    def node(self, b: Builder) -> Node:
-        return b.emit(Dequantize(), self.values, *self.parameters)
-
-
-def quantise(b: Builder, steps: Node, zero: Node, dtype: DType) -> Node:
-    """`steps` is a tensor divided by its scale. Ties go to even, and the cast saturates."""
-    return b.cast(rounded_steps(b, steps, zero), dtype)
-
 
 def rounded_steps(b: Builder, steps: Node, zero: Node) -> Node:
-    """round(steps) + zero, still as floats."""
+    """round(steps) + zero, as floats. `steps` is a tensor divided by its scale. Ties go to even."""
     rounded = b.apply("round", steps)
     return rounded if is_zero(zero) else b.add(rounded, b.cast(zero, steps.dtype))
 
@@ -105,18 +95,14 @@ def as_quantised(
 def _viewed(b: Builder, x: Quantised, view: Node) -> Quantised | None:
     match op := view.op:
         case Transpose(order):
-            return x.map_parameters(
-                b.transpose(x.values, order), lambda each: b.transpose(each, order)
-            )
+            return x.map_parameters(b.transpose(x.values, order), lambda p: b.transpose(p, order))
         case Broadcast(shape):
             return x._replace(values=b.broadcast(x.values, shape))
         case Slice(axis):
             values = b.emit(op, x.values)
-            return x.map_parameters(
-                values, lambda each: each if each.shape[axis] == 1 else b.emit(op, each)
-            )
+            return x.map_parameters(values, lambda p: p if p.shape[axis] == 1 else b.emit(op, p))
         case Window() if not x.varies_along(range(x.values.rank - 1)):
-            return x.map_parameters(b.emit(op, x.values), lambda each: b.with_rank(each, view.rank))
+            return x.map_parameters(b.emit(op, x.values), lambda p: b.with_rank(p, view.rank))
         case Concat(axis) if not x.varies_along(range(axis, axis + 1)):
             filler, padded = b.cast(x.zero, x.values.dtype), viewed_operand(view)
             parts = [x.values if p is padded else b.broadcast(filler, p.shape) for p in view.inputs]
@@ -125,9 +111,8 @@ def _viewed(b: Builder, x: Quantised, view: Node) -> Quantised | None:
             found = {p: _after_reshape(p.shape, x.values.shape, shape) for p in x.parameters}
             shapes = {each: new for each, new in found.items() if new is not None}
             if len(shapes) == len(found):
-                return x.map_parameters(
-                    b.reshape(x.values, shape), lambda p: b.reshape(p, shapes[p])
-                )
+                values = b.reshape(x.values, shape)
+                return x.map_parameters(values, lambda p: b.reshape(p, shapes[p]))
     return None
 
 
@@ -186,10 +171,3 @@ def centred(b: Builder, x: Quantised) -> Node:
     """Its values less its zero point, in INT32."""
     values = b.cast(x.values, DType.INT32)
     return values if is_zero(x.zero) else b.sub(values, x.zero)
-
-
-def collapse_uniform(b: Builder, parameter: Node) -> Node:
-    """A scalar in place of a constant whose elements are all equal, as most zero points are."""
-    if (data := parameter.data) is None or len(np.unique(data)) != 1:
-        return parameter
-    return b.with_rank(b.constant(data.flat[0], parameter.dtype), parameter.rank)

@@ -12,8 +12,8 @@ from typing import Any
 
 from npu.compiler.custom.expansion import expand
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Constant, fixed
-from npu.compiler.partition.custom_kernels import Call, cut_at_kernels, is_weight
+from npu.compiler.ir.primitives import fixed
+from npu.compiler.partition.custom_kernels import Call, cut_at_kernels, weight_tile
 from npu.compiler.partition.subgraphs import Subgraph
 from npu.hardware.spec import CardSpec
 from npu.isa.instructions import Instruction
@@ -55,7 +55,7 @@ def link(
         first, ends = len(groups), (*stage.inputs, *stage.outputs)
         sources = tuple(sorted({writers[node] for node in stage.inputs if node in writers}))
         if isinstance(stage, Call):
-            arguments = [_weight(x) if is_weight(x) else tiles[x] for x in ends]
+            arguments = [weight_tile(x) or tiles[x] for x in ends]
             own = expand(stage.kernel, stage.outputs[0].origin, stage.sizes, arguments, frame)
             stored = (StoredTensor(x.origin, Space.DDR, tiles[x].size_bytes) for x in stage.outputs)
             groups.append(Group(tuple(stored), sources=sources))
@@ -93,12 +93,6 @@ def _place(
             live.append((address, address + size_bytes, last_use[node]))
             tiles[node], top = tile.at(Space.DDR, address), max(top, address + size_bytes)
     return tiles, top
-
-
-def _weight(node: Node) -> Tile:
-    assert isinstance(node.op, Constant)
-    assert node.op.address is not None
-    return Tile.dense(Space.WEIGHTS, node.op.address, node.dtype, node.op.data.shape)
 
 
 def _host_bytes(program: Program) -> int:

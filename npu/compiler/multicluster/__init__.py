@@ -1,5 +1,5 @@
 """Splits a model across NPC clusters: by batch (data parallel), or by layers (pipeline parallel).
 
 `plan` chooses between the two. For a pipeline, `layers` lists where the graph may be cut, `cuts`
-chooses among those boundaries, and `parts` extracts and lowers each NPC cluster's part.
+chooses among those boundaries, and `parts` extracts each NPC cluster's part.
 """

@@ -27,11 +27,8 @@ def choose_cuts(layers: Sequence[Layer], count: int, ddr_bytes: int) -> list[ran
     crossing = _crossing_bytes(layers)
     boundaries = _candidates(layers, crossing)
     weights = _Weights(layers, boundaries)
-    penalties = (
-        _CROSSING_PENALTY
-        * crossing[boundaries]
-        / max(np.median(crossing[boundaries[1:-1] or [0]]), 1)
-    )
+    typical_crossing = max(np.median(crossing[boundaries[1:-1] or [0]]), 1)
+    penalties = _CROSSING_PENALTY * crossing[boundaries] / typical_crossing
     count = min(count, len(boundaries) - 1)
     for fill in FILLS:
         if chosen := _cheapest(weights, penalties, count, fill * ddr_bytes):

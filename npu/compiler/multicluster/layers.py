@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from npu.compiler.analysis.fusion import find_fusions
 from npu.compiler.ir.graph import Graph, Node, under_views
-from npu.compiler.ir.primitives import Constant, Input, Iota, Sizes, View
+from npu.compiler.ir.primitives import ConstantLike, Input, View
 from npu.compiler.lowering.budget import row_bytes
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
@@ -63,15 +63,11 @@ def constant_bytes(node: Node) -> int:
 
 
 def typical_bytes(node: Node) -> int:
-    return math.prod(_typical_shape(node)) * node.stored_type().size_bytes
+    return math.prod(map(_typical_length, node.shape)) * node.stored_type().size_bytes
 
 
 def _is_computed(node: Node) -> bool:
-    return not isinstance(node.op, Input | Constant | Sizes | Iota | View)
-
-
-def _typical_shape(node: Node) -> tuple[int, ...]:
-    return tuple(map(_typical_length, node.shape))
+    return not isinstance(node.op, Input | ConstantLike | View)
 
 
 def _typical_length(dim: dims.Dim) -> int:
@@ -87,7 +83,7 @@ def _kernel_roots(graph: Graph, spec: CardSpec) -> dict[Node, Node]:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         # Not `specialise`, which would refuse lengths that the model cannot take.
-        typical = replace(node, inputs=inputs, shape=_typical_shape(node))
+        typical = replace(node, inputs=inputs, shape=tuple(map(_typical_length, node.shape)))
         originals[typical] = node
         return typical
 

@@ -1,20 +1,16 @@
-"""The parts of a model that is split by layers, and the program of each."""
+"""The parts of a model that is split by layers, and the graph of each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
-from npu.compiler.lowering.scheduled import lower
 from npu.compiler.multicluster.cuts import choose_cuts
 from npu.compiler.multicluster.layers import constant_bytes, find_layers
 from npu.compiler.partition.stages import Segment
 from npu.compiler.partition.subgraphs import extract
 from npu.errors import DeviceMemoryError, quoted
 from npu.hardware.spec import CardSpec, format_size
-from npu.isa.looped.program import LoopedProgram
-from npu.isa.program import Program
 
 
 @dataclass(frozen=True)
@@ -71,37 +67,11 @@ class PartedModel(CompiledModel):
         whole = {each.name: getattr(compiled, each.name) for each in fields(CompiledModel)}
         return replace(cls(**whole), programs=(), parts=tuple(parts))
 
-    def lower(
-        self,
-        sizes: Mapping[str, int],
-        spec: CardSpec,
-        half: bool = True,
-        segment: int = 0,
-        host: HostCosts | None = HOST_COSTS,
-    ) -> Program:
-        part, all_bytes = self.parts[segment], len(self.weights)
-        graph = self.segment(segment).graph
-        try:
-            program = lower(graph, sizes, spec, part.weights_bytes, half, self.level, host)
-        except DeviceMemoryError as error:
-            raise DeviceMemoryError(f"part {segment + 1} of {len(self.parts)}: {error}") from error
-        return replace(
-            program, weights_bytes=all_bytes, foreign_bytes=all_bytes - part.weights_bytes
-        )
-
-    def lower_looped(
-        self,
-        example: Mapping[str, int] | None,
-        spec: CardSpec,
-        half: bool = True,
-        segment: int = 0,
-        exact: bool = False,
-    ) -> LoopedProgram:
-        program = super().lower_looped(example, spec, half, segment, exact)
-        return replace(program, foreign_bytes=len(self.weights) - self.parts[segment].weights_bytes)
-
     def segment(self, number: int) -> Segment:
         part, nodes = self.parts[number], self.graph.nodes
         outputs = [nodes[position] for position in part.passes_on]
         outputs += [self.graph.outputs[name] for name in part.gives]
-        return Segment(number, extract(outputs, [nodes[each] for each in part.takes]).graph)
+        graph = extract(outputs, [nodes[each] for each in part.takes]).graph
+        foreign_bytes = len(self.weights) - part.weights_bytes
+        prefix = f"part {number + 1} of {len(self.parts)}: "
+        return Segment(number, graph, foreign_bytes=foreign_bytes, error_prefix=prefix)

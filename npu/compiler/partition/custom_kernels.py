@@ -9,6 +9,7 @@ from npu.compiler.ir.graph import Graph, Node, in_order
 from npu.compiler.ir.primitives import Constant, fixed
 from npu.compiler.partition.subgraphs import Subgraph, cut, rematerialisable
 from npu.isa.dtypes import DType
+from npu.isa.tile import Tile
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,12 @@ class Call:
     outputs: tuple[Node, ...]
 
 
-def is_weight(node: Node) -> bool:
-    """Whether a custom kernel can read it straight from the weights."""
+def weight_tile(node: Node) -> Tile | None:
+    """Its tile, if a custom kernel can read it straight from the weights."""
     op = node.op
-    return isinstance(op, Constant) and op.address is not None and DType.of(op.data) is node.dtype
+    if isinstance(op, Constant) and op.address is not None and DType.of(op.data) is node.dtype:
+        return op.tile
+    return None
 
 
 def cut_at_kernels(graph: Graph) -> list[Subgraph | Call]:
@@ -38,7 +41,7 @@ def cut_at_kernels(graph: Graph) -> list[Subgraph | Call]:
     calls = list(map(_call, results.values()))
 
     ready = set(graph.inputs)
-    needs = [[x for x in call.inputs if not is_weight(x)] for call in calls]
+    needs = [[x for x in call.inputs if not weight_tile(x)] for call in calls]
     needs.append(list(graph.outputs.values()))
     members = []
     for number, targets in enumerate(needs):

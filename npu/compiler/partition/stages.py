@@ -47,6 +47,8 @@ class Segment:
     symbols: tuple[str, ...] = ()
     scan: ScanForm | None = None
     is_fallback: bool = False  # It is a body that the host repeats only if the scan cannot run.
+    foreign_bytes: int = 0  # Of a split model's weights, those that only its other parts hold.
+    error_prefix: str = ""  # Which part of a split model it is.
 
 
 @dataclass(frozen=True)

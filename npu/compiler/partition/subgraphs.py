@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from npu.compiler.ir.graph import Graph, Node, in_order
-from npu.compiler.ir.primitives import Constant, Iota, Sizes, View
+from npu.compiler.ir.primitives import ConstantLike, View
 
 
 class Subgraph(NamedTuple):
@@ -20,7 +20,7 @@ def rematerialisable(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
         is_view_of_one = isinstance(node.op, View) and node.inputs[0] in found
-        if is_view_of_one or isinstance(node.op, Constant | Sizes | Iota):
+        if is_view_of_one or isinstance(node.op, ConstantLike):
             found.add(node)
     return found
 

@@ -35,9 +35,8 @@ _EMBEDDING_ELEMENTS = 1 << 16
 def narrow_exact_weights(graph: Graph) -> Graph:
     """contract(x, w: FP32 [0.5, 3])  ->  contract(x, w: FP16 [0.5, 3]), which loses nothing"""
     of_kernels = {x for node in graph.nodes if isinstance(node.op, Custom) for x in node.inputs}
-    exact = set(
-        filter(is_exact_in_fp16, (_product_operands(graph) | _embeddings(graph)) - of_kernels)
-    )
+    weights = (_product_operands(graph) | _embeddings(graph)) - of_kernels
+    exact = set(filter(is_exact_in_fp16, weights))
     return graph.rewrite(lambda x, inputs: _narrowed(x) if x in exact else x.with_inputs(inputs))
 
 

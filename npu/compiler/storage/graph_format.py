@@ -4,23 +4,23 @@
                 "origin": "/flatten", "half": true}, ...],
      "inputs": [0], "outputs": {"logits": 17}, "version": 2}
 
-Nodes refer to earlier ones by position. Attributes are the fields of the primitive, so those names
-are part of the format too. A custom node's kernel is a position among the file's kernels.
+Nodes refer to earlier ones by position. `op` is the primitive's class in lower case, and attributes
+are its fields, so all those names are part of the format. A custom node's kernel is a position
+among the file's kernels.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from npu.compiler.ir import control, primitives
 from npu.compiler.ir.control import Measure, Parameter, Result
 from npu.compiler.ir.custom_form import Definition
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph, Node, Op
-from npu.compiler.ir.primitives import Constant
+from npu.compiler.ir.primitives import Constant, Dequantize
 from npu.compiler.storage.checks import check_graph
 from npu.compiler.storage.migration import from_version_1
 from npu.isa import dims
@@ -29,34 +29,8 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.storage import stcm
 from npu.isa.tile import Space, Tile
 
-_CLASSES: dict[str, type[Op]] = {
-    "input": primitives.Input,
-    "constant": primitives.Constant,
-    "sizes": primitives.Sizes,
-    "iota": primitives.Iota,
-    "elementwise": primitives.Elementwise,
-    "reduce": primitives.Reduce,
-    "contract": primitives.Contract,
-    "gather": primitives.Gather,
-    "scatter": primitives.Scatter,
-    "scan": primitives.Scan,
-    "sort": primitives.Sort,
-    "fourier": primitives.Fourier,
-    "concat": primitives.Concat,
-    "reshape": primitives.Reshape,
-    "transpose": primitives.Transpose,
-    "broadcast": primitives.Broadcast,
-    "slice": primitives.Slice,
-    "window": primitives.Window,
-    "custom": Custom,
-    "measure": control.Measure,
-    "parameter": control.Parameter,
-    "result": control.Result,
-    "refusal": control.Refusal,
-    "draw": control.Draw,
-    "branch": control.Branch,
-    "loop": control.Loop,
-}
+# A `Dequantize` exists only during import.
+_CLASSES: dict[str, type[Op]] = {x.__name__.lower(): x for x in get_args(Op) if x is not Dequantize}
 _NAMES = {cls: name for name, cls in _CLASSES.items()}
 _TYPES = {cls: {field.name: field.type for field in fields(cls)} for cls in _NAMES}
 

@@ -31,9 +31,8 @@ class _Section(msgspec.Struct):
 
 
 def encode(kernels: Sequence[Definition]) -> bytes:
-    return msgspec.json.encode(
-        {"version": VERSION, "kernels": list(map(_without_folders, kernels))}
-    )
+    stored = list(map(_without_folders, kernels))
+    return msgspec.json.encode({"version": VERSION, "kernels": stored})
 
 
 def decode(data: bytes) -> list[Definition]:

@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 
 import npu
-from npu.compiler.names import sorted_nodes
+from npu.compiler.frontend.topology import NodeSorter
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 HEADER = '<ir_version: 9, opset_import: ["": 18, "local": 1]>'
@@ -65,7 +65,8 @@ def test_graphs_subgraphs_and_functions_may_all_be_shuffled(seed):
 
 def test_sorted_nodes_keep_their_order():
     model = parse("a = Neg (x) b = Abs (a) c = Exp (x) y = Add (b, c)")
-    assert [name for name, _ in sorted_nodes(model)] == ["Neg#0", "Abs#1", "Exp#2", "Add#3"]
+    nodes = NodeSorter().sorted(model.graph.node, {"x"})
+    assert [name for name, _ in nodes] == ["Neg#0", "Abs#1", "Exp#2", "Add#3"]
 
 
 def test_a_node_without_a_name_is_called_after_its_position_in_the_file():

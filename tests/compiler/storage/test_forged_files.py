@@ -31,7 +31,8 @@ def session_of(folder, nodes, outputs=None):
     inputs = [number for number, each in enumerate(nodes) if each["op"] == "input"]
     outputs = {"y": len(nodes) - 1} if outputs is None else outputs
     graph = json.dumps({"nodes": nodes, "inputs": inputs, "outputs": outputs}).encode()
-    stcm.write(folder / "m.stcm", {"precision": b"fp32", "graph": graph, "weights": b"\1"})
+    sections = {"precision": b"fp32", "level": b"3", "graph": graph, "weights": b"\1"}
+    stcm.write(folder / "m.stcm", sections)
     return npu.InferenceSession(folder / "m.stcm", executor="reference")
 
 

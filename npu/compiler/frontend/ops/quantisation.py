@@ -5,13 +5,16 @@ matrix product then recovers the integer operands (see `npu.compiler.ir.quantise
 DynamicQuantizeLinear is expanded from ONNX's own function body.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from npu.compiler.frontend.context import Context, element_type, normal_axis, operator
 from npu.compiler.frontend.ops.recurrent import lstm
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.quantised import Quantised, collapse_uniform, quantise
+from npu.compiler.ir.primitives import Dequantize
+from npu.compiler.ir.quantised import rounded_steps
 from npu.isa import dims
 from npu.isa.dtypes import DType
 
@@ -21,10 +24,15 @@ def dequantised(b: Context, x: Node, scale: Node | None, zero: Node | None) -> N
     if x.dtype.kind not in "iu" or (zero and zero.dtype is not x.dtype):
         raise ValueError(f"{x.type} must be integers, of the type of its zero point")
     zero = b.cast(zero, DType.INT32) if zero else b.constant(0, DType.INT32)
-    given = Quantised(x, zero, scale and b.cast(scale, DType.FP32))
-    return given.map_parameters(
-        x, lambda each: collapse_uniform(b, b.with_rank(each, x.rank))
-    ).node(b)
+    parameters = [zero, b.cast(scale, DType.FP32)] if scale else [zero]
+    return b.emit(Dequantize(), x, *(_collapsed(b, b.with_rank(p, x.rank)) for p in parameters))
+
+
+def _collapsed(b: Context, parameter: Node) -> Node:
+    """A scalar in place of a constant whose elements are all equal, as most zero points are."""
+    if (data := parameter.data) is None or len(np.unique(data)) != 1:
+        return parameter
+    return b.with_rank(b.constant(data.flat[0], parameter.dtype), parameter.rank)
 
 
 def per_axis(b: Context, parameter: Node | None, x: Node, axis: int) -> Node | None:
@@ -48,7 +56,7 @@ def quantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) 
     def convert(x: Node, scale: Node | None, zero: Node | None) -> Node:
         assert scale is not None
         steps = b.convert(b.div(b.convert(x, divided_in), b.convert(scale, divided_in)), divided_in)
-        result = quantise(b, steps, zero or b.constant(0, dtype), dtype)
+        result = b.cast(rounded_steps(b, steps, zero or b.constant(0, dtype)), dtype)  # Saturates.
         if result.rank != x.rank or any(map(dims.differ, result.shape, x.shape)):
             raise ValueError(f"the scale or the zero point does not suit {x.type}")
         return result
@@ -105,12 +113,17 @@ def _remaining_attributes(b: Context) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != []}
 
 
-def _dequantised_along(
-    b: Context, axis: int, x: Node, scale: Node | None, zero: Node | None
-) -> Node:
-    """`x` dequantised. If its parameters are lists, they are for this axis."""
-    axis %= max(x.rank, 1)
-    return dequantised(b, x, per_axis(b, scale, x, axis), per_axis(b, zero, x, axis))
+def _operands(b: Context, given: Sequence[Any], *axes: int) -> list[Node]:
+    """Dequantise a tensor for each of `axes`, along which its parameters may vary.
+
+    `given` starts with a triple for each: the values, the scale and the zero point.
+    """
+    operands = []
+    for number, axis in enumerate(axes):
+        x, scale, zero = given[3 * number : 3 * number + 3]
+        axis %= max(x.rank, 1)
+        operands.append(dequantised(b, x, per_axis(b, scale, x, axis), per_axis(b, zero, x, axis)))
+    return operands
 
 
 def _requantised(b: Context, y: Node, like: Node, scale: Node, zero: Node | None = None) -> Node:
@@ -121,46 +134,35 @@ def _requantised(b: Context, y: Node, like: Node, scale: Node, zero: Node | None
 def matmul_integer(
     b: Context, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
-    return b.call(
-        "MatMul",
-        _dequantised_along(b, -2, x, None, x_zero),
-        _dequantised_along(b, -1, w, None, w_zero),
-    )
+    return b.call("MatMul", *_operands(b, (x, None, x_zero, w, None, w_zero), -2, -1))
 
 
 @operator("ConvInteger")
 def convolution_integer(
     b: Context, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
-    operands = _dequantised_along(b, 1, x, None, x_zero), _dequantised_along(b, 0, w, None, w_zero)
+    operands = _operands(b, (x, None, x_zero, w, None, w_zero), 1, 0)
     return b.call("Conv", *operands, **_remaining_attributes(b))
 
 
 @operator("QLinearMatMul")
 def linear_matmul(b: Context, *given: Node) -> Node:
-    y = b.call(
-        "MatMul", _dequantised_along(b, -2, *given[:3]), _dequantised_along(b, -1, *given[3:6])
-    )
-    return _requantised(b, y, given[0], *given[6:])
+    return _requantised(b, b.call("MatMul", *_operands(b, given, -2, -1)), given[0], *given[6:])
 
 
 @operator("QLinearConv")
 def linear_convolution(b: Context, *given: Node) -> Node:
-    x, w = _dequantised_along(b, 1, *given[:3]), _dequantised_along(b, 0, *given[3:6])
-    bias = [_dequantised_along(b, 0, each, b.mul(given[1], given[4]), None) for each in given[8:]]
-    return _requantised(
-        b, b.call("Conv", x, w, *bias, **_remaining_attributes(b)), given[0], *given[6:8]
-    )
+    x, w = _operands(b, given, 1, 0)
+    bias = _operands(b, (given[8], b.mul(given[1], given[4]), None), 0) if given[8:] else []
+    y = b.call("Conv", x, w, *bias, **_remaining_attributes(b))
+    return _requantised(b, y, given[0], *given[6:8])
 
 
 @operator("com.microsoft.QGemm")
 def gemm(b: Context, *given: Node) -> Node:
     bias, scale, zero = (*given[6:], None, None, None)[:3]
     flips = {name: int(b.attribute(name, 0) != 0) for name in ("transA", "transB")}
-    x, w = (
-        _dequantised_along(b, flips["transA"], *given[:3]),
-        _dequantised_along(b, 1 - flips["transB"], *given[3:6]),
-    )
+    x, w = _operands(b, given, flips["transA"], 1 - flips["transB"])
     shift = bias and b.mul(b.cast(bias, DType.FP32), b.mul(given[1], given[4]))
     alpha = b.attribute("alpha", 1.0)
     y = b.call("Gemm", x, w, shift, alpha=alpha, beta=alpha, **flips)
@@ -170,11 +172,7 @@ def gemm(b: Context, *given: Node) -> Node:
 @operator("com.microsoft.MatMulIntegerToFloat")
 def matmul_to_float(b: Context, x: Node, w: Node, *given: Node | None) -> Node:
     x_scale, w_scale, x_zero, w_zero, bias = (*given, None, None, None)[:5]
-    y = b.call(
-        "MatMul",
-        _dequantised_along(b, -2, x, x_scale, x_zero),
-        _dequantised_along(b, -1, w, w_scale, w_zero),
-    )
+    y = b.call("MatMul", *_operands(b, (x, x_scale, x_zero, w, w_scale, w_zero), -2, -1))
     return b.add(y, bias) if bias else y
 
 
@@ -193,27 +191,27 @@ def dynamic_lstm(b: Context, x: Node, *given: Node | None) -> list[Node]:
 
 @operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def binary(b: Context, *given: Node) -> Node:
-    operands = _dequantised_along(b, 0, *given[:3]), _dequantised_along(b, 0, *given[3:6])
-    return _requantised(b, b.call(_float_operator(b), *operands), given[0], *given[6:])
+    y = b.call(_float_operator(b), *_operands(b, given, 0, 0))
+    return _requantised(b, y, given[0], *given[6:])
 
 
 @operator("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
 def activation(b: Context, *given: Node) -> Node:
-    y = b.call(_float_operator(b), _dequantised_along(b, 0, *given[:3]), **_remaining_attributes(b))
+    y = b.call(_float_operator(b), *_operands(b, given, 0), **_remaining_attributes(b))
     return _requantised(b, y, given[0], *given[3:])
 
 
 @operator("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool")
 def pool(b: Context, *given: Node) -> Node:
     channels = -1 if b.attribute("channels_last", 0) else 1
-    x = b.move_axis(_dequantised_along(b, 0, *given[:3]), channels, 1)
+    x = b.move_axis(_operands(b, given, 0)[0], channels, 1)
     y = b.move_axis(b.call(_float_operator(b), x, **_remaining_attributes(b)), 1, channels)
     return _requantised(b, y, given[0], *given[3:])
 
 
 @operator("com.microsoft.QLinearSoftmax")
 def softmax(b: Context, *given: Node) -> Node:
-    x = _dequantised_along(b, 0, *given[:3])
+    (x,) = _operands(b, given, 0)
     axis = normal_axis(b.attribute("axis", -1), x.rank)
     if b.required("opset") >= 13:
         y = b.call("Softmax", x, axis=axis)
@@ -224,20 +222,13 @@ def softmax(b: Context, *given: Node) -> Node:
 
 @operator("com.microsoft.QLinearConcat")
 def concat(b: Context, scale: Node, zero: Node, *given: Node) -> Node:
-    parts = [
-        _dequantised_along(b, 0, *given[start : start + 3]) for start in range(0, len(given), 3)
-    ]
+    parts = _operands(b, given, *(0 for _ in given[::3]))
     return _requantised(b, b.call("Concat", *parts, **_remaining_attributes(b)), zero, scale, zero)
 
 
 @operator("com.microsoft.QLinearWhere")
 def where(b: Context, condition: Node, *given: Node) -> Node:
-    y = b.apply(
-        "select",
-        condition,
-        _dequantised_along(b, 0, *given[:3]),
-        _dequantised_along(b, 0, *given[3:6]),
-    )
+    y = b.apply("select", condition, *_operands(b, given, 0, 0))
     return _requantised(b, y, given[0], *given[6:])
 
 

@@ -14,13 +14,12 @@ from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import (
     Concat,
     Constant,
+    ConstantLike,
     Contract,
     Gather,
-    Iota,
     Reduce,
     Reshape,
     Scatter,
-    Sizes,
     Transpose,
     View,
     accumulates,
@@ -29,7 +28,7 @@ from npu.compiler.ir.primitives import (
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Scalar, Step, Vector
-from npu.isa.tile import Shape, Space, Tile
+from npu.isa.tile import Shape, Tile
 
 # Deferred tensors are written recursively.
 _MAX_DEFERRED_DEPTH = 32
@@ -48,7 +47,7 @@ class Dataflow:
     kernels: list[Kernel]
     inputs: list[Tile]
     outputs: list[Tile]
-    literals: list[tuple[Tile, Constant | Sizes | Iota]]  # Only constants, once shapes are fixed.
+    literals: list[tuple[Tile, ConstantLike]]  # Only constants, once shapes are fixed.
 
 
 def plan_dataflow(
@@ -67,7 +66,7 @@ class _Planner:
         self._output_tiles: dict[Node, Tile] = {}  # An output's other readers use these too.
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
-        self._literals: list[tuple[Tile, Constant | Sizes | Iota]] = []
+        self._literals: list[tuple[Tile, ConstantLike]] = []
 
     def plan(self) -> Dataflow:
         inputs = list(map(self._for_host, self._graph.inputs))
@@ -122,10 +121,10 @@ class _Planner:
 
     def _in_place(self, node: Node) -> Tile | None:
         op = node.op
-        if isinstance(op, Constant | Sizes | Iota):
+        if isinstance(op, Constant) and op.address is not None:
+            return op.tile
+        if isinstance(op, ConstantLike):
             dtype = DType.of(op.data) if isinstance(op, Constant) else node.dtype
-            if isinstance(op, Constant) and op.address is not None:
-                return Tile.dense(Space.WEIGHTS, op.address, dtype, op.data.shape)
             tile = self._buffers.new(dtype, fixed(node.shape), for_host=True)
             self._literals.append((tile, op))
             return tile
@@ -185,9 +184,8 @@ class _Planner:
     def _copy(self, node: Node, target: Tile) -> None:
         value = scalar_value(node)
         inputs, scalars = ((self._tile(node),), ()) if value is None else ((), (Scalar.of(value),))
-        self._kernels.append(
-            Kernel(Vector(target.shape, inputs, scalars, (), (), target, node.origin))
-        )
+        expression = Vector(target.shape, inputs, scalars, (), (), target, node.origin)
+        self._kernels.append(Kernel(expression))
 
     def _compute(self, fusion: Fusion, target: Tile) -> None:
         head = fusion.contraction

@@ -6,7 +6,15 @@ from dataclasses import replace
 from npu.compiler.analysis.fusion import find_fusions
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph
-from npu.compiler.ir.primitives import Constant, Contract, Gather, Iota, Scatter, Sizes, fixed
+from npu.compiler.ir.primitives import (
+    Constant,
+    ConstantLike,
+    Contract,
+    Gather,
+    Scatter,
+    Sizes,
+    fixed,
+)
 from npu.compiler.lowering.budget import row_bytes
 from npu.compiler.lowering.expansion.reductions import factor_reductions
 from npu.compiler.lowering.expansion.scans import expand_scans
@@ -88,7 +96,7 @@ def lower_looped(
     )
 
 
-def _values(op: Constant | Sizes | Iota) -> bytes | dims.Dims | None:
+def _values(op: ConstantLike) -> bytes | dims.Dims | None:
     if isinstance(op, Constant):
         return op.data.tobytes()
     return op.values if isinstance(op, Sizes) else None

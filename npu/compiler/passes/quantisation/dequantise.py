@@ -3,7 +3,7 @@
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.folding import fold
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Gather, Reshape, Slice
+from npu.compiler.ir.primitives import Dequantize, Gather, Reshape, Slice
 from npu.compiler.ir.quantised import Quantised, as_quantised, centred
 from npu.isa.dtypes import DType
 
@@ -13,7 +13,7 @@ def expand_dequantisations(graph: Graph) -> Graph:
 
     Constants fold to floats here, so gathers move first: an embedding table keeps its 8 bits.
     """
-    if not any(map(Quantised.of, graph.nodes)):
+    if not graph.has(Dequantize):
         return graph
     return graph.rewrite(_gather_first).rewrite(_expand)
 
@@ -30,13 +30,9 @@ def _gather_first(node: Node, inputs: tuple[Node, ...]) -> Node:
     if (found := as_quantised(b, table)) is None:
         return node
 
-    def rows_of(x: Node) -> Node:
-        return b.emit(node.op, x, indices)
-
-    rows = found.map_parameters(
-        rows_of(found.values), lambda x: x if x.shape[0] == 1 else rows_of(x)
-    )
-    result = rows.node(b)
+    values = b.emit(node.op, found.values, indices)
+    rows = [x if x.shape[0] == 1 else b.emit(node.op, x, indices) for x in found.parameters]
+    result = b.emit(Dequantize(), values, *rows)
     for view in reversed(within_rows):
         op = Reshape(indices.shape + view.shape[1:]) if isinstance(view.op, Reshape) else view.op
         result = b.emit(op, result)
