@@ -5,7 +5,7 @@
 
 - an operator with a converter in `ops/`, which is given a `context.Context`;
 - a call of a local function, or an operator that ONNX defines by a function body (`functions`);
-- a call of a user's custom kernel (`custom_kernels`).
+- a call of a user's custom kernel.
 
 FP16 tensors are computed in FP32, so `fp16_types` tracks which ones the model declares FP16.
 

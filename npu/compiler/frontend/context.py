@@ -1,8 +1,9 @@
 """The table of converters, and the `Context` in which a converter turns a node into primitives."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -65,20 +66,18 @@ def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
     return onnx.numpy_helper.to_array(proto), dtype.in_registers
 
 
-class Importer(Protocol):
+@dataclass(frozen=True)
+class Importer(ABC):
     """What a context needs of the importer, which stands above the converters."""
 
-    @property
-    def partial_graph(self) -> PartialGraph: ...
+    partial_graph: PartialGraph
+    opset: int
+    consumers: Consumers
 
-    @property
-    def opset(self) -> int: ...
-
-    @property
-    def consumers(self) -> Consumers: ...
-
+    @abstractmethod
     def call(self, node: onnx.NodeProto, origin: str, operands: Sequence[Node | None]) -> Node: ...
 
+    @abstractmethod
     def subgraph(
         self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], fp16: Sequence[bool]
     ) -> tuple[list[Node], list[bool]]: ...
@@ -143,9 +142,6 @@ class Context(FlowBuilder):
     def ignore(self, *names: str) -> None:
         """Mark attributes that cannot change an inference's result. Any other must be read."""
         self.unread_attributes.difference_update(names)
-
-    def tensor(self, proto: onnx.TensorProto) -> Node:
-        return self.constant(*tensor_data(proto))
 
     def convert(self, x: Node, dtype: DType) -> Node:
         """A cast. A model's own FP16 tensors are rounded, then held as FP32 like any float."""

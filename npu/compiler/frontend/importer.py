@@ -9,15 +9,21 @@ from typing import NamedTuple
 import onnx
 
 from npu.compiler.frontend import catalogue, functions, limits
-from npu.compiler.frontend.context import OPERATORS, Context, Value, element_type, tensor_data
-from npu.compiler.frontend.custom_kernels import call_kernel
+from npu.compiler.frontend.context import (
+    OPERATORS,
+    Context,
+    Importer,
+    Value,
+    element_type,
+    tensor_data,
+)
 from npu.compiler.frontend.fp16_types import fp16_outputs
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.topology import Consumers, NodeSorter
-from npu.compiler.ir.custom_primitive import CustomOperator
+from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Graph, Node
-from npu.errors import ModelError, quoted
+from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
@@ -42,14 +48,12 @@ def import_model(
         raise ModelError("the name of an input or output is not UTF-8")
     partial_graph = PartialGraph()
     opset = catalogue.opset_of(model.opset_import)
-    local = functions.local_functions(model)
-    scope = Scope(local, custom, partial_graph, limits.ExpansionCounter(), opset, ChainMap())
+    scope = Scope(partial_graph, opset, Consumers(), functions.local_functions(model), custom)
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
         for name, node in inputs.items():
-            scope.values[name] = FlowBuilder(name, partial_graph).cast(
-                node, node.dtype.in_registers
-            )
+            builder = FlowBuilder(name, partial_graph)
+            scope.values[name] = builder.cast(node, node.dtype.in_registers)
             scope.fp16[name] = node.dtype is DType.FP16
         scope.convert_graph(graph)
         outputs = scope.outputs(graph.output)
@@ -80,7 +84,7 @@ class Results(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scope:
+class Scope(Importer):
     """The symbol table of one graph or function call, and the conversion of its nodes.
 
     A node's origin is its name after `prefix`, which names the calls and subgraphs around it.
@@ -89,15 +93,12 @@ class Scope:
 
     functions: Mapping[functions.Key, onnx.FunctionProto]
     kernels: Mapping[str, CustomOperator]
-    partial_graph: PartialGraph
-    counter: limits.ExpansionCounter
-    opset: int
-    values: "ChainMap[str, Value | None]"
+    counter: limits.ExpansionCounter = field(default_factory=limits.ExpansionCounter)
+    values: "ChainMap[str, Value | None]" = field(default_factory=ChainMap)
     prefix: str = ""
     origin: str = ""
     depth: int = 0
     fp16: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
-    consumers: Consumers = field(default_factory=Consumers)
     sorter: NodeSorter = field(default_factory=NodeSorter)
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
@@ -187,7 +188,7 @@ class Scope:
     ) -> Results:
         """`fp16` says which of the node's inputs are FP16."""
         if kernel := self.kernels.get(catalogue.operator_name(node)):
-            outputs = call_kernel(kernel, node, origin, given)
+            outputs = _call_kernel(kernel, node, origin, given)
             builder = FlowBuilder(origin, self.partial_graph)
             widened = [builder.cast(each, each.dtype.in_registers) for each in outputs]
             return Results(widened, [x.dtype is DType.FP16 for x in outputs])
@@ -256,3 +257,30 @@ class Scope:
         if len(tensors := [x for x in outputs if isinstance(x, Node)]) < len(outputs):
             raise ValueError("a sequence as an output of a branch or a loop is not supported")
         return tensors, [inner.fp16.get(info.name, False) for info in graph.output]
+
+
+def _call_kernel(
+    kernel: CustomOperator, node: onnx.NodeProto, origin: str, given: Sequence[Value | None]
+) -> list[Node]:
+    operands = tuple(each for each in given if isinstance(each, Node))
+    if len(operands) < len(given):
+        raise ValueError("a kernel takes only tensors, and none may be left out")
+    attributes = {each.name: _attribute(each) for each in node.attribute}
+    try:
+        definition = kernel._define([each.type for each in operands], attributes)
+    except KernelError as error:
+        raise KernelError(f"{error} (node {quoted(origin)})") from error.__cause__
+    return [Node.make(op, operands, origin) for op in outputs_of(definition)]
+
+
+def _attribute(attribute: onnx.AttributeProto) -> object:
+    def plain(value: object) -> object:
+        if not isinstance(value, int | float | bytes):
+            raise ValueError(
+                f"a kernel's attributes are numbers, text or lists of them, so make "
+                f"{quoted(attribute.name)} an input"
+            )
+        return value.decode() if isinstance(value, bytes) else value
+
+    value = onnx.helper.get_attribute_value(attribute)
+    return tuple(map(plain, value)) if isinstance(value, list) else plain(value)

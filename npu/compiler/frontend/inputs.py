@@ -46,10 +46,14 @@ def model_inputs(
 
     The shapes also give a rank to the inputs that declare none.
     """
-    symbols, inputs = _Symbols(tie_axes), {}
+    symbols, inputs, declared = _Symbols(tie_axes), {}, declared_axes(graph)
     for info in fed_inputs(graph):
         try:
-            inputs[info.name] = _input(info, shapes.get(info.name), symbols)
+            if not info.type.HasField("tensor_type"):
+                raise ValueError("only tensors are supported")
+            shape = symbols.shape(declared.get(info.name), shapes.get(info.name))
+            op = Input(info.name, element_type(info.type.tensor_type.elem_type), shape)
+            inputs[info.name] = Node.make(op, origin=info.name)
         except ValueError as error:
             raise ValueError(f"input {quoted(info.name)}: {error}") from error
     return inputs
@@ -73,35 +77,20 @@ class _Symbols:
             known[example] = self.anonymous() if known else dims.symbol(name)
         return known[example]
 
-
-def _input(info: onnx.ValueInfoProto, example: Shape | None, symbols: _Symbols) -> Node:
-    if not info.type.HasField("tensor_type"):
-        raise ValueError("only tensors are supported")
-    declared = info.type.tensor_type
-    if declared.HasField("shape"):
-        shape = _shape(tuple(map(_axis, declared.shape.dim)), example, symbols)
-    elif example is not None:
-        shape = tuple(symbols.anonymous() for _ in example)
-    else:
-        raise ValueError(
-            "its rank is not declared; compile the model with a shape for it, such as "
-            "`stc compile --shape NAME=1x3x224x224`, and any lengths will then do"
+    def shape(self, axes: Axes | None, example: Shape | None) -> Dims:
+        """If an input has a name on two axes, only the first shares its symbol with others."""
+        if axes is None:
+            if example is not None:
+                return tuple(self.anonymous() for _ in example)
+            raise ValueError(
+                "its rank is not declared; compile the model with a shape for it, such as "
+                "`stc compile --shape NAME=1x3x224x224`, and any lengths will then do"
+            )
+        lengths = example if example and len(example) == len(axes) else [None] * len(axes)
+        return tuple(
+            axis if isinstance(axis, int) else self.named(None if axis in axes[:n] else axis, size)
+            for n, (axis, size) in enumerate(zip(axes, lengths, strict=True))
         )
-    return Node.make(Input(info.name, element_type(declared.elem_type), shape), origin=info.name)
-
-
-def _shape(axes: Axes, example: Shape | None, symbols: _Symbols) -> Dims:
-    """If an input has a name on two axes, only the first shares its symbol with other inputs."""
-    lengths = example if example and len(example) == len(axes) else [None] * len(axes)
-    shape: list[Dim] = []
-    seen: set[str | None] = set()
-    for axis, length in zip(axes, lengths, strict=True):
-        if isinstance(axis, int):
-            shape.append(axis)
-        else:
-            shape.append(symbols.anonymous() if axis in seen else symbols.named(axis, length))
-            seen.add(axis)
-    return tuple(shape)
 
 
 def _is_real_name(name: str) -> bool:

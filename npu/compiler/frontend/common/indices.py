@@ -52,11 +52,8 @@ def checked_indices(b: Builder, indices: Node, length: Dim, from_end: bool = Tru
 
 def row_numbers(b: Builder, coordinates: Sequence[Node], lengths: Dims) -> Node:
     """The row-major linear index of coordinates that are known to be inside `lengths`."""
-    terms = [
-        b.mul(each, b.sizes(dims.product(lengths[axis + 1 :])))
-        for axis, each in enumerate(coordinates)
-    ]
-    return reduce(b.add, terms)
+    strides = (b.sizes(dims.product(lengths[axis + 1 :])) for axis in range(len(coordinates)))
+    return reduce(b.add, list(map(b.mul, coordinates, strides)))
 
 
 def element_numbers(b: Builder, shape: Dims, indices: Node, axis: int) -> Node:
@@ -68,9 +65,8 @@ def element_numbers(b: Builder, shape: Dims, indices: Node, axis: int) -> Node:
     coordinates = []
     for each, (length, count) in enumerate(zip(shape, indices.shape, strict=True)):
         given = indices if each == axis else positions_on(b, indices.shape, each)
-        coordinates.append(
-            given if each != axis and count == length else checked_indices(b, given, length)
-        )
+        is_inside = each != axis and count == length
+        coordinates.append(given if is_inside else checked_indices(b, given, length))
     return row_numbers(b, coordinates, shape)
 
 
@@ -89,9 +85,7 @@ def slice_numbers(b: Builder, shape: Dims, indices: Node, batch_rank: int = 0) -
     if rank == depth == 1:
         return given[0], 1
     coordinates = [positions_on(b, outer, axis) for axis in range(batch_rank)] + given
-    inside = [
-        checked_indices(b, each, length) for each, length in zip(coordinates, shape, strict=False)
-    ]
+    inside = [checked_indices(b, *pair) for pair in zip(coordinates, shape, strict=False)]
     return b.broadcast(row_numbers(b, inside, shape[:rank]), outer), rank
 
 

@@ -35,10 +35,8 @@ class WindowLayout(NamedTuple):
 def window_layout(b: Context, rank: int) -> WindowLayout:
     strides, dilations = (b.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = b.attribute("pads") or [0] * (2 * rank)
-    if (
-        not 0 < rank == len(strides) == len(dilations) == len(pads) / 2
-        or min(strides + dilations) < 1
-    ):
+    has_rank = 0 < rank == len(strides) == len(dilations) == len(pads) / 2
+    if not has_rank or min(strides + dilations) < 1:
         raise ValueError(f"its strides, dilations and pads do not suit {rank} dimensions")
     return WindowLayout(strides, dilations, pads)
 
@@ -93,11 +91,9 @@ def window_geometry(
         if ceil_mode:
             padded = before + length + after
             # The last window may overhang, but must start before the padding at the end.
-            last = dims.minimum(
-                (padded - extent + stride - 1) // stride, (before + length - 1) // stride
-            )
+            last = dims.ceil_div(padded - extent, stride)
+            last = dims.minimum(last, (before + length - 1) // stride)
             overhang = dims.maximum(last * stride + extent - padded, 0)
         axes.append((before, after, overhang))
-    return WindowGeometry(
-        Window(fixed_sizes, tuple(strides), tuple(dilations)), *zip(*axes, strict=True)
-    )
+    window = Window(fixed_sizes, tuple(strides), tuple(dilations))
+    return WindowGeometry(window, *zip(*axes, strict=True))

@@ -1,28 +1,10 @@
 """The converters of ONNX operators, one file a family. Importing a file registers its operators.
 
-`npu.compiler.frontend` says how to add an operator. A new file must be listed here.
+`npu.compiler.frontend` says how to add an operator.
 """
 
-from npu.compiler.frontend.ops import (  # noqa: F401
-    activations,
-    control_flow,
-    convolution,
-    elementwise,
-    gguf,
-    indexing,
-    linear_algebra,
-    normalisation,
-    pooling,
-    quantisation,
-    random,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    selection,
-    sequences,
-    shapes,
-    signal,
-    slicing,
-    text,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

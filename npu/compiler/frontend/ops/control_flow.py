@@ -1,6 +1,6 @@
 """If, Loop and Scan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from npu.compiler.frontend.common.indices import reversed_if
 from npu.compiler.frontend.context import Context, ShapeOnly, Value, normal_axis, operator
@@ -39,9 +39,7 @@ def loop(
         condition, *outputs = b.import_graph(graph, number, b.constant(True, DType.BOOL), *state)
         return Iteration(outputs[: len(state)], outputs[len(state) :], condition)
 
-    state, stacks = b.loop(
-        limit or b.sizes(_NO_LIMIT), initial, body, initial_condition=condition_in
-    )
+    state, stacks = b.loop(limit or b.sizes(_NO_LIMIT), initial, body, (), condition_in)
     return state + stacks
 
 
@@ -66,13 +64,14 @@ def _scan(b: Context, operands: Sequence[Node], directions: str) -> list[Node]:
         raise ValueError(f"it cannot scan {count} of {len(operands)} inputs")
     initial, given = operands[:-count], operands[-count:]
 
-    def each_of(name: str, tensors: Sequence[Node]) -> Sequence[int]:
-        values: Sequence[int] = b.attribute(name) or [0] * len(tensors)
-        return values
+    def layouts(tensors: Sequence[Node], *names: str) -> Iterator[tuple[Node, int, int]]:
+        """Each tensor with its axis and its direction, which these two attributes list."""
+        axes, backwards = (b.attribute(name) or [0] * len(tensors) for name in names)
+        return zip(tensors, axes, backwards, strict=True)
 
-    axes = zip(given, each_of("scan_input_axes", given), each_of(directions, given), strict=True)
     scanned = [
-        reversed_if(b, b.move_axis(x, normal_axis(n, x.rank), 0), back) for x, n, back in axes
+        reversed_if(b, b.move_axis(x, normal_axis(axis, x.rank), 0), back)
+        for x, axis, back in layouts(given, "scan_input_axes", directions)
     ]
 
     def body(_: Node, state: Sequence[Node], items: Sequence[Node]) -> Iteration:
@@ -80,8 +79,7 @@ def _scan(b: Context, operands: Sequence[Node], directions: str) -> list[Node]:
         return Iteration(outputs[: len(state)], outputs[len(state) :])
 
     state, stacks = b.loop(b.sizes(scanned[0].shape[0]), initial, body, scanned)
-    ways = (each_of(f"scan_output_{name}", stacks) for name in ("axes", "directions"))
     return state + [
         b.move_axis(reversed_if(b, x, back), 0, normal_axis(axis, x.rank))
-        for x, axis, back in zip(stacks, *ways, strict=True)
+        for x, axis, back in layouts(stacks, "scan_output_axes", "scan_output_directions")
     ]

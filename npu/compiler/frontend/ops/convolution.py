@@ -64,10 +64,8 @@ def transposed_convolution(b: Context, x: Node, weights: Node, bias: Node | None
     crops = _crops(b, x, extents, strides, pads)
     for axis in range(rank):
         if strides[axis] > 1:
-            weights, dilations[axis] = (
-                _dilated(b, weights, 2 + axis, dilations[axis], strides[axis]),
-                1,
-            )
+            weights = _dilated(b, weights, 2 + axis, dilations[axis], strides[axis])
+            dilations[axis] = 1
     taps = [size // stride for size, stride in zip(fixed(weights.shape)[2:], strides, strict=True)]
     pairs = [each for pair in zip(taps, strides, strict=True) for each in pair]
     weights = b.reshape(weights, (groups, channels // groups, width, *pairs))
@@ -84,9 +82,8 @@ def transposed_convolution(b: Context, x: Node, weights: Node, bias: Node | None
     x = b.move_axis(x, 1, -1)
     for axis, (start, size) in enumerate(crops):
         after = dims.maximum((start + size - 1) // strides[axis] + 1 - x.shape[1 + axis], 0)
-        x = b.pad_axis(
-            x, 1 + axis, (taps[axis] - 1) * dilations[axis], after, b.constant(0, x.dtype)
-        )
+        before = (taps[axis] - 1) * dilations[axis]
+        x = b.pad_axis(x, 1 + axis, before, after, b.constant(0, x.dtype))
     y = b.call("Conv", b.move_axis(x, -1, 1), weights, bias, group=groups, dilations=dilations)
     batch, _, *output_shape = y.shape
     y = b.reshape(b.move_axis(y, 1, -1), (batch, *output_shape, *filters))
@@ -156,9 +153,8 @@ def columns_to_image(b: Context, x: Node, image_shape: Node, block_shape: Node) 
         table = b.reshape(x, (size * count, *others))
         table = b.pad_axis(table, 0, 0, 1, b.constant(0, x.dtype))
         taps = counting(b, size, DType.INT64, 1)
-        start = b.sub(
-            b.add(counting(b, length, DType.INT64), pads[axis]), b.mul(taps, dilations[axis])
-        )
+        padded = b.add(counting(b, length, DType.INT64), pads[axis])
+        start = b.sub(padded, b.mul(taps, dilations[axis]))
         place = clamped(b, b.div(start, strides[axis]), count)
         is_hit = b.apply("eq", b.mul(place, strides[axis]), start)
         row = b.add(b.mul(taps, b.sizes(count)), place)

@@ -3,9 +3,8 @@
 import math
 from functools import partial, reduce
 
-from npu.compiler.frontend.common.atan2 import with_atan2_at_origin
 from npu.compiler.frontend.context import Context, element_type, operator
-from npu.compiler.ir.graph import Node
+from npu.compiler.ir.graph import Node, under_views
 from npu.isa.dtypes import DType
 
 _DIRECT = {
@@ -32,7 +31,7 @@ def direct(b: Context, *operands: Node) -> Node:
 
 @operator("Where")
 def where(b: Context, condition: Node, if_true: Node, if_false: Node) -> Node:
-    return with_atan2_at_origin(b, b.apply("select", condition, if_true, if_false))
+    return _with_atan2_at_origin(b, b.apply("select", condition, if_true, if_false))
 
 
 @operator(*_SWAPPED)
@@ -104,10 +103,8 @@ def is_nan(b: Context, x: Node) -> Node:
 
 @operator("Clip")
 def clip(b: Context, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    for function, bound in (
-        ("max", low or b.attribute("min")),
-        ("min", high or b.attribute("max")),
-    ):
+    bounds = {"max": low or b.attribute("min"), "min": high or b.attribute("max")}
+    for function, bound in bounds.items():
         if bound is not None:
             x = b.apply(function, x, bound)
     return x
@@ -151,3 +148,45 @@ def sign(b: Context, x: Node) -> Node:
     """Zero and NaN stay as they are."""
     rest = x if x.dtype.kind == "u" else b.apply("select", b.apply("lt", x, 0), -1, x)
     return b.apply("select", b.apply("lt", 0, x), 1, rest)
+
+
+def _with_atan2_at_origin(b: Context, select: Node) -> Node:
+    """ONNX has no atan2, so torch exports `atan2(y, x)` and `angle` as
+
+        a = Atan(y / x)
+        Where(x < 0, Where(y > 0, a + pi, a - pi), a)
+
+    That is NaN at the origin, so a `select` that ends this pattern is made to give 0 there. A
+    spectrum's phase meets the origin in every empty bin: other runtimes' Fourier transforms often
+    leave rounding noise there, but ours gives exact zeros.
+    """
+    if select.function != "select":
+        return select
+    is_left, turned, angle = select.inputs
+    if angle.function != "atan" or (slope := angle.inputs[0]).function != "div":
+        return select
+    y, x = slope.inputs
+    if not (_compares_with_zero(is_left, x) and turned.function == "select"):
+        return select
+    is_upper, *sides = turned.inputs
+    if not (_compares_with_zero(is_upper, y) and all(_is_half_turn(n, angle) for n in sides)):
+        return select
+    at_origin = b.apply("and", b.apply("eq", x, 0), b.apply("eq", y, 0))
+    return b.apply("select", at_origin, 0, select)
+
+
+def _compares_with_zero(condition: Node, x: Node) -> bool:
+    condition = under_views(condition)
+    return condition.function in ("lt", "le") and _has_operands(condition, x, 0)
+
+
+def _is_half_turn(turned: Node, angle: Node) -> bool:
+    return turned.function in ("add", "sub") and _has_operands(turned, angle, math.pi)
+
+
+def _has_operands(node: Node, tensor: Node, magnitude: float) -> bool:
+    """In either order. The constant may have been rounded to FP16."""
+    operands = list(map(under_views, node.inputs))
+    numbers = [x.data.item() for x in operands if x.data is not None and x.data.size == 1]
+    is_close = any(math.isclose(abs(each), magnitude, rel_tol=1e-3) for each in numbers)
+    return is_close and under_views(tensor) in operands

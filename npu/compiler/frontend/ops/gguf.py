@@ -38,9 +38,8 @@ class _Blocks:
 
     def nibbles(self) -> Node:
         b, pairs = self._b, self.unsigned(_BLOCK // 2)
-        return b.cast(
-            b.concat([b.apply("and", pairs, 15), b.apply("shr", pairs, 4)], 1), DType.FP32
-        )
+        low, high = b.apply("and", pairs, 15), b.apply("shr", pairs, 4)
+        return b.cast(b.concat([low, high], 1), DType.FP32)
 
     def five_bits(self) -> Node:
         b = self._b
@@ -50,6 +49,9 @@ class _Blocks:
     def looked_up(self, table: Array, codes: Node) -> Node:
         b = self._b
         return rows_at(b, b.constant(table, DType.FP32), b.cast(codes, DType.INT32))
+
+    def power_of_two(self) -> Node:
+        return self.looked_up(_HALVED_POWERS, self.unsigned(1))
 
     def _little_endian(self, count: int) -> Node:
         b, places = self._b, self._b.constant(256 ** np.arange(count), DType.UINT32)
@@ -68,12 +70,7 @@ _FORMATS: dict[str, tuple[int, Callable[[Context, _Blocks], Node]]] = {
     "gguf:q5_1": (24, lambda b, x: _affine(b, x.half(), x.half(), x.five_bits())),
     "gguf:q8_0": (34, lambda b, x: b.mul(x.half(), x.signed())),
     "gguf:iq4_nl": (18, lambda b, x: b.mul(x.half(), x.looked_up(_NON_LINEAR, x.nibbles()))),
-    "gguf:mxfp4": (
-        17,
-        lambda b, x: b.mul(
-            x.looked_up(_HALVED_POWERS, x.unsigned(1)), x.looked_up(_TWICE_FP4, x.nibbles())
-        ),
-    ),
+    "gguf:mxfp4": (17, lambda b, x: b.mul(x.power_of_two(), x.looked_up(_TWICE_FP4, x.nibbles()))),
 }
 
 

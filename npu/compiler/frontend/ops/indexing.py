@@ -70,9 +70,8 @@ def one_hot(b: Context, indices: Node, depth: Node, values: Node) -> Node:
     if b.opset >= 11:
         hot = b.apply("select", b.apply("lt", hot, 0), b.add(hot, b.sizes(count)), hot)
     off, on = (b.slice(b.reshape(values, (2,)), 0, each, 1) for each in range(2))
-    return b.apply(
-        "select", b.apply("eq", hot, positions_on(b, (*before, count, *after), axis)), on, off
-    )
+    is_hot = b.apply("eq", hot, positions_on(b, (*before, count, *after), axis))
+    return b.apply("select", is_hot, on, off)
 
 
 @operator("ReverseSequence")
@@ -99,9 +98,8 @@ def _scattered(b: Context, x: Node, rank: int, numbers: Node, updates: Node) -> 
     if name not in ("none", *REDUCTIONS):
         raise ValueError(f"the reduction {name!r} is not supported for {x.dtype.name}")
     name = _ON_BOOLEANS.get(name, name) if x.dtype is DType.BOOL else name
-    return b.reshape(
-        with_rows(b, table, numbers, updates, None if name == "none" else name), x.shape
-    )
+    reduction = None if name == "none" else name
+    return b.reshape(with_rows(b, table, numbers, updates, reduction), x.shape)
 
 
 def _averaged(b: Context, table: Node, numbers: Node, updates: Node) -> Node:

@@ -147,9 +147,8 @@ def determinant(b: Context, x: Node) -> Node:
         matrix, product = state
         is_row, is_column = (b.apply("eq", each, number) for each in (rows, columns))
         sizes = b.apply("abs", picked(matrix, is_column, across))
-        best = b.call(
-            "ArgMax", b.apply("select", b.apply("lt", rows, number), -1, sizes), axis=down
-        )
+        candidates = b.apply("select", b.apply("lt", rows, number), -1, sizes)
+        best = b.call("ArgMax", candidates, axis=down)
         is_best = b.apply("eq", rows, best)
         pivot_row = picked(matrix, is_best, down)
         # Half of a row swap is enough: rows up to this one are not read again.

@@ -32,9 +32,8 @@ def random_tensor(b: Context, like: Node | None = None) -> Node:
         return b.convert(b.add(b.mul(first, high - low), low), dtype)
     radius = b.apply("sqrt", b.mul(b.apply("log", b.sub(1, first)), -2))
     normal = b.mul(radius, b.apply("cos", b.mul(second, 2 * math.pi)))  # Box-Muller transform.
-    return b.convert(
-        b.add(b.mul(normal, b.attribute("scale", 1.0)), b.attribute("mean", 0.0)), dtype
-    )
+    scale, mean = b.attribute("scale", 1.0), b.attribute("mean", 0.0)
+    return b.convert(b.add(b.mul(normal, scale), mean), dtype)
 
 
 def _uniform_pair(b: Context, shape: Dims) -> list[Node]:

@@ -98,9 +98,8 @@ def lstm(b: Context, *operands: Node | None) -> list[Node]:
 
         input_gate = gate(0, memory)
         kept = b.sub(1, input_gate) if coupled else gate(2, memory)
-        memory = b.add(
-            b.mul(kept, memory), b.mul(input_gate, cell.activate(1, cell.gates(sums, 3)))
-        )
+        candidate = cell.activate(1, cell.gates(sums, 3))
+        memory = b.add(b.mul(kept, memory), b.mul(input_gate, candidate))
         return [b.mul(gate(1, memory), cell.activations[2](memory)), memory]
 
     return _layer(b, operands, step, ["Sigmoid", "Tanh", "Tanh"], state_count=2)
@@ -119,9 +118,10 @@ def _layer(
     activations = _activations(b, defaults * len(directions))
     x = b.move_axis(x, 1, 0) if batch_first else x
     (_, batch, _), (_, columns, size) = x.shape, recurrent.shape
-    biases = biases or _zeros(b, x, (len(directions), 2 * columns))
+    zero = b.constant(0, x.dtype)
+    biases = biases or b.broadcast(zero, (len(directions), 2 * columns))
     initial = [b.move_axis(s, 1, 0) if s and batch_first else s for s in initial[:state_count]]
-    starts = [each or _zeros(b, x, (len(directions), batch, size)) for each in initial]
+    starts = [each or b.broadcast(zero, (len(directions), batch, size)) for each in initial]
     masks = [_sequence_mask(b, x.shape[0], lengths)] if lengths else []
 
     by_direction = []
@@ -174,10 +174,6 @@ def _sequence_mask(b: Context, steps: dims.Dim, lengths: Node) -> Node:
     """(steps, batch, 1): whether each sequence has that step."""
     numbers = counting(b, steps, DType.INT64, 2)
     return b.apply("lt", numbers, b.reshape(b.cast(lengths, DType.INT64), (*lengths.shape, 1)))
-
-
-def _zeros(b: Context, like: Node, shape: dims.Dims) -> Node:
-    return b.broadcast(b.constant(0, like.dtype), shape)
 
 
 def _activations(b: Context, defaults: list[str]) -> list[Activation]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from npu.compiler.frontend.common.dynamic_axes import checked, count_of
 from npu.compiler.frontend.common.indices import counting, rows_at
 from npu.compiler.frontend.common.interpolation import (
+    Taps,
     as_float,
     clamped,
     summed,
@@ -88,10 +89,8 @@ def resize(b: Context, x: Node, *operands: Node | None) -> Node:
 
 
 def _method(b: Context) -> _Method:
-    mode, cubic = (
-        b.choice("mode", "nearest", "linear", "cubic"),
-        b.attribute("cubic_coeff_a", -0.75),
-    )
+    mode = b.choice("mode", "nearest", "linear", "cubic")
+    cubic = b.attribute("cubic_coeff_a", -0.75)
     return _Method(
         mode,
         b.choice("coordinate_transformation_mode", *_MAPPINGS),
@@ -185,9 +184,8 @@ def _coordinates(b: Context, resized: _Axis, crop: tuple[Node, Node] | None, map
     is_several = b.apply("lt", 1, b.sizes(resized.size))
     if crop:
         start, end = crop
-        spread = b.add(
-            b.mul(start, last), b.div(b.mul(b.mul(places, b.sub(end, start)), last), gaps)
-        )
+        first = b.mul(start, last)
+        spread = b.add(first, b.div(b.mul(b.mul(places, b.sub(end, start)), last), gaps))
         return b.apply("select", is_several, spread, b.mul(b.mul(b.add(start, end), 0.5), last))
     if mapping == "align_corners":
         return b.div(b.mul(places, last), gaps)
@@ -215,9 +213,7 @@ def _rounded(b: Context, x: Node, scale: Node, rounding: str) -> Node:
     return b.apply("select", b.apply(compare, b.sub(x, down), 0.5), down, up)
 
 
-def _filter_taps(
-    b: Context, coordinates: Node, resized: _Axis, method: _Method
-) -> tuple[Node, Node]:
+def _filter_taps(b: Context, coordinates: Node, resized: _Axis, method: _Method) -> Taps:
     radius: Dim = 1 if method.cubic is None else 2
     distance_scale = None
     if method.antialias:
@@ -231,4 +227,4 @@ def _filter_taps(
     if method.antialias or method.excludes_outside:
         total = b.reduce("add", weights, [0])
         weights = b.div(weights, b.apply("select", b.apply("eq", total, 0), 1, total))
-    return positions, weights
+    return Taps(positions, weights)

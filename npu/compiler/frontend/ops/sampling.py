@@ -133,16 +133,13 @@ def roi_pool(b: Context, x: Node, regions: Node) -> Node:
     away = b.apply("floor", b.add(b.apply("abs", scaled), 0.5))  # Halves round away from zero.
     corners = b.apply("select", b.apply("lt", scaled, 0), b.apply("neg", away), away)
     axes, is_empty = [], b.constant(False, DType.BOOL)
-    for axis, (length, bins) in enumerate(
-        zip(x.shape[2:], b.required("pooled_shape"), strict=True)
-    ):
+    pooled_shape = b.required("pooled_shape")
+    for axis, (length, bins) in enumerate(zip(x.shape[2:], pooled_shape, strict=True)):
         start, end = (_item(b, corners, 3, at - axis) for at in (2, 4))
         pitch = b.div(b.apply("max", b.add(b.sub(end, start), 1), 1), bins)
         numbers = counting(b, bins, regions.dtype, 1 - axis)
-        edges = (
-            b.apply("floor", b.mul(numbers, pitch)),
-            b.apply("ceil", b.mul(b.add(numbers, 1), pitch)),
-        )
+        first = b.apply("floor", b.mul(numbers, pitch))
+        edges = first, b.apply("ceil", b.mul(b.add(numbers, 1), pitch))
         low, high = (clamped(b, b.cast(b.add(start, e), DType.INT64), length + 1) for e in edges)
         widest = b.apply("max", b.reduce("max", b.sub(high, low), range(3)), 1)
         (most,) = b.lengths(widest, "the size of a bin")
@@ -167,11 +164,8 @@ def deformable_convolution(
 ) -> Node:
     b.ignore("kernel_shape")
     (batch, channels, *space), (filters, depth, *sizes) = x.shape, weights.shape
-    rank, groups, offset_groups = (
-        len(space),
-        b.attribute("group", 1),
-        b.attribute("offset_group", 1),
-    )
+    rank, groups = len(space), b.attribute("group", 1)
+    offset_groups = b.attribute("offset_group", 1)
     strides, dilations, pads = layout = window_layout(b, rank)
     places = layout.output_shape(space, sizes)
     # Each offset group of channels is sampled as a batch item of its own.

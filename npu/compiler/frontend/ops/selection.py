@@ -71,9 +71,7 @@ def top_k(b: Context, x: Node, k: Node | None = None) -> list[Node]:
     (count,) = b.lengths(k, "K") if k else [b.required("k")]
     order = b.emit(Sort(count, bool(b.attribute("largest", 1))), b.move_axis(x, axis, -1))
     order = b.move_axis(order, -1, axis)
-    coordinates = [
-        order if each == axis else positions_on(b, x.shape, each) for each in range(x.rank)
-    ]
+    coordinates = [order if n == axis else positions_on(b, x.shape, n) for n in range(x.rank)]
     return [rows_at(b, flattened(b, x), row_numbers(b, coordinates, x.shape)), order]
 
 

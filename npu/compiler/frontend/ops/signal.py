@@ -78,9 +78,8 @@ def _positive(b: Context, x: Node, role: str) -> Dim:
 
 
 def _transformed(b: Context, x: Node, length: Dim, inverse: bool, one_sided: bool) -> Node:
-    require(
-        x.dtype is DType.FP32, "the card transforms FP16 and FP32, not {}: cast it", x.dtype.name
-    )
+    is_float = x.dtype is DType.FP32
+    require(is_float, "the card transforms FP16 and FP32, not {}: cast it", x.dtype.name)
     side = sides.whole
     if one_sided and inverse:
         side = sides.from_one_side

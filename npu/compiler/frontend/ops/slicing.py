@@ -51,9 +51,8 @@ def slice_(
     ends = ends or b.sizes(b.required("ends"))
     steps = steps or b.sizes([1] * count_of(starts, "starts"))
     steps = checked(b, steps, b.cast(steps, DType.BOOL), "a step is zero")
-    axes, (starts, ends, steps) = _by_axis(
-        b, given_axes, x.rank, (starts, 0), (ends, _FAR), (steps, 1)
-    )
+    with_defaults = (starts, 0), (ends, _FAR), (steps, 1)
+    axes, (starts, ends, steps) = _by_axis(b, given_axes, x.rank, *with_defaults)
     lengths = b.sizes([x.shape[axis] for axis in axes])
     steps = b.apply("min", b.apply("max", steps, -_FAR), _FAR)
     backwards = b.cast(b.apply("lt", steps, 0), DType.INT64)
