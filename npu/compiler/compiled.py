@@ -10,8 +10,7 @@ from npu.compiler import general
 from npu.compiler.ir import named_axes
 from npu.compiler.ir.graph import Graph
 from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
-from npu.compiler.lowering.looped.lowering import lower_looped
-from npu.compiler.lowering.looped.scans import repeated
+from npu.compiler.lowering.looped.lowering import lower_looped, repeated
 from npu.compiler.lowering.scheduled import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
 from npu.compiler.partition.stages import Segment, Stages, find_stages

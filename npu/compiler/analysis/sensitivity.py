@@ -138,10 +138,8 @@ class Sensitivity:
     def _is_activation(self, node: Node) -> bool:
         """A test of one tensor that only chooses the formula for it, as in LeakyRelu."""
         tested = {x for x in node.inputs if under_views(x).data is None}
-        consumers = self._consumers[node]
-        consumers = [
-            y for x in consumers for y in (self._consumers[x] if x.function == "not" else [x])
-        ]
+        users = self._consumers
+        consumers = [y for x in users[node] for y in (users[x] if x.function == "not" else [x])]
         return (
             len(tested) == 1
             and bool(consumers)

@@ -37,11 +37,8 @@ def _type(tile: Tile) -> str:
 
 def moving(move: Move, target: Operand, source: Operand, origin: str) -> LoweredStatement:
     if _type(target.tile) != _type(source.tile):
-        raise MisuseError(
-            move.line,
-            f"cannot copy {_type(source.tile)} to {_type(target.tile)}: a copy keeps the shape "
-            "and the type",
-        )
+        problem = f"cannot copy {_type(source.tile)} to {_type(target.tile)}"
+        raise MisuseError(move.line, f"{problem}: a copy keeps the shape and the type")
     copy = Copy(source.tile, target.tile, origin, move.broadcast)
     return LoweredStatement(move.line, target, [source], [copy])
 
@@ -73,9 +70,8 @@ def multiplying(
     panels = b.viewed((1, columns // PANEL, b.shape[0], width), (0, width, b.strides[0], 1))
     batch_of_a, batch_of_sums = (x.viewed((1, *x.shape), (0, *x.strides)) for x in (a, sums))
     matmul = Matmul(batch_of_a, panels, batch_of_sums, adds, origin)
-    return LoweredStatement(
-        product.line, target, [left, right, target] if adds else [left, right], [matmul]
-    )
+    reads = [left, right, target] if adds else [left, right]
+    return LoweredStatement(product.line, target, reads, [matmul])
 
 
 def computing(
@@ -102,9 +98,8 @@ def computing(
     temporary = result
     if any(each.storage is target.storage and _overlap(each.tile, result) for each in inputs):
         dense = Tile.dense(Space.L1, 0, result.dtype, result.shape)
-        temporary = own.next(
-            dense, compute.line, "a copy of this result, which replaces its operand,"
-        )
+        what = "a copy of this result, which replaces its operand,"
+        temporary = own.next(dense, compute.line, what)
     vector = Vector(shape, tuple(tiles), scalars, steps, axes, temporary, origin)
     moved = [] if temporary is result else [Copy(temporary, result, origin)]
     return LoweredStatement(compute.line, target, inputs, [vector, *moved])

@@ -93,9 +93,7 @@ class _Expansion:
             [x for own in each for x in own if x.statements] for each in zip(*by_npc, strict=True)
         ]
         self._check_hazards(by_phase)
-        statements = [
-            lowered for queues in by_phase for queue in queues for lowered in queue.statements
-        ]
+        statements = [x for queues in by_phase for queue in queues for x in queue.statements]
         check_rows(kernel, self._sizes, self._storages["arguments"], statements)
         occupancy = Occupancy(self._memory_sizes[Space.DDR], llb.used[Space.LLB], l1_bytes)
         return [_phase(queues, len(by_npc), occupancy) for queues in by_phase if queues]
@@ -198,9 +196,7 @@ class _Expansion:
 
     def _add(self, lowered: LoweredStatement, npc: int) -> None:
         if lowered.target.storage.is_input:
-            raise MisuseError(
-                lowered.line, f"{lowered.target} is an input, which cannot be written"
-            )
+            raise ValueError(f"{lowered.target} is an input, which cannot be written")
         if not (lowered.instructions and lowered.target.tile.size):
             return
         inward, outward, own = self._by_phase[-1]
@@ -217,9 +213,8 @@ def _check_barriers(barriers: Sequence[Sequence[Line]]) -> None:
     for lines in zip_longest(*barriers):
         if None in lines:
             npc, line = next(each for each in enumerate(lines) if each[1])
-            problem = (
-                f"NPC {npc} waits at this barrier for NPC {lines.index(None)}, which has ended"
-            )
+            ended = lines.index(None)
+            problem = f"NPC {npc} waits at this barrier for NPC {ended}, which has ended"
             raise MisuseError(line, f"{problem}; all must pass the same number of barriers")
 
 
@@ -227,9 +222,7 @@ def _phase(queues: Sequence[IssueQueue], npcs: int, occupancy: Occupancy) -> Pha
     lists: dict[str | int, list[Instruction]] = {key: [] for key in (DMA_IN, DMA_OUT, *range(npcs))}
     broadcasts: list[tuple[Line, Copy]] = []
     for queue in queues:
-        issued = [
-            (lowered.line, each) for lowered in queue.statements for each in lowered.instructions
-        ]
+        issued = [(x.line, each) for x in queue.statements for each in x.instructions]
         lists[queue.dma or queue.npc] += [each for _, each in issued]
         own = [(line, x) for line, x in issued if isinstance(x, Copy) and x.broadcast]
         broadcasts = broadcasts or own

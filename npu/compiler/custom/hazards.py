@@ -30,9 +30,8 @@ def check_races(queues: Sequence[IssueQueue], place: Callable[[Line], str]) -> N
     """Stricter than the verifier, for which the order of the NPCs' DMAs happens to be fixed."""
     if not _race([queue.statements for queue in queues]):
         return
-    ours, theirs = next(
-        (a, b) for a, b in combinations(queues, 2) if _race([a.statements, b.statements])
-    )
+    pairs = combinations(queues, 2)
+    ours, theirs = next((a, b) for a, b in pairs if _race([a.statements, b.statements]))
     first = _first_racing(ours.statements, theirs.statements)
     second = _first_racing(theirs.statements, [first])
     # A reader is blamed, since the missing barrier nearly always belongs just before it.
@@ -51,17 +50,12 @@ def check_races(queues: Sequence[IssueQueue], place: Callable[[Line], str]) -> N
 def _first_racing(
     statements: Sequence[LoweredStatement], others: Sequence[LoweredStatement]
 ) -> LoweredStatement:
-    return statements[
-        bisect_left(
-            range(len(statements)), True, key=lambda n: _race([statements[: n + 1], others])
-        )
-    ]
+    counts = range(1, len(statements) + 1)
+    return statements[bisect_left(counts, True, key=lambda n: _race([statements[:n], others]))]
 
 
 def _race(lists: Sequence[Sequence[LoweredStatement]]) -> bool:
-    npcs = tuple(
-        tuple(x for lowered in statements for x in lowered.instructions) for statements in lists
-    )
+    npcs = tuple(tuple(x for lowered in each for x in lowered.instructions) for each in lists)
     return find_race(Phase(npcs=npcs)) is not None
 
 
@@ -76,10 +70,8 @@ class Initialisation:
         for operand in lowered.reads:
             if not operand.storage.is_input and operand not in self._whole:
                 if (index := self.first_gap(operand)) is not None:
-                    raise MisuseError(
-                        lowered.line,
-                        f"it reads {operand}, but nothing has written element {index} of that",
-                    )
+                    problem = f"it reads {operand}, but nothing has written element {index} of that"
+                    raise MisuseError(lowered.line, problem)
                 self._whole.add(operand)
         if lowered.target not in self._whole:
             self._cells(lowered.target)[...] = True

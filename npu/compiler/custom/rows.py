@@ -12,15 +12,7 @@ import numpy as np
 
 from npu.compiler.custom.engines import LoweredStatement
 from npu.compiler.custom.tiles import MisuseError, Operand, Storage, elements_of
-from npu.compiler.ir.custom_form import (
-    Argument,
-    Compute,
-    Definition,
-    Length,
-    Line,
-    Repeat,
-    Statement,
-)
+from npu.compiler.ir.custom_form import Compute, Definition, Length, Line, Repeat, Statement
 from npu.compiler.ir.custom_primitive import as_dim
 from npu.isa import dims
 from npu.isa.dtypes import Array
@@ -76,18 +68,15 @@ def check_rows(
     """`storages` are its arguments, and `statements` are in a valid order of execution."""
     for batch in batch_symbols(kernel):
         if sizes[batch] > 1:
-            pairs = zip(kernel.arguments, storages, strict=True)
             batched = [
-                storage for each, storage in pairs if storage.tile.size and _has(each, batch)
+                storage
+                for argument, storage in zip(kernel.arguments, storages, strict=True)
+                if storage.tile.size and any(_mentions(size, {batch}) for size in argument.shape)
             ]
             labels = _Labels(sizes[batch], [each for each in batched if each.is_input])
             labels.follow(statements)
             for output in (each for each in batched if not each.is_input):
                 labels.check(output, kernel.line)
-
-
-def _has(argument: Argument, batch: str) -> bool:
-    return any(_mentions(size, {batch}) for size in argument.shape)
 
 
 class _Labels:

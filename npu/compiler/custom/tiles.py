@@ -109,11 +109,9 @@ def _cut(tile: Tile, cut: Cut, name: str, evaluate: Evaluate) -> Tile:
     length = tile.shape[axis]
     for index in (start, start + (count - 1) * cut.step):
         if not 0 <= index < length:
-            raise MisuseError(
-                cut.line,
-                f"an overrun: index {index - length if index < 0 else index} is outside an axis "
-                f"of {length} in {name}",
-            )
+            written = index - length if index < 0 else index
+            problem = f"an overrun: index {written} is outside an axis of {length} in {name}"
+            raise MisuseError(cut.line, problem)
     step = cut.step if count > 1 else 1
     tile = tile.along(axis, range(start, start + count * step, step))
     if cut.count is not None:

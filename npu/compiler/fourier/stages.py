@@ -6,11 +6,11 @@ with a letter for each, and `p` is always the parts.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from npu.compiler.fourier import factors, tables
-from npu.compiler.fourier.scaling import Scaling
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node, Op
 from npu.compiler.ir.primitives import Concat, Constant, Contract, Elementwise, View, fixed
@@ -22,6 +22,11 @@ _FP32_RADIX, _FP16_RADIX = 8, 32
 # Where the parts are, among the axes of a batch and those of its points.
 _INTERLEAVED, _PLANAR = "{}{}p", "{}p{}"
 _DIGITS = "0123456789"
+_EXPONENT_BITS = 0x7F800000
+# What is stored stays under 2 to this power. FP16 ends just short of the next.
+_TOP_EXPONENT = 15
+# Its gain is still an FP32 number, and that gain's reciprocal a normal one.
+_LEAST_PEAK = 2.0**-110
 
 
 def transform(x: Node, inverse: bool, scale: float, half: bool, origin: str) -> Node:
@@ -55,15 +60,13 @@ class _Stages(Builder):
         """Any length, as a convolution with a chirp: two transforms of a longer, smooth one."""
         batch, length, _ = fixed(x.shape)
         padded, chirp = factors.smooth_length(2 * length - 1), tables.chirp(length, sign)
-        x = self._complex_multiply(
-            self._permuted_on_read(x, "bnp", "bpn", b=batch, n=length), chirp
-        )
+        x = self._permuted_on_read(x, "bnp", "bpn", b=batch, n=length)
+        x = self._complex_multiply(x, chirp)
         x = self.smooth(self._padded(x, 2, padded), _PLANAR, padded, -1, 1)
         x = self._complex_multiply(x, tables.chirp_filter(length, padded, sign))
         x = self.slice(self.smooth(x, _PLANAR, padded, 1, scale), 2, 0, length)
-        return self._permuted_on_write(
-            self._complex_multiply(x, chirp), "bpn", "bnp", b=batch, n=length
-        )
+        x = self._complex_multiply(x, chirp)
+        return self._permuted_on_write(x, "bpn", "bnp", b=batch, n=length)
 
     def smooth(self, x: Node, layout: str, length: int, sign: int, scale: float) -> Node:
         """A batch of sequences whose length has only small factors."""
@@ -101,9 +104,8 @@ class _Stages(Builder):
         digits = _DIGITS[: x.rank - 3]
         del sizes["C"], sizes["c"]
         sizes.update(zip(digits, fixed(x.shape)[1:-2], strict=True))
-        return self._permuted_on_read(
-            x, f"bR{digits}pr", layout.format("b", f"{digits[::-1]}Rr"), **sizes
-        )
+        target = layout.format("b", f"{digits[::-1]}Rr")
+        return self._permuted_on_read(x, f"bR{digits}pr", target, **sizes)
 
     def _digit_reversed(self, x: Node, first: int = 1) -> Node:
         """Merge the axes of a frequency's digits, from `first` on, into one in natural order."""
@@ -127,7 +129,7 @@ class _Stages(Builder):
         """
         slabs, parts, length, width = fixed(x.shape)
         radices = factors.radices(length, _FP16_RADIX if self._half else _FP32_RADIX)
-        scaling, frequencies = Scaling(self, slabs, width), np.zeros((), np.int64)
+        scaling, frequencies = _Scaling(self, slabs, width), np.zeros((), np.int64)
         operand, growth = x, 1
         for number, radix in enumerate(radices, 1):
             if self._half:
@@ -174,6 +176,38 @@ class _Stages(Builder):
         return Node.make(Elementwise("cast", x.dtype), (x,), self.origin, x.half)
 
     def _padded(self, x: Node, axis: int, size: int) -> Node:
-        shape = fixed(x.shape)
-        more = (*shape[:axis], size - shape[axis], *shape[axis + 1 :])
-        return self.concat([x, self.broadcast(self.constant(0, DType.FP32), more)], axis)
+        return self.pad_axis(x, axis, 0, size - x.shape[axis], self.constant(0, DType.FP32))
+
+
+class _Scaling:
+    """Block floating point, which keeps FP16 tensors in range: an exponent for each column.
+
+    A tensor's first axis is the slabs, and its last is whole rows of `width` columns.
+    Each step's result is multiplied by a power of two before it is stored as FP16. That comes from
+    the largest element of the step's operand, so nothing can overflow and little is lost to
+    underflow. `_unit` is the accumulated scale: the value that a stored 1 stands for.
+    """
+
+    def __init__(self, b: Builder, slabs: int, width: int) -> None:
+        self._b, self._slabs, self._width = b, slabs, width
+        self._unit: Node | None = None
+
+    def stored(self, result: Node, operand: Node, growth: int) -> Node:
+        """`result` is at most `growth` times `operand`."""
+        b, rows = self._b, math.prod(fixed(operand.shape)[1:]) // self._width
+        columns = b.reshape(operand, (self._slabs, rows, self._width))
+        peak = b.apply("max", b.reduce("max", b.apply("abs", columns), [1]), _LEAST_PEAK)
+        power = b.bitcast(b.apply("and", b.bitcast(peak, DType.INT32), _EXPONENT_BITS), DType.FP32)
+        step = b.mul(power, 2.0 ** ((growth - 1).bit_length() + 1 - _TOP_EXPONENT))
+        self._unit = step if self._unit is None else b.mul(self._unit, step)
+        return replace(b.mul(result, self._spread(b.div(1, step), result)), half=True)
+
+    def restored(self, x: Node) -> Node:
+        """The values that `x` stands for, in FP32."""
+        return x if self._unit is None else self._b.mul(x, self._spread(self._unit, x))
+
+    def _spread(self, factors: Node, x: Node) -> Node:
+        """The factor of each column, shaped to broadcast to `x`."""
+        last = fixed(x.shape)[-1]
+        wide = self._b.broadcast(factors, (self._slabs, last // self._width, self._width))
+        return self._b.reshape(wide, (self._slabs, *[1] * (x.rank - 2), last))

@@ -7,7 +7,7 @@
 - a call of a local function, or an operator that ONNX defines by a function body (`functions`);
 - a call of a user's custom kernel.
 
-FP16 tensors are computed in FP32, so `fp16_types` tracks which ones the model declares FP16.
+FP16 tensors are computed in FP32, so the importer tracks which ones the model declares FP16.
 
 To add an operator, write a converter in the file of its family in `ops/`:
 

@@ -4,9 +4,11 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import onnx
+from onnx import TensorProto
 
 from npu.compiler.frontend import catalogue, functions, limits
 from npu.compiler.frontend.context import (
@@ -17,7 +19,6 @@ from npu.compiler.frontend.context import (
     element_type,
     tensor_data,
 )
-from npu.compiler.frontend.fp16_types import fp16_outputs
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.topology import Consumers, NodeSorter
 from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
@@ -26,6 +27,8 @@ from npu.compiler.ir.graph import Graph, Node
 from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def import_model(
@@ -201,7 +204,7 @@ class Scope(Importer):
             if name not in OPERATORS:  # Like any operator, its body computes FP16 in FP32.
                 body = functions.standard_body(schema, self.opset, node, given)
                 values = replace(self, origin=origin)._inline(body, node, given, ()).values
-                return Results(values, fp16_outputs(node, schema, fp16))
+                return Results(values, _fp16_outputs(node, schema, fp16))
         context = Context(node, origin, self, fp16)
         result = OPERATORS[name](context, *given)
         if unread := context.unread_attributes:
@@ -209,7 +212,7 @@ class Scope(Importer):
         values = [result] if isinstance(result, Value) else result
         if (from_body := context.subgraph_fp16) is not None:
             return Results(values, from_body[len(from_body) - len(values) :])
-        return Results(values, fp16_outputs(node, schema, fp16))
+        return Results(values, _fp16_outputs(node, schema, fp16))
 
     def _inline(
         self,
@@ -257,6 +260,32 @@ class Scope(Importer):
         if len(tensors := [x for x in outputs if isinstance(x, Node)]) < len(outputs):
             raise ValueError("a sequence as an output of a branch or a loop is not supported")
         return tensors, [inner.fp16.get(info.name, False) for info in graph.output]
+
+
+def _fp16_outputs(
+    node: onnx.NodeProto, schema: onnx.defs.OpSchema | None, fp16_inputs: Sequence[bool]
+) -> Iterable[bool]:
+    """For each output, whether it is FP16 if a float. `fp16_inputs` has that for each input.
+
+    An attribute may give the type. If none does, an output has the type of the inputs that share
+    its type parameter, or else of any input.
+    """
+    defaults = [each.default_value for each in schema.attributes.values()] if schema else []
+    for each in (*node.attribute, *defaults):
+        if each.name in _TYPE_ATTRIBUTES and each.i:
+            return repeat(each.i == TensorProto.FLOAT16)
+        if each.HasField("t"):
+            return repeat(each.t.data_type == TensorProto.FLOAT16)
+    if schema is None:
+        return repeat(any(fp16_inputs))
+    operands = zip(schema.inputs, fp16_inputs, node.input, strict=False)
+    inputs = [(formal.type_str, is_fp16) for formal, is_fp16, is_named in operands if is_named]
+    otherwise = any(fp16_inputs) and "stash_type" not in schema.attributes  # Statistics are FP32.
+    found = [
+        any([is_fp16 for kind, is_fp16 in inputs if kind == output.type_str] or [otherwise])
+        for output in schema.outputs
+    ]
+    return chain(found, repeat(found[-1]))  # The last output may be variadic.
 
 
 def _call_kernel(

@@ -17,7 +17,7 @@ from npu.compiler.ir.primitives import (
     Transpose,
 )
 from npu.isa import dims
-from npu.isa.dims import Dim, Dims
+from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 
 
@@ -122,9 +122,3 @@ class Builder:
             for size in (before, after)
         )
         return self.concat([first, x, last], axis)
-
-    def pad(self, x: Node, before: Dims, after: Dims, value: Node) -> Node:
-        """Surround `x` with the scalar `value`, by these amounts on each axis."""
-        for axis in reversed(range(x.rank)):
-            x = self.pad_axis(x, axis, before[axis], after[axis], value)
-        return x

@@ -161,9 +161,8 @@ class _Planner:
             case Loop():
                 loop = node.op.parts(node.inputs)
                 self._live_out.update((loop.limit, *loop.initial, *loop.scanned))
-                if any(
-                    not isinstance(x.op, Parameter) or x in self._ready for x in loop.parameters
-                ):
+                are_parameters = all(isinstance(x.op, Parameter) for x in loop.parameters)
+                if not (are_parameters and self._ready.isdisjoint(loop.parameters)):
                     raise ValueError("a loop's parameters are not its own")
                 body = self._region((*loop.following, *loop.collected), loop.parameters)
                 if not _is_scan(loop, body):

@@ -22,9 +22,8 @@ def check_graph(graph: Graph) -> None:
     require(not any(node.half for node in ends), "an input or output is rounded")
     operands = (x for node in graph.nodes if not isinstance(node.op, Result) for x in node.inputs)
     for node in (*operands, *graph.outputs.values()):
-        require(
-            not isinstance(node.op, Branch | Loop | Measure), "a node that has no tensor is used"
-        )
+        has_tensor = not isinstance(node.op, Branch | Loop | Measure)
+        require(has_tensor, "a node that has no tensor is used")
     _check_nesting(find_stages(graph).main, 0)
 
 

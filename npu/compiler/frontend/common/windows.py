@@ -62,8 +62,11 @@ class WindowGeometry:
     def windows(self, b: Context, x: Node, padding: float, overhang: float) -> Node:
         """im2col: (batch, channels, space...) -> (batch, output..., window..., channels)."""
         x = b.move_axis(x, 1, -1)
-        x = b.pad(x, (0, *self.before, 0), (0, *self.after, 0), b.constant(padding, x.dtype))
-        x = b.pad(x, (0,) * x.rank, (0, *self.overhang, 0), b.constant(overhang, x.dtype))
+        inner, outer = b.constant(padding, x.dtype), b.constant(overhang, x.dtype)
+        for axis in reversed(range(len(self.before))):
+            x = b.pad_axis(x, 1 + axis, self.before[axis], self.after[axis], inner)
+        for axis in reversed(range(len(self.before))):
+            x = b.pad_axis(x, 1 + axis, 0, self.overhang[axis], outer)
         return b.emit(self.window, x)
 
 

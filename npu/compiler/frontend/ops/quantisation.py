@@ -120,7 +120,7 @@ def _operands(b: Context, given: Sequence[Any], *axes: int) -> list[Node]:
     """
     operands = []
     for number, axis in enumerate(axes):
-        x, scale, zero = given[3 * number : 3 * number + 3]
+        x, scale, zero = (given[3 * number + n] for n in range(3))
         axis %= max(x.rank, 1)
         operands.append(dequantised(b, x, per_axis(b, scale, x, axis), per_axis(b, zero, x, axis)))
     return operands

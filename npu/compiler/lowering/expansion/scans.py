@@ -61,6 +61,5 @@ def _by_pairs(b: Builder, op: Scan, x: Node) -> Node:
     even = b.apply(op.function, following, every_second(2, count))
     sides = [b.reshape(each, (*before, count, 1, *after)) for each in (following, even)]
     middle = b.reshape(b.concat(sides, axis + 1), (*before, 2 * count, *after))
-    return b.concat(
-        [b.slice(x, axis, 0, 1), middle, b.slice(odd, axis, count, pairs - count)], axis
-    )
+    first, last = b.slice(x, axis, 0, 1), b.slice(odd, axis, count, pairs - count)
+    return b.concat([first, middle, last], axis)

@@ -54,9 +54,8 @@ def _key(b: Builder, x: Node) -> Node:
         size = b.apply("and", bits, limits.max)
         ordered = b.apply("select", b.apply("lt", bits, 0), b.apply("neg", size), size)
         return b.apply("select", b.apply("eq", x, x), ordered, limits.max)
-    return (
-        b.apply("xor", b.cast(x, signed), limits.min) if x.dtype.kind == "u" else b.cast(x, signed)
-    )
+    key = b.cast(x, signed)
+    return b.apply("xor", key, limits.min) if x.dtype.kind == "u" else key
 
 
 def _words(b: Builder, x: Node, descending: bool) -> _Words:
@@ -97,8 +96,7 @@ def _first_positions(b: Builder, words: _Words, length: int, count: int) -> Node
 
 
 def _padded(b: Builder, x: Node, axis: int, length: int) -> Node:
-    after = tuple(length - size if each == axis else 0 for each, size in enumerate(x.shape))
-    return b.pad(x, (0,) * x.rank, after, b.constant(_LAST, DType.INT64))
+    return b.pad_axis(x, axis, 0, length - x.shape[axis], b.constant(_LAST, DType.INT64))
 
 
 def _bitonic_merge(b: Builder, words: _Words, bits: int) -> _Words:
@@ -123,9 +121,8 @@ def _exchange(b: Builder, words: _Words, run: int, mirrored: bool) -> tuple[_Wor
     if len(words) == 1:
         return [b.apply("min", *ours, *theirs)], [b.apply("max", *ours, *theirs)]
     (key, position), (other_key, other_position) = ours, theirs
-    wins_tie = b.apply(
-        "and", b.apply("eq", key, other_key), b.apply("lt", position, other_position)
-    )
+    is_earlier = b.apply("lt", position, other_position)
+    wins_tie = b.apply("and", b.apply("eq", key, other_key), is_earlier)
     first = b.apply("or", b.apply("lt", key, other_key), wins_tie)
     both = list(zip(ours, theirs, strict=True))
     return (

@@ -71,9 +71,8 @@ class CandidateGroup:
             if part:
                 self._add(kernel, part)
         for buffer in [x for x in self._slice_buffers if self._live_ranges[x].start == self.start]:
-            self._settled_cycles += self._cost(
-                self._moved_bytes.pop(buffer), self._slice_buffers.pop(buffer)
-            )
+            scope = self._slice_buffers.pop(buffer)
+            self._settled_cycles += self._cost(self._moved_bytes.pop(buffer), scope)
         return True
 
     def cycles(self) -> float:
@@ -87,9 +86,8 @@ class CandidateGroup:
         room = capacity - self._peak_llb_bytes
         for buffer in sorted(self._moved_bytes, key=lambda each: each.size_bytes):
             if self._rounds == 1:
-                fits = (
-                    self._slice_buffers[buffer] is not Space.DDR and buffer.size_bytes <= capacity
-                )
+                is_on_chip = self._slice_buffers[buffer] is not Space.DDR
+                fits = is_on_chip and buffer.size_bytes <= capacity
             else:
                 fits = not buffer.in_ddr and buffer.size_bytes <= room
                 room -= buffer.size_bytes if fits else 0
@@ -124,14 +122,11 @@ class CandidateGroup:
             for buffer in buffers.overwritable(kernel)
         )
         for buffer, tile in buffers.among(part.tiles):
-            if (
-                buffer not in self._moved_bytes
-                and self._is_live_out(buffer)
-                and not buffer.for_host
-            ):
+            is_live_out = self._is_live_out(buffer)
+            if is_live_out and buffer not in self._moved_bytes and not buffer.for_host:
                 self._live_through_bytes -= buffer.size_bytes
             self._moved_bytes[buffer] += touched_bytes(tile)
-            if not self._is_live_out(buffer):
+            if not is_live_out:
                 self._slice_buffers.setdefault(buffer, Space.L1 if per_npc else Space.LLB)
             elif self._rounds == 1:
                 self._slice_buffers.setdefault(buffer, Space.DDR if buffer.in_ddr else Space.LLB)

@@ -100,21 +100,16 @@ class _Search:
         for previous, end in pairwise([0, *ends]):
             cycles = sum(map(self._unsliced_cycles, self._operators[previous:end]))
             options = [GroupChoice(range(previous, end), None, cycles)]
+            earliest = max(min(end - lookback, previous), 0)
             for slicing in self._slicings(self._operators[end - 1]):
                 candidate = self._candidate(end, slicing)
-                while (
-                    candidate.start > max(min(end - lookback, previous), 0) and candidate.extend()
-                ):
-                    if candidate.start in totals:
-                        options.append(
-                            GroupChoice(range(candidate.start, end), slicing, candidate.cycles())
-                        )
+                while candidate.start > earliest and candidate.extend():
+                    if (start := candidate.start) in totals:
+                        options.append(GroupChoice(range(start, end), slicing, candidate.cycles()))
                 if not slicing.per_npc and not candidate.spills:
                     break  # Smaller slices would only fetch the weights more often.
-            choice = last_choices[end] = min(
-                options, key=lambda x: totals[x.operators.start] + x.cycles
-            )
-            totals[end] = totals[choice.operators.start] + choice.cycles
+            choice = min(options, key=lambda x: totals[x.operators.start] + x.cycles)
+            last_choices[end], totals[end] = choice, totals[choice.operators.start] + choice.cycles
 
         choices: list[GroupChoice] = []
         end = len(self._operators)
@@ -130,13 +125,10 @@ class _Search:
         for choice in reversed(choices):
             if choice.slicing and merged and (later := merged[-1]).slicing == choice.slicing:
                 candidate = candidate or self._candidate(later.operators.stop, choice.slicing)
-                extended = all(
-                    candidate.extend() for _ in range(choice.operators.start, candidate.start)
-                )
+                start, stop = choice.operators.start, later.operators.stop
+                extended = all(candidate.extend() for _ in range(start, candidate.start))
                 if extended and (cycles := candidate.cycles()) < choice.cycles + later.cycles + 1:
-                    merged[-1] = GroupChoice(
-                        range(candidate.start, later.operators.stop), choice.slicing, cycles
-                    )
+                    merged[-1] = GroupChoice(range(candidate.start, stop), choice.slicing, cycles)
                     continue
             merged.append(choice)
             candidate = None

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from npu.compiler.lowering.budget import tensor_area
 from npu.compiler.lowering.fusion.buffers import Buffer, Buffers
-from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.phasing.tasks import Task
 from npu.hardware.spec import CardSpec
 from npu.isa.memory import ALIGNMENT, aligned
@@ -110,7 +110,7 @@ class Placement:
         l1, llb, ddr = (self._memories[scope] for scope in SCOPES)
         return [
             Task(
-                tuple(self._kernel(kernel, npc) for npc, kernel in enumerate(task.kernels)),
+                tuple(x.with_tiles(partial(self.tile, npc=n)) for n, x in enumerate(task.kernels)),
                 task.per_npc,
                 free_llb=range(llb.tops[time], self._spec.llb_bytes),
                 free_l1=range(l1.tops[time], self._spec.l1_data_bytes) if task.per_npc else None,
@@ -124,9 +124,6 @@ class Placement:
             for time, task in enumerate(self._tasks)
         ]
 
-    def _kernel(self, kernel: Kernel, npc: int) -> Kernel:
-        return kernel.with_tiles(lambda tile: self.tile(tile, npc))
-
     def _allocations(self) -> list[_Allocation]:
         buffers, tasks = self._buffers, self._tasks
         firsts = [task.kernels[0] for task in tasks]  # The others use the same buffers.
@@ -138,21 +135,17 @@ class Placement:
             if buffer.for_host:
                 continue
             allocation = _Allocation([buffer], live_range, uses[buffer])
-            if writes[buffer] == 1 and (
-                old := self._replaced(buffer, live_range.start, live_ranges)
-            ):
+            old = writes[buffer] == 1 and self._replaced(live_range.start, live_ranges)
+            if old:
                 before = allocations.pop(old)
-                joined = range(before.live_range.start, live_range.stop)
-                allocation = _Allocation(
-                    [*before.buffers, buffer], joined, before.uses + uses[buffer]
-                )
+                allocation.buffers[:0] = before.buffers
+                allocation.live_range = range(before.live_range.start, live_range.stop)
+                allocation.uses += before.uses
             allocations[buffer] = allocation
         return list(allocations.values())
 
-    def _replaced(
-        self, buffer: Buffer, time: int, live_ranges: dict[Buffer, range]
-    ) -> Buffer | None:
-        """An operand whose last use is the task at `time`, and that `buffer` can overwrite."""
+    def _replaced(self, time: int, live_ranges: dict[Buffer, range]) -> Buffer | None:
+        """An operand whose last use is the task at `time`, and that its result can overwrite."""
         first, *others = map(self._buffers.overwritable, self._tasks[time].kernels)
         dying = (each for each in first if live_ranges[each].stop == time + 1)
         return next((each for each in dying if all(each in some for some in others)), None)
@@ -163,8 +156,7 @@ class Placement:
         for scope in SCOPES[SCOPES.index(nearest) :]:
             copies = 1 if scope is Space.L1 else max(first.owners, 1)
             size_bytes = copies * aligned(first.size_bytes)
-            if (
-                address := self._memories[scope].take(size_bytes, allocation.live_range)
-            ) is not None:
+            address = self._memories[scope].take(size_bytes, allocation.live_range)
+            if address is not None:
                 self._locations.update(dict.fromkeys(allocation.buffers, (scope, address)))
                 return

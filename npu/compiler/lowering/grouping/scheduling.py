@@ -99,24 +99,18 @@ class _Slicer:
         per_npc: bool,
     ) -> Iterator[list[Kernel]]:
         """The slices' kernels, with a slice buffer for each tensor that is local to the group."""
-        slice_buffers = {}
+        local, owners = {}, len(slices) * per_npc
         for buffer in slices[0].spans:
-            if self._live_ranges[buffer].start in choice.operators and not self._is_live_out(
-                choice, buffer
-            ):
+            is_made_here = self._live_ranges[buffer].start in choice.operators
+            if is_made_here and not self._is_live_out(choice, buffer):
                 size_bytes = max(each.spans[buffer][1] - each.spans[buffer][0] for each in slices)
-                slice_buffers[buffer] = self._buffers.slice_buffer(
-                    buffer, size_bytes, len(slices) * per_npc
-                )
+                local[buffer] = self._buffers.slice_buffer(buffer, size_bytes, owners)
 
         def moved(group_slice: GroupSlice, tile: Tile) -> Tile:
-            if (
-                tile.space is Space.WEIGHTS
-                or (buffer := self._buffers.of(tile)) not in slice_buffers
-            ):
+            if tile.space is Space.WEIGHTS or (buffer := self._buffers.of(tile)) not in local:
                 return tile
             offset = tile.address - group_slice.spans[buffer][0]
-            return tile.at(tile.space, slice_buffers[buffer].address + offset)
+            return tile.at(tile.space, local[buffer].address + offset)
 
         for group_slice, kernels in zip(slices, parts, strict=True):
             yield [kernel.with_tiles(partial(moved, group_slice)) for kernel in kernels if kernel]

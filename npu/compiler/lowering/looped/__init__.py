@@ -2,5 +2,5 @@
 
 `generalise` prepares the graph and records its shape guards in `assumptions`. `lowering` shares
 fusion and bufferisation with the scheduler, and makes a loop of each kernel. `slots` lets
-temporaries share memory, and `scans` repeats a program for the time steps of a recurrent layer.
+temporaries share memory.
 """

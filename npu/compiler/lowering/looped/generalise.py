@@ -41,9 +41,8 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
     Unless it is to be `exact`, symbols get values only where the nodes to come depend on them: in
     the length of a Fourier transform, or the step of a slice.
     """
-    needed = {
-        name for x in graph.nodes for size in _must_be_known(x) for name in dims.symbols(size)
-    }
+    lengths = (size for node in graph.nodes for size in _must_be_known(node))
+    needed = {name for size in lengths for name in dims.symbols(size)}
     needed.update(name for node in graph.nodes for name in node.symbols if exact)
     known: dict[str, Dim] = {name: assume.value(name) for name in sorted(needed)}
     positions: Dim = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 
 from npu.compiler.analysis.fusion import find_fusions
 from npu.compiler.ir.custom_primitive import Custom
@@ -25,16 +26,20 @@ from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableError
 from npu.compiler.lowering.looped.generalise import generalise
 from npu.compiler.lowering.looped.slots import temporaries_of
+from npu.compiler.partition.stages import TRIPS, ScanForm
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Vector
 from npu.isa.looped.program import (
     Capacity,
+    Item,
     Literal,
     Lookup,
     LoopedProgram,
     Product,
+    Repeat,
+    Temporary,
     TileLoop,
     Update,
     buffer_of,
@@ -69,9 +74,7 @@ def lower_looped(
     example: Mapping[str, int] | None,
     exact: bool = False,
 ) -> LoopedProgram:
-    """It suits the sizes of the `example` or, without one, the usual sizes.
-
-    If `exact`, it takes no others.
+    """It suits the `example` of the sizes or, without one, the usual. If `exact`, no others.
 
     Raises NotLoopableError, or ValueError if its formulas grow too complex.
     """
@@ -82,7 +85,7 @@ def lower_looped(
     graph = expand_sorts(graph, assume.close_bound)
     graph = factor_reductions(expand_transforms(graph), longest, assume.estimate)
     dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
-    loops = tuple(loop_of(kernel, spec) for kernel in dataflow.kernels)
+    loops = tuple(_loop_of(kernel, spec) for kernel in dataflow.kernels)
     for loop in loops:
         if isinstance(loop.head, Product):
             depth = loop.head.left.shape[len(loop.expression.shape) - 1 :]
@@ -96,13 +99,44 @@ def lower_looped(
     )
 
 
+def repeated(body: LoopedProgram, form: ScanForm) -> LoopedProgram:
+    """Make the program of a loop's body run all the trips of that loop in one launch.
+
+    (state, items, others) -> (next state, results)  becomes
+    (first state, stacks of items, others) -> (last state, stacks of results)
+    """
+    numbers, trips = count(1 + max(map(buffer_of, body.buffers), default=0)), dims.symbol(TRIPS)
+    slots = count(1 + max((each.slot for each in body.temporaries), default=0))
+
+    def stacked(item: Tile) -> Item:
+        return Item(item, buffer_tile(next(numbers), item.dtype, fixed((trips, *item.shape))))
+
+    def copy(source: Tile, target: Tile) -> TileLoop:
+        expression = Vector(target.shape, (source,), (), (), (), target, form.origin)
+        return _loop_of(Kernel(expression), body.spec)
+
+    carried, scanned = form.carried, form.carried + form.scanned
+    state, following = body.inputs[:carried], body.outputs[:carried]
+    initial = [buffer_tile(next(numbers), each.dtype, each.shape) for each in state]
+    read = list(map(stacked, body.inputs[carried:scanned]))
+    written = list(map(stacked, body.outputs[carried:]))
+    return replace(
+        body,
+        loops=(*map(copy, initial, state), *body.loops, *map(copy, following, state)),
+        inputs=(*initial, *(each.whole for each in read), *body.inputs[scanned:]),
+        outputs=(*state, *(each.whole for each in written)),
+        temporaries=(*body.temporaries, *map(Temporary, following, slots)),
+        repeat=Repeat(carried, trips, (*read, *written)),
+    )
+
+
 def _values(op: ConstantLike) -> bytes | dims.Dims | None:
     if isinstance(op, Constant):
         return op.data.tobytes()
     return op.values if isinstance(op, Sizes) else None
 
 
-def loop_of(kernel: Kernel, spec: CardSpec) -> TileLoop:
+def _loop_of(kernel: Kernel, spec: CardSpec) -> TileLoop:
     """Lengths that the conditions make equal get one formula, as the verifier requires."""
     old, op, operands = kernel.expression, kernel.head, kernel.head_operands
     target = old.target
@@ -135,9 +169,8 @@ def _shaped(tile: Tile, shape: Sequence[int]) -> Tile:
 
 def _product(op: Contract, left: Tile, right: Tile, shape: Shape, origin: str) -> Product:
     depth, packed = left.shape[len(shape) - 1 :], op.packed_columns is not None
-    head = Product(
-        _shaped(left, shape[:-1] + depth), right, op.batch_rank, packed, op.approximate, origin
-    )
+    left = _shaped(left, shape[:-1] + depth)
+    head = Product(left, right, op.batch_rank, packed, op.approximate, origin)
     matrix: dims.Dims = (dims.product(depth), shape[-1])
     if packed:
         words = dims.ceil_div(matrix[0], head.together)

@@ -23,9 +23,8 @@ def temporaries_of(loops: Sequence[TileLoop], tiles: Sequence[Tile]) -> tuple[Te
                 slots[result] = slots[replaced[0]]
                 dying.remove(replaced[0])
             elif free:
-                slots[result] = min(
-                    reversed(free), key=lambda x: (sizes[x] < size, abs(sizes[x] - size))
-                )
+                best = min(reversed(free), key=lambda x: (sizes[x] < size, abs(sizes[x] - size)))
+                slots[result] = best
                 free.remove(slots[result])
             else:
                 slots[result] = len(sizes)

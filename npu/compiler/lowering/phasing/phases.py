@@ -13,8 +13,7 @@ from npu.compiler.lowering.budget import STAGING_BUFFERS, divide, weight_ring
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.phasing.pipeline import Round
 from npu.compiler.lowering.phasing.prefetch import WeightRing
-from npu.compiler.lowering.phasing.staging import StagingBuffer
-from npu.compiler.lowering.tiling.intervals import common, contains, overlap
+from npu.compiler.lowering.tiling.geometry import common, contains, overlap
 from npu.errors import ProgramError, quoted
 from npu.hardware.spec import CardSpec
 from npu.isa import costs
@@ -22,7 +21,7 @@ from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vec
 from npu.isa.memory import aligned
 from npu.isa.program import Phase
 from npu.isa.schedule import Occupancy
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import NPC_SPACES, Space, Tile
 
 # The ring buffer frees room only at barriers, so short phases let sysDMA prefetch further.
 _PHASES_PER_LAP = 4
@@ -46,6 +45,24 @@ class _Draft:
     receivers: tuple[int, ...] = ()  # All the broadcasts of a phase go to the same NPCs.
     # The tensors in LLB that it touches: by which NPC, or None for all, and whether it writes.
     touched: set[tuple[Tile, int | None, bool]] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _StagingBuffer:
+    """A DMA staging buffer in LLB: a bump allocator for one phase, keyed by what was staged."""
+
+    memory: range
+    tiles: dict[object, Tile] = field(default_factory=dict)
+    used_bytes: int = 0
+
+    def has_room(self, size_bytes: int) -> bool:
+        return self.used_bytes + size_bytes <= len(self.memory)
+
+    def add(self, key: object, like: Tile) -> Tile:
+        address = self.memory.start + self.used_bytes
+        self.used_bytes += aligned(like.size_bytes)
+        self.tiles[key] = Tile.dense(Space.LLB, address, like.dtype, like.shape)
+        return self.tiles[key]
 
 
 class PhaseBuilder:
@@ -150,7 +167,7 @@ class PhaseBuilder:
 
     def _open_staging(self) -> None:
         side, areas = len(self._drafts) % 2, divide(self._staging, STAGING_BUFFERS)
-        self._loads, self._stores = StagingBuffer(areas[side]), StagingBuffer(areas[2 + side])
+        self._loads, self._stores = _StagingBuffer(areas[side]), _StagingBuffer(areas[2 + side])
 
     def _make_room(self, issues: list[_Issue]) -> bool:
         """Go on in a new phase if this one is long or full. False if even that is too small."""
@@ -239,11 +256,8 @@ def _issues(rounds: Sequence[Round]) -> list[_Issue]:
     issues: list[_Issue] = []
     for column in zip_longest(*(rounds[npc] for npc in npcs)):
         first = column[0]
-        if (
-            first
-            and first.target.space in (Space.L1, Space.IM)
-            and column.count(first) == len(npcs)
-        ):
+        is_local = first and first.target.space in NPC_SPACES
+        if is_local and column.count(first) == len(npcs):
             issues.append((first, npcs))
         else:
             issues += ((each, (npc,)) for each, npc in zip(column, npcs, strict=True) if each)

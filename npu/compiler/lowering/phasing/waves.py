@@ -12,10 +12,9 @@ from npu.compiler.lowering.phasing.phases import PhaseBuilder
 from npu.compiler.lowering.phasing.pipeline import Round, rounds_of
 from npu.compiler.lowering.phasing.tasks import Task
 from npu.compiler.lowering.tiling.gemm import tile_gemm
-from npu.compiler.lowering.tiling.intervals import common
+from npu.compiler.lowering.tiling.geometry import common
 from npu.compiler.lowering.tiling.iterations import Iteration, TiledKernel
-from npu.compiler.lowering.tiling.scatter import tile_scatter
-from npu.compiler.lowering.tiling.vector import tile_vector
+from npu.compiler.lowering.tiling.vector import tile_scatter, tile_vector
 from npu.errors import ModelError
 from npu.hardware.spec import CardSpec
 from npu.isa.program import Phase

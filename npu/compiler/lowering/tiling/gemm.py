@@ -9,8 +9,8 @@ from npu.compiler.ir.primitives import Contract
 from npu.compiler.lowering.budget import Budget
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.host_costs import HostCosts
-from npu.compiler.lowering.tiling.boxes import box_count
 from npu.compiler.lowering.tiling.gemm_search import Gemm, choose_tiling
+from npu.compiler.lowering.tiling.geometry import box_count
 from npu.compiler.lowering.tiling.iterations import (
     BoxWork,
     DoubleBuffers,
@@ -118,9 +118,8 @@ class _Tiler:
         for part in boxes(self._gemm.depth, self._tiling.depth):
             depth = range(depth.stop, depth.stop + math.prod(map(len, part)))
             iteration = Iteration(buffers)
-            left = iteration.load(
-                _LEFT, self._left.part((*outer, *part)), iteration.operands, self._origin
-            )
+            source = self._left.part((*outer, *part))
+            left = iteration.load(_LEFT, source, iteration.operands, self._origin)
             right = self._load_right(iteration, outer[: self._batch_rank], depth, panels, columns)
             lead = depth.start % self._gemm.together if self._packed else 0
             iteration.product.append(

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache, partial
 
 from npu.compiler.lowering.budget import Budget, weight_ring
 from npu.compiler.lowering.host_costs import HostCosts
-from npu.compiler.lowering.tiling.boxes import box_count, largest_box
+from npu.compiler.lowering.tiling.geometry import box_count, largest_box
 from npu.compiler.lowering.tiling.iterations import L1Need, box_needs, fits, loaded_elements
 from npu.isa import costs
 from npu.isa.dtypes import DType

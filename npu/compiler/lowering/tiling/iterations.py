@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from npu.compiler.lowering.budget import Budget
-from npu.compiler.lowering.tiling.intervals import overlap
+from npu.compiler.lowering.tiling.geometry import overlap
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Instruction, Step, Vector
 from npu.isa.memory import aligned
@@ -101,10 +101,7 @@ class Iteration:
 
     def _move(self, expression: Vector, box: Box, operand: int) -> None:
         """The load and the store each keep their tensor's own order, and MTE transposes in L1."""
-        source, target = (
-            expression.inputs[0].broadcast_part(box),
-            expression.target.broadcast_part(box),
-        )
+        source, target = (x.broadcast_part(box) for x in (expression.inputs[0], expression.target))
         reading, writing, origin = _memory_order(source), _memory_order(target), expression.origin
         local = self.load(operand, source.transposed(reading), self.inputs, origin)
         result = target = target.transposed(writing)
@@ -160,10 +157,9 @@ def _totals(needs: Iterable[L1Need]) -> tuple[int, int, int]:
 
 def _is_move(expression: Vector) -> bool:
     """A cast to the type that a tensor already has, which is how a graph asks MTE to reorder it."""
-    target = expression.target
-    return expression.steps == (Step("cast", target.dtype.in_registers, (0,)),) and [
-        (x.dtype, x.shape) for x in expression.inputs
-    ] == [(target.dtype, target.shape)]
+    dtype, shape = expression.target.dtype, expression.target.shape
+    is_cast = expression.steps == (Step("cast", dtype.in_registers, (0,)),)
+    return is_cast and [(x.dtype, x.shape) for x in expression.inputs] == [(dtype, shape)]
 
 
 def _memory_order(tile: Tile) -> list[int]:

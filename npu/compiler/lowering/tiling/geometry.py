@@ -1,10 +1,10 @@
-"""Tile sizes: cutting a shape into equal boxes."""
+"""Cutting a shape into equal boxes, and comparing address ranges."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from npu.isa.tile import Shape
+from npu.isa.tile import Shape, Tile
 
 
 def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]) -> Shape:
@@ -30,3 +30,16 @@ def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]
 
 def box_count(shape: Shape, box: Shape) -> int:
     return math.prod(-(-size // step) for size, step in zip(shape, box, strict=True))
+
+
+def common(*areas: range) -> range:
+    return range(max(each.start for each in areas), min(each.stop for each in areas))
+
+
+def contains(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def overlap(one: Tile, other: Tile) -> bool:
+    """Whether their extents overlap."""
+    return one.space is other.space and bool(common(range(*one.extent), range(*other.extent)))
