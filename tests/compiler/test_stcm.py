@@ -68,10 +68,10 @@ def test_weights_are_aligned_whether_they_come_from_a_file_or_from_bytes(saved):
         assert (weights.ctypes.data % ALIGNMENT, weights.flags.writeable) == (0, False)
 
 
-@pytest.mark.parametrize("piece_bytes", [23, 40, 4096])
-def test_a_file_read_in_pieces_is_checked_to_its_last_byte(saved, monkeypatch, piece_bytes):
+@pytest.mark.parametrize("chunk_bytes", [23, 40, 4096])
+def test_a_file_read_in_chunks_is_checked_to_its_last_byte(saved, monkeypatch, chunk_bytes):
     expected, data = answer(saved), saved.read_bytes()
-    monkeypatch.setattr(loading, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(loading, "_CHUNK_BYTES", chunk_bytes)
     np.testing.assert_array_equal(answer(saved), expected)
     for damaged, problem in [(data[:-1] + b"?", "checksum"), (data[:-1], "truncated")]:
         saved.write_bytes(damaged)
@@ -105,11 +105,9 @@ def test_a_file_keeps_its_precision(tmp_path):
 
 def test_every_truncation_is_called_that(saved):
     data = saved.read_bytes()
-    for length in [*range(1, 70), *range(70, len(data), 997), len(data) - 1]:
+    for length in [*range(70), *range(70, len(data), 997), len(data) - 1]:
         with pytest.raises(npu.NpuError, match="truncated"):
             npu.compile(data[:length])
-    with pytest.raises(npu.NpuError, match="it is empty"):
-        npu.compile(b"")
 
 
 def test_a_flipped_bit_anywhere_is_noticed(saved):
