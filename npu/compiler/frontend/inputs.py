@@ -87,10 +87,15 @@ class _Symbols:
                 "`stc compile --shape NAME=1x3x224x224`, and any lengths will then do"
             )
         lengths = example if example and len(example) == len(axes) else [None] * len(axes)
-        return tuple(
-            axis if isinstance(axis, int) else self.named(None if axis in axes[:n] else axis, size)
-            for n, (axis, size) in enumerate(zip(axes, lengths, strict=True))
-        )
+        shape: list[Dim] = []
+        seen: set[str | None] = set()
+        for axis, length in zip(axes, lengths, strict=True):
+            if isinstance(axis, int):
+                shape.append(axis)
+            else:
+                shape.append(self.anonymous() if axis in seen else self.named(axis, length))
+                seen.add(axis)
+        return tuple(shape)
 
 
 def _is_real_name(name: str) -> bool:
