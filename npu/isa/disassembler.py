@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
-from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update
 from npu.isa.program import Program
 
 
@@ -15,31 +14,6 @@ def disassemble(program: Program) -> Iterator[str]:
             yield f"  {owner.name}"
             for instruction in owner.instructions:
                 yield f"    {format_instruction(instruction)}"
-
-
-def disassemble_looped(program: LoopedProgram) -> Iterator[str]:
-    """The lines of a listing: what a launch must meet, and then a line for each loop."""
-    for margin, extent in program.conditions:
-        yield f"require {margin} >= 0{'' if extent == 1 else f' unless {extent} == 0'}"
-    for number, loop in enumerate(program.loops):
-        if program.repeat and number == program.repeat.start:
-            yield f"repeat {program.passes} times"
-        yield f"{'  ' * (number >= program.repeated_from)}{format_loop(loop)}"
-
-
-def format_loop(loop: TileLoop) -> str:
-    expression, first = loop.expression, []
-    match loop.head:
-        case Product(left, right):
-            first = [f"{left} x {right}{' approximate' if loop.head.approximate else ''}"]
-        case Lookup(table, indices):
-            first = [f"{table} at {indices}"]
-    place = f"{expression.target} "
-    if isinstance(loop.head, Update):
-        place += f"at {loop.head.indices} {loop.head.reduction or ''}"
-    capacity = "x".join(str(each) for each in loop.capacity if each)
-    text = f"loop by {capacity}: {place}= {_format_expression(expression, first)}"
-    return f"{text}  ; {expression.origin!r}" if expression.origin else text
 
 
 def format_instruction(instruction: Instruction) -> str:
@@ -55,11 +29,11 @@ def format_instruction(instruction: Instruction) -> str:
             text += f" from {instruction.lead}" if instruction.lead else ""
             text += " approximate" if instruction.approximate else ""
         case Vector():
-            text = f"vector {instruction.target} = {_format_expression(instruction)}"
+            text = f"vector {instruction.target} = {format_expression(instruction)}"
     return f"{text}  ; {instruction.origin!r}" if instruction.origin else text
 
 
-def _format_expression(vector: Vector, first: Sequence[str] = ()) -> str:
+def format_expression(vector: Vector, first: Sequence[str] = ()) -> str:
     """`{v0: l1@0x0 FP16 [4,8], v1: FP32 0.0, v2: max(v0, v1)}`; the last value is the result."""
     values = [*first, *map(str, vector.inputs)]
     values += [f"{scalar.dtype.name} {scalar.value}" for scalar in vector.scalars]

@@ -101,7 +101,8 @@ def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
 def _listing(compiled: "CompiledModel") -> Iterator[str]:
     """Disassemble the scheduled program for the given shapes, or else the looped one."""
     from npu.compiler.lowering.looped.assumptions import NotLoopableError
-    from npu.isa.disassembler import disassemble, disassemble_looped
+    from npu.isa.disassembler import disassemble
+    from npu.isa.looped.disassembler import disassemble_looped
 
     if compiled.graph.is_static and not compiled.programs:
         with suppress(NotLoopableError, ValueError):

@@ -9,11 +9,11 @@ from functools import lru_cache
 
 from npu.errors import ProgramError
 from npu.hardware.spec import CardSpec
-from npu.isa import dims, functions
+from npu.isa import dims
 from npu.isa.dims import Dim
-from npu.isa.disassembler import format_loop
 from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, PANEL, Vector, varies_along_row
+from npu.isa.instructions import BYTE_TYPES, PANEL
+from npu.isa.looped.disassembler import format_loop
 from npu.isa.looped.initialisation import check_initialisation
 from npu.isa.looped.program import (
     Condition,
@@ -29,7 +29,8 @@ from npu.isa.looped.program import (
 )
 from npu.isa.looped.tiling import needed_bytes, room_bytes
 from npu.isa.tile import Shape, Space, Tile
-from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_rows, check_steps, require
+from npu.isa.verification import verifier
+from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_rows, require
 
 _OVERRUN = "at any lengths, a tile overruns its buffer, overlaps itself or leaves bytes unwritten"
 
@@ -121,10 +122,9 @@ def _check_form(
         check_rows(target, head.indices, shape)
         is_plain = not (expression.steps or expression.scalars) and len(expression.inputs) == 1
         require(is_plain, "a scatter computes")
-        if head.reduction is not None:
-            require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
-            functions.reduction_type(head.reduction, target.dtype)
-    _check_expression(expression, first, shape if isinstance(head, Update) else target.shape)
+        verifier.check_reduction(head.reduction, target)
+    written = shape if isinstance(head, Update) else target.shape
+    verifier.check_expression(expression, written, first)
 
     covered: Dim = 1  # Trips write different elements of the target, so these must not overlap.
     for size, stride in sorted(_moving_axes(target), key=lambda axis: dims.typical(axis[1])):
@@ -168,21 +168,3 @@ def _check_product(head: Product, shape: Shape) -> None:
         require(right.shape[-3:] == matrix and is_whole, "a broken panel")
     agree = left.shape[: len(outer)] == outer and right.shape == outer[: head.batch_rank] + matrix
     require(agree, "the shapes differ")
-
-
-def _check_expression(expression: Vector, first: tuple[DType, ...], target: Shape) -> None:
-    """Shapes agree only if their formulas are the same."""
-    shape, row_axes, inputs = expression.shape, expression.row_axes, expression.inputs
-    types = check_steps((*first, *(x.dtype for x in inputs)), expression.scalars, expression.steps)
-    require(types[-1] is expression.target.dtype.in_registers, "the target has the wrong type")
-    require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
-    for tile in inputs:
-        require(len(tile.shape) == len(shape), "a wrong rank")
-        pairs = zip(tile.shape, shape, strict=True)
-        require(all(own in (1, whole) for own, whole in pairs), "the shapes differ")
-    if target != shape:
-        per_row = tuple(1 if axis in row_axes else size for axis, size in enumerate(shape))
-        require(target == per_row, "the shapes differ")
-        varies = [any(tile.shape[axis] != 1 for axis in row_axes) for tile in inputs]
-        varies = varies_along_row(varies + [False] * len(expression.scalars), expression.steps)
-        require(not varies[-1], "a whole row goes to one element")

@@ -152,9 +152,7 @@ def check_instruction(
             check_rows(target, indices, updates.shape)
             require(target.dtype is updates.dtype, "the types differ")
             require(updates.size <= MAX_ELEMENTS, "too many elements")
-            if reduction is not None:
-                require(target.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
-                functions.reduction_type(reduction, target.dtype)
+            check_reduction(reduction, target)
         case Matmul():
             _check_matmul(instruction)
         case Vector():
@@ -166,6 +164,12 @@ def check_rows(table: Tile, indices: Tile, rows: Shape) -> None:
     require(len(indices.shape) == 1 and table.shape, "a wrong rank")
     require(indices.dtype in (DType.INT32, DType.INT64), "indices must be INT32 or INT64")
     require(rows == indices.shape + table.shape[1:], "the shapes differ")
+
+
+def check_reduction(reduction: str | None, table: Tile) -> None:
+    if reduction is not None:
+        require(table.dtype is not DType.FP16, "a scatter cannot accumulate in FP16")
+        functions.reduction_type(reduction, table.dtype)
 
 
 def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
@@ -218,17 +222,24 @@ def _check_matmul(matmul: Matmul) -> None:
 
 
 def _check_vector(vector: Vector) -> None:
-    shape, target = vector.shape, vector.target
     require(all(tile.space in NPC_SPACES for tile in vector.inputs), "the VME reads L1 or IM")
-    require(target.space is Space.L1, "the VME writes L1")
-    types = check_steps(tuple(tile.dtype for tile in vector.inputs), vector.scalars, vector.steps)
-    require(types[-1] is target.dtype.in_registers, "the target has the wrong type")
-    shapes = tuple(tile.shape for tile in vector.inputs)
-    _check_shapes(shape, shapes, len(vector.scalars), vector.steps, vector.row_axes, target.shape)
+    require(vector.target.space is Space.L1, "the VME writes L1")
+    _check_layout(vector.shape, (0,) * len(vector.shape))
+    require(math.prod(vector.shape) <= MAX_ELEMENTS, "too many elements")
+    check_expression(vector, vector.target.shape)
+
+
+def check_expression(vector: Vector, target: Shape, first: tuple[DType, ...] = ()) -> None:
+    """Its inputs follow values of the types `first`. Formulas agree only if they are the same."""
+    inputs, scalars, steps = vector.inputs, vector.scalars, vector.steps
+    types = _check_steps(first + tuple(tile.dtype for tile in inputs), scalars, steps)
+    require(types[-1] is vector.target.dtype.in_registers, "the target has the wrong type")
+    shapes = tuple(tile.shape for tile in inputs)
+    _check_shapes(vector.shape, shapes, len(scalars), steps, vector.row_axes, target)
 
 
 @lru_cache(maxsize=1024)
-def check_steps(
+def _check_steps(
     inputs: tuple[DType, ...], scalars: tuple[Scalar, ...], steps: tuple[Step, ...]
 ) -> list[DType]:
     """The type of each value, in registers."""
@@ -264,8 +275,6 @@ def _check_shapes(
     row_axes: tuple[int, ...],
     target: Shape,
 ) -> None:
-    _check_layout(shape, (0,) * len(shape))
-    require(math.prod(shape) <= MAX_ELEMENTS, "too many elements")
     require(list(row_axes) == sorted(set(row_axes) & set(range(len(shape)))), "a wrong row axis")
     for each in inputs:
         require(len(each) == len(shape), "a wrong rank")
@@ -273,6 +282,6 @@ def _check_shapes(
     if target != shape:
         per_row = tuple(1 if axis in row_axes else size for axis, size in enumerate(shape))
         require(target == per_row, "the shapes differ")
-        varies = [any(each[axis] > 1 for axis in row_axes) for each in inputs]
+        varies = [any(each[axis] != 1 for axis in row_axes) for each in inputs]
         varies = varies_along_row(varies + [False] * scalar_count, steps)
         require(not varies[-1], "a whole row goes to one element")

@@ -1,0 +1,31 @@
+"""Looped programs as text."""
+
+from collections.abc import Iterator
+
+from npu.isa.disassembler import format_expression
+from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update
+
+
+def disassemble_looped(program: LoopedProgram) -> Iterator[str]:
+    """The lines of a listing: what a launch must meet, and then a line for each loop."""
+    for margin, extent in program.conditions:
+        yield f"require {margin} >= 0{'' if extent == 1 else f' unless {extent} == 0'}"
+    for number, loop in enumerate(program.loops):
+        if program.repeat and number == program.repeat.start:
+            yield f"repeat {program.passes} times"
+        yield f"{'  ' * (number >= program.repeated_from)}{format_loop(loop)}"
+
+
+def format_loop(loop: TileLoop) -> str:
+    expression, first = loop.expression, []
+    match loop.head:
+        case Product(left, right):
+            first = [f"{left} x {right}{' approximate' if loop.head.approximate else ''}"]
+        case Lookup(table, indices):
+            first = [f"{table} at {indices}"]
+    place = f"{expression.target} "
+    if isinstance(loop.head, Update):
+        place += f"at {loop.head.indices} {loop.head.reduction or ''}"
+    capacity = "x".join(str(each) for each in loop.capacity if each)
+    text = f"loop by {capacity}: {place}= {format_expression(expression, first)}"
+    return f"{text}  ; {expression.origin!r}" if expression.origin else text
