@@ -1,6 +1,6 @@
 """The JIT: executes a program as a table of calls to native kernels, compiled by LLVM.
 
-`executor` is the entry point, and `timed` is its variant for the profiler. From the top down:
+`executor` is the entry point. From the top down:
 
     binding      zero-copy inputs and outputs
     looped       the table and dispatcher for looped programs

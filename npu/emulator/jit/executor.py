@@ -4,6 +4,7 @@ import ctypes
 import threading
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -112,3 +113,20 @@ class JitExecutor(TableExecutor):
 
     def _encode(self, program: Program, target: Target, locate: Locate) -> Table:
         return encode(program, target, locate)
+
+
+class TimedExecutor(JitExecutor):
+    """Times every native kernel, for the profiler. Only one launch may be under way at a time."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.calls = tuple(self._table.entries())
+        words = self._table.words
+        self._table = replace(self._table, words=np.concatenate([words, np.zeros_like(words)]))
+        self._dispatcher = dispatcher.dispatcher(host_target(), timed=True)
+        positions = np.array([call.position for call in self.calls], np.int64)
+        self._stamps = len(words) + positions + np.arange(3)[:, None]
+
+    def stamps(self) -> Array:
+        """Three rows, with a column for each call: its start and end in ns, and its thread."""
+        return np.take(self._table.words, self._stamps)

@@ -54,10 +54,8 @@ class LoopTimer:
             for some in (slice(program.repeated_from), slice(program.repeated_from, None))
         )
         self._loops = [
-            _Loop(
-                x, once[x] + again[x], once[x] + again[x] * program.passes, program.spec, registers
-            )
-            for x in once | again
+            _Loop(loop, copies, once[loop] + again[loop] * program.passes, program.spec, registers)
+            for loop, copies in (once + again).items()
         ]
 
     def count(self, values: Sequence[int]) -> tuple[Totals, Cycles, int]:

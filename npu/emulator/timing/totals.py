@@ -9,7 +9,14 @@ from npu.isa.costs import Engine, Move, moved_bytes
 from npu.isa.instructions import Copy
 from npu.isa.tile import Space
 
-LINKS = ("weights_from_ddr", "activations_from_ddr", "activations_to_ddr", "from_llb", "to_llb")
+_LINK_OF_ROUTE = {
+    (Space.WEIGHTS, Space.LLB): "weights_from_ddr",
+    (Space.DDR, Space.LLB): "activations_from_ddr",
+    (Space.LLB, Space.DDR): "activations_to_ddr",
+    (Space.LLB, Space.L1): "from_llb",
+    (Space.L1, Space.LLB): "to_llb",
+}
+LINKS = tuple(_LINK_OF_ROUTE.values())
 NPC_ENGINES = (Engine.MME, Engine.VME, Engine.MTE)
 
 
@@ -33,18 +40,6 @@ def link_bytes(events: Iterable[Event]) -> dict[str, int]:
         move = cast(Move, instruction)
         if isinstance(move, Copy) and move.broadcast and listeners.setdefault(phase, npc) != npc:
             continue
-        if link := _link(move.reads[0].space, move.target.space):
+        if link := _LINK_OF_ROUTE.get((move.reads[0].space, move.target.space)):
             moved[link] += moved_bytes(move)
     return moved
-
-
-def _link(source: Space, target: Space) -> str | None:
-    if source is Space.WEIGHTS:
-        return "weights_from_ddr"
-    if source is Space.DDR:
-        return "activations_from_ddr"
-    if target is Space.DDR:
-        return "activations_to_ddr"
-    if source is Space.LLB:
-        return "from_llb"
-    return "to_llb" if target is Space.LLB else None

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
-from npu.emulator.jit.executor import Team, alone
-from npu.emulator.jit.timed import TimedExecutor
+from npu.emulator.jit.executor import Team, TimedExecutor, alone
 from npu.emulator.timing.pmu import Cycles
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.totals import busy_cycles

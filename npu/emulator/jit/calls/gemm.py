@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from npu.emulator.jit.calls import winograd
 from npu.emulator.jit.calls.call import Call, Location, Predicate, Work, after, location_of
@@ -39,15 +40,13 @@ class GemmCalls:
         """`locations` are those of its left operand, its right, and its target."""
         matmul, (left, right) = operation.instruction, operation.reads
         assert isinstance(matmul, Matmul)
-        locations = (
-            *locations,
-            location_of(self._next_right(operation), operation.npc, self._program),
-        )
+        ahead = location_of(self._next_right(operation), operation.npc, self._program)
+        locations = (*locations, ahead)
         lines = winograd.lines_of(matmul, left, right)
         if lines is None:
             yield from self._direct(operation, matmul, locations)
             return
-        location, flag, once = self._room(operation, lines, lines.transformed_bytes)
+        location, flag, once = self._packing_buffer(operation, lines, lines.transformed_bytes)
         transform = winograd.input_work(self._cpu, lines)
         yield Call(transform, (locations[0], location), Predicate(unless=once, sets=flag))
         operands = (location, *locations[1:])
@@ -60,7 +59,7 @@ class GemmCalls:
         """The right operand of this NPC's next GEMM, whose first panel this one prefetches."""
         return self._following.get(operation, operation).reads[1]
 
-    def _room(
+    def _packing_buffer(
         self, operation: Operation, form: object, size_bytes: int, may_share: bool = True
     ) -> tuple[Location, int, int]:
         """Scratch for a packed left operand: its location, its flag, and that again if shared.
@@ -84,9 +83,8 @@ class GemmCalls:
         (left, right), target = operation.reads, operation.target
         (batch, panels, words, _), rows = right.shape, target.shape[1]
         form = (right.dtype, matmul.depth, matmul.lead)
-        location, _, once = self._room(
-            operation, form, batch * rows * words * WORD_BYTES, may_share
-        )
+        size_bytes = batch * rows * words * WORD_BYTES
+        location, _, once = self._packing_buffer(operation, form, size_bytes, may_share)
         depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
         strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
         padded = 0 if pitch == depth else batch * rows * pitch
@@ -109,13 +107,11 @@ def gemm_work(
 ) -> Work:
     """The GEMM for these sizes. Its scratch is for a panel converted to FP32."""
     types, parameters = (left.in_registers, right), (*sizes.flat, int(accumulates), ahead_bytes)
+    kernel = partial(matmul_kernel, cpu, *types)
     if right is not DType.FP16 or not dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1):
-        return Work(matmul_kernel(cpu, *types, False), parameters)
-    plain = (
-        Work(matmul_kernel(cpu, *types, False), parameters) if dims.symbols(sizes.rows) else None
-    )
-    widened_bytes = sizes.words * PANEL * DType.FP32.size_bytes
-    return Work(matmul_kernel(cpu, *types, True), parameters, widened_bytes, plain)
+        return Work(kernel(False), parameters)
+    plain = Work(kernel(False), parameters) if dims.symbols(sizes.rows) else None
+    return Work(kernel(True), parameters, sizes.words * PANEL * DType.FP32.size_bytes, plain)
 
 
 def im2col(

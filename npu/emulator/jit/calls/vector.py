@@ -3,9 +3,9 @@
 from functools import lru_cache, partial
 
 from npu.emulator.jit.calls.call import Work
+from npu.emulator.jit.kernels.expression import LoopForm, OperandForm
 from npu.emulator.jit.kernels.gather import GatherForm, gather_kernel
 from npu.emulator.jit.kernels.loop import loop_kernel
-from npu.emulator.jit.kernels.loop_form import LoopForm, OperandForm
 from npu.emulator.jit.kernels.transpose import block_for, transpose_kernel
 from npu.emulator.jit.kernels.window import window_form, window_kernel
 from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
@@ -24,9 +24,8 @@ def layout_of(tile: Tile) -> Layout:
 
 
 def copy_work(cpu: Target, source: Tile, target: Tile) -> Work:
-    return _copy_work(
-        cpu, _BITS[target.dtype.size_bytes], target.shape, source.strides, target.strides
-    )
+    bits = _BITS[target.dtype.size_bytes]
+    return _copy_work(cpu, bits, target.shape, source.strides, target.strides)
 
 
 @lru_cache(maxsize=4096)

@@ -1,18 +1,20 @@
-"""What the VME's native kernels have in common: their arguments, their steps and their stores."""
+"""What the VME's native kernels have in common: their forms, arguments, steps and stores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from npu.emulator.jit.dispatcher import NOTE_CLIPPED
-from npu.emulator.jit.kernels.loop_form import LoopForm
 from npu.emulator.jit.llvm import arithmetic
 from npu.emulator.jit.llvm.code import Code, Operand, Value
 from npu.emulator.jit.llvm.conversions import cast
 from npu.emulator.jit.llvm.pointers import Pointer, words
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
-from npu.isa.instructions import ends_in_saturate
+from npu.isa.instructions import Step, ends_in_saturate, varies_along_row
 from npu.isa.status import Status
 
 # Adding this to the bits of magnitudes keeps finite ones in order, and makes the others negative.
@@ -20,6 +22,69 @@ _PAST_INFINITY = 1 << 23
 _ROUNDS_TO_FP16_INFINITY = 0x477FF000  # The bits of 65520.
 
 Pointers = tuple[Pointer, ...]
+
+
+@dataclass(frozen=True)
+class OperandForm:
+    dtype: DType
+    varies_along_row: bool
+    varies_along_last_axis: bool
+
+    @classmethod
+    def of(cls, dtype: DType, strides: Sequence[int], in_row: Sequence[bool]) -> "OperandForm":
+        return cls(dtype, any(compress(strides, in_row)), strides[-1] != 0)
+
+
+@dataclass(frozen=True)
+class LoopForm:
+    """All that a loop kernel is specialised on. Sizes, strides and scalars come at run time.
+
+    Values are numbered as in a `Vector`. The last operand is the target.
+    """
+
+    operands: tuple[OperandForm, ...]
+    scalars: tuple[DType, ...]
+    steps: tuple[Step, ...]
+    in_row: tuple[bool, ...]  # For each axis.
+    contiguous: bool  # Every stride on the last axis is zero or one, so vectors can run along it.
+
+    @property
+    def first_step(self) -> int:
+        return len(self.operands) - 1 + len(self.scalars)
+
+    def step(self, number: int) -> Step | None:
+        return self.steps[number - self.first_step] if number >= self.first_step else None
+
+    @cached_property
+    def varies(self) -> list[bool]:
+        """For each value, whether it does along a row."""
+        leaves = [each.varies_along_row for each in self.operands[:-1]]
+        return varies_along_row(leaves + [False] * len(self.scalars), self.steps)
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The values that one pass over a row leaves for a later one, as a softmax's exponentials.
+
+        Each has a row of FP32 in scratch.
+        """
+        if not self.contiguous or self.in_row != (*[False] * (len(self.in_row) - 1), True):
+            return []
+        roots = [step.operands[0] for step in self.steps if step.reduces]
+        computed_in: dict[int, int] = {}
+        kept = set()
+        for turn, root in enumerate([*roots, len(self.varies) - 1]):
+            pending = [root]
+            while pending:
+                number = pending.pop()
+                step = self.step(number)
+                if step is None or not self.varies[number] or computed_in.get(number) == turn:
+                    continue
+                if number in computed_in and step.dtype is DType.FP32:
+                    kept.add(number)
+                else:
+                    computed_in[number] = turn
+                    pending += step.operands
+        return sorted(kept)
 
 
 class Expression:

@@ -7,8 +7,7 @@ Parameters: the size of each axis; each operand's stride on each axis; the scala
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from npu.emulator.jit.kernels.expression import Expression
-from npu.emulator.jit.kernels.loop_form import LoopForm
+from npu.emulator.jit.kernels.expression import Expression, LoopForm
 from npu.emulator.jit.llvm import arithmetic
 from npu.emulator.jit.llvm.code import Value
 from npu.emulator.jit.llvm.conversions import cast

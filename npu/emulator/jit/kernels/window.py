@@ -14,8 +14,7 @@ from itertools import product
 from typing import NamedTuple
 
 from npu.emulator.jit.dispatcher import DECLINED
-from npu.emulator.jit.kernels.expression import Expression, Pointers
-from npu.emulator.jit.kernels.loop_form import LoopForm
+from npu.emulator.jit.kernels.expression import Expression, LoopForm, Pointers
 from npu.emulator.jit.llvm import arithmetic
 from npu.emulator.jit.llvm.code import Value
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
@@ -53,11 +52,9 @@ def window_form(
         return None
     varying = sum(loop.varies[loop.first_step :])
     steps = height * width * (varying + 1) + len(loop.steps) - varying
-    pixels = min(
-        _BLOCK_PIXELS if dims.symbols(sizes[_PIXELS]) else sizes[_PIXELS],
-        _BLOCK_PIXELS,
-        _MAX_BLOCK_STEPS // steps,
-    )
+    pixels = min(_BLOCK_PIXELS, _MAX_BLOCK_STEPS // steps)
+    if not dims.symbols(sizes[_PIXELS]):
+        pixels = min(pixels, sizes[_PIXELS])
     if pixels < 2 or loop.operands[-1].varies_along_row:
         return None
     slides = tuple(_slide(each[_PIXELS], each[_WIDTH], width) for each in strides[:-1])

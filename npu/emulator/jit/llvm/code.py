@@ -1,6 +1,6 @@
 """A small typed layer over llvmlite, so that generators read like the loops that they generate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -132,6 +132,26 @@ class Variable:
         self.like.code.builder.store(self.like.matching(value).raw, self.slot)
 
 
+def _binary(*, f: str = "", i: str, u: str = "") -> Callable[["Value", Operand], "Value"]:
+    """The builder's method for floats, for signed integers, and for unsigned if it differs."""
+
+    def method(self: "Value", other: Operand) -> "Value":
+        emit = getattr(self.code.builder, {"f": f, "i": i}.get(self.dtype.kind, u or i))
+        return self.holding(emit(self.raw, self.matching(other).raw))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
+    def method(self: "Value", other: Operand) -> "Value":
+        builder = self.code.builder
+        by_kind = {"f": builder.fcmp_ordered, "i": builder.icmp_signed}
+        compare = by_kind.get(self.dtype.kind, builder.icmp_unsigned)
+        return self.holding(compare(symbol, self.raw, self.matching(other).raw), DType.BOOL)
+
+    return method
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A scalar, or a vector of `lanes` elements. Python numbers mix in, taking its type."""
@@ -149,67 +169,22 @@ class Value:
             return other
         return self.code.constant(other, self.dtype, self.lanes)
 
-    def _binary(self, other: Operand, *, f: str = "", i: str, u: str = "") -> "Value":
-        """The builder's method for floats, for signed integers, and for unsigned if it differs."""
-        method = {"f": f, "i": i}.get(self.dtype.kind, u or i)
-        return self.holding(getattr(self.code.builder, method)(self.raw, self.matching(other).raw))
-
-    def __add__(self, other: Operand) -> "Value":
-        return self._binary(other, f="fadd", i="add")
-
-    def __sub__(self, other: Operand) -> "Value":
-        return self._binary(other, f="fsub", i="sub")
-
-    def __mul__(self, other: Operand) -> "Value":
-        return self._binary(other, f="fmul", i="mul")
-
-    def __truediv__(self, other: Operand) -> "Value":
-        return self._binary(other, f="fdiv", i="sdiv", u="udiv")
-
-    def __mod__(self, other: Operand) -> "Value":
-        return self._binary(other, f="frem", i="srem", u="urem")
-
-    def __and__(self, other: Operand) -> "Value":
-        return self._binary(other, i="and_")
-
-    def __or__(self, other: Operand) -> "Value":
-        return self._binary(other, i="or_")
-
-    def __xor__(self, other: Operand) -> "Value":
-        return self._binary(other, i="xor")
-
-    def __lshift__(self, other: Operand) -> "Value":
-        return self._binary(other, i="shl")
-
-    def __rshift__(self, other: Operand) -> "Value":
-        return self._binary(other, i="ashr", u="lshr")
+    __add__ = _binary(f="fadd", i="add")
+    __sub__ = _binary(f="fsub", i="sub")
+    __mul__ = _binary(f="fmul", i="mul")
+    __truediv__ = _binary(f="fdiv", i="sdiv", u="udiv")
+    __mod__ = _binary(f="frem", i="srem", u="urem")
+    __and__, __or__, __xor__ = _binary(i="and_"), _binary(i="or_"), _binary(i="xor")
+    __lshift__, __rshift__ = _binary(i="shl"), _binary(i="ashr", u="lshr")
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    equals = _comparison("==")
 
     def __invert__(self) -> "Value":
         return self ^ -1
 
     def __neg__(self) -> "Value":
         return self * -1
-
-    def _compare(self, symbol: str, other: Operand) -> "Value":
-        builder = self.code.builder
-        by_kind = {"f": builder.fcmp_ordered, "i": builder.icmp_signed}
-        compare = by_kind.get(self.dtype.kind, builder.icmp_unsigned)
-        return self.holding(compare(symbol, self.raw, self.matching(other).raw), DType.BOOL)
-
-    def equals(self, other: Operand) -> "Value":
-        return self._compare("==", other)
-
-    def __lt__(self, other: Operand) -> "Value":
-        return self._compare("<", other)
-
-    def __le__(self, other: Operand) -> "Value":
-        return self._compare("<=", other)
-
-    def __gt__(self, other: Operand) -> "Value":
-        return self._compare(">", other)
-
-    def __ge__(self, other: Operand) -> "Value":
-        return self._compare(">=", other)
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
         other = self.matching(otherwise)

@@ -159,10 +159,5 @@ class _Planner:
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
         work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, False, ahead_bytes)
         widened = job.private(work.scratch_bytes)
-        job.call(
-            work._replace(scratch_bytes=0),
-            source,
-            *locations,
-            widened,
-            predicate=Predicate(TRANSFORMED),
-        )
+        work = work._replace(scratch_bytes=0)
+        job.call(work, source, *locations, widened, predicate=Predicate(unless=TRANSFORMED))

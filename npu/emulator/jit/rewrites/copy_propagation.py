@@ -146,10 +146,8 @@ class _Propagator:
         ):
             self._keep_overwritten(contents)
         partial_writes.append(target)
-        start, end = (
-            min(each.extent[0] for each in partial_writes),
-            max(x.extent[1] for x in partial_writes),
-        )
+        start = min(each.extent[0] for each in partial_writes)
+        end = max(each.extent[1] for each in partial_writes)
         if sum(each.size_bytes for each in partial_writes) == end - start:  # No gap is left.
             contents.replace(start, end)
             partial_writes.clear()
