@@ -8,6 +8,7 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from npu.errors import InputError, quoted
+from npu.runtime.eager.operators import model_of_node
 from npu.runtime.session import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -55,18 +56,8 @@ class _Card(Backend):
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=False))
         arrays = {name: np.asarray(value) for name, value in inputs.items()}
-        declared = [
-            onnx.helper.make_tensor_value_info(
-                name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-            )
-            for name, array in arrays.items()
-        ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        version = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
-        model = onnx.helper.make_model(
-            onnx.helper.make_graph([node], "node", declared, outputs),
-            opset_imports=[onnx.helper.make_opsetid("", version)],
-        )
+        opset = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
+        model = model_of_node(node, opset, arrays, {})
         return cls.prepare(onnx.shape_inference.infer_shapes(model), device).run(arrays)
 
 

@@ -1,8 +1,7 @@
 """The host's API to the card: devices, tensors in DDR, copies, streams, events and operators.
 
-`streams` queues work, with its `arguments`, and hands out `events`. `transfers` allocates and
-copies, and `operators` is `ops`. Devices and tensors are the runtime's, in `npu.runtime.device` and
-`npu.runtime.eager`. docs/programming/host.md is the manual.
+`streams` queues work and hands out `events`. `transfers` allocates and copies, and `operators` is
+`ops`. Devices and tensors are the runtime's. docs/programming/host.md is the manual.
 """
 
 from importlib import import_module

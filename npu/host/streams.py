@@ -11,8 +11,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from npu.errors import DeviceError, InputError
-from npu.host.arguments import Arguments, track_result
 from npu.host.events import Event, Launch, checked_event, refuse_on_a_stream
 from npu.runtime.device.clock import card_clock
 from npu.runtime.eager.pending import Fence, PendingUses, StreamFailure, refuse_after_fork
@@ -62,7 +63,7 @@ class Stream:
                 f"cannot launch this {type(function).__name__}: expected a function, "
                 "such as a kernel, an operator or a session's run_on_device"
             )
-        arguments = Arguments(args, kwargs)
+        arguments = _Arguments(args, kwargs)
         work = partial(copy_context().run, arguments.apply, function)
         return Launch(self._enqueue(work, partial(_record_failure, arguments.uses), arguments.uses))
 
@@ -100,11 +101,8 @@ class Stream:
         if error is None:
             self.close()
         elif self._pid == os.getpid():  # A forked child may leave the block by `sys.exit`.
-            self._fail(
-                StreamFailure(
-                    DeviceError(f"its work was dropped after {error!r}"), warn_if_unseen=False
-                )
-            )
+            dropped = DeviceError(f"its work was dropped after {error!r}")
+            self._fail(StreamFailure(dropped, warn_if_unseen=False))
             self._drain(close=True)
 
     def _drain(self, close: bool) -> StreamFailure | None:
@@ -175,7 +173,7 @@ class Stream:
         if (failure := self._failure) is None:
             try:
                 end.value = work()
-                track_result(end.value, end.value_uses)
+                _track_result(end.value, end.value_uses)
             except BaseException as error:  # Even SystemExit must not strand the queue.
                 failure = self._fail(StreamFailure(error))
         on_end(failure)
@@ -226,3 +224,55 @@ def _record_failure(arguments: Sequence[PendingUses], failure: StreamFailure | N
     if failure is not None:
         for each in arguments:
             each.failure = failure
+
+
+class _Arguments:
+    """Captures a launch's arguments when it is queued, and resolves them when it runs.
+
+    Tensors and launches are also found inside lists, tuples and dicts, such as input feeds.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.uses: list[PendingUses] = []
+        self._values = _tree_map(self._capture, (args, kwargs))
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        """Call the function, once the launches among the arguments have their results."""
+        args, kwargs = _tree_map(_resolved, self._values)
+        return function(*args, **kwargs)
+
+    def _capture(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            value._stored.check_open()
+            self.uses.append(value._uses)
+        elif isinstance(value, Launch):
+            self.uses.append(value._fence.value_uses)
+        elif isinstance(value, np.ndarray):
+            value = value.copy()
+            value.flags.writeable = False  # What was written to the copy would be lost.
+        return value
+
+
+def _track_result(result: object, uses: PendingUses) -> None:
+    """Make the tensors in a launch's result wait for later launches that take that result."""
+
+    def share_uses(value: object) -> None:
+        if isinstance(value, Tensor) and value._uses_as_result is value._uses:
+            value._uses_as_result = uses
+
+    _tree_map(share_uses, result)
+
+
+def _resolved(value: Any) -> Any:
+    if not isinstance(value, Launch):
+        return value
+    value._fence.wait()  # It was queued earlier, so this cannot deadlock.
+    return value.result()
+
+
+def _tree_map(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_tree_map(change, each) for each in value)
+    if type(value) is dict:
+        return {key: _tree_map(change, each) for key, each in value.items()}
+    return change(value)

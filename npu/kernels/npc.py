@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -29,7 +29,7 @@ class Npc:
 
     def __init__(self, recording: Recording, npcs: int) -> None:
         self.npc, self.npcs = recording.npc, npcs
-        self._recording = recording
+        self._recording, self._view_of = recording, partial(view_of, recording)
         self._llb_count = 0
         self._print_buffers: dict[tuple[DType, Dims], Tile] = {}
 
@@ -57,22 +57,22 @@ class Npc:
 
     def dma(self, target: Tile, source: Tile) -> None:
         """Copy between DDR and LLB with sysDMA. The copy is complete at the next barrier."""
-        into = self._view(target, "a DMA's target", Space.DDR, Space.LLB)
+        into = self._view_of(target, "a DMA's target", Space.DDR, Space.LLB)
         other = Space.LLB if target._space is Space.DDR else Space.DDR
-        out_of = self._view(source, f"the source of a DMA to {target._space.name}", other)
+        out_of = self._view_of(source, f"the source of a DMA to {target._space.name}", other)
         self._recording.add(form.Move(self._recording.line(), into, out_of), into)
 
     def copy(self, target: Tile, source: Tile, *, broadcast: bool = False) -> None:
         """Copy between LLB and L1, or within L1, on the MTE. A `broadcast` reads LLB only once."""
-        into = self._view(target, "a copy's target", Space.LLB, Space.L1)
+        into = self._view_of(target, "a copy's target", Space.LLB, Space.L1)
         others = (Space.LLB, Space.L1) if target._space is Space.L1 else (Space.L1,)
-        out_of = self._view(source, f"the source of a copy to {target._space.name}", *others)
+        out_of = self._view_of(source, f"the source of a copy to {target._space.name}", *others)
         self._recording.add(form.Move(self._recording.line(), into, out_of, bool(broadcast)), into)
 
     def matmul(self, target: Tile, left: Tile, right: Tile, *, accumulate: Any = False) -> None:
         """Put `left @ right` in IM, or add it to what is there, on the MME."""
-        into = self._view(target, "what the MME writes", Space.IM)
-        a, b = (self._view(each, "what the MME reads", Space.L1) for each in (left, right))
+        into = self._view_of(target, "what the MME writes", Space.IM)
+        a, b = (self._view_of(each, "what the MME reads", Space.L1) for each in (left, right))
         adds = stored(dim_of(accumulate))
         self._recording.add(form.Product(self._recording.line(), into, a, b, adds), into)
 
@@ -154,9 +154,6 @@ class Npc:
             self.copy(staged, near)
         common.hidden.append((Argument("printed", dtype, lengths), staged._view))
         return len(common.hidden) - 1
-
-    def _view(self, tile: Tile, role: str, *spaces: Space) -> View:
-        return view_of(tile, self._recording, role, *spaces)
 
     def _allocation(self, space: Space, shape: Any, dtype: DTypeLike) -> Allocation:
         if len(self._recording.blocks) > 1:

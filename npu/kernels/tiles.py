@@ -121,7 +121,7 @@ def _range(part: slice, length: Dim) -> tuple[Dim, Dim, int]:
     return start, count_of(start, stop, step), step
 
 
-def view_of(tile: object, recording: Recording, role: str, *spaces: Space) -> View:
+def view_of(recording: Recording, tile: object, role: str, *spaces: Space) -> View:
     """The view of an operand, after checking that it is a tile in one of these memories."""
     if not isinstance(tile, Tile) or tile._space not in spaces:
         got = repr(tile) if isinstance(tile, Tile) else type(tile).__name__.lower()
@@ -135,7 +135,7 @@ def view_of(tile: object, recording: Recording, role: str, *spaces: Space) -> Vi
 
 def assign(target: Tile, value: object) -> None:
     recording = target._recording
-    view = view_of(target, recording, "what the VME writes", Space.L1)
+    view = view_of(recording, target, "what the VME writes", Space.L1)
     root = value if isinstance(value, Value) else number(value, target._dtype.in_registers)
     if isinstance(root, Value) and root._dtype.in_registers is not target._dtype.in_registers:
         raise kernel_error(
@@ -143,7 +143,7 @@ def assign(target: Tile, value: object) -> None:
         )
     order = _post_order(root)
     tiles = [each for each in order if isinstance(each, Tile)]
-    views = [view_of(x, recording, "what the VME reads", Space.L1, Space.IM) for x in tiles]
+    views = [view_of(recording, x, "what the VME reads", Space.L1, Space.IM) for x in tiles]
     inputs = list(dict.fromkeys(views))
     numbers = list(dict.fromkeys(each for each in order if isinstance(each, Number)))
     steps = [each for each in order if isinstance(each, Expression)]

@@ -1,8 +1,10 @@
 """The public way to profile a model."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +13,23 @@ from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes
-from npu.compiler.options import CARD_PRECISION, CompileOptions
-from npu.errors import InputError, check_positive, quoted
+from npu.compiler.options import CARD_PRECISION
+from npu.errors import DeviceMemoryError, InputError, check_positive, quoted
 from npu.files import atomic_write
 from npu.hardware.access.holder import held_clusters
+from npu.hardware.spec import format_size
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recording.assembly import assemble
-from npu.profiling.recording.inputs import synthetic_inputs
 from npu.profiling.recording.recorder import Recorder
 from npu.profiling.views import figures, report, tables, trace
 from npu.runtime.device.threads import check_threads
 from npu.runtime.execution.placement import Placement
-from npu.runtime.loading.models import ModelSource, open_model
-from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
-from npu.runtime.user_files.node_lists import NodeList, node_names
+from npu.runtime.loading.models import ModelSource, open_model, user_options
+from npu.runtime.programs.signature import Signature
+from npu.runtime.user_files.kernel_lists import KernelList
+from npu.runtime.user_files.node_lists import NodeList
 from npu.sources.addresses import without_secrets
 
 _RUNS = 3
@@ -89,17 +92,8 @@ def profile(
     given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     known = examples | {name: tensor.shape for name, tensor in given.items()}
-    kept, custom = node_names(keep_fp32), kernels_of(kernels)
-    options = CompileOptions(
-        precision,
-        kept,
-        shapes=known,
-        level=level,
-        kernels=custom,
-        lengths=dict(dims or {}),
-        default_precision=CARD_PRECISION,
-    )
-    compiled = open_model(model, options)
+    options = user_options(precision, level, keep_fp32, kernels, shapes=known, dims=dims)
+    compiled = open_model(model, replace(options, default_precision=CARD_PRECISION))
     complete = all_shapes(compiled.axes, known, options.lengths)
     examples |= {name: shape for name, shape in complete.items() if name not in known}
     return named_profile(_name(model), compiled, given, examples, threads, runs)
@@ -116,7 +110,7 @@ def named_profile(
     clusters = held_clusters(os.environ)
     recorder, spec = Recorder(compiled), clusters[0].spec
     with closing(Placement(clusters, threads).load(compiled, recorder.make)) as loaded:
-        made_up = synthetic_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
+        made_up = _synthetic_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
         feeds = {**given, **made_up}
         loaded.signature.check_tensors(feeds)
         try:
@@ -135,3 +129,34 @@ def _name(model: ModelSource) -> str:
     if not isinstance(model, str | os.PathLike):
         return "model"
     return os.fsencode(Path(without_secrets(os.fspath(model))).name).decode(errors="replace")
+
+
+def _synthetic_inputs(
+    signature: Signature,
+    given: Mapping[str, Array],
+    shapes: Mapping[str, Sequence[int]],
+    ddr_bytes: int,
+) -> dict[str, Array]:
+    """Floats lie between 0 and 1, and all else is one: that suits most masks, indices and roots."""
+    if both := [name for name in shapes if name in given]:
+        raise InputError(f"input {quoted(both[0])} has both a tensor and a shape; give only one")
+    known = {**signature.fixed_shapes(), **shapes, **{k: v.shape for k, v in given.items()}}
+    names = [info.name for info in signature.inputs]
+    if known.keys() < set(names):
+        info = next(info for info in signature.inputs if info.name not in known)
+        raise InputError(f"input {quoted(info.name)} is {info}: give a tensor for it, or its shape")
+    signature.check_shapes(known)
+    wanted = [info for info in signature.inputs if info.name not in given]
+    size_bytes = sum(math.prod(map(int, known[x.name])) * x.dtype.itemsize for x in wanted)
+    if size_bytes > ddr_bytes:
+        raise DeviceMemoryError(
+            f"inputs of these shapes take {format_size(size_bytes)}, and a cluster has "
+            f"{format_size(ddr_bytes)} of DDR; use a smaller batch"
+        )
+    random = np.random.default_rng(0)
+    return {
+        info.name: np.asarray(random.random(tuple(known[info.name]), np.float32), info.dtype)
+        if info.dtype.kind == "f"
+        else np.ones(known[info.name], info.dtype)
+        for info in wanted
+    }

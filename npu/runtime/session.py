@@ -21,11 +21,11 @@ from npu.runtime.eager.handle import ready_feeds
 from npu.runtime.eager.tensor import Tensor
 from npu.runtime.load import load_model
 from npu.runtime.loading.calibration import Samples, observe_ranges
-from npu.runtime.loading.models import ModelSource, open_model
+from npu.runtime.loading.models import ModelSource, open_model, user_options
 from npu.runtime.programs.cache import is_too_large_to_schedule
 from npu.runtime.programs.signature import Signature, TensorInfo
-from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
-from npu.runtime.user_files.node_lists import NodeList, node_names
+from npu.runtime.user_files.kernel_lists import KernelList
+from npu.runtime.user_files.node_lists import NodeList
 
 
 class InferenceSession:
@@ -63,11 +63,9 @@ class InferenceSession:
         clusters: int = 1,
         kernels: KernelList | None = None,
     ) -> None:
-        kept, watched = node_names(keep_fp32), _tensor_names(watch)
-        options = CompileOptions(precision, kept, watched, level=level, kernels=kernels_of(kernels))
         self._model = load_model(
             model,
-            options,
+            user_options(precision, level, keep_fp32, kernels, watch),
             clusters=clusters,
             threads=threads,
             executor=executor,
@@ -87,9 +85,7 @@ class InferenceSession:
         """The outputs that are named, or all of them."""
         feeds = {}
         for name, value in input_feed.items():
-            if (
-                type(value) is np.ndarray
-            ):  # The usual case, inline because it matters to tiny models.
+            if type(value) is np.ndarray:  # The usual case, inline for the sake of tiny models.
                 feeds[name] = value
             elif isinstance(value, Tensor):
                 return [each.numpy() for each in self.run_on_device(output_names, input_feed)]
@@ -120,20 +116,14 @@ class InferenceSession:
         dtype = next((info.dtype for info in self._model.inputs if info.name == name), None)
         try:
             found = np.asarray(value)
-            lossy = (
-                dtype is not None and found.size and found.dtype.kind not in "b" + _FITS[dtype.kind]
-            )
+            lossy = dtype is not None and found.size and found.dtype.kind not in _FITS[dtype.kind]
             return found if lossy else np.asarray(value, dtype)
         except (ValueError, OverflowError) as error:
             raise InputError(f"input {quoted(name)}: {error}") from None
 
 
 # For each kind of input, the kinds of Python number that it takes.
-_FITS = {"b": "", "i": "iu", "u": "iu", "f": "iuf"}
-
-
-def _tensor_names(watch: Sequence[str]) -> tuple[str, ...]:
-    return (watch,) if isinstance(watch, str) else tuple(map(str, watch))
+_FITS = {"b": "b", "i": "biu", "u": "biu", "f": "biuf"}
 
 
 def compile(
@@ -156,18 +146,9 @@ def compile(
     arrays or a list of such dicts. `level` is the optimisation level, 0 to 3. `kernels` are the
     custom kernels for its custom operators, and are stored in it as data.
     """
-    examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     observe = None if calibration is None else partial(observe_ranges, calibration)
-    options = CompileOptions(
-        precision,
-        keep_fp32=node_names(keep_fp32),
-        watch=_tensor_names(watch),
-        shapes=examples,
-        calibration=observe,
-        level=level,
-        kernels=kernels_of(kernels),
-        lengths=dict(dims or {}),
-    )
+    options = user_options(precision, level, keep_fp32, kernels, watch, shapes, dims)
+    options = replace(options, calibration=observe)
     return with_program(open_model(model, options, self_contained=True), options)
 
 

@@ -7,43 +7,31 @@ import typer
 
 import npu
 from npu.hardware.spec import format_size
-from npu.tools.options import (
-    KeepFp32,
-    Kernels,
-    Lengths,
-    Level,
-    Model,
-    Precision,
-    Shapes,
-    Watch,
-    check_output,
-    parse_lengths,
-    parse_shapes,
-)
+from npu.tools import options
 
 
 def compile_model(
-    model: Model,
+    model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .stcm file to write.")],
-    precision: Precision = None,
-    shape: Shapes = None,
-    dim: Lengths = None,
-    level: Level = None,
-    keep_fp32: KeepFp32 = None,
-    kernels: Kernels = None,
-    watch: Watch = None,
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    dim: options.Lengths = None,
+    level: options.Level = None,
+    keep_fp32: options.KeepFp32 = None,
+    kernels: options.Kernels = None,
+    watch: options.Watch = None,
     calibration: Annotated[
         Path | None,
         typer.Option(metavar="FILE.npz", help="Samples of the inputs, for --precision int8."),
     ] = None,
 ) -> None:
     """Compile a model into a .stcm file. It takes any shape, and starts fastest at --shape."""
-    check_output(output, ".stcm")
+    options.check_output(output, ".stcm")
     compiled = npu.compile(
         model,
         precision,
-        parse_shapes(shape),
-        dims=parse_lengths(dim),
+        options.parse_shapes(shape),
+        dims=options.parse_lengths(dim),
         keep_fp32=keep_fp32,
         kernels=kernels,
         watch=watch or (),

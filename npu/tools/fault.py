@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,7 +63,7 @@ def list_faults(
 ) -> None:
     """Show each cluster that has a fault, is recovering from one, or has counted ECC errors."""
     if as_json:
-        print(json.dumps(list(_reports()), indent=2))
+        print(json.dumps(_reports(), indent=2))
     else:
         _print_faults()
 
@@ -75,12 +74,13 @@ def _target(card: int | None, cluster: int | None) -> int | ClusterId | None:
     return card if cluster is None else ClusterId.from_number(cluster)
 
 
-def _reports() -> Iterator[dict[str, Any]]:
+def _reports() -> list[dict[str, Any]]:
     state_dir, cluster_ids = visible_clusters(os.environ)
-    for cluster_id in cluster_ids:
-        report = _report(state_dir, cluster_id, time.time_ns())
-        if report["problem"] or report["faults"] or report["correctable_errors"]:
-            yield {"card": cluster_id.card, "cluster": int(cluster_id), **report}
+    return [
+        {"card": cluster_id.card, "cluster": int(cluster_id), **report}
+        for cluster_id in cluster_ids
+        if any((report := _report(state_dir, cluster_id, time.time_ns())).values())
+    ]
 
 
 def _report(state_dir: Path, cluster_id: ClusterId, now_ns: int) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _report(state_dir: Path, cluster_id: ClusterId, now_ns: int) -> dict[str, An
 
 
 def _print_faults() -> None:
-    reports = list(_reports())
+    reports = _reports()
     for report in reports:
         notes = [_describe(each) for each in report["faults"]]
         if report["correctable_errors"]:

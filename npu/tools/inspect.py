@@ -10,17 +10,7 @@ import typer
 
 from npu.errors import InputError, quoted
 from npu.hardware.spec import STCP920, format_size
-from npu.tools.options import (
-    KeepFp32,
-    Kernels,
-    Lengths,
-    Level,
-    Model,
-    Precision,
-    Shapes,
-    parse_lengths,
-    parse_shapes,
-)
+from npu.tools import options
 
 if TYPE_CHECKING:
     from npu.compiler.compiled import CompiledModel
@@ -28,13 +18,13 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: Model,
-    precision: Precision = None,
-    shape: Shapes = None,
-    dim: Lengths = None,
-    level: Level = None,
-    keep_fp32: KeepFp32 = None,
-    kernels: Kernels = None,
+    model: options.Model,
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    dim: options.Lengths = None,
+    level: options.Level = None,
+    keep_fp32: options.KeepFp32 = None,
+    kernels: options.Kernels = None,
     graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
     schedule: Annotated[bool, typer.Option("--schedule", help="List the groups.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
@@ -47,24 +37,20 @@ def inspect(
     if graph + schedule + program + as_json + sha256 > 1:
         raise InputError("give only one of --graph, --schedule, --program, --json and --sha256")
     if sha256:
-        print(_sha256(model))
+        from npu.runtime.loading.checksum import HashedModel
+        from npu.sources.addresses import naming_source
+        from npu.sources.resolve import fetched
+
+        with fetched(model) as path, naming_source(model):
+            print(HashedModel.read(path).sha256())
         return
 
-    from npu.compiler.options import CompileOptions
-    from npu.runtime.loading.models import open_model
+    from npu.runtime.loading.models import open_model, user_options
     from npu.runtime.session import with_program
-    from npu.runtime.user_files.kernel_lists import kernels_of
-    from npu.runtime.user_files.node_lists import node_names
 
-    options = CompileOptions(
-        precision,
-        node_names(keep_fp32),
-        shapes=parse_shapes(shape),
-        level=level,
-        kernels=kernels_of(kernels),
-        lengths=parse_lengths(dim),
-    )
-    compiled = _with_verified_programs(with_program(open_model(model, options), options))
+    shapes, lengths = options.parse_shapes(shape), options.parse_lengths(dim)
+    chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)
+    compiled = _with_verified_programs(with_program(open_model(model, chosen), chosen))
     lines: Iterable[str]
     if graph:
         lines = compiled.graph.lines()
@@ -77,15 +63,6 @@ def inspect(
         lines = [json.dumps(summary, indent=2)] if as_json else _text(summary)
     for line in lines:
         print(line)
-
-
-def _sha256(source: str) -> str:
-    from npu.runtime.loading.checksum import HashedModel
-    from npu.sources.addresses import naming_source
-    from npu.sources.resolve import fetched
-
-    with fetched(source) as path, naming_source(source):
-        return HashedModel.read(path).sha256()
 
 
 def _with_verified_programs(compiled: "CompiledModel") -> "CompiledModel":
@@ -126,9 +103,9 @@ def _program(compiled: "CompiledModel") -> "Program":
 
 def _schedule(program: "Program") -> Iterator[str]:
     for number, group in enumerate(program.groups):
-        pieces = f"{group.split_factor} pieces along {group.split_axis}"
+        slices = f"{group.split_factor} slices along {group.split_axis}"
         sources = f", after {', '.join(map(str, group.sources))}" if group.sources else ""
-        yield f"group {number}: {pieces if group.split_factor > 1 else 'whole'}{sources}"
+        yield f"group {number}: {slices if group.split_factor > 1 else 'whole'}{sources}"
         for tensor in group.tensors:
             size = format_size(tensor.size_bytes)
             yield f"  {tensor.scope.name:4}{size:>12}  {quoted(tensor.origin)}"

@@ -101,7 +101,7 @@ def parse_shapes(arguments: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     for argument in arguments or ():
         name, equals, text = argument.rpartition("=")
         sizes = text.split("x") if text else []
-        if not equals or not all(size.isdecimal() for size in sizes):
+        if not equals or not all(map(_is_length, sizes)):
             raise InputError(f"--shape {quoted(argument)}: expected NAME=1x3x224x224")
         if name in shapes:
             raise InputError(f"--shape: input {quoted(name)} is given twice")
@@ -113,7 +113,7 @@ def parse_lengths(arguments: Sequence[str] | None) -> dict[str, int]:
     lengths = {}
     for argument in arguments or ():
         name, _, text = argument.rpartition("=")
-        if not name or not text.isdecimal() or len(text) > _MAX_DIGITS:
+        if not name or not _is_length(text):
             raise InputError(
                 f"--dim {quoted(argument)}: expected an axis's name and a whole number, "
                 "such as batch_size=8"
@@ -122,3 +122,7 @@ def parse_lengths(arguments: Sequence[str] | None) -> dict[str, int]:
             raise InputError(f"--dim: axis {quoted(name)} is given twice")
         lengths[name] = int(text)
     return lengths
+
+
+def _is_length(text: str) -> bool:
+    return text.isdecimal() and len(text) <= _MAX_DIGITS

@@ -5,7 +5,7 @@ import pytest
 from npu.errors import NpuError
 from npu.hardware.faults.health import HealthReader, read_health
 from npu.hardware.faults.injection import HealthPolicy, clear, inject, reset_card, write_policy
-from npu.hardware.faults.records import FAULTS_FILE, TRAITS, Kind, Scope, read_log
+from npu.hardware.faults.records import FAULTS_FILE, TRAITS, Kind, read_log
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import create_cards, find_clusters, read_cluster
 
@@ -30,7 +30,7 @@ def dead(node, time_s):
 @pytest.mark.parametrize("kind", Kind)
 def test_a_fault_has_its_scope_and_its_recovery(node, kind):
     traits = TRAITS[kind]
-    target, expected = (1, WHOLE_CARD) if traits.scope is Scope.CARD else (TARGET, [6])
+    target, expected = (1, WHOLE_CARD) if traits.takes_card else (TARGET, [6])
     inject(node, kind, target, 0, count=5 if kind is Kind.ECC_CORRECTABLE else 1)
     assert dead(node, 1000) == expected
     clear(node, 1, 1000 * SECOND)

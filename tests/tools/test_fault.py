@@ -52,6 +52,10 @@ def test_the_docs_give_each_fault_s_scope_and_recovery():
     page = (Path(__file__).parents[2] / "docs/kubernetes/faults.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+)` \| (cluster|card) \|.*\| (Reset|Automatic) \|$", page, re.M)
     assert rows == [
-        (kind, traits.scope, "Reset" if traits.needs_reset else "Automatic")
+        (
+            kind,
+            "card" if traits.takes_card else "cluster",
+            "Reset" if traits.needs_reset else "Automatic",
+        )
         for kind, traits in TRAITS.items()
     ]

@@ -10,8 +10,8 @@ import pytest
 
 import npu
 from npu.tools.hpaa.analysis import analyse
-from npu.tools.hpaa.distance import distance
 from npu.tools.hpaa.fix import find_fix
+from npu.tools.hpaa.report import distance
 from tests.support import flan_t5, published
 from tests.support.daemons import only_error, stc
 from tests.support.onnx_models import (

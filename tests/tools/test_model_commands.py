@@ -124,6 +124,7 @@ def test_unsupported_operators(folder):
         ("run m.onnx -i image=x.npy -o y.npy", 'unknown input "image"'),
         ("compile m.onnx -o out.stcm --shape x=1x3x8x9", "got FP32 [1,3,8,9]"),
         ("compile m.onnx -o out.stcm --shape 1,3,8,8", "expected NAME=1x3x224x224"),
+        pytest.param(f"inspect m.onnx --shape x={'9' * 5000}", "expected NAME=", id="long-length"),
         ("compile m.onnx -o out.stcm --shape x=9000000x3x8x8", "too large for a cluster's 4 GiB"),
         ("compile m.onnx -o nowhere/out.stcm", "cannot write nowhere/out.stcm"),
         ("compile m.onnx -o m.onnx", "name it .stcm"),

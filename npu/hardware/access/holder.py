@@ -25,6 +25,7 @@ from npu.hardware.state.slots import (
 from npu.hardware.state.usage import kept_totals
 
 logger = logging.getLogger(__name__)
+_ADVICE = "unload a model, or end a process that `stc smi` lists"
 
 
 def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
@@ -81,10 +82,10 @@ class HeldCluster:
             self._spare = previous.spare
             self._publish()
 
-    def reserve(self, size_bytes: int, purpose: str, advice: str | None = None) -> Reservation:
+    def reserve(self, size_bytes: int, purpose: str, advice: str = _ADVICE) -> Reservation:
         """Reserve DDR for `purpose`, a noun phrase such as 'the weights of "resnet"'.
 
-        `advice` replaces the error's usual advice if the cluster is full.
+        `advice` ends the error's message if the cluster is full.
         """
         if self._inherited:
             return self.current().reserve(size_bytes, purpose, advice)
@@ -138,20 +139,15 @@ class HeldCluster:
         return sum(slot.record.reserved_bytes for slot in others)
 
     def _out_of_memory(
-        self, size_bytes: int, purpose: str, free_bytes: int, if_full: str | None
+        self, size_bytes: int, purpose: str, free_bytes: int, advice: str
     ) -> DeviceMemoryError:
-        kind, advice = (
-            (DeviceMemoryError, "use a smaller model or batch")
-            if size_bytes > self.spec.ddr_bytes
-            else (
-                DeviceFullError,
-                if_full or "unload a model, or end a process that `stc smi` lists",
-            )
-        )
-        return kind(
+        problem = (
             f"{self.id} is out of DDR: {format_size(size_bytes)} needed for {purpose}, "
-            f"{format_size(free_bytes)} of {format_size(self.spec.ddr_bytes)} free; {advice}"
+            f"{format_size(free_bytes)} of {format_size(self.spec.ddr_bytes)} free"
         )
+        if size_bytes > self.spec.ddr_bytes:
+            return DeviceMemoryError(f"{problem}; use a smaller model or batch")
+        return DeviceFullError(f"{problem}; {advice}")
 
     def _release(self, reservation: Reservation) -> None:
         self._released.append(reservation)

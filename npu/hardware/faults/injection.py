@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npu.errors import DeviceError, InputError
 from npu.hardware.faults.health import health_at
-from npu.hardware.faults.records import TRAITS, Fault, FaultLog, Kind, Scope, read_log, write_log
+from npu.hardware.faults.records import TRAITS, Fault, FaultLog, Kind, read_log, write_log
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import Cluster, cluster_folder, find_clusters, read_cluster
 from npu.hardware.state.slots import exclusive
@@ -53,7 +53,7 @@ def inject(
 ) -> None:
     """Inject a fault in a card, by number, or one cluster. `count` is for correctable errors."""
     traits = TRAITS[kind]
-    if traits.scope is Scope.CARD and isinstance(target, ClusterId):
+    if traits.takes_card and isinstance(target, ClusterId):
         raise InputError(f"{kind} takes a whole card; name card {target.card}, not a cluster")
     if duration_s is not None and traits.needs_reset:
         raise InputError(f"{kind} lasts until the card is reset, so it takes no duration")
@@ -108,7 +108,7 @@ def clear(state_dir: Path, target: int | ClusterId, now_ns: int) -> None:
 
     def ended(fault: Fault) -> Fault:
         traits = TRAITS[fault.kind]
-        chosen = whole_card or traits.scope is Scope.CLUSTER
+        chosen = whole_card or not traits.takes_card
         ends = chosen and not traits.needs_reset and fault.is_active(now_ns)
         return replace(fault, end_ns=now_ns) if ends else fault
 

@@ -6,7 +6,7 @@ running process, and a fault outlives every process.
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum, auto
+from enum import StrEnum
 from typing import Any
 
 from npu.errors import DeviceError
@@ -24,26 +24,21 @@ class Kind(StrEnum):
     LOST = "lost"
 
 
-class Scope(StrEnum):
-    CLUSTER = auto()
-    CARD = auto()
-
-
 @dataclass(frozen=True)
 class FaultTraits:
     """A fault that needs no reset recovers by itself, one hold time after it ends."""
 
-    scope: Scope
-    needs_reset: bool
     symptom: str
+    needs_reset: bool = False
+    takes_card: bool = False  # It stops all the NPC clusters of its card.
 
 
 TRAITS = {
-    Kind.ECC_CORRECTABLE: FaultTraits(Scope.CLUSTER, True, "too many correctable ECC errors"),
-    Kind.ECC_UNCORRECTABLE: FaultTraits(Scope.CLUSTER, True, "an uncorrectable ECC error"),
-    Kind.HANG: FaultTraits(Scope.CLUSTER, False, "the watchdog caught a hung NPC"),
-    Kind.OVERHEAT: FaultTraits(Scope.CARD, False, "the card overheated"),
-    Kind.LOST: FaultTraits(Scope.CARD, False, "the card fell off the bus"),
+    Kind.ECC_CORRECTABLE: FaultTraits("too many correctable ECC errors", needs_reset=True),
+    Kind.ECC_UNCORRECTABLE: FaultTraits("an uncorrectable ECC error", needs_reset=True),
+    Kind.HANG: FaultTraits("the watchdog caught a hung NPC"),
+    Kind.OVERHEAT: FaultTraits("the card overheated", takes_card=True),
+    Kind.LOST: FaultTraits("the card fell off the bus", takes_card=True),
 }
 
 

@@ -151,10 +151,8 @@ class SlotRecord(NamedTuple):
             return None
         if not (0 <= share <= 1 and 0 <= activity <= 1):
             return None
-        process, load = (
-            Process(pid, _text(host), _text(program)),
-            LoadAverage(share, time_ns, activity),
-        )
+        process = Process(pid, _text(host), _text(program))
+        load = LoadAverage(share, time_ns, activity)
         return cls(process, reserved_bytes, load, Counters(*counters), spare)
 
 

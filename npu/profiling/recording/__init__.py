@@ -1,5 +1,5 @@
 """Makes a profile's record.
 
-`recorder` times runs, on `inputs` that may be synthetic. `modelled` sums each program's simulated
-timeline, and `assembly` joins the two clocks in one record.
+`recorder` times runs, `modelled` sums each program's simulated timeline, and `assembly` joins the
+two clocks in one record.
 """

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TypeVar
-
-from msgspec.structs import replace
 
 from npu.compiler.compiled import CompiledModel
+from npu.emulator.jit.table import number_in
 from npu.hardware.spec import CardSpec, format_size
 from npu.isa.costs import moved_bytes
 from npu.isa.instructions import Copy, Instruction, Matmul, Vector
@@ -29,8 +27,6 @@ from npu.profiling.recording.recorder import RecordedRun
 from npu.runtime.programs.executables import Variant
 
 MAX_PROGRAMS = 100
-
-_Key = TypeVar("_Key")
 
 
 def assemble(
@@ -89,9 +85,9 @@ def _add_sums(record: Record, run: RecordedRun) -> tuple[dict[str, int], dict[Va
 
 
 def _repeated(once: Usage, times: int, host_ns: float) -> Usage:
-    usage = Usage()
+    usage = Usage(host_kernel_ns=int(host_ns))
     usage.add(once, times)
-    return replace(usage, host_kernel_ns=int(host_ns))
+    return usage
 
 
 def _add_spans(
@@ -108,18 +104,16 @@ def _add_spans(
         for phase, npc, engine, start, end, instruction in events:
             if phase < phases:
                 node = nodes[node_of(instruction.origin)]
-                text = _number(texts, _describe(instruction) + _line_of(instruction))
+                text = number_in(texts, _describe(instruction) + _line_of(instruction))
                 times = round(now + start), round(now + end)
                 record.spans.append(Span(npc, engine, *times, node, text))
         for call, (start, end, thread) in zip(executor.calls, stamps.T.tolist(), strict=True):
             if call.phase < phases:
                 group = first + executor.program.phases[call.phase].group
                 owners = nodes[node_of(call.origin)], group
-                record.host_spans.append(HostSpan(_number(threads, thread), start, end, *owners))
-        start = now
-        for each, end in zip(
-            executor.program.phases[:phases], executor.timeline.phase_ends, strict=False
-        ):
+                record.host_spans.append(HostSpan(number_in(threads, thread), start, end, *owners))
+        start, phase_ends = now, executor.timeline.phase_ends
+        for each, end in zip(executor.program.phases, phase_ends[:phases], strict=False):
             held, times = each.occupancy, (round(start), round(now + end))
             sizes = held.ddr_bytes, held.llb_bytes, held.l1_bytes
             record.phases.append(PhaseSpan(*times, first + each.group, *sizes))
@@ -129,10 +123,6 @@ def _add_spans(
             break
     record.texts = list(texts)
     record.is_cut = len(record.spans) < sum(x.launches * x.spans for x in run.tallies.values())
-
-
-def _number(numbers: dict[_Key, int], key: _Key) -> int:
-    return numbers.setdefault(key, len(numbers))
 
 
 def _line_of(instruction: Instruction) -> str:

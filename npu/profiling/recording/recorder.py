@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from npu.isa.program import Program
 from npu.isa.status import Outcome, Status, StatusWord
 from npu.profiling.recording.modelled import ModelledUsage, sum_up
 from npu.runtime.execution.model import LoadedModel
-from npu.runtime.programs.executables import Executable, Variant, make_executable_with
+from npu.runtime.programs.executables import Executable, Variant, gc_paused, work_of
 
 # A loop may launch programs without end. All count in the sums, but only the first are drawn.
 MAX_SPANS = 500_000
@@ -94,22 +94,21 @@ class ProfilingExecutor(TimedExecutor):
 
 class Recorder:
     def __init__(self, compiled: CompiledModel) -> None:
-        # Stored programs are dropped: a profile relies on their schedule, which is not verified.
-        self._compiled = replace(compiled, programs=())
+        self._compiled = compiled
         self.extrapolated: dict[Variant, bool] = {}
         self.current = RecordedRun()
 
+    @gc_paused()
     def make(self, variant: Variant) -> Executable:
-        def prepare(program: Program) -> tuple[ProfilingExecutor, Cycles]:
-            executor = ProfilingExecutor(program, variant, self)
-            timeline = executor.timeline
-            return executor, Cycles(timeline.cycles, busy_cycles(timeline.events, program.spec))
-
-        start_ns = time.monotonic_ns()
-        executable = make_executable_with(self._compiled, prepare, variant)
-        self.extrapolated[variant] = executable.work.extrapolated_cycles > 0
+        """Stored programs are not used: a profile relies on the schedule, which is not verified."""
+        start_ns, (sizes, spec, half, segment) = time.monotonic_ns(), variant
+        program = self._compiled.lower(dict(sizes), spec, half, segment)
+        executor = ProfilingExecutor(program, variant, self)
+        cycles = Cycles(executor.timeline.cycles, busy_cycles(executor.timeline.events, spec))
+        work = work_of(program.totals, cycles, self._compiled.precision == "fp32" or not half)
+        self.extrapolated[variant] = work.extrapolated_cycles > 0
         self.current.overhead_ns += time.monotonic_ns() - start_ns
-        return executable
+        return Executable(program.frame, program.totals, executor, work)
 
     def median_run(self, model: LoadedModel, feeds: Mapping[str, Array], runs: int) -> RecordedRun:
         """The median of `runs` runs, after a warm-up that compiles and links the programs."""

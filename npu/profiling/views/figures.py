@@ -51,10 +51,6 @@ def group_label(record: Record, group: GroupUsage) -> str:
     return f"{group.program}.{group.number}" if record.program_count > 1 else str(group.number)
 
 
-def busiest(usage: Usage) -> Engine:
-    return max(Engine, key=lambda engine: usage.busy_cycles.get(engine, 0))
-
-
 def _figures(record: Record, usage: Usage) -> dict[str, Any]:
     def rounded(cycles: dict[Engine, float]) -> dict[str, float]:
         return {engine.value: round(cycles.get(engine, 0), 1) for engine in Engine}

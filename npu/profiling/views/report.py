@@ -17,8 +17,8 @@ import msgspec
 from npu.emulator.timing.totals import LINKS, NPC_ENGINES
 from npu.isa.costs import Engine
 from npu.profiling.record import Record, Usage
-from npu.profiling.views.figures import busiest, group_label
-from npu.profiling.views.tables import ENGINE_NAMES, card_clock, link_name
+from npu.profiling.views.figures import group_label
+from npu.profiling.views.tables import ENGINE_NAMES, clock_label, link_name
 
 # At about 15 bytes each. Beyond this, neighbours are drawn as one.
 MAX_BARS = 160_000
@@ -57,7 +57,7 @@ def _data(record: Record) -> dict[str, Any]:
     plain = ("model", "precision", "level", "inputs", "card", "int8", "texts", "phases", "is_cut")
     return {
         **{name: msgspec.to_builtins(getattr(record, name)) for name in plain},
-        "clock": card_clock(record),
+        "clock": clock_label(record),
         "host_ns": record.host_ns,
         "host_threads": record.host_threads,
         "engines": ENGINE_NAMES,
@@ -82,7 +82,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "cycles": round(usage.cycles),
         "busy": {engine: round(usage.busy_cycles.get(engine, 0)) for engine in Engine},
         "overlapped": {engine: round(usage.overlapped_cycles.get(engine, 0)) for engine in Engine},
-        "busiest": busiest(usage),
+        "busiest": max(Engine, key=lambda engine: usage.busy_cycles.get(engine, 0)),
         "bytes": {link: usage.link_bytes.get(link, 0) for link in LINKS},
         "macs": usage.macs,
         "host_ns": usage.host_kernel_ns,

@@ -24,7 +24,7 @@ _COSTLIEST = 5
 _Row = tuple[str, Usage]
 
 
-def card_clock(record: Record) -> str:
+def clock_label(record: Record) -> str:
     return "modelled, extrapolated for FP32" if record.extrapolated else "modelled"
 
 
@@ -40,7 +40,7 @@ def summary_lines(record: Record) -> Iterator[str]:
         yield f"input   {quoted(each.name)} [{shape}]{', made up' if each.made_up else ''}"
 
     cluster = f"one {plain(card.product)} cluster at {card.frequency_mhz:g} MHz"
-    yield f"\nOn the card ({card_clock(record)}), {cluster}:"
+    yield f"\nOn the card ({clock_label(record)}), {cluster}:"
     yield f"  {_ms(usage.cycles / card.frequency_mhz * 1e3)} ms, {usage.cycles:,.0f} cycles\n"
     engines = [["engine", "busy cycles", "of the run", "overlapped"]]
     for engine, name in ENGINE_NAMES.items():
@@ -68,7 +68,7 @@ def summary_lines(record: Record) -> Iterator[str]:
 
 def detail_lines(record: Record, by: str, top: int | None) -> Iterator[str]:
     rows = _rows(record, by)
-    yield f"By {by}. Cycles, overlap and bytes are the card's ({card_clock(record)});"
+    yield f"By {by}. Cycles, overlap and bytes are the card's ({clock_label(record)});"
     yield "host ms is the time in kernels, summed over threads (measured)."
     if by == "group" and record.program_count > len(record.programs):
         yield f"Only the first {len(record.programs)} of {record.program_count} programs are here."
@@ -101,7 +101,7 @@ def _by_cost(rows: Sequence[_Row]) -> list[_Row]:
 
 def _costliest(record: Record, by: str, rows: Sequence[_Row], count: int) -> Iterator[str]:
     shown = _by_cost(rows)[:_COSTLIEST]
-    clocks = f"on the card ({card_clock(record)}) and the host (measured)"
+    clocks = f"on the card ({clock_label(record)}) and the host (measured)"
     yield f"\nThe costliest {len(shown)} of {count:,} {by}s, {clocks}:"
     table = [["card cycles", "share", "host ms", "share", by]]
     for name, usage in shown:

@@ -14,7 +14,7 @@ from npu.errors import InputError, quoted
 from npu.isa.costs import Engine
 from npu.profiling.record import Record
 from npu.profiling.views.figures import group_label
-from npu.profiling.views.tables import ENGINE_NAMES, card_clock
+from npu.profiling.views.tables import ENGINE_NAMES, clock_label
 
 _Event = dict[str, Any]
 
@@ -42,9 +42,9 @@ def _card(record: Record) -> Iterator[_Event]:
     tracks = {engine: number for number, engine in enumerate(Engine)}
     own = {tracks[engine]: ENGINE_NAMES[engine] for engine in NPC_ENGINES}
     shared = {n: ENGINE_NAMES[engine] for engine, n in tracks.items() if n not in own}
-    yield from _process(_CLUSTER, f"Cluster ({card_clock(record)})", shared | {_GROUPS: "Groups"})
+    yield from _process(_CLUSTER, f"Cluster ({clock_label(record)})", shared | {_GROUPS: "Groups"})
     for npc in range(record.card.npcs):
-        yield from _process(_FIRST_NPC + npc, f"NPC {npc} ({card_clock(record)})", own)
+        yield from _process(_FIRST_NPC + npc, f"NPC {npc} ({clock_label(record)})", own)
     for number, stretch in groupby(record.phases, key=lambda phase: phase.group):
         phases, name = list(stretch), f"group {group_label(record, record.groups[number])}"
         yield _slice(_CLUSTER, _GROUPS, ns(phases[0].start), ns(phases[-1].end), name, {})
@@ -65,9 +65,8 @@ def _host(record: Record) -> Iterator[_Event]:
     yield from _process(1, "Host (measured)", threads)
     for span in record.host_spans:
         facts = {"group": group_label(record, record.groups[span.group])}
-        yield _slice(
-            1, span.thread, span.start_ns, span.end_ns, record.nodes[span.node].name, facts
-        )
+        name = record.nodes[span.node].name
+        yield _slice(1, span.thread, span.start_ns, span.end_ns, name, facts)
 
 
 def _process(process: int, name: str, tracks: dict[int, str]) -> Iterator[_Event]:

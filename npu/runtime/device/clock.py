@@ -18,6 +18,7 @@ _free_ns: WeakKeyDictionary[HeldCluster, float] = WeakKeyDictionary()
 class _CardClock(threading.local):
     now_ns = 0.0
     is_a_stream = False
+    _seen_by_host_ns = 0.0  # Set only on the class, so all threads share it.
 
     def advance(self, cycles: float, spec: CardSpec) -> None:
         self.now_ns += cycles * 1000 / spec.frequency_mhz
@@ -38,15 +39,11 @@ class _CardClock(threading.local):
         """Record that this thread has seen a stream reach this time."""
         self.catch_up(time_ns)
         if not self.is_a_stream:
-            _HostClock.seen_ns = max(_HostClock.seen_ns, time_ns)
+            _CardClock._seen_by_host_ns = max(_CardClock._seen_by_host_ns, time_ns)
 
     def earliest_start_ns(self) -> float:
         """Work that this thread enqueues starts after all that any host thread has seen end."""
-        return self.now_ns if self.is_a_stream else max(self.now_ns, _HostClock.seen_ns)
-
-
-class _HostClock:
-    seen_ns = 0.0
+        return self.now_ns if self.is_a_stream else max(self.now_ns, self._seen_by_host_ns)
 
 
 card_clock = _CardClock()

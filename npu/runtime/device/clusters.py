@@ -10,7 +10,7 @@ from typing import TypeVar
 from npu.errors import DeviceFullError, DeviceMemoryError
 from npu.hardware.access.holder import HeldCluster, Reservation
 from npu.hardware.access.visibility import DEVICES_VARIABLE, STATE_DIR_VARIABLE
-from npu.hardware.spec import CardSpec, format_size
+from npu.hardware.spec import format_size
 from npu.isa.dtypes import Array
 from npu.isa.memory import Memory, allocate
 from npu.runtime.device.tensor import cluster_of
@@ -78,22 +78,18 @@ def _on_chip_memory(cluster: HeldCluster) -> Memory:
     return Memory.for_cluster(cluster.spec, allocate(0), 0)
 
 
-def _check_room_for_weights(size_bytes: int, spec: CardSpec) -> None:
-    if size_bytes > spec.ddr_bytes:
-        raise DeviceMemoryError(
-            f"a cluster is out of DDR: {format_size(size_bytes)} needed for the model's weights, "
-            f"and it has {format_size(spec.ddr_bytes)}; split the model by layers with "
-            "`clusters=N`, or `--clusters N` for a command"
-        )
-
-
 class ModelMemory:
     """One model's DDR on one cluster: its weights, and an arena for its largest run so far."""
 
     def __init__(self, cluster: HeldCluster, weights: Array, held_bytes: int | None = None) -> None:
         self._cluster = cluster
         held_bytes = len(weights) if held_bytes is None else held_bytes
-        _check_room_for_weights(held_bytes, cluster.spec)
+        if held_bytes > cluster.spec.ddr_bytes:
+            raise DeviceMemoryError(
+                f"a cluster is out of DDR: {format_size(held_bytes)} needed for the model's "
+                f"weights, and it has {format_size(cluster.spec.ddr_bytes)}; split the model by "
+                "layers with `clusters=N`, or `--clusters N` for a command"
+            )
         self._reservations: list[Reservation] = [cluster.reserve(held_bytes, "the model's weights")]
         self._memory = replace(_on_chip_memory(cluster), weights=weights)
         self._arena = self._memory.ddr

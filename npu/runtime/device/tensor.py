@@ -76,12 +76,6 @@ class DeviceTensor:
             return self.cluster.reserve(*request)
 
 
-def download(tensor: DeviceTensor) -> Array:
-    array = np.empty(tensor.shape, tensor.dtype.numpy)
-    transfer(array, tensor)
-    return array
-
-
 def transfer(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None:
     """Copy between equal types and shapes, at least one on the card. It needs no lease."""
     ends = [each for each in (source, target) if isinstance(each, DeviceTensor)]

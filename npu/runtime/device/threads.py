@@ -54,6 +54,7 @@ class _Pool:
         self._busy = 0  # Threads in runs, callers included.
 
     def run(self, threads: int, work: Callable[[bool], None]) -> None:
+        """Call `work(True)` here and `work(False)` on up to `threads - 1` workers."""
         with self._lock:
             # Runs on other clusters already have some of the cores.
             free = max(threads, usable_cores()) - self._busy
@@ -78,9 +79,5 @@ class _Pool:
 
 
 _pool = _Pool()
+run_on_threads = _pool.run
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
-
-
-def run_on_threads(threads: int, work: Callable[[bool], None]) -> None:
-    """Call `work(True)` here and `work(False)` on up to `threads - 1` workers with a free core."""
-    _pool.run(threads, work)

@@ -11,7 +11,7 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.tile import Shape
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.devices import Device
-from npu.runtime.device.tensor import DeviceTensor, download
+from npu.runtime.device.tensor import DeviceTensor, transfer
 from npu.runtime.eager.pending import PendingUses, StreamFailure
 
 
@@ -45,7 +45,9 @@ class TensorHandle:
     def numpy(self) -> Array:
         """Wait for the streams' queued work on the tensor, and copy it to the host."""
         self._wait_for_streams()
-        return download(self._readable())
+        stored = self._readable()
+        transfer(array := np.empty(self.shape, self.dtype), stored)
+        return array
 
     def close(self) -> None:
         """Wait for the streams' queued work on the tensor, and free its DDR."""

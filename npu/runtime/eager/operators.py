@@ -43,7 +43,7 @@ def run_operator(
     count = _output_count(schema, attributes.pop("outputs", None), attributes, operands)
     node = helper.make_node(name, names, [f"output {n}" for n in range(count)], name)
     node.attribute.extend(_attribute(schema, *each) for each in sorted(attributes.items()))
-    model = _compile(_model(node, opset, feeds, constants), executor)
+    model = _compile(model_of_node(node, opset, feeds, constants), executor)
     ready = ready_feeds(feeds)
     cluster = cluster_of(ready.values()) or get_device()._cluster
     with model.loaded_on(cluster) as loaded:
@@ -101,9 +101,7 @@ def _classify_operands(
         dtype = bound.get(formal.type_str)
         where = f"{schema.name}'s input {quoted(name)}"
         like = number_types.get(formal.type_str)
-        value = (
-            operand if isinstance(operand, TensorHandle) else _array(operand, formal, like, where)
-        )
+        value = _converted(operand, formal, like, where)
         if dtype is not None and formal.is_homogeneous and value.dtype != dtype:
             raise InputError(f"{where} is {value.dtype}, but another is {dtype}; Cast one of them")
         if isinstance(value, TensorHandle) or dtype is not None or value.size > _MAX_CONSTANT_SIZE:
@@ -113,10 +111,12 @@ def _classify_operands(
     return names, feeds, constants
 
 
-def _array(
+def _converted(
     operand: object, formal: OpSchema.FormalParameter, dtype: np.dtype[Any] | None, where: str
-) -> Array:
+) -> _Operand:
     """An array keeps its type. Python's numbers take `dtype`, or one that the input allows."""
+    if isinstance(operand, TensorHandle):
+        return operand
     found = host_array(operand)
     if hasattr(operand, "dtype"):
         return found
@@ -171,16 +171,16 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> onnx.AttributeProto:
         ) from None
 
 
-def _model(
+def model_of_node(
     node: onnx.NodeProto, opset: int, feeds: Mapping[str, _Operand], constants: Mapping[str, Array]
 ) -> bytes:
-    """The serialised model, which is also the cache key."""
+    """It is serialised, so that it can be a cache key."""
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feeds.items()
     ]
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    graph = helper.make_graph([node], node.name, inputs, outputs, initializers)
+    graph = helper.make_graph([node], node.op_type, inputs, outputs, initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
     return bytes(model.SerializeToString())

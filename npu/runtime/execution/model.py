@@ -75,6 +75,12 @@ class LoadedModel:
             self.close()
             raise
 
+    @property
+    def expected_shapes(self) -> Sequence[Mapping[str, Shape]]:
+        """Those of its stored programs, and the model's own if all its inputs are static."""
+        stored, fixed = self._stored_shapes, self.signature.fixed_shapes()
+        return (*stored, fixed) if len(fixed) == len(self.inputs) else stored
+
     def can_run(self) -> bool:
         """Whether any of its clusters is free of faults now."""
         return first_working(self._clusters) is not None
@@ -107,7 +113,7 @@ class LoadedModel:
 
     def warm(self) -> None:
         """Compile all the programs that do not depend on a run's own shapes or data."""
-        for shapes in self.signature.with_fixed(self._stored_shapes):
+        for shapes in self.expected_shapes:
             self.prepare(shapes)
         for segment in self._stages.segments:
             if not segment.is_fallback and (self._graph.is_static or segment.outputs):

@@ -28,7 +28,7 @@ class RangeGuard:
         self.overflows = 0
         self.overflowed_node: str | None = None
         self.quantised = self.clipped = 0
-        self._strict, self._has_warned_of_clipping = strict_fp16, False
+        self._strict, self._has_warned = strict_fp16, False
         self._lock = threading.Lock()
 
     def run(self, attempt: Callable[[bool], _Result], may_repeat: bool = True) -> _Result:
@@ -58,10 +58,8 @@ class RangeGuard:
         """Add the counts from one launch of a calibrated INT8 program."""
         with self._lock:
             self.clipped, self.quantised = self.clipped + clipped, self.quantised + quantised
-            should_warn = (
-                clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned_of_clipping
-            )
-            self._has_warned_of_clipping |= should_warn
+            should_warn = clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned
+            self._has_warned |= should_warn
         if should_warn:
             logger.warning(
                 "%.1f%% of a run's activations were outside their calibrated INT8 ranges and were "
@@ -71,8 +69,8 @@ class RangeGuard:
 
 
 def failure(outcome: Outcome) -> NpuError:
-    # A custom kernel chooses its own types, so it would only overflow again in a repeated run.
     """The error to raise for a launch that did not succeed."""
+    # A custom kernel chooses its own types, so it would only overflow again in a repeated run.
     if outcome.status is Status.OVERFLOW and (source := source_of(outcome.origin)):
         return KernelError(
             f"{source}: a value is too large for FP16; assign it to a float32 tile "

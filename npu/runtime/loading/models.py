@@ -4,7 +4,7 @@ onnx and the frontend are imported only for an ONNX model: a .stcm file starts s
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,8 @@ from npu.isa.storage import stcm
 from npu.progress import working_on
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.programs.executables import gc_paused
+from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
+from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.addresses import naming_source
 from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
 from npu.sources.resolve import fetched, is_remote
@@ -37,6 +39,24 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel"
 
 _CHUNK_BYTES = 8 * MIB
+
+
+def user_options(
+    precision: str | None,
+    level: int | None,
+    keep_fp32: NodeList | None,
+    kernels: KernelList | None,
+    watch: Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> CompileOptions:
+    """Options from a public function's or a command's arguments, reading any files they name."""
+    kept, custom, lengths = node_names(keep_fp32), kernels_of(kernels), dict(dims or {})
+    watched = (watch,) if isinstance(watch, str) else tuple(map(str, watch or ()))
+    examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
+    return CompileOptions(
+        precision, kept, watched, examples, level=level, kernels=custom, lengths=lengths
+    )
 
 
 def open_model(

@@ -16,6 +16,7 @@ from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import usable_cores
 from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.outcomes import failure
 from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
@@ -36,7 +37,7 @@ class BatchSplit(SplitModel):
         self, compiled: CompiledModel, count: int, make: ProgramFactory, placement: Placement
     ) -> None:
         self._whole, clusters = placement.load(compiled, make), placement.clusters
-        super().__init__(compiled, clusters, [self._whole])
+        super().__init__(clusters, [self._whole])
         self._count, self._threads = count, placement.threads or usable_cores()
         self._positions = {info.name: n for n, info in enumerate(self.outputs)}
         # Each shard prefers clusters of its own, and then takes any.
@@ -50,7 +51,7 @@ class BatchSplit(SplitModel):
     def _variant(self, sizes: Sizes, rows: range, half: bool) -> Variant:
         return Variant(with_rows(sizes, len(rows)), self._clusters[0].spec, half)
 
-    def _attempt(self, run: SplitRun, half: bool) -> tuple[Outcome, dict[str, Array]]:
+    def _attempt(self, run: SplitRun, half: bool) -> dict[str, Array]:
         rows = share_rows(run.sizes, self._count)
         at_once = min(len(rows), self._threads)
         team = team_of(self._threads // at_once)
@@ -66,16 +67,12 @@ class BatchSplit(SplitModel):
         card_clock.catch_up(card_clock.now_ns + _longest_ns(launches, shards))
         stopped = [each.outcome for each in shards if each.outcome.status is not Status.OK]
         if stopped:
-            return min(stopped, key=lambda outcome: outcome.status is Status.CANCELLED), {}
+            raise failure(min(stopped, key=lambda outcome: outcome.status is Status.CANCELLED))
         columns = zip(*([x.data for x in each.outputs] for each in shards), strict=True)
-        return Outcome(), dict(zip(run.wanted, map(np.concatenate, columns), strict=True))
+        return dict(zip(run.wanted, map(np.concatenate, columns), strict=True))
 
     def _run_shard(
-        self,
-        run: SplitRun,
-        launches: Sequence[ClusterLaunch],
-        variants: Sequence[Variant],
-        number: int,
+        self, run: SplitRun, launches: list[ClusterLaunch], variants: list[Variant], number: int
     ) -> _ShardResult:
         """A shard that fails cancels the others, whose results would be discarded."""
         wanted = [self._positions[name] for name in run.wanted]
@@ -91,7 +88,8 @@ class BatchSplit(SplitModel):
         finally:
             card_clock.now_ns = start_ns  # On the card the shards overlap, whatever the host does.
             if has_failed:
-                _cancel([launch for launch in launches if launch is not launches[number]])
+                for other in (*launches[:number], *launches[number + 1 :]):
+                    other.cancel()
 
 
 def _in_parallel(
@@ -104,13 +102,9 @@ def _in_parallel(
         try:
             return list(shards)
         except BaseException:
-            _cancel(launches)
+            for launch in launches:
+                launch.cancel()
             raise
-
-
-def _cancel(launches: Sequence[ClusterLaunch]) -> None:
-    for launch in launches:
-        launch.cancel()
 
 
 def _longest_ns(launches: Sequence[ClusterLaunch], shards: Sequence[_ShardResult]) -> float:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
 from npu.isa.dtypes import Array
-from npu.isa.status import Outcome, Status
+from npu.isa.status import Status
 from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.outcomes import failure
 from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
@@ -40,7 +41,7 @@ class LayerSplit(SplitModel):
                 member = own.load(compiled, make, held_bytes=part.weights_bytes)
                 members.append(on_failure.enter_context(closing(member)))
             on_failure.pop_all()
-        super().__init__(compiled, used, members)
+        super().__init__(used, members)
 
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
         return [(member, self._variant(sizes, True, n)) for n, member in enumerate(self._members)]
@@ -48,7 +49,7 @@ class LayerSplit(SplitModel):
     def _variant(self, sizes: Sizes, half: bool, number: int) -> Variant:
         return Variant(sizes, self._replicas[number][0].spec, half, number)
 
-    def _attempt(self, run: SplitRun, half: bool) -> tuple[Outcome, dict[str, Array]]:
+    def _attempt(self, run: SplitRun, half: bool) -> dict[str, Array]:
         tensors = dict(enumerate(run.inputs))  # A graph's inputs are its first nodes.
         outputs: dict[str, PlacedTensor] = {}
         for number, part in enumerate(self._parts):
@@ -56,9 +57,9 @@ class LayerSplit(SplitModel):
             variant = self._variant(run.sizes, half, number)
             outcome, results = launch.run(self._members[number], self._replicas[number], variant)
             if outcome.status is not Status.OK:
-                return outcome, {}
+                raise failure(outcome)
             tensors.update(zip(part.passes_on, results, strict=False))
             outputs.update(zip(part.gives, results[len(part.passes_on) :], strict=True))
         for name in run.wanted:
             outputs[name].send_to(run.destination)
-        return outcome, {name: outputs[name].data for name in run.wanted}
+        return {name: outputs[name].data for name in run.wanted}

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from npu.compiler.compiled import CompiledModel
 from npu.emulator.jit.executor import Team
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
@@ -15,7 +15,6 @@ from npu.isa.tile import Shape
 from npu.runtime.device.clusters import output_cluster
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
 from npu.runtime.execution.model import LoadedModel, execute
-from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Sizes
 
@@ -80,29 +79,21 @@ class ClusterLaunch:
 class SplitModel(ABC):
     """Has the interface of LoadedModel, and is thread-safe."""
 
-    def __init__(
-        self,
-        compiled: CompiledModel,
-        clusters: Sequence[HeldCluster],
-        members: Sequence[LoadedModel],
-    ) -> None:
-        self.signature = members[0].signature
-        self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
-        self.precision = compiled.precision
-        self.cluster_count = len(clusters)
-        self.guard = members[0].guard
+    def __init__(self, clusters: Sequence[HeldCluster], members: Sequence[LoadedModel]) -> None:
+        first = members[0]
+        self.signature, self.inputs, self.outputs = first.signature, first.inputs, first.outputs
+        self.precision, self.cluster_count, self.guard = first.precision, len(clusters), first.guard
         for member in members:
             member.guard = self.guard
         self._clusters, self._members = clusters, members
-        self._stored_shapes = self.signature.shapes_of(compiled.programs)
 
     @abstractmethod
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
         """The programs that a run at these sizes would launch."""
 
     @abstractmethod
-    def _attempt(self, run: SplitRun, half: bool) -> tuple[Outcome, dict[str, Array]]:
-        """Do the whole run in one precision, up to the first launch that fails."""
+    def _attempt(self, run: SplitRun, half: bool) -> dict[str, Array]:
+        """Do the whole run in one precision. Raises the first failed launch's error."""
 
     def can_run(self) -> bool:
         return all(member.can_run() for member in self._members)
@@ -120,7 +111,7 @@ class SplitModel(ABC):
             member.programs.get(variant)
 
     def warm(self) -> None:
-        for shapes in self.signature.with_fixed(self._stored_shapes):
+        for shapes in self._members[0].expected_shapes:
             self.prepare(shapes)
         for number, member in enumerate(self._members):
             member.warm_segment(number)
@@ -164,10 +155,4 @@ class SplitModel(ABC):
         inputs = [PlacedTensor(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
         run = SplitRun(inputs, sizes, wanted, destination)
 
-        def attempt(half: bool) -> dict[str, Array]:
-            outcome, outputs = self._attempt(run, half)
-            if outcome.status is not Status.OK:
-                raise failure(outcome)
-            return outputs
-
-        return self.guard.run(attempt, may_repeat)
+        return self.guard.run(partial(self._attempt, run), may_repeat)

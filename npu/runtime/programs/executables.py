@@ -60,25 +60,15 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+@gc_paused()
 def make_executable(compiled: CompiledModel, executor: str, variant: Variant) -> Executable:
     """Compile the scheduled program for exactly these sizes."""
-
-    def prepare(program: Program) -> tuple[Executor, Cycles]:
-        runner = EXECUTORS[executor](program)  # Verifies it, which the timing model assumes.
-        return runner, count_cycles(program)
-
-    with working_on("Compiling the program for these shapes"):
-        return make_executable_with(compiled, prepare, variant)
-
-
-@gc_paused()
-def make_executable_with(
-    compiled: CompiledModel, prepare: Callable[[Program], tuple[Executor, Cycles]], variant: Variant
-) -> Executable:
     sizes, spec, half, segment = variant
-    stored = stored_program(compiled, variant)
-    program = stored or compiled.lower(dict(sizes), spec, half, segment)
-    runner, cycles = prepare(program)
+    with working_on("Compiling the program for these shapes"):
+        stored = stored_program(compiled, variant)
+        program = stored or compiled.lower(dict(sizes), spec, half, segment)
+        runner = EXECUTORS[executor](program)  # Verifies it, which the timing model assumes.
+        cycles = count_cycles(program)
     work = work_of(program.totals, cycles, compiled.precision == "fp32" or not half)
     return Executable(program.frame, program.totals, runner, work)
 
@@ -99,14 +89,10 @@ def work_of(totals: Totals, cycles: Cycles, in_fp32: bool) -> Counters:
 def stored_program(compiled: CompiledModel, variant: Variant) -> Program | None:
     """The program for this variant that was saved with the model, if there is one."""
     graph, sizes = compiled.graph, dict(variant.sizes)
-    if not (compiled.programs and graph.is_static):
+    if not (compiled.programs and graph.is_static and variant.half):
         return None
     inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
     for program in compiled.programs:
-        if (
-            variant.half
-            and program.spec == variant.spec
-            and [(tile.dtype, tile.shape) for tile in program.inputs] == inputs
-        ):
+        if program.spec == variant.spec and [(x.dtype, x.shape) for x in program.inputs] == inputs:
             return program
     return None

@@ -62,11 +62,6 @@ class Signature:
         distinct = dict.fromkeys(tuple(tile.shape for tile in each.inputs) for each in programs)
         return tuple(dict(zip(self._nodes, shapes, strict=False)) for shapes in distinct)
 
-    def with_fixed(self, shapes: Sequence[Mapping[str, Shape]]) -> list[Mapping[str, Shape]]:
-        """These sets of input shapes, plus the model's own if all its inputs are static."""
-        fixed = self.fixed_shapes()
-        return [*shapes, fixed] if len(fixed) == len(self.inputs) else [*shapes]
-
     def check_outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         """The outputs to return: those named, or all of them if `names` is empty."""
         for name in names or ():

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,29 +12,18 @@ from npu.errors import InputError, ModelError, NpuError, quoted
 from npu.hardware.spec import STCP920
 from npu.hardware.spec_file import read_spec_file
 from npu.progress import working_on
-from npu.tools.options import (
-    CardPrecision,
-    Clusters,
-    KeepFp32,
-    Kernels,
-    Lengths,
-    Level,
-    Model,
-    Shapes,
-    parse_lengths,
-    parse_shapes,
-)
+from npu.tools import options
 
 
 def estimate(
-    model: Model,
-    precision: CardPrecision = None,
-    shape: Shapes = None,
-    dim: Lengths = None,
-    level: Level = None,
-    keep_fp32: KeepFp32 = None,
-    kernels: Kernels = None,
-    clusters: Clusters = 1,
+    model: options.Model,
+    precision: options.CardPrecision = None,
+    shape: options.Shapes = None,
+    dim: options.Lengths = None,
+    level: options.Level = None,
+    keep_fp32: options.KeepFp32 = None,
+    kernels: options.Kernels = None,
+    clusters: options.Clusters = 1,
     batch: Annotated[
         str | None, typer.Option(metavar="1,2,4", help="Sweep over these batch sizes.")
     ] = None,
@@ -53,36 +42,27 @@ def estimate(
     """
     from npu.compiler.ir.named_axes import all_shapes
     from npu.compiler.multicluster.plan import plan_split
-    from npu.compiler.options import CARD_PRECISION, CompileOptions
-    from npu.runtime.loading.models import open_model
-    from npu.runtime.user_files.kernel_lists import kernels_of
-    from npu.runtime.user_files.node_lists import node_names
+    from npu.compiler.options import CARD_PRECISION
+    from npu.runtime.loading.models import open_model, user_options
     from npu.tools.estimate import figures, output
 
     spec = STCP920 if card is None else read_spec_file(card)
-    shapes, sizes = parse_shapes(shape), [] if batch is None else _batch_sizes(batch)
-    options = CompileOptions(
-        precision,
-        node_names(keep_fp32),
-        shapes=shapes,
-        level=level,
-        kernels=kernels_of(kernels),
-        lengths=parse_lengths(dim),
-        default_precision=CARD_PRECISION,
-    )
-    compiled = open_model(model, options)
+    shapes, lengths = options.parse_shapes(shape), options.parse_lengths(dim)
+    sizes = [] if batch is None else _batch_sizes(batch)
+    chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)
+    compiled = open_model(model, replace(chosen, default_precision=CARD_PRECISION))
     if not compiled.graph.is_static:
         raise ModelError(
             "this model's data decides which programs it runs, so shapes are not enough for an "
             "estimate; run it on real inputs with `stc prof record`"
         )
     if sizes:
-        compiled = compiled.taking(figures.at_batch(compiled, shapes, options.lengths, sizes[0]))
+        compiled = compiled.taking(figures.at_batch(compiled, shapes, lengths, sizes[0]))
     plan = plan_split(compiled, clusters, spec)
     if plan.warning:
         print(f"warning: {plan.warning}", file=sys.stderr)
     if not sizes:
-        shapes = all_shapes(compiled.axes, shapes, options.lengths)
+        shapes = all_shapes(compiled.axes, shapes, lengths)
         with working_on("Estimating"):
             one = figures.estimate(compiled, shapes, spec, plan)
         print(_json(asdict(one)) if as_json else "\n".join(output.one_estimate(one, spec)))
@@ -90,7 +70,7 @@ def estimate(
     done = []
     try:
         for size in sizes:
-            batched = figures.at_batch(compiled, shapes, options.lengths, size)
+            batched = figures.at_batch(compiled, shapes, lengths, size)
             with working_on(f"Estimating batch {size}"):
                 done.append(figures.estimate(compiled, batched, spec, plan))
     except NpuError as error:

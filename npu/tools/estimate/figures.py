@@ -65,26 +65,32 @@ def estimate(
         listed = ", ".join(f"{quoted(each.name)} is {each}" for each in free)
         advice = "give --shape NAME=8x128 or --dim NAME=LENGTH"
         raise InputError(f"an estimate is for fixed shapes, but {listed}: {advice}")
-    run = time_run(compiled, plan, signature.check_shapes(shapes), spec)
-    path, programs = run.longest_path, [launch.program for launch in run.launches]
+    launches = time_run(compiled, plan, signature.check_shapes(shapes), spec)
+    programs, times = [each.program for each in launches], [each.cycles for each in launches]
+    path = launches if plan.parts else [max(launches, key=lambda each: each.cycles)]
     cycles, hertz = sum(launch.cycles for launch in path), spec.frequency_mhz * 1e6
     busy = _summed(busy_cycles(launch.timeline.events, spec) for launch in path)
     complete = signature.fixed_shapes() | dict(shapes)
     given = {info.name: complete[info.name] for info in signature.inputs}
     items = next((shape[0] for shape in given.values() if shape), 1)
     cards = math.ceil(max(plan.shares, len(plan.parts)) / spec.clusters)
-    between = run.cycles_between_runs(cards * spec.clusters)
-    memories = list(map(_memory_bytes, run.launches))
-    moved = _summed(link_bytes(launch.timeline.events) for launch in run.launches)
+    clusters = cards * spec.clusters
+    # The initiation interval. A pipeline's stage keeps to its own NPC clusters.
+    between = max(times) / (clusters // len(times)) if plan.parts else sum(times) / clusters
+    memories = list(map(_memory_bytes, launches))
+    moved = _summed(link_bytes(launch.timeline.events) for launch in launches)
     return Estimate(
         card=spec.product,
         precision=compiled.precision,
         level=compiled.level,
         shapes=given,
         items=items,
-        split=run.split,
+        split="layers" if plan.parts else "batch" if plan.shares > 1 else None,
         cards=cards,
-        clusters=list(map(_on_cluster, run.launches)),
+        clusters=[
+            OnCluster(round(x.cycles), x.ddr_bytes, x.peer_bytes, round(x.peer_cycles))
+            for x in launches
+        ],
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
         extrapolated=any(is_extrapolated(x.totals, compiled.precision == "fp32") for x in programs),
@@ -93,12 +99,6 @@ def estimate(
         busy_cycles={engine.value: count for engine, count in busy.items()},
         memory_bytes={scope: max(each[scope] for each in memories) for scope in memories[0]},
         link_bytes=moved,
-    )
-
-
-def _on_cluster(launch: ClusterLaunch) -> OnCluster:
-    return OnCluster(
-        round(launch.cycles), launch.ddr_bytes, launch.peer_bytes, round(launch.peer_cycles)
     )
 
 

@@ -13,12 +13,7 @@ _ENGINES = {engine.value: name for engine, name in ENGINE_NAMES.items()}
 def one_estimate(estimate: Estimate, spec: CardSpec) -> Iterator[str]:
     memory, moved = estimate.memory_bytes, estimate.link_bytes
     activations = moved["activations_from_ddr"] + moved["activations_to_ddr"]
-    capacities = {
-        "ddr": spec.ddr_bytes,
-        "llb": spec.llb_bytes,
-        "l1": spec.l1_bytes,
-        "im": spec.im_bytes,
-    }
+    capacities = {scope: getattr(spec, f"{scope}_bytes") for scope in memory}
     count = len(estimate.clusters)
     where = "one cluster" if count == 1 else f"{count} clusters"
     sections = {
@@ -60,16 +55,10 @@ def _clusters(estimate: Estimate) -> Iterator[str]:
 
 
 def sweep(estimates: Sequence[Estimate]) -> Iterator[str]:
-    rows = [
-        ["batch", "latency ms", "items/s", "bound by", "DDR", "LLB", "L1", "IM"],
-        *(
-            [
-                *(str(each.items), f"{each.latency_ms:.4g}", _throughput(each)),
-                *(_bound_by(each), *map(format_size, each.memory_bytes.values())),
-            ]
-            for each in estimates
-        ),
-    ]
+    rows = [["batch", "latency ms", "items/s", "bound by", "DDR", "LLB", "L1", "IM"]]
+    for each in estimates:
+        speed = f"{each.latency_ms:.4g}", _throughput(each), _bound_by(each)
+        rows.append([str(each.items), *speed, *map(format_size, each.memory_bytes.values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from _heading(estimates)
     for row in rows:

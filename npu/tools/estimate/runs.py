@@ -37,31 +37,10 @@ class ClusterLaunch:
         return self.program.weights_bytes - self.program.foreign_bytes + self.program.ddr_bytes
 
 
-@dataclass(frozen=True)
-class TimedRun:
-    """`split` is "layers" if the launches form a pipeline, and "batch" if they are concurrent."""
-
-    split: str | None
-    launches: Sequence[ClusterLaunch]
-
-    @property
-    def longest_path(self) -> Sequence[ClusterLaunch]:
-        return (
-            self.launches
-            if self.split == "layers"
-            else [max(self.launches, key=lambda x: x.cycles)]
-        )
-
-    def cycles_between_runs(self, clusters: int) -> float:
-        """The initiation interval on that many NPC clusters. A pipeline stage keeps to its own."""
-        cycles = [launch.cycles for launch in self.launches]
-        if self.split == "layers":
-            return max(cycles) / (clusters // len(cycles))
-        return sum(cycles) / clusters
-
-
-def time_run(compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec) -> TimedRun:
-    """On consecutive clusters, from the first of a card."""
+def time_run(
+    compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec
+) -> list[ClusterLaunch]:
+    """The launches of one run, on consecutive NPC clusters from the first of a card."""
     model = plan.applied_to(compiled)
 
     @cache
@@ -71,11 +50,10 @@ def time_run(compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec) 
 
     if plan.parts:
         launches = [launch(sizes, number) for number in range(len(plan.parts))]
-        return TimedRun("layers", list(_with_copies(launches, plan.parts, spec)))
+        return list(_with_copies(launches, plan.parts, spec))
     if plan.shares > 1:
-        shares = share_rows(sizes, plan.shares)
-        return TimedRun("batch", [launch(with_rows(sizes, len(rows))) for rows in shares])
-    return TimedRun(None, [launch(sizes)])
+        return [launch(with_rows(sizes, len(rows))) for rows in share_rows(sizes, plan.shares)]
+    return [launch(sizes)]
 
 
 def _with_copies(

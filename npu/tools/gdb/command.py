@@ -44,9 +44,7 @@ def gdb(
     ] = False,
 ) -> None:
     """Debug a model, or a script's kernels and models, on the reference interpreter."""
-    from npu.compiler.options import CompileOptions
-    from npu.runtime.user_files.kernel_lists import kernels_of
-    from npu.runtime.user_files.node_lists import node_names
+    from npu.runtime.loading.models import user_options
     from npu.tools.gdb.debuggee.targets import ModelTarget, ScriptTarget, Target
     from npu.tools.gdb.debuggee.thread import Debuggee
     from npu.tools.gdb.debugger import Debugger
@@ -55,25 +53,17 @@ def gdb(
 
     target: Target
     if program.endswith(".py"):
-        if (
-            inputs
-            or kernels
-            or clusters > 1
-            or (output, precision, level, keep_fp32) != (None,) * 4
-        ):
+        settings = (inputs or None, kernels or None, output, precision, level, keep_fp32)
+        if clusters > 1 or any(each is not None for each in settings):
             raise InputError("a script loads its own models; put its arguments after --")
         target = ScriptTarget(Path(program), arguments or [])
     elif arguments:
         raise InputError("only a script takes arguments; give a model's inputs with -i")
     else:
-        options = CompileOptions(
-            precision, node_names(keep_fp32), level=level, kernels=kernels_of(kernels)
-        )
+        options = user_options(precision, level, keep_fp32, kernels)
         target = ModelTarget(program, options, clusters, inputs or [], output)
 
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A program that drives a pipe waits for each answer.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A program at a pipe waits for each answer.
         sys.stdout.reconfigure(line_buffering=True)
     if isinstance(sys.stdin, io.TextIOWrapper):  # A piped script is read as one given to -x is.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)

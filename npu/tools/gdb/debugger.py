@@ -10,15 +10,15 @@ from npu.errors import InputError
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import allocate
+from npu.isa.origins import source_of
 from npu.isa.status import Outcome, Status
 from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
-from npu.tools.gdb.breakpoints.watchpoints import watch
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debuggee.targets import Target
 from npu.tools.gdb.debuggee.thread import Debuggee
 
 # Whether to stop before this instruction.
-Until = Callable[[Launch, Place], bool]
+_Until = Callable[[Launch, Place], bool]
 INTERRUPTED = "Interrupted."
 _ENDING_S = 5.0  # For a cancelled script to end.
 
@@ -116,7 +116,7 @@ class Debugger:
         self.is_running = False
         return self._debuggee.wait(_ENDING_S)
 
-    def resume(self, until: Until | None = None, to_end_of: Launch | None = None) -> str | None:
+    def resume(self, until: _Until | None = None, to_end_of: Launch | None = None) -> str | None:
         """Run, and give the reason for stopping: empty if it is `until`, and None at the end."""
         if not self.is_running:
             raise InputError("nothing is running; use `run` or `start`")
@@ -141,6 +141,20 @@ class Debugger:
         if self._debuggee.failure:
             raise self._debuggee.failure
         return None
+
+    def step(self, count: int, by_line: bool = False, by_node: bool = False) -> str | None:
+        """As `resume`, for so many instructions, lines or nodes. A breakpoint ends the steps."""
+        for _ in range(count):
+            if (reason := self.resume(self._next_stop(by_line, by_node))) != "":
+                return reason
+        return ""
+
+    def _next_stop(self, by_line: bool, by_node: bool) -> _Until:
+        here, npc = self.place, self.chosen.npc
+        if by_line and here and source_of(here.instruction.origin):
+            line = self.launch, here.owner.name, here.instruction.origin
+            return lambda launch, at: (launch, at.owner.name, at.instruction.origin) != line
+        return lambda launch, at: not by_node or launch.begins(at, npc) is not None
 
     def admit(self, wait: bool = False) -> None:
         """Take the programs that have been launched since the last call."""
@@ -191,7 +205,7 @@ class Debugger:
     def _execute(self, launch: Launch, place: Place) -> str:
         """Run one instruction, and give the reason for stopping after it, if there is one."""
         armed = self._armed(launch, place)
-        checks = [(n, x, watch(x, launch, place, not self._has_nan)) for n, x in armed]
+        checks = [(n, x, x.watch(launch, place, not self._has_nan)) for n, x in armed]
         launch.step(place)
         reasons = []
         for number, each, check in checks:

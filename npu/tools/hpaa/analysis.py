@@ -4,29 +4,37 @@ A node is replayed four ways. Exact inputs without rounding give the reference, 
 inputs with rounding give that run. The other two give its own error and its inherited error.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from npu.compiler.analysis.sensitivity import is_copy
 from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.ir.custom_primitive import CustomOperator
-from npu.compiler.ir.graph import Graph, Node, in_order
+from npu.compiler.ir.graph import Graph, Node, in_order, under_views
 from npu.compiler.names import kept_in_fp32, named_nodes
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.precision import is_exact_in_fp16, round_to_fp16
 from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.runtime.loading.calibration import sample_runs
-from npu.runtime.programs.signature import Signature, Sizes
-from npu.tools.hpaa.distance import ErrorMetrics, distance
-from npu.tools.hpaa.headroom import at_risk
+from npu.runtime.programs.signature import Signature
 from npu.tools.hpaa.parts import NodeSubgraph, cut, with_computable_tensors
-from npu.tools.hpaa.replay import Replay
-from npu.tools.hpaa.report import FP16_MAX, Cause, NodeReport, Report, TensorErrors
+from npu.tools.hpaa.replay import Replay, Store, in_fp16, in_fp32
+from npu.tools.hpaa.report import (
+    FP16_MAX,
+    HEADROOM,
+    Cause,
+    ErrorMetrics,
+    NodeReport,
+    Report,
+    TensorErrors,
+    distance,
+)
 from npu.tools.hpaa.trial import numbered, run_trial
 
 # A batch is split, so that the memory for tensors does not grow with the number of samples.
@@ -125,22 +133,21 @@ class _NodeComparison:
         """The nodes that came close to overflowing, in the runs so far."""
         peaks = self._replay.peaks
         by_node = {x: peaks[x.origin] for x in self._graph.nodes if x.origin in peaks}
-        return self._names(at_risk(self._graph, by_node))
+        return self._names(_at_risk(self._graph, by_node))
 
     def _compare(self, part: NodeSubgraph) -> dict[Node, TensorErrors]:
-        replay = self._replay
         if not part.outputs or any(x not in self._exact for x in part.inputs):
             return {}
         given, received = ([values[x] for x in part.inputs] for values in (self._exact, self._half))
-        if (exact := self._attempt(replay.exact, part, given)) is None:
+        if (exact := self._attempt(self._replay.noting_peak, part, given)) is None:
             return {}  # The real run has passed, so no output depends on this node.
         rounds = any(x.origin in self._rounded for x in part.members)
         inherits = not all(map(np.array_equal, given, received))
-        own = self._attempt(replay.in_fp16, part, given) if rounds else exact
-        inherited = self._attempt(replay.in_fp32, part, received) if inherits else exact
+        own = self._attempt(in_fp16, part, given) if rounds else exact
+        inherited = self._attempt(in_fp32, part, received) if inherits else exact
         half = own if not inherits else inherited
         if rounds and inherits:
-            half = self._attempt(replay.in_fp16, part, received)
+            half = self._attempt(in_fp16, part, received)
         self._sizes += tuple(zip(part.symbols, exact[-1].tolist(), strict=True))
 
         figures = {}
@@ -159,14 +166,11 @@ class _NodeComparison:
         return figures
 
     def _attempt(
-        self,
-        run: Callable[[Graph, Sizes, Sequence[Array]], list[Array]],
-        part: NodeSubgraph,
-        inputs: Sequence[Array],
+        self, store: Store, part: NodeSubgraph, inputs: Sequence[Array]
     ) -> list[Array] | None:
         """None if the run rejects its inputs, as when a NaN has become an index or a length."""
         try:
-            return run(part.graph, self._sizes, inputs)
+            return self._replay.run(store, part.graph, self._sizes, inputs)
         except InputError:
             return None
 
@@ -201,3 +205,34 @@ class _NodeComparison:
 
     def _names(self, nodes: Sequence[Node]) -> list[str]:
         return list(filter(None, dict.fromkeys(map(self._origins.get, nodes))))
+
+
+def _at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
+    """The tensors near FP16's limit, and then the rest of any residual stream that they are in.
+
+    No margin is enough for a residual stream. In T5, one sentence makes its early layers forty
+    times larger than another does.
+    """
+    large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]
+    found = dict.fromkeys(x for x in large if not is_copy(x))  # A copy is kept with its source.
+    links, pending, seen = _residual_links(graph), list(found), set(found)
+    while pending:
+        new = links[pending.pop()] - seen
+        seen |= new
+        pending += new
+    return list(found | dict.fromkeys(x for x in peaks if x in seen and not is_copy(x)))
+
+
+def _residual_links(graph: Graph) -> defaultdict[Node, set[Node]]:
+    """Link each sum of two activations to its terms that are such sums, or have no other use."""
+    links = defaultdict(set)
+    sums = set()
+    for node in graph.nodes:
+        terms = list(map(under_views, node.inputs))
+        if node.function == "add" and all(x.data is None for x in terms):
+            sums.add(node)
+            for term in terms:
+                if term in sums or graph.use_counts[term] == 1:
+                    links[node].add(term)
+                    links[term].add(node)
+    return links

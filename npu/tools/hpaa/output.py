@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from npu.errors import quoted
-from npu.tools.hpaa.distance import ErrorMetrics
-from npu.tools.hpaa.report import FP16_MAX, HEADROOM, NodeReport, Report, TensorErrors
+from npu.tools.hpaa.report import FP16_MAX, HEADROOM, ErrorMetrics, NodeReport, Report, TensorErrors
 
 _SHOWN = 5
 _HEADINGS = ("NaN", "Inf", "cosine", "largest", "mean", "relative", "own", "inherited")

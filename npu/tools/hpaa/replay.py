@@ -18,6 +18,9 @@ from npu.runtime.execution.flow import ControlFlowRun
 from npu.runtime.execution.placement import TransientModel
 from npu.runtime.programs.signature import Sizes
 
+# What is kept of the value of a node that the FP16 program would round.
+Store = Callable[[Node, Array], Array]
+
 
 class Replay:
     """`rounded` are the origins of nodes stored in FP16, and `peaks` their largest magnitudes."""
@@ -28,28 +31,13 @@ class Replay:
         self._cluster = held_clusters(os.environ)[0]
         self._models: dict[Hashable, TransientModel] = {}
 
-    def exact(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(self._note_peak, graph, sizes, inputs)
-
-    def in_fp16(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(lambda _, value: _through_fp16(value), graph, sizes, inputs)
-
-    def in_fp32(self, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(lambda _, value: value, graph, sizes, inputs)
-
-    def _note_peak(self, node: Node, value: Array) -> Array:
+    def noting_peak(self, node: Node, value: Array) -> Array:
         if node.data is None:
             peak = np.abs(value).max(initial=0, where=np.isfinite(value))
             self.peaks[node.origin] = max(self.peaks[node.origin], float(peak))
         return value
 
-    def _run(
-        self,
-        store: Callable[[Node, Array], Array],
-        graph: Graph,
-        sizes: Sizes,
-        inputs: Sequence[Array],
-    ) -> list[Array]:
+    def run(self, store: Store, graph: Graph, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
         def run_segment(segment: Segment, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
             values = dict(zip(segment.graph.inputs, inputs, strict=True))
             uses, lengths = segment.graph.use_counts.copy(), dict(sizes)
@@ -80,6 +68,10 @@ class Replay:
             return model.run({str(n): x for n, x in enumerate(operands)})[""]
 
 
-def _through_fp16(value: Array) -> Array:
+def in_fp32(_: Node, value: Array) -> Array:
+    return value
+
+
+def in_fp16(_: Node, value: Array) -> Array:
     with np.errstate(over="ignore"):
         return value.astype(np.float16).astype(value.dtype)

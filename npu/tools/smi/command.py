@@ -15,7 +15,7 @@ from npu.hardware.access.visibility import visible_clusters
 from npu.hardware.faults.injection import reset_card
 from npu.hardware.ids import ClusterId
 from npu.hardware.telemetry import CardReading, read_cards
-from npu.tools.smi.csv_query import FIELDS, CsvQuery
+from npu.tools.smi.csv_query import FIELDS, csv_view
 from npu.tools.smi.details import as_json, as_text
 
 _REFRESH_S = 1.0
@@ -56,12 +56,16 @@ def smi(
     if csv_format is not None and fields is None:
         raise InputError("--format needs --query-npu, such as --query-npu=index,name")
     if reset:
-        _reset(os.environ, card)
+        if card is None:
+            raise InputError("-r needs the card to reset, such as `stc smi -r -i 0`")
+        state_dir, _ = _select(os.environ, card)
+        reset_card(state_dir, card)
+        print(f"card {card} is reset")
         return
+    view: Callable[[Sequence[CardReading]], str]
     heading, view = "", as_json if json else as_text if query else _listing if listing else _tables
     if fields is not None:
-        csv_query = CsvQuery.parse(fields, csv_format or "csv")
-        heading, view = csv_query.heading, csv_query.rows
+        heading, view = csv_view(fields, csv_format or "csv")
 
     def frame() -> str:
         return view(_read(os.environ, card))
@@ -102,14 +106,6 @@ def _select(environ: Mapping[str, str], card: int | None) -> tuple[Path, list[Cl
         choices = ", ".join(map(str, sorted({each.card for each in visible})))
         raise InputError(f"-i: there is no card {card} here; choose from {choices}")
     return state_dir, selected
-
-
-def _reset(environ: Mapping[str, str], card: int | None) -> None:
-    if card is None:
-        raise InputError("-r needs the card to reset, such as `stc smi -r -i 0`")
-    state_dir, _ = _select(environ, card)
-    reset_card(state_dir, card)
-    print(f"card {card} is reset")
 
 
 def _watch(heading: str, frame: Callable[[], str]) -> None:

@@ -33,35 +33,24 @@ FIELDS = {
 }
 
 
-@dataclass(frozen=True)
-class CsvQuery:
-    names: Sequence[str]
-    with_header: bool
-    with_units: bool
+def csv_view(fields: str, csv_format: str) -> tuple[str, Callable[[Sequence[CardReading]], str]]:
+    """The heading, which is a whole line or nothing, and a function that formats the rows."""
+    options = _choices("--format", csv_format, ("csv", "noheader", "nounits"))
+    names = _choices("--query-npu", fields, FIELDS)
 
-    @classmethod
-    def parse(cls, fields: str, csv_format: str) -> "CsvQuery":
-        options = _choices("--format", csv_format, ("csv", "noheader", "nounits"))
-        names = _choices("--query-npu", fields, FIELDS)
-        return cls(names, "noheader" not in options, "nounits" not in options)
-
-    @property
-    def heading(self) -> str:
-        """What goes before the first row: a whole line, or nothing."""
-        return _csv([map(_header, self.names)]) if self.with_header else ""
-
-    def rows(self, cards: Sequence[CardReading]) -> str:
-        cells = ([self._cell(FIELDS[name], card) for name in self.names] for card in cards)
-        return _csv(cells).removesuffix("\n")
-
-    def _cell(self, field: _Field, card: CardReading) -> str:
+    def cell(field: _Field, card: CardReading) -> str:
         value = field.value(card)
         if value is None:
             return UNKNOWN
         if isinstance(value, str):
             return value
         number = f"{value * field.scale:.0f}"
-        return f"{number} {field.unit}" if self.with_units else number
+        return number if "nounits" in options else f"{number} {field.unit}"
+
+    def rows(cards: Sequence[CardReading]) -> str:
+        return _csv([cell(FIELDS[x], card) for x in names] for card in cards).removesuffix("\n")
+
+    return "" if "noheader" in options else _csv([map(_header, names)]), rows
 
 
 def _choices(flag: str, given: str, known: Collection[str]) -> list[str]:

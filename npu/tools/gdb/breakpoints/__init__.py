@@ -1,4 +1,1 @@
-"""When to stop: before an instruction (`breakpoint`), or after what it wrote (`watchpoints`).
-
-`nans` finds the instruction that produces a NaN, using the taint tracking in `taint`.
-"""
+"""When to stop: `breakpoint`, and `nans`, which finds where a NaN arises by `taint` tracking."""

@@ -1,22 +1,29 @@
-"""Breakpoints, and the syntax of their locations."""
+"""Breakpoints and watchpoints, which stop before and after an instruction, and their syntax."""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
+
 from npu.emulator.reference import Place
 from npu.errors import InputError, plain, quoted
+from npu.isa.dtypes import Array
 from npu.isa.origins import Source, source_of
 from npu.isa.program import DMA_IN, DMA_OUT
+from npu.isa.status import Status
 from npu.isa.tile import Tile
-from npu.tools.gdb.breakpoints.nans import KINDS
+from npu.tools.gdb.breakpoints import nans
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debuggee.targets import Target
+from npu.tools.gdb.tile_syntax import format_index, format_value
 
 OVERFLOW = "overflow"
-VALUES = KINDS | {OVERFLOW: "an FP16 overflow"}
+VALUES = nans.KINDS | {OVERFLOW: "an FP16 overflow"}
 
 _NUMBER = r"(?:0|[1-9][0-9]{0,8})"
 _PLACE = re.compile(rf"\*\s*({_NUMBER}/(?:{DMA_IN}|{DMA_OUT}|npc{_NUMBER})/{_NUMBER})")
@@ -96,6 +103,19 @@ class Breakpoint:
             return source is not None and _is_same_line(source, self.source)
         return self.place is not None and self.place == str(place)
 
+    def watch(
+        self, launch: Launch, place: Place, is_first_nan: bool
+    ) -> Callable[[], str | None] | None:
+        """Call before an instruction runs. The result, called after it, says why to stop."""
+        if self.kind == OVERFLOW:
+            return partial(_overflow, launch)
+        if self.kind and (before := nans.snapshot(launch, place)):
+            return partial(nans.find, self.kind, launch, place, before, is_first_nan)
+        if self.tile and _may_change(self.tile, launch, place):
+            now = launch.array(self.tile, place.owner.npc)
+            return partial(_change, self.tile, now.copy(), now)
+        return None
+
     def __str__(self) -> str:
         if self.kind is not None:
             where = VALUES[self.kind]
@@ -115,3 +135,27 @@ def _is_same_line(one: Source, other: Source) -> bool:
         return False
     paths = (reversed([x for x in PurePath(each.path).parts if x != ".."]) for each in (one, other))
     return all(a == b for a, b in zip(*paths, strict=False))
+
+
+def _overflow(launch: Launch) -> str | None:
+    if launch.ending is None or launch.ending.status is not Status.OVERFLOW:
+        return None
+    return "this instruction overflows FP16, which ends the program"
+
+
+def _may_change(tile: Tile, launch: Launch, place: Place) -> bool:
+    """A later program than the one it was set in may have too little DDR to hold it."""
+    target = place.instruction.target
+    (start, stop), (first, last) = tile.extent, target.extent
+    is_near = target.space is tile.space and first < stop and start < last
+    return is_near and stop <= launch.program.size_of(tile.space)
+
+
+def _change(tile: Tile, old: Array, new: Array) -> str | None:
+    bits = f"u{old.itemsize}"  # A NaN is not equal to itself.
+    if not len(changed := np.argwhere(old.view(bits) != new.view(bits))):
+        return None
+    index = tuple(changed[0])
+    others = f", and {len(changed) - 1:,} more" if len(changed) > 1 else ""
+    values = f"from {format_value(old[index])} to {format_value(new[index])}"
+    return f"this instruction changes {tile}{format_index(index)} {values}{others}"

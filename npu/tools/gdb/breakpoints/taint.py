@@ -12,9 +12,7 @@ from npu.emulator.reference import Place
 from npu.isa.dtypes import Array
 from npu.isa.instructions import PANEL, Copy, Instruction, Matmul, Vector
 from npu.isa.program import Program
-from npu.isa.tile import Shape, Space, Tile
-
-OF_AN_NPC = (Space.L1, Space.IM)
+from npu.isa.tile import NPC_SPACES, Shape, Tile
 
 
 def numbered(elements: Array) -> Array:
@@ -61,9 +59,9 @@ def one_in_use(program: Program, place: Place, elements: Array) -> tuple[int, ..
     panels are, and the padding is computed from whatever was in memory, and then dropped.
     """
     target = place.instruction.target
-    if target.space not in OF_AN_NPC:
+    if target.space not in NPC_SPACES:
         return index_of(numbered(elements).max(), target.shape)
-    shadows = {space: _Shadow(program.size_of(space)) for space in OF_AN_NPC}
+    shadows = {space: _Shadow(program.size_of(space)) for space in NPC_SPACES}
     shadows[target.space].write(target, numbered(elements))
 
     def is_near(tile: Tile) -> bool:

@@ -1,5 +1,5 @@
 """The debugger's command line.
 
-`console` reads lines and `commands` dispatches them: to `stepping`, which resumes the run, to
-`memories`, which reads and writes tiles, and to `views`, which formats the debugger's state.
+`console` reads lines and `commands` dispatches them: to the debugger, to `memories`, which reads
+and writes tiles, and to `views`, which formats the debugger's state.
 """

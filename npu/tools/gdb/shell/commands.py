@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
 from npu.tools.gdb.debugger import Debugger
 from npu.tools.gdb.shell import views
 from npu.tools.gdb.shell.memories import assign, locate
-from npu.tools.gdb.shell.stepping import OnCtrlC, Runner
 from npu.tools.gdb.tile_syntax import format_values, parse_count
 
 # gdb's own abbreviations and synonyms.
@@ -38,6 +38,8 @@ ALIASES = {word: name for name, words in _SYNONYMS.items() for word in words.spl
 _TOPIC_ALIASES = {"threads": "npcs", "locals": "tiles", "watchpoints": "breakpoints"}
 _MAX_SCRIPT_BYTES = 16 * MIB  # A `set` can list every element of a tile.
 _REPEATED = ("continue", "next", "step", "stepi")
+# While it is open, Ctrl-C calls the function instead of raising KeyboardInterrupt.
+OnCtrlC = Callable[[Callable[[], None]], AbstractContextManager[object]]
 
 
 class Quit(Exception):  # noqa: N818  It is no error.
@@ -49,7 +51,7 @@ class Commands:
     """`repeatable` is what an empty line does at a terminal."""
 
     def __init__(self, debugger: Debugger, on_ctrl_c: OnCtrlC) -> None:
-        self.debugger, self._runner = debugger, Runner(debugger, on_ctrl_c)
+        self.debugger, self._on_ctrl_c = debugger, on_ctrl_c
         self.repeatable = ""
         self._open_scripts: list[Path] = []
 
@@ -141,43 +143,47 @@ class Commands:
         """run
         Run from the beginning.
         """
-        self._runner.run()
+        self.debugger.start()
+        self._move(self.debugger.resume)
 
     def do_start(self, _: str) -> None:
         """start
         Run from the beginning, and stop before the first instruction.
         """
-        self._runner.start()
+        self.debugger.start()
+        self._move(lambda: self.debugger.step(1))
 
     def do_continue(self, _: str) -> None:
         """continue
         Resume the run.
         """
-        self._runner.proceed()
+        self._move(self.debugger.resume)
 
     def do_stepi(self, text: str) -> None:
         """stepi [COUNT]
         Run one instruction.
         """
-        self._runner.step(parse_count(text or "1"), by_line=False, by_node=False)
+        self._move(lambda: self.debugger.step(parse_count(text or "1")))
 
     def do_step(self, text: str) -> None:
         """step [COUNT]
         Run to a kernel's next line or, elsewhere, to the next instruction.
         """
-        self._runner.step(parse_count(text or "1"), by_line=True, by_node=False)
+        self._move(lambda: self.debugger.step(parse_count(text or "1"), by_line=True))
 
     def do_next(self, text: str) -> None:
         """next [COUNT]
         Run to a kernel's next line or, elsewhere, to the next node.
         """
-        self._runner.step(parse_count(text or "1"), by_line=True, by_node=True)
+        self._move(lambda: self.debugger.step(parse_count(text or "1"), by_line=True, by_node=True))
 
     def do_finish(self, _: str) -> None:
         """finish
         Run to the end of this cluster's program, and stop before the host reads its outputs.
         """
-        self._runner.finish()
+        if (launch := self.debugger.stopped()).outcome:
+            raise InputError("this program has no more to run; use `continue`")
+        self._move(lambda: self.debugger.resume(to_end_of=launch))
 
     def do_kill(self, _: str) -> None:
         """kill
@@ -281,6 +287,15 @@ class Commands:
         Exit, with this status if there is one.
         """
         raise Quit(parse_count(text, least=0, most=255) if text else None)
+
+    def _move(self, go: Callable[[], str | None]) -> None:
+        """Show where the run stops and then, if Ctrl-C stopped it, raise KeyboardInterrupt."""
+        self.debugger.is_interrupted = False
+        with self._on_ctrl_c(lambda: setattr(self.debugger, "is_interrupted", True)):
+            reason = go()
+        _show(views.stop(self.debugger, reason))
+        if self.debugger.is_interrupted:
+            raise KeyboardInterrupt
 
     def _add(self, breakpoint: Breakpoint) -> None:
         print(f"Breakpoint {self.debugger.add(breakpoint)} at {breakpoint}")

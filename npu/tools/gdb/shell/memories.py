@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from npu.errors import InputError, quoted
 from npu.isa.dtypes import Array
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import NPC_SPACES, Space, Tile
 from npu.runtime.user_files.tensor_files import read_inputs
 from npu.tools.gdb.breakpoints.breakpoint import Scope
-from npu.tools.gdb.breakpoints.taint import OF_AN_NPC
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debugger import Debugger
 from npu.tools.gdb.shell.views import named_tiles
@@ -41,7 +40,7 @@ def locate(debugger: Debugger, text: str) -> Located:
     launch = debugger.stopped(scope.cluster)
     tile = parse_tile(text, named_tiles(launch, debugger.place))
     check_bounds(tile, launch.program.size_of(tile.space))
-    if tile.space not in OF_AN_NPC:
+    if tile.space not in NPC_SPACES:
         return Located(tile, launch, None)
     npc = debugger.npc if scope.npc is None else scope.npc
     if npc is None or npc >= launch.program.spec.npcs_per_cluster:

@@ -19,6 +19,19 @@ from npu.tools.gdb.debugger import Debugger
 _AROUND = 5  # Instructions or lines that a listing has on each side.
 
 
+def stop(debugger: Debugger, reason: str | None) -> Iterator[str]:
+    """`reason` is as `Debugger.resume` gives it."""
+    if reason is None:
+        yield "The run has ended."
+        for number, each in debugger.breakpoints.items():
+            if each.is_enabled and not each.hits:
+                yield f"Breakpoint {number} was not hit: {each}"
+    elif reason:
+        yield reason
+    if debugger.launch:
+        yield from where(debugger)
+
+
 def where(debugger: Debugger) -> Iterator[str]:
     launch, place = debugger.stopped(), debugger.place
     if place is None:
