@@ -1,6 +1,5 @@
 """The daemon's vocabulary, free of any transport.
 
-`request.py`, `tensors.py` and `request_limits.py` say what a caller may send, and `metadata.py`
-what it may learn. `config.py` and `options.py` say how a model is to be served, and `interface.py`
-applies that configuration to the model's graph.
+`request.py`, `tensors.py` and `request_limits.py` say what a caller may send. `config.py` and
+`options.py` say how a model is to be served, and `interface.py` applies that to the model's graph.
 """

@@ -11,7 +11,6 @@ from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.runtime.programs.signature import Signature, TensorInfo
 from serving.core.config import Batching, ModelConfig, TensorConfig
-from serving.core.metadata import TensorMetadata
 from serving.core.tensors import DATATYPES, Tensors
 
 # For a model with no configuration. A single request may be larger.
@@ -21,18 +20,14 @@ _MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
-class _TensorView:
-    """`outer` is the shape that callers see, and `inner` the model's. -1 is any length."""
+class TensorMetadata:
+    """`shape` is what callers see, with any batch axis. -1 is any length."""
 
     name: str
     datatype: str
-    outer: Shape
-    inner: Shape
+    shape: Shape
+    model_shape: Shape = ()
     labels: tuple[str, ...] = ()
-
-    @property
-    def metadata(self) -> TensorMetadata:
-        return TensorMetadata(self.name, self.datatype, self.outer)
 
 
 class ModelInterface:
@@ -42,22 +37,23 @@ class ModelInterface:
         self._config = config
         inferred = config.max_batch_size is None and not config.inputs + config.outputs
         self.max_batch_size = config.max_batch_size or 0
-        self._inputs = self._views(signature.inputs, config.inputs, "input")
-        self._outputs = self._views(signature.outputs, config.outputs, "output")
+        self.inputs = self._views(signature.inputs, config.inputs, "input")
+        self.outputs = self._views(signature.outputs, config.outputs, "output")
         if inferred and rows_independent:
             self.max_batch_size = _INFERRED_MAX_BATCH
         self.wants_batching = config.batching is not None and self.max_batch_size > 1
-        # The sizes that dynamic batching forms. Each needs a compiled program, so there are few.
-        self.batch_sizes: tuple[int, ...] = ()
+        # The dynamic batching in effect. Each size needs a compiled program, so there are few.
+        self.batching: Batching | None = None
         if config.batching and self.wants_batching and rows_independent:
             largest = self.max_batch_size
             powers = (2**n for n in range(1, largest.bit_length()))
             sizes = {*(config.batching.preferred_sizes or powers), largest}
-            self.batch_sizes = tuple(sorted(size for size in sizes if 1 < size <= largest))
+            in_range = tuple(sorted(size for size in sizes if 1 < size <= largest))
+            self.batching = Batching(in_range, config.batching.max_delay_s)
 
     def _views(
         self, infos: Sequence[TensorInfo], configs: Sequence[TensorConfig], role: str
-    ) -> dict[str, _TensorView]:
+    ) -> dict[str, TensorMetadata]:
         """In the configuration's order. If it lists any outputs, callers see only those."""
         by_name = {info.name: info for info in infos}
         names = [each.name for each in configs]
@@ -71,7 +67,7 @@ class ModelInterface:
         views = {}
         for info in (by_name[name] for name in names):
             shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
-            views[info.name] = _TensorView(info.name, DATATYPES[info.dtype], shape, shape)
+            views[info.name] = TensorMetadata(info.name, DATATYPES[info.dtype], shape, shape)
             takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
             if batch and not takes_batch:
                 raise ModelError(
@@ -82,34 +78,34 @@ class ModelInterface:
             found = views[each.name]
             outer = batch + each.dims
             inner = outer if each.reshape is None else batch + each.reshape
-            if each.datatype != found.datatype or not _compatible(inner, found.inner):
+            if each.datatype != found.datatype or not _compatible(inner, found.shape):
                 raise ModelError(
                     f"{role} {quoted(each.name)}: the model has {found.datatype} "
-                    f"{list(found.inner)}, but its configuration says {each.datatype} {list(inner)}"
+                    f"{list(found.shape)}, but its configuration says {each.datatype} {list(inner)}"
                 )
-            views[each.name] = _TensorView(each.name, each.datatype, outer, inner, each.labels)
+            views[each.name] = TensorMetadata(each.name, each.datatype, outer, inner, each.labels)
         return views
 
     def output_names(self, requested: Collection[str]) -> list[str]:
         """The outputs that a request gets, in order: all, if it names none."""
         for name in requested:
-            if name not in self._outputs:
-                known = ", ".join(map(quoted, self._outputs))
+            if name not in self.outputs:
+                known = ", ".join(map(quoted, self.outputs))
                 raise InputError(f"unknown output {quoted(name)}: the model gives {known}")
-        return list(requested or self._outputs)
+        return list(requested or self.outputs)
 
     def model_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """Check callers' shapes against the configuration, and give those that the model sees."""
         result = dict(shapes)
         for each in self._config.inputs:
-            view, shape = self._inputs[each.name], shapes.get(each.name)
-            if shape is not None and not _compatible(view.outer, shape):
+            view, shape = self.inputs[each.name], shapes.get(each.name)
+            if shape is not None and not _compatible(view.shape, shape):
                 raise InputError(
-                    f"input {quoted(view.name)}: expected the shape {list(view.outer)}, "
+                    f"input {quoted(view.name)}: expected the shape {list(view.shape)}, "
                     f"got {list(shape)}"
                 )
             if shape is not None:
-                result[view.name] = _reshaped(shape, view.outer, view.inner)
+                result[view.name] = _reshaped(shape, view.shape, view.model_shape)
         if limit := self._config.max_batch_size:
             rows = sorted({shape[0] for shape in result.values() if shape})
             if len(rows) > 1 or any(count > limit for count in rows):
@@ -125,9 +121,9 @@ class ModelInterface:
     def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
         result = {}
         for name, tensor in outputs.items():
-            view = self._outputs[name]
-            if view.outer != view.inner:
-                tensor = tensor.reshape(_reshaped(tensor.shape, view.inner, view.outer))
+            view = self.outputs[name]
+            if view.shape != view.model_shape:
+                tensor = tensor.reshape(_reshaped(tensor.shape, view.model_shape, view.shape))
             count = classes.get(name)
             result[name] = self._classify(tensor, count, view.labels) if count else tensor
         return result
@@ -149,21 +145,6 @@ class ModelInterface:
             for i in indices
         ]
         return np.array(texts, object).reshape(*batch, count)
-
-    @property
-    def inputs(self) -> tuple[TensorMetadata, ...]:
-        return tuple(view.metadata for view in self._inputs.values())
-
-    @property
-    def outputs(self) -> tuple[TensorMetadata, ...]:
-        return tuple(view.metadata for view in self._outputs.values())
-
-    @property
-    def batching(self) -> Batching | None:
-        """The dynamic batching that is in effect."""
-        if self.batch_sizes and self._config.batching:
-            return Batching(self.batch_sizes, self._config.batching.max_delay_s)
-        return None
 
 
 def _compatible(a: Shape, b: Shape) -> bool:

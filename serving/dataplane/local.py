@@ -3,14 +3,13 @@
 from importlib.metadata import version as release_of
 
 from npu.errors import quoted
-from serving.core.metadata import IndexEntry, ModelMetadata, ModelStatistics, ServerMetadata
 from serving.errors import (
     QueueFullError,
     ShuttingDownError,
     UnavailableModelError,
     UnknownModelError,
 )
-from serving.models.model_control import ControlMode, ModelControl
+from serving.models.model_control import ControlMode, IndexEntry, ModelControl
 from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
 from serving.peers.discovery import PeerDirectory
@@ -27,8 +26,8 @@ class LocalServer:
         self, registry: ModelRegistry, control: ModelControl, peers: PeerDirectory | None = None
     ) -> None:
         self._registry, self._control, self._peers = registry, control, peers
-        has_model_control = control.mode is ControlMode.EXPLICIT
-        self.metadata = ServerMetadata(_DISTRIBUTION, release_of(_DISTRIBUTION), has_model_control)
+        self.name, self.release = _DISTRIBUTION, release_of(_DISTRIBUTION)
+        self.has_model_control = control.mode is ControlMode.EXPLICIT
         self._started = self.stopping = self._draining = False
         self._waiting_for_loads = 0
 
@@ -54,8 +53,10 @@ class LocalServer:
     def can_run(self, name: str) -> bool:
         return not self._draining and self._registry.can_run(name)
 
-    def served(self) -> list[ServedModel]:
-        return self._registry.served()
+    def served(self, name: str = "", version: str = "") -> list[ServedModel]:
+        """One version, every version of a model or, with no name, all. It loads nothing."""
+        found = [self._loaded(name, version)] if name else []
+        return found if name and version else self._registry.served(name or None)
 
     def model_ready(self, name: str, version: str) -> bool:
         try:
@@ -63,20 +64,6 @@ class LocalServer:
         except UnknownModelError:
             return False
         return self.ready and served.model.can_run()
-
-    async def model_metadata(self, name: str, version: str) -> ModelMetadata:
-        model = await self.find(name, version)
-        versions = tuple(m.version for m in ([model] if version else self._registry.served(name)))
-        view = model.interface
-        return ModelMetadata(
-            name, versions, view.inputs, view.outputs, view.max_batch_size, view.batching
-        )
-
-    def statistics(self, name: str, version: str) -> list[ModelStatistics]:
-        """Of one version, of every version of a model or, with no name, of all."""
-        found = [self._loaded(name, version)] if name else []
-        models = found if name and version else self._registry.served(name or None)
-        return [each.statistics.snapshot(each.name, each.version) for each in models]
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return [each for each in await self._control.index() if each.ready or not ready_only]

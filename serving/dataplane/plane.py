@@ -1,7 +1,8 @@
 """The data plane: authorises, admits, routes and counts every call of every adapter."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from npu.errors import NpuError
 from serving.core.request_limits import MAX_DESCRIPTION_BYTES, SizeLimit
@@ -23,14 +24,6 @@ _Target = TypeVar("_Target")
 Handler = Callable[[_Target, _Call], Awaitable[_Response]]
 
 _AUTHORIZATION = "authorization"
-
-
-class Infer(Protocol):
-    """`DataPlane.infer` for the calls of a stream, whose token has been checked already."""
-
-    async def __call__(
-        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
-    ) -> _Response | PeerReply: ...
 
 
 class DataPlane:
@@ -67,14 +60,15 @@ class DataPlane:
         self, handler: Handler[LocalServer, _Call, _Response], call: _Call
     ) -> _Response | PeerReply:
         """A health check. It is open to all, since the kubelet has no token to send."""
-        return await self._query(handler, call)
+        await call.read(self._other_limit)
+        return await self._forward(call) or await handler(self._local, call)
 
     async def query(
         self, handler: Handler[LocalServer, _Call, _Response], call: _Call
     ) -> _Response | PeerReply:
         """A call that only reads metadata or statistics."""
         self._authorize(call)
-        return await self._query(handler, call)
+        return await self.probe(handler, call)
 
     async def control(
         self, handler: Handler[ModelControl, _Call, _Response], call: _Call
@@ -89,22 +83,18 @@ class DataPlane:
         self, handler: Handler[ServedModel, _Call, _Response], call: _Call
     ) -> _Response | PeerReply:
         """An inference. However it ends, it is counted, and its model stays loaded until then."""
-        return await self.open_stream(call)(handler, call)
+        return await self.open_stream(handler, call)(call)
 
-    def open_stream(self, call: Call) -> Infer:
+    def open_stream(
+        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
+    ) -> Callable[[_Call], Awaitable[_Response | PeerReply]]:
         """Check the token once for many inferences, so that a stream outlives its rotation."""
         try:
             self._authorize(call)
         except NpuError as error:
             self._refusals[outcome_of(error)].inc()
             raise
-        return self._infer
-
-    async def _query(
-        self, handler: Handler[LocalServer, _Call, _Response], call: _Call
-    ) -> _Response | PeerReply:
-        await call.read(self._other_limit)
-        return await self._forward(call) or await handler(self._local, call)
+        return partial(self._infer, handler)
 
     async def _infer(
         self, handler: Handler[ServedModel, _Call, _Response], call: _Call

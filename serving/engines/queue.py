@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from npu.hardware.spec import MIB
 from npu.isa.tile import Shape
 from npu.runtime.load import RunnableModel
+from serving.core.config import Batching
 from serving.engines.batch import Job
 from serving.errors import QueueFullError, QueueTimeoutError
 from serving.telemetry.compilations import Compilations
@@ -43,14 +44,13 @@ class ModelQueue:
         model: RunnableModel,
         compilations: Compilations,
         limits: QueueLimits,
-        batch_sizes: tuple[int, ...],
-        max_delay_s: float,
+        batching: Batching | None,
         wake: Callable[["ModelQueue"], None],
     ) -> None:
         self.model, self.compilations = model, compilations
         self._limits = limits
-        self._batch_sizes = batch_sizes
-        self._max_delay_ns = round(max_delay_s * 1e9)
+        self._batch_sizes = batching.preferred_sizes if batching else ()
+        self._max_delay_ns = round(batching.max_delay_s * 1e9) if batching else 0
         self._wake = wake
         self._ready: dict[int, dict[Job, None]] = {}  # By priority; each in order of arrival.
         self._uncompiled: dict[Job, None] = {}

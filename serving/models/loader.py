@@ -1,7 +1,9 @@
 """Compiles a model in worker processes, and loads it onto the card. Every call blocks."""
 
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import UNSPLIT
+from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
@@ -20,19 +23,21 @@ from npu.sources.addresses import naming_source
 from npu.sources.external_data import external_files
 from npu.sources.resolve import fetched
 from serving.core.config import ModelConfig
+from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
 from serving.models.compile_cache import CompiledFile, compiled_file
 from serving.models.workers import Workers
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
-from serving.repository.spec import Source
+from serving.repository.spec import ModelSpec, Source
 from serving.telemetry.compilations import Compilations
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LoadedVersion:
     model: RunnableModel
-    rows_independent: bool
-    stored_shapes: tuple[dict[str, Shape], ...]
+    interface: ModelInterface
     compilations: Compilations
 
 
@@ -73,16 +78,26 @@ class Loader:
         with self.load_lock:
             return self.workers.call(function, *arguments)
 
-    def load(self, file: CompiledFile, config: ModelConfig) -> LoadedVersion:
-        options = config.options.with_defaults(self.defaults)
+    def load(self, file: CompiledFile, spec: ModelSpec) -> LoadedVersion:
+        """Put the model on the card, check its configuration, and warm it up."""
+        options = spec.config.options.with_defaults(self.defaults)
         count, strict = options.clusters or 1, bool(options.strict_fp16)
         compilations = Compilations()
-        planner = partial(self._plan, compilations, spec_to_plan_for(count, self.npc_clusters))
-        compiled = open_model(file.path)
-        model = place_model(compiled, planner, count, self.npc_clusters, self.threads, strict)
-        return LoadedVersion(
-            model, keeps_rows_independent(compiled.graph), file.shapes, compilations
-        )
+        with self.load_lock, ExitStack() as on_failure:
+            planner = partial(self._plan, compilations, spec_to_plan_for(count, self.npc_clusters))
+            compiled = open_model(file.path)
+            model = place_model(compiled, planner, count, self.npc_clusters, self.threads, strict)
+            on_failure.callback(model.close)
+            rows_independent = keeps_rows_independent(compiled.graph)
+            del compiled  # Its weights are on the card now.
+            interface = ModelInterface(model.signature, spec.config, rows_independent)
+            if interface.wants_batching and not interface.batching:
+                message = "model %s is not batched: its rows may depend on each other"
+                _log.warning(message, quoted(spec.name))
+            configured = map(interface.model_shapes, spec.config.warmup_shapes)
+            _warm_up(model, interface, [*file.shapes, *configured])
+            on_failure.pop_all()
+        return LoadedVersion(model, interface, compilations)
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int
@@ -91,6 +106,26 @@ class Loader:
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
         make = partial(self.workers.call, replace(outline, plan=plan).make_program)
         return plan, compilations.counting(make)
+
+
+def _warm_up(
+    model: RunnableModel, interface: ModelInterface, known: list[Mapping[str, Shape]]
+) -> None:
+    """Compile a program for each known shape and any static one, at each batch size."""
+    model.warm()
+    for shapes in known:
+        model.prepare(shapes)
+    declared = {name: each.shape for name, each in interface.inputs.items()}
+    if interface.max_batch_size:
+        declared = {name: (1, *shape[1:]) for name, shape in declared.items()}
+    if not any(-1 in shape for shape in declared.values()):
+        known = [*known, interface.model_shapes(declared)]
+        with suppress(InputError):  # One row may be too few for it. Requests will get the error.
+            model.prepare(known[-1])
+    for shapes in known:
+        with suppress(InputError, DeviceMemoryError):  # It will form smaller batches.
+            for rows in interface.batching.preferred_sizes if interface.batching else ():
+                model.prepare({name: (rows, *shape[1:]) for name, shape in shapes.items()})
 
 
 def _snapshot_of_model(path: Path) -> Snapshot:

@@ -9,7 +9,6 @@ from functools import partial
 
 from npu.errors import InputError, ModelError, NpuError, StorageError, quoted
 from npu.sources.addresses import without_secrets
-from serving.core.metadata import IndexEntry
 from serving.errors import (
     ForbiddenError,
     IncompleteModelError,
@@ -45,6 +44,16 @@ class ControlSettings:
     settle_s: float = DEFAULT_SETTLE_S
 
 
+@dataclass(frozen=True)
+class IndexEntry:
+    """A version that is served, or a model of the repository that has none."""
+
+    name: str
+    version: str
+    ready: bool
+    reason: str
+
+
 class ModelControl:
     """Use it from one event loop."""
 
@@ -69,7 +78,7 @@ class ModelControl:
                 )
             sources[spec.name] = location
         for spec in self._settings.fixed:
-            await self._reconciler.reconcile(spec.name, _fixed_goal(spec))
+            await self._reconcile(spec, evictable=False)
         for name in self._settings.preloaded:
             await self._load(name)
         if self.mode in (ControlMode.NONE, ControlMode.POLL):
@@ -99,7 +108,7 @@ class ModelControl:
                 try:
                     snapshot = await self._snapshot(name)
                     if await history.has_settled(name, snapshot):
-                        await reconciler.reconcile(name, self._goal(name, snapshot))
+                        await self._apply(name, snapshot)
                 except Exception as error:  # Nothing in one model's folder may end the polling.
                     reconciler.report(name, str(error))
             for name in reconciler.errors.keys() - names:
@@ -197,7 +206,7 @@ class ModelControl:
     async def _try_to_load(self, name: str, config_json: str | None = None) -> None:
         snapshot = await self._snapshot(name, config_json)
         await snapshot.settle(self._settings.settle_s)
-        await self._reconciler.reconcile(name, self._goal(name, snapshot, config_json))
+        await self._apply(name, snapshot, config_json)
 
     def _repository_of(self, name: str) -> Repository:
         if self._settings.repository is None:
@@ -207,17 +216,10 @@ class ModelControl:
     async def _snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
         return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
 
-    def _goal(self, name: str, settled: Snapshot, config_json: str | None = None) -> Goal:
-        async def read_spec() -> ModelSpec:
-            async with settled.unchanged():
-                spec = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
-            return replace(spec, snapshot=settled)
+    async def _apply(self, name: str, settled: Snapshot, config_json: str | None = None) -> None:
+        async with settled.unchanged():
+            spec = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
+        await self._reconcile(replace(spec, snapshot=settled), self.mode is ControlMode.ON_DEMAND)
 
-        return Goal(read_spec, evictable=self.mode is ControlMode.ON_DEMAND)
-
-
-def _fixed_goal(spec: ModelSpec) -> Goal:
-    async def read_spec() -> ModelSpec:
-        return spec
-
-    return Goal(read_spec)
+    async def _reconcile(self, spec: ModelSpec, evictable: bool) -> None:
+        await self._reconciler.reconcile(spec.name, Goal(lambda: spec, evictable=evictable))

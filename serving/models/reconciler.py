@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from daemonkit.backoff import Backoff
 from npu.errors import CardFaultError, DeviceFullError, NpuError, StorageError, quoted
-from serving.errors import UnknownModelError, UnsettledError
+from serving.errors import UnsettledError
 from serving.models.registry import ModelRegistry
 from serving.repository.spec import ModelSpec
 
@@ -26,11 +26,11 @@ class Goal:
     taken the name, so the old one is unloaded first.
     """
 
-    read_spec: Callable[[], Awaitable[ModelSpec]] = field(compare=False)
+    read_spec: Callable[[], ModelSpec]
     uid: str = ""
     generation: int = 0
     evictable: bool = False
-    describe_error: Callable[[Exception], str] = field(default=str, compare=False)
+    describe_error: Callable[[Exception], str] = str
 
 
 class Reconciler:
@@ -57,9 +57,7 @@ class Reconciler:
         if goal is None:
             return
         try:
-            await self._apply(await goal.read_spec(), goal)
-        except UnknownModelError:  # A caller chose the name, so nothing may be kept under it.
-            raise
+            await self._apply(goal.read_spec(), goal)
         except Exception as error:
             self.errors[name] = goal.describe_error(error)
             self.changed.set()

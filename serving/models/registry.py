@@ -13,13 +13,12 @@ from npu.runtime.device.clusters import first_working
 from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
 from serving.core.config import ModelConfig
-from serving.core.interface import ModelInterface
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.errors import UnknownModelError
 from serving.models.compile_cache import CompiledFile
 from serving.models.loader import LoadedVersion, Loader
-from serving.models.served import ServedModel, SharedServices, warm_up
+from serving.models.served import ServedModel, SharedServices
 from serving.repository.settling import retry_until_settled
 from serving.repository.spec import ModelSpec, Source
 from serving.telemetry.metrics import Metrics
@@ -75,9 +74,7 @@ class ModelRegistry:
             )
         return model
 
-    async def apply(
-        self, spec: ModelSpec, evictable: bool = False, on_switch: Callable[[], None] = lambda: None
-    ) -> None:
+    async def apply(self, spec: ModelSpec, evictable: bool, on_switch: Callable[[], None]) -> None:
         """Load and warm up what is new, switch, and drain the old.
 
         If it fails or is cancelled before it calls `on_switch`, nothing changes.
@@ -117,7 +114,7 @@ class ModelRegistry:
 
     async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
         """Returns the versions that it has replaced."""
-        fresh: dict[int, tuple[LoadedVersion, ModelInterface]] = {}
+        fresh: dict[int, LoadedVersion] = {}
         try:
             # A version that was to be kept may be unloaded while the others load.
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
@@ -127,12 +124,12 @@ class ModelRegistry:
                     for number, file in files.items():
                         fresh[number] = await self._load_making_room(spec, number, file)
         except BaseException:
-            for loaded, _ in fresh.values():
+            for loaded in fresh.values():
                 loaded.model.close()
             raise
         kept = self._kept(spec)
         versions = {
-            str(n): kept.get(n) or ServedModel(spec, n, *fresh[n], self._services)
+            str(n): kept.get(n) or ServedModel(spec, n, fresh[n], self._services)
             for n in sorted(spec.versions)
         }
         replaced = [each for each in self.served(spec.name) if each not in versions.values()]
@@ -169,23 +166,14 @@ class ModelRegistry:
 
     async def _load_making_room(
         self, spec: ModelSpec, number: int, file: CompiledFile
-    ) -> tuple[LoadedVersion, ModelInterface]:
+    ) -> LoadedVersion:
         while True:
             try:
                 with naming_source(spec.versions[number].location):
-                    return await asyncio.to_thread(self._load, spec, file)
+                    return await asyncio.to_thread(self._loader.load, file, spec)
             except DeviceFullError:
                 if not await self._make_room(spec.name):
                     raise
-
-    def _load(self, spec: ModelSpec, file: CompiledFile) -> tuple[LoadedVersion, ModelInterface]:
-        with self._loader.load_lock:
-            loaded = self._loader.load(file, spec.config)
-            try:
-                return loaded, warm_up(loaded, spec.name, spec.config)
-            except BaseException:
-                loaded.model.close()
-                raise
 
     async def _make_room_to_run(self, model: ServedModel) -> bool:
         """Not for a model that is being unloaded: two of those could deadlock on each other."""

@@ -1,16 +1,12 @@
-"""One loaded version of a model: its warm_up-up, its queue and its counters."""
+"""One loaded version of a model: its queue and its counters."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from npu.errors import DeviceFullError, DeviceMemoryError, InputError, TiedAxesError, quoted
-from npu.isa.tile import Shape
-from serving.core.config import ModelConfig
-from serving.core.interface import ModelInterface
+from npu.errors import DeviceFullError, TiedAxesError
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
 from serving.engines.batch import Job, JobResult
@@ -21,8 +17,6 @@ from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming, Statistics
-
-_log = logging.getLogger(__name__)
 
 _LOWEST_PRIORITY = 2**64
 
@@ -37,58 +31,22 @@ class SharedServices:
     make_room: Callable[["ServedModel"], Awaitable[bool]]
 
 
-def warm_up(loaded: LoadedVersion, name: str, config: ModelConfig) -> ModelInterface:
-    """Check the configuration, and compile a program for each known shape. It blocks."""
-    model = loaded.model
-    interface = ModelInterface(model.signature, config, loaded.rows_independent)
-    if interface.wants_batching and not interface.batch_sizes:
-        _log.warning("model %s is not batched: its rows may depend on each other", quoted(name))
-    model.warm()
-    known: list[Mapping[str, Shape]] = [*loaded.stored_shapes]
-    known += map(interface.model_shapes, config.warmup_shapes)
-    for shapes in known:
-        model.prepare(shapes)
-    declared = {each.name: each.shape for each in interface.inputs}
-    if interface.max_batch_size:
-        declared = {key: (1, *shape[1:]) for key, shape in declared.items()}
-    if not any(-1 in shape for shape in declared.values()):
-        known.append(interface.model_shapes(declared))
-        with suppress(InputError):  # One row may be too few for it. Requests will get the error.
-            model.prepare(known[-1])
-    for shapes in known:
-        with suppress(InputError, DeviceMemoryError):  # It will form smaller batches.
-            for rows in interface.batch_sizes:
-                model.prepare({key: (rows, *shape[1:]) for key, shape in shapes.items()})
-    return interface
-
-
 class ServedModel:
     """Use it from one event loop."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        version: int,
-        loaded: LoadedVersion,
-        interface: ModelInterface,
-        services: SharedServices,
+        self, spec: ModelSpec, version: int, loaded: LoadedVersion, services: SharedServices
     ) -> None:
         self.name, self.version = spec.name, str(version)
-        self.interface = interface
-        self.model = loaded.model
+        self.model, self.interface = loaded.model, loaded.interface
         self.compilations = loaded.compilations
         self.statistics = Statistics()
         self.last_used_ns = time.monotonic_ns()
         self._services = services
         self._policy = policy = spec.config.queue
-        limits, batching = services.limits, spec.config.batching
+        limits = replace(services.limits, requests=policy.max_requests or services.limits.requests)
         self.queue = ModelQueue(
-            loaded.model,
-            loaded.compilations,
-            replace(limits, requests=policy.max_requests or limits.requests),
-            interface.batch_sizes,
-            batching.max_delay_s if batching else 0.0,
-            services.scheduler.wake,
+            self.model, self.compilations, limits, self.interface.batching, services.scheduler.wake
         )
         self._series = services.metrics.add_model(self.name, self.version)
         self._in_flight = 0

@@ -2,10 +2,8 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from serving.core.metadata import Duration, ModelStatistics
 from serving.errors import Outcome
 
 COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
@@ -26,7 +24,9 @@ class RunTiming:
 
 
 @dataclass(slots=True)
-class _Total:
+class Duration:
+    """How many times a stage was passed, and its total host time."""
+
     count: int = 0
     ns: int = 0
 
@@ -36,44 +36,36 @@ class _Total:
 
 
 class Statistics:
-    """Updated and read on the event loop, so that the three compute counts are always equal."""
+    """`stages` are counted per request, and `by_batch_size` per run.
+
+    Update and read it on the event loop, so that the three compute counts are always equal.
+    """
 
     def __init__(self) -> None:
-        self.stages = {name: _Total() for name in ("success", "fail", "queue", *COMPUTE_STAGES)}
+        self.stages = {name: Duration() for name in ("success", "fail", "queue", *COMPUTE_STAGES)}
         self.failures: Counter[Outcome] = Counter()
         self.rows = self.runs = 0
-        self._last_request_s = 0.0
-        self._by_size: defaultdict[int, dict[str, _Total]] = defaultdict(
-            lambda: {name: _Total() for name in COMPUTE_STAGES}
+        self.last_request_s = 0.0  # Unix time.
+        self.by_batch_size: defaultdict[int, dict[str, Duration]] = defaultdict(
+            lambda: {name: Duration() for name in COMPUTE_STAGES}
         )
 
     def count_run(self, run: RunTiming) -> None:
         self.runs += 1
         self.rows += run.rows
-        _add_compute(self._by_size[run.rows], run)
+        _add_compute(self.by_batch_size[run.rows], run)
 
     def count_result(self, queue_ns: int, run: RunTiming) -> None:
         self.stages["queue"].add(queue_ns)
         _add_compute(self.stages, run)
 
     def count_request(self, outcome: Outcome, total_ns: int) -> None:
-        self._last_request_s = time.time()
+        self.last_request_s = time.time()
         self.stages["success" if outcome is Outcome.OK else "fail"].add(total_ns)
         if outcome is not Outcome.OK:
             self.failures[outcome] += 1
 
-    def snapshot(self, name: str, version: str) -> ModelStatistics:
-        by_size = {size: _durations(stages) for size, stages in sorted(self._by_size.items())}
-        stages = _durations(self.stages)
-        return ModelStatistics(
-            name, version, self._last_request_s, self.rows, self.runs, stages, by_size
-        )
 
-
-def _add_compute(stages: dict[str, _Total], run: RunTiming) -> None:
+def _add_compute(stages: dict[str, Duration], run: RunTiming) -> None:
     for name, ns in zip(COMPUTE_STAGES, (run.input_ns, run.infer_ns, run.output_ns), strict=True):
         stages[name].add(ns)
-
-
-def _durations(stages: Mapping[str, _Total]) -> dict[str, Duration]:
-    return {name: Duration(total.count, total.ns) for name, total in stages.items()}

@@ -68,7 +68,7 @@ async def test_several_versions_are_served_with_the_newest_by_default(tmp_path):
         put_model(tmp_path, "m", models.times(version), version, "version_policy { all {} }")
     async with running_server(tmp_path) as rig:
         assert [await answer(rig, "m", version) for version in ("2", "10", "")] == [2, 10, 10]
-        assert (await rig.local.model_metadata("m", "")).versions == ("2", "10")
+        assert [model.version for model in rig.local.served("m")] == ["2", "10"]
         with pytest.raises(UnknownModelError, match='expected version "2" or "10", got "3"'):
             await answer(rig, "m", "3")
         with pytest.raises(ForbiddenError, match="model control is off"):
@@ -133,7 +133,7 @@ async def test_a_configuration_restates_shapes_limits_batches_and_names_classes(
     put_model(tmp_path, "m", models.lookup(), config=config)
     (tmp_path / "m/labels.txt").write_text("north\nsouth\neast\nwest\n")
     async with running_server(tmp_path) as rig:
-        assert (await rig.local.model_metadata("m", "")).inputs[0].shape == (-1, 1)
+        assert (await rig.local.find("m", "")).interface.inputs["x"].shape == (-1, 1)
         feeds = {"ids": np.array([[0], [1]])}
         assert (await rig.infer("m", feeds))["rows"].shape == (2, 2, 2)
         assert (await rig.infer("m", feeds, outputs={"rows": 2}))["rows"].tolist() == [

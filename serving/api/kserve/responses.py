@@ -1,12 +1,15 @@
-"""The core's dataclasses as the protocol's fields: HTTP's JSON, and the arguments of a protobuf."""
+"""Responses as the protocol's fields, which are HTTP's JSON and the arguments of a protobuf."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from serving.core.metadata import Duration, IndexEntry, ModelStatistics
+from serving.core.interface import TensorMetadata
 from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
+from serving.models.model_control import IndexEntry
+from serving.models.served import ServedModel
+from serving.telemetry.statistics import Duration
 
 # A nested message is another dictionary.
 Fields = dict[str, Any]
@@ -28,36 +31,35 @@ async def server_live(_server: LocalServer, _call: Call) -> Fields:
 
 
 async def server_metadata(server: LocalServer, _: Call) -> Fields:
-    about = server.metadata
-    extensions = [*_EXTENSIONS, "model_repository"] if about.has_model_control else _EXTENSIONS
-    return {"name": about.name, "version": about.version, "extensions": sorted(extensions)}
+    extensions = [*_EXTENSIONS, "model_repository"] if server.has_model_control else _EXTENSIONS
+    return {"name": server.name, "version": server.release, "extensions": sorted(extensions)}
 
 
 async def model_metadata(server: LocalServer, call: Call) -> Fields:
-    model = await server.model_metadata(call.model, call.version)
+    model = await server.find(call.model, call.version)
     return {
         "name": model.name,
-        "versions": model.versions,
+        "versions": [each.version for each in server.served(call.model, call.version)],
         "platform": _PLATFORM,
-        "inputs": [asdict(each) for each in model.inputs],
-        "outputs": [asdict(each) for each in model.outputs],
+        "inputs": list(map(_tensor, model.interface.inputs.values())),
+        "outputs": list(map(_tensor, model.interface.outputs.values())),
     }
 
 
 async def model_config(server: LocalServer, call: Call) -> Fields:
     """Triton's ModelConfig, whose `dims` leave out the batch axis."""
-    model = await server.model_metadata(call.model, call.version)
+    model = (await server.find(call.model, call.version)).interface
     first_axis = 1 if model.max_batch_size else 0
     config: Fields = {
-        "name": model.name,
+        "name": call.model,
         "platform": _PLATFORM,
-        "backend": server.metadata.name,
+        "backend": server.name,
         "max_batch_size": model.max_batch_size,
     }
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
         config[role] = [
             {"name": x.name, "data_type": f"TYPE_{x.datatype}", "dims": x.shape[first_axis:]}
-            for x in tensors
+            for x in tensors.values()
         ]
     if model.batching:
         config["dynamic_batching"] = {
@@ -68,7 +70,7 @@ async def model_config(server: LocalServer, call: Call) -> Fields:
 
 
 async def model_statistics(server: LocalServer, call: Call) -> Fields:
-    return {"model_stats": list(map(_statistics, server.statistics(call.model, call.version)))}
+    return {"model_stats": list(map(_statistics, server.served(call.model, call.version)))}
 
 
 def index_entry(entry: IndexEntry) -> Fields:
@@ -76,17 +78,22 @@ def index_entry(entry: IndexEntry) -> Fields:
     return {"name": entry.name, "version": entry.version, "state": state, "reason": entry.reason}
 
 
-def _statistics(totals: ModelStatistics) -> Fields:
+def _tensor(tensor: TensorMetadata) -> Fields:
+    return {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+
+
+def _statistics(model: ServedModel) -> Fields:
+    totals = model.statistics
     return {
-        "name": totals.name,
-        "version": totals.version,
+        "name": model.name,
+        "version": model.version,
         "last_inference": round(totals.last_request_s * 1000),
         "inference_count": totals.rows,
         "execution_count": totals.runs,
         "inference_stats": _durations({**totals.stages, **_CACHE_STAGES}),
         "batch_stats": [
             {"batch_size": size, **_durations(stages)}
-            for size, stages in totals.stages_by_batch_size.items()
+            for size, stages in sorted(totals.by_batch_size.items())
         ],
     }
 

@@ -13,7 +13,6 @@ from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase
 from serving.models.reconciler import Goal, Reconciler
 from serving.models.registry import ModelRegistry
-from serving.repository.spec import ModelSpec
 from serving.telemetry.redaction import for_status
 
 _log = logging.getLogger(__name__)
@@ -72,18 +71,14 @@ class Placement:
             if selected:
                 _log.error("%s", _NAME_TAKEN.format(quoted(name)))
         elif model and selected:
-            self._reconciler.submit(name, self._goal(model))
+            read_spec = partial(model.model_spec, self._policy)
+            goal = Goal(read_spec, model.uid, model.generation, describe_error=self._describe_error)
+            self._reconciler.submit(name, goal)
         elif model and self._serving_generation(model):
             self._leaving.add(name)
             self._reconciler.submit(name, None, after=partial(self._hand_over, model))
         else:
             self._reconciler.submit(name, None)
-
-    def _goal(self, model: NpuModel) -> Goal:
-        async def read_spec() -> ModelSpec:
-            return model.model_spec(self._policy)
-
-        return Goal(read_spec, model.uid, model.generation, describe_error=self._describe_error)
 
     def _describe_error(self, error: Exception) -> str:
         text = str(error) if isinstance(error, NpuError) else repr(error)

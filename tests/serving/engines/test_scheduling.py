@@ -127,7 +127,7 @@ async def test_a_model_that_mixes_rows_is_never_batched(tmp_path, caplog):
         feeds = {"x": np.ones((1, 1), np.float32)}
         results = await asyncio.gather(*(rig.infer("m", feeds) for _ in range(5)))
         assert [each["y"].item() for each in results] == [1] * 5
-        assert (await rig.local.model_metadata("m", "")).batching is None
+        assert (await rig.local.find("m", "")).interface.batching is None
     assert "is not batched" in caplog.text
 
 

@@ -86,8 +86,9 @@ class Rig:
         return self.prometheus.get_sample_value(name, {"model": model, "version": "1", **labels})
 
     def batches(self, name):
-        (totals,) = self.local.statistics(name, "")
-        return {size: x["compute_infer"].count for size, x in totals.stages_by_batch_size.items()}
+        (model,) = self.local.served(name)
+        totals = model.statistics.by_batch_size
+        return {size: x["compute_infer"].count for size, x in totals.items()}
 
 
 @asynccontextmanager

@@ -53,7 +53,10 @@ class GrpcCall(Call):
             self.version = getattr(message, "version", "")
 
 
-def unary_calls(plane: DataPlane) -> dict[str, Callable[[GrpcCall], Awaitable[Fields | PeerReply]]]:
+Respond = Callable[[GrpcCall], Awaitable[Fields | PeerReply]]
+
+
+def unary_calls(plane: DataPlane) -> dict[str, Respond]:
     return {
         "ServerLive": partial(plane.probe, responses.server_live),
         "ServerReady": partial(plane.probe, _server_ready),

@@ -14,14 +14,13 @@ import grpc
 
 from daemonkit.address import Address
 from npu.errors import NpuError
-from serving.api.kserve.grpc.calls import GrpcCall, model_infer, unary_calls
+from serving.api.kserve.grpc.calls import GrpcCall, Respond, model_infer, unary_calls
 from serving.api.kserve.grpc.health import HealthService
 from serving.api.kserve.grpc.protocol import INFER, METHODS, SERVICE, Message, Method
 from serving.api.kserve.grpc.reflection import REFLECTION_SERVICES, reflect
 from serving.api.kserve.grpc.sockets import hang_up
 from serving.api.kserve.grpc.stream import answer_stream
-from serving.api.kserve.responses import Fields
-from serving.dataplane.plane import DataPlane, Infer
+from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome, outcome_of
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, PING_INTERVAL_S, PeerReply
 from serving.security.credentials import Credentials
@@ -150,9 +149,7 @@ class _Service:
         services = {SERVICE.full_name: inference} | dict.fromkeys(REFLECTION_SERVICES, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    def _unary(
-        self, method: Method, respond: Callable[[GrpcCall], Awaitable[Fields | PeerReply]]
-    ) -> _Handler:
+    def _unary(self, method: Method, respond: Respond) -> _Handler:
         async def handle(data: bytes, context: _Context) -> bytes:
             self.calls.add(asyncio.current_task())
             try:
@@ -182,15 +179,15 @@ class _Service:
         )
 
     async def _stream_inferences(self, context: _Context) -> None:
-        infer = self.plane.open_stream(GrpcCall(context))
+        infer = self.plane.open_stream(model_infer, GrpcCall(context))
         await answer_stream(context, partial(_infer_in_stream, infer, context), self.closing)
 
 
-async def _infer_in_stream(infer: Infer, context: _Context, data: bytes) -> bytes:
+async def _infer_in_stream(infer: Respond, context: _Context, data: bytes) -> bytes:
     """An error answers its own request, and the stream goes on."""
     call, response = GrpcCall(context, INFER, data), METHODS["ModelStreamInfer"].response
     try:
-        result = await infer(model_infer, call)
+        result = await infer(call)
         if isinstance(result, PeerReply):
             message = response()
             message.infer_response.ParseFromString(result.body)

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from npu.errors import InputError, quoted
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
-from serving.core.metadata import TensorMetadata
+from serving.core.interface import TensorMetadata
 from serving.core.request import InferRequest
 from serving.core.request_limits import check_listed_values, check_tensor_count
 from serving.core.tensors import DTYPES, TensorHeader, Tensors, raw_bytes
@@ -67,7 +67,7 @@ def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, Response
 
 
 def decode_bare_request(
-    body: bytes, inputs: Sequence[TensorMetadata]
+    body: bytes, inputs: Collection[TensorMetadata]
 ) -> tuple[InferRequest, ResponseFormat]:
     """A body with no JSON is the model's only input, and its length gives the one free size."""
     if (count := len(inputs)) != 1:

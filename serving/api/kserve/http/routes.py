@@ -96,7 +96,7 @@ async def _unload(control: ModelControl, call: HttpCall) -> Fields:
 async def _infer(model: ServedModel, call: HttpCall) -> web.Response:
     json_bytes = codec.json_length(call.header(codec.JSON_LENGTH_HEADER), call.body)
     if call.body and not json_bytes:
-        request, form = codec.decode_bare_request(call.body, model.interface.inputs)
+        request, form = codec.decode_bare_request(call.body, model.interface.inputs.values())
     else:
         is_long = json_bytes > _INLINE_TEXT_BYTES
         request, form = await call.convert(is_long, codec.decode_request, call.body, json_bytes)

@@ -14,7 +14,7 @@ from serving.api.kserve.http.codec import decode_bare_request, decode_request
 from serving.api.kserve.http.compression import inflate
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.http.service import STATUS_CODES
-from serving.core.metadata import TensorMetadata
+from serving.core.interface import TensorMetadata
 from serving.core.tensors import DATATYPES, TensorHeader
 from serving.errors import Outcome
 
