@@ -1,14 +1,30 @@
-"""Message classes from the descriptor set that `make protos` compiles from a .proto file.
+"""Messages and gRPC methods from the descriptor set that `make protos` makes of a .proto file.
 
 Generated Python would tie the package to one protobuf release, and would put its names in the
 global pool, where they can clash with another package's.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.resources.abc import Traversable
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
+
+@dataclass(frozen=True)
+class Method:
+    path: str
+    request: Any
+    response: Any
+
+    def stub(self, channel: grpc.Channel | grpc.aio.Channel) -> Callable[..., Any]:
+        """The function that makes this unary call."""
+        codec = self.request.SerializeToString, self.response.FromString
+        return channel.unary_unary(self.path, *codec)
 
 
 class Descriptors:
@@ -23,5 +39,14 @@ class Descriptors:
 
     def message(self, name: str) -> Any:
         """The class of a message, by its name within the file's package."""
-        descriptor = self.pool.FindMessageTypeByName(f"{self.file.package}.{name}")
-        return message_factory.GetMessageClass(descriptor)
+        return GetMessageClass(self.file.message_types_by_name[name])
+
+    def methods(self, service: str) -> dict[str, Method]:
+        return {
+            each.name: Method(
+                f"/{self.file.package}.{service}/{each.name}",
+                GetMessageClass(each.input_type),
+                GetMessageClass(each.output_type),
+            )
+            for each in self.file.services_by_name[service].methods
+        }

@@ -2,17 +2,20 @@
 
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from daemonkit.address import Address
 
 # By path. Each is called on the request's thread, and returns whether the probe passes.
 Probes = Mapping[str, Callable[[], bool]]
+_Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
 
 @contextmanager
@@ -26,6 +29,18 @@ def metrics_server(
             yield Address(address.host, server.server_address[1])
         finally:
             server.shutdown()
+
+
+def family(
+    name: str, text: str, label_names: Sequence[str], values: Mapping[_Labels, float | None]
+) -> Metric:
+    """For a collector: a gauge, or a counter if it is named so. None leaves a series out."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(name, text, labels=label_names)
+    for labels, value in values.items():
+        if value is not None:
+            metric.add_metric(labels, float(value))
+    return metric
 
 
 class _Server(ThreadingTCPServer):

@@ -4,7 +4,7 @@ A scrape never waits for the kubelet: it takes the latest answer, unless that ha
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -31,7 +31,7 @@ STALE_AFTER_S = 60.0
 MAX_REPLY_BYTES = 16 * MIB
 
 _CALL_TIMEOUT_S = 10.0
-_ListResponse = POD_RESOURCES.message("ListPodResourcesResponse")
+_LIST = POD_RESOURCES.methods("PodResourcesLister")["List"]
 
 
 @dataclass(frozen=True, order=True)
@@ -76,7 +76,7 @@ class PodResourcesPoller:
             self._failing = True
             # All of a node's callers share the kubelet's rate limit, so a refusal slows us down.
             return self._backoff.next_s()
-        self._answer = (frozenset(self._allocations(reply)), self._clock())
+        self._answer = (self._allocations(reply), self._clock())
         if self._failing:
             logger.info("%s answers again", self._socket)
         self._failing = False
@@ -95,20 +95,13 @@ class PodResourcesPoller:
         # A channel for each call finds a restarted kubelet's new socket with no back-off but ours.
         options = [*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", MAX_REPLY_BYTES)]
         with grpc.insecure_channel(address(self._socket), options) as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, Any] = channel.unary_unary(
-                "/v1.PodResourcesLister/List", response_deserializer=_ListResponse.FromString
-            )
-            return call(b"", timeout=_CALL_TIMEOUT_S)
+            return _LIST.stub(channel)(_LIST.request(), timeout=_CALL_TIMEOUT_S)
 
-    def _allocations(self, reply: Any) -> Iterator[Allocation]:
-        for pod in reply.pod_resources:
-            for container in pod.containers:
-                for resource, npc_cluster in self._npc_clusters(container):
-                    yield Allocation(npc_cluster, resource, pod.namespace, pod.name, container.name)
-
-    def _npc_clusters(self, container: Any) -> Iterator[tuple[str, ClusterId]]:
-        return (
-            (devices.resource_name, npc_cluster)
+    def _allocations(self, reply: Any) -> frozenset[Allocation]:
+        return frozenset(
+            Allocation(npc_cluster, devices.resource_name, pod.namespace, pod.name, container.name)
+            for pod in reply.pod_resources
+            for container in pod.containers
             for devices in container.devices
             if devices.resource_name in self._resources
             for device_id in devices.device_ids

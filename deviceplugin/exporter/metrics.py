@@ -5,10 +5,11 @@ Queries join with `stc_npu_allocation_info` instead.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
+from daemonkit.metrics_server import family
 from deviceplugin.exporter.attribution import Attribution
 from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
@@ -20,128 +21,102 @@ _Labels = tuple[str, ...]
 _NPC_CLUSTER_LABELS = ("card", "npc_cluster")
 _HOLDER_LABELS = ("resource", "holder_namespace", "holder_pod", "holder_container")
 
+# By name: the help text, and a subject's value. One whose value is None has no series.
+_Table = Mapping[str, tuple[str, Callable[[_Subject], float | None]]]
 
-class _MetricSpec(NamedTuple, Generic[_Subject]):
-    """A metric with a series for each subject whose value is not None."""
-
-    name: str
-    help: str
-    value: Callable[[_Subject], float | None]
-
-
-_OF_CARDS: Sequence[_MetricSpec[CardReading]] = (
-    _MetricSpec(
-        "stc_npu_healthy",
+_OF_CARDS: _Table[CardReading] = {
+    "stc_npu_healthy": (
         "1 if all of the card's NPC clusters work, otherwise 0.",
         lambda card: card.healthy,
     ),
-    _MetricSpec(
-        "stc_npu_quarantined",
+    "stc_npu_quarantined": (
         "1 if the card has failed so often that it needs a reset, otherwise 0.",
         lambda card: card.quarantined,
     ),
-    _MetricSpec(
-        "stc_npu_host_utilisation_ratio",
+    "stc_npu_host_utilisation_ratio": (
         "Measured share of about the last second of host time spent busy: the NPC clusters' mean.",
         lambda card: card.host_utilisation,
     ),
-    _MetricSpec(
-        "stc_npu_memory_used_bytes",
+    "stc_npu_memory_used_bytes": (
         "The card's DDR that live processes have reserved.",
         lambda card: card.memory_used_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_memory_capacity_bytes",
+    "stc_npu_memory_capacity_bytes": (
         "All of the card's DDR.",
         lambda card: card.memory_capacity_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_modelled_power_watts",
+    "stc_npu_modelled_power_watts": (
         "Power draw, modelled from the utilisation in host time and the engines' card cycles.",
         lambda card: card.modelled_power_w,
     ),
-    _MetricSpec(
-        "stc_npu_modelled_temperature_celsius",
+    "stc_npu_modelled_temperature_celsius": (
         "Temperature, modelled from the power draw and any overheating.",
         lambda card: card.modelled_temperature_c,
     ),
-)
+}
 
-_OF_NPC_CLUSTERS: Sequence[_MetricSpec[ClusterReading]] = (
-    _MetricSpec(
-        "stc_npu_cluster_healthy",
+_OF_NPC_CLUSTERS: _Table[ClusterReading] = {
+    "stc_npu_cluster_healthy": (
         "1 if the NPC cluster works, otherwise 0.",
         lambda reading: reading.healthy,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_host_utilisation_ratio",
+    "stc_npu_cluster_host_utilisation_ratio": (
         "Measured share of about the last second of host time spent running programs.",
         lambda reading: reading.host_utilisation,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_memory_used_bytes",
+    "stc_npu_cluster_memory_used_bytes": (
         "The NPC cluster's DDR that live processes have reserved.",
         lambda reading: reading.memory_used_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_memory_capacity_bytes",
+    "stc_npu_cluster_memory_capacity_bytes": (
         "All of the NPC cluster's DDR.",
         lambda reading: reading.memory_capacity_bytes,
     ),
-)
+}
 
-_OF_COUNTERS: Sequence[_MetricSpec[Counters]] = (
-    _MetricSpec(
-        "stc_npu_cluster_host_busy_seconds_total",
+_OF_COUNTERS: _Table[Counters] = {
+    "stc_npu_cluster_host_busy_seconds_total": (
         "Measured host time spent running programs.",
         lambda counters: counters.busy_ns / 1e9,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_instructions_total",
+    "stc_npu_cluster_instructions_total": (
         "Instructions of the programs that ran.",
         lambda counters: counters.instructions,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_mme_macs_total",
+    "stc_npu_cluster_mme_macs_total": (
         "Multiply-accumulates by the matrix engines, counted from the instructions.",
         lambda counters: counters.macs,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_vme_operations_total",
+    "stc_npu_cluster_vme_operations_total": (
         "Operations by the vector engines, counted from the instructions.",
         lambda counters: counters.vme_operations,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_mte_bytes_total",
+    "stc_npu_cluster_mte_bytes_total": (
         "Bytes moved to and from L1, counted from the instructions.",
         lambda counters: counters.mte_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_sysdma_bytes_total",
+    "stc_npu_cluster_sysdma_bytes_total": (
         "Bytes moved to and from DDR, by instructions and by copies between tensors.",
         lambda counters: counters.ddr_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_peer_bytes_total",
+    "stc_npu_cluster_peer_bytes_total": (
         "Bytes that peer copies sent to other NPC clusters, of this card or another.",
         lambda counters: counters.peer_bytes,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_modelled_cycles_total",
+    "stc_npu_cluster_modelled_cycles_total": (
         "Card cycles that the timing model gives programs and copies. Not host time.",
         lambda counters: counters.cycles,
     ),
-    _MetricSpec(
-        "stc_npu_cluster_modelled_extrapolated_cycles_total",
+    "stc_npu_cluster_modelled_extrapolated_cycles_total": (
         "The modelled card cycles that are extrapolated, because their programs are in FP32.",
         lambda counters: counters.extrapolated_cycles,
     ),
-)
+}
 
 
 def card_metrics(cards: Sequence[CardReading]) -> Iterator[Metric]:
-    yield _family("stc_npu_cards", "Cards on the node, healthy or not.", (), {(): len(cards)})
-    yield _family(
+    yield family("stc_npu_cards", "Cards on the node, healthy or not.", (), {(): len(cards)})
+    yield family(
         "stc_npu_info",
         "Always 1: what the card is.",
         ("card", "product", "serial", "bus_id"),
@@ -159,13 +134,13 @@ def npc_cluster_metrics(readings: Sequence[ClusterReading]) -> Iterator[Metric]:
         for reading in readings
         for kind in reading.fault_totals
     }
-    yield _family(
+    yield family(
         "stc_npu_cluster_fault_active",
         "1 while the fault is in effect, otherwise 0.",
         (*_NPC_CLUSTER_LABELS, "kind"),
         {labels: kind in reading.health.active for labels, (reading, kind) in kinds.items()},
     )
-    yield _family(
+    yield family(
         "stc_npu_cluster_faults_total",
         "Faults so far. One of the whole card counts on each of its NPC clusters.",
         (*_NPC_CLUSTER_LABELS, "kind"),
@@ -176,7 +151,7 @@ def npc_cluster_metrics(readings: Sequence[ClusterReading]) -> Iterator[Metric]:
 def counter_metrics(counters: Mapping[ClusterId, Counters]) -> Iterator[Metric]:
     by_labels = {_labels(cluster_id): counts for cluster_id, counts in counters.items()}
     yield from _families(_OF_COUNTERS, _NPC_CLUSTER_LABELS, by_labels)
-    yield _family(
+    yield family(
         "stc_npu_cluster_modelled_busy_cycles_total",
         "Modelled card cycles in which the engine was busy; for an NPC's, the mean over the NPCs.",
         (*_NPC_CLUSTER_LABELS, "engine"),
@@ -189,7 +164,7 @@ def counter_metrics(counters: Mapping[ClusterId, Counters]) -> Iterator[Metric]:
 
 
 def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
-    yield _family(
+    yield family(
         "stc_npu_allocation_info",
         "Always 1: the kubelet has given this NPC cluster to this container.",
         (*_NPC_CLUSTER_LABELS, *_HOLDER_LABELS),
@@ -198,13 +173,13 @@ def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
             for each in sorted(attribution.allocations)
         },
     )
-    yield _family(
+    yield family(
         "stc_npu_attribution_error",
         "1 if the last call to the kubelet's pod-resources API failed, otherwise 0.",
         (),
         {(): attribution.failing},
     )
-    yield _family(
+    yield family(
         "stc_npu_attribution_age_seconds",
         "Measured host time since the kubelet last answered.",
         (),
@@ -214,7 +189,7 @@ def attribution_metrics(attribution: Attribution) -> Iterator[Metric]:
 
 def plugin_metric(listens: bool) -> Metric:
     help_text = "1 if the device plugin listens for the kubelet, otherwise 0."
-    return _family("stc_npu_plugin_up", help_text, (), {(): listens})
+    return family("stc_npu_plugin_up", help_text, (), {(): listens})
 
 
 def _labels(cluster_id: ClusterId) -> _Labels:
@@ -222,21 +197,8 @@ def _labels(cluster_id: ClusterId) -> _Labels:
 
 
 def _families(
-    specs: Sequence[_MetricSpec[_Subject]],
-    label_names: _Labels,
-    subjects: Mapping[_Labels, _Subject],
+    table: _Table[_Subject], label_names: _Labels, subjects: Mapping[_Labels, _Subject]
 ) -> Iterator[Metric]:
-    for spec in specs:
-        values = {labels: spec.value(subject) for labels, subject in subjects.items()}
-        yield _family(spec.name, spec.help, label_names, values)
-
-
-def _family(
-    name: str, help_text: str, label_names: _Labels, values: Mapping[_Labels, float | None]
-) -> Metric:
-    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = family_type(name, help_text, labels=label_names)
-    for labels, value in values.items():
-        if value is not None:
-            family.add_metric(labels, float(value))
-    return family
+    for name, (help_text, value_of) in table.items():
+        values = {labels: value_of(subject) for labels, subject in subjects.items()}
+        yield family(name, help_text, label_names, values)

@@ -42,11 +42,7 @@ def _check(kubelet_dir: Path, deadline: float) -> None:
         raise NpuError(f"the kubelet is up, but the plugin has no socket in {kubelet_dir}")
     for path in sockets:
         with grpc.insecure_channel(address(path), CHANNEL_OPTIONS) as channel:
-            get_options = channel.unary_unary(
-                protocol.OPTIONS_METHOD,
-                protocol.Empty.SerializeToString,
-                protocol.DevicePluginOptions.FromString,
-            )
+            get_options = protocol.PLUGIN_METHODS["GetDevicePluginOptions"].stub(channel)
             try:
                 get_options(protocol.Empty(), timeout=deadline - time.monotonic())
             except grpc.RpcError as error:

@@ -6,8 +6,6 @@ from daemonkit.descriptors import Descriptors
 
 API_VERSION = "v1beta1"
 PLUGIN_SERVICE = f"{API_VERSION}.DevicePlugin"
-OPTIONS_METHOD = f"/{PLUGIN_SERVICE}/GetDevicePluginOptions"
-REGISTER_METHOD = f"/{API_VERSION}.Registration/Register"
 HEALTHY = "Healthy"
 UNHEALTHY = "Unhealthy"
 
@@ -15,6 +13,9 @@ _descriptors = Descriptors(files(__package__) / "deviceplugin.binpb")
 _message = _descriptors.message
 
 DESCRIPTORS = _descriptors.file_set
+PLUGIN_METHODS = _descriptors.methods("DevicePlugin")
+REGISTER = _descriptors.methods("Registration")["Register"]
+
 AllocateRequest = _message("AllocateRequest")
 AllocateResponse = _message("AllocateResponse")
 DevicePluginOptions = _message("DevicePluginOptions")

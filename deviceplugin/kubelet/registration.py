@@ -110,12 +110,7 @@ async def _register(resource: str, kubelet_socket: Path, socket: Path) -> None:
     )
     target = sockets.address(kubelet_socket)
     async with grpc.aio.insecure_channel(target, sockets.CHANNEL_OPTIONS) as channel:
-        register = channel.unary_unary(
-            protocol.REGISTER_METHOD,
-            protocol.RegisterRequest.SerializeToString,
-            protocol.Empty.FromString,
-        )
-        await register(request, timeout=_REGISTER_TIMEOUT_S)
+        await protocol.REGISTER.stub(channel)(request, timeout=_REGISTER_TIMEOUT_S)
 
 
 def _identity(socket: Path) -> tuple[int, int] | None:

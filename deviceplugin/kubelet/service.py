@@ -38,28 +38,16 @@ class PluginService:
         return self.ever_watched and not self._watchers
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "GetDevicePluginOptions": grpc.unary_unary_rpc_method_handler(
-                self._get_options,
-                protocol.Empty.FromString,
-                protocol.DevicePluginOptions.SerializeToString,
-            ),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(
-                self._list_and_watch,
-                protocol.Empty.FromString,
-                protocol.ListAndWatchResponse.SerializeToString,
-            ),
-            "GetPreferredAllocation": grpc.unary_unary_rpc_method_handler(
-                self._get_preferred_allocation,
-                protocol.PreferredAllocationRequest.FromString,
-                protocol.PreferredAllocationResponse.SerializeToString,
-            ),
-            "Allocate": grpc.unary_unary_rpc_method_handler(
-                self._allocate,
-                protocol.AllocateRequest.FromString,
-                protocol.AllocateResponse.SerializeToString,
-            ),
-        }
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for name, kind, answer in (
+            ("GetDevicePluginOptions", unary, self._get_options),
+            ("ListAndWatch", stream, self._list_and_watch),
+            ("GetPreferredAllocation", unary, self._get_preferred_allocation),
+            ("Allocate", unary, self._allocate),
+        ):
+            each = protocol.PLUGIN_METHODS[name]
+            methods[name] = kind(answer, each.request.FromString, each.response.SerializeToString)
         return grpc.method_handlers_generic_handler(protocol.PLUGIN_SERVICE, methods)
 
     def _devices(self) -> list[Device]:
@@ -110,13 +98,11 @@ class PluginService:
                     await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
             # A set, since the replicas of a shared card have the same NPC clusters.
             npc_clusters = sorted({each for name in wanted for each in known[name].npc_clusters})
+            state_dir = self._inventory.state_dir
+            mounts = [mount for each in npc_clusters for mount in _mounts(state_dir, each)]
             # Where two resources set one variable, either wins, so all must set the same value.
-            response.container_responses.add(
-                envs={STATE_DIR_VARIABLE: str(NODE_STATE_DIR)},
-                mounts=[
-                    m for each in npc_clusters for m in _mounts(self._inventory.state_dir, each)
-                ],
-            )
+            envs = {STATE_DIR_VARIABLE: str(NODE_STATE_DIR)}
+            response.container_responses.add(envs=envs, mounts=mounts)
             logger.info("allocated %s", ", ".join(wanted))
         return response
 

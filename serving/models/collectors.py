@@ -3,13 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    Metric,
-    UnknownMetricFamily,
-)
+from prometheus_client.core import Metric, UnknownMetricFamily
 
+from daemonkit.metrics_server import family
 from serving.errors import Outcome
 from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
@@ -69,11 +65,8 @@ class StateCollector:
             ),
         }
         for name, (text, value_of) in series.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"stc_serving_{name}", text, labels=["model", "version"])
-            for served in models:
-                family.add_metric([served.name, served.version], value_of(served))
-            yield family
+            values = {(each.name, each.version): value_of(each) for each in models}
+            yield family(f"stc_serving_{name}", text, ("model", "version"), values)
 
 
 class TritonCollector:

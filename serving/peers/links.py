@@ -80,18 +80,16 @@ class GrpcLink:
             self._channel = grpc.aio.insecure_channel(target, _GRPC_OPTIONS)
             return
         credentials = grpc.ssl_channel_credentials(
-            tls.peers.authorities, tls.private_key, tls.certificate_chain
+            tls.peer_ca, tls.private_key, tls.certificate_chain
         )
-        name = ("grpc.ssl_target_name_override", tls.peers.name or peer.host)
+        name = ("grpc.ssl_target_name_override", tls.peer_name or peer.host)
         self._channel = grpc.aio.secure_channel(target, credentials, (*_GRPC_OPTIONS, name))
 
     async def send(self, request: PeerRequest) -> PeerReply:
-        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        call = self._channel.unary_unary(request.path)
+        call: Any = self._channel.unary_unary(request.path)
+        metadata = tuple(_forwarded_headers(request).items())
         try:
-            return PeerReply(
-                await call(request.body, metadata=tuple(_forwarded_headers(request).items()))
-            )
+            return PeerReply(await call(request.body, metadata=metadata))
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
             if outcome := error.trailing_metadata().get(OUTCOME_HEADER):
@@ -105,10 +103,10 @@ class GrpcLink:
 class HttpLink:
     def __init__(self, peer: Peer, tls: Tls | None) -> None:
         self._origin = f"{'https' if tls else 'http'}://{Address(peer.host, peer.http_port)}"
-        self._name = tls.peers.name if tls else None
+        self._name = tls.peer_name if tls else None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, ssl=tls.peers.context if tls else True, socket_factory=_keepalive_socket
+                limit=0, ssl=tls.peer_context if tls else True, socket_factory=_keepalive_socket
             ),
             timeout=aiohttp.ClientTimeout(sock_connect=_SILENCE_S),
             skip_auto_headers=("Accept-Encoding",),

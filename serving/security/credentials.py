@@ -73,12 +73,12 @@ class Credentials:
 
         def renew(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
             if self.tls:
-                connection.context = self.tls.context
+                connection.context = self.tls.server_context
 
         if self.tls is None:
             return None
-        self.tls.context.sni_callback = renew
-        return self.tls.context
+        self.tls.server_context.sni_callback = renew
+        return self.tls.server_context
 
     def check(self, authorization: str | None, *, control: bool = False) -> None:
         """Raise unless this Authorization header allows a call. A control token allows any."""

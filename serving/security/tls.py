@@ -8,24 +8,20 @@ from typing import NoReturn, Self
 from npu.errors import NpuError
 
 
-@dataclass(frozen=True)
-class PeerTrust:
-    """How other daemons are verified. By default: by the system's authorities, and by address."""
-
-    name: str | None
-    authorities: bytes | None
-    context: ssl.SSLContext
-
-
 @dataclass(frozen=True, eq=False)
 class Tls:
-    """The PEM files as gRPC takes them, and the same as a context for HTTP."""
+    """The PEM files as gRPC takes them, and the same as contexts for HTTP.
+
+    By default, peers are verified by the system's authorities, and by their address.
+    """
 
     certificate_chain: bytes
     private_key: bytes = field(repr=False)
     client_ca: bytes | None
-    context: ssl.SSLContext
-    peers: PeerTrust
+    peer_ca: bytes | None
+    peer_name: str | None
+    server_context: ssl.SSLContext
+    peer_context: ssl.SSLContext
 
     @classmethod
     def load(
@@ -46,9 +42,9 @@ class Tls:
             server.verify_mode = ssl.CERT_REQUIRED
         if not peer_ca:
             client.load_default_certs()
-        peers = PeerTrust(name, trust(client, peer_ca) if peer_ca else None, client)
+        peers = trust(client, peer_ca) if peer_ca else None
         clients = trust(server, client_ca) if client_ca else None
-        return cls(chain, private_key, clients, server, peers)
+        return cls(chain, private_key, clients, peers, name, server, client)
 
 
 def trust(context: ssl.SSLContext, authorities: Path) -> bytes:

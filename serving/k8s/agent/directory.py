@@ -51,12 +51,9 @@ class ReportDirectory:
         declares: Callable[[str], bool],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._api, self._settings, self._declares = api, settings, declares
+        self._api, self._settings, self.declares = api, settings, declares
         self._clock, self._renewed_s = clock, clock()
         self._entries: dict[str, _Entry] = {}
-
-    def declares(self, model: str) -> bool:
-        return self._declares(model)
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         if not self.declares(model):

@@ -73,10 +73,8 @@ class Member:
         me = self._settings
 
         def describe() -> Report:
-            healthy, ready = (
-                self._registry.has_healthy_npc_cluster(),
-                is_ready() and not self._withdrawn,
-            )
+            healthy = self._registry.has_healthy_npc_cluster()
+            ready = is_ready() and not self._withdrawn
             models = {} if self._withdrawn else self._placement.states()
             return Report(
                 me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, ready, models

@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.registry import Collector
 
 from daemonkit.k8s import NODES_PATH, Api, ApiError, Json
+from daemonkit.metrics_server import family
 from serving.k8s.controller.fleet import DaemonNode, DaemonSet, Node, Pod, daemon_nodes
 from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
@@ -86,14 +86,12 @@ class Controller(Collector):
         )
         registry.register(self)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         """Called on the metrics server's thread."""
         summaries = self._summaries
         for field, meaning in _GAUGES.items():
-            gauge = GaugeMetricFamily(f"stc_controller_model_{field}", meaning, labels=["model"])
-            for name, summary in summaries.items():
-                gauge.add_metric([name], getattr(summary, field))
-            yield gauge
+            values = {(name,): getattr(summary, field) for name, summary in summaries.items()}
+            yield family(f"stc_controller_model_{field}", meaning, ("model",), values)
 
     async def run(self) -> None:
         """Run until cancelled."""

@@ -7,16 +7,10 @@ from daemonkit.k8s import Json, labels_of
 from serving.k8s.report import Report
 
 # Kubernetes lets every DaemonSet's pods tolerate these.
+_PRESSURES = ("disk-pressure", "memory-pressure", "pid-pressure")
 _TOLERATED = {
     f"node.kubernetes.io/{name}"
-    for name in (
-        "disk-pressure",
-        "memory-pressure",
-        "not-ready",
-        "pid-pressure",
-        "unreachable",
-        "unschedulable",
-    )
+    for name in (*_PRESSURES, "not-ready", "unreachable", "unschedulable")
 }
 
 

@@ -43,9 +43,7 @@ class StatusLimiter:
 
     def keep_only(self, names: Collection[str]) -> None:
         self._written_s = {name: at for name, at in self._written_s.items() if name in names}
-        self._published = {
-            name: published for name, published in self._published.items() if name in names
-        }
+        self._published = {name: seen for name, seen in self._published.items() if name in names}
 
     def _is_urgent(self, name: str, old: Json, new: Json) -> bool:
         if old.get("observedGeneration") != new["observedGeneration"]:

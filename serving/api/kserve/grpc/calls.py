@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from daemonkit.descriptors import Method
 from npu.errors import quoted
 from serving.api.kserve import responses
 from serving.api.kserve.grpc.codec import (
@@ -12,7 +13,7 @@ from serving.api.kserve.grpc.codec import (
     decode_request,
     encode_tensors,
 )
-from serving.api.kserve.grpc.protocol import INFER, Message, Method, parse
+from serving.api.kserve.grpc.protocol import INFER, Message, parse
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
 from serving.core.request_limits import SizeLimit

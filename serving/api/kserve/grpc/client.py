@@ -62,11 +62,9 @@ class Client:
             raise NpuError(self._explain(error)) from error
 
     def _send(self, name: str, request: Fields, timeout_s: float | None = None) -> Message:
-        call = METHODS[name]
-        send = self._channel.unary_unary(
-            call.path, call.request.SerializeToString, call.response.FromString
-        )
-        return send(call.request(**request), timeout=timeout_s, metadata=self._metadata)
+        method = METHODS[name]
+        send = method.stub(self._channel)
+        return send(method.request(**request), timeout=timeout_s, metadata=self._metadata)
 
     def _explain(self, error: grpc.RpcError) -> str:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:

@@ -4,12 +4,10 @@ Generated code would register the package `inference` globally. tritonclient doe
 protobuf refuses the second, so the two could not share a process.
 """
 
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 
 from daemonkit.descriptors import Descriptors
@@ -17,13 +15,6 @@ from npu.errors import InputError
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any
-
-
-@dataclass(frozen=True)
-class Method:
-    path: str
-    request: type[Message]
-    response: type[Message]
 
 
 def parse(kind: type[Message], data: bytes) -> Message:
@@ -38,13 +29,5 @@ _SCHEMA = Descriptors(files(__package__) / "inference.binpb")
 POOL = _SCHEMA.pool
 POOL.AddSerializedFile(health_pb2.DESCRIPTOR.serialized_pb)  # For reflection to describe.
 SERVICE = _SCHEMA.file.services_by_name["GRPCInferenceService"]
-
-METHODS = {
-    method.name: Method(
-        path=f"/{SERVICE.full_name}/{method.name}",
-        request=GetMessageClass(method.input_type),
-        response=GetMessageClass(method.output_type),
-    )
-    for method in SERVICE.methods
-}
+METHODS = _SCHEMA.methods(SERVICE.name)
 INFER = METHODS["ModelInfer"]

@@ -13,10 +13,11 @@ from weakref import WeakSet
 import grpc
 
 from daemonkit.address import Address
+from daemonkit.descriptors import Method
 from npu.errors import NpuError
 from serving.api.kserve.grpc.calls import GrpcCall, Respond, model_infer, unary_calls
 from serving.api.kserve.grpc.health import HealthService
-from serving.api.kserve.grpc.protocol import INFER, METHODS, SERVICE, Message, Method
+from serving.api.kserve.grpc.protocol import INFER, METHODS, SERVICE, Message
 from serving.api.kserve.grpc.reflection import REFLECTION_SERVICES, reflect
 from serving.api.kserve.grpc.sockets import hang_up
 from serving.api.kserve.grpc.stream import answer_stream
