@@ -71,11 +71,8 @@ async def run_daemon(
             prometheus.register(TritonCollector(registry))
 
         host = settings.host
-        page = stack.enter_context(
-            serve_metrics(
-                lambda: local.ready, prometheus, free_address(host, settings.metrics_port)
-            )
-        )
+        address = free_address(host, settings.metrics_port)
+        page = stack.enter_context(serve_metrics(lambda: local.ready, prometheus, address))
         http, grpc = [
             await stack.enter_async_context(
                 serve(plane, free_address(host, port), credentials, settings.max_connection_age_s)

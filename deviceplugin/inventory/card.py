@@ -63,9 +63,8 @@ class Card:
             npc_cluster = read_cluster(self._state_dir, npc_cluster_id)
         except NpuError as error:
             return str(error)
-        return (
-            self._readers.setdefault(npc_cluster_id, HealthReader(npc_cluster)).at(now_ns).problem
-        )
+        reader = self._readers.setdefault(npc_cluster_id, HealthReader(npc_cluster))
+        return reader.at(now_ns).problem
 
     def _last_resource(self) -> object:
         """The resource that the card was last advertised as, or None if that is unknown."""

@@ -12,7 +12,7 @@ from serving.errors import (
 from serving.models.model_control import ControlMode, IndexEntry, ModelControl
 from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
-from serving.peers.discovery import PeerDirectory
+from serving.peers.forwarder import PeerDirectory
 
 _DISTRIBUTION = "stream-npu"
 # Each holds its whole request in memory while its model loads.

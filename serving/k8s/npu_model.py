@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from pydantic.alias_generators import to_camel
 
 from daemonkit.k8s import Json
@@ -17,17 +17,13 @@ from serving.repository.spec import ModelSpec
 API_VERSION = "stream.com/v1alpha1"
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel)
-
-
-class _Batching(_Fields):
+class _Batching(BaseModel, alias_generator=to_camel):
     max_batch_size: NonNegativeInt | None = None
     max_delay_microseconds: NonNegativeInt = 0
     preferred_batch_sizes: tuple[PositiveInt, ...] = ()
 
 
-class _Spec(_Fields):
+class _Spec(BaseModel, alias_generator=to_camel):
     """An NPUModel's `spec`, apart from the ModelOptions."""
 
     source: str

@@ -4,15 +4,22 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from npu.errors import quoted
 from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError, UnavailableModelError, outcome_of
-from serving.peers.discovery import Peer, PeerDirectory
-from serving.peers.links import FORWARDED_HEADER, Link, PeerReply, PeerRequest, UnreachableError
+from serving.peers.links import (
+    FORWARDED_HEADER,
+    Link,
+    Peer,
+    PeerReply,
+    PeerRequest,
+    UnreachableError,
+)
 from serving.security.credentials import Credentials
 from serving.security.tls import Tls
 from serving.telemetry.metrics import Metrics
@@ -26,6 +33,17 @@ _IDLE_S = 30
 _ANY_MODEL = ""
 
 _log = logging.getLogger(__name__)
+
+
+class PeerDirectory(Protocol):
+    def declares(self, model: str) -> bool:
+        """Whether the Kubernetes cluster is meant to serve it, on whichever nodes. No I/O."""
+
+    async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
+        """A few other daemons that have it ready. Never raises.
+
+        `refresh` says that those given before have failed.
+        """
 
 
 @dataclass

@@ -14,7 +14,6 @@ from yarl import URL
 
 from daemonkit.address import Address
 from serving.errors import Outcome, RelayedError
-from serving.peers.discovery import Peer
 from serving.security.tls import Tls
 
 # A request with this header has made its one hop. If it fails, the other header names its outcome,
@@ -42,6 +41,13 @@ _GRPC_OPTIONS = (
 
 class UnreachableError(Exception):
     """No answer came from the peer."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    host: str
+    grpc_port: int
+    http_port: int
 
 
 @dataclass(frozen=True)

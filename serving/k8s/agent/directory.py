@@ -20,7 +20,7 @@ from serving.k8s.report import (
     reports_path,
     serving_selector,
 )
-from serving.peers.discovery import Peer
+from serving.peers.links import Peer
 
 _log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from daemonkit.k8s import NODES_PATH, Api, connected, labels_of
 from npu.errors import InputError
 from serving.k8s.agent.directory import ReportDirectory
 from serving.k8s.agent.placement import Placement
-from serving.k8s.agent.reporter import Reporter
+from serving.k8s.agent.reporter import publish_reports
 from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel, models_path
@@ -19,8 +19,6 @@ from serving.models.reconciler import Reconciler
 from serving.models.registry import ModelRegistry
 
 _log = logging.getLogger(__name__)
-
-_LAST_REPORT_S = 2
 
 
 class Member:
@@ -45,9 +43,8 @@ class Member:
         self._placement = Placement(
             registry, reconciler, settings.policy, reserved, self.peers.has_successor
         )
-        self._reporter: Reporter | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._synced = asyncio.Event()
+        self._synced, self._report_now = asyncio.Event(), asyncio.Event()
         self._withdrawn = False
 
     @classmethod
@@ -80,8 +77,8 @@ class Member:
                 me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, ready, models
             )
 
-        self._reporter = Reporter(self._api, me, describe)
-        jobs = (self._models.run(), self._nodes.run(), self._reporter.run())
+        reporting = publish_reports(self._api, me, describe, self._report_now)
+        jobs = (self._models.run(), self._nodes.run(), reporting)
         self._tasks = [asyncio.create_task(job) for job in jobs]
         await self._synced.wait()
         try:
@@ -92,8 +89,7 @@ class Member:
     def withdraw(self) -> None:
         """Tell other daemons to forward nothing more to this one."""
         self._withdrawn = True
-        if self._reporter:
-            self._reporter.write_soon()
+        self._report_now.set()
 
     def _on_change(self) -> None:
         """While the node's object is missing its labels are unknown, which unloads nothing."""
@@ -109,9 +105,6 @@ class Member:
         self._withdrawn = True
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._reconciler.close()
         await self.peers.close()
-        if self._reporter:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._reporter.write(), _LAST_REPORT_S)
+        await asyncio.gather(*self._tasks, return_exceptions=True)

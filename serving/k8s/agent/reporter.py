@@ -16,39 +16,38 @@ _log = logging.getLogger(__name__)
 _INTERVAL_S = 1
 # In case someone has deleted it. An unchanged apply costs the server no write and no watch event.
 _REWRITE_S = 300
+_LAST_REPORT_S = 2
 
 
-class Reporter:
-    def __init__(self, api: Api, settings: AgentSettings, describe: Callable[[], Report]) -> None:
-        self._api, self._pod, self._describe = api, settings.pod, describe
-        self._path = f"{reports_path(settings.namespace)}/{settings.pod}"
-        self._written: Report | None = None
-        self._written_s = 0.0
-        self._urgent = asyncio.Event()
+async def publish_reports(
+    api: Api, settings: AgentSettings, describe: Callable[[], Report], urgent: asyncio.Event
+) -> None:
+    """Run until cancelled, and then publish a last one. Setting `urgent` ends a wait."""
+    path = f"{reports_path(settings.namespace)}/{settings.pod}"
+    written: Report | None = None
+    written_s = 0.0
 
-    async def run(self) -> None:
-        """Run until cancelled."""
-        backoff = Backoff(2 * _INTERVAL_S, 15)
+    async def write() -> None:
+        nonlocal written, written_s
+        report = describe()
+        if report != written or time.monotonic() - written_s > _REWRITE_S:
+            written = None  # A write that seems to fail may have been made.
+            try:
+                await api.apply(path, report.manifest(settings.pod))
+                written, written_s = report, time.monotonic()
+            except ApiError as error:
+                _log.warning("cannot report to Kubernetes, and will try again: %s", error)
+
+    backoff = Backoff(2 * _INTERVAL_S, 15)
+    try:
         while True:
-            self._urgent.clear()
-            if written := await self.write():
+            urgent.clear()
+            await write()
+            if written:
                 backoff.reset()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_INTERVAL_S if written else backoff.next_s()):
-                    await self._urgent.wait()
-
-    def write_soon(self) -> None:
-        self._urgent.set()
-
-    async def write(self) -> bool:
-        """Returns whether the API server now has the current report."""
-        report = self._describe()
-        if report != self._written or time.monotonic() - self._written_s > _REWRITE_S:
-            self._written = None  # A write that seems to fail may have been made.
-            try:
-                await self._api.apply(self._path, report.manifest(self._pod))
-            except ApiError as error:
-                _log.warning("cannot report to Kubernetes, and will try again: %s", error)
-                return False
-            self._written, self._written_s = report, time.monotonic()
-        return True
+                    await urgent.wait()
+    finally:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(write(), _LAST_REPORT_S)

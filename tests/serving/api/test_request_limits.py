@@ -17,7 +17,7 @@ import pytest
 
 from npu.hardware.spec import MIB
 from npu.hardware.state.node import create_cards
-from serving.api.kserve.grpc.codec import InferMessage, encode_tensors
+from serving.api.kserve.grpc.codec import encode_tensors, parse_request
 from serving.api.kserve.grpc.protocol import METHODS
 from serving.errors import TooLargeError
 from tests.serving import models
@@ -168,10 +168,10 @@ def test_a_message_that_would_grow_many_times_is_refused(daemon, channel, number
 @pytest.mark.parametrize(("field", "value"), [(3, b"\x81\1"), (6, bytes(4))], ids=["INT64", "FP32"])
 def test_typed_values_are_counted_exactly(field, value, monkeypatch):
     monkeypatch.setattr("serving.core.request_limits.MAX_LISTED_VALUES", most := 2**20)
-    request, _ = InferMessage.parse(nested([5, 5, field], value * most))
+    request, _ = parse_request(nested([5, 5, field], value * most))
     assert len(request.inputs[0].contents.ListFields()[0][1]) == most
     with pytest.raises(TooLargeError, match=f"got {most + 1}"):
-        InferMessage.parse(nested([5, 5, field], value * (most + 1)))
+        parse_request(nested([5, 5, field], value * (most + 1)))
 
 
 def test_no_call_of_a_burst_is_cancelled(daemon, channel):

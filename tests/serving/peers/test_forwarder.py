@@ -8,9 +8,8 @@ from prometheus_client import CollectorRegistry
 
 from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError
-from serving.peers.discovery import Peer
 from serving.peers.forwarder import Forwarder
-from serving.peers.links import PeerReply, PeerRequest, UnreachableError
+from serving.peers.links import Peer, PeerReply, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
 from serving.telemetry.metrics import Metrics
 from tests.serving.support.peers import Listing

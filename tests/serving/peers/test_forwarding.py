@@ -18,7 +18,7 @@ from tritonclient.utils import InferenceServerException
 from npu.hardware.faults.injection import inject
 from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
-from serving.peers.discovery import Peer
+from serving.peers.links import Peer
 from tests.serving import models
 from tests.serving.support.peers import Listing, as_peer, serve_peer
 from tests.serving.support.rig import put_model

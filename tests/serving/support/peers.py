@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from npu.files import atomic_write
-from serving.peers.discovery import Peer
+from serving.peers.links import Peer
 
 _IDENTITY = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "NODE_NAME"), "peer")
 

@@ -8,10 +8,10 @@ from daemonkit.descriptors import Method
 from npu.errors import quoted
 from serving.api.kserve import responses
 from serving.api.kserve.grpc.codec import (
-    InferMessage,
     decode_parameters,
     decode_request,
     encode_tensors,
+    parse_request,
 )
 from serving.api.kserve.grpc.protocol import INFER, Message, parse
 from serving.api.kserve.parameters import config_override
@@ -46,7 +46,7 @@ class GrpcCall(Call):
         if len(self.body) > limit.max_bytes:
             raise limit.error(len(self.body))
         if self._method is INFER:
-            self.message, self.raw_contents = InferMessage.parse(self.body)
+            self.message, self.raw_contents = parse_request(self.body)
             self.model, self.version = self.message.model_name, self.message.model_version
         elif self._method:
             self.message = message = parse(self._method.request, self.body)

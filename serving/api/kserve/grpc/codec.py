@@ -1,7 +1,7 @@
 """Between the tensors and parameters of gRPC messages and those of the core."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -34,17 +34,11 @@ _CONTENTS_FIELDS = {
 MAX_CONTENTS_BYTES = 2000 * MIB
 
 
-class InferMessage(NamedTuple):
+def parse_request(data: bytes) -> tuple[Message, Sequence[memoryview]]:
     """A ModelInferRequest, and any raw contents that were taken out of it."""
-
-    fields: Message
-    raw_contents: Sequence[memoryview]
-
-    @classmethod
-    def parse(cls, data: bytes) -> "InferMessage":
-        check_limits(data)
-        rest, raw_contents = split_raw_contents(data)
-        return cls(parse(INFER.request, rest), raw_contents)
+    check_limits(data)
+    rest, raw_contents = split_raw_contents(data)
+    return parse(INFER.request, rest), raw_contents
 
 
 def decode_request(request: Message, raw_contents: Sequence[memoryview] = ()) -> InferRequest:

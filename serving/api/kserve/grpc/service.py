@@ -93,9 +93,7 @@ async def serve_grpc(
     if credentials.tls is None:
         port = server.add_insecure_port(str(address))
     else:
-        port = server.add_secure_port(
-            str(address), _server_credentials(credentials, credentials.tls)
-        )
+        port = server.add_secure_port(str(address), _tls_credentials(credentials, credentials.tls))
     await server.start()
     try:
         yield Address(address.host, port)
@@ -116,7 +114,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
-def _server_credentials(credentials: Credentials, first: Tls) -> grpc.ServerCredentials:
+def _tls_credentials(credentials: Credentials, first: Tls) -> grpc.ServerCredentials:
     """gRPC asks before each handshake whether there are new ones."""
     in_use = first
 

@@ -62,10 +62,9 @@ async def serve_http(
     _log.addFilter(_is_our_fault)
     # One thread, as more would only contend for the GIL, with each other and the event loop.
     with ThreadPoolExecutor(1, "http-codec") as worker:
-        ageing = (
-            [_close_old_connections(plane, max_connection_age_s)] if max_connection_age_s else []
-        )
-        application = web.Application(middlewares=[*ageing, _errors_as_json])
+        application = web.Application(middlewares=[_errors_as_json])
+        if max_connection_age_s:
+            application.middlewares.insert(0, _close_old_connections(plane, max_connection_age_s))
         application.add_routes(routes(plane, worker))
         runner = web.AppRunner(
             application,

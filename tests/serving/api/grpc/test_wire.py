@@ -3,7 +3,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from npu.errors import InputError
-from serving.api.kserve.grpc.codec import InferMessage
+from serving.api.kserve.grpc.codec import parse_request
 from serving.api.kserve.grpc.protocol import METHODS
 
 REQUEST = METHODS["ModelInfer"].request
@@ -14,7 +14,7 @@ DATA = REQUEST(
 
 
 def test_large_contents_are_not_copied():
-    fields, contents = InferMessage.parse(DATA)
+    fields, contents = parse_request(DATA)
     assert (fields.model_name, contents) == ("m", CONTENTS)
     assert all(each.obj is DATA for each in contents)
 
@@ -28,8 +28,8 @@ def test_damaged_messages_mean_what_they_mean_to_protobuf():
             expected = REQUEST.FromString(bytes(damaged))
         except DecodeError:
             with pytest.raises(InputError):
-                InferMessage.parse(bytes(damaged))
+                parse_request(bytes(damaged))
         else:
-            fields, contents = InferMessage.parse(bytes(damaged))
+            fields, contents = parse_request(bytes(damaged))
             fields.raw_input_contents.extend(map(bytes, contents))
             assert fields == expected
