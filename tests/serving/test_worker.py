@@ -29,7 +29,7 @@ def test_an_abandoned_download_ends_its_process():
     with closing(Workers()) as workers:
         worker, abandoned = workers.call(os.getpid), threading.Event()
         abandoned.set()
-        with pytest.raises(ModelError, match="given up"):
+        with pytest.raises(ModelError, match="cancelled"):
             workers.download(abandoned, signal.pause)
         with pytest.raises(ProcessLookupError):
             os.kill(worker, 0)
