@@ -1,13 +1,14 @@
 """Wires the daemon together, and takes it down in the order that loses no request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry
 
 from daemonkit.address import Address, free_address
+from daemonkit.metrics_server import Probes, metrics_server
 from npu.hardware.access.holder import HeldCluster
 from serving.api.kserve.grpc.service import serve_grpc
 from serving.api.kserve.http.service import serve_http
@@ -22,7 +23,8 @@ from serving.models.workers import Workers
 from serving.peers.forwarder import Forwarder
 from serving.settings import Settings
 from serving.telemetry.metrics import Metrics
-from serving.telemetry.metrics_port import serve_metrics
+
+_PROBE_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ async def run_daemon(
 
         host = settings.host
         address = free_address(host, settings.metrics_port)
-        page = stack.enter_context(serve_metrics(lambda: local.ready, prometheus, address))
+        page = stack.enter_context(metrics_server(address, prometheus, _probes(local)))
         http, grpc = [
             await stack.enter_async_context(
                 serve(plane, free_address(host, port), credentials, settings.max_connection_age_s)
@@ -91,3 +93,25 @@ async def run_daemon(
         if member:
             member.withdraw()
         await asyncio.sleep(settings.shutdown_delay_s)
+
+
+def _probes(local: LocalServer) -> Probes:
+    """The metrics port answers these too, as the kubelet has no client certificate.
+
+    They go through the event loop, so a daemon whose loop is stuck does not look alive.
+    """
+    loop = asyncio.get_running_loop()
+
+    def on_the_loop(check: Callable[[], bool]) -> bool:
+        async def call() -> bool:
+            return check()
+
+        try:
+            return asyncio.run_coroutine_threadsafe(call(), loop).result(_PROBE_TIMEOUT_S)
+        except TimeoutError:
+            return False
+
+    return {
+        "/v2/health/live": lambda: on_the_loop(lambda: True),
+        "/v2/health/ready": lambda: on_the_loop(lambda: local.ready),
+    }

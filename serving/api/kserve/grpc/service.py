@@ -11,14 +11,15 @@ from typing import Any, TypeAlias
 from weakref import WeakSet
 
 import grpc
+from grpc_reflection.v1alpha.reflection import ReflectionServicer
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from daemonkit.address import Address
 from daemonkit.descriptors import Method
 from npu.errors import NpuError
 from serving.api.kserve.grpc.calls import GrpcCall, Respond, model_infer, unary_calls
-from serving.api.kserve.grpc.health import HealthService
-from serving.api.kserve.grpc.protocol import INFER, METHODS, SERVICE, Message
-from serving.api.kserve.grpc.reflection import REFLECTION_SERVICES, reflect
+from serving.api.kserve.grpc.health import HEALTH_SERVICE, HealthService
+from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message, parse
 from serving.api.kserve.grpc.sockets import hang_up
 from serving.api.kserve.grpc.stream import answer_stream
 from serving.dataplane.plane import DataPlane
@@ -57,6 +58,10 @@ _LINGER_S = 0.5
 # it ends them as CANCELLED, which no client retries. A full queue says UNAVAILABLE.
 MAX_PENDING_CALLS = 65_536
 _PENDING_TIMEOUT_S = 3600
+
+# Reflection lets grpcurl call without a .proto file. Its two versions differ only in name.
+_REFLECTION = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")
+_REFLECTOR = ReflectionServicer([SERVICE.full_name, HEALTH_SERVICE], POOL)
 
 _MAX_OPTION = 2**31 - 1  # gRPC's options are C integers.
 _log = logging.getLogger(__name__)
@@ -145,7 +150,7 @@ class _Service:
         inference = {name: self._unary(METHODS[name], each) for name, each in unary.items()}
         inference["ModelStreamInfer"] = self._stream(self._stream_inferences)
         reflection = {"ServerReflectionInfo": self._stream(self._stream_reflection)}
-        services = {SERVICE.full_name: inference} | dict.fromkeys(REFLECTION_SERVICES, reflection)
+        services = {SERVICE.full_name: inference} | dict.fromkeys(_REFLECTION, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
     def _unary(self, method: Method, respond: Respond) -> _Handler:
@@ -174,7 +179,7 @@ class _Service:
 
     async def _stream_reflection(self, context: _Context) -> None:
         await self.plane.query(
-            lambda *_: answer_stream(context, reflect, self.closing), GrpcCall(context)
+            lambda *_: answer_stream(context, _reflect, self.closing), GrpcCall(context)
         )
 
     async def _stream_inferences(self, context: _Context) -> None:
@@ -198,6 +203,12 @@ async def _infer_in_stream(infer: Respond, context: _Context, data: bytes) -> by
     # Clients written for decoupled models, which give several responses, wait for this mark.
     message.infer_response.parameters["triton_final_response"].bool_param = True
     return _serialized(message)
+
+
+async def _reflect(data: bytes) -> bytes:
+    request = parse(ServerReflectionRequest, data)
+    (response,) = _REFLECTOR.ServerReflectionInfo(iter([request]), None)
+    return _serialized(response)
 
 
 def _serialized(message: Message) -> bytes:
