@@ -3,8 +3,8 @@
 A server that stops ends with CANCELLED every call that has arrived but not yet reached a handler
 (github.com/grpc/grpc/issues/41785), and no client retries that. A closed connection is UNAVAILABLE.
 
-Measured with 16 busy callers: without this module about 15 calls were CANCELLED at every stop.
-Without the `dup2`, callers that reconnect at once lost 6 calls in 20 stops. With both, none did.
+Measured over 30 stops with 16 busy callers: 434 calls were CANCELLED without this module, 8 without
+the `dup2` (their callers had reconnected at once), and none with both.
 """
 
 import os

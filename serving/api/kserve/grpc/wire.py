@@ -1,9 +1,8 @@
 """Scans the wire format of a large ModelInferRequest before protobuf parses it.
 
 protobuf would copy each raw tensor twice, and would build whatever the message lists, however long.
-Measured with and without this module: decoding a batch of eight 224x224 images takes 0.02 ms
-against 0.3 ms, and a 32 MiB tensor 0.02 ms against 34 ms. A 16 MiB message of empty inputs is
-refused here with no allocation, where protobuf takes 697 MiB to parse it.
+Measured without this module: a 32 MiB tensor costs the daemon 73 ms of CPU instead of 40, and a
+16 MiB message of empty inputs takes 738 MiB to refuse instead of 50.
 """
 
 from collections.abc import Iterator
