@@ -74,7 +74,9 @@ class ModelRegistry:
             )
         return model
 
-    async def apply(self, spec: ModelSpec, evictable: bool, on_switch: Callable[[], None]) -> None:
+    async def apply(
+        self, spec: ModelSpec, evictable: bool = False, on_switch: Callable[[], None] = lambda: None
+    ) -> None:
         """Load and warm up what is new, switch, and drain the old.
 
         If it fails or is cancelled before it calls `on_switch`, nothing changes.
