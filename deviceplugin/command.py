@@ -60,7 +60,7 @@ def plugin(
     if config_file is not None:
         config = load_config(config_file)
     else:
-        config = Config() if cards is None else Config(cards=[CardGroup(count=cards)])
+        config = Config() if cards is None else Config(cards=(CardGroup(count=cards),))
     log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
     asyncio.run(until_signalled(run(config, state_dir, kubelet_dir.absolute(), node_name)))

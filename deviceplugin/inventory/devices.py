@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deviceplugin.config import CardGroup, Config
+from deviceplugin.config import DEFAULT_REPLICAS, CardGroup, Config
 from deviceplugin.inventory.card import Card
 from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
 from deviceplugin.resources import Mode
@@ -112,7 +112,7 @@ def _devices(card: int, group: CardGroup) -> Iterator[Device]:
             for npc_cluster_id in npc_clusters:
                 yield Device(id_of_npc_cluster(npc_cluster_id), group.mode, (npc_cluster_id,))
         case Mode.SHARED:
-            for replica in range(group.replicas):
+            for replica in range(group.replicas or DEFAULT_REPLICAS):
                 yield Device(id_of_replica(card, replica), group.mode, npc_clusters)
 
 

@@ -5,39 +5,43 @@ config.pbtxt's parameters and an NPUModel's fields take their names, types and m
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
 
 from npu.compiler.options import ANY_PRECISION, PRECISIONS, CompileOptions
 from npu.errors import InputError, quoted
 
+_PRECISION = rf"^({'|'.join(PRECISIONS)})\Z"
 
-def _option(expected: str, *, per_model: bool = True, **constraints: object) -> Any:
-    """pydantic reads the constraints from the field's metadata."""
-    metadata = {"expected": expected, "per_model": per_model, **constraints}
-    return field(default=None, metadata=metadata)
+
+def _option(expected: str, *, per_model: bool = True) -> Any:
+    return field(default=None, metadata={"expected": expected, "per_model": per_model})
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """An option that is None takes the daemon's value, or else the compiler's default."""
 
-    precision: str | None = _option(ANY_PRECISION, pattern=f"^({'|'.join(PRECISIONS)})$")
+    precision: Annotated[str, Meta(pattern=_PRECISION)] | None = _option(ANY_PRECISION)
     keep_fp32: tuple[str, ...] | None = _option("a list of node names")
     strict_fp16: bool | None = _option("true or false")
-    clusters: int | None = _option("a number from 1 to 9999", ge=1, le=9999)  # For one run.
+    clusters: Annotated[int, Meta(ge=1, le=9999)] | None = _option("a number from 1 to 9999")
     level: int | None = _option("an optimisation level", per_model=False)
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> "ModelOptions":
         """Validate values, which may be given as text, by the names of their options."""
-        from pydantic import TypeAdapter, ValidationError  # The compiler's processes do without it.
-
-        try:
-            return TypeAdapter(ModelOptions).validate_python(values)
-        except ValidationError as error:
-            name = str(error.errors()[0]["loc"][0])
-            expected = cls.__dataclass_fields__[name].metadata["expected"]
-            raise OptionError(name, f"expected {expected}, got {quoted(values[name])}") from None
+        parsed = {}
+        for option in fields(cls):
+            value = values.get(option.name)
+            try:
+                parsed[option.name] = msgspec.convert(value, option.type, strict=False)
+            except msgspec.ValidationError:
+                problem = f"expected {option.metadata['expected']}, got {quoted(value)}"
+                raise OptionError(option.name, problem) from None
+        return cls(**parsed)
 
     def with_defaults(self, defaults: Self) -> Self:
         own = {name: value for name, value in vars(self).items() if value is not None}

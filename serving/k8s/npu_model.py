@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Annotated
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
-from pydantic.alias_generators import to_camel
+import msgspec
 
 from daemonkit.k8s import Json
 from npu.errors import ModelError
@@ -16,20 +16,23 @@ from serving.repository.spec import ModelSpec
 
 API_VERSION = "stream.com/v1alpha1"
 
-
-class _Batching(BaseModel, alias_generator=to_camel):
-    max_batch_size: NonNegativeInt | None = None
-    max_delay_microseconds: NonNegativeInt = 0
-    preferred_batch_sizes: tuple[PositiveInt, ...] = ()
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Spec(BaseModel, alias_generator=to_camel):
+class _Batching(msgspec.Struct, rename="camel", frozen=True):
+    max_batch_size: _Count | None = None
+    max_delay_microseconds: _Count = 0
+    preferred_batch_sizes: tuple[_Size, ...] = ()
+
+
+class _Spec(msgspec.Struct, rename="camel"):
     """An NPUModel's `spec`, apart from the ModelOptions."""
 
     source: str
     sha256: str | None = None
     batching: _Batching = _Batching()
-    warmup_shapes: tuple[dict[str, tuple[PositiveInt, ...]], ...] = ()
+    warmup_shapes: tuple[dict[str, tuple[_Size, ...]], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,12 @@ class NpuModel:
     def model_spec(self, policy: SourcePolicy) -> ModelSpec:
         """Raises ModelError if the spec is malformed, or its source is not allowed."""
         try:
-            spec = _Spec.model_validate(self.spec)
+            spec = msgspec.convert(self.spec, _Spec)
             options = ModelOptions.parse({x: self.spec.get(to_camel(x)) for x in PER_MODEL_OPTIONS})
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = ".".join(map(str, first["loc"]))
-            raise ModelError(f"bad spec: at $.{path}: {first['msg']}") from None
+        except msgspec.ValidationError as error:
+            raise ModelError(f"bad spec: {error}") from None
         except OptionError as error:
-            raise ModelError(f"bad spec: at $.{to_camel(error.option)}: {error.problem}") from None
+            raise ModelError(f"bad spec: $.{to_camel(error.option)}: {error.problem}") from None
         policy.check(spec.source)
         source = checked_source(resolve_builtin(spec.source), spec.sha256)
         if source.location == spec.source:  # A built-in model's file is exempt from the allow-list.
@@ -79,6 +80,11 @@ class NpuModel:
             warmup_shapes=spec.warmup_shapes,
         )
         return ModelSpec(self.name, {1: source}, config)
+
+
+def to_camel(option: str) -> str:
+    """The field of an NPUModel that sets an option: 'keep_fp32' -> 'keepFp32'."""
+    return option[0] + option.title().replace("_", "")[1:]
 
 
 def models_path(namespace: str) -> str:

@@ -2,11 +2,9 @@
 
 import random
 import zlib
-from dataclasses import dataclass
 from enum import StrEnum
 
-from pydantic import ConfigDict, TypeAdapter, with_config
-from pydantic.alias_generators import to_camel
+import msgspec
 
 from daemonkit.k8s import Json
 from serving.k8s.npu_model import API_VERSION
@@ -15,7 +13,6 @@ from serving.k8s.npu_model import API_VERSION
 _SHARDS = 16
 _SHARD_LABEL = "stream.com/shard"
 _MODEL_LABEL = "models.stream.com/{}"
-_CAMEL_CASE = ConfigDict(alias_generator=to_camel)
 
 
 class Phase(StrEnum):
@@ -25,9 +22,7 @@ class Phase(StrEnum):
     LEAVING = "Leaving"  # It no longer selects this node, and is served until a peer has it.
 
 
-@with_config(_CAMEL_CASE)
-@dataclass(frozen=True)
-class ModelState:
+class ModelState(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
     """`phase` is that of `generation`. `serving_generation` answers requests, unless it is 0."""
 
     uid: str
@@ -37,9 +32,7 @@ class ModelState:
     message: str = ""
 
 
-@with_config(_CAMEL_CASE)
-@dataclass(frozen=True)
-class Report:
+class Report(msgspec.Struct, rename="camel", frozen=True):
     """`healthy` is whether it has a healthy NPC cluster, and `ready` whether it takes traffic."""
 
     pod_uid: str
@@ -53,7 +46,7 @@ class Report:
 
     @staticmethod
     def read(manifest: Json) -> "Report":
-        return _REPORT.validate_python(manifest["report"])
+        return msgspec.convert(manifest["report"], Report)
 
     def manifest(self, pod: str) -> Json:
         """It has a label for each model whose requests peers may forward to this daemon."""
@@ -70,11 +63,8 @@ class Report:
             "apiVersion": API_VERSION,
             "kind": "NPUModelReport",
             "metadata": {"name": pod, "labels": labels, "ownerReferences": [owner]},
-            "report": _REPORT.dump_python(self, mode="json", by_alias=True, exclude_defaults=True),
+            "report": msgspec.to_builtins(self),
         }
-
-
-_REPORT = TypeAdapter(Report)
 
 
 def reports_path(namespace: str) -> str:

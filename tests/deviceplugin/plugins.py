@@ -5,6 +5,8 @@ import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import msgspec
+
 from deviceplugin.config import Config
 from deviceplugin.plugin import run
 from tests.support.daemons import STC
@@ -23,7 +25,7 @@ EVERY_MODE = [
 
 @contextmanager
 def running_plugin(state_dir, kubelet, cards=TWO_CARDS, **settings):
-    config = Config.model_validate({"cards": cards, **settings})
+    config = msgspec.convert({"cards": cards, **settings}, Config)
     started = Future()
 
     async def main():

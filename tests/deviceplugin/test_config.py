@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from deviceplugin.config import Config, load_config
@@ -27,7 +28,7 @@ def test_the_manuals_example_loads_and_shows_the_defaults(load):
     config = load(re.search(r"```yaml\n(resourcePrefix.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     modes = [group.mode for group in config.group_of_each_card()]
     assert modes == ["whole", "whole", "cluster", "shared"]
-    assert config.model_dump(exclude={"cards"}) == Config().model_dump(exclude={"cards"})
+    assert config == Config(cards=config.cards)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -35,7 +36,7 @@ def test_the_manuals_example_loads_and_shows_the_defaults(load):
 def test_a_file_loads_however_it_was_saved(load, encoding, line_end):
     text = "# 两张卡\ncards:\n  - count: 2\n    mode: shared\nhealth:\n  holdSeconds: 2.5\n"
     expected = {"cards": [{"count": 2, "mode": "shared"}], "health": {"holdSeconds": 2.5}}
-    assert load(text.replace("\n", line_end), encoding) == Config.model_validate(expected)
+    assert load(text.replace("\n", line_end), encoding) == msgspec.convert(expected, Config)
 
 
 def test_numbers_are_read_as_people_mean_them(load):
@@ -60,29 +61,29 @@ def test_the_health_settings_become_the_policy(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("card: []", "card: no such field"),
-        ('"a\\nb": 1', '"a\\nb": no such field'),
-        ("placement: tight", "placement: Input should be 'pack' or 'spread'"),
-        ("cards: 2", "cards: Input should be a valid list"),
-        ("cards: [2]", "cards[0]: expected a mapping"),
-        ("cards: [{}, {count: yes}]", "cards[1].count:"),
-        ("cards: [{count: -1}]", "cards[0].count:"),
+        ("card: []", "unknown field `card`"),
+        ('"a\\nb": 1', r"unknown field `a\nb`"),
+        ("placement: tight", "`$.placement`; expected pack or spread"),
+        ("cards: 2", "Expected `array`, got `int` - at `$.cards`"),
+        ("cards: [2]", "Expected `object`, got `int` - at `$.cards[0]`"),
+        ("cards: [{}, {count: yes}]", "$.cards[1].count`"),
+        ("cards: [{count: -1}]", "$.cards[0].count`"),
         ("cards: [{count: 40}, {count: 40}]", "cards: a node has at most 64 cards, not 80"),
-        ("cards: [{replicas: 2}]", "cards[0].replicas: only a group with `mode: shared`"),
-        ("cards: [{mode: shared, replicas: 16384}]", "cards[0].replicas:"),
-        ("health: {holdSeconds: .nan}", "health.holdSeconds:"),
-        ("health: {eccThreshold: 0}", "health.eccThreshold:"),
+        ("cards: [{replicas: 2}]", "`mode: shared` has replicas - at `$.cards[0]`"),
+        ("cards: [{mode: shared, replicas: 16384}]", "$.cards[0].replicas`"),
+        ("health: {holdSeconds: .nan}", "$.health.holdSeconds`"),
+        ("health: {eccThreshold: 0}", "$.health.eccThreshold`"),
         ("resourcePrefix: Stream.com/npu", "resourcePrefix: expected a lower-case DNS name"),
         ("resourcePrefix: npu.kubernetes.io", "resourcePrefix: Kubernetes reserves"),
         ("cards: []\ncards: []", '"cards" is given twice'),
-        ("- a list", "the top level: expected a mapping"),
-        ('cards: [{count: "2"}]', 'valid integer, not the text "2"'),
-        ("placement: Spread", 'not the text "Spread"'),
+        ("- a list", "Expected `object`, got `array`"),
+        ('cards: [{count: "2"}]', "Expected `int`, got `str`"),
+        ("placement: Spread", "Invalid enum value 'Spread'"),
         ("```yaml\ncards: []\n```", 'line 1 is "```yaml"'),
         ("health:\n    holdSeconds: 1\n\teccThreshold: 2", "use plain spaces, not tabs"),
         ("cards:\t[]", "use plain spaces, not tabs"),
-        ("health:\n\xa0\xa0holdSeconds: 1", r'"\u00a0\u00a0holdSeconds": no such field'),
-        ("placement:\xa0pack", r'not the text "placement:\u00a0pack"'),
+        ("health:\n\xa0\xa0holdSeconds: 1", "no-break spaces as on line 2"),
+        ("placement:\xa0pack", "no-break spaces as on line 1"),
         ("placement:\xa0pack\ncards: []", "no-break spaces as on line 1"),
         ("cards: [", "not valid YAML"),
         ("cards: !!bool x", "not valid YAML"),

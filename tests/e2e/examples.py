@@ -26,7 +26,7 @@ def start_variant_of_job(namespace, **container):
 
 def score_service(namespace, service):
     """Send the held-out digits to a Service, from a pod that has no card."""
-    client = "from serving.digits.trial import classify_held_out as run; print(run({!r}))"
+    client = "from serving.commands.demo import classify_held_out as run; print(run({!r}))"
     address = f"{service['spec']['clusterIP']}:8001"
     # kube-proxy may learn of the Service's pods a moment after they are ready.
     connect = f"import grpc; grpc.channel_ready_future(grpc.insecure_channel({address!r})).result()"

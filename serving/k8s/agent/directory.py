@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from pydantic import ValidationError
+from msgspec import ValidationError
 
 from daemonkit.k8s import Api, ApiError, Json
 from serving.k8s.agent.settings import AgentSettings

@@ -4,12 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic.alias_generators import to_camel
 
 from npu.errors import ModelError
 from npu.sources.policy import UNRESTRICTED
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions
-from serving.k8s.npu_model import NpuModel
+from serving.k8s.npu_model import NpuModel, to_camel
 from serving.repository.folder import Repository
 from tests.serving import models
 from tests.serving.support.rig import put_model

@@ -1,8 +1,6 @@
 """The JSON that callers send. Fields that are not named here are ignored.
 
-msgspec is the codec because it can leave a tensor's data as text, to be read in chunks. pydantic
-parses a whole body at once: one of 15 million values took it 1,174 MiB against 162, and stalled the
-event loop for 0.9 s against 0.06.
+A tensor's data is left as text, to be read in chunks of bounded size.
 """
 
 import codecs
