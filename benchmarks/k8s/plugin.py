@@ -15,10 +15,10 @@ import numpy as np
 from benchmarks.support.tables import table
 from npu.hardware.faults.injection import inject, reset_card
 from npu.hardware.faults.records import Kind
-from tests.deviceplugin.plugins import first_connections, stc_plugin
 from tests.support.daemons import wait_until
 from tests.support.fake_kubelet import FakeKubelet
 from tests.support.mock_api_server import MockApiServer
+from tests.support.plugins import first_connections, stc_plugin
 
 CONFIG = "cards: [{count: 8}, {count: 4, mode: cluster}, {count: 4, mode: shared, replicas: 4}]"
 CALLS = 2000

@@ -13,8 +13,8 @@ from tritonclient.utils import InferenceServerException
 
 from benchmarks.support.daemon import cpu_s, daemon_of, keep_busy, repository_of
 from benchmarks.support.tables import spread, table
-from tests.serving.models import model
 from tests.support.daemons import wait_until
+from tests.support.serving.models import model
 
 ROUNDS, ROUND_S = 7, 1
 

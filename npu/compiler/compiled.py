@@ -159,4 +159,4 @@ def _is_for(program: Program, graph: Graph, weights_bytes: int) -> bool:
     except (KeyError, ValueError):
         return False
     own = [[(x.dtype, x.shape) for x in tiles] for tiles in (program.inputs, program.outputs)]
-    return graph.is_static and own == ends and program.weights_bytes == weights_bytes
+    return graph.is_straight_line and own == ends and program.weights_bytes == weights_bytes

@@ -9,7 +9,7 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.memory import Bound, Memory
 from npu.isa.program import InstructionList, Program
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.verification.verifier import verify
 
 
@@ -20,19 +20,19 @@ class ReferenceExecutor:
 
     def run(
         self, memory: Memory, word: StatusWord, team: object = None, bound: Bound | None = None
-    ) -> Outcome:
+    ) -> LaunchResult:
         """Always on the caller's thread alone. What is `bound` is copied to DDR and back."""
         with memory.copying(self._program, bound):
             return self._interpret(memory, word)
 
-    def _interpret(self, memory: Memory, word: StatusWord) -> Outcome:
+    def _interpret(self, memory: Memory, word: StatusWord) -> LaunchResult:
         stepper = Stepper(self._program, memory)
         while stepper.waiting:
             if word.status:
-                return Outcome(word.status)
+                return LaunchResult(word.status)
             if outcome := stepper.step(next(iter(stepper.waiting))):
                 return outcome
-        return Outcome(clipped=stepper.clipped)
+        return LaunchResult(clipped=stepper.clipped)
 
 
 class Place(NamedTuple):
@@ -65,7 +65,7 @@ class Stepper:
         self._phases = enumerate(program.phases)
         self._pass_barriers()
 
-    def step(self, name: str) -> Outcome | None:
+    def step(self, name: str) -> LaunchResult | None:
         """Execute the next instruction of that list. Gives an outcome if that ends the launch."""
         phase, owner, position = self.waiting[name]
         outcome = _execute(owner.instructions[position], self.memory, owner.npc)
@@ -83,14 +83,14 @@ class Stepper:
             self.waiting = {owner.name: Place(number, owner, 0) for owner in phase.lists}
 
 
-def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outcome:
+def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> LaunchResult:
     target, *operands = (
         tile.array(memory.of(tile.space, npc)) for tile in (instruction.target, *instruction.reads)
     )
     if isinstance(instruction, Gather | Scatter):
         bad = functions.first_bad_index(operands[1], instruction.allowed)
         if bad is not None:
-            return Outcome(Status.BAD_INDEX, instruction.origin, bad, instruction.allowed)
+            return LaunchResult(Status.BAD_INDEX, instruction.origin, bad, instruction.allowed)
     # Padding columns hold whatever was there before, NaN included.
     with np.errstate(all="ignore"):
         match instruction:
@@ -109,12 +109,12 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Outco
                 values = _evaluate(instruction, operands)
                 target[...] = result = values[-1]
                 if target.dtype == np.float16 and (np.isinf(target) & np.isfinite(result)).any():
-                    return Outcome(Status.OVERFLOW, instruction.origin)
+                    return LaunchResult(Status.OVERFLOW, instruction.origin)
                 if instruction.counts_clipping:
                     last = instruction.steps[-1]
                     clipped = functions.is_clipped(values[last.operands[0]], last.dtype)
-                    return Outcome(clipped=int(np.broadcast_to(clipped, target.shape).sum()))
-    return Outcome()
+                    return LaunchResult(clipped=int(np.broadcast_to(clipped, target.shape).sum()))
+    return LaunchResult()
 
 
 def _matmul(matmul: Matmul, left: Array, right: Array) -> Array:

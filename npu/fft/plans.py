@@ -21,8 +21,8 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.status import Status
 from npu.isa.tile import Shape
 from npu.runtime.device.clusters import visibility_settings
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.outcomes import failure
-from npu.runtime.execution.placement import Placement
 from npu.runtime.programs.executables import Variant
 
 MAX_PLANS = 16
@@ -81,7 +81,7 @@ class FftPlan:
                 f"the transform is too large for a cluster's {format_size(ddr_bytes)} of DDR; "
                 "use a shorter length, or transform the batch in parts"
             )
-        self._model = Placement(self._clusters, threads).load(compile_problem(problem))
+        self._model = LoadTarget(self._clusters, threads).load(compile_problem(problem))
 
     @property
     def is_stale(self) -> bool:

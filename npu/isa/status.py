@@ -32,7 +32,7 @@ class StatusWord:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LaunchResult:
     """How a launch ended. If an instruction stopped it, `origin` is that instruction's."""
 
     status: Status = Status.OK

@@ -23,7 +23,7 @@ from npu.runtime.device.devices import get_device
 from npu.runtime.device.tensor import cluster_of
 from npu.runtime.eager.handle import host_array, ready_feeds
 from npu.runtime.eager.tensor import Tensor
-from npu.runtime.execution.placement import TransientModel
+from npu.runtime.execution.load_target import TransientModel
 from npu.runtime.programs.executables import check_executor, gc_paused
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from npu.profiling.recording.assembly import assemble
 from npu.profiling.recording.recorder import Recorder
 from npu.profiling.views import figures, report, tables, trace
 from npu.runtime.device.threads import check_threads
-from npu.runtime.execution.placement import Placement
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import ModelSource, open_model, user_options
 from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.kernel_lists import KernelList
@@ -109,7 +109,7 @@ def named_profile(
 ) -> Profile:
     clusters = held_clusters(os.environ)
     recorder, spec = Recorder(compiled), clusters[0].spec
-    with closing(Placement(clusters, threads).load(compiled, recorder.make)) as loaded:
+    with closing(LoadTarget(clusters, threads).load(compiled, recorder.make)) as loaded:
         made_up = _synthetic_inputs(loaded.signature, given, examples or {}, spec.ddr_bytes)
         feeds = {**given, **made_up}
         loaded.signature.check_tensors(feeds)

@@ -63,16 +63,16 @@ class DispatchingModel:
         output_names: Sequence[str] | None = None,
         *,
         is_cancelled: Callable[[], bool] | None = None,
-        may_repeat: bool = True,
+        retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
         try:
             return self._usual.run(
-                feeds, output_names, is_cancelled=is_cancelled, may_repeat=may_repeat
+                feeds, output_names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32
             )
         except TiedAxesError as difference:
             with self._general_for(difference) as general:
                 return general.run(
-                    feeds, output_names, is_cancelled=is_cancelled, may_repeat=may_repeat
+                    feeds, output_names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32
                 )
 
     def run_on_device(

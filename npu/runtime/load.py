@@ -7,14 +7,14 @@ from functools import partial
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.general import may_ignore_inputs
-from npu.compiler.multicluster.plan import Plan, plan_split
+from npu.compiler.multicluster.plan import SplitPlan, plan_split
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
 from npu.errors import DeviceError, check_positive
 from npu.hardware.access.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
 from npu.runtime.device.threads import check_threads
 from npu.runtime.dispatch import DispatchingModel, PlacedModel
-from npu.runtime.execution.placement import Placement
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import ModelSource, open_model
 from npu.runtime.multicluster.batches import BatchSplit
 from npu.runtime.multicluster.layers import LayerSplit
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 RunnableModel = PlacedModel | DispatchingModel
 # The plan of a model's split, and what compiles its programs under that plan.
-Planned = tuple[Plan, ProgramFactory]
+Planned = tuple[SplitPlan, ProgramFactory]
 
 
 def load_model(
@@ -71,17 +71,17 @@ def place_model(
     strict_fp16: bool,
 ) -> RunnableModel:
     """Load a model for runs that take `count` clusters. Its general graph is loaded lazily."""
-    placement, (plan, make) = Placement(held, threads, strict_fp16), planner(compiled, count)
-    usual = _place(compiled, plan, make, placement)
+    target, (plan, make) = LoadTarget(held, threads, strict_fp16), planner(compiled, count)
+    usual = _place(compiled, plan, make, target)
 
     def load_general() -> PlacedModel:
         general = compiled.generalised()
         if plan.parts:  # Its own cuts may fall elsewhere, so it cannot share their DDR.
-            return _place(general, *planner(general, count), placement)
+            return _place(general, *planner(general, count), target)
         # Every cluster has the usual weights already. No one axis is its batch, so it is not split.
         own_bytes = len(general.weights) - len(compiled.weights)
         _, make = planner(general, 1)
-        return placement.load(general, make, looped=True, held_bytes=own_bytes)
+        return target.load(general, make, looped=True, held_bytes=own_bytes)
 
     if not compiled.make_general:
         return usual
@@ -89,12 +89,12 @@ def place_model(
 
 
 def _place(
-    compiled: CompiledModel, plan: Plan, make: ProgramFactory, placement: Placement
+    compiled: CompiledModel, plan: SplitPlan, make: ProgramFactory, target: LoadTarget
 ) -> PlacedModel:
     if plan.warning:
         logger.warning("%s", plan.warning)
     if plan.parts:
-        return LayerSplit(compiled, plan.parts, make, placement)
+        return LayerSplit(compiled, plan.parts, make, target)
     if plan.shares > 1:
-        return BatchSplit(compiled, plan.shares, make, placement)
-    return placement.load(compiled, make, looped=True)
+        return BatchSplit(compiled, plan.shares, make, target)
+    return target.load(compiled, make, looped=True)

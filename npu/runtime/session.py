@@ -159,7 +159,7 @@ def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledMo
     if not examples and len(signature.fixed_shapes()) < len(signature.inputs):
         return compiled
     sizes = signature.check_shapes(examples)
-    if not compiled.graph.is_static:  # Its data decides which programs it needs.
+    if not compiled.graph.is_straight_line:  # Its data decides which programs it needs.
         return compiled
     if not examples and is_too_large_to_schedule(compiled.graph):
         return compiled

@@ -81,14 +81,14 @@ def _listing(compiled: "CompiledModel") -> Iterator[str]:
     from npu.isa.disassembler import disassemble
     from npu.isa.looped.disassembler import disassemble_looped
 
-    if compiled.graph.is_static and not compiled.programs:
+    if compiled.graph.is_straight_line and not compiled.programs:
         with suppress(NotLoopableError, ValueError):
             return disassemble_looped(compiled.lower_looped(None, STCP920))
     return disassemble(_program(compiled))
 
 
 def _program(compiled: "CompiledModel") -> "Program":
-    if not compiled.graph.is_static:
+    if not compiled.graph.is_straight_line:
         raise InputError(
             "this model's data decides which programs it runs, so shapes are not enough to make "
             "one; run it on real inputs with `stc prof record` or `stc gdb`"

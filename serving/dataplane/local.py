@@ -55,7 +55,7 @@ class LocalServer:
 
     def served(self, name: str = "", version: str = "") -> list[ServedModel]:
         """One version, every version of a model or, with no name, all. It loads nothing."""
-        found = [self._loaded(name, version)] if name else []
+        found = [self.loaded(name, version)] if name else []
         return found if name and version else self._registry.served(name or None)
 
     def model_ready(self, name: str, version: str) -> bool:
@@ -74,7 +74,7 @@ class LocalServer:
         if not self._started:
             raise UnavailableModelError("the daemon is still loading its models; try again later")
 
-    async def find(self, name: str, version: str) -> ServedModel:
+    async def find_or_load(self, name: str, version: str) -> ServedModel:
         """In on-demand mode, it waits for the model to load."""
         self.check_open()
         if name not in self._registry and not self._is_declared(name):
@@ -85,12 +85,12 @@ class LocalServer:
                 await self._control.demand(name)
             finally:
                 self._waiting_for_loads -= 1
-        return self._loaded(name, version)
+        return self.loaded(name, version)
 
     def _is_declared(self, name: str) -> bool:
         return self._peers is not None and self._peers.declares(name)
 
-    def _loaded(self, name: str, version: str) -> ServedModel:
+    def loaded(self, name: str, version: str) -> ServedModel:
         if name not in self._registry and self._is_declared(name):
             raise UnavailableModelError(
                 f"model {quoted(name)} is not ready on any daemon that can be reached; "

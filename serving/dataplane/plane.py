@@ -107,7 +107,7 @@ class DataPlane:
         if self._forwarder and (reply := await self._forward(call, is_inference=True)):
             return reply  # The forwarder has counted it.
         try:
-            model = await self._local.find(call.model, call.version)
+            model = await self._local.find_or_load(call.model, call.version)
         except BaseException as error:
             self._refusals[outcome_of(error)].inc()
             raise

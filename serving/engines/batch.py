@@ -48,23 +48,23 @@ def batch_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
 
 
 def run_batch(
-    model: RunnableModel, jobs: Sequence[Job], may_repeat: bool = True
+    model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool = True
 ) -> list[JobResult | Exception]:
     """A result for each job. If a batch fails, its jobs are run alone, so only the bad one fails.
 
-    The same holds for an FP16 overflow: with `may_repeat`, only that job is repeated in FP32.
+    The same holds for an FP16 overflow: with `retry_in_fp32`, only that job is repeated in FP32.
     """
     try:
-        return list(_run(model, jobs, may_repeat and len(jobs) == 1))
+        return list(_run(model, jobs, retry_in_fp32 and len(jobs) == 1))
     except (InputError, DeviceMemoryError) as error:
         if len(jobs) > 1:
-            return [result for job in jobs for result in run_batch(model, [job], may_repeat)]
+            return [result for job in jobs for result in run_batch(model, [job], retry_in_fp32)]
         return [error]
     except Exception as error:  # Every caller must get a result, whatever went wrong.
         return [error] * len(jobs)
 
 
-def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[JobResult]:
+def _run(model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool) -> list[JobResult]:
     started_ns = time.monotonic_ns()
     feeds = jobs[0].inputs
     if len(jobs) > 1:
@@ -72,7 +72,7 @@ def _run(model: RunnableModel, jobs: Sequence[Job], may_repeat: bool) -> list[Jo
     names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
     batched_ns = time.monotonic_ns()
     is_cancelled = partial(_all_cancelled, jobs)
-    run = partial(model.run, feeds, names, is_cancelled=is_cancelled, may_repeat=may_repeat)
+    run = partial(model.run, feeds, names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32)
     outputs = _run_with_failover(model, run)
     computed_ns = time.monotonic_ns()
     parts, row = [], 0

@@ -1,4 +1,4 @@
-"""Fair scheduling: leases each free NPC cluster to one model's queue, for one batch."""
+"""Fair scheduling: runs at most one batch for each NPC cluster, and picks whose is next."""
 
 import asyncio
 import os
@@ -19,22 +19,22 @@ _NICENESS = 5
 @dataclass(eq=False)
 class _Account:
     on_run: Callable[[RunTiming], None]
-    leases: int = 0
+    running: int = 0
     used_ns: int = 0
 
 
 class Scheduler:
     """Use it from one event loop, which it wakes once for each batch.
 
-    A free NPC cluster goes to the waiting model that has the fewest leases, and then to the one
+    A free NPC cluster goes to the waiting model that has the fewest runs, and then to the one
     that has used the least time. So a model with slow requests cannot starve a quick one.
     """
 
     def __init__(self, npc_clusters: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._npc_clusters, self._leases = npc_clusters, 0
+        self._npc_clusters, self._running = npc_clusters, 0
         # More runs of one model than cores would only evict each other from the CPU's caches.
-        self._max_leases_per_model = max(2, usable_cores())
+        self._max_running_per_model = max(2, usable_cores())
         self._threads = ThreadPoolExecutor(npc_clusters, "inference", _yield_to_the_event_loop)
         self._dispatch_is_due = False
         self._accounts: dict[ModelQueue, _Account] = {}
@@ -47,7 +47,7 @@ class Scheduler:
 
     async def remove(self, queue: ModelQueue) -> None:
         """Wait for any run of this empty queue that has outlived its callers."""
-        while self._accounts[queue].leases:
+        while self._accounts[queue].running:
             self._batch_ended.clear()
             await self._batch_ended.wait()
         del self._accounts[queue]
@@ -71,19 +71,19 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        while self._leases < self._npc_clusters and self._waiting:
-            queue, account = min(self._waiting.items(), key=lambda x: (x[1].leases, x[1].used_ns))
-            if account.leases >= self._max_leases_per_model:
+        while self._running < self._npc_clusters and self._waiting:
+            queue, account = min(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns))
+            if account.running >= self._max_running_per_model:
                 return
             if not (jobs := queue.take()):
                 del self._waiting[queue]
                 continue
-            self._leases += 1
-            account.leases += 1
+            self._running += 1
+            account.running += 1
             self._floor_ns = max(self._floor_ns, account.used_ns)
             # Handing a small run to a thread, and the GIL to and fro, costs more than the run.
-            if self._leases == 1 and queue.model.is_quick(batch_shapes(jobs)):
-                results, used_ns = _timed_run(queue, jobs, may_repeat=False)
+            if self._running == 1 and queue.model.is_quick(batch_shapes(jobs)):
+                results, used_ns = _timed_run(queue, jobs, retry_in_fp32=False)
                 # Repeating one in FP32 may need a program, which must not be made on the loop.
                 if not any(isinstance(each, Fp16OverflowError) for each in results):
                     self._finish(queue, jobs, results, used_ns)
@@ -97,9 +97,9 @@ class Scheduler:
         self, queue: ModelQueue, jobs: list[Job], results: list[JobResult | Exception], used_ns: int
     ) -> None:
         account = self._accounts[queue]
-        account.leases -= 1
+        account.running -= 1
         account.used_ns += used_ns
-        self._leases -= 1
+        self._running -= 1
         self._batch_ended.set()
         self._dispatch_soon()
         runs = {id(r.run): r.run for r in results if isinstance(r, JobResult)}
@@ -115,11 +115,11 @@ class Scheduler:
 
 
 def _timed_run(
-    queue: ModelQueue, jobs: list[Job], may_repeat: bool = True
+    queue: ModelQueue, jobs: list[Job], retry_in_fp32: bool = True
 ) -> tuple[list[JobResult | Exception], int]:
     started_ns = time.monotonic_ns()
     with queue.compilations.running(len(jobs)):
-        return run_batch(queue.model, jobs, may_repeat), time.monotonic_ns() - started_ns
+        return run_batch(queue.model, jobs, retry_in_fp32), time.monotonic_ns() - started_ns
 
 
 def _yield_to_the_event_loop() -> None:

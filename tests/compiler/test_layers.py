@@ -65,7 +65,7 @@ def test_grouped_attention_with_a_cache_is_one_program(opset):
         floats = {x: normal(2, *shape, seed=n) for n, (x, shape) in enumerate(shapes.items())}
         return floats | {"at": np.tile(np.arange(before, before + count), (2, 1))}
 
-    assert npu.compile(model).graph.is_static
+    assert npu.compile(model).graph.is_straight_line
     agree(model, feeds(70, 0), feeds(1, 70), feeds(3, 5), precision="fp16")
 
 
@@ -89,7 +89,7 @@ def test_layers_take_any_image_in_one_program(name):
     opset, write = LAYERS[name]
     m = ModelBuilder(opset)
     model = m.build(write(m, m.input("x", ["batch", 8, "h", "w"])))
-    assert npu.compile(model).graph.is_static
+    assert npu.compile(model).graph.is_straight_line
     agree(model, {"x": normal(2, 8, 4, 6)}, {"x": normal(1, 8, 120, 150)}, precision="fp16")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.conformance.node_cases import Verdict, cases, judge
+from tests.support.paths import REPOSITORY
 
 LINES = Path(__file__).with_name("not_passing.txt").read_text().splitlines()
 NOT_PASSING = dict(line.split()[::-1] for line in LINES if line and not line.startswith("#"))
@@ -24,5 +25,5 @@ def test_the_list_has_only_cases_that_exist():
 
 
 def test_the_manual_has_the_count():
-    page = (Path(__file__).parents[2] / "docs/reference/operators.md").read_text()
+    page = (REPOSITORY / "docs/reference/operators.md").read_text()
     assert f"{len(cases()) - len(NOT_PASSING):,} of the {len(cases()):,}" in page

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.deviceplugin.plugins import ALL_HEALTHY, running_plugin
 from tests.support.fake_kubelet import FakeKubelet
+from tests.support.plugins import ALL_HEALTHY, running_plugin
 
 
 @pytest.fixture

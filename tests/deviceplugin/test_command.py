@@ -14,10 +14,10 @@ from npu.hardware.spec import MIB
 from npu.hardware.state.node import read_cluster
 from npu.hardware.state.usage import read_usage
 from tests.deviceplugin.container import run_in_container
-from tests.deviceplugin.plugins import final_log, stc_plugin
-from tests.hardware.cards import ONE_RUN, python_command, usage
+from tests.support.cards import ONE_RUN, python_command, usage
 from tests.support.daemons import STC, only_error, stc
 from tests.support.onnx_models import assert_close, normal, oracle, small_classifier
+from tests.support.plugins import final_log, stc_plugin
 
 
 def failure(*arguments):

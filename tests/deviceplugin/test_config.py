@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -7,8 +6,9 @@ import pytest
 from deviceplugin.config import Config, load_config
 from npu.errors import InputError
 from npu.hardware.faults.injection import HealthPolicy
+from tests.support.paths import REPOSITORY
 
-MANUAL = Path(__file__).parents[2] / "docs/kubernetes/plugin.md"
+MANUAL = REPOSITORY / "docs/kubernetes/plugin.md"
 
 
 @pytest.fixture

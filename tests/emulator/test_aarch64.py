@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.commands import missing
+from tests.support.paths import REPOSITORY, TEST_CACHE
+
 pytestmark = pytest.mark.skipif(platform.machine() == "aarch64", reason="they run natively here")
 
-ROOT = Path(__file__).parents[2]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-INSTALLED = CACHE / "stream-npu-tests" / "aarch64"
+INSTALLED = TEST_CACHE / "aarch64"
 C_LIBRARY = Path("/usr/aarch64-linux-gnu/lib")
 
 # These make no kernels of their own.
@@ -41,21 +42,20 @@ def run_tests(cpu, folder, *flags):
     if not (
         shutil.which("qemu-aarch64") and C_LIBRARY.exists() and (INSTALLED / "recipe").exists()
     ):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("install qemu-user and libc6-arm64-cross, and run scripts/install-aarch64")
+        missing("install qemu-user and libc6-arm64-cross, and run scripts/install-aarch64")
     # qemu looks for every file in this folder first. Before 8.1, it has no cpuinfo of its own.
     (folder / "lib").symlink_to(C_LIBRARY)
     (folder / "proc").mkdir()
     (folder / "proc/cpuinfo").write_text(
         f"Features\t: {cpu.features}\nCPU implementer\t: 0x41\nCPU part\t: {cpu.part:#x}\n"
     )
-    compileall.compile_dir(ROOT / "npu", quiet=1)  # It would take seconds there.
+    compileall.compile_dir(REPOSITORY / "npu", quiet=1)  # It would take seconds there.
     command = ["qemu-aarch64", "-L", folder, "-cpu", cpu.qemu_name, INSTALLED / "python/bin/python"]
     command += ["-m", "pytest", "tests/emulator", f"--basetemp={folder / 'tests'}", *flags]
     command += ["-p", "no:cacheprovider", "-p", "pytest_timeout"]
     command += [f"--ignore-glob=*/{pattern}" for pattern in OTHER_TESTS]
     environment = {"PYTHONPATH": str(INSTALLED / "packages"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True)
+    subprocess.run(command, cwd=REPOSITORY, env=os.environ | environment, check=True)
 
 
 def test_one_case_of_every_test_passes(tmp_path):

@@ -12,7 +12,7 @@ from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather
 from npu.isa.memory import Memory
 from npu.isa.program import Phase
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from tests.support.onnx_models import ModelBuilder, normal
 from tests.support.programs import elements, new_memory, program, tile
 
@@ -31,7 +31,7 @@ LOOKUP = program(
 def test_negative_indices_count_from_the_end(executor):
     memory = new_memory()
     elements(memory, INDICES)[:] = [4, -5, -1]
-    assert executor(LOOKUP).run(memory, StatusWord()) == Outcome()
+    assert executor(LOOKUP).run(memory, StatusWord()) == LaunchResult()
     np.testing.assert_array_equal(elements(memory, RESULT), elements(memory, TABLE)[[4, 0, 4]])
 
 
@@ -41,7 +41,7 @@ def test_an_index_out_of_range_stops_the_program(executor, index):
     memory = new_memory()
     elements(memory, INDICES)[:] = [1, index, 2]
     outcome = executor(LOOKUP).run(memory, StatusWord())
-    assert outcome == Outcome(Status.BAD_INDEX, "lookup", index, range(-5, 5))
+    assert outcome == LaunchResult(Status.BAD_INDEX, "lookup", index, range(-5, 5))
     assert not elements(memory, RESULT).any()
 
 
@@ -50,7 +50,7 @@ def test_an_index_out_of_range_stops_the_program(executor, index):
 def test_the_host_can_stop_a_program_through_its_status_word(executor, reason):
     memory, word = new_memory(), StatusWord()
     word.stop(reason)
-    assert executor(LOOKUP).run(memory, word) == Outcome(reason)
+    assert executor(LOOKUP).run(memory, word) == LaunchResult(reason)
     assert not elements(memory, RESULT).any()
 
 
@@ -81,6 +81,6 @@ def test_any_number_of_threads_give_the_same_bits():
         for _ in range(5):
             memory = Memory.for_cluster(layered.spec, compiled.weights, layered.ddr_bytes)
             elements(memory, layered.inputs[0])[:] = normal(200, 300)
-            assert executor.run(memory, StatusWord(), team) == Outcome()
+            assert executor.run(memory, StatusWord(), team) == LaunchResult()
             results.add(elements(memory, layered.outputs[0]).tobytes())
     assert (len(results), set(team_sizes)) == (1, {1, 2, 5})

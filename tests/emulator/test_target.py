@@ -11,7 +11,7 @@ import npu
 from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
-from npu.isa.status import Outcome, StatusWord
+from npu.isa.status import LaunchResult, StatusWord
 from tests.support.onnx_models import ModelBuilder, normal, relative_error
 from tests.support.programs import elements
 
@@ -45,7 +45,7 @@ def test_threads_share_a_model_and_agree_with_the_interpreter(jit, compiled):
     def output(executor, *team):
         memory = Memory.for_cluster(program.spec, compiled.weights, program.ddr_bytes)
         elements(memory, program.inputs[0])[:] = normal(*program.inputs[0].shape)
-        assert executor(program).run(memory, StatusWord(), *team) == Outcome()
+        assert executor(program).run(memory, StatusWord(), *team) == LaunchResult()
         return elements(memory, program.outputs[0])
 
     alone = output(jit)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Step, Vector
 from npu.isa.program import Phase
 from tests.support import programs
+from tests.support.paths import REPOSITORY
 from tests.support.programs import on_npcs, program
 
 FP16, FP32, INT8 = DType.FP16, DType.FP32, DType.INT8
@@ -181,7 +181,7 @@ def test_a_phase_takes_its_slowest_list_and_a_barrier():
 
 
 def test_the_manual_has_every_constant_with_its_value_and_source():
-    manual = (Path(__file__).parents[2] / "docs/models/estimates.md").read_text()
+    manual = (REPOSITORY / "docs/models/estimates.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| ([\d,.]+) \| (?:Published|Fitted|Assumed)", manual, re.M)
     in_code = {
         name: value

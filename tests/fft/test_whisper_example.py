@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +10,11 @@ from tests.support import published
 from tests.support.daemons import serve
 from tests.support.exports import exported
 from tests.support.onnx_models import TOLERANCE, oracle, relative_error
+from tests.support.paths import REPOSITORY
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 
-EXAMPLE = Path(__file__).parents[2] / "examples/whisper_log_mel.py"
+EXAMPLE = REPOSITORY / "examples/whisper_log_mel.py"
 
 
 def test_sound_goes_in_and_hidden_states_come_out(tmp_path):

@@ -13,8 +13,8 @@ from npu.emulator.reference import ReferenceExecutor
 from npu.isa.status import Status, StatusWord
 from npu.isa.tile import Space
 from npu.runtime.programs.executables import EXECUTORS
-from tests.fuzz.guard_pages import GuardedExecutor
 from tests.fuzz.random_programs import RandomProgram
+from tests.support.guard_pages import GuardedExecutor
 
 
 def run_program(kind, seed, target):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from serving.core.tensors import DATATYPES, DTYPES
-from tests.serving import models
+from tests.support.serving import models
 
 
 def _lookup(ids):

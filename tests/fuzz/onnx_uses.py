@@ -31,7 +31,7 @@ def use(path, feeds, rng):
     try:
         with (  # Work just short of the real limits takes minutes.
             patch.multiple(flow, MAX_TRIPS=50, MAX_SCANNED_ITEMS=1000),
-            patch.object(waves, "MAX_STEPS", 2000),
+            patch.object(waves, "MAX_TILES", 2000),
         ):
             session = npu.InferenceSession(model, executor=executor)
             outputs = session.run(

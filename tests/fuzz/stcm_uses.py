@@ -16,7 +16,7 @@ from npu.runtime.execution import flow
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs import executables
 from npu.tools.inspect import inspect
-from tests.fuzz.guard_pages import GuardedExecutor
+from tests.support.guard_pages import GuardedExecutor
 
 # Whatever fits this card is quick, so a long run or much memory is a fault.
 SMALL_CARD = replace(STCP920, ddr_bytes=16 * MIB)

@@ -26,8 +26,8 @@ from tests.fuzz.inference_requests import (
     requests,
     texts_of,
 )
-from tests.serving import models
 from tests.support.daemons import serve
+from tests.support.serving import models
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 # To the daemon, a bare NaN is the same as "NaN".

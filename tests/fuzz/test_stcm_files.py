@@ -22,7 +22,7 @@ def original(path, folder):
     signature = Signature(compiled.graph)
     feeds = {"x": normal(3, 32)} if path == WITH_KERNELS else tensors_of(path, signature.inputs)
     shapes = {name: tensor.shape for name, tensor in feeds.items()}
-    if compiled.graph.is_static and not breaks_ties(compiled.graph, shapes):
+    if compiled.graph.is_straight_line and not breaks_ties(compiled.graph, shapes):
         program = compiled.lower(dict(signature.check_tensors(feeds)), SMALL_CARD)
         compiled = replace(compiled, programs=(program,))
     compiled.save(folder / path.name)

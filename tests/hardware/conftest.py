@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.hardware.cards import make_cards
+from tests.support.cards import make_cards
 
 
 @pytest.fixture

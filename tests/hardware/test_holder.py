@@ -9,14 +9,7 @@ from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import MIB
 from npu.hardware.state import slots
 from npu.hardware.state.slots import Counters
-from tests.hardware.cards import (
-    ONE_RUN,
-    first_cluster,
-    make_cards,
-    other_process,
-    run_python,
-    usage,
-)
+from tests.support.cards import ONE_RUN, first_cluster, make_cards, other_process, run_python, usage
 
 RESERVE_60_MIB = "held_clusters(os.environ)[0].reserve(60 * MIB, 'weights')"
 

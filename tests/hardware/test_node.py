@@ -10,7 +10,7 @@ from npu.hardware.access.holder import held_clusters
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import KIB, STCP920
 from npu.hardware.state.node import create_cards, find_clusters
-from tests.hardware.cards import SMALL_CARD, first_cluster, make_cards, run_python
+from tests.support.cards import SMALL_CARD, first_cluster, make_cards, run_python
 
 IDENTITY = "card-0/cluster-0/identity.json"
 

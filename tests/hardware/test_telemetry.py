@@ -11,7 +11,7 @@ from npu.hardware.state.node import find_clusters
 from npu.hardware.state.slots import Counters
 from npu.hardware.state.statefile import MAX_COUNT
 from npu.hardware.telemetry import CardReading, read_cards
-from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards
+from tests.support.cards import EVERY_ENGINE_BUSY, make_cards
 
 NOW_NS = 10**18
 ALWAYS_BUSY_NS = 100 * 10**9

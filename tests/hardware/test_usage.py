@@ -9,7 +9,7 @@ from npu.hardware.spec import GIB, MIB
 from npu.hardware.state.slots import Counters, LoadAverage, Process, SlotRecord
 from npu.hardware.state.statefile import MAX_COUNT
 from npu.hardware.state.usage import keep_totals, read_usage
-from tests.hardware.cards import ONE_RUN, first_cluster, other_process, run_python, usage
+from tests.support.cards import ONE_RUN, first_cluster, other_process, run_python, usage
 
 SECOND_NS = 10**9
 RUN_ONCE = "held_clusters(os.environ)[0].record(Counters(**ONE_RUN))"

@@ -7,7 +7,7 @@ import pytest
 from npu.errors import DeviceError
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import STCP920
-from tests.hardware.cards import make_cards, run_python
+from tests.support.cards import make_cards, run_python
 
 
 def numbers(environ):

@@ -15,7 +15,7 @@ from npu.hardware.spec import GIB, STCP920
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Gather, Matmul, Scatter, Vector
 from npu.isa.program import Literal, Phase
-from npu.isa.status import Outcome, StatusWord
+from npu.isa.status import LaunchResult, StatusWord
 from npu.isa.verification import byte_sets
 from npu.isa.verification.byte_sets import ByteSet
 from npu.isa.verification.verifier import verify
@@ -165,7 +165,7 @@ def test_only_the_places_of_a_quad_that_are_within_the_depth_count(dtype):
     made, results = multiplying(places[1:3], [matmul], 5), set()
     for executor in (JitExecutor, JitExecutor, ReferenceExecutor):  # With either poison.
         memory = new_memory()
-        assert executor(made).run(memory, StatusWord()) == Outcome()
+        assert executor(made).run(memory, StatusWord()) == LaunchResult()
         results.add(elements(memory, made.outputs[0]).tobytes())
     assert len(results) == 1
 

@@ -12,7 +12,7 @@ from npu.isa.disassembler import format_instruction
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Scatter
 from npu.isa.program import Phase
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.verification.verifier import verify
 from tests.support.programs import DDR_BYTES, elements, new_memory, on_npcs, program, tile
 
@@ -103,7 +103,7 @@ def test_repeated_indices_take_effect_in_order(executor, width, reduction, colum
     elements(memory, UPDATES)[...] = [[5], [7], [1], [3]]
     updates, table = (each.along(1, range(width)) for each in (UPDATES, TABLE))
     scatter = Scatter(updates, INDICES, table, reduction)
-    assert executor(outgoing(scatter)).run(memory, StatusWord()) == Outcome()
+    assert executor(outgoing(scatter)).run(memory, StatusWord()) == LaunchResult()
     assert elements(memory, TABLE).T.tolist() == [column] * width + [[2] * 5] * (3 - width)
 
 
@@ -114,7 +114,7 @@ def test_an_index_out_of_range_stops_it_before_it_writes_there(executor, index):
     elements(memory, UPDATES)[...] = 1
     elements(memory, INDICES)[...] = [index, 0, 1, 2]
     outcome = executor(outgoing(SCATTER)).run(memory, StatusWord())
-    assert outcome == Outcome(Status.BAD_INDEX, "put", index, range(-5, 5))
+    assert outcome == LaunchResult(Status.BAD_INDEX, "put", index, range(-5, 5))
     assert not memory.ddr.any()
 
 

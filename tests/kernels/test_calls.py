@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 import npu
 from npu import host
 from npu.kernels import kernel
-from tests.kernels.examples import in_l1, matmul, softmax, vector_add
+from tests.support.kernel_examples import in_l1, matmul, softmax, vector_add
 from tests.support.onnx_models import normal, relative_error
 
 EXECUTORS = ("jit", "reference")

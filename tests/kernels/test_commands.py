@@ -8,8 +8,8 @@ import onnx
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.kernels.examples import EXAMPLES, softmax
 from tests.support.daemons import only_error, serve, stc
+from tests.support.kernel_examples import EXAMPLES, softmax
 from tests.support.manuals import DOCS, code_blocks
 from tests.support.onnx_models import ModelBuilder, normal
 

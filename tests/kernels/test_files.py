@@ -10,7 +10,7 @@ import pytest
 import npu
 from npu.isa.storage import stcm
 from tests.formats.stcm_files import sections_of
-from tests.kernels.examples import EXAMPLES, softmax
+from tests.support.kernel_examples import EXAMPLES, softmax
 from tests.support.onnx_models import ModelBuilder, normal
 
 # Written by the first release that had kernels. It must run for ever, so never make it again.

@@ -10,7 +10,7 @@ from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.errors import KernelError
 from npu.runtime.load import load_model
 from serving.engines.batch import Job, run_batch
-from tests.kernels.examples import in_l1
+from tests.support.kernel_examples import in_l1
 from tests.support.onnx_models import ModelBuilder, normal
 
 

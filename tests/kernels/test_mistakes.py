@@ -10,7 +10,7 @@ import npu
 from npu.compiler.custom import expansion
 from npu.hardware.spec import STCP920
 from npu.kernels import KernelError, kernel
-from tests.kernels.examples import in_l1, softmax
+from tests.support.kernel_examples import in_l1, softmax
 from tests.support.onnx_models import ModelBuilder
 
 X = np.ones((8, 32), np.float32)

@@ -10,7 +10,7 @@ import npu
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.hardware.spec import MIB, STCP920
 from npu.kernels import KernelError, kernel
-from tests.kernels.examples import in_l1, matmul, softmax, vector_add
+from tests.support.kernel_examples import in_l1, matmul, softmax, vector_add
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
 KERNELS = [matmul, softmax, vector_add]

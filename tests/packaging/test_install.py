@@ -14,8 +14,8 @@ import pytest
 from tests.support import published
 from tests.support.daemons import FREE_PORTS, announced
 from tests.support.onnx_models import assert_close, oracle
+from tests.support.paths import REPOSITORY
 
-ROOT = Path(__file__).parents[2]
 PIP = sys.executable, "-m", "pip", "--quiet"
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -35,15 +35,17 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, REPOSITORY)
     [path] = folder.iterdir()
     return path
 
 
 def test_the_wheel_has_every_file_of_the_packages(wheel):
-    listed = run("git", "ls-files", "npu", "serving", "deviceplugin", "daemonkit", cwd=ROOT).split()
+    listed = run(
+        "git", "ls-files", "npu", "serving", "deviceplugin", "daemonkit", cwd=REPOSITORY
+    ).split()
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in listed if (ROOT / name).exists()} <= set(archive.namelist())
+        assert {name for name in listed if (REPOSITORY / name).exists()} <= set(archive.namelist())
 
 
 def python_for_anyone():
@@ -73,7 +75,7 @@ def test_it_installs_beside_tritonclient_and_serves_for_a_user_with_a_read_only_
 ):
     run(python_for_anyone(), "-m", "venv", "--without-pip", outside / "venv")
     python, stc = outside / "venv/bin/python", outside / "venv/bin/stc"
-    what = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+    what = wheel if source == "wheel" else f"git+{REPOSITORY.as_uri()}"
     run(*PIP, "--python", python, "install", what, "tritonclient[all]")
     run(*PIP, "--python", python, "check")
 

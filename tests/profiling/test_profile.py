@@ -5,7 +5,6 @@ import html
 import json
 import os
 import re
-import shutil
 import subprocess
 from collections import defaultdict
 from itertools import pairwise
@@ -24,6 +23,7 @@ from npu.profiling.record import read_record
 from npu.profiling.recording import recorder
 from npu.profiling.recording.modelled import overlapped_cycles
 from npu.profiling.views import report
+from tests.support.commands import installed
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
@@ -165,8 +165,7 @@ def test_a_report_of_too_many_instructions_joins_them(profile, tmp_path, monkeyp
 
 def rendered(path):
     """The page's elements once Chromium has run its scripts."""
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install Chromium")
+    chromium = installed("chromium", "install it")
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
     flags = [f"--disable-{each}" for each in quiet] + ["--no-sandbox"] * (os.geteuid() == 0)
     flags += ["--headless", "--no-first-run", f"--user-data-dir={path}.chromium"]

@@ -12,7 +12,7 @@ import pytest
 import npu
 from npu.hardware.spec import MIB, STCP920
 from npu.runtime.programs import cache as programs
-from tests.hardware.cards import usage
+from tests.support.cards import usage
 from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,

@@ -16,7 +16,7 @@ from npu.isa.storage import stcm
 from npu.runtime.load import load_model
 from npu.runtime.loading.models import open_model
 from tests.formats.stcm_files import sections_of
-from tests.kernels.examples import softmax
+from tests.support.kernel_examples import softmax
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, small_classifier
 from tests.support.random_graphs import RandomGraph
 from tests.support.small_ddr import SMALL_DDR, WIDTH, reserved_bytes, tower

@@ -2,8 +2,8 @@ import pytest
 
 from npu.hardware.state.node import create_cards
 from serving.digits import MODEL_PATH
-from tests.serving import models
 from tests.support.daemons import serve
+from tests.support.serving import models
 
 
 @pytest.fixture(scope="session")

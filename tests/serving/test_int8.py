@@ -5,8 +5,8 @@ import pytest
 
 import npu
 from serving.models.model_control import ControlMode
-from tests.serving.support.rig import put_model, running_server
 from tests.support.onnx_models import normal, small_classifier
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 

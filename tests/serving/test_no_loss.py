@@ -16,9 +16,9 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.spec import STCP920
 from npu.hardware.state.node import read_cluster
 from npu.hardware.state.usage import read_usage
-from tests.serving import models
-from tests.serving.support.rig import put_model
 from tests.support.daemons import serve, triton_inputs, wait_until
+from tests.support.serving import models
+from tests.support.serving.rig import put_model
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from npu.sources.policy import UNRESTRICTED
 from serving.k8s.agent.placement import Placement
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import Phase
-from tests.serving import models
-from tests.serving.support.rig import put_model, running_server
+from tests.support.serving import models
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 

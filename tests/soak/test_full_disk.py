@@ -13,10 +13,10 @@ from serving.errors import Outcome, UnavailableModelError, outcome_of
 from serving.models.compile_cache import compiled_file
 from serving.models.model_control import ControlMode
 from serving.repository.spec import Source
-from tests.serving import models
-from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server, hub_server, s3_server
+from tests.support.serving import models
+from tests.support.serving.rig import put_model, running_server
 from tests.support.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk
 
 FIRST_ROW = {"ids": np.array([0])}

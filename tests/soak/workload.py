@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.serving.support.rig import put_model
 from tests.support.onnx_models import (
     ModelBuilder,
     embedding,
@@ -13,6 +12,7 @@ from tests.support.onnx_models import (
     oracle_session,
     small_classifier,
 )
+from tests.support.serving.rig import put_model
 
 _MINILM_CONFIG = """
 max_batch_size: 2

@@ -10,8 +10,8 @@ from npu.errors import ModelError
 from npu.runtime.loading.models import open_model
 from npu.sources.downloads import ATTEMPTS, Limits, download_model
 from npu.sources.resolve import fetched
-from tests.serving import models
 from tests.support.file_servers import https_server, s3_server
+from tests.support.serving import models
 
 MODEL = models.lookup().SerializeToString()
 WEIGHTS = models.TABLE.tobytes()

@@ -15,7 +15,7 @@ from npu.isa.looped.registers import Registers
 from npu.isa.looped.verifier import verify_looped
 from npu.isa.status import Status, StatusWord
 from npu.runtime.execution.model import team_of
-from tests.fuzz.guard_pages import _pitch, guarded
+from tests.support.guard_pages import _pitch, guarded
 from tests.support.poison import BYTES
 
 

@@ -1,9 +1,10 @@
 """Runs the code on a page of docs/, so that the page stays true."""
 
 import re
-from pathlib import Path
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+from tests.support.paths import REPOSITORY
+
+DOCS = REPOSITORY / "docs"
 
 
 def code_blocks(page, language="python"):

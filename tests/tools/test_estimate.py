@@ -21,9 +21,10 @@ from npu.tools.estimate import runs
 from npu.tools.estimate.command import estimate
 from tests.support.daemons import stc
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
+from tests.support.paths import REPOSITORY
 from tests.support.small_ddr import rows, tower, usages
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = REPOSITORY / "docs"
 SHAPE = ["x=2x3x8x8"]
 
 

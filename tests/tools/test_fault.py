@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 
@@ -8,6 +7,7 @@ from npu.hardware.faults.injection import HealthPolicy, write_policy
 from npu.hardware.faults.records import TRAITS
 from npu.hardware.spec import STCP920
 from tests.support.daemons import only_error, stc
+from tests.support.paths import REPOSITORY
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def test_a_mistake_gets_a_clear_error(command, message):
 
 
 def test_the_docs_give_each_fault_s_scope_and_recovery():
-    page = (Path(__file__).parents[2] / "docs/kubernetes/faults.md").read_text()
+    page = (REPOSITORY / "docs/kubernetes/faults.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+)` \| (cluster|card) \|.*\| (Reset|Automatic) \|$", page, re.M)
     assert rows == [
         (

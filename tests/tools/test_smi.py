@@ -17,7 +17,7 @@ from npu.hardware.spec import MIB, STCP920
 from npu.hardware.state.node import create_cards
 from npu.hardware.state.slots import Counters
 from npu.tools.smi import summary
-from tests.hardware.cards import EVERY_ENGINE_BUSY, ONE_RUN, make_cards, other_process
+from tests.support.cards import EVERY_ENGINE_BUSY, ONE_RUN, make_cards, other_process
 from tests.support.daemons import STC, only_error, stc
 
 EVERY_FIELD = (

@@ -22,6 +22,6 @@ To add an operator, write a converter in the file of its family in `ops/`:
    `b.apply` takes the functions of `npu.isa.functions`. `common/` has larger building blocks.
 3. Read every attribute with `b.attribute`, or pass it to `b.ignore`: a node with an unread one is
    rejected. Raise ValueError for what is unsupported, and the importer adds the node's name.
-4. Run `make operators` to update the manual's table. Remove the operator's cases from
+4. Run `make docs` to update the manual's table. Remove the operator's cases from
    `tests/conformance/not_passing.txt`, and run `pytest tests/conformance -k softsign`.
 """

@@ -36,7 +36,7 @@ _MAX_SHAPE_DEPTH = 32
 MAX_PRIMITIVES = 2_000_000
 # How often a loop's body may be imported again because its state changes shape. The work doubles
 # with each such loop around it.
-MAX_REREADINGS = 1024
+MAX_BODY_REIMPORTS = 1024
 
 
 @dataclass
@@ -263,10 +263,10 @@ class FlowBuilder(Builder):
                 break
             shapes = kept
             self._graph.body_reimports += 1
-            if self._graph.body_reimports > MAX_REREADINGS:
+            if self._graph.body_reimports > MAX_BODY_REIMPORTS:
                 raise ModelError(
                     f"node {quoted(self.origin)}: the shapes of the loops' state still change "
-                    f"after {MAX_REREADINGS} imports of their bodies; nest the loops less deeply"
+                    f"after {MAX_BODY_REIMPORTS} imports of their bodies; nest them less deeply"
                 )
         ends = self.after_checks([*following, *trip.collected], start)
         following = ends[: len(following)]

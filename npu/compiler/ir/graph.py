@@ -149,7 +149,7 @@ class Graph:
         return next((node for node in self.nodes if isinstance(node.op, Control)), None)
 
     @property
-    def is_static(self) -> bool:
+    def is_straight_line(self) -> bool:
         """Whether it has no control flow, data-dependent shapes or random seeds."""
         return self.first_control is None
 

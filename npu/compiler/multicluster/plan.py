@@ -19,7 +19,7 @@ _FILL_WORTH_CUTTING = 0.25
 
 
 @dataclass(frozen=True)
-class Plan:
+class SplitPlan:
     """A run goes through the pipeline of `parts`. With none, its batch is cut into `shares`."""
 
     parts: tuple[Part, ...] = ()
@@ -31,10 +31,10 @@ class Plan:
         return PartedModel.of(compiled, self.parts) if self.parts else compiled
 
 
-UNSPLIT = Plan()
+UNSPLIT = SplitPlan()
 
 
-def plan_split(compiled: CompiledModel, count: int, spec: CardSpec) -> Plan:
+def plan_split(compiled: CompiledModel, count: int, spec: CardSpec) -> SplitPlan:
     """For at most `count` clusters. Raises DeviceMemoryError if the weights cannot fit them."""
     if count == 1:
         return UNSPLIT
@@ -44,18 +44,18 @@ def plan_split(compiled: CompiledModel, count: int, spec: CardSpec) -> Plan:
     if len(compiled.weights) > most_bytes or _tensors_overflow(compiled, spec):
         try:
             if len(parts := cut_into_parts(compiled.graph, count, spec)) > 1:
-                return Plan(parts)
+                return SplitPlan(parts)
             uncut = "it has only one layer with weights"
         except DeviceMemoryError as error:
             if len(compiled.weights) > spec.ddr_bytes:
                 raise
             uncut = str(error)
     if mixing:
-        return Plan(
+        return SplitPlan(
             warning=f"clusters={count}, but each run takes one: the model's batch cannot be "
             f"split, because {mixing}; and {uncut}"
         )
-    return Plan(shares=count)
+    return SplitPlan(shares=count)
 
 
 def share_rows(sizes: _Sizes, count: int) -> list[range]:
@@ -74,7 +74,7 @@ def _tensors_overflow(compiled: CompiledModel, spec: CardSpec) -> bool:
     """Whether its shapes are fixed, and leave no room in DDR for all the weights."""
     graph = compiled.graph
     is_fixed = all(isinstance(size, int) for node in graph.inputs for size in node.shape)
-    if not (graph.is_static and is_fixed):
+    if not (graph.is_straight_line and is_fixed):
         return False
     # Lowering takes time, and most models would fit even with every tensor kept in FP32.
     if len(compiled.weights) + 2 * sum(map(typical_bytes, graph.nodes)) <= spec.ddr_bytes:

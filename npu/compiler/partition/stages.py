@@ -74,7 +74,7 @@ class Stages:
 
 def find_stages(graph: Graph) -> Stages:
     """Raises ValueError if the control flow is not properly nested."""
-    if graph.is_static:
+    if graph.is_straight_line:
         whole = Segment(0, graph)
         return Stages([whole], [whole])
     return _Planner(graph).plan()

@@ -16,7 +16,7 @@ from npu.emulator.jit.table import Locate, Table, encode
 from npu.isa.dtypes import Array
 from npu.isa.memory import Bound, Memory, allocate
 from npu.isa.program import Program
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.verification.verifier import verify
 
 # Calls `work(True)` on this thread, and `work(False)` on any others that can help.
@@ -48,7 +48,7 @@ class _Scratch(threading.local):
 
 _scratch = _Scratch()
 _CLEAR_STATE = bytes(8 * dispatcher.BASES)
-_FINISHED = Outcome()
+_FINISHED = LaunchResult()
 
 
 class TableExecutor:
@@ -67,7 +67,7 @@ class TableExecutor:
 
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
-    ) -> Outcome:
+    ) -> LaunchResult:
         memory.check_holds(self._frame)
         table, (dispatch, _, kernels) = self._table, self._loaded
         bases = [*memory.addresses, kernels, 0, *memory.bound_addresses(self._frame, bound)]
@@ -84,12 +84,12 @@ class TableExecutor:
         status = word.status
         if status is Status.OK:
             clipped = state[dispatcher.CLIPPED]
-            return Outcome(clipped=clipped) if clipped else _FINISHED
+            return LaunchResult(clipped=clipped) if clipped else _FINISHED
         if status not in (Status.OVERFLOW, Status.BAD_INDEX):
-            return Outcome(status)
+            return LaunchResult(status)
         origin, allowed = table.labels[state[dispatcher.FAILED_LABEL]]
         index = int(state[dispatcher.FAILURE_DETAIL]) if status is Status.BAD_INDEX else 0
-        return Outcome(status, origin, index, allowed)
+        return LaunchResult(status, origin, index, allowed)
 
 
 class JitExecutor(TableExecutor):
@@ -105,7 +105,7 @@ class JitExecutor(TableExecutor):
 
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
-    ) -> Outcome:
+    ) -> LaunchResult:
         if self._binds:
             return super().run(memory, word, team, bound)
         with memory.copying(self._frame, bound):

@@ -15,7 +15,7 @@ from npu.isa.dtypes import Array
 from npu.isa.memory import Bound, Memory
 from npu.isa.origins import node_of
 from npu.isa.program import Program
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.profiling.recording.modelled import ModelledUsage, sum_up
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.programs.executables import Executable, Variant, gc_paused, work_of
@@ -66,7 +66,7 @@ class ProfilingExecutor(TimedExecutor):
 
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
-    ) -> Outcome:
+    ) -> LaunchResult:
         outcome = super().run(memory, word, team, bound)
         if outcome.status is Status.OK:
             start_ns, run = time.monotonic_ns(), self._recorder.current

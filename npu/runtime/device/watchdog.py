@@ -8,7 +8,7 @@ from collections.abc import Callable
 from npu.errors import CardFaultError
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.faults.records import Kind
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 
 _POLL_S = 0.05
 
@@ -36,9 +36,9 @@ class _Watchdog:
     def run(
         self,
         cluster: HeldCluster,
-        program: Callable[[StatusWord], Outcome],
+        program: Callable[[StatusWord], LaunchResult],
         word: StatusWord | None = None,
-    ) -> Outcome:
+    ) -> LaunchResult:
         """Call `program` with a status word. CardFaultError if the cluster dies before it ends."""
         word = self._launches[cluster] = word or StatusWord()
         try:

@@ -17,7 +17,7 @@ from npu.isa.dtypes import Array
 from npu.runtime.device.devices import get_device
 from npu.runtime.device.tensor import DeviceTensor, cluster_of
 from npu.runtime.eager.handle import TensorHandle, host_array, ready_feeds
-from npu.runtime.execution.placement import TransientModel
+from npu.runtime.execution.load_target import TransientModel
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.executables import check_executor
 

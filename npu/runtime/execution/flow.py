@@ -15,7 +15,7 @@ from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import format_size
 from npu.isa import dims
 from npu.isa.dtypes import Array, tensor_type
-from npu.isa.status import Outcome, Status
+from npu.isa.status import LaunchResult, Status
 from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.signature import Sizes
 
@@ -155,7 +155,7 @@ class ControlFlowRun:
 
     def _check_cancelled(self) -> None:
         if self._is_cancelled and self._is_cancelled():
-            raise failure(Outcome(Status.CANCELLED))
+            raise failure(LaunchResult(Status.CANCELLED))
 
     def _check_collected(self, node: Node, size_bytes: int) -> None:
         if size_bytes > self._ddr_bytes:

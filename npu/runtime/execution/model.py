@@ -17,7 +17,7 @@ from npu.hardware.access.holder import HeldCluster
 from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory, empty
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.tile import Shape, Tile
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.clusters import ModelMemory, first_working, leases, output_cluster
@@ -39,7 +39,7 @@ _NO_WORK = Counters()
 
 
 class LoadedModel:
-    """What `Placement.load` gives. Thread-safe: each run leases one free cluster."""
+    """What `LoadTarget.load` gives. Thread-safe: each run leases one free cluster."""
 
     def __init__(
         self,
@@ -87,14 +87,14 @@ class LoadedModel:
 
     def is_prepared(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether the programs for these input shapes, which must be valid, are compiled."""
-        if not self._graph.is_static:
+        if not self._graph.is_straight_line:
             return True
         batches = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
         return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(batches))
 
     def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
-        if not self._graph.is_static:
+        if not self._graph.is_straight_line:
             return False
         sizes, *others = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
         found = self.programs.find(self._variant(sizes))
@@ -107,7 +107,7 @@ class LoadedModel:
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
         """Compile the program for these shapes, unless the choice depends on a run's data."""
         sizes = self.signature.check_shapes(shapes)
-        if self._graph.is_static:
+        if self._graph.is_straight_line:
             for batch in dict.fromkeys(self._micro_batches(sizes, half=True)):
                 self.programs.get(self._variant(batch))
 
@@ -116,7 +116,7 @@ class LoadedModel:
         for shapes in self.expected_shapes:
             self.prepare(shapes)
         for segment in self._stages.segments:
-            if not segment.is_fallback and (self._graph.is_static or segment.outputs):
+            if not segment.is_fallback and (self._graph.is_straight_line or segment.outputs):
                 self.warm_segment(segment.number)
 
     def warm_segment(self, number: int) -> None:
@@ -128,11 +128,11 @@ class LoadedModel:
         output_names: Sequence[str] | None = None,
         cluster: HeldCluster | None = None,
         is_cancelled: Callable[[], bool] | None = None,
-        may_repeat: bool = True,
+        retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
         """Run on `cluster`, or else on any free one. Loops stop once `is_cancelled` is true.
 
-        An FP16 overflow is retried in FP32 if `may_repeat`, and otherwise raises Fp16OverflowError.
+        Without `retry_in_fp32`, an FP16 overflow raises Fp16OverflowError.
         """
         clusters = self._clusters if cluster is None else self._only(cluster)
         wanted = self.signature.check_outputs(output_names)
@@ -140,7 +140,7 @@ class LoadedModel:
         inputs = [feeds[info.name] for info in self.inputs]
 
         def attempt(half: bool) -> dict[str, Array]:
-            if self._graph.is_static:
+            if self._graph.is_straight_line:
                 positions = [self._output_positions[name] for name in wanted]
                 results = self._run_static(clusters, half, sizes, inputs, positions)
                 return dict(zip(wanted, results, strict=True))
@@ -152,7 +152,7 @@ class LoadedModel:
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
-        return self.guard.run(attempt, may_repeat)
+        return self.guard.run(attempt, retry_in_fp32)
 
     def run_on_device(
         self,
@@ -241,8 +241,9 @@ class LoadedModel:
         inputs: Sequence[Array],
         variant: Variant,
         wanted: Sequence[int] | None,
-        executing: Callable[[Executable, Memory, Bound, HeldCluster, Team], Outcome] | None = None,
-    ) -> tuple[Outcome, list[Array]]:
+        executing: Callable[[Executable, Memory, Bound, HeldCluster, Team], LaunchResult]
+        | None = None,
+    ) -> tuple[LaunchResult, list[Array]]:
         """Launch one program on one of these clusters. A failure is returned, not raised.
 
         `executing` replaces `execute`, and is called under the cluster's lease with the inputs
@@ -251,7 +252,7 @@ class LoadedModel:
         # Compile before leasing a cluster, which other runs can use meanwhile.
         prepared = self.programs.get(variant)
 
-        def run_on(cluster: HeldCluster) -> tuple[Outcome, list[Array]]:
+        def run_on(cluster: HeldCluster) -> tuple[LaunchResult, list[Array]]:
             executable = prepared
             if cluster.spec is not variant.spec and cluster.spec != variant.spec:
                 executable = self.programs.get(variant._replace(spec=cluster.spec))
@@ -293,7 +294,7 @@ def execute(
     cluster: HeldCluster,
     team: Team,
     word: StatusWord | None = None,
-) -> Outcome:
+) -> LaunchResult:
     """Run a program under the watchdog. Count its host time and, if it succeeds, its work."""
     work = _NO_WORK
     start_ns = time.perf_counter_ns()

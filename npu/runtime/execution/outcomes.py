@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from npu.errors import DeviceError, Fp16OverflowError, InputError, KernelError, NpuError, quoted
 from npu.isa.origins import node_of, source_of
-from npu.isa.status import Outcome, Status
+from npu.isa.status import LaunchResult, Status
 
 logger = logging.getLogger(__name__)
 
@@ -31,15 +31,15 @@ class RangeGuard:
         self._strict, self._has_warned = strict_fp16, False
         self._lock = threading.Lock()
 
-    def run(self, attempt: Callable[[bool], _Result], may_repeat: bool = True) -> _Result:
+    def run(self, attempt: Callable[[bool], _Result], retry_in_fp32: bool = True) -> _Result:
         """Call `attempt(half)`, which is the whole run, so that no result mixes two precisions.
 
-        Without `may_repeat` an overflow is not counted, because the caller will retry it.
+        Without `retry_in_fp32` an overflow is not counted, because the caller will retry it.
         """
         try:
             return attempt(True)
         except Fp16OverflowError as error:
-            if not may_repeat:
+            if not retry_in_fp32:
                 raise
             with self._lock:
                 is_first, self.overflowed_node = not self.overflows, error.origin
@@ -68,7 +68,7 @@ class RangeGuard:
             )
 
 
-def failure(outcome: Outcome) -> NpuError:
+def failure(outcome: LaunchResult) -> NpuError:
     """The error to raise for a launch that did not succeed."""
     # A custom kernel chooses its own types, so it would only overflow again in a repeated run.
     if outcome.status is Status.OVERFLOW and (source := source_of(outcome.origin)):

@@ -19,7 +19,7 @@ from npu.errors import InputError, TiedAxesError, quoted
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.progress import working_on
-from npu.runtime.execution.placement import Placement
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.programs.cache import make_program
 from npu.runtime.programs.signature import Signature, TensorInfo
 from npu.runtime.user_files.tensor_files import read_inputs
@@ -98,7 +98,7 @@ def _histograms(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> dict[str, 
     counts = {name: np.zeros(_BINS, np.int64) for name in graph.outputs}
     compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp32")
     make = partial(make_program, compiled, "jit")
-    model = Placement(held_clusters(os.environ)).load(compiled, make, looped=True)
+    model = LoadTarget(held_clusters(os.environ)).load(compiled, make, looped=True)
     with closing(model), working_on("Calibrating") as tell:
         for number, feeds in enumerate(runs, 1):
             tell(f"run {number} of {len(runs)}")

@@ -11,13 +11,13 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
-from npu.isa.status import Outcome, Status
+from npu.isa.status import LaunchResult, Status
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import usable_cores
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.model import LoadedModel, team_of
 from npu.runtime.execution.outcomes import failure
-from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -25,7 +25,7 @@ from npu.runtime.programs.signature import Sizes
 
 
 class _ShardResult(NamedTuple):
-    outcome: Outcome
+    outcome: LaunchResult
     outputs: list[PlacedTensor]
     card_ns: float
 
@@ -34,11 +34,11 @@ class BatchSplit(SplitModel):
     """The rows must be independent. A shard whose cluster is dead or busy takes another."""
 
     def __init__(
-        self, compiled: CompiledModel, count: int, make: ProgramFactory, placement: Placement
+        self, compiled: CompiledModel, count: int, make: ProgramFactory, target: LoadTarget
     ) -> None:
-        self._whole, clusters = placement.load(compiled, make), placement.clusters
+        self._whole, clusters = target.load(compiled, make), target.clusters
         super().__init__(clusters, [self._whole])
-        self._count, self._threads = count, placement.threads or usable_cores()
+        self._count, self._threads = count, target.threads or usable_cores()
         self._positions = {info.name: n for n, info in enumerate(self.outputs)}
         # Each shard prefers clusters of its own, and then takes any.
         own = [clusters[number::count] for number in range(count)]

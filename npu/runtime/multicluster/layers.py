@@ -8,9 +8,9 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
 from npu.isa.dtypes import Array
 from npu.isa.status import Status
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.model import LoadedModel, team_of
 from npu.runtime.execution.outcomes import failure
-from npu.runtime.execution.placement import Placement
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -28,16 +28,16 @@ class LayerSplit(SplitModel):
         compiled: CompiledModel,
         parts: Sequence[Part],
         make: ProgramFactory,
-        placement: Placement,
+        target: LoadTarget,
     ) -> None:
-        count, clusters = len(parts), placement.clusters
+        count, clusters = len(parts), target.clusters
         used = clusters[: len(clusters) // count * count]
-        self._parts, self._team = parts, team_of(placement.threads)
+        self._parts, self._team = parts, team_of(target.threads)
         self._replicas = [used[number::count] for number in range(count)]
         with ExitStack() as on_failure:
             members = []
             for part, replicas in zip(parts, self._replicas, strict=True):
-                own = replace(placement, clusters=replicas)
+                own = replace(target, clusters=replicas)
                 member = own.load(compiled, make, held_bytes=part.weights_bytes)
                 members.append(on_failure.enter_context(closing(member)))
             on_failure.pop_all()

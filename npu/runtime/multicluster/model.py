@@ -10,7 +10,7 @@ from npu.emulator.jit.executor import Team
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.tile import Shape
 from npu.runtime.device.clusters import output_cluster
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
@@ -55,10 +55,10 @@ class ClusterLaunch:
         clusters: Sequence[HeldCluster],
         variant: Variant,
         wanted: Sequence[int] | None = None,
-    ) -> tuple[Outcome, list[PlacedTensor]]:
+    ) -> tuple[LaunchResult, list[PlacedTensor]]:
         """It holds no other cluster while it waits for one of these, so runs cannot deadlock."""
         if self._word.status is Status.CANCELLED:
-            return Outcome(Status.CANCELLED), []
+            return LaunchResult(Status.CANCELLED), []
         arrays = [each.data for each in self._inputs]
         outcome, outputs = model.launch(clusters, arrays, variant, wanted, self._execute)
         return outcome, [PlacedTensor(each, self.cluster) for each in outputs]
@@ -69,7 +69,7 @@ class ClusterLaunch:
 
     def _execute(
         self, executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, _: Team
-    ) -> Outcome:
+    ) -> LaunchResult:
         self.cluster = cluster
         for each in self._inputs:
             each.send_to(cluster)
@@ -122,10 +122,10 @@ class SplitModel(ABC):
         output_names: Sequence[str] | None = None,
         *,
         is_cancelled: Callable[[], bool] | None = None,
-        may_repeat: bool = True,
+        retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
         """`is_cancelled` is unused: a split model has no loops on the host."""
-        return self._run(feeds, output_names, None, may_repeat)
+        return self._run(feeds, output_names, None, retry_in_fp32)
 
     def run_on_device(
         self,
@@ -147,7 +147,7 @@ class SplitModel(ABC):
         feeds: Mapping[str, Array | DeviceTensor],
         output_names: Sequence[str] | None,
         destination: HeldCluster | None,
-        may_repeat: bool = True,
+        retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
         wanted = list(dict.fromkeys(self.signature.check_outputs(output_names)))
         arrays = {name: contents(value) for name, value in feeds.items()}
@@ -155,4 +155,4 @@ class SplitModel(ABC):
         inputs = [PlacedTensor(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
         run = SplitRun(inputs, sizes, wanted, destination)
 
-        return self.guard.run(partial(self._attempt, run), may_repeat)
+        return self.guard.run(partial(self._attempt, run), retry_in_fp32)

@@ -41,13 +41,15 @@ ProgramFactory = Callable[[Variant], AnyExecutable]
 def make_program(compiled: CompiledModel, executor: str, variant: Variant) -> AnyExecutable:
     """Compile one variant. None if it needs sizes and has none, or the host must run the loop."""
     segment, sizes = compiled.segment(variant.segment), dict(variant.sizes)
-    is_free = any(node.symbols for node in segment.graph.nodes)
-    has_sizes = bool(sizes) or not (is_free or segment.scan)
+    has_dynamic_shapes = any(node.symbols for node in segment.graph.nodes)
+    has_sizes = bool(sizes) or not (has_dynamic_shapes or segment.scan)
     is_stored = has_sizes and stored_program(compiled, variant)
-    if segment.scan or (not is_stored and (is_free or is_too_large_to_schedule(segment.graph))):
+    if segment.scan or (
+        not is_stored and (has_dynamic_shapes or is_too_large_to_schedule(segment.graph))
+    ):
         if has_sizes:  # Raises a precise error if the model cannot take these sizes.
             specialise(segment.graph, sizes)
-        for exact in (False, True) if is_free and has_sizes else (False,):
+        for exact in (False, True) if has_dynamic_shapes and has_sizes else (False,):
             if looped := _looped(compiled, executor, variant, has_sizes, exact):
                 return looped
     return make_executable(compiled, executor, variant) if has_sizes and not segment.scan else None

@@ -89,7 +89,7 @@ def work_of(totals: Totals, cycles: Cycles, in_fp32: bool) -> Counters:
 def stored_program(compiled: CompiledModel, variant: Variant) -> Program | None:
     """The program for this variant that was saved with the model, if there is one."""
     graph, sizes = compiled.graph, dict(variant.sizes)
-    if not (compiled.programs and graph.is_static and variant.half):
+    if not (compiled.programs and graph.is_straight_line and variant.half):
         return None
     inputs = [(x.dtype, tuple(dims.evaluate(n, sizes) for n in x.shape)) for x in graph.inputs]
     for program in compiled.programs:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import compress
 
-from npu.compiler.lowering.phasing.waves import MAX_STEPS
+from npu.compiler.lowering.phasing.waves import MAX_TILES
 from npu.compiler.lowering.scheduled import check_fits
 from npu.emulator.jit.executor import JitExecutor, TableExecutor
 from npu.emulator.jit.llvm.target import host_target, load
@@ -65,7 +65,7 @@ class LoopedExecutable:
         addresses = self._layout.addresses(values)
         check_fits(self._spec, self._held_bytes, addresses[-1])
         totals, cycles, trips = self._timer.count(values)
-        if trips > (most := MAX_TRIPS if isinstance(self._form, LoopTable) else MAX_STEPS):
+        if trips > (most := MAX_TRIPS if isinstance(self._form, LoopTable) else MAX_TILES):
             raise ModelError(f"the program would have over {most} tiles; use a smaller batch")
         with suppress(OverflowError):  # An empty tensor's other lengths can be anything.
             frame = self._layout.frame(values, addresses)

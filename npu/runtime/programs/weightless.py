@@ -6,7 +6,7 @@ import numpy as np
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.primitives import Constant
-from npu.compiler.multicluster.plan import UNSPLIT, Plan, plan_split
+from npu.compiler.multicluster.plan import UNSPLIT, SplitPlan, plan_split
 from npu.compiler.storage import graph_format, kernel_format
 from npu.hardware.spec import CardSpec
 from npu.isa.memory import allocate
@@ -22,7 +22,7 @@ class WeightlessModel:
     level: int
     weights_bytes: int
     scalars: tuple[tuple[int, bytes], ...]  # By address. They become immediate operands.
-    plan: Plan = UNSPLIT
+    plan: SplitPlan = UNSPLIT
 
     @classmethod
     def of(cls, compiled: CompiledModel) -> "WeightlessModel":
@@ -37,7 +37,7 @@ class WeightlessModel:
         """Compile a variant for the JIT. The result can be pickled."""
         return make_program(self.plan.applied_to(self._compiled()), "jit", variant)
 
-    def plan_split(self, count: int, spec: CardSpec) -> Plan:
+    def plan_split(self, count: int, spec: CardSpec) -> SplitPlan:
         return plan_split(self._compiled(), count, spec)
 
     def _compiled(self) -> CompiledModel:

@@ -51,7 +51,7 @@ def estimate(
     sizes = [] if batch is None else _batch_sizes(batch)
     chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)
     compiled = open_model(model, replace(chosen, default_precision=CARD_PRECISION))
-    if not compiled.graph.is_static:
+    if not compiled.graph.is_straight_line:
         raise ModelError(
             "this model's data decides which programs it runs, so shapes are not enough for an "
             "estimate; run it on real inputs with `stc prof record`"

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes, fixed_shapes, means_unknown
-from npu.compiler.multicluster.plan import UNSPLIT, Plan
+from npu.compiler.multicluster.plan import UNSPLIT, SplitPlan
 from npu.emulator.timing.pmu import is_extrapolated
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.errors import InputError, quoted
@@ -55,7 +55,7 @@ class Estimate:
 
 @gc_paused()
 def estimate(
-    compiled: CompiledModel, shapes: Mapping[str, Shape], spec: CardSpec, plan: Plan = UNSPLIT
+    compiled: CompiledModel, shapes: Mapping[str, Shape], spec: CardSpec, plan: SplitPlan = UNSPLIT
 ) -> Estimate:
     """The model must be static."""
     signature = Signature(compiled.graph)

@@ -7,7 +7,7 @@ from functools import cache
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
-from npu.compiler.multicluster.plan import Plan, share_rows, with_rows
+from npu.compiler.multicluster.plan import SplitPlan, share_rows, with_rows
 from npu.emulator.timing.links import peer_copy_cycles
 from npu.emulator.timing.simulation import simulate
 from npu.emulator.timing.timeline import Timeline
@@ -38,7 +38,7 @@ class ClusterLaunch:
 
 
 def time_run(
-    compiled: CompiledModel, plan: Plan, sizes: Sizes, spec: CardSpec
+    compiled: CompiledModel, plan: SplitPlan, sizes: Sizes, spec: CardSpec
 ) -> list[ClusterLaunch]:
     """The launches of one run, on consecutive NPC clusters from the first of a card."""
     model = plan.applied_to(compiled)

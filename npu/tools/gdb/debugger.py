@@ -11,7 +11,7 @@ from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.isa.memory import allocate
 from npu.isa.origins import source_of
-from npu.isa.status import Outcome, Status
+from npu.isa.status import LaunchResult, Status
 from npu.tools.gdb.breakpoints.breakpoint import Breakpoint, Scope
 from npu.tools.gdb.debuggee.launch import Launch
 from npu.tools.gdb.debuggee.targets import Target
@@ -112,7 +112,7 @@ class Debugger:
         """Cancel its programs, and say whether the debuggee has ended."""
         self._debuggee.cancel()
         for launch in list(self.launches.values()):
-            self._finish(launch, Outcome(Status.CANCELLED))
+            self._finish(launch, LaunchResult(Status.CANCELLED))
         self.is_running = False
         return self._debuggee.wait(_ENDING_S)
 
@@ -185,7 +185,7 @@ class Debugger:
         begun = waiting.get(last.owner.name) if last and last.phase == first.phase else None
         return waiting.get(f"npc{self.chosen.npc}") or begun or first
 
-    def _finish(self, launch: Launch, outcome: Outcome) -> None:
+    def _finish(self, launch: Launch, outcome: LaunchResult) -> None:
         del self.launches[launch.cluster]
         self.launch = self.place = None
         launch.request.outcome.set_result(outcome)

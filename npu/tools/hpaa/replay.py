@@ -15,7 +15,7 @@ from npu.compiler.passes.pack_weights import pool_constants
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array
 from npu.runtime.execution.flow import ControlFlowRun
-from npu.runtime.execution.placement import TransientModel
+from npu.runtime.execution.load_target import TransientModel
 from npu.runtime.programs.signature import Sizes
 
 # What is kept of the value of a node that the FP16 program would round.
@@ -50,7 +50,7 @@ class Replay:
             return [values[node] for node in segment.graph.outputs.values()]
 
         stages = find_stages(graph)
-        if graph.is_static:
+        if graph.is_straight_line:
             return run_segment(stages.segments[0], sizes, inputs)
         flow = ControlFlowRun(run_segment, sizes, self._cluster.spec.ddr_bytes)
         return list(flow.run(graph, stages.main, inputs).values())

@@ -13,7 +13,7 @@ from npu.errors import Fp16OverflowError
 from npu.hardware.access.holder import held_clusters
 from npu.isa.dtypes import Array, DType
 from npu.isa.program import Totals
-from npu.runtime.execution.placement import Placement
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.programs.executables import Executable, Variant, make_executable
 
 
@@ -49,8 +49,8 @@ def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
     outputs: list[Mapping[str, Array]] = []
     overflow = None
     with (
-        closing(Placement(clusters, strict_fp16=True).load(compiled, make)) as model,
-        closing(Placement(clusters).load(compiled, make_in_fp32)) as repeater,
+        closing(LoadTarget(clusters, strict_fp16=True).load(compiled, make)) as model,
+        closing(LoadTarget(clusters).load(compiled, make_in_fp32)) as repeater,
     ):
         for feeds in runs:
             try:
@@ -58,7 +58,7 @@ def run_trial(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> Trial:
             except Fp16OverflowError:
                 outputs.append({})
                 overflow = overflow or model.guard.overflowed_node
-                if not graph.is_static:  # The programs after that one are yet to be seen.
+                if not graph.is_straight_line:  # The programs after that one are yet to be seen.
                     repeater.run(feeds)
     macs = sum(each.macs for each in programs.values())
     share = sum(each.fp16_macs for each in programs.values()) / macs if macs else None

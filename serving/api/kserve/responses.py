@@ -36,7 +36,7 @@ async def server_metadata(server: LocalServer, _: Call) -> Fields:
 
 
 async def model_metadata(server: LocalServer, call: Call) -> Fields:
-    model = await server.find(call.model, call.version)
+    model = await server.find_or_load(call.model, call.version)
     return {
         "name": model.name,
         "versions": [each.version for each in server.served(call.model, call.version)],
@@ -48,7 +48,7 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
 
 async def model_config(server: LocalServer, call: Call) -> Fields:
     """Triton's ModelConfig, whose `dims` leave out the batch axis."""
-    model = (await server.find(call.model, call.version)).interface
+    model = (await server.find_or_load(call.model, call.version)).interface
     first_axis = 1 if model.max_batch_size else 0
     config: Fields = {
         "name": call.model,

@@ -8,7 +8,7 @@ from deviceplugin.exporter.attribution import PodResourcesPoller
 from deviceplugin.exporter.collector import NodeCollector
 from tests.deviceplugin.exporter.kubelet import FakePodResources
 from tests.deviceplugin.exporter.pages import Page
-from tests.hardware.cards import make_cards
+from tests.support.cards import make_cards
 
 
 class Exporter:

@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 import time
-from pathlib import Path
 
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import HealthPolicy, inject, reset_card, write_policy
@@ -11,11 +10,12 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
 from npu.hardware.state.slots import Counters
 from tests.deviceplugin.exporter.kubelet import pod, reply
-from tests.deviceplugin.plugins import stc_plugin
-from tests.hardware.cards import EVERY_ENGINE_BUSY, make_cards, run_python
+from tests.support.cards import EVERY_ENGINE_BUSY, make_cards, run_python
 from tests.support.daemons import wait_until
+from tests.support.paths import REPOSITORY
+from tests.support.plugins import stc_plugin
 
-MANUAL = Path(__file__).parents[3] / "docs/reference/metrics.md"
+MANUAL = REPOSITORY / "docs/reference/metrics.md"
 ONE_RUN_ON_CLUSTER_0 = "held_clusters(os.environ)[0].record(Counters(**ONE_RUN))"
 
 

@@ -15,7 +15,9 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import create_cards
 from npu.hardware.state.slots import Counters
 from npu.hardware.state.usage import kept_totals
-from tests.deviceplugin.plugins import (
+from tests.support.cards import ONE_RUN, first_cluster, other_process
+from tests.support.daemons import wait_until
+from tests.support.plugins import (
     ALL_HEALTHY,
     CLUSTER,
     EVERY_MODE,
@@ -25,8 +27,6 @@ from tests.deviceplugin.plugins import (
     first_connections,
     running_plugin,
 )
-from tests.hardware.cards import ONE_RUN, first_cluster, other_process
-from tests.support.daemons import wait_until
 
 ONE_IN_CLUSTERS = [{"mode": "cluster"}, {"mode": "whole"}]
 

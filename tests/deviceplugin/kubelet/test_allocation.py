@@ -11,7 +11,8 @@ import pytest
 from deviceplugin.inventory.card import Card
 from deviceplugin.inventory.device_ids import npc_clusters_of
 from npu.hardware.state.node import cluster_folder
-from tests.deviceplugin.plugins import (
+from tests.support.daemons import wait_until
+from tests.support.plugins import (
     CLUSTER,
     EVERY_MODE,
     SECOND_BROKEN,
@@ -20,7 +21,6 @@ from tests.deviceplugin.plugins import (
     first_connections,
     running_plugin,
 )
-from tests.support.daemons import wait_until
 
 
 def clusters(response):

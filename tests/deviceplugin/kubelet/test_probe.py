@@ -4,8 +4,8 @@ import pytest
 
 from deviceplugin.kubelet.probe import probe
 from npu.errors import NpuError
-from tests.deviceplugin.plugins import EVERY_MODE, first_connections, running_plugin
 from tests.support.fake_kubelet import PATIENCE_S
+from tests.support.plugins import EVERY_MODE, first_connections, running_plugin
 
 
 def leave_dead_socket(path):

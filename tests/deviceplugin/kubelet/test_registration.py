@@ -10,15 +10,8 @@ from deviceplugin.kubelet import registration
 from deviceplugin.plugin import run
 from deviceplugin.resources import MAX_CARDS
 from npu.errors import NpuError
-from tests.deviceplugin.plugins import (
-    ALL_HEALTHY,
-    CLUSTER,
-    EVERY_MODE,
-    SHARED,
-    WHOLE,
-    running_plugin,
-)
 from tests.support.daemons import wait_until
+from tests.support.plugins import ALL_HEALTHY, CLUSTER, EVERY_MODE, SHARED, WHOLE, running_plugin
 
 
 def test_the_plugin_registers_its_resource(connection):

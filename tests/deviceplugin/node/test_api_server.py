@@ -10,9 +10,9 @@ from npu.hardware.faults.injection import inject, reset_card
 from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import create_cards
-from tests.deviceplugin.plugins import final_log, stc_plugin
 from tests.support.daemons import only_error, stc, wait_until
 from tests.support.mock_api_server import MockApiServer
+from tests.support.plugins import final_log, stc_plugin
 
 OTHERS = {"kubernetes.io/os": "linux", "stream.com/rack": "7"}
 OURS = {

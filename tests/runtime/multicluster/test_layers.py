@@ -8,7 +8,7 @@ import pytest
 
 import npu
 from npu.compiler.multicluster.parts import cut_into_parts
-from npu.compiler.multicluster.plan import Plan
+from npu.compiler.multicluster.plan import SplitPlan
 from npu.hardware.spec import KIB, MIB, STCP920
 from npu.hardware.state.node import create_cards
 from npu.runtime import load
@@ -70,7 +70,9 @@ def test_random_graphs_that_one_cluster_refuses(use_card, seed):
 def check_cut_in_four(monkeypatch, compiled, feeds):
     """For a model with too few weights to need it."""
     expected = npu.InferenceSession(compiled).run(None, feeds)
-    monkeypatch.setattr(load, "plan_split", lambda x, *rest: Plan(cut_into_parts(x.graph, *rest)))
+    monkeypatch.setattr(
+        load, "plan_split", lambda x, *rest: SplitPlan(cut_into_parts(x.graph, *rest))
+    )
     outputs = npu.InferenceSession(compiled, clusters=4).run(None, feeds)
     # FP32's last bit may move. One more rounding to FP16 would be a thousand times this.
     assert max(map(relative_error, outputs, expected)) <= 2e-7

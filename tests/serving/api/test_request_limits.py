@@ -20,8 +20,8 @@ from npu.hardware.state.node import create_cards
 from serving.api.kserve.grpc.codec import encode_tensors, parse_request
 from serving.api.kserve.grpc.protocol import METHODS
 from serving.errors import TooLargeError
-from tests.serving import models
 from tests.support.daemons import serve
+from tests.support.serving import models
 
 FILL_BYTES = 33 * MIB
 SPARE_BYTES, SPARE_CPU_S = 384 * MIB, 10

@@ -2,25 +2,17 @@
 
 import base64
 import json
-import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.commands import installed
 from tests.support.manuals import code_blocks
+from tests.support.paths import REPOSITORY
 
 INFERENCE = "inference.GRPCInferenceService"
-
-
-def installed(program, remedy):
-    if found := shutil.which(program):
-        return found
-    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-    return give_up(f"{program} is missing: {remedy}")
 
 
 def run(*command):
@@ -35,9 +27,9 @@ def printed(result):
 @pytest.fixture(scope="module", params=["grpc", "rest"])
 def kserve_saw(request, daemon):
     """What kserve_client.py got from each of its calls."""
-    python = installed(f"{sys.prefix}-kserve/bin/python", "`make test` installs it")
+    python = installed(f"{sys.prefix}-kserve/bin/python", "`make test-all` installs it")
     address = {"grpc": daemon.address, "rest": daemon.http_address}[request.param]
-    script = Path(__file__).parents[1] / "support" / "kserve_client.py"
+    script = REPOSITORY / "tests/support/serving/kserve_client.py"
     return json.loads(printed(run(python, script, request.param, address)))
 
 

@@ -9,8 +9,8 @@ import pytest
 from npu.errors import NpuError
 from serving.api.kserve.grpc.client import Client
 from serving.api.kserve.grpc.protocol import METHODS, SERVICE
-from tests.serving.models import TABLE
 from tests.support.daemons import only_error, stc
+from tests.support.serving.models import TABLE
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from tritonclient.utils import InferenceServerException
 from npu.hardware.spec import MIB, CardSpec
 from npu.runtime.loading.models import open_model
 from serving.digits import MODEL_PATH
-from tests.serving import models
-from tests.serving.support.rig import put_model
 from tests.support.daemons import FREE_PORTS, only_error, serve, stc, triton_inputs, wait_until
+from tests.support.serving import models
+from tests.support.serving.rig import put_model
 
 
 def refusal(*arguments):

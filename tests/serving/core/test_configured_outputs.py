@@ -6,9 +6,9 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
-from tests.serving import models
-from tests.serving.support.rig import put_model
 from tests.support.daemons import serve
+from tests.support.serving import models
+from tests.support.serving.rig import put_model
 
 # `total` has no batch axis, which does not matter once it is left out.
 GRAPH = """m (float[n,1] a, float[n,1] b) => (float total, float[n,1] sum, float[n,1] product) {

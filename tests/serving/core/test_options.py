@@ -1,7 +1,6 @@
 """Each model option is declared once, and means the same wherever it is set."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -10,10 +9,11 @@ from npu.sources.policy import UNRESTRICTED
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions
 from serving.k8s.npu_model import NpuModel, to_camel
 from serving.repository.folder import Repository
-from tests.serving import models
-from tests.serving.support.rig import put_model
+from tests.support.paths import REPOSITORY
+from tests.support.serving import models
+from tests.support.serving.rig import put_model
 
-CRD = Path(__file__).parents[3] / "helm/stream-npu/templates/crd-npumodels.yaml"
+CRD = REPOSITORY / "helm/stream-npu/templates/crd-npumodels.yaml"
 
 
 def of_npumodel(**spec):

@@ -13,9 +13,9 @@ from npu.hardware.state.node import create_cards
 from npu.sources.policy import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.manuals import code_blocks
+from tests.support.serving.rig import put_model, running_server
 from tests.support.small_ddr import SMALL_DDR, kill, reserved_bytes, rows, stall, tower, usages
 
 LAYERS = {"deep": 8, "wide": 1}

@@ -13,10 +13,10 @@ from npu.runtime.programs.cache import ProgramCache
 from npu.sources.policy import UNRESTRICTED
 from serving.k8s.npu_model import NpuModel
 from serving.repository.folder import Repository
-from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.overflowing import LARGE, SMALL, residual_network
+from tests.support.serving.rig import put_model, running_server
 
 COUNTER = "stc_serving_fp16_overflows_total"
 

@@ -9,10 +9,10 @@ import pytest
 from npu.errors import InputError
 from npu.runtime.execution import flow
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
-from tests.serving import models
-from tests.serving.models import TABLE
-from tests.serving.support.rig import put_model, running_server
 from tests.support.onnx_models import ModelBuilder
+from tests.support.serving import models
+from tests.support.serving.models import TABLE
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 
@@ -127,7 +127,7 @@ async def test_a_model_that_mixes_rows_is_never_batched(tmp_path, caplog):
         feeds = {"x": np.ones((1, 1), np.float32)}
         results = await asyncio.gather(*(rig.infer("m", feeds) for _ in range(5)))
         assert [each["y"].item() for each in results] == [1] * 5
-        assert (await rig.local.find("m", "")).interface.batching is None
+        assert (await rig.local.find_or_load("m", "")).interface.batching is None
     assert "is not batched" in caplog.text
 
 

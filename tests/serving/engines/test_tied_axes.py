@@ -8,9 +8,9 @@ from tritonclient.utils import InferenceServerException
 
 import npu
 from npu.runtime.programs.weightless import WeightlessModel
-from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve, triton_inputs
 from tests.support.onnx_models import assert_close, oracle
+from tests.support.serving.rig import put_model, running_server
 from tests.support.tied_axes import scorer, scorer_feeds
 
 

@@ -2,20 +2,17 @@
 
 import json
 import os
-import shutil
 import socket
 import ssl
 import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from urllib.error import HTTPError
 
-import pytest
-
+from tests.support.commands import installed
 from tests.support.daemons import wait_until
+from tests.support.paths import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[3]
 MODELS = "/apis/stream.com/v1alpha1/namespaces/default/npumodels"
 REPORTS = "/apis/stream.com/v1alpha1/namespaces/default/npumodelreports"
 PODS = "/api/v1/namespaces/default/pods"
@@ -25,15 +22,6 @@ _ADMIN_TOKEN = "admin-of-this-test"
 
 class RefusedError(Exception):
     pass
-
-
-def program(name):
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("CLUSTER_CACHE") or caches / "stream-npu-cluster")
-    if found := shutil.which(name, path=folder / "conda/bin") or shutil.which(name):
-        return found
-    stop = pytest.fail if os.environ.get("CI") else pytest.skip
-    return stop(f"{name} is missing: run deploy/local-cluster/install")
 
 
 def _free_ports(count):
@@ -107,7 +95,7 @@ class ControlPlane:
     def run(self, name, *arguments):
         """kubectl or helm."""
         environment = os.environ | self.admin | {"KUBECACHEDIR": str(self.folder / "cache")}
-        command = [program(name), *arguments]
+        command = [installed(name), *arguments]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     def install_chart(self):
@@ -133,7 +121,7 @@ class ControlPlane:
 
     def _start(self, name, options):
         with (self.folder / f"{name}.log").open("a") as log:
-            command = [program(name), *options.split()]
+            command = [installed(name), *options.split()]
             self._processes[name] = subprocess.Popen(command, cwd=self.folder, stderr=log)
 
     def _send(self, method, path, body=None, content_type="application/json"):

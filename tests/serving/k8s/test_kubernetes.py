@@ -28,7 +28,6 @@ from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlSettings
 from serving.settings import Settings
-from tests.serving import models
 from tests.serving.k8s.control_plane import (
     MODELS,
     NODES,
@@ -42,6 +41,7 @@ from tests.serving.k8s.control_plane import (
 from tests.support.daemons import STC, serve, wait_until
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import assert_close, oracle
+from tests.support.serving import models
 from tests.support.small_ddr import SMALL_DDR, kill, rows, tower
 
 ONE = {"x": np.ones(1, np.float32)}

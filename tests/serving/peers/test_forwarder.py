@@ -12,7 +12,7 @@ from serving.peers.forwarder import Forwarder
 from serving.peers.links import Peer, PeerReply, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
 from serving.telemetry.metrics import Metrics
-from tests.serving.support.peers import Listing
+from tests.support.serving.peers import Listing
 
 pytestmark = pytest.mark.anyio
 

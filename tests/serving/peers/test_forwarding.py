@@ -19,10 +19,10 @@ from npu.hardware.faults.injection import inject
 from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
 from serving.peers.links import Peer
-from tests.serving import models
-from tests.serving.support.peers import Listing, as_peer, serve_peer
-from tests.serving.support.rig import put_model
 from tests.support.daemons import triton_inputs, wait_until
+from tests.support.serving import models
+from tests.support.serving.peers import Listing, as_peer, serve_peer
+from tests.support.serving.rig import put_model
 
 FORWARDED, REQUESTS = "stc_serving_forwarded_requests_total", "stc_serving_requests_total"
 UNAVAILABLE = r"^\[(StatusCode.UNAVAILABLE|503)\]"

@@ -24,10 +24,11 @@ from npu.hardware.faults.records import Kind
 from npu.hardware.state.node import create_cards
 from serving.peers.links import GrpcLink, HttpLink, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
-from tests.serving import models
-from tests.serving.support.peers import Listing, as_peer, serve_peer
-from tests.serving.support.rig import put_model
 from tests.support.daemons import serve, triton_inputs, wait_until
+from tests.support.paths import REPOSITORY
+from tests.support.serving import models
+from tests.support.serving.peers import Listing, as_peer, serve_peer
+from tests.support.serving.rig import put_model
 
 IDS = triton_inputs({"ids": np.array([3])})
 UNAVAILABLE = "StatusCode.UNAVAILABLE"
@@ -218,7 +219,7 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
 
 
 def test_the_command_of_the_kserve_runtime_serves_a_repository(tmp_path):
-    example = Path(__file__).parents[3] / "deploy/examples/kserve-runtime.yaml"
+    example = REPOSITORY / "deploy/examples/kserve-runtime.yaml"
     (container,) = yaml.safe_load(example.read_text())["spec"]["containers"]
     put_model(tmp_path, "lookup", models.lookup())
     flags = [each.replace("/mnt/models", os.fspath(tmp_path)) for each in container["args"][1:]]

@@ -17,9 +17,9 @@ from npu.runtime.loading.models import open_model
 from serving.models import compile_cache as cache
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
-from tests.serving import models
 from tests.support.daemons import stc
 from tests.support.file_servers import https_server
+from tests.support.serving import models
 
 
 @pytest.fixture

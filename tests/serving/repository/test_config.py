@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 from google.protobuf import json_format, text_format
@@ -10,6 +9,7 @@ from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import ModelOptions
 from serving.repository.config import PARAMETERS
 from serving.repository.config_file import IGNORED_FIELDS, REFUSED_FIELDS
+from tests.support.paths import REPOSITORY
 
 WRITTEN_FOR_A_GPU = """\
 # A classifier of text
@@ -203,7 +203,7 @@ def test_a_file_in_another_encoding_is_explained(repository, write):
 
 
 def test_the_manual_has_every_field():
-    manual = (Path(__file__).parents[3] / "docs/serving/repository.md").read_text()
+    manual = (REPOSITORY / "docs/serving/repository.md").read_text()
     fields = model_config_pb2.ModelConfig.DESCRIPTOR.fields_by_name
     names = [*fields, *REFUSED_FIELDS, *IGNORED_FIELDS, *PARAMETERS]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -15,9 +15,9 @@ from npu.runtime.user_files.node_lists import node_names
 from npu.sources.policy import parse_tokens
 from serving.models.model_control import ControlMode
 from serving.security.tokens import read_tokens
-from tests.serving import models
-from tests.serving.support.rig import put_model, running_server
 from tests.support.daemons import serve
+from tests.support.serving import models
+from tests.support.serving.rig import put_model, running_server
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90\n".encode()
 MODEL = models.lookup().SerializeToString()

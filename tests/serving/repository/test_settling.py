@@ -20,8 +20,8 @@ from serving.models.model_control import ControlMode
 from serving.repository.arguments import spec_of_argument
 from serving.repository.folder import Repository
 from serving.repository.settling import Snapshot
-from tests.serving import models
-from tests.serving.support.rig import put_model, running_server
+from tests.support.serving import models
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 

@@ -21,8 +21,8 @@ from npu.errors import NpuError
 from npu.hardware.state.node import create_cards
 from serving.errors import ForbiddenError, UnauthenticatedError
 from serving.security.credentials import Credentials
-from tests.serving import models
 from tests.support.daemons import only_error, serve, stc
+from tests.support.serving import models
 
 UNAUTHENTICATED = r"^\[(StatusCode.UNAUTHENTICATED|401)\]"
 FORBIDDEN = r"^\[(StatusCode.PERMISSION_DENIED|403)\]"

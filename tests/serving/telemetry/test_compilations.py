@@ -9,8 +9,8 @@ import pytest
 
 from serving.errors import QueueTimeoutError
 from serving.telemetry.compilations import Compilations
-from tests.serving.support.rig import InlineWorkers, put_model, running_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
+from tests.support.serving.rig import InlineWorkers, put_model, running_server
 
 pytestmark = pytest.mark.anyio
 

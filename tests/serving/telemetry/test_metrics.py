@@ -1,7 +1,6 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,8 +12,9 @@ from tritonclient.utils import InferenceServerException
 from serving.models.collectors import TritonCollector
 from tests.support.daemons import STC, announced, scrape
 from tests.support.mock_api_server import MockApiServer
+from tests.support.paths import REPOSITORY
 
-MANUAL = Path(__file__).parents[3] / "docs" / "reference/metrics.md"
+MANUAL = REPOSITORY / "docs" / "reference/metrics.md"
 
 
 def test_requests_are_counted_by_outcome_and_timed_by_stage(daemon):

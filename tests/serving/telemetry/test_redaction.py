@@ -10,8 +10,8 @@ from npu.sources.resolve import fetched
 from serving.models.model_control import ControlMode
 from serving.repository.folder import Repository
 from serving.telemetry.redaction import for_clients
-from tests.serving import models
-from tests.serving.support.rig import put_model, running_server
+from tests.support.serving import models
+from tests.support.serving.rig import put_model, running_server
 
 URL = "https://127.0.0.1/m.onnx?id=SECRET&signature=SECRET"
 SOURCE = 'parameters { key: "source" value { string_value: %s } }'

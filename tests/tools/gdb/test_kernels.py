@@ -10,8 +10,9 @@ import pytest
 import npu
 from tests.support.daemons import stc
 from tests.support.onnx_models import ModelBuilder
+from tests.support.paths import REPOSITORY
 
-SOFTMAX = (Path(__file__).parents[3] / "examples/kernels/softmax.py").read_text()
+SOFTMAX = (REPOSITORY / "examples/kernels/softmax.py").read_text()
 # Without the row's maximum taken off, the example's 1000 gives infinity over infinity.
 PLANTED = SOFTMAX.replace(" - scaled.max(axis=1, keepdims=True)", "")
 

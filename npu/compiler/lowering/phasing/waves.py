@@ -21,7 +21,7 @@ from npu.isa.program import Phase
 from npu.isa.tile import Space
 
 # Over a hundred times what ResNet-50 needs for one image.
-MAX_STEPS = 500_000
+MAX_TILES = 500_000
 
 
 class _TiledTask(NamedTuple):
@@ -36,8 +36,8 @@ def phases_of(tasks: Sequence[Task], spec: CardSpec, host: HostCosts | None) -> 
     tiled_tasks = [
         _tile_task(x, tasks[max(n - 1, 0) : n + 2], spec, host) for n, x in enumerate(tasks)
     ]
-    if sum(work.iterations for tiled in tiled_tasks for work in tiled.work if work) > MAX_STEPS:
-        raise ModelError(f"the program would have over {MAX_STEPS} tiles; use a smaller batch")
+    if sum(work.iterations for tiled in tiled_tasks for work in tiled.work if work) > MAX_TILES:
+        raise ModelError(f"the program would have over {MAX_TILES} tiles; use a smaller batch")
     targets = (kernel.expression.target for task in tasks for kernel in task.kernels)
     written = (tile.extent[0] for tile in targets if tile.space is Space.DDR)
     builder = PhaseBuilder(spec, min(written, default=0))

@@ -6,7 +6,7 @@ from npu.emulator.reference import Place, Stepper
 from npu.isa.dtypes import Array
 from npu.isa.instructions import Matmul, Vector
 from npu.isa.origins import node_of, source_of
-from npu.isa.status import Outcome
+from npu.isa.status import LaunchResult
 from npu.isa.tile import Tile
 from npu.tools.gdb.debuggee.thread import Request
 
@@ -20,7 +20,7 @@ class Launch:
     def __init__(self, request: Request) -> None:
         self.request, self.program, self.cluster = request, request.program, request.cluster
         self.stepper = Stepper(request.program, request.memory)
-        self.ending: Outcome | None = None
+        self.ending: LaunchResult | None = None
         self.last: Place | None = None
         self.is_after = False
         self.stops: set[str] = set()  # The places that the debugger has stopped before.
@@ -33,11 +33,11 @@ class Launch:
         self._begun: set[tuple[str, int | None]] = set()
 
     @property
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> LaunchResult | None:
         """How the launch ends, if no more instructions may run."""
         if status := self.request.word.status:
-            return Outcome(status)
-        return self.ending or (None if self.stepper.waiting else Outcome())
+            return LaunchResult(status)
+        return self.ending or (None if self.stepper.waiting else LaunchResult())
 
     def step(self, place: Place) -> None:
         if node := self.begins(place, place.owner.npc):

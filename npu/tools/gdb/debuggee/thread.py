@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.program import Program
-from npu.isa.status import Outcome, Status, StatusWord
+from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.runtime.device.watchdog import watchdog
 from npu.runtime.programs.executables import EXECUTORS
 
@@ -29,7 +29,7 @@ class Request:
     memory: Memory
     word: StatusWord
     cluster: int
-    outcome: Future[Outcome] = field(default_factory=Future)
+    outcome: Future[LaunchResult] = field(default_factory=Future)
 
 
 class Debuggee:
@@ -53,7 +53,7 @@ class Debuggee:
         submit = self._submit
 
         class Debugged(ReferenceExecutor):
-            def _interpret(self, memory: Memory, word: StatusWord) -> Outcome:
+            def _interpret(self, memory: Memory, word: StatusWord) -> LaunchResult:
                 cluster = int(watchdog.cluster_of(word).id)
                 return submit(Request(self._program, memory, word, cluster))
 
@@ -98,15 +98,15 @@ class Debuggee:
         with self._lock:
             self._is_cancelled = True
         for request in self.requests(wait=False):
-            request.outcome.set_result(Outcome(Status.CANCELLED))
+            request.outcome.set_result(LaunchResult(Status.CANCELLED))
 
     def wait(self, timeout_s: float) -> bool:
         """Whether it has ended."""
         return self._ended.wait(timeout_s)
 
-    def _submit(self, request: Request) -> Outcome:
+    def _submit(self, request: Request) -> LaunchResult:
         with self._lock:
             if self._is_cancelled:
-                return Outcome(Status.CANCELLED)
+                return LaunchResult(Status.CANCELLED)
             self._requests.put(request)
         return request.outcome.result()

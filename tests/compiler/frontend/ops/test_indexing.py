@@ -153,7 +153,7 @@ def test_indexing_of_shapes_and_constants_folds_away():
         m.Concat(m.Shape(x), [2], axis=0), [[1]], m.Slice(m.CumSum([1, 2], 0), [1], [2])
     )
     compiled = npu.compile(m.build(m.Reshape(x, shape), m.NonZero([0, 5, 0, 2])))
-    assert compiled.graph.is_static
+    assert compiled.graph.is_straight_line
     y, found = npu.InferenceSession(compiled).run(None, {"x": normal(5, 6)})
     assert (y.shape, found.tolist()) == ((5, 3, 2), [[1, 3]])
 

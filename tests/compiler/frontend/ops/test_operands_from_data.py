@@ -89,7 +89,7 @@ def test_constant_operands_need_no_measuring():
     m = ModelBuilder(19)
     x = m.Slice(m.input("x", ["batch", "n"]), [-1], [-END], [1], [-2])
     x = m.Pad(m.Unsqueeze(x, [1]), [1, 1], "", [-1], mode="reflect")
-    assert npu.compile(m.build(m.ReduceSum(m.Reshape(x, [0, -1]), [1]))).graph.is_static
+    assert npu.compile(m.build(m.ReduceSum(m.Reshape(x, [0, -1]), [1]))).graph.is_straight_line
 
 
 @pytest.mark.parametrize(

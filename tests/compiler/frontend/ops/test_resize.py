@@ -70,7 +70,7 @@ def test_whole_number_upsampling_is_a_view():
 def test_simple_scales_need_no_measuring():
     m = ModelBuilder()
     y = m.Resize(m.input("x", IMAGE), "", [1.0, 1.0, 0.5, 1.25], mode="linear")
-    assert npu.compile(m.build(y)).graph.is_static
+    assert npu.compile(m.build(y)).graph.is_straight_line
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

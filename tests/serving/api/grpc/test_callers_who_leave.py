@@ -7,8 +7,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from npu.hardware.spec import STCP920
-from tests.serving import models
 from tests.support.daemons import serve
+from tests.support.serving import models
 
 ROWS = 4096  # 16 MiB. A client takes 4 by default, and leaves once it has read the length.
 

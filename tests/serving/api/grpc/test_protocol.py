@@ -13,9 +13,12 @@ from serving.api.kserve.grpc import protocol
 from serving.api.kserve.grpc.service import STATUS_CODES as GRPC_CODES
 from serving.api.kserve.http.service import STATUS_CODES as HTTP_CODES
 from serving.errors import Outcome
+from tests.support.paths import REPOSITORY
 
 FOLDER = Path(protocol.__file__).parent
-MANUAL = Path(__file__).parents[4] / "docs" / "serving/protocol.md"
+MANUAL = REPOSITORY / "docs" / "serving/protocol.md"
+OWN_CALLS = ()  # Those that Triton lacks.
+TRITONS_CALLS = [x for x in protocol.SERVICE.methods if x.name not in OWN_CALLS]
 
 
 def declaration(field):
@@ -44,7 +47,7 @@ def test_the_shipped_descriptors_are_those_of_the_proto_file(tmp_path):
     assert shipped == FileDescriptorSet.FromString(fresh.read_bytes()), "run `make protos`"
 
 
-@pytest.mark.parametrize("ours", [*protocol.SERVICE.methods], ids=lambda method: method.name)
+@pytest.mark.parametrize("ours", TRITONS_CALLS, ids=lambda method: method.name)
 def test_every_field_of_a_call_is_as_tritonclient_has_it(ours):
     theirs = service_pb2.DESCRIPTOR.pool.FindMethodByName(ours.full_name)
     assert ours.client_streaming == theirs.client_streaming

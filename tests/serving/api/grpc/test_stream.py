@@ -11,8 +11,8 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from npu.hardware.spec import STCP920
 from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
-from tests.serving.models import TABLE
 from tests.support.daemons import serve, triton_inputs
+from tests.support.serving.models import TABLE
 
 
 def open_stream(client):

@@ -1,11 +1,11 @@
 """The kernels of examples/kernels/, and a short way to write others."""
 
 import runpy
-from pathlib import Path
 
 from npu.kernels import kernel
+from tests.support.paths import REPOSITORY
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "kernels"
+EXAMPLES = REPOSITORY / "examples" / "kernels"
 
 vector_add, matmul, softmax = (
     runpy.run_path(str(EXAMPLES / f"{name}.py"))[name]

@@ -13,7 +13,7 @@ from npu.runtime.programs.executables import make_executable
 
 
 @dataclass(frozen=True)
-class Placement:
+class LoadTarget:
     """The clusters that a run may take, its host threads, and whether an FP16 overflow fails it."""
 
     clusters: Sequence[HeldCluster]
@@ -54,4 +54,4 @@ class TransientModel:
         self._programs = ProgramCache(partial(make_executable, compiled, executor))
 
     def loaded_on(self, cluster: HeldCluster) -> AbstractContextManager[LoadedModel]:
-        return closing(Placement([cluster]).load(self.compiled, self._programs.get))
+        return closing(LoadTarget([cluster]).load(self.compiled, self._programs.get))
