@@ -7,6 +7,8 @@ import pytest
 from tests.conformance.node_cases import Verdict, cases, judge
 from tests.support.paths import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 LINES = Path(__file__).with_name("not_passing.txt").read_text().splitlines()
 NOT_PASSING = dict(line.split()[::-1] for line in LINES if line and not line.startswith("#"))
 

@@ -19,6 +19,8 @@ from tests.support.daemons import STC, only_error, stc
 from tests.support.onnx_models import assert_close, normal, oracle, small_classifier
 from tests.support.plugins import final_log, stc_plugin
 
+pytestmark = pytest.mark.slow
+
 
 def failure(*arguments):
     with stc_plugin(*arguments) as process:

@@ -16,7 +16,10 @@ import pytest
 from tests.support.commands import missing
 from tests.support.paths import REPOSITORY, TEST_CACHE
 
-pytestmark = pytest.mark.skipif(platform.machine() == "aarch64", reason="they run natively here")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() == "aarch64", reason="they run natively here"),
+]
 
 INSTALLED = TEST_CACHE / "aarch64"
 C_LIBRARY = Path("/usr/aarch64-linux-gnu/lib")

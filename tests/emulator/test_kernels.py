@@ -64,6 +64,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
 def test_a_function_agrees_on_edge_values_of_every_type(jit, name):
     function = FUNCTIONS[name]
     for dtype in (each for each in REGISTER_TYPES if each.kind in function.kinds):
@@ -75,6 +76,7 @@ def test_a_function_agrees_on_edge_values_of_every_type(jit, name):
 
 
 @pytest.mark.parametrize("source", REGISTER_TYPES)
+@pytest.mark.slow
 def test_every_cast_agrees_on_edge_values(jit, source):
     for dtype in DType:
         steps, arrays = [Step("cast", dtype, (0,))], [edge_values(source)]

@@ -5,6 +5,8 @@ import pytest
 
 import npu
 
+pytestmark = pytest.mark.slow
+
 MOST_ERROR = {"fp32": 2e-6, "fp16": 3e-3}
 AMPLITUDES = (1e-3, 1, 1e3)
 LENGTHS = (*range(1, 129), 1000, 4096, 10_007, 65_536, 1 << 20)

@@ -14,6 +14,8 @@ from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import MIB, STCP920
 from tests.support.onnx_models import normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 
 def free_bytes():
     gc.collect()

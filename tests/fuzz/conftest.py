@@ -1,4 +1,4 @@
-"""Each fuzzer is one test. `make test` gives it a few cases, and `make fuzz` ten minutes."""
+"""Each fuzzer is one test, of a few cases. `make fuzz` gives it ten minutes."""
 
 import faulthandler
 import itertools

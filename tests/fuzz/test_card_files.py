@@ -10,6 +10,7 @@ import zlib
 from contextlib import ExitStack, redirect_stdout, suppress
 from io import StringIO
 
+import pytest
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -29,6 +30,8 @@ from npu.hardware.telemetry import read_cards
 from npu.tools import fault
 from npu.tools.smi import smi
 from npu.tools.smi.csv_query import FIELDS
+
+pytestmark = pytest.mark.slow
 
 RESOURCE = "stream.com/npu-cluster"
 CLUSTER = "card-0/cluster-0"

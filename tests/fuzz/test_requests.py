@@ -29,6 +29,8 @@ from tests.fuzz.inference_requests import (
 from tests.support.daemons import serve
 from tests.support.serving import models
 
+pytestmark = pytest.mark.slow
+
 JSON_LENGTH = "Inference-Header-Content-Length"
 # To the daemon, a bare NaN is the same as "NaN".
 STRING_OR_WORD = re.compile(r'("(?:[^"\\]|\\.)*")|NaN|-?Infinity')

@@ -15,6 +15,8 @@ from tests.fuzz.stcm_mutations import mutated
 from tests.fuzz.stcm_uses import SMALL_CARD, use
 from tests.support.onnx_models import normal
 
+pytestmark = pytest.mark.slow
+
 
 def original(path, folder):
     """A kept file's sections, with programs of this release; and its inputs."""

@@ -13,6 +13,8 @@ from tests.support.kernel_examples import EXAMPLES, softmax
 from tests.support.manuals import DOCS, code_blocks
 from tests.support.onnx_models import ModelBuilder, normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

@@ -174,6 +174,7 @@ def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):
     assert "add_1733" in np.load("dump.npz")
 
 
+@pytest.mark.slow
 def test_the_first_servers_commands_run(tmp_path):
     page = "getting-started/first-server.md"
     [(_, transcript)], (_, script) = code_blocks(page, "console"), code_blocks(page, "sh")[0]

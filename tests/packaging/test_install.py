@@ -16,6 +16,8 @@ from tests.support.daemons import FREE_PORTS, announced
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.paths import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 PIP = sys.executable, "-m", "pip", "--quiet"
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 

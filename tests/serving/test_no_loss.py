@@ -20,6 +20,8 @@ from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.serving import models
 from tests.support.serving.rig import put_model
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def under_load(daemon, callers=6):

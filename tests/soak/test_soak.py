@@ -9,6 +9,8 @@ import os
 import time
 from random import Random
 
+import pytest
+
 from npu.hardware.spec import STCP920
 from tests.soak import gauges
 from tests.soak.callers import Ways, call, call_in_bursts, connected
@@ -16,6 +18,8 @@ from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
 from tests.soak.workload import Workload
 from tests.support.daemons import serve, wait_until
+
+pytestmark = pytest.mark.slow
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))

@@ -147,6 +147,7 @@ def test_a_silent_server_is_given_up_on(web, tmp_path):
         download_model(f"{web.url}/m.onnx", tmp_path, Limits(read_timeout_s=0.05, retry_delay_s=0))
 
 
+@pytest.mark.slow
 def test_a_download_that_stalls_is_begun_again(store, tmp_path):
     def stall(reply):
         cut_short(reply)

@@ -21,6 +21,8 @@ from tests.support.free_graphs import FreeGraph
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.onnx_models import assert_close, oracle
 
+pytestmark = pytest.mark.slow
+
 
 def exact_answer(compiled, feeds):
     """None if the model cannot take these shapes."""

@@ -18,6 +18,8 @@ from npu.runtime.programs.signature import Signature
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.random_graphs import COMPARISONS, BranchingGraph, RandomGraph
 
+pytestmark = pytest.mark.slow
+
 TINY_CARD = replace(
     STCP920, llb_bytes=256 * KIB, l1_data_bytes=8 * KIB, l1_weight_bytes=4 * KIB, im_bytes=2 * KIB
 )

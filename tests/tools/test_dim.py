@@ -43,6 +43,7 @@ def printed(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_compile_inspect_estimate_and_prof_take_it():
     printed("compile", "m.onnx", "-o", "out.stcm", *FLAGS)
     for arguments in (["out.stcm"], ["m.onnx", *FLAGS]):
@@ -119,6 +120,7 @@ def test_a_model_with_no_named_axis_says_so():
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "stcm"])
+@pytest.mark.slow
 def test_run_and_gdb_take_axes_that_differ(suffix):
     np.savez("x.npz", **(feeds := scorer_feeds((2, 3), (1, 5))))
     for name, more in (("run", ()), ("gdb", ("--batch", "-ex", "run"))):

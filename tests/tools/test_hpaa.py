@@ -179,6 +179,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_model_from_an_overflow_to_a_fix(folder):
     strict_run = ("-i", "large.npz", "--precision", "fp16", "--strict-fp16", "-o", "out.npz")
     assert 'node "residual" overflows FP16' in only_error(stc("run", "m.onnx", *strict_run))

@@ -20,6 +20,8 @@ from tests.support.onnx_models import (
     small_classifier,
 )
 
+pytestmark = pytest.mark.slow
+
 IMAGES = normal(2, 3, 8, 8)
 
 

@@ -14,6 +14,8 @@ from tests.support.daemons import only_error, stc, wait_until
 from tests.support.mock_api_server import MockApiServer
 from tests.support.plugins import final_log, stc_plugin
 
+pytestmark = pytest.mark.slow
+
 OTHERS = {"kubernetes.io/os": "linux", "stream.com/rack": "7"}
 OURS = {
     "stream.com/npu.product": "STCP920",

@@ -21,6 +21,8 @@ from tests.support.daemons import wait_until
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.small_ddr import have_run, kill, reserved_bytes, rows, stall, tower, usages
 
+pytestmark = pytest.mark.slow
+
 BY_LAYERS_AND_BY_BATCH = pytest.mark.parametrize("layers", [8, 2], ids=["layers", "batch"])
 
 

@@ -67,6 +67,7 @@ def test_the_program_made_at_load_takes_a_prompt_and_a_growing_cache(made):
     assert len(made) == 1
 
 
+@pytest.mark.slow
 def test_after_2000_shapes_memory_is_flat_and_nothing_has_been_compiled(made):
     session = npu.InferenceSession(attention_with_a_cache())
 

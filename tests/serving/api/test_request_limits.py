@@ -93,6 +93,7 @@ def filled(unit):
     ],
     ids=["inputs", "outputs", "rank", "name", "NaN", "strings", "values", "surplus", "nesting"],
 )
+@pytest.mark.slow
 def test_json_that_would_grow_many_times_is_refused(daemon, start, unit, end, status, problem):
     with capped(daemon):
         received, message = post(daemon, INFER, b"".join([start, filled(unit), end]))

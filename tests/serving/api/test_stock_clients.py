@@ -12,6 +12,8 @@ from tests.support.commands import installed
 from tests.support.manuals import code_blocks
 from tests.support.paths import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 INFERENCE = "inference.GRPCInferenceService"
 
 

@@ -3,10 +3,13 @@ import re
 
 import numpy as np
 import onnxruntime
+import pytest
 
 from npu.hardware.spec import CardSpec
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests.support.daemons import stc
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_needs_no_card_scores_as_onnx_runtime_does_and_leaves_nothing(tmp_path):

@@ -12,6 +12,8 @@ from serving.api.kserve.grpc.protocol import METHODS, SERVICE
 from tests.support.daemons import only_error, stc
 from tests.support.serving.models import TABLE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def infer(daemon, tmp_path):

@@ -16,6 +16,8 @@ from tests.support.daemons import FREE_PORTS, only_error, serve, stc, triton_inp
 from tests.support.serving import models
 from tests.support.serving.rig import put_model
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(*arguments):
     return only_error(stc("serve", *FREE_PORTS, *arguments))

@@ -44,6 +44,8 @@ from tests.support.onnx_models import assert_close, oracle
 from tests.support.serving import models
 from tests.support.small_ddr import SMALL_DDR, kill, rows, tower
 
+pytestmark = pytest.mark.slow
+
 ONE = {"x": np.ones(1, np.float32)}
 READY = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
 

@@ -30,6 +30,8 @@ from tests.support.serving import models
 from tests.support.serving.peers import Listing, as_peer, serve_peer
 from tests.support.serving.rig import put_model
 
+pytestmark = pytest.mark.slow
+
 IDS = triton_inputs({"ids": np.array([3])})
 UNAVAILABLE = "StatusCode.UNAVAILABLE"
 

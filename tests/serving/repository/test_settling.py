@@ -152,6 +152,7 @@ each_way = pytest.mark.parametrize("how", ["none", "poll", "explicit", "argument
 
 
 @each_way
+@pytest.mark.slow
 async def test_a_load_waits_for_weights_that_are_being_filled(root, how, monkeypatch, clock):
     fill_during_waits(monkeypatch, preallocate(root / "m/1"), 1, LENGTH)
     assert await load(root, how, SETTLE_S) == [1] * LENGTH

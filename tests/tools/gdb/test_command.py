@@ -13,6 +13,8 @@ from tests.support.daemons import at_a_terminal, stc
 from tests.support.manuals import DOCS, code_blocks
 from tests.tools.gdb.models import BAD, logarithm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):

@@ -246,6 +246,7 @@ def test_an_impossible_shape_in_the_data_is_refused(shape):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_stored_graph_that_is_rewired_is_refused_or_runs(seed):
     m = ModelBuilder()
     x = m.input("x", ["n"])

@@ -10,6 +10,8 @@ from npu.hardware.spec import STCP920
 from tests.support.daemons import serve
 from tests.support.serving import models
 
+pytestmark = pytest.mark.slow
+
 ROWS = 4096  # 16 MiB. A client takes 4 by default, and leaves once it has read the length.
 
 
