@@ -47,6 +47,18 @@ class StorageError(NpuError):
     """A file cannot be written, as on a full disk. The model itself may be fine."""
 
 
+class HostMemoryError(NpuError):
+    """The work needs more host memory than the budget can ever give it."""
+
+
+class HostMemoryFullError(HostMemoryError):
+    """The work would fit the budget of host memory, but too little of it is free now."""
+
+
+class RunCancelledError(NpuError):
+    """The run was stopped because nobody wants its result any more."""
+
+
 class ProgramError(NpuError):
     """The verifier refused a program."""
 

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 from daemonkit.address import Address, free_address
 from daemonkit.metrics_server import Probes, metrics_server
 from npu.hardware.access.holder import HeldCluster
+from npu.memory_budget import MemoryBudget
 from serving.api.kserve.grpc.service import serve_grpc
 from serving.api.kserve.http.service import serve_http
 from serving.dataplane.local import LocalServer
@@ -41,6 +42,8 @@ async def run_daemon(
 ) -> AsyncIterator[Daemon]:
     """Listen, load, and serve during the block. At its end, answer what was accepted and stop."""
     async with AsyncExitStack() as stack:
+        memory = MemoryBudget(settings.memory_limit_bytes or float("inf"), "see --memory-limit")
+        transfers = MemoryBudget(settings.max_transfer_bytes, parent=memory, admits_one_larger=True)
         loader = Loader(
             npc_clusters,
             stack.enter_context(closing(Workers())),
@@ -48,6 +51,7 @@ async def run_daemon(
             settings.default_options,
             settings.threads,
             settings.control.settle_s,
+            memory,
         )
         metrics = Metrics(prometheus)
         registry = ModelRegistry(loader, metrics, settings.queue_limits)
@@ -66,7 +70,7 @@ async def run_daemon(
             stack.callback(asyncio.create_task(forwarder.prune_periodically()).cancel)
         local = LocalServer(registry, control, member.peers if member else None)
         plane = DataPlane(
-            local, control, forwarder, credentials, metrics, settings.max_request_bytes
+            local, control, forwarder, credentials, metrics, settings.max_request_bytes, transfers
         )
         prometheus.register(StateCollector(registry, lambda: local.ready))
         if settings.triton_metrics:
@@ -77,7 +81,7 @@ async def run_daemon(
         page = stack.enter_context(metrics_server(address, prometheus, _probes(local)))
         http, grpc = [
             await stack.enter_async_context(
-                serve(plane, free_address(host, port), credentials, settings.max_connection_age_s)
+                serve(plane, free_address(host, port), credentials, settings.connection_limits)
             )
             for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
@@ -89,7 +93,7 @@ async def run_daemon(
         stack.push_async_callback(local.drain)
         stack.callback(asyncio.create_task(control.poll_repository()).cancel)
         yield Daemon(local, http, grpc, page)
-        local.turn_unready()
+        local.turn_unready(settings.shutdown_delay_s + settings.drain_timeout_s)
         if member:
             member.withdraw()
         await asyncio.sleep(settings.shutdown_delay_s)

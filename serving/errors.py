@@ -6,9 +6,12 @@ from enum import StrEnum, auto
 from npu.errors import (
     DeviceError,
     DeviceMemoryError,
+    HostMemoryError,
+    HostMemoryFullError,
     InputError,
     ModelError,
     NpuError,
+    RunCancelledError,
     StorageError,
 )
 
@@ -64,6 +67,7 @@ class Outcome(StrEnum):
     UNSUPPORTED = auto()
     QUEUE_FULL = auto()
     QUEUE_TIMEOUT = auto()
+    MEMORY_FULL = auto()
     MODEL_UNAVAILABLE = auto()
     BAD_MODEL = auto()
     TOO_LARGE = auto()
@@ -98,6 +102,9 @@ _OUTCOMES: dict[type[BaseException], Outcome] = {
     ForbiddenError: Outcome.FORBIDDEN,
     ShuttingDownError: Outcome.SHUTTING_DOWN,
     DeviceMemoryError: Outcome.OUT_OF_MEMORY,
+    HostMemoryError: Outcome.OUT_OF_MEMORY,
+    HostMemoryFullError: Outcome.MEMORY_FULL,
+    RunCancelledError: Outcome.CANCELLED,
     DeviceError: Outcome.DEVICE_ERROR,
     asyncio.CancelledError: Outcome.CANCELLED,
     BaseException: Outcome.INTERNAL_ERROR,

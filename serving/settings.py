@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu.hardware.spec import MIB
+from serving.core.connection_limits import ConnectionLimits
 from serving.core.options import ModelOptions
 from serving.engines.queue import QueueLimits
 from serving.k8s.agent.settings import AgentSettings
@@ -28,5 +29,8 @@ class Settings:
     credentials: Credentials = field(default_factory=Credentials)
     triton_metrics: bool = False
     shutdown_delay_s: float = 0.0
-    max_connection_age_s: float = 0.0
+    drain_timeout_s: float = 20.0
+    connection_limits: ConnectionLimits = field(default_factory=ConnectionLimits)
+    memory_limit_bytes: int | None = None
+    max_transfer_bytes: int = 512 * MIB
     agent_settings: AgentSettings | None = None

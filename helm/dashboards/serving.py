@@ -8,7 +8,8 @@ from helm.dashboards.panels import Figure, Origin, Panel, graph, number, rate, t
 
 # The outcomes that are the service's fault, as in the alert. A draining daemon's is not one.
 FAILURES = (
-    "bad_model|device_error|internal_error|model_unavailable|out_of_memory|queue_full|queue_timeout"
+    "bad_model|device_error|internal_error|memory_full|model_unavailable|out_of_memory|"
+    "queue_full|queue_timeout"
 )
 
 _DAEMONS = 'namespace=~"$namespace", node=~"$node"'

@@ -59,7 +59,7 @@ groups:
       - alert: NPUServingErrors
         expr: |
           sum by (namespace, model) (rate(stc_serving_requests_total{
-            outcome=~"bad_model|device_error|internal_error|model_unavailable|out_of_memory|queue_full|queue_timeout"
+            outcome=~"bad_model|device_error|internal_error|memory_full|model_unavailable|out_of_memory|queue_full|queue_timeout"
           }[5m]))
           / sum by (namespace, model) (rate(stc_serving_requests_total[5m]))
           > 0.05 # errorRatio

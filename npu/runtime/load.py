@@ -48,7 +48,7 @@ def load_model(
         return plan, partial(make_program, plan.applied_to(compiled), executor)
 
     compiled = open_model(model, options)
-    return place_model(compiled, planner, int(clusters), held, threads, strict_fp16)
+    return place_model(compiled, planner, int(clusters), LoadTarget(held, threads, strict_fp16))
 
 
 def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:
@@ -66,13 +66,10 @@ def place_model(
     compiled: CompiledModel,
     planner: Callable[[CompiledModel, int], Planned],
     count: int,
-    held: Sequence[HeldCluster],
-    threads: int | None,
-    strict_fp16: bool,
+    target: LoadTarget,
 ) -> RunnableModel:
     """Load a model for runs that take `count` clusters. Its general graph is loaded lazily."""
-    target, (plan, make) = LoadTarget(held, threads, strict_fp16), planner(compiled, count)
-    usual = _place(compiled, plan, make, target)
+    usual = _place(compiled, *planner(compiled, count), target)
 
     def load_general() -> PlacedModel:
         general = compiled.generalised()

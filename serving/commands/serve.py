@@ -32,6 +32,10 @@ def _port(purpose: str) -> Any:
     return _option("Listening", f"For {purpose}. 0 picks a free port.", min=0, max=65535)
 
 
+def _seconds(purpose: str) -> Any:
+    return _option("Connections", f"Seconds {purpose}. 0 turns it off.", min=0)
+
+
 def serve(
     sources: Annotated[
         list[str] | None,
@@ -85,12 +89,31 @@ def serve(
     max_queue_bytes: Annotated[
         int, _option("Limits", "Bytes of inputs that may wait for one model.", min=1)
     ] = 256 * MIB,
+    queue_timeout: Annotated[
+        float, _option("Limits", "Seconds that a request may wait to run. 0 is no limit.", min=0)
+    ] = 60.0,
+    memory_limit: Annotated[
+        int | None,
+        _option("Limits", "Bytes for the daemon and its workers. By default, the cgroup's.", min=1),
+    ] = None,
+    max_transfer_bytes: Annotated[
+        int, _option("Limits", "Bytes of bodies being read and of answers not yet sent.", min=1)
+    ] = 512 * MIB,
+    drain_timeout: Annotated[
+        float, _option("Limits", "Seconds to end accepted requests when stopping.", min=1)
+    ] = 20.0,
     shutdown_delay: Annotated[
         float, _option("Limits", "Seconds to go on serving, unready, after SIGTERM.", min=0)
     ] = 0.0,
-    max_connection_age: Annotated[
-        float, _option("Limits", "Seconds until a client must reconnect. 0 is never.", min=0)
-    ] = 0.0,
+    max_connections: Annotated[
+        int | None,
+        _option("Connections", "For each protocol. By default, what descriptors allow.", min=1),
+    ] = None,
+    read_timeout: Annotated[float, _seconds("that a request may stall while it is read")] = 30.0,
+    write_timeout: Annotated[float, _seconds("that an answer may stall while it is sent")] = 30.0,
+    idle_timeout: Annotated[float, _seconds("until an idle connection is closed")] = 300.0,
+    max_connection_age: Annotated[float, _seconds("until a client must reconnect")] = 0.0,
+    keepalive: Annotated[float, _seconds("between keepalive pings to a silent client")] = 60.0,
     tls_cert: Annotated[Path | None, _option("Security", "The server's certificate.")] = None,
     tls_key: Annotated[Path | None, _option("Security", "Its private key.")] = None,
     tls_client_ca: Annotated[
@@ -118,6 +141,7 @@ def serve(
 
     from daemonkit.logs import log_as_json
     from npu.runtime.user_files.node_lists import node_names
+    from serving.core.connection_limits import ConnectionLimits
     from serving.core.options import ModelOptions
     from serving.engines.queue import QueueLimits
     from serving.k8s.agent.settings import AgentSettings
@@ -159,7 +183,7 @@ def serve(
             {"precision": precision, "level": level, "strict_fp16": strict_fp16}
         ),
         threads=threads,
-        queue_limits=QueueLimits(max_queue_requests, max_queue_bytes),
+        queue_limits=QueueLimits(max_queue_requests, max_queue_bytes, queue_timeout),
         max_request_bytes=max_request_bytes,
         credentials=Credentials(
             tls_cert=tls_cert,
@@ -172,7 +196,17 @@ def serve(
         ),
         triton_metrics=triton_metrics,
         shutdown_delay_s=shutdown_delay,
-        max_connection_age_s=max_connection_age,
+        drain_timeout_s=drain_timeout,
+        connection_limits=ConnectionLimits(
+            read_timeout,
+            write_timeout,
+            idle_timeout,
+            max_connection_age,
+            keepalive,
+            max_connections,
+        ),
+        memory_limit_bytes=memory_limit,
+        max_transfer_bytes=max_transfer_bytes,
         agent_settings=AgentSettings.from_environ(os.environ, allowed) if kubernetes else None,
     )
     _keep_freed_memory()

@@ -1,5 +1,7 @@
 """This daemon's own readiness and models: what answers a call that is not forwarded."""
 
+import math
+import time
 from importlib.metadata import version as release_of
 
 from npu.errors import quoted
@@ -30,15 +32,21 @@ class LocalServer:
         self.has_model_control = control.mode is ControlMode.EXPLICIT
         self._started = self.stopping = self._draining = False
         self._waiting_for_loads = 0
+        self._ends_at_s = math.inf
 
     async def start(self) -> None:
         """Load the models that readiness needs. Later loads leave readiness alone."""
         await self._control.start()
         self._started = True
 
-    def turn_unready(self) -> None:
-        """Send traffic elsewhere, but answer what still comes."""
-        self.stopping = True
+    def turn_unready(self, time_left_s: float) -> None:
+        """Send traffic elsewhere, but answer what still comes. The daemon ends in `time_left_s`."""
+        self.stopping, self._ends_at_s = True, time.monotonic() + time_left_s
+
+    @property
+    def time_left_s(self) -> float:
+        """Until the daemon must have ended. Infinite unless it has been told to stop."""
+        return max(self._ends_at_s - time.monotonic(), 0)
 
     async def drain(self) -> None:
         """Refuse new requests, and return when the accepted ones have ended."""

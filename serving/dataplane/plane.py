@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from npu.errors import NpuError
+from npu.memory_budget import MemoryBudget
 from serving.core.request_limits import MAX_DESCRIPTION_BYTES, SizeLimit
 from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
@@ -41,7 +42,9 @@ class DataPlane:
         credentials: Credentials,
         metrics: Metrics,
         max_request_bytes: int,
+        transfers: MemoryBudget,
     ) -> None:
+        self.transfers = transfers
         self._local, self._control, self._forwarder = local, control, forwarder
         self._credentials, self._refusals = credentials, metrics.refusals
         self.inference_limit = SizeLimit(max_request_bytes, "see --max-request-bytes")

@@ -31,6 +31,7 @@ class QueueLimits:
 
     requests: int = 1024
     input_bytes: int = 256 * MIB
+    timeout_s: float = 60.0
 
 
 class ModelQueue:

@@ -16,6 +16,8 @@ from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
+from npu.memory_budget import MemoryBudget
+from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.load import Planned, RunnableModel, place_model, spec_to_plan_for
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.weightless import WeightlessModel
@@ -54,6 +56,7 @@ class Loader:
     defaults: ModelOptions = field(default_factory=ModelOptions)
     threads: int | None = None
     settle_s: float = DEFAULT_SETTLE_S
+    memory: MemoryBudget = field(default_factory=MemoryBudget)
     load_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def snapshot(self, source: Source) -> Snapshot:
@@ -86,7 +89,8 @@ class Loader:
         with self.load_lock, ExitStack() as on_failure:
             planner = partial(self._plan, compilations, spec_to_plan_for(count, self.npc_clusters))
             compiled = open_model(file.path)
-            model = place_model(compiled, planner, count, self.npc_clusters, self.threads, strict)
+            target = LoadTarget(self.npc_clusters, self.threads, strict, self.memory)
+            model = place_model(compiled, planner, count, target)
             on_failure.callback(model.close)
             rows_independent = keeps_rows_independent(compiled.graph)
             del compiled  # Its weights are on the card now.

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from npu.compiler.compiled import CompiledModel
 from npu.hardware.access.holder import HeldCluster
+from npu.memory_budget import MemoryBudget
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import make_executable
@@ -19,6 +20,7 @@ class LoadTarget:
     clusters: Sequence[HeldCluster]
     threads: int | None = None
     strict_fp16: bool = False
+    budget: MemoryBudget = field(default_factory=MemoryBudget)
 
     def load(
         self,

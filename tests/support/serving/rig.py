@@ -8,6 +8,7 @@ import onnx
 from prometheus_client import CollectorRegistry
 
 from npu.hardware.access.holder import held_clusters
+from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
 from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
@@ -65,7 +66,9 @@ class Rig:
         settings = ControlSettings((), Repository(root), mode, (), 0.01, settle_s)
         self.control = ModelControl(self.registry, self.reconciler, settings)
         self.local = LocalServer(self.registry, self.control)
-        self.plane = DataPlane(self.local, self.control, None, Credentials(), metrics, 2**20)
+        self.plane = DataPlane(
+            self.local, self.control, None, Credentials(), metrics, 2**20, MemoryBudget()
+        )
         self.prometheus.register(StateCollector(self.registry, lambda: self.local.ready))
         self.prometheus.register(TritonCollector(self.registry))
         self.answered = []

@@ -22,6 +22,7 @@ from serving.api.kserve.grpc.health import HEALTH_SERVICE, HealthService
 from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message, parse
 from serving.api.kserve.grpc.sockets import hang_up
 from serving.api.kserve.grpc.stream import answer_stream
+from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome, outcome_of
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, PING_INTERVAL_S, PeerReply
@@ -35,6 +36,7 @@ STATUS_CODES = {
     Outcome.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
     Outcome.QUEUE_FULL: grpc.StatusCode.UNAVAILABLE,  # The only code that KServe's client retries.
     Outcome.QUEUE_TIMEOUT: grpc.StatusCode.UNAVAILABLE,
+    Outcome.MEMORY_FULL: grpc.StatusCode.UNAVAILABLE,
     Outcome.MODEL_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Outcome.BAD_MODEL: grpc.StatusCode.INVALID_ARGUMENT,
     Outcome.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -72,7 +74,7 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 @asynccontextmanager
 async def serve_grpc(
-    plane: DataPlane, address: Address, credentials: Credentials, max_connection_age_s: float
+    plane: DataPlane, address: Address, credentials: Credentials, limits: ConnectionLimits
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
@@ -88,8 +90,8 @@ async def serve_grpc(
         # Peers send keepalive pings this often.
         ("grpc.http2.min_ping_interval_without_data_ms", PING_INTERVAL_S * 1000 // 2),
     ]
-    if max_connection_age_s:  # gRPC's grace is endless by default, so that no call is cut.
-        age_ms = math.ceil(min(_MAX_OPTION, max_connection_age_s * 1000))
+    if limits.max_age_s:  # gRPC's grace is endless by default, so that no call is cut.
+        age_ms = math.ceil(min(_MAX_OPTION, limits.max_age_s * 1000))
         options.append(("grpc.max_connection_age_ms", age_ms))
     closing = asyncio.Event()
     service = _Service(plane, closing)

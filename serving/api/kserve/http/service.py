@@ -17,6 +17,7 @@ from aiohttp.typedefs import Handler, Middleware
 from daemonkit.address import Address
 from npu.errors import NpuError, quoted
 from serving.api.kserve.http.routes import routes
+from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome, outcome_of
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER
@@ -35,6 +36,7 @@ STATUS_CODES: dict[Outcome, int] = {
     Outcome.UNSUPPORTED: 501,
     Outcome.QUEUE_FULL: 503,
     Outcome.QUEUE_TIMEOUT: 503,
+    Outcome.MEMORY_FULL: 503,
     Outcome.MODEL_UNAVAILABLE: 503,
     Outcome.SHUTTING_DOWN: 503,
     Outcome.DEVICE_ERROR: 503,
@@ -56,15 +58,15 @@ _log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_http(
-    plane: DataPlane, address: Address, credentials: Credentials, max_connection_age_s: float
+    plane: DataPlane, address: Address, credentials: Credentials, limits: ConnectionLimits
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     _log.addFilter(_is_our_fault)
     # One thread, as more would only contend for the GIL, with each other and the event loop.
     with ThreadPoolExecutor(1, "http-codec") as worker:
         application = web.Application(middlewares=[_errors_as_json])
-        if max_connection_age_s:
-            application.middlewares.insert(0, _close_old_connections(plane, max_connection_age_s))
+        if limits.max_age_s:
+            application.middlewares.insert(0, _close_old_connections(plane, limits.max_age_s))
         application.add_routes(routes(plane, worker))
         runner = web.AppRunner(
             application,

@@ -1,0 +1,60 @@
+"""Cooperative cancellation of blocking work: runs, waits for an NPC cluster, and compilations."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from npu.errors import RunCancelledError
+
+
+class Cancellation:
+    """A cancellation token. Any thread may cancel the work that is done in its `scope`."""
+
+    __slots__ = ("_callbacks", "_lock", "is_cancelled")
+
+    def __init__(self) -> None:
+        self.is_cancelled = False
+        self._callbacks: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
+
+    def cancel(self) -> None:
+        with self._lock:
+            if not self.is_cancelled:
+                self.is_cancelled = True
+                for callback in self._callbacks:
+                    callback()
+
+    def check(self) -> None:
+        if self.is_cancelled:
+            raise RunCancelledError("the work was cancelled")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Make this the current token. Work that is handed to a thread must take it along."""
+        previous = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(previous)
+
+    @contextmanager
+    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call a quick function if this is or gets cancelled during the block, but never after."""
+        with self._lock:
+            self._callbacks.append(callback)
+            if self.is_cancelled:
+                callback()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callbacks.remove(callback)
+
+
+_current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
+
+
+def current_cancellation() -> Cancellation | None:
+    """The token of the innermost scope, if the work can be cancelled at all."""
+    return _current.get()

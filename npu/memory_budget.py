@@ -1,0 +1,126 @@
+"""A budget of host memory. Whoever is about to allocate much reserves it here first."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from npu.errors import HostMemoryError, HostMemoryFullError
+from npu.hardware.spec import MIB, format_size
+
+# Larger reservations leave this share free, so that small requests are served beside them.
+SMALL_BYTES = MIB
+_KEPT_FOR_SMALL = 1 / 16
+
+
+class MemoryBudget:
+    """Thread-safe, and never waits. What is reserved here is reserved in its `parent` too.
+
+    With `admits_one_larger`, a reservation past the limit passes if it is the only large one.
+    `reclaimers` free what is merely cached, when a reservation would otherwise fail. They are
+    called on the reserving thread, so they must be quick and must not wait for a lock.
+    """
+
+    def __init__(
+        self,
+        limit_bytes: float = math.inf,
+        advice: str = "",
+        parent: "MemoryBudget | None" = None,
+        admits_one_larger: bool = False,
+    ) -> None:
+        self.limit_bytes, self.used_bytes = limit_bytes, 0
+        self.reclaimers: list[Callable[[], object]] = []
+        self._advice, self._parent, self._admits_one_larger = advice, parent, admits_one_larger
+        self._large_bytes = self._lasting_bytes = 0
+        # Reentrant, since garbage collection may release a reservation at any point.
+        self._lock: threading.RLock = parent._lock if parent else threading.RLock()
+
+    def reserve(self, size_bytes: int, what: str, *, lasting: bool = False) -> "Reservation":
+        """Raises HostMemoryFullError if a retry may succeed, and otherwise HostMemoryError.
+
+        A `lasting` reservation, such as a model's weights, is not released by waiting.
+        """
+        reservation = Reservation(self, what, lasting)
+        reservation.resize(size_bytes)
+        return reservation
+
+    @property
+    def most_bytes(self) -> float:
+        """The largest reservation that can pass, once only the lasting ones are left."""
+        own = math.inf if self._admits_one_larger else self._large_limit - self._lasting_bytes
+        return min(own, self._parent.most_bytes) if self._parent else own
+
+    @property
+    def _large_limit(self) -> float:
+        return self.limit_bytes * (1 - _KEPT_FOR_SMALL)
+
+    def _fits(self, old_bytes: int, new_bytes: int) -> bool:
+        if new_bytes <= SMALL_BYTES:
+            # One reservation past the limit must not shut out the small ones.
+            excess_bytes = max(self._large_bytes - self._large_limit, 0)
+            return self.used_bytes - old_bytes + new_bytes <= self.limit_bytes + excess_bytes
+        is_alone = self._large_bytes == _if_large(old_bytes)
+        fits = self.used_bytes - old_bytes + new_bytes <= self._large_limit
+        return fits or (self._admits_one_larger and is_alone)
+
+    def _change(self, old_bytes: int, new_bytes: int, lasting: bool) -> "MemoryBudget | None":
+        """Under the lock. Returns the budget that has no room, if there is one."""
+        if new_bytes > old_bytes and not self._fits(old_bytes, new_bytes):
+            return self
+        if self._parent and (full := self._parent._change(old_bytes, new_bytes, lasting)):
+            return full
+        self.used_bytes += new_bytes - old_bytes
+        self._large_bytes += _if_large(new_bytes) - _if_large(old_bytes)
+        self._lasting_bytes += (new_bytes - old_bytes) * lasting
+        return None
+
+    def _resize(self, reservation: "Reservation", size_bytes: int) -> None:
+        def attempt() -> MemoryBudget | None:
+            with self._lock:
+                full = self._change(reservation.size_bytes, size_bytes, reservation.lasting)
+                if not full:
+                    reservation.size_bytes = size_bytes
+                return full
+
+        if not (full := attempt()):
+            return
+        need = f"{reservation.what} needs {format_size(size_bytes)} of host memory"
+        most_bytes = self.most_bytes + reservation.size_bytes * reservation.lasting
+        if size_bytes > max(most_bytes, SMALL_BYTES):
+            root = self._parent or self
+            left = format_size(max(int(most_bytes), 0))
+            raise HostMemoryError(f"{need}, but at most {left} can be free; {root._advice}")
+        for reclaim in tuple(full.reclaimers):
+            reclaim()
+            if not attempt():
+                return
+        raise HostMemoryFullError(f"{need}, and too little is free now; try again later")
+
+
+class Reservation:
+    """Released by `release`, at the end of a `with` block, or by garbage collection."""
+
+    __slots__ = ("_budget", "lasting", "size_bytes", "what")
+
+    def __init__(self, budget: MemoryBudget, what: str, lasting: bool) -> None:
+        self._budget, self.what, self.lasting, self.size_bytes = budget, what, lasting, 0
+
+    def resize(self, size_bytes: int) -> None:
+        """Raises as `MemoryBudget.reserve` does, and then keeps its size. Shrinking never fails."""
+        self._budget._resize(self, size_bytes)
+
+    def release(self) -> None:
+        if self.size_bytes:
+            self.resize(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    __del__ = release
+
+
+def _if_large(size_bytes: int) -> int:
+    return size_bytes if size_bytes > SMALL_BYTES else 0
