@@ -59,6 +59,10 @@ class RunCancelledError(NpuError):
     """The run was stopped because nobody wants its result any more."""
 
 
+class WorkerError(NpuError):
+    """A process that did the work has died or hung. The model and the request may be fine."""
+
+
 class ProgramError(NpuError):
     """The verifier refused a program."""
 

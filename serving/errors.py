@@ -13,6 +13,7 @@ from npu.errors import (
     NpuError,
     RunCancelledError,
     StorageError,
+    WorkerError,
 )
 
 
@@ -96,6 +97,7 @@ _OUTCOMES: dict[type[BaseException], Outcome] = {
     QueueTimeoutError: Outcome.QUEUE_TIMEOUT,
     UnavailableModelError: Outcome.MODEL_UNAVAILABLE,
     StorageError: Outcome.MODEL_UNAVAILABLE,
+    WorkerError: Outcome.MODEL_UNAVAILABLE,
     ModelError: Outcome.BAD_MODEL,
     TooLargeError: Outcome.TOO_LARGE,
     UnauthenticatedError: Outcome.UNAUTHENTICATED,

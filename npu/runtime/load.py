@@ -69,7 +69,8 @@ def place_model(
     target: LoadTarget,
 ) -> RunnableModel:
     """Load a model for runs that take `count` clusters. Its general graph is loaded lazily."""
-    usual = _place(compiled, *planner(compiled, count), target)
+    plan, make = planner(compiled, count)
+    usual = _place(compiled, plan, make, target)
 
     def load_general() -> PlacedModel:
         general = compiled.generalised()

@@ -82,7 +82,7 @@ class LocalServer:
         if not self._started:
             raise UnavailableModelError("the daemon is still loading its models; try again later")
 
-    async def find_or_load(self, name: str, version: str) -> ServedModel:
+    async def find_or_load(self, name: str, version: str, may_load: bool = True) -> ServedModel:
         """In on-demand mode, it waits for the model to load."""
         self.check_open()
         if name not in self._registry and not self._is_declared(name):
@@ -90,7 +90,7 @@ class LocalServer:
                 raise QueueFullError("too many requests wait for models to load; try again later")
             self._waiting_for_loads += 1
             try:
-                await self._control.demand(name)
+                await self._control.demand(name, may_load)
             finally:
                 self._waiting_for_loads -= 1
         return self.loaded(name, version)

@@ -71,8 +71,7 @@ def _run(model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool) -> list
         feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
     names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
     batched_ns = time.monotonic_ns()
-    is_cancelled = partial(_all_cancelled, jobs)
-    run = partial(model.run, feeds, names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32)
+    run = partial(model.run, feeds, names, retry_in_fp32=retry_in_fp32)
     outputs = _run_with_failover(model, run)
     computed_ns = time.monotonic_ns()
     parts, row = [], 0
@@ -84,10 +83,6 @@ def _run(model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool) -> list
     timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
     pairs = zip(jobs, parts, strict=True)
     return [JobResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
-
-
-def _all_cancelled(jobs: Sequence[Job]) -> bool:
-    return all(job.future.done() for job in jobs)
 
 
 def _run_with_failover(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:

@@ -132,8 +132,12 @@ class ModelControl:
                 raise UnknownModelError(f"the repository has no model {quoted(name)}")
         await self._reconciler.reconcile(name, None)
 
-    async def demand(self, name: str) -> None:
+    async def demand(self, name: str, may_load: bool) -> None:
         """A request names a model that is not loaded. In on-demand mode, load it."""
+        if self.mode is ControlMode.ON_DEMAND and not may_load:
+            raise ForbiddenError(
+                f"model {quoted(name)} is not loaded, and only a control token may load it"
+            )
         while self.mode is ControlMode.ON_DEMAND and name not in self._registry:
             if name not in self._demanded:
                 self._demanded[name] = asyncio.create_task(self._try_to_load(name))
