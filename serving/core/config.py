@@ -20,6 +20,7 @@ class TensorConfig:
     dims: Shape
     reshape: Shape | None = None
     labels: tuple[str, ...] = ()
+    optional: bool = False  # A request may leave it out, and the graph's initializer stands in.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class ModelConfig:
     """The defaults are those of a model with no configuration: all is inferred from its graph."""
 
     max_batch_size: int | None = None  # 0 means that the tensors have no batch axis.
+    # It was inferred and then reported, so it bounds dynamic batches but not a single request.
+    max_batch_size_is_inferred: bool = False
     inputs: tuple[TensorConfig, ...] = ()
     outputs: tuple[TensorConfig, ...] = ()
     batching: Batching | None = Batching()

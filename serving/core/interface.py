@@ -31,16 +31,37 @@ class TensorMetadata:
 
 
 class ModelInterface:
-    """Raises ModelError if the configuration does not describe the graph."""
+    """Raises ModelError if the configuration does not describe the graph.
 
-    def __init__(self, signature: Signature, config: ModelConfig, rows_independent: bool) -> None:
-        self._config = config
-        inferred = config.max_batch_size is None and not config.inputs + config.outputs
+    `defaults` has the value of each optional input, for requests that leave it out.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        config: ModelConfig,
+        rows_independent: bool,
+        defaults: Tensors | None = None,
+    ) -> None:
+        self._defaults = defaults or {}
+        self._max_rows = 0 if config.max_batch_size_is_inferred else config.max_batch_size
         self.max_batch_size = config.max_batch_size or 0
+        if config.max_batch_size is None and not config.inputs + config.outputs:
+            self.max_batch_size = _INFERRED_MAX_BATCH if rows_independent else 0
+        self._batch_axis = (-1,) if self.max_batch_size else ()
         self.inputs = self._views(signature.inputs, config.inputs, "input")
         self.outputs = self._views(signature.outputs, config.outputs, "output")
-        if inferred and rows_independent:
-            self.max_batch_size = _INFERRED_MAX_BATCH
+        for each in config.inputs:
+            if each.optional:
+                _check_default(self.inputs[each.name], self._defaults.get(each.name))
+        listed = {each.name for each in config.inputs}
+        self._reshaped_inputs = {each.name for each in config.inputs if each.reshape is not None}
+        # The graph's own signature checks the other inputs.
+        self._checked = [
+            view
+            for view in self.inputs.values()
+            if view.name in listed or view.model_shape == self._batch_axis
+        ]
         self.wants_batching = config.batching is not None and self.max_batch_size > 1
         # The dynamic batching in effect. Each size needs a compiled program, so there are few.
         self.batching: Batching | None = None
@@ -63,28 +84,30 @@ class ModelInterface:
                 raise ModelError(f"there is no {role} {quoted(name)}: the model has {known}")
         if role == "input" or not names:
             names += [name for name in by_name if name not in names]
-        batch = (-1,) if self.max_batch_size else ()
-        views = {}
-        for info in (by_name[name] for name in names):
-            shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
-            views[info.name] = TensorMetadata(info.name, DATATYPES[info.dtype], shape, shape)
-            takes_batch = shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)
-            if batch and not takes_batch:
-                raise ModelError(
-                    f"max_batch_size is {self.max_batch_size}, but the {role} "
-                    f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"
-                )
-        for each in configs:
-            found = views[each.name]
-            outer = batch + each.dims
-            inner = outer if each.reshape is None else batch + each.reshape
-            if each.datatype != found.datatype or not _compatible(inner, found.shape):
-                raise ModelError(
-                    f"{role} {quoted(each.name)}: the model has {found.datatype} "
-                    f"{list(found.shape)}, but its configuration says {each.datatype} {list(inner)}"
-                )
-            views[each.name] = TensorMetadata(each.name, each.datatype, outer, inner, each.labels)
-        return views
+        by_config = {each.name: each for each in configs}
+        return {name: self._view(by_name[name], by_config.get(name), role) for name in names}
+
+    def _view(self, info: TensorInfo, config: TensorConfig | None, role: str) -> TensorMetadata:
+        batch, datatype = self._batch_axis, DATATYPES[info.dtype]
+        shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
+        if batch and not (shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)):
+            raise ModelError(
+                f"max_batch_size is {self.max_batch_size}, but the {role} "
+                f"{quoted(info.name)} is {info}, with no batch axis; set it to 0"
+            )
+        shape = batch + shape[len(batch) :]
+        if config is None:  # Triton's configuration cannot say "no dims", so a scalar is [1].
+            return TensorMetadata(info.name, datatype, shape or (1,), shape)
+        outer = batch + config.dims
+        inner = outer if config.reshape is None else batch + config.reshape
+        if shape == batch and set(inner[len(batch) :]) == {1}:
+            inner = batch
+        if config.datatype != datatype or not _compatible(inner, shape):
+            raise ModelError(
+                f"{role} {quoted(info.name)}: the model has {datatype} {list(shape)}, "
+                f"but its configuration says {config.datatype} {list(inner)}"
+            )
+        return TensorMetadata(info.name, datatype, outer, inner, config.labels)
 
     def output_names(self, requested: Collection[str]) -> list[str]:
         """The outputs that a request gets, in order: all, if it names none."""
@@ -97,26 +120,36 @@ class ModelInterface:
     def model_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """Check callers' shapes against the configuration, and give those that the model sees."""
         result = dict(shapes)
-        for each in self._config.inputs:
-            view, shape = self.inputs[each.name], shapes.get(each.name)
-            if shape is not None and not _compatible(view.shape, shape):
-                raise InputError(
-                    f"input {quoted(view.name)}: expected the shape {list(view.shape)}, "
-                    f"got {list(shape)}"
-                )
-            if shape is not None:
-                result[view.name] = _reshaped(shape, view.shape, view.model_shape)
-        if limit := self._config.max_batch_size:
+        for view in self._checked:
+            if (shape := shapes.get(view.name)) is not None:
+                result[view.name] = self._model_shape(view, shape)
+        if limit := self._max_rows:
             rows = sorted({shape[0] for shape in result.values() if shape})
             if len(rows) > 1 or any(count > limit for count in rows):
                 raise InputError(f"expected one batch size of at most {limit}, got {rows}")
+        for name, default in self._defaults.items():
+            result.setdefault(name, default.shape)
         return result
 
+    def _model_shape(self, view: TensorMetadata, shape: Shape) -> Shape:
+        if _compatible(view.shape, shape):
+            return _reshaped(shape, view.shape, view.model_shape)
+        # One value a row may come as ONNX has it, with no axis, or as Triton has it, with one.
+        rank = len(self._batch_axis)
+        is_scalar = len(view.model_shape) == rank and view.name not in self._reshaped_inputs
+        if is_scalar and len(shape) >= rank and shape[rank:] in ((), (1,)):
+            return shape[:rank]
+        raise InputError(
+            f"input {quoted(view.name)}: expected the shape {list(view.shape)}, got {list(shape)}"
+        )
+
     def for_model(self, inputs: Tensors) -> Tensors:
-        if self._config.max_batch_size is None and not self._config.inputs:
+        """The request's own tensors come first, and then the defaults of those that it lacks."""
+        if not (self._checked or self._max_rows):
             return inputs
         shapes = self.model_shapes({name: tensor.shape for name, tensor in inputs.items()})
-        return {name: tensor.reshape(shapes[name]) for name, tensor in inputs.items()}
+        tensors = self._defaults | inputs
+        return {name: tensors[name].reshape(shape) for name, shape in shapes.items()}
 
     def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
         result = {}
@@ -145,6 +178,20 @@ class ModelInterface:
             for i in indices
         ]
         return np.array(texts, object).reshape(*batch, count)
+
+
+def _check_default(view: TensorMetadata, default: Array | None) -> None:
+    if default is None:
+        raise ModelError(
+            f"input {quoted(view.name)} is optional, but the model has no default for it; "
+            "serve an ONNX file with an initializer of that name, or remove `optional`"
+        )
+    datatype, shape = DATATYPES.get(default.dtype, default.dtype), default.shape
+    if datatype != view.datatype or len(shape) != len(view.model_shape):
+        raise ModelError(
+            f"input {quoted(view.name)} is {view.datatype} {list(view.model_shape)}, "
+            f"but its initializer is {datatype} {list(shape)}"
+        )
 
 
 def _compatible(a: Shape, b: Shape) -> bool:

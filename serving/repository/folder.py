@@ -44,7 +44,9 @@ class Repository:
                 "expected a folder with a folder for each model"
             ) from error
 
-    def read(self, name: str, config_json: str | None = None) -> ModelSpec:
+    def read(
+        self, name: str, config_json: str | None = None, served: ModelSpec | None = None
+    ) -> ModelSpec:
         """What to serve under `name`. `config_json` takes the place of its config.pbtxt."""
         with self._folder_of(name) as folder:
             if (file := _config_file(folder, config_json)) is None:

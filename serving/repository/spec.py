@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
 from serving.core.config import ModelConfig
@@ -25,6 +26,9 @@ class Source:
 class ModelSpec:
     """`versions` has only those to be served. `warnings` are for the log, once for each load.
 
+    `written` is its config.pbtxt in JSON's form, with no secret, for callers to read. A change to
+    it alone recompiles nothing.
+
     `snapshot` has the settled files that it was read from. They must not change while it loads.
     """
 
@@ -33,3 +37,4 @@ class ModelSpec:
     config: ModelConfig = field(default_factory=ModelConfig)
     warnings: tuple[str, ...] = field(default=(), compare=False)
     snapshot: Snapshot = field(default=Snapshot(), compare=False)
+    written: Mapping[str, Any] = field(default_factory=dict)
