@@ -10,8 +10,8 @@ from serving.errors import UnsupportedError
 
 Parameters = Mapping[str, object]
 
-# Ignoring a parameter that starts like this would give a wrong answer.
-_UNSUPPORTED_PARAMETERS = ("sequence_", "shared_memory_")
+# Some clients always send these. An id of 0 or "" and a false flag mean that there is no sequence.
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 
 
 def infer_request(
@@ -38,9 +38,10 @@ def config_override(parameters: Parameters) -> str | None:
 
 
 def check_parameters(parameters: Parameters) -> None:
+    """Refuse those that it would give a wrong answer to ignore."""
     check_parameter_count(len(parameters))
-    for key in parameters:
-        if key.startswith(_UNSUPPORTED_PARAMETERS):
+    for key, value in parameters.items():
+        if (key in _SEQUENCE_PARAMETERS and value) or key.startswith("shared_memory_"):
             raise UnsupportedError(f"parameter {quoted(key)} is not supported")
 
 

@@ -129,7 +129,7 @@ def test_concurrent_callers_each_get_their_own_answer(daemon):
         ("lookup", {"idz": np.array([1])}, {}, "INVALID_ARGUMENT", ["idz", "ids"]),
         ("arithmetic", {"a": A}, {}, "INVALID_ARGUMENT", ['"b"']),
         ("lookup", {"ids": np.int32([1])}, {}, "INVALID_ARGUMENT", ['"ids"', "int64", "int32"]),
-        ("lookup", {"ids": np.array([[1]])}, {}, "INVALID_ARGUMENT", ['"ids"', "[1,1]"]),
+        ("lookup", {"ids": np.array([[1, 2]])}, {}, "INVALID_ARGUMENT", ['"ids"', "[1, 2]"]),
         ("arithmetic", {"a": A, "b": B.T}, {}, "INVALID_ARGUMENT", ['"b"', "[3,2]"]),
         ("lookup", {"ids": np.array([0, 5])}, {}, "INVALID_ARGUMENT", ["index", "range"]),
         (
