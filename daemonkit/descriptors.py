@@ -28,14 +28,14 @@ class Method:
 
 
 class Descriptors:
-    """One self-contained .proto file, in a pool of its own."""
+    """A .proto file and those that it imports, in a pool of their own."""
 
     def __init__(self, compiled: Traversable) -> None:
         self.file_set = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
-        (source,) = self.file_set.file
         self.pool = descriptor_pool.DescriptorPool()
-        self.pool.Add(source)
-        self.file: FileDescriptor = self.pool.FindFileByName(source.name)
+        for source in self.file_set.file:  # Imports come first.
+            self.pool.Add(source)
+        self.file: FileDescriptor = self.pool.FindFileByName(self.file_set.file[-1].name)
 
     def message(self, name: str) -> Any:
         """The class of a message, by its name within the file's package."""

@@ -2,11 +2,12 @@
 
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,6 +17,11 @@ from daemonkit.address import Address
 # By path. Each is called on the request's thread, and returns whether the probe passes.
 Probes = Mapping[str, Callable[[], bool]]
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
+
+# Each has a thread and a descriptor. One more displaces the oldest that has not sent its request.
+MAX_CONNECTIONS = 16
+# For a whole exchange, so that a client which trickles does not evade it.
+TIMEOUT_S = 30
 
 
 @contextmanager
@@ -28,6 +34,7 @@ def metrics_server(
         try:
             yield Address(address.host, server.server_address[1])
         finally:
+            server.socket.shutdown(socket.SHUT_RD)  # Wakes the thread, which otherwise polls.
             server.shutdown()
 
 
@@ -46,18 +53,51 @@ def family(
 class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
+    request_queue_size = 1024
 
     def __init__(self, address: Address, registry: CollectorRegistry, probes: Probes) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.probes = probes
+        self.answering: set[socket.socket] = set()
+        self._deadlines_s: dict[socket.socket, float] = {}  # Oldest first.
+        self._lock = threading.RLock()
         super().__init__((address.host, address.port), _Handler.factory(registry))
+
+    def verify_request(self, request: Any, _: Any) -> bool:
+        with self._lock:
+            if len(self._deadlines_s) >= MAX_CONNECTIONS:
+                silent = [each for each in self._deadlines_s if each not in self.answering]
+                if not silent:
+                    return False
+                del self._deadlines_s[silent[0]]
+                _hang_up(silent[0])
+            self._deadlines_s[request] = time.monotonic() + TIMEOUT_S
+        return True
+
+    def service_actions(self) -> None:
+        with self._lock:
+            for connection, deadline_s in self._deadlines_s.items():
+                if time.monotonic() > deadline_s:
+                    _hang_up(connection)
+
+    def close_request(self, request: Any) -> None:
+        with self._lock:
+            self._deadlines_s.pop(request, None)
+            self.answering.discard(request)
+            request.close()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """Its thread wakes, and closes it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 class _Handler(MetricsHandler):
     server: _Server
-    timeout = 30  # A silent client gives its thread back.
 
     def do_GET(self) -> None:  # noqa: N802
+        self.server.answering.add(self.request)
         path = self.path.partition("?")[0]
         if path == "/metrics":
             super().do_GET()

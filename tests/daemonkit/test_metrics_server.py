@@ -1,8 +1,11 @@
+import socket
+from contextlib import ExitStack
+
 import httpx
 from prometheus_client import CollectorRegistry, Gauge
 
 from daemonkit.address import Address
-from daemonkit.metrics_server import metrics_server
+from daemonkit.metrics_server import MAX_CONNECTIONS, metrics_server
 
 
 def test_it_serves_metrics_and_probes_and_nothing_else():
@@ -15,3 +18,25 @@ def test_it_serves_metrics_and_probes_and_nothing_else():
         assert "answer 42.0" in client.get("/metrics").text
         statuses = [client.get(path).status_code for path in ("/live?a=b", "/ready", "/")]
     assert statuses == [200, 503, 404]
+
+
+def test_silent_connections_are_displaced_by_a_probe():
+    with ExitStack() as stack:
+        served = metrics_server(Address("127.0.0.1", 0), CollectorRegistry(), {"/": lambda: True})
+        address = stack.enter_context(served)
+        silent = [
+            stack.enter_context(socket.create_connection((address.host, address.port), 60))
+            for _ in range(100)
+        ]
+        assert httpx.get(f"http://{address}", trust_env=False).status_code == 200
+        assert {each.recv(1) for each in silent[:-MAX_CONNECTIONS]} == {b""}
+
+
+def test_a_request_that_never_ends_is_cut_off(monkeypatch):
+    monkeypatch.setattr("daemonkit.metrics_server.TIMEOUT_S", 0.01)
+    with (
+        metrics_server(Address("127.0.0.1", 0), CollectorRegistry()) as address,
+        socket.create_connection((address.host, address.port), 60) as slow,
+    ):
+        slow.sendall(b"GET /met")
+        assert slow.recv(1) == b""
