@@ -16,6 +16,7 @@ class Call(ABC):
     model = ""
     version = ""
     body = b""
+    may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
 
     @property
     @abstractmethod

@@ -59,6 +59,10 @@ class DataPlane:
     def stopping(self) -> bool:
         return self._local.stopping
 
+    @property
+    def time_left_s(self) -> float:
+        return self._local.time_left_s
+
     async def probe(
         self, handler: Handler[LocalServer, _Call, _Response], call: _Call
     ) -> _Response | PeerReply:
@@ -97,10 +101,10 @@ class DataPlane:
         except NpuError as error:
             self._refusals[outcome_of(error)].inc()
             raise
-        return partial(self._infer, handler)
+        return partial(self._infer, handler, call.may_load)
 
     async def _infer(
-        self, handler: Handler[ServedModel, _Call, _Response], call: _Call
+        self, handler: Handler[ServedModel, _Call, _Response], may_load: bool, call: _Call
     ) -> _Response | PeerReply:
         try:
             await call.read(self.inference_limit)
@@ -110,7 +114,7 @@ class DataPlane:
         if self._forwarder and (reply := await self._forward(call, is_inference=True)):
             return reply  # The forwarder has counted it.
         try:
-            model = await self._local.find_or_load(call.model, call.version)
+            model = await self._local.find_or_load(call.model, call.version, may_load)
         except BaseException as error:
             self._refusals[outcome_of(error)].inc()
             raise
@@ -118,8 +122,8 @@ class DataPlane:
             return await handler(model, call)
 
     def _authorize(self, call: Call, *, control: bool = False) -> None:
-        if self._credentials.needs_token(control=control):  # Reading gRPC's metadata takes time.
-            self._credentials.check(call.header(_AUTHORIZATION), control=control)
+        if self._credentials.has_tokens:  # Reading gRPC's metadata takes time.
+            call.may_load = self._credentials.check(call.header(_AUTHORIZATION), control=control)
 
     async def _forward(self, call: Call, *, is_inference: bool = False) -> PeerReply | None:
         if not (self._forwarder and call.model) or self._local.can_run(call.model):

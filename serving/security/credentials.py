@@ -65,9 +65,6 @@ class Credentials:
             )
         self.tls, self._inference_digests, self._control_digests = tls, inference, control
 
-    def needs_token(self, *, control: bool = False) -> bool:
-        return bool(self._inference_digests or (control and self._control_digests))
-
     def ssl_context(self) -> ssl.SSLContext | None:
         """For a listener. Each new connection gets the current certificates."""
 
@@ -80,20 +77,27 @@ class Credentials:
         self.tls.server_context.sni_callback = renew
         return self.tls.server_context
 
-    def check(self, authorization: str | None, *, control: bool = False) -> None:
-        """Raise unless this Authorization header allows a call. A control token allows any."""
-        if not self.needs_token(control=control):
-            return
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._inference_digests or self._control_digests)
+
+    def check(self, authorization: str | None, *, control: bool = False) -> bool:
+        """Raise unless this Authorization header allows a call. A control token allows any.
+
+        Returns whether the call may cause a load: it has a control token, or there are none.
+        """
         scheme, _, token = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise UnauthenticatedError('expected the header "authorization: Bearer TOKEN"')
-        digest = digest_of(token.strip())
-        if is_among(digest, self._control_digests):
-            return
-        if not is_among(digest, self._inference_digests):
-            raise UnauthenticatedError("the token is not valid")
-        if control:
-            raise ForbiddenError("model control needs a token from --control-token-file")
+        digest = digest_of(token.strip()) if scheme.lower() == "bearer" else None
+        if digest and is_among(digest, self._control_digests):
+            return True
+        if self._inference_digests or (control and self._control_digests):
+            if not digest:
+                raise UnauthenticatedError('expected the header "authorization: Bearer TOKEN"')
+            if not is_among(digest, self._inference_digests):
+                raise UnauthenticatedError("the token is not valid")
+            if control:
+                raise ForbiddenError("model control needs a token from --control-token-file")
+        return not self._control_digests
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
