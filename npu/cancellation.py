@@ -2,10 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 from npu.errors import RunCancelledError
+
+# How often a thread that waits for something else looks at its token.
+POLL_S = 0.01
+_NOTHING = nullcontext()
 
 
 class Cancellation:
@@ -58,3 +62,30 @@ _current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=N
 def current_cancellation() -> Cancellation | None:
     """The token of the innermost scope, if the work can be cancelled at all."""
     return _current.get()
+
+
+def check_cancelled() -> None:
+    """Raise RunCancelledError if the current token is cancelled."""
+    if token := _current.get():
+        token.check()
+
+
+def on_cancel(callback: Callable[[], object]) -> AbstractContextManager[None]:
+    """`Cancellation.calling` for the current token, if there is one."""
+    return token.calling(callback) if (token := _current.get()) else _NOTHING
+
+
+def holding(lock: "threading.Lock") -> AbstractContextManager[object]:
+    """For `with lock`, where the wait may be long. The current token can cancel it."""
+    return _acquired(lock, token) if (token := _current.get()) else lock
+
+
+@contextmanager
+def _acquired(lock: "threading.Lock", token: Cancellation) -> Iterator[None]:
+    while not lock.acquire(timeout=POLL_S):
+        token.check()
+    try:
+        token.check()
+        yield
+    finally:
+        lock.release()

@@ -30,6 +30,9 @@ class StatusWord:
         """Stop the launch, from any thread, once the instructions in flight have ended."""
         self.cell.value = reason
 
+    def cancel(self) -> None:
+        self.stop(Status.CANCELLED)
+
 
 @dataclass(frozen=True)
 class LaunchResult:

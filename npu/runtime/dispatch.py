@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from npu.errors import DeviceError, InputError, ModelError, NpuError, TiedAxesError
+from npu.cancellation import holding
+from npu.errors import DeviceError, InputError, ModelError, TiedAxesError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.runtime.device.tensor import DeviceTensor
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.multicluster.model import SplitModel
+from npu.runtime.programs.cache import REJECTIONS
 
 PlacedModel = LoadedModel | SplitModel
 
@@ -27,7 +29,7 @@ class DispatchingModel:
     ) -> None:
         self.signature, self.inputs, self.outputs = usual.signature, usual.inputs, usual.outputs
         self.precision, self.cluster_count = usual.precision, usual.cluster_count
-        self.guard = usual.guard
+        self.guard, self.clusters_per_run = usual.guard, usual.clusters_per_run
         self._usual, self._load_general, self._expected = usual, load_general, expected
         self._general: PlacedModel | None = None
         self._loading_lock = threading.Lock()
@@ -54,26 +56,21 @@ class DispatchingModel:
     def warm(self) -> None:
         self._usual.warm()
         if self._expected:
-            with suppress(NpuError):  # The error is raised again to a run that needs it.
+            with suppress(*REJECTIONS):  # The error is raised again to a run that needs it.
                 self._load().warm()
 
     def run(
         self,
         feeds: Mapping[str, Array],
         output_names: Sequence[str] | None = None,
-        *,
-        is_cancelled: Callable[[], bool] | None = None,
+        cluster: HeldCluster | None = None,
         retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
         try:
-            return self._usual.run(
-                feeds, output_names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32
-            )
+            return self._usual.run(feeds, output_names, cluster, retry_in_fp32)
         except TiedAxesError as difference:
             with self._general_for(difference) as general:
-                return general.run(
-                    feeds, output_names, is_cancelled=is_cancelled, retry_in_fp32=retry_in_fp32
-                )
+                return general.run(feeds, output_names, cluster, retry_in_fp32)
 
     def run_on_device(
         self,
@@ -114,7 +111,7 @@ class DispatchingModel:
             raise error from None
 
     def _load(self) -> PlacedModel:
-        with self._loading_lock:
+        with holding(self._loading_lock):
             if self._general is None and not self._is_closed:
                 general = self._load_general()
                 general.guard = self.guard

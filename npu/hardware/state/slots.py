@@ -20,6 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from npu.cancellation import check_cancelled
 from npu.errors import DeviceError
 from npu.hardware.state.statefile import FORMAT_VERSION, MAX_COUNT, open_regular_file
 
@@ -240,6 +241,7 @@ def exclusive(folder: Path) -> Iterator[None]:
                         f"another process has kept {folder} locked for {LOCK_TIMEOUT_S:g} s; "
                         "resume or end it"
                     )
+                check_cancelled()
                 time.sleep(_RETRY_S)
             yield
         finally:

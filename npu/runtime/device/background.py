@@ -15,9 +15,13 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def mapped_on_threads(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], count: int, name: str
+    function: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    count: int,
+    name: str,
+    stop: Callable[[], object] = lambda: None,
 ) -> Iterator[Iterator[_Result]]:
-    """Leaving the block cancels the items that have not started, and waits for the rest."""
+    """Leaving the block cancels the items that have not started, calls `stop`, and waits."""
     tasks = [(item, Future[_Result]()) for item in items]
     untaken = iter(tasks)  # A list's iterator gives each element to one thread.
 
@@ -38,5 +42,6 @@ def mapped_on_threads(
     finally:
         for _, future in tasks:
             future.cancel()
+        stop()
         for thread in threads:
             thread.join()

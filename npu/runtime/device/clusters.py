@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
+from npu.cancellation import POLL_S, check_cancelled, current_cancellation
 from npu.errors import DeviceFullError, DeviceMemoryError
 from npu.hardware.access.holder import HeldCluster, Reservation
 from npu.hardware.access.visibility import DEVICES_VARIABLE, STATE_DIR_VARIABLE
@@ -17,6 +18,8 @@ from npu.runtime.device.tensor import cluster_of
 from npu.runtime.device.watchdog import fault_error
 
 _T = TypeVar("_T")
+# Nothing announces that a dead cluster has recovered.
+_RECHECK_S = 1.0
 
 
 def visibility_settings() -> tuple[str | None, ...]:
@@ -40,30 +43,43 @@ class _Leases:
         self._lock = threading.RLock()
         self._freed = threading.Condition(self._lock)
         self._is_awaited = False
-        self._busy: set[HeldCluster] = set()
+        # Not a set: Ctrl-C can strike after any call, such as `add`, but not after a subscript.
+        self._busy: dict[HeldCluster, None] = {}
+
+    def is_free(self, cluster: HeldCluster) -> bool:
+        """Whether no launch has its lease at this moment. It never waits."""
+        return cluster not in self._busy
 
     def run(self, clusters: Sequence[HeldCluster], work: Callable[[HeldCluster], _T]) -> _T:
         """Call `work` with a leased cluster, once one is free. CardFaultError if all are dead."""
-        with self._lock:
-            while (cluster := self._first_free(clusters)) is None:
-                self._is_awaited = True
-                self._freed.wait()
-            self._busy.add(cluster)
+        leased = None
         try:
+            with self._lock:
+                check_cancelled()
+                while (cluster := self._first_free(clusters)) is None:
+                    self._is_awaited = True
+                    self._freed.wait(POLL_S if current_cancellation() else _RECHECK_S)
+                    check_cancelled()
+                leased = cluster
+                self._busy[cluster] = None
             return work(cluster)
         finally:
-            with self._lock:
-                self._busy.remove(cluster)
-                if self._is_awaited:
-                    self._freed.notify_all()
-                    self._is_awaited = False
+            if leased is not None:
+                del self._busy[leased]
+                with self._lock:
+                    if self._is_awaited:
+                        self._freed.notify_all()
+                        self._is_awaited = False
 
     def _first_free(self, clusters: Sequence[HeldCluster]) -> HeldCluster | None:
         """Always the first, so that a single client finds its memory in the CPU's cache."""
+        is_worth_waiting = False
         for cluster in clusters:
-            if cluster not in self._busy and not cluster.health().problem:
+            if cluster in self._busy:
+                is_worth_waiting = True
+            elif not cluster.health().problem:
                 return cluster
-        if self._busy.isdisjoint(clusters):
+        if not is_worth_waiting:
             raise fault_error(clusters[0], clusters[0].health().problem)
         return None
 

@@ -1,16 +1,17 @@
-"""The watchdog, which stops a running program when its NPC cluster has a fault."""
+"""Stops a running program when its NPC cluster has a fault, or its run is cancelled."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 
+from npu.cancellation import POLL_S, check_cancelled, current_cancellation
 from npu.errors import CardFaultError
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.faults.records import Kind
 from npu.isa.status import LaunchResult, Status, StatusWord
 
-_POLL_S = 0.05
+_WATCH_S = 0.05
 
 
 def fault_error(cluster: HeldCluster, problem: str | None) -> CardFaultError:
@@ -20,7 +21,8 @@ def fault_error(cluster: HeldCluster, problem: str | None) -> CardFaultError:
 def check_alive(cluster: HeldCluster) -> None:
     """Raise CardFaultError if the cluster is dead. A hung one blocks until the hang is detected."""
     while not (health := cluster.health()).problem and Kind.HANG in health.active:
-        time.sleep(_POLL_S)
+        check_cancelled()
+        time.sleep(POLL_S)
     if health.problem:
         raise fault_error(cluster, health.problem)
 
@@ -34,17 +36,18 @@ class _Watchdog:
         self._start_lock = threading.Lock()
 
     def run(
-        self,
-        cluster: HeldCluster,
-        program: Callable[[StatusWord], LaunchResult],
-        word: StatusWord | None = None,
+        self, cluster: HeldCluster, program: Callable[[StatusWord], LaunchResult]
     ) -> LaunchResult:
         """Call `program` with a status word. CardFaultError if the cluster dies before it ends."""
-        word = self._launches[cluster] = word or StatusWord()
+        word = self._launches[cluster] = StatusWord()
         try:
             if not self._awake.is_set():
                 self._wake()
-            outcome = program(word)
+            if token := current_cancellation():
+                with token.calling(word.cancel):
+                    outcome = program(word)
+            else:
+                outcome = program(word)
         finally:
             del self._launches[cluster]
         check_alive(cluster)
@@ -63,7 +66,7 @@ class _Watchdog:
 
     def _watch(self) -> None:
         while self._awake.wait():
-            time.sleep(_POLL_S)
+            time.sleep(_WATCH_S)
             self._awake.clear()
             for cluster, word in self._launches.copy().items():
                 self._awake.set()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from npu.cancellation import check_cancelled
 from npu.compiler.ir.control import Branch, Draw, Loop, Measure, Parameter, Refusal, Result
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.partition.stages import TRIPS, HostStage, Region, Segment
@@ -15,14 +16,11 @@ from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import format_size
 from npu.isa import dims
 from npu.isa.dtypes import Array, tensor_type
-from npu.isa.status import LaunchResult, Status
-from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.signature import Sizes
 
 # Limits on the sum over all the loops of a run. A scan of empty items counts as a plain loop.
 MAX_TRIPS = 100_000
 MAX_SCANNED_ITEMS = 1 << 24
-# Between launches a run can be cancelled or interrupted.
 _TRIPS_PER_LAUNCH = 1024
 
 RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
@@ -31,8 +29,7 @@ RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
 class ControlFlowRun:
     """Interprets the stages of one run. A loop's stacked outputs must fit in `ddr_bytes`.
 
-    It calls `is_cancelled` before each launch in a loop, and `can_scan` before it runs many
-    iterations of a loop in one launch.
+    It calls `can_scan` before it runs many iterations of a loop in one launch.
     """
 
     def __init__(
@@ -40,11 +37,9 @@ class ControlFlowRun:
         run_segment: RunSegment,
         sizes: Sizes,
         ddr_bytes: int,
-        is_cancelled: Callable[[], bool] | None = None,
         can_scan: Callable[[Segment, Sizes], bool] = lambda _segment, _sizes: False,
     ) -> None:
         self._run_segment, self._can_scan, self._ddr_bytes = run_segment, can_scan, ddr_bytes
-        self._is_cancelled = is_cancelled
         self._sizes = dict(sizes)
         self._values: dict[Node, Array] = {}
         self._results: dict[Node, Sequence[Array | None]] = {}  # None is an empty stack.
@@ -114,7 +109,7 @@ class ControlFlowRun:
         stacks: list[list[Array]] = [[] for _ in parts.collected]
         trip = collected_bytes = 0
         while trip < limit and state[0]:
-            self._check_cancelled()
+            check_cancelled()  # Its body may have nothing to launch.
             self._trips += not is_scan
             if self._trips > MAX_TRIPS:
                 raise _endless(node)
@@ -140,7 +135,6 @@ class ControlFlowRun:
         others = self._read(scan.inputs[len(state) + 1 + len(scanned) :])
         carried, chunks = len(state), []
         for start in range(0, limit, _TRIPS_PER_LAUNCH):
-            self._check_cancelled()
             stop = min(start + _TRIPS_PER_LAUNCH, limit)
             sizes = (*self._sizes_of(scan), (TRIPS, stop - start))
             if not (start or self._can_scan(scan, sizes)):
@@ -152,10 +146,6 @@ class ControlFlowRun:
             self._check_collected(node, limit * sum(each[0].nbytes for each in chunks[0]))
         stacks = zip(*chunks, strict=True)
         return [*state, *(np.concatenate(each) if len(each) > 1 else each[0] for each in stacks)]
-
-    def _check_cancelled(self) -> None:
-        if self._is_cancelled and self._is_cancelled():
-            raise failure(LaunchResult(Status.CANCELLED))
 
     def _check_collected(self, node: Node, size_bytes: int) -> None:
         if size_bytes > self._ddr_bytes:

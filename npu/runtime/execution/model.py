@@ -17,7 +17,7 @@ from npu.hardware.access.holder import HeldCluster
 from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory, empty
-from npu.isa.status import LaunchResult, Status, StatusWord
+from npu.isa.status import LaunchResult, Status
 from npu.isa.tile import Shape, Tile
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.clusters import ModelMemory, first_working, leases, output_cluster
@@ -40,6 +40,8 @@ _NO_WORK = Counters()
 
 class LoadedModel:
     """What `LoadTarget.load` gives. Thread-safe: each run leases one free cluster."""
+
+    clusters_per_run = 1
 
     def __init__(
         self,
@@ -127,10 +129,9 @@ class LoadedModel:
         feeds: Mapping[str, Array],
         output_names: Sequence[str] | None = None,
         cluster: HeldCluster | None = None,
-        is_cancelled: Callable[[], bool] | None = None,
         retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
-        """Run on `cluster`, or else on any free one. Loops stop once `is_cancelled` is true.
+        """Run on `cluster`, or else on any free one. The current `Cancellation` stops it.
 
         Without `retry_in_fp32`, an FP16 overflow raises Fp16OverflowError.
         """
@@ -146,9 +147,7 @@ class LoadedModel:
                 return dict(zip(wanted, results, strict=True))
             run_segment = partial(self._run_segment, clusters, half)
             can_scan = partial(self._can_scan, half)
-            flow = ControlFlowRun(
-                run_segment, sizes, clusters[0].spec.ddr_bytes, is_cancelled, can_scan
-            )
+            flow = ControlFlowRun(run_segment, sizes, clusters[0].spec.ddr_bytes, can_scan)
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
@@ -288,19 +287,14 @@ def _as_input(tensor: Array, tile: Tile) -> Array:
 
 
 def execute(
-    executable: Executable,
-    memory: Memory,
-    bound: Bound,
-    cluster: HeldCluster,
-    team: Team,
-    word: StatusWord | None = None,
+    executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, team: Team
 ) -> LaunchResult:
     """Run a program under the watchdog. Count its host time and, if it succeeds, its work."""
     work = _NO_WORK
     start_ns = time.perf_counter_ns()
     try:
         outcome = watchdog.run(
-            cluster, lambda own: executable.executor.run(memory, own, team, bound), word
+            cluster, lambda word: executable.executor.run(memory, word, team, bound)
         )
         if outcome.status is Status.OK:
             work = executable.work

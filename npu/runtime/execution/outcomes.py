@@ -5,7 +5,15 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from npu.errors import DeviceError, Fp16OverflowError, InputError, KernelError, NpuError, quoted
+from npu.errors import (
+    DeviceError,
+    Fp16OverflowError,
+    InputError,
+    KernelError,
+    NpuError,
+    RunCancelledError,
+    quoted,
+)
 from npu.isa.origins import node_of, source_of
 from npu.isa.status import LaunchResult, Status
 
@@ -84,4 +92,6 @@ def failure(outcome: LaunchResult) -> NpuError:
             f"node {quoted(outcome.origin)}: index {outcome.index} is out of range: "
             f"expected {outcome.allowed.start} to {outcome.allowed.stop - 1}"
         )
+    if outcome.status is Status.CANCELLED:
+        return RunCancelledError("the run was cancelled")
     return DeviceError(f"the run stopped with the status {outcome.status.name}")

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npu.cancellation import Cancellation, on_cancel
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
+from npu.errors import RunCancelledError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
-from npu.isa.status import LaunchResult, Status
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import usable_cores
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.model import LoadedModel, team_of
-from npu.runtime.execution.outcomes import failure
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -25,7 +25,6 @@ from npu.runtime.programs.signature import Sizes
 
 
 class _ShardResult(NamedTuple):
-    outcome: LaunchResult
     outputs: list[PlacedTensor]
     card_ns: float
 
@@ -37,7 +36,7 @@ class BatchSplit(SplitModel):
         self, compiled: CompiledModel, count: int, make: ProgramFactory, target: LoadTarget
     ) -> None:
         self._whole, clusters = target.load(compiled, make), target.clusters
-        super().__init__(clusters, [self._whole])
+        super().__init__(clusters, [self._whole], count)
         self._count, self._threads = count, target.threads or usable_cores()
         self._positions = {info.name: n for n, info in enumerate(self.outputs)}
         # Each shard prefers clusters of its own, and then takes any.
@@ -63,48 +62,55 @@ class BatchSplit(SplitModel):
         for variant in variants:  # On this thread, where Ctrl-C can interrupt the compiler.
             self._whole.programs.get(variant)
         work = partial(self._run_shard, run, launches, variants)
-        shards = _in_parallel(work, launches, at_once)
+        shards = _in_parallel(work, len(launches), at_once)
         card_clock.catch_up(card_clock.now_ns + _longest_ns(launches, shards))
-        stopped = [each.outcome for each in shards if each.outcome.status is not Status.OK]
-        if stopped:
-            raise failure(min(stopped, key=lambda outcome: outcome.status is Status.CANCELLED))
         columns = zip(*([x.data for x in each.outputs] for each in shards), strict=True)
         return dict(zip(run.wanted, map(np.concatenate, columns), strict=True))
 
     def _run_shard(
         self, run: SplitRun, launches: list[ClusterLaunch], variants: list[Variant], number: int
     ) -> _ShardResult:
-        """A shard that fails cancels the others, whose results would be discarded."""
         wanted = [self._positions[name] for name in run.wanted]
-        start_ns, has_failed = card_clock.now_ns, True
+        start_ns = card_clock.now_ns
         try:
-            outcome, outputs = launches[number].run(
+            outputs = launches[number].run(
                 self._whole, self._choices[number], variants[number], wanted
             )
             for each in outputs:
                 each.send_to(run.destination)
-            has_failed = outcome.status is not Status.OK
-            return _ShardResult(outcome, outputs, card_clock.now_ns - start_ns)
+            return _ShardResult(outputs, card_clock.now_ns - start_ns)
         finally:
             card_clock.now_ns = start_ns  # On the card the shards overlap, whatever the host does.
-            if has_failed:
-                for other in (*launches[:number], *launches[number + 1 :]):
-                    other.cancel()
 
 
 def _in_parallel(
-    work: Callable[[int], _ShardResult], launches: Sequence[ClusterLaunch], threads: int
+    work: Callable[[int], _ShardResult], count: int, threads: int
 ) -> list[_ShardResult]:
-    """However it ends, even by Ctrl-C, no launch is still running afterwards."""
+    """A shard that fails cancels the others. However it ends, even by Ctrl-C, all have stopped."""
     if threads == 1:
-        return [work(number) for number in range(len(launches))]
-    with mapped_on_threads(work, range(len(launches)), threads, "npu-shard") as shards:
+        return [work(number) for number in range(count)]
+    token = Cancellation()
+
+    def unless_cancelled(number: int) -> _ShardResult | None:
         try:
-            return list(shards)
+            with token.scope():
+                return work(number)
+        except RunCancelledError:
+            return None
         except BaseException:
-            for launch in launches:
-                launch.cancel()
+            token.cancel()
             raise
+
+    with (
+        on_cancel(token.cancel),
+        mapped_on_threads(
+            unless_cancelled, range(count), threads, "npu-shard", token.cancel
+        ) as results,
+    ):
+        shards = list(filter(None, results))
+    if len(shards) < count:
+        raise RunCancelledError("the run was cancelled")
+    return shards
 
 
 def _longest_ns(launches: Sequence[ClusterLaunch], shards: Sequence[_ShardResult]) -> float:

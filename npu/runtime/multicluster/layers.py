@@ -7,10 +7,8 @@ from dataclasses import replace
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
 from npu.isa.dtypes import Array
-from npu.isa.status import Status
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.model import LoadedModel, team_of
-from npu.runtime.execution.outcomes import failure
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -41,7 +39,7 @@ class LayerSplit(SplitModel):
                 member = own.load(compiled, make, held_bytes=part.weights_bytes)
                 members.append(on_failure.enter_context(closing(member)))
             on_failure.pop_all()
-        super().__init__(used, members)
+        super().__init__(used, members, count)
 
     def _programs(self, sizes: Sizes) -> list[tuple[LoadedModel, Variant]]:
         return [(member, self._variant(sizes, True, n)) for n, member in enumerate(self._members)]
@@ -55,9 +53,7 @@ class LayerSplit(SplitModel):
         for number, part in enumerate(self._parts):
             launch = ClusterLaunch([tensors[position] for position in part.takes], self._team)
             variant = self._variant(run.sizes, half, number)
-            outcome, results = launch.run(self._members[number], self._replicas[number], variant)
-            if outcome.status is not Status.OK:
-                raise failure(outcome)
+            results = launch.run(self._members[number], self._replicas[number], variant)
             tensors.update(zip(part.passes_on, results, strict=False))
             outputs.update(zip(part.gives, results[len(part.passes_on) :], strict=True))
         for name in run.wanted:

@@ -1,20 +1,22 @@
 """What data-parallel and pipeline-parallel models have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from npu.emulator.jit.executor import Team
+from npu.errors import InputError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory
-from npu.isa.status import LaunchResult, Status, StatusWord
+from npu.isa.status import LaunchResult, Status
 from npu.isa.tile import Shape
 from npu.runtime.device.clusters import output_cluster
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
 from npu.runtime.execution.model import LoadedModel, execute
+from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Sizes
 
@@ -47,7 +49,6 @@ class ClusterLaunch:
     def __init__(self, inputs: Sequence[PlacedTensor], team: Team) -> None:
         self.cluster: HeldCluster | None = None
         self._inputs, self._team = inputs, team
-        self._word = StatusWord()
 
     def run(
         self,
@@ -55,17 +56,13 @@ class ClusterLaunch:
         clusters: Sequence[HeldCluster],
         variant: Variant,
         wanted: Sequence[int] | None = None,
-    ) -> tuple[LaunchResult, list[PlacedTensor]]:
+    ) -> list[PlacedTensor]:
         """It holds no other cluster while it waits for one of these, so runs cannot deadlock."""
-        if self._word.status is Status.CANCELLED:
-            return LaunchResult(Status.CANCELLED), []
         arrays = [each.data for each in self._inputs]
         outcome, outputs = model.launch(clusters, arrays, variant, wanted, self._execute)
-        return outcome, [PlacedTensor(each, self.cluster) for each in outputs]
-
-    def cancel(self) -> None:
-        """Safe from any thread, before or during the launch."""
-        self._word.stop(Status.CANCELLED)
+        if outcome.status is not Status.OK:
+            raise failure(outcome)
+        return [PlacedTensor(each, self.cluster) for each in outputs]
 
     def _execute(
         self, executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, _: Team
@@ -73,13 +70,16 @@ class ClusterLaunch:
         self.cluster = cluster
         for each in self._inputs:
             each.send_to(cluster)
-        return execute(executable, memory, bound, cluster, self._team, self._word)
+        return execute(executable, memory, bound, cluster, self._team)
 
 
 class SplitModel(ABC):
     """Has the interface of LoadedModel, and is thread-safe."""
 
-    def __init__(self, clusters: Sequence[HeldCluster], members: Sequence[LoadedModel]) -> None:
+    def __init__(
+        self, clusters: Sequence[HeldCluster], members: Sequence[LoadedModel], clusters_per_run: int
+    ) -> None:
+        self.clusters_per_run = clusters_per_run
         first = members[0]
         self.signature, self.inputs, self.outputs = first.signature, first.inputs, first.outputs
         self.precision, self.cluster_count, self.guard = first.precision, len(clusters), first.guard
@@ -120,11 +120,14 @@ class SplitModel(ABC):
         self,
         feeds: Mapping[str, Array],
         output_names: Sequence[str] | None = None,
-        *,
-        is_cancelled: Callable[[], bool] | None = None,
+        cluster: HeldCluster | None = None,
         retry_in_fp32: bool = True,
     ) -> dict[str, Array]:
-        """`is_cancelled` is unused: a split model has no loops on the host."""
+        if cluster is not None:
+            raise InputError(
+                f"a run of this model takes {self.clusters_per_run} NPC clusters, "
+                f"so it cannot be confined to {cluster.id}"
+            )
         return self._run(feeds, output_names, None, retry_in_fp32)
 
     def run_on_device(

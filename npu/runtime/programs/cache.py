@@ -10,12 +10,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from npu.cancellation import holding
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.primitives import Constant, Contract, View, fixed
 from npu.compiler.lowering.expansion.specialise import specialise
 from npu.compiler.lowering.looped.assumptions import NotLoopableError
-from npu.errors import NpuError, ProgramError
+from npu.errors import DeviceError, HostMemoryError, InputError, ModelError, ProgramError
 from npu.isa.looped.layout import Footprint
 from npu.progress import working_on
 from npu.runtime.programs.executables import (
@@ -33,6 +34,9 @@ MAX_PROGRAMS = 32
 _PROGRAMS_PER_SEGMENT = 4
 # Scheduling this many multiply-adds, or tensor elements, takes five to ten seconds.
 _MAX_SCHEDULED_MACS, _MAX_SCHEDULED_ELEMENTS = 1 << 37, 1 << 31
+
+# What a model, its shapes or the card can cause. A cancellation or a worker's failure is not.
+REJECTIONS = (ModelError, InputError, ProgramError, DeviceError, HostMemoryError)
 
 AnyExecutable = Executable | LoopedExecutable | None
 ProgramFactory = Callable[[Variant], AnyExecutable]
@@ -111,19 +115,19 @@ class ProgramCache:
     def get_if_possible(self, variant: Variant) -> Executable | None:
         if found := self._lookup(variant):
             return found
-        with self._compile_lock:
+        with holding(self._compile_lock):
             return self._lookup(variant) or self._add(variant) or self._lookup(variant)
 
     def find(self, variant: Variant) -> Executable | None:
         """As `get`, but None instead of compiling or raising."""
         try:
             return self._lookup(variant)
-        except NpuError:
+        except REJECTIONS:
             return None
 
     def warm(self, variant: Variant) -> None:
-        """Compile a variant without sizes. Errors are left to the first run that needs it."""
-        with self._compile_lock, suppress(NpuError):
+        """Compile a variant without sizes. A rejection is left to the first run that needs it."""
+        with holding(self._compile_lock), suppress(*REJECTIONS):
             if variant not in self._looped and not self._cached(variant):
                 self._add(variant)
 
@@ -133,7 +137,7 @@ class ProgramCache:
             return None
         if (found := self._footprint(variant)) or not may_make:
             return found
-        with self._compile_lock:
+        with holding(self._compile_lock):
             if not (self._cached(variant) or self._footprint(variant)):
                 self._add(variant)
         return self._footprint(variant)

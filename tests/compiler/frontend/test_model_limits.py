@@ -9,7 +9,6 @@ from onnx import helper, numpy_helper
 
 import npu
 from npu.compiler.ir import flow_builder, folding
-from npu.runtime.load import load_model
 from tests.fuzz.child import child_process
 from tests.support.onnx_models import ModelBuilder, normal
 
@@ -178,20 +177,3 @@ def test_rows_are_gathered_from_a_table_that_is_too_large_to_store(executor, row
     feeds = {"x": np.arange(8, dtype=np.float32)[None], "ids": np.array([0, rows - 1, -rows])}
     (gathered,) = npu.InferenceSession(model, executor=executor).run(None, feeds)
     assert gathered.tolist() == [list(range(8))] * 3
-
-
-@pytest.mark.parametrize("trips_per_launch", [1, 1024])
-def test_a_loop_ends_when_its_run_is_cancelled(trips_per_launch):
-    def goes_on(g, trip, going):
-        return going if trips_per_launch > 1 else g.Less(trip, 1000)
-
-    def write(m, x):
-        body = m.subgraph(
-            lambda g, trip, going, y: [goes_on(g, trip, going), g.Neg(y)], TRIP, GOING, ([1],)
-        )
-        return m.Loop(3 * trips_per_launch, TRUE, x, body=body)
-
-    model, answers = load_model(graph_of(write)), [True, False, False]
-    with pytest.raises(npu.NpuError, match="CANCELLED"):
-        model.run(X, is_cancelled=answers.pop)
-    assert not answers

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import npu
+from npu.cancellation import Cancellation
+from npu.emulator.jit.executor import TableExecutor
+from npu.errors import RunCancelledError
 from npu.hardware.faults.injection import inject, reset_card
 from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
@@ -80,20 +83,27 @@ def test_a_second_copy_of_a_part_stands_in_for_a_dead_one(node):
     assert have_run(node) == [True, False, False, True]
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RunCancelledError])
 @pytest.mark.parametrize(("layers", "threads"), [(8, 1), (2, 1), (2, 4)])
-def test_ctrl_c_stops_every_share_and_frees_its_cluster(node, monkeypatch, layers, threads):
+def test_ctrl_c_or_a_cancellation_stops_every_share_and_frees_its_cluster(
+    node, monkeypatch, layers, threads, error
+):
     sessions = [npu.InferenceSession(tower(layers), threads=threads, clusters=4)]
-    execute, all_running = split_model.execute, threading.Barrier(threads, timeout=60)
+    run, all_running = TableExecutor.run, threading.Barrier(threads, timeout=60)
+    token = Cancellation()
 
-    def endless(executable, memory, bound, cluster, team, word):
+    def endless(executor, memory, word, *rest):
         if all_running.wait() == 0:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            if error is KeyboardInterrupt:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            else:
+                token.cancel()
         wait_until(lambda: word.status is Status.CANCELLED)
-        return execute(executable, memory, bound, cluster, team, word)
+        return run(executor, memory, word, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(split_model, "execute", endless)
-        with pytest.raises(KeyboardInterrupt):
+        patch.setattr(TableExecutor, "run", endless)
+        with pytest.raises(error), token.scope():
             sessions[0].run(None, rows(4))
     assert have_run(node) == [False] * 4
     runs_again_and_leaves_nothing(node, sessions, layers)
