@@ -1,4 +1,4 @@
-"""Atomic file writes: a reader sees either the old file or the whole new one."""
+"""Files that change: atomic writes, and the error for a file that was written while it was read."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from npu.errors import StorageError
+from npu.errors import ModelError, StorageError
+
+
+class SourceReadError(ModelError):
+    """A model's file could not be read, or changed while it was. Its content is not at fault."""
 
 
 @contextmanager

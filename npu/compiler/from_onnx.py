@@ -10,51 +10,72 @@ import onnx
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.frontend.importer import import_model
 from npu.compiler.frontend.inputs import declared_axes
+from npu.compiler.frontend.tensors import OnnxModel, is_external
 from npu.compiler.general import General, unavailable
 from npu.compiler.ir.folding import folding_limited
 from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.lazy import same_bits
 from npu.compiler.ir.named_axes import declared_by, known_shapes
 from npu.compiler.ir.primitives import MAX_RANK
 from npu.compiler.names import check_tensors, kept_in_fp32, results_of
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
-from npu.compiler.passes.pack_weights import pack_panels, placed_in, pool_constants
+from npu.compiler.passes.pack_weights import constants_of, pack_panels, placed_in, pool_constants
 from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
 from npu.compiler.passes.quantisation.dequantise import expand_dequantisations
 from npu.compiler.passes.quantisation.quantise import quantise_products
 from npu.compiler.passes.sink_views import sink_views
+from npu.compiler.storage import graph_format
 from npu.errors import InputError, ModelError, TiedAxesError
+from npu.files import SourceReadError
 
 
-def compile_onnx(model: onnx.ModelProto, options: CompileOptions) -> CompiledModel:
+def compile_onnx(model: OnnxModel, options: CompileOptions) -> CompiledModel:
+    graph = _usual_graph(model, options)
+    return CompiledModel(
+        *pool_constants(graph),
+        options.chosen_precision,
+        level=options.chosen_level,
+        declared={**declared_by(graph), **declared_axes(model.proto.graph)},
+    )
+
+
+def compiles_to(model: OnnxModel, options: CompileOptions, compiled: CompiledModel) -> bool:
+    """Whether `compile_onnx` would give this graph and these weights. It makes no copy of them."""
+    graph = _usual_graph(model, options)
+    own, pooled = constants_of(graph), constants_of(compiled.graph).values()
+    pairs = list(zip(own, pooled, strict=False))
+    if len(own) != len(pooled) or not all(same_bits(own[x].value, y.value) for x, y in pairs):
+        return False
+    placed = placed_in(graph, compiled.weights, {node: each.address for node, each in pairs})
+    return graph_format.encode(placed) == graph_format.encode(compiled.graph)
+
+
+def _usual_graph(model: OnnxModel, options: CompileOptions) -> Graph:
     """Axes with one name are tied (see `general`), unless the model or its samples forbid that."""
-    declared = declared_axes(model.graph)
+    declared = declared_axes(model.proto.graph)
     options = replace(options, shapes=known_shapes(declared, options.shapes, options.lengths))
     try:
-        graph = _packed_graph(model, options)
+        return _packed_graph(model, options)
+    except SourceReadError:
+        raise
     except (ModelError, TiedAxesError) as error:
         names = [x for axes in declared.values() for x in set(axes) if isinstance(x, str)]
         if len(set(names)) == len(names):
             raise
         try:
-            graph = _packed_graph(model, replace(options, tie_axes=False))
+            return _packed_graph(model, replace(options, tie_axes=False))
         except ModelError:
             raise error from None
-    return CompiledModel(
-        *pool_constants(graph),
-        options.chosen_precision,
-        level=options.chosen_level,
-        declared={**declared_by(graph), **declared},
-    )
 
 
-def compile_general(
-    model: onnx.ModelProto, options: CompileOptions, tied: CompiledModel
-) -> General:
+def compile_general(model: OnnxModel, options: CompileOptions, tied: CompiledModel) -> General:
     """Compile with no axes tied. `tied` is what `compile_onnx` gave for the same arguments."""
     try:
         graph = _packed_graph(model, replace(options, tie_axes=False))
+    except SourceReadError:
+        raise
     except (ModelError, InputError) as error:
         raise ModelError(
             f"the model cannot be compiled with all its axes independent ({error}); "
@@ -63,12 +84,12 @@ def compile_general(
     return General(*pool_constants(graph, (tied.graph, tied.weights)))
 
 
-def with_general(
-    model: onnx.ModelProto, options: CompileOptions, tied: CompiledModel
-) -> CompiledModel:
+def with_general(model: OnnxModel, options: CompileOptions, tied: CompiledModel) -> CompiledModel:
     """`tied` with its general graph compiled now. If that fails, only runs that need it fail."""
     try:
         general = compile_general(model, options, tied)
+    except SourceReadError:
+        raise
     except ModelError as error:
         return replace(tied, make_general=partial(unavailable, str(error)))
     shared = general.weights[: len(tied.weights)]
@@ -76,7 +97,7 @@ def with_general(
     return replace(tied, graph=graph, weights=shared, make_general=partial(General, *general))
 
 
-def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
+def _packed_graph(model: OnnxModel, options: CompileOptions) -> Graph:
     precision = options.chosen_precision
     if precision == "int8" and not options.calibration:
         raise InputError(
@@ -84,24 +105,27 @@ def _packed_graph(model: onnx.ModelProto, options: CompileOptions) -> Graph:
             "--calibration samples.npz`, and use that. An ONNX file that is quantised already "
             "runs in INT8 as it is: leave the precision out"
         )
-    graph = optimised_graph(model, options, results_of(model, set(options.keep_fp32)))
+    graph = optimised_graph(model, options, results_of(model.proto, set(options.keep_fp32)))
     if options.calibration:
-        not_quantised = kept_in_fp32(model, graph, replace(options, watch=()))
+        not_quantised = kept_in_fp32(model.proto, graph, replace(options, watch=()))
         graph = quantise_products(graph, options.calibration, not_quantised)
-    kept = kept_in_fp32(model, graph, options)
+    kept = kept_in_fp32(model.proto, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
     return pack_panels(graph)
 
 
 def optimised_graph(
-    model: onnx.ModelProto, options: CompileOptions, tracked: Sequence[str] = ()
+    model: OnnxModel, options: CompileOptions, tracked: Sequence[str] = ()
 ) -> Graph:
-    """The graph before its precision is chosen, with the `tracked` tensors in `Graph.tensors`."""
-    check_tensors(model, options.watch)
-    with folding_limited(_weights_in(model.graph)):
+    """The graph before its precision is chosen, with the `tracked` tensors in `Graph.tensors`.
+
+    Its weights are lazy, so it is of use only while the model's files are open.
+    """
+    check_tensors(model.proto, options.watch)
+    with folding_limited(_weights_in(model.proto.graph)):
         graph = import_model(
-            model, options.shapes, options.watch, tracked, options.kernels, options.tie_axes
+            *model, options.shapes, options.watch, tracked, options.kernels, options.tie_axes
         )
         graph = merge_common_subexpressions(expand_dequantisations(graph))
         return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
@@ -109,5 +133,7 @@ def optimised_graph(
 
 def _weights_in(graph: onnx.GraphProto) -> int:
     """The elements of its constants. The importer rejects an initializer that overstates them."""
-    stored = sum(math.prod(each.dims[:MAX_RANK]) for each in graph.initializer)
-    return stored + sum(node.ByteSize() for node in graph.node if node.op_type == "Constant")
+    nodes = [node for node in graph.node if node.op_type == "Constant"]
+    in_files = (each.t for node in nodes for each in node.attribute if is_external(each.t))
+    stored = sum(math.prod(each.dims[:MAX_RANK]) for each in (*graph.initializer, *in_files))
+    return stored + sum(node.ByteSize() for node in nodes)

@@ -63,7 +63,7 @@ def kept_in_fp32(model: onnx.ModelProto, graph: Graph, options: CompileOptions) 
     results = [graph.tensors[x] for x in results_of(model, names) if x in graph.tensors]
     kept.update(map(under_views, results))
     operands = (under_views(each) for node in kept for each in node.inputs)
-    weights = [each for each in operands if each.data is not None]
+    weights = [each for each in operands if each.value is not None]
     return kept.union(weights, (under_views(graph.outputs[name]) for name in options.watch))
 
 

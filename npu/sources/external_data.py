@@ -1,75 +1,100 @@
-"""ONNX external data: weights in other files, which must lie in the model's own folder.
+"""ONNX external data: weights in other files, which must lie in the model's own folder."""
 
-onnx reads each tensor. The checks around that are ours: no path may leave the folder, and no file
-may be a Git LFS pointer or truncated.
-"""
-
+import stat
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx.checker import ValidationError
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.external_data_helper import uses_external_data
 
 from npu.errors import ModelError, quoted
 from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
+from npu.sources.outline import OWN_FILE, parse_outline
 from npu.sources.paths import is_downward, real_path, stays_inside
+from npu.sources.source_file import SourceFile
+
+# A model may have a file for each tensor, and a process often has only 1,024 descriptors.
+MAX_OPEN_FILES = 64
+
+
+class Place(NamedTuple):
+    """Where a tensor's data is. With no `length`, it lasts to the end of its file."""
+
+    location: str
+    offset: int
+    length: int | None
+
+    @classmethod
+    def of(cls, tensor: onnx.TensorProto) -> "Place":
+        what = f"the external data of {quoted(tensor.name)}"
+        locations = [each.value for each in tensor.external_data if each.key == "location"]
+        if len(locations) != 1:
+            raise ModelError(f"{what}: expected 1 location, got {len(locations)}")
+        (location,) = locations
+        if not isinstance(location, str) or not (location == OWN_FILE or is_downward(location)):
+            raise _outside(location)
+        given = {x.key: x.value for x in tensor.external_data if x.key in ("offset", "length")}
+        try:
+            numbers = {key: int(value) for key, value in given.items()}
+            if min(numbers.values(), default=0) < 0:
+                raise ValueError("one is negative")
+        except ValueError as error:
+            raise ModelError(f"{what}: its offset and length must be counts of bytes") from error
+        return cls(location, numbers.get("offset", 0), numbers.get("length"))
 
 
 def external_files(model_file: Path) -> list[str]:
-    """The files that must be fetched with a model, relative to its folder."""
+    """The files that must be fetched with a model, relative to its folder and sorted by name."""
     try:
-        model = onnx.ModelProto.FromString(model_file.read_bytes())
+        with closing(SourceFile(model_file)) as file:
+            model = parse_outline(file.read, file.size_bytes)
     except DecodeError:
         return []  # Not ONNX. The loader will open it as .stcm, or report what is wrong.
-    return external_locations(model)
+    return list(_least_sizes(model))
 
 
-def external_locations(model: onnx.ModelProto) -> list[str]:
-    """The files that the model's weights are still to be read from, sorted by name."""
-    locations = sorted({_location(tensor).value for tensor in _external_tensors(model)})
-    for location in locations:
-        if not isinstance(location, str) or not is_downward(location):
+def open_external_files(
+    model: onnx.ModelProto, folder: Path, stack: ExitStack
+) -> dict[str, SourceFile]:
+    """Open and check the files, in the order of their locations. `stack` closes them."""
+    files: dict[str, SourceFile] = {}
+    for location, least_bytes in _least_sizes(model).items():
+        path, label = real_path(folder / location), f"its external data {quoted(location)}"
+        if not stays_inside(folder, location):
             raise _outside(location)
-    return locations
+        file = SourceFile(path, label, keep_open=len(files) < MAX_OPEN_FILES)
+        files[location] = stack.enter_context(closing(file))
+        if fault := _fault_of(file, least_bytes):
+            raise ModelError(f"cannot read {label}: {fault}")
+    return files
 
 
-def load_external_data(model: onnx.ModelProto, folder: Path) -> list[onnx.TensorProto]:
-    """Read the weights into the model, and return the tensors that they went to."""
-    tensors = list(_external_tensors(model))
-    for tensor in tensors:
-        location = _location(tensor)
-        if not isinstance(location.value, str) or not stays_inside(folder, location.value):
-            raise _outside(location.value)
-        # onnx rejects every symbolic link, even one that stays inside the folder.
-        name, path = quoted(location.value), real_path(folder / location.value)
-        location.value = path.name
-        try:
-            _check_complete(path, tensor)
-            load_external_data_for_tensor(tensor, str(path.parent))
-        except OSError as error:
-            raise ModelError(f"cannot read its external data {name}: {error.strerror}") from error
-        except (ValidationError, RuntimeError, ValueError, TypeError) as error:
-            raise ModelError(f"cannot read its external data {name}: {error}") from error
-        tensor.data_location = onnx.TensorProto.DEFAULT  # Older releases of onnx leave it external.
-    return tensors
-
-
-def _check_complete(path: Path, tensor: onnx.TensorProto) -> None:
-    """Without the LFS check, a small tensor would read a pointer's text as its weights."""
-    size_bytes = path.stat().st_size
-    if not path.is_file():
-        raise ValueError("it is not a file")
-    with path.open("rb") as file:
-        if is_lfs_pointer(file.read(HEAD_BYTES)):
-            raise ValueError(f"it is {LFS_POINTER}")
-    end = sum(int(each.value) for each in tensor.external_data if each.key in ("offset", "length"))
-    if size_bytes < end:
-        raise ValueError(
-            f"it is truncated ({size_bytes} of at least {end} bytes), perhaps half-copied; "
-            "copy it again"
+def _fault_of(file: SourceFile, least_bytes: int) -> str | None:
+    if not stat.S_ISREG(file.status.st_mode):
+        return "it is not a file"
+    if file.status.st_nlink > 1:
+        return "it has several hard links, and so may be a file from outside its folder; copy it"
+    # Without this check, a small tensor would read a pointer's text as its weights.
+    if is_lfs_pointer(file.read(0, min(HEAD_BYTES, file.size_bytes)).tobytes()):
+        return f"it is {LFS_POINTER}"
+    if file.size_bytes < least_bytes:
+        return (
+            f"it is truncated ({file.size_bytes} of at least {least_bytes} bytes), "
+            "perhaps half-copied; copy it again"
         )
+    return None
+
+
+def _least_sizes(model: onnx.ModelProto) -> dict[str, int]:
+    """For each location, where its last tensor ends."""
+    ends: dict[str, int] = {}
+    for location, offset, length in map(Place.of, _external_tensors(model)):
+        if location != OWN_FILE:
+            ends[location] = max(ends.get(location, 0), offset + (length or 0))
+    return dict(sorted(ends.items()))
 
 
 def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -82,15 +107,6 @@ def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
             if field.message_type is not None:
                 for child in [value] if isinstance(value, Message) else value:
                     yield from _external_tensors(child)
-
-
-def _location(tensor: onnx.TensorProto) -> onnx.StringStringEntryProto:
-    entries = [entry for entry in tensor.external_data if entry.key == "location"]
-    if len(entries) != 1:
-        raise ModelError(
-            f"the external data of {quoted(tensor.name)}: expected 1 location, got {len(entries)}"
-        )
-    return entries[0]
 
 
 def _outside(location: object) -> ModelError:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,8 +41,12 @@ def inspect(
         from npu.sources.addresses import naming_source
         from npu.sources.resolve import fetched
 
-        with fetched(model) as path, naming_source(model):
-            print(HashedModel.read(path).sha256())
+        with (
+            fetched(model) as path,
+            naming_source(model),
+            closing(HashedModel.read(path)) as hashed,
+        ):
+            print(hashed.sha256())
         return
 
     from npu.runtime.loading.models import open_model, user_options

@@ -40,14 +40,18 @@ def record(
     """Run a model and save its profile. Inputs that are not given are made up."""
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
-    from npu.runtime.loading.models import read_model
+    from npu.runtime.loading.models import parsed_model
     from npu.runtime.user_files.tensor_files import read_inputs
 
     options.check_output(output, ".stcp")
     shapes, lengths, feeds = options.parse_shapes(shape), options.parse_lengths(dim), {}
     if inputs:
-        parsed = read_model(model)
-        names = list(parsed.axes) if isinstance(parsed, CompiledModel) else input_names(parsed)
+        with parsed_model(model) as parsed:
+            names = (
+                list(parsed.axes)
+                if isinstance(parsed, CompiledModel)
+                else input_names(parsed.proto)
+            )
         feeds = read_inputs(inputs, names)
         del parsed  # It may take gigabytes, and is read again by name.
     with working_on("Profiling"):

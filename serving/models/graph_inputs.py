@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from npu.compiler.frontend.context import tensor_data
 from npu.compiler.frontend.inputs import declared_axes
+from npu.compiler.frontend.tensors import OnnxModel, tensor_data
+from npu.compiler.ir.lazy import whole
 from npu.errors import ModelError, quoted
+from npu.isa.dtypes import Array
 from serving.core.config import ModelConfig
 from serving.core.tensors import Tensors
 
@@ -19,16 +21,17 @@ class InputEdits:
     defaults: Tensors = field(default_factory=dict)
 
 
-def configure_inputs(graph: onnx.GraphProto, config: ModelConfig) -> InputEdits:
+def configure_inputs(model: OnnxModel, config: ModelConfig) -> InputEdits:
     """Edit the graph in place.
 
     An optional input loses its initializer, which the compiler would take for a constant and which
     the daemon feeds instead. An input that declares no rank gets the configuration's shape.
     """
-    key, defaults = [], {}
+    graph, key = model.proto.graph, []
+    defaults: dict[str, Array] = {}
     infos = {info.name: info for info in graph.input}
     for each in (x for x in config.inputs if x.name in infos):
-        if each.optional and (default := _take_initializer(graph, each.name)):
+        if each.optional and (default := _take_initializer(model, each.name)):
             defaults |= default
             key.append(f"fed {each.name!r}")
         tensor = infos[each.name].type.tensor_type
@@ -41,11 +44,12 @@ def configure_inputs(graph: onnx.GraphProto, config: ModelConfig) -> InputEdits:
     return InputEdits(tuple(sorted(key)), defaults)
 
 
-def _take_initializer(graph: onnx.GraphProto, name: str) -> Tensors:
+def _take_initializer(model: OnnxModel, name: str) -> Tensors:
+    graph = model.proto.graph
     for position, tensor in enumerate(graph.initializer):
         if tensor.name == name:
             try:
-                value, _ = tensor_data(tensor)
+                value = whole(tensor_data(tensor, model.external))
             except (ValueError, TypeError) as error:
                 raise ModelError(f"initializer {quoted(name)}: {error}") from error
             del graph.initializer[position]

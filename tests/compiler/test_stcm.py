@@ -12,7 +12,7 @@ from npu.compiler.compiled import _PROGRAMS_SECTION
 from npu.hardware.spec import STCP920
 from npu.isa.memory import ALIGNMENT
 from npu.isa.storage import stcm
-from npu.runtime.loading import models as loading
+from npu.runtime.loading import stcm_files
 from tests.formats.stcm_files import sections_of
 from tests.support.onnx_models import normal, small_classifier
 
@@ -71,7 +71,7 @@ def test_weights_are_aligned_whether_they_come_from_a_file_or_from_bytes(saved):
 @pytest.mark.parametrize("chunk_bytes", [23, 40, 4096])
 def test_a_file_read_in_chunks_is_checked_to_its_last_byte(saved, monkeypatch, chunk_bytes):
     expected, data = answer(saved), saved.read_bytes()
-    monkeypatch.setattr(loading, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(stcm_files, "_CHUNK_BYTES", chunk_bytes)
     np.testing.assert_array_equal(answer(saved), expected)
     for damaged, problem in [(data[:-1] + b"?", "checksum"), (data[:-1], "truncated")]:
         saved.write_bytes(damaged)

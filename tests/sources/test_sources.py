@@ -9,8 +9,10 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 from onnx import helper, numpy_helper
 
+from npu.compiler.frontend.tensors import tensor_data
 from npu.errors import ModelError
-from npu.sources.external_data import external_files, load_external_data
+from npu.runtime.loading.models import parsed_model
+from npu.sources.external_data import external_files
 from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.resolve import fetched, model_name
 from tests.support.file_servers import hub_server
@@ -39,13 +41,13 @@ def model_file(weights_location=None):
     if weights_location:
         onnx.external_data_helper.set_external_data(weights, weights_location)
         weights.ClearField("raw_data")
-    return helper.make_model(helper.make_graph([], "g", [], [], [weights])).SerializeToString()
+    graph = helper.make_graph([], "g", [], [onnx.ValueInfoProto(name="w")], [weights])
+    return helper.make_model(graph).SerializeToString()
 
 
 def weights_of(path):
-    model = onnx.load(path, load_external_data=False)
-    load_external_data(model, path.parent)
-    return numpy_helper.to_array(model.graph.initializer[0])
+    with parsed_model(path) as model:
+        return tensor_data(model.proto.graph.initializer[0], model.external)
 
 
 @pytest.mark.parametrize(

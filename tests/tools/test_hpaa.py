@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import npu
+from npu.compiler.frontend.tensors import OnnxModel
 from npu.tools.hpaa.analysis import analyse
 from npu.tools.hpaa.fix import find_fix
 from npu.tools.hpaa.report import distance
@@ -27,7 +28,7 @@ from tests.support.random_graphs import RandomGraph
 
 
 def report_on(model, feeds, kept=()):
-    return analyse(model, feeds, kept, 0.01)
+    return analyse(OnnxModel(model), feeds, kept, 0.01)
 
 
 def figures_of(report):

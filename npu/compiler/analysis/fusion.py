@@ -73,7 +73,7 @@ def scalar_value(node: Node) -> Array | None:
         if not isinstance(node.op, View):
             break
         node = node.inputs[0]
-    return node.data if node.data is not None and node.data.size == 1 else None
+    return node.data if node.value is not None and node.value.size == 1 else None
 
 
 def _rows(node: Node) -> Rows | None:

@@ -137,7 +137,7 @@ class Sensitivity:
 
     def _is_activation(self, node: Node) -> bool:
         """A test of one tensor that only chooses the formula for it, as in LeakyRelu."""
-        tested = {x for x in node.inputs if under_views(x).data is None}
+        tested = {x for x in node.inputs if under_views(x).value is None}
         users = self._consumers
         consumers = [y for x in users[node] for y in (users[x] if x.function == "not" else [x])]
         return (

@@ -1,7 +1,8 @@
 """Imports an ONNX model as a graph of primitives (see `npu.compiler.ir`).
 
 `importer.import_model` is the entry point. It checks the model (`catalogue`, `limits`), makes its
-`inputs`, and visits the nodes in topological order (`topology`). A node is one of these:
+`inputs` and constant `tensors`, and visits the nodes in topological order (`topology`). A node is
+one of these:
 
 - an operator with a converter in `ops/`, which is given a `context.Context`;
 - a call of a local function, or an operator that ONNX defines by a function body (`functions`);

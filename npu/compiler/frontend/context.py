@@ -11,7 +11,7 @@ import onnx
 from npu.compiler.frontend.topology import Consumers
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Node
-from npu.isa.dtypes import Array, DType
+from npu.isa.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,6 @@ Converter = Callable[..., Value | Sequence[Value]]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
-# Made from our types, since some releases of onnx map BF16 and FP8 to other NumPy types.
-_ELEMENT_TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType
-}
 
 
 def operator(*names: str) -> Callable[[_C], _C]:
@@ -49,23 +45,6 @@ def operator(*names: str) -> Callable[[_C], _C]:
     return register
 
 
-def element_type(code: int) -> DType:
-    """The type for one of ONNX's TensorProto codes."""
-    if code not in _ELEMENT_TYPES:
-        known = code in onnx.TensorProto.DataType.values()
-        name = onnx.TensorProto.DataType.Name(code) if known else code
-        raise ValueError(f"the element type {name} is not supported")
-    return _ELEMENT_TYPES[code]
-
-
-def tensor_data(proto: onnx.TensorProto) -> tuple[Array, DType]:
-    """Its elements, and the type that the graph holds them in."""
-    dtype = element_type(proto.data_type)
-    if proto.data_location == onnx.TensorProto.EXTERNAL:
-        raise ValueError("its data is in another file; give the model by its path")
-    return onnx.numpy_helper.to_array(proto), dtype.in_registers
-
-
 @dataclass(frozen=True)
 class Importer(ABC):
     """What a context needs of the importer, which stands above the converters."""
@@ -73,6 +52,9 @@ class Importer(ABC):
     partial_graph: PartialGraph
     opset: int
     consumers: Consumers
+
+    @abstractmethod
+    def constant(self, proto: onnx.TensorProto, origin: str) -> Node: ...
 
     @abstractmethod
     def call(self, node: onnx.NodeProto, origin: str, operands: Sequence[Node | None]) -> Node: ...
@@ -106,6 +88,10 @@ class Context(FlowBuilder):
         if self.subgraph_fp16 is None:  # As in `branch`, the first arm that converts decides.
             self.subgraph_fp16 = fp16_outputs
         return outputs
+
+    def import_tensor(self, proto: onnx.TensorProto) -> Node:
+        """Convert a tensor that is one of the node's attributes."""
+        return self._importer.constant(proto, self.origin)
 
     def needs_elements(self, position: int) -> bool:
         """Whether the model reads more of this output than its shape."""

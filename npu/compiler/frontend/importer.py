@@ -11,18 +11,19 @@ import onnx
 from onnx import TensorProto
 
 from npu.compiler.frontend import catalogue, functions, limits
-from npu.compiler.frontend.context import (
-    OPERATORS,
-    Context,
-    Importer,
-    Value,
+from npu.compiler.frontend.context import OPERATORS, Context, Importer, Value
+from npu.compiler.frontend.inputs import fed_inputs, model_inputs
+from npu.compiler.frontend.tensors import (
+    ExternalData,
     element_type,
+    is_external,
+    no_external_data,
     tensor_data,
 )
-from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.topology import Consumers, NodeSorter
 from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
+from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
 from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
@@ -33,6 +34,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 def import_model(
     model: onnx.ModelProto,
+    external: ExternalData = no_external_data,
     shapes: Mapping[str, Shape] | None = None,
     watched: Sequence[str] = (),
     tracked: Sequence[str] = (),
@@ -51,7 +53,8 @@ def import_model(
         raise ModelError("the name of an input or output is not UTF-8")
     partial_graph = PartialGraph()
     opset = catalogue.opset_of(model.opset_import)
-    scope = Scope(partial_graph, opset, Consumers(), functions.local_functions(model), custom)
+    local = functions.local_functions(model)
+    scope = Scope(partial_graph, opset, Consumers(), local, custom, external)
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
         for name, node in inputs.items():
@@ -96,24 +99,31 @@ class Scope(Importer):
 
     functions: Mapping[functions.Key, onnx.FunctionProto]
     kernels: Mapping[str, CustomOperator]
+    external: ExternalData
     counter: limits.ExpansionCounter = field(default_factory=limits.ExpansionCounter)
     values: "ChainMap[str, Value | None]" = field(default_factory=ChainMap)
     prefix: str = ""
     origin: str = ""
     depth: int = 0
+    is_inlined: bool = False
     fp16: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
     sorter: NodeSorter = field(default_factory=NodeSorter)
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
         if graph.sparse_initializer:
             raise ValueError("sparse initializers are not supported")
-        builder = FlowBuilder("", self.partial_graph)
         for tensor in graph.initializer:
             with _error_context(f"initializer {quoted(tensor.name)}"):
-                self.values[tensor.name] = builder.constant(*tensor_data(tensor))
+                self.values[tensor.name] = self.constant(tensor, "")
             self.fp16[tensor.name] = tensor.data_type == onnx.TensorProto.FLOAT16
         consumers = Consumers(graph.node, [each.name for each in graph.output])
         replace(self, consumers=consumers)._convert_nodes(graph.node)
+
+    def constant(self, proto: onnx.TensorProto, origin: str) -> Node:
+        value = tensor_data(proto, self.external)
+        if self.is_inlined and is_external(proto):
+            self.counter.count_bytes(value.nbytes)
+        return literal(value, element_type(proto.data_type).in_registers, origin)
 
     def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Node]:
         """The model's outputs, cast to their declared types."""
@@ -234,6 +244,7 @@ class Scope(Importer):
             consumers=Consumers(nodes, function.output),
             sorter=NodeSorter(),  # Its cache must not keep this copy of the body alive.
             depth=self.depth + 1,
+            is_inlined=True,
         )
         inner._convert_nodes(nodes)
         return Results(

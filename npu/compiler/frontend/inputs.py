@@ -7,7 +7,7 @@ from itertools import count
 
 import onnx
 
-from npu.compiler.frontend.context import element_type
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.named_axes import Axes, means_unknown
 from npu.compiler.ir.primitives import Input

@@ -67,7 +67,10 @@ class ExpansionCounter:
     def count_call(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> None:
         """Each call copies its body, and an attribute's value for each reference to it."""
         given = functions.attributes_of(function, call)
-        self.expanded_bytes += function.ByteSize() + _referenced_bytes(function.node, given)
+        self.count_bytes(function.ByteSize() + _referenced_bytes(function.node, given))
+
+    def count_bytes(self, size_bytes: int) -> None:
+        self.expanded_bytes += size_bytes
         if self.expanded_bytes > MAX_EXPANDED_BYTES:
             raise ModelError(
                 f"the model's functions expand to over {format_size(MAX_EXPANDED_BYTES)}; "

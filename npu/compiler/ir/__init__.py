@@ -5,5 +5,6 @@
   inference. `custom_form` is the body of a traced custom kernel.
 - `builder` makes nodes, with constant `folding`. `flow_builder` adds branches, loops and
   data-dependent shapes, and `quantised` adds matrix products of quantised tensors.
+- `lazy`: large constants, which are read only as they are packed. `lazy_ops` folds them.
 - `named_axes`: the names that the model gives its inputs' axes.
 """

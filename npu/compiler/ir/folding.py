@@ -8,7 +8,9 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.graph import Node
+from npu.compiler.ir.lazy import Lazy, Tensor, chunks, whole
 from npu.compiler.ir.primitives import (
     Concat,
     Constant,
@@ -17,9 +19,12 @@ from npu.compiler.ir.primitives import (
     Gather,
     Iota,
     Reduce,
+    Reshape,
     Scan,
     Scatter,
     Sizes,
+    Slice,
+    Transpose,
     View,
     fixed,
 )
@@ -38,6 +43,8 @@ FOLDED_ELEMENTS = 1 << 26
 FOLDED_PER_WEIGHT = 64
 # A matrix product does about this many multiplications in the time of one elementwise step.
 _MULTIPLICATIONS_PER_ELEMENT = 32
+# Reading a lazy tensor recurses through those that it is made of.
+_MAX_LAZY_DEPTH = 32
 # Narrower integers would have to wrap.
 _SHAPE_TYPES = (DType.BOOL, DType.INT32, DType.INT64)
 
@@ -88,8 +95,10 @@ def known_value(node: Node) -> Array | None:
     return node.data
 
 
-def literal(value: Array, dtype: DType, origin: str) -> Node:
+def literal(value: Tensor, dtype: DType, origin: str) -> Node:
     """The node whose `known_value` this is."""
+    if isinstance(value, Lazy):
+        return Node.make(Constant(lazy_ops.converted(value, dtype.numpy), dtype), (), origin)
     if value.dtype == object and not all(isinstance(each, int) for each in value.flat):
         return Node.make(Sizes(tuple(value.flat), dtype, value.shape), (), origin)
     return Node.make(Constant(value.astype(dtype.numpy, copy=False), dtype), (), origin)
@@ -107,7 +116,8 @@ def folding_limited(weights: int) -> Iterator[None]:
 
 def fold(node: Node) -> Node:
     """A constant in place of `node` if its operands are known, and else `node` itself."""
-    values = [value for each in node.inputs if (value := known_value(each)) is not None]
+    known = (known_value(x) if x.value is None else x.value for x in node.inputs)
+    values = [value for value in known if value is not None]
     if len(values) < len(node.inputs) or not all(isinstance(size, int) for size in node.shape):
         return node
     if math.prod(fixed(node.shape)) > max(MAX_GROWTH_ELEMENTS, sum(each.size for each in values)):
@@ -116,22 +126,59 @@ def fold(node: Node) -> Node:
         if work > _budget.get():
             return node
         _budget.set(_budget.get() - work)
+    result: Tensor | None
     if any(value.dtype == object for value in values):
         is_shape = node.dtype in _SHAPE_TYPES and work <= MAX_GROWTH_ELEMENTS
-        result = _short_formulas(node, values) if is_shape else None
-    else:
+        result = _short_formulas(node, list(map(whole, values))) if is_shape else None
+    elif (result := _evaluate_lazily(node, values)) is None:
         with np.errstate(all="ignore"):
-            result = _evaluate(node, values)
-    return node if result is None else literal(np.asarray(result), node.dtype, node.origin)
+            result = _evaluate(node, list(map(whole, values)))
+    if result is None:
+        return node
+    if not isinstance(result, Lazy):
+        result = np.asarray(result)
+    elif result.size <= MAX_GROWTH_ELEMENTS or result.depth > _MAX_LAZY_DEPTH:
+        result = whole(result).copy("K")  # A view would hold all that was read for it.
+    return literal(result, node.dtype, node.origin)
 
 
-def _work(node: Node, values: Sequence[Array]) -> int:
+def _work(node: Node, values: Sequence[Tensor]) -> int:
     """The most elements that folding it reads or writes."""
     size = math.prod(fixed(node.shape))
     if isinstance(node.op, Contract):
         size *= max(values[0].shape[-1] // _MULTIPLICATIONS_PER_ELEMENT, 1)
-    only_indexes = isinstance(node.op, Gather | View) and values[0].flags.c_contiguous
+    only_indexes = isinstance(node.op, Gather | View) and (
+        isinstance(values[0], Lazy) or values[0].flags.c_contiguous
+    )
     return max([size, *(each.size for each in values[only_indexes:])])
+
+
+def _evaluate_lazily(node: Node, values: Sequence[Tensor]) -> Tensor | None:
+    """None if no operand is lazy, or if the operation needs its operands whole."""
+    if 0 in node.shape or not any(isinstance(each, Lazy) for each in values):
+        return None
+    x = values[0]
+    match node.op:
+        case Elementwise(function):
+            dtype = node.dtype
+            return lazy_ops.mapped(
+                lambda *xs: functions.apply(function, dtype, xs), dtype.numpy, *values
+            )
+        case Reduce(function, axes) if x.dtype.kind != "f":  # Floats round by the order of a sum.
+            return lazy_ops.reduced(function, x, axes)
+        case Concat(axis):
+            return lazy_ops.concatenated(values, axis)
+        case Gather(from_end):
+            for indices in chunks(values[1]):
+                _checked(indices, x.shape[0], from_end)
+            return lazy_ops.gathered(x, values[1])
+        case Reshape(shape):
+            return lazy_ops.reshaped(x, fixed(shape))
+        case Transpose(order):
+            return lazy_ops.transposed(x, order)
+        case Slice(axis, int(start), int(size), int(step)):
+            return lazy_ops.sliced(x, axis, range(start, start + size * step, step))
+    return None
 
 
 def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from npu.compiler.ir.control import Control
 from npu.compiler.ir.custom_primitive import Custom
+from npu.compiler.ir.lazy import Tensor
 from npu.compiler.ir.primitives import (
     MAX_ELEMENTS,
     MAX_RANK,
@@ -79,8 +80,13 @@ class Node:
         return self.op.function if isinstance(self.op, Elementwise) else None
 
     @property
+    def value(self) -> Tensor | None:
+        """Its elements, if it is a constant. Those of a weight are lazy until they are pooled."""
+        return self.op.value if isinstance(self.op, Constant) else None
+
+    @property
     def data(self) -> Array | None:
-        """Its elements, if it is a constant."""
+        """Its `value` as an array. That is for small constants, and for those that are pooled."""
         return self.op.data if isinstance(self.op, Constant) else None
 
     @property
@@ -189,7 +195,7 @@ class Graph:
         """A listing, such as `%4: FP16 [batch,10] = max(%2, %3)  ; 'relu'`."""
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
         for node, name in names.items():
-            stored = node.stored_type() if node.data is None else DType.of(node.data)
+            stored = node.op.stored_type if isinstance(node.op, Constant) else node.stored_type()
             text = f"{name}: {Type(stored, node.shape)} = {_call_text(node, names)}"
             yield f"{text}  ; {node.origin!r}" if node.origin else text
         for output, node in self.outputs.items():
@@ -208,8 +214,8 @@ def _stored_like(output: Node, replacement: Node) -> Node:
 
 def _call_text(node: Node, names: Mapping[Node, str]) -> str:
     arguments = [names[each] for each in node.inputs]
-    if node.data is not None:
-        arguments += [str(node.data.flat[0])] if node.data.size == 1 else []
+    if isinstance(node.op, Constant):
+        arguments += [str(node.op.data.flat[0])] if node.op.value.size == 1 else []
     elif node.function is None:
         values = {each.name: getattr(node.op, each.name) for each in fields(node.op)}
         # The result's type already shows a `shape` or a `dtype`.

@@ -8,6 +8,7 @@ turns its operand's tile (an address and strides) into its own.
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from npu.compiler.ir.lazy import Tensor, whole
 from npu.isa import dims, functions
 from npu.isa.dims import Dim, Dims, differ
 from npu.isa.dtypes import Array, DType, tensor_type
@@ -62,21 +63,30 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """`data` may hold FP32 values in FP16. `address` is its offset in the model's weights."""
+    """`value` may hold FP32 values in FP16. `address` is its offset in the model's weights."""
 
-    data: Array
+    value: Tensor
     dtype: DType
     address: int | None = None
 
     def infer(self) -> Type:
-        stored = DType.of(self.data)
+        stored = self.stored_type
         require(self.dtype in (stored, stored.in_registers), "the data is not of the declared type")
-        return Type(self.dtype, self.data.shape)
+        return Type(self.dtype, self.value.shape)
+
+    @property
+    def data(self) -> Array:
+        """All its elements. If they are lazy, this computes them each time."""
+        return whole(self.value)
+
+    @property
+    def stored_type(self) -> DType:
+        return DType(self.value.dtype.name)
 
     @property
     def tile(self) -> Tile:
         """Where it is among the weights, once it has an address."""
-        return Tile.dense(Space.WEIGHTS, self.address or 0, DType.of(self.data), self.data.shape)
+        return Tile.dense(Space.WEIGHTS, self.address or 0, self.stored_type, self.value.shape)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node, under_views
+from npu.compiler.ir.lazy import chunks
 from npu.compiler.ir.primitives import (
     Broadcast,
     Concat,
@@ -63,8 +64,8 @@ def rounded_steps(b: Builder, steps: Node, zero: Node) -> Node:
 
 
 def is_zero(node: Node) -> bool:
-    data = under_views(node).data
-    return data is not None and not data.any()
+    value = under_views(node).value
+    return value is not None and not any(each.any() for each in chunks(value))
 
 
 def viewed_operand(node: Node) -> Node | None:

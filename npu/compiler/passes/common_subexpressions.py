@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import whole
 
 # Exporters repeat small constants, not weights, which would take long to compare.
 _MAX_COMPARED_BYTES = 4096
@@ -14,8 +15,8 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         key: Hashable = (node.op, inputs)
-        if node.data is not None and node.data.nbytes <= _MAX_COMPARED_BYTES:
-            key = (node.type, node.data.tobytes())
+        if node.value is not None and node.value.nbytes <= _MAX_COMPARED_BYTES:
+            key = (node.type, whole(node.value).tobytes())
         if key not in seen:
             seen[key] = node.with_inputs(inputs)
         return seen[key]

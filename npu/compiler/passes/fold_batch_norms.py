@@ -1,9 +1,8 @@
 """Folds a scale and a shift of each channel, such as a batch norm, into the weights before it."""
 
-import numpy as np
-
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import is_finite
 from npu.compiler.ir.primitives import Contract
 
 
@@ -20,7 +19,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
             node, bias = node.inputs
         if node in shared or not isinstance(node.op, Contract) or node.op.batch_rank:
             return None
-        return (node, bias) if node.inputs[1].data is not None and node.dtype.kind == "f" else None
+        return (node, bias) if node.inputs[1].value is not None and node.dtype.kind == "f" else None
 
     def fold(node: Node) -> Node:
         if node.function not in ("mul", "add") or not _is_per_column(node.inputs[1], node):
@@ -47,6 +46,6 @@ def fold_batch_norms(graph: Graph) -> Graph:
 
 def _is_per_column(operand: Node, node: Node) -> bool:
     """Whether `operand` is a finite constant that varies along `node`'s last axis at most."""
-    if operand.data is None or node.shape != node.inputs[0].shape:
+    if operand.value is None or node.shape != node.inputs[0].shape:
         return False
-    return set(operand.shape[:-1]) <= {1} and bool(np.isfinite(operand.data).all())
+    return set(operand.shape[:-1]) <= {1} and is_finite(operand.value)

@@ -1,16 +1,21 @@
 """Weight prepacking: one layout for the constants, whatever the input shapes, schedule or host."""
 
-import zlib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import Box, Lazy, Tensor, copy_to, same_bits, sample, whole
 from npu.compiler.ir.primitives import Constant, Contract
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.memory import aligned, allocate
+
+# Room after the weights for the constants of a general graph. It costs no RAM until it is used.
+_SPARE_FRACTION = 1 / 8
 
 
 def pack_panels(graph: Graph) -> Graph:
@@ -21,7 +26,7 @@ def pack_panels(graph: Graph) -> Graph:
     packed: dict[Node, Node] = {}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if not isinstance(node.op, Contract) or (data := inputs[1].data) is None:
+        if not isinstance(node.op, Contract) or (data := inputs[1].value) is None:
             return node.with_inputs(inputs)
         left, right = inputs
         if right not in packed:
@@ -32,12 +37,30 @@ def pack_panels(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _panels(matrices: Array) -> Array:
+def _panels(matrices: Tensor) -> Tensor:
     *batch, depth, columns = matrices.shape
-    depth_per_word = QUAD if DType.of(matrices) in BYTE_TYPES else 1
+    depth_per_word = QUAD if DType(matrices.dtype.name) in BYTE_TYPES else 1
+    if not isinstance(matrices, Lazy):
+        return _packed(matrices, depth_per_word)
+
+    def compute(box: Box) -> Array:
+        *outer, panels, words, lanes = box
+        down = slice(words.start * depth_per_word, min(words.stop * depth_per_word, depth))
+        across = slice(panels.start * PANEL, min(panels.stop * PANEL, columns))
+        return _packed(matrices[(*outer, down, across)], depth_per_word)[..., lanes]
+
+    *outer, row, column = matrices.strides
+    shape = (*batch, -(-columns // PANEL), -(-depth // depth_per_word), PANEL * depth_per_word)
+    return Lazy(shape, matrices.dtype, (*outer, column, row, 0), compute)
+
+
+def _packed(matrices: Array, depth_per_word: int) -> Array:
+    *batch, depth, columns = matrices.shape
     words, panels = -(-depth // depth_per_word), -(-columns // PANEL)
-    padding = [(0, 0)] * len(batch) + [(0, -depth % depth_per_word), (0, -columns % PANEL)]
-    split = np.pad(matrices, padding).reshape(*batch, words, depth_per_word, panels, PANEL)
+    if depth % depth_per_word or columns % PANEL:
+        padding = [(0, 0)] * len(batch) + [(0, -depth % depth_per_word), (0, -columns % PANEL)]
+        matrices = np.pad(matrices, padding)
+    split = matrices.reshape(*batch, words, depth_per_word, panels, PANEL)
     by_panel = np.moveaxis(split, (-2, -3), (-4, -1))
     return by_panel.reshape(*batch, panels, words, PANEL * depth_per_word)
 
@@ -46,29 +69,42 @@ def pool_constants(graph: Graph, earlier: tuple[Graph, Array] | None = None) -> 
     """Move every constant into one read-only block, in order of use. Also return the block.
 
     It extends the block of an `earlier` result, and shares the constants that are there already.
+    Lazy constants are computed here, straight into their places.
     """
     other, weights = earlier or (Graph((), {}), allocate(0))
-    pooled = {_key(x.op.data): x.op for x in other.nodes if isinstance(x.op, Constant)}
+    pooled = defaultdict(list)
+    for constant in reversed(constants_of(other).values()):
+        pooled[_key(constant.value)].append(constant)
     addresses: dict[Node, int | None] = {}
     added: list[Constant] = []
     end = len(weights)
-    for node in graph.nodes:
-        if node.data is None:
-            continue
-        same = pooled.get(_key(node.data)) if pooled else None
-        if same and np.array_equal(_bytes(same.data), _bytes(node.data)):
+    for node, constant in constants_of(graph).items():
+        alike = pooled.get(_key(constant.value), ()) if pooled else ()
+        if same := next((x for x in alike if same_bits(constant.value, x.value)), None):
             addresses[node] = same.address
         else:
             addresses[node] = end
-            added.append(Constant(node.data, node.dtype, end))
-            end += aligned(node.data.nbytes)
+            added.append(replace(constant, address=end))
+            end += aligned(constant.value.nbytes)
     if end > len(weights):
-        shared, weights = weights, allocate(end)
-        weights[: len(shared)] = shared
+        weights = _extended(weights, end)
         for constant in added:
-            constant.tile.array(weights)[...] = constant.data
+            copy_to(constant.tile.array(weights), constant.value)
     weights.flags.writeable = False
     return placed_in(graph, weights, addresses), weights
+
+
+def _extended(weights: Array, size_bytes: int) -> Array:
+    """A writable block that starts with `weights`, in place if the room after them is enough."""
+    block = weights.base
+    if not isinstance(block, np.ndarray) or len(block) < size_bytes:
+        block = allocate(size_bytes + int(size_bytes * _SPARE_FRACTION))
+        block[: len(weights)] = weights
+    return block[:size_bytes]
+
+
+def constants_of(graph: Graph) -> dict[Node, Constant]:
+    return {node: node.op for node in graph.nodes if isinstance(node.op, Constant)}
 
 
 def placed_in(graph: Graph, weights: Array, addresses: Mapping[Node, int | None]) -> Graph:
@@ -78,14 +114,11 @@ def placed_in(graph: Graph, weights: Array, addresses: Mapping[Node, int | None]
         if not isinstance(node.op, Constant):
             return node.with_inputs(inputs)
         op = replace(node.op, address=addresses.get(node, node.op.address))
-        return replace(node, op=replace(op, data=op.tile.array(weights)))
+        return replace(node, op=replace(op, value=op.tile.array(weights)))
 
     return graph.rewrite(rule)
 
 
-def _bytes(data: Array) -> Array:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-
-
-def _key(data: Array) -> tuple[object, ...]:
-    return data.dtype, data.shape, zlib.crc32(_bytes(data).data)
+def _key(value: Tensor) -> tuple[object, ...]:
+    compared = whole(value) if value.size <= MAX_GROWTH_ELEMENTS else sample(value)
+    return value.dtype, value.shape, compared.tobytes()

@@ -5,7 +5,7 @@ for all shapes, and a rounded tensor always ends its fusion, so every consumer g
 An activation that overflows FP16 is detected when it is stored.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 
@@ -22,6 +22,8 @@ from npu.compiler.analysis.sensitivity import (
 )
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph, Node, under_views
+from npu.compiler.ir.lazy import chunks, sample
+from npu.compiler.ir.lazy_ops import converted
 from npu.compiler.ir.primitives import Constant, Contract, Gather
 from npu.isa.dtypes import Array, DType
 
@@ -51,11 +53,11 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
     no_winograd = sensitivity.must_avoid_winograd().union(kept)
     product_operands, before_products = _product_operands(graph), sensitivity.before_products()
     weights = product_operands | (_embeddings(graph) & before_products)
-    magnitude = cache(_magnitude)
-    rounded = set(filter(_survives_rounding, weights - exact))
+    magnitude, is_exact = cache(_magnitude), cache(is_exact_in_fp16)
+    rounded = {x for x in weights - exact if _survives_rounding(x, magnitude)}
 
     def is_fp16(node: Node) -> bool:
-        return node in rounded or is_exact_in_fp16(under_views(node))
+        return node in rounded or is_exact(under_views(node))
 
     def keeps_its_range(fusion: Fusion, limit: float) -> bool:
         """Whether no constant can push its result out of range. A normalisation bounds its own."""
@@ -72,7 +74,7 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
         """A GEMM's result whose epilogue adds nothing more precise, like a mask or a residual."""
         if not fusion.contraction or node not in before_products:
             return False
-        others = (x for x in fusion.operands if under_views(x).data is None and set(x.shape) - {1})
+        others = (x for x in fusion.operands if under_views(x).value is None and set(x.shape) - {1})
         lossless = ("b", *("iu" if fusion.contraction.dtype is DType.INT32 else ""))
         alike = all(x in rounded or x.dtype.kind in lossless for x in others)
         return alike and keeps_its_range(fusion, _MAX_EXACT_INTEGER)
@@ -89,7 +91,7 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
-        if node.data is not None:
+        if node.value is not None:
             return _narrowed(node) if node in rounded else node
         if half := is_rounded(node):
             rounded.add(node)
@@ -108,14 +110,14 @@ def _product_operands(graph: Graph) -> set[Node]:
 
 def _embeddings(graph: Graph) -> set[Node]:
     tables = (under_views(node.inputs[0]) for node in graph.nodes if isinstance(node.op, Gather))
-    return {x for x in tables if x.data is not None and x.data.size >= _EMBEDDING_ELEMENTS}
+    return {x for x in tables if x.value is not None and x.value.size >= _EMBEDDING_ELEMENTS}
 
 
 def _integer_valued(graph: Graph) -> set[Node]:
     """Floats that hold counts or positions, and what constants alone make of them."""
     found: set[Node] = set()
     for node in graph.nodes:
-        variables = [x for x in node.inputs if under_views(x).data is None]
+        variables = [x for x in node.inputs if under_views(x).value is None]
         if node.function == "cast" and node.inputs[0].dtype.size_bytes > 1:
             is_integer = node.inputs[0].dtype.kind in "iu" and not _is_integer_sum(node.inputs[0])
         elif node.function in ("add", "sub", "mul", "div", "neg", "max", "min") or is_copy(node):
@@ -136,30 +138,33 @@ def _is_integer_sum(node: Node) -> bool:
 
 def _magnitude(node: Node) -> float:
     """The largest finite magnitude in an FP32 constant. Any other tensor counts as zero."""
-    if (data := node.data) is None or data.dtype != np.float32:
+    if (value := node.value) is None or value.dtype != np.float32:
         return 0
-    return float(np.abs(data).max(initial=0, where=np.isfinite(data)))
+    return max(float(np.abs(x).max(initial=0, where=np.isfinite(x))) for x in chunks(value))
 
 
 def _is_within(magnitude: float, limit: float) -> bool:
     return magnitude == 0 or float(_FP16.smallest_normal) <= magnitude <= limit
 
 
-def _survives_rounding(node: Node) -> bool:
+def _survives_rounding(node: Node, magnitude: Callable[[Node], float]) -> bool:
     """Whether it is a constant in FP16's range, and not one of large integers."""
-    if (data := node.data) is None or node.dtype is not DType.FP32 or not set(node.shape) - {1}:
+    if (value := node.value) is None or node.dtype is not DType.FP32 or not set(node.shape) - {1}:
         return False
-    size = _magnitude(node)
-    are_integers = size > _MAX_EXACT_INTEGER and np.array_equal(data, np.rint(data))
+    size = magnitude(node)
+    whole_numbers = (np.array_equal(each, np.rint(each)) for each in chunks(value))
+    are_integers = size > _MAX_EXACT_INTEGER and all(whole_numbers)
     return _is_within(size, float(_FP16.max)) and not are_integers
 
 
 def is_exact_in_fp16(node: Node) -> bool:
     """Whether it is an FP32 constant that loses nothing in FP16."""
-    if (data := node.data) is None or node.dtype is not DType.FP32:
+    if (value := node.value) is None or node.dtype is not DType.FP32:
         return False
+    if value.dtype == np.float16:
+        return True
     # Nearly all inexact weights show it in their first few elements.
-    return data.dtype == np.float16 or (_round_trips(data.flat[:64]) and _round_trips(data))
+    return _round_trips(sample(value)) and all(map(_round_trips, chunks(value)))
 
 
 def _round_trips(data: Array) -> bool:
@@ -168,7 +173,8 @@ def _round_trips(data: Array) -> bool:
 
 
 def _narrowed(constant: Node) -> Node:
-    assert constant.data is not None
-    if constant.data.dtype == np.float16:
+    assert constant.value is not None
+    if constant.value.dtype == np.float16:
         return constant
-    return replace(constant, op=Constant(constant.data.astype(np.float16), constant.dtype))
+    value = converted(constant.value, DType.FP16.numpy)
+    return replace(constant, op=Constant(value, constant.dtype))

@@ -70,7 +70,7 @@ def _leading_operand(node: Node, inputs: tuple[Node, ...]) -> int | None:
     for position, each in enumerate(inputs):
         pairs = zip(each.shape, node.shape, strict=True)
         repeated = node.function and any(size == 1 != full for size, full in pairs)
-        if each.data is None and not isinstance(each.op, Broadcast) and not repeated:
+        if each.value is None and not isinstance(each.op, Broadcast) and not repeated:
             return position
     return None
 

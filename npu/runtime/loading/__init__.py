@@ -1,1 +1,4 @@
-"""Opens a model as a compiled model (`models`), with its `checksum` and INT8 `calibration`."""
+"""Opens a model as a compiled model (`models`), from `onnx_files` or `stcm_files`.
+
+`checksum` opens one under its sha256, and `calibration` runs the samples for INT8.
+"""

@@ -5,59 +5,44 @@ hexadecimal, one a line: the model's file first, then the others, sorted by name
 """
 
 import hashlib
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
-from npu.compiler.compiled import CompiledModel
-from npu.errors import ModelError, quoted
-from npu.runtime.loading.models import parse_model, read_file
-from npu.sources.external_data import external_locations, load_external_data
+from npu.errors import ModelError
+from npu.runtime.loading.models import ParsedModel, parse_file
+from npu.sources.source_file import SourceFile
 
 
 @dataclass(frozen=True)
 class HashedModel:
-    """`digests` are those of the bytes that were loaded: the file, then each external tensor."""
+    """`digests` are those of its files. Each later read of a file is verified against them."""
 
-    model: onnx.ModelProto | CompiledModel
+    model: ParsedModel
     digests: tuple[str, ...]
-    external_files: tuple[Path, ...] = ()
+    _files: ExitStack
 
     @classmethod
     def read(cls, path: Path) -> "HashedModel":
-        data = read_file(path)
-        model, digest = parse_model(data), _sha256(data.data)
-        if isinstance(model, CompiledModel):
-            return cls(model, (digest,))
-        files = tuple(path.parent / each for each in external_locations(model))
-        tensors = load_external_data(model, path.parent)
-        return cls(model, (digest, *(_sha256(each.raw_data) for each in tensors)), files)
+        """Its files stay open until `close`."""
+        with ExitStack() as stack:
+            file = stack.enter_context(closing(SourceFile(path)))
+            digest = file.sha256()
+            model, external = parse_file(file, path.parent, stack)
+            return cls(model, (digest, *(each.sha256() for each in external)), stack.pop_all())
+
+    def close(self) -> None:
+        self._files.close()
 
     def sha256(self) -> str:
-        """It reads the external files again, whole."""
-        if not self.external_files:
+        if len(self.digests) == 1:
             return self.digests[0]
-        digests = (self.digests[0], *map(_file_sha256, self.external_files))
-        return _sha256("".join(f"{each}\n" for each in digests).encode())
+        return hashlib.sha256("".join(f"{each}\n" for each in self.digests).encode()).hexdigest()
 
     def verify(self, expected: str) -> None:
         if (actual := self.sha256()) != expected:
-            covered = ", for its file and its external data" if self.external_files else ""
+            covered = ", for its file and its external data" if self.digests[1:] else ""
             raise ModelError(
                 f"expected the sha256 {expected}, got {actual}{covered}; "
                 "`stc inspect MODEL --sha256` prints that of a copy that you trust"
             )
-
-
-def _sha256(data: bytes | memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _file_sha256(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        name = quoted(path.name)
-        raise ModelError(f"cannot read its external data {name}: {error.strerror}") from error

@@ -5,40 +5,33 @@ onnx and the frontend are imported only for an ONNX model: a .stcm file starts s
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-
-from npu.compiler.compiled import CompiledModel, open_stcm
+from npu.compiler.compiled import CompiledModel
 from npu.compiler.general import General, has_tied_axes, may_ignore_inputs
 from npu.compiler.ir.named_axes import known_shapes
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
-from npu.compiler.storage import graph_format
 from npu.errors import InputError, ModelError, quoted
-from npu.hardware.spec import MIB
-from npu.isa.dtypes import Array
-from npu.isa.memory import allocate
 from npu.isa.storage import stcm
 from npu.progress import working_on
-from npu.runtime.device.background import mapped_on_threads
-from npu.runtime.programs.executables import gc_paused
+from npu.runtime.loading import stcm_files
 from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
 from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.addresses import naming_source
-from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
 from npu.sources.resolve import fetched, is_remote
+from npu.sources.source_file import SourceFile
 
 if TYPE_CHECKING:
     import onnx
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel"
+    from npu.compiler.frontend.tensors import OnnxModel
 
-_CHUNK_BYTES = 8 * MIB
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | CompiledModel"
+ParsedModel: TypeAlias = "OnnxModel | CompiledModel"
 
 
 def user_options(
@@ -60,7 +53,9 @@ def user_options(
 
 
 def open_model(
-    model: ModelSource, options: CompileOptions = DEFAULT_OPTIONS, self_contained: bool = False
+    model: "ModelSource | OnnxModel",
+    options: CompileOptions = DEFAULT_OPTIONS,
+    self_contained: bool = False,
 ) -> CompiledModel:
     """Read a model and, if it is ONNX, compile it.
 
@@ -68,8 +63,8 @@ def open_model(
     reading `model` again. It is compiled now if the result must be `self_contained`, as for saving,
     or if the model is likely to need it.
     """
-    parsed = _parsed(model)
-    with naming_source(model) if isinstance(model, str | os.PathLike) else nullcontext():
+    naming = naming_source(model) if isinstance(model, str | os.PathLike) else nullcontext()
+    with parsed_model(model) as parsed, naming:
         if isinstance(parsed, CompiledModel):
             return _adjusted(parsed, options)
 
@@ -86,35 +81,65 @@ def open_model(
     return replace(usual, make_general=partial(_general_from_source, model, options, usual))
 
 
-def _parsed(model: ModelSource) -> "onnx.ModelProto | CompiledModel":
-    if isinstance(model, str | os.PathLike):
-        return read_model(model)
-    if isinstance(model, bytes):
-        data = np.frombuffer(model, np.uint8)
-        return parse_model(_aligned_copy(data) if stcm.is_stcm(model) else data)
+@contextmanager
+def parsed_model(model: "ModelSource | OnnxModel") -> Iterator[ParsedModel]:
+    """The weights of an ONNX file are read lazily, so its files stay open until the block ends."""
+    with ExitStack() as stack:
+        if isinstance(model, str | os.PathLike):
+            path = stack.enter_context(fetched(model))
+            with naming_source(model):
+                file = stack.enter_context(closing(SourceFile(path)))
+                parsed, _ = parse_file(file, path.parent, stack)
+            yield parsed
+        else:
+            yield _parse_in_memory(model)
+
+
+def parse_file(
+    file: SourceFile, folder: Path, stack: ExitStack
+) -> tuple[ParsedModel, list[SourceFile]]:
+    """Also returns the files of its external data, which `stack` closes, sorted by name."""
+    if stcm_files.is_stcm(file):
+        return stcm_files.from_file(file), []
+
+    from npu.runtime.loading import onnx_files
+
+    return onnx_files.from_file(file, folder, stack)
+
+
+def _parse_in_memory(model: object) -> ParsedModel:
     if isinstance(model, CompiledModel):
         return model
+    if isinstance(model, bytes) and stcm.is_stcm(model):
+        return stcm_files.from_bytes(model)
 
     import onnx
 
-    if not isinstance(model, onnx.ModelProto):
-        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
-    return model
+    from npu.compiler.frontend.tensors import OnnxModel
+    from npu.runtime.loading import onnx_files
+
+    if isinstance(model, bytes):
+        return onnx_files.from_bytes(model)
+    if isinstance(model, onnx.ModelProto):
+        return OnnxModel(model)
+    if isinstance(model, OnnxModel):
+        return model
+    raise InputError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
 
 
 def _general_from_source(
-    source: ModelSource, options: CompileOptions, usual: CompiledModel
+    source: "ModelSource | OnnxModel", options: CompileOptions, usual: CompiledModel
 ) -> General:
-    """Read the source again: keeping it would double the memory of models that never need it.
+    """Read the source again: keeping it open would keep its download, or a file that was replaced.
 
     The source is known to be unchanged if it compiles to the same usual graph and weights again.
     """
-    from npu.compiler.from_onnx import compile_general, compile_onnx
+    from npu.compiler.from_onnx import compile_general, compiles_to
 
-    with working_on("Compiling the model for axes that differ"):
+    with working_on("Compiling the model for axes that differ"), ExitStack() as stack:
         try:
-            parsed = _parsed(source)
-            if isinstance(parsed, CompiledModel) or not _same(compile_onnx(parsed, options), usual):
+            parsed = stack.enter_context(parsed_model(source))
+            if isinstance(parsed, CompiledModel) or not compiles_to(parsed, options, usual):
                 raise ModelError("it has changed since it was loaded")
         except (ModelError, InputError) as error:
             raise ModelError(
@@ -122,11 +147,6 @@ def _general_from_source(
                 "load what `npu.compile` or `stc compile` makes of it"
             ) from error
         return compile_general(parsed, options, usual)
-
-
-def _same(a: CompiledModel, b: CompiledModel) -> bool:
-    same_graph = graph_format.encode(a.graph) == graph_format.encode(b.graph)
-    return same_graph and np.array_equal(a.weights, b.weights)
 
 
 def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
@@ -148,85 +168,3 @@ def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
     if options.level is not None and options.level != model.level:
         model = replace(model, level=options.level, programs=())
     return model.taking(known_shapes(model.axes, options.shapes, options.lengths))
-
-
-def _aligned_copy(data: Array) -> Array:
-    """A copy in which weights are aligned and on huge pages, as those of a file are."""
-    copy = allocate(len(data))
-    copy[:] = data
-    copy.flags.writeable = False
-    return copy
-
-
-def read_model(source: str | os.PathLike[str]) -> "onnx.ModelProto | CompiledModel":
-    """Read a file or a URL, with its external data."""
-    with fetched(source) as path, naming_source(source):
-        with _opened(path) as file:
-            if stcm.is_stcm(file.peek()):
-                return _read_stcm(file)
-
-        from npu.sources.external_data import load_external_data
-
-        model = _parse_onnx(read_file(path))
-        load_external_data(model, path.parent)
-        return model
-
-
-def read_file(path: Path) -> Array:
-    with _opened(path) as file:
-        data = _buffer_for(file)
-        data = data[: file.readinto(data.data)]
-    data.flags.writeable = False
-    return data
-
-
-@gc_paused()
-def _read_stcm(file: BufferedReader) -> CompiledModel:
-    """Reading and hashing overlap on two threads, since either can be the slower."""
-    data = _buffer_for(file)
-
-    def fill(start: int) -> Array:
-        chunk = data[start : start + _CHUNK_BYTES]
-        file.readinto(chunk.data)
-        return chunk
-
-    with mapped_on_threads(fill, range(0, len(data), _CHUNK_BYTES), 1, "npu-reader") as chunks:
-        digest = stcm.digest_of(chunks)
-    data.flags.writeable = False
-    return open_stcm(data, digest)
-
-
-def _buffer_for(file: BufferedReader) -> Array:
-    # A copy: if the file were mapped, overwriting it would crash the process or change the answers.
-    return allocate(os.fstat(file.fileno()).st_size)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[BufferedReader]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise ModelError(f"cannot read it: {error.strerror}") from error
-
-
-def parse_model(data: Array) -> "onnx.ModelProto | CompiledModel":
-    """Parse an ONNX or .stcm file's bytes. External data is not read."""
-    return open_stcm(data) if stcm.is_stcm(data[: len(stcm.MAGIC)].tobytes()) else _parse_onnx(data)
-
-
-def _parse_onnx(data: Array) -> "onnx.ModelProto":
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(data.data)  # type: ignore[arg-type]
-    except DecodeError:
-        model.Clear()
-    # The opsets come after the graph, so a file that was cut between the two has none.
-    if not model.graph.output or not model.opset_import:
-        if is_lfs_pointer(data[:HEAD_BYTES].tobytes()):
-            raise ModelError(f"it is {LFS_POINTER}")
-        raise ModelError("it is not an ONNX or .stcm model, or it is truncated or damaged")
-    return model

@@ -14,8 +14,10 @@ import onnx
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.analysis.sensitivity import is_copy
 from npu.compiler.from_onnx import optimised_graph
+from npu.compiler.frontend.tensors import OnnxModel
 from npu.compiler.ir.custom_primitive import CustomOperator
 from npu.compiler.ir.graph import Graph, Node, in_order, under_views
+from npu.compiler.ir.primitives import Constant
 from npu.compiler.names import kept_in_fp32, named_nodes
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.precision import is_exact_in_fp16, round_to_fp16
@@ -44,7 +46,7 @@ Feeds = Mapping[str, Array]
 
 
 def analyse(
-    model: onnx.ModelProto,
+    source: OnnxModel,
     samples: Feeds,
     keep_fp32: Sequence[str],
     tolerance: float,
@@ -52,7 +54,9 @@ def analyse(
 ) -> Report:
     shapes = {name: tensor.shape for name, tensor in samples.items()}
     options = CompileOptions("fp16", tuple(keep_fp32), shapes=shapes, kernels=tuple(kernels))
-    graph = optimised_graph(model, options, [x for n in model.graph.node for x in n.output if x])
+    model = source.proto
+    graph = optimised_graph(source, options, [x for n in model.graph.node for x in n.output if x])
+    graph = graph.rewrite(_in_memory)
     kept, runs = kept_in_fp32(model, graph, options), _runs(samples, graph)
     trial = run_trial(round_to_fp16(replace(graph, tensors={}), kept), runs)
     comparison = _NodeComparison(model, with_computable_tensors(graph), trial.rounded, tolerance)
@@ -65,6 +69,13 @@ def analyse(
     return Report(
         nodes, outputs, trial.overflow, trial.fp16_share, tight, tolerance, comparison.gave_nan
     )
+
+
+def _in_memory(node: Node, inputs: tuple[Node, ...]) -> Node:
+    """Every replay reads its weights, so lazy ones are computed once."""
+    if isinstance(node.op, Constant):
+        return replace(node, op=replace(node.op, value=node.op.data))
+    return node.with_inputs(inputs)
 
 
 def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:

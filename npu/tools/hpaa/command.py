@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def hpaa(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="An .onnx file, or hf://owner/repo.")],
     inputs: Inputs = None,
     fix: Annotated[
@@ -33,7 +34,7 @@ def hpaa(
     """
     from npu.compiler.compiled import CompiledModel
     from npu.compiler.names import input_names
-    from npu.runtime.loading.models import read_model
+    from npu.runtime.loading.models import parsed_model
     from npu.runtime.user_files.kernel_lists import kernels_of
     from npu.runtime.user_files.node_lists import node_names, write_node_list
     from npu.runtime.user_files.tensor_files import read_inputs
@@ -45,10 +46,10 @@ def hpaa(
         raise InputError(f"--tolerance must lie between 0 and 1, not {tolerance}")
     if fix:
         check_output(fix, ".txt")
-    kept, parsed = node_names(keep_fp32), read_model(model)
+    kept, parsed = node_names(keep_fp32), context.with_resource(parsed_model(model))
     if isinstance(parsed, CompiledModel):
         raise InputError(f"{model} is compiled, and may lack its FP32 weights; give its ONNX file")
-    feeds, custom = read_inputs(inputs or [], input_names(parsed)), kernels_of(kernels)
+    feeds, custom = read_inputs(inputs or [], input_names(parsed.proto)), kernels_of(kernels)
 
     def analyse_keeping(names: Sequence[str]) -> "Report":
         with working_on(f"Comparing each node, with {len(names)} kept in FP32"):

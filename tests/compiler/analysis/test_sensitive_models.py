@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npu
+from npu.compiler.frontend.tensors import OnnxModel
 from npu.tools.hpaa.analysis import analyse
 from tests.support.onnx_models import ModelBuilder, normal, oracle
 
@@ -179,6 +180,6 @@ def test_it_is_right_in_fp16(model, feeds, atol, level):
 def test_what_fp16_cannot_do_fails_the_analysis_which_names_the_node(model, feeds, atol):
     with pytest.raises(AssertionError):
         check(npu.InferenceSession(model, "fp16"), model, feeds, atol)
-    report = analyse(model, feeds, (), 0.01)
+    report = analyse(OnnxModel(model), feeds, (), 0.01)
     assert not report.is_sound
     assert "culprit" in report.starts[0].culprits

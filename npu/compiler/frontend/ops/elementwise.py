@@ -3,8 +3,10 @@
 import math
 from functools import partial, reduce
 
-from npu.compiler.frontend.context import Context, element_type, operator
+from npu.compiler.frontend.context import Context, operator
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.graph import Node, under_views
+from npu.compiler.ir.lazy import whole
 from npu.isa.dtypes import DType
 
 _DIRECT = {
@@ -73,8 +75,8 @@ def cast_like(b: Context, x: Node, like: Node) -> Node:
 
 @operator("Pow")
 def power(b: Context, x: Node, exponent: Node) -> Node:
-    if exponent.data is not None and exponent.data.size == 1:
-        value = exponent.data.item()
+    if exponent.value is not None and exponent.value.size == 1:
+        value = whole(exponent.value).item()
         if value in range(1, _MAX_UNROLLED_POWER + 1):
             return b.with_rank(reduce(b.mul, [x] * int(value)), exponent.rank)
     dtype = x.dtype if x.dtype.kind == "f" else DType.FP64
@@ -187,6 +189,6 @@ def _is_half_turn(turned: Node, angle: Node) -> bool:
 def _has_operands(node: Node, tensor: Node, magnitude: float) -> bool:
     """In either order. The constant may have been rounded to FP16."""
     operands = list(map(under_views, node.inputs))
-    numbers = [x.data.item() for x in operands if x.data is not None and x.data.size == 1]
+    numbers = [whole(x.value).item() for x in operands if x.value is not None and x.value.size == 1]
     is_close = any(math.isclose(abs(each), magnitude, rel_tol=1e-3) for each in numbers)
     return is_close and under_views(tensor) in operands

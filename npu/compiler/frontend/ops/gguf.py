@@ -7,7 +7,8 @@ import numpy as np
 from onnx import TensorProto
 
 from npu.compiler.frontend.common.indices import rows_at
-from npu.compiler.frontend.context import Context, element_type, operator
+from npu.compiler.frontend.context import Context, operator
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.graph import Node
 from npu.errors import quoted
 from npu.isa.dtypes import Array, DType

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from npu.compiler.frontend.context import Context, element_type, normal_axis, operator
+from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.frontend.ops.recurrent import lstm
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Dequantize
 from npu.compiler.ir.quantised import rounded_steps

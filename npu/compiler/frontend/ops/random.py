@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 
-from npu.compiler.frontend.context import Context, element_type, operator
+from npu.compiler.frontend.context import Context, operator
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.control import Draw
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Iota

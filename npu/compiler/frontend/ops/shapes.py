@@ -9,7 +9,8 @@ from npu.compiler.frontend.common.dynamic_axes import (
     without_flagged,
 )
 from npu.compiler.frontend.common.indices import counting
-from npu.compiler.frontend.context import Context, ShapeOnly, element_type, operator, tensor_data
+from npu.compiler.frontend.context import Context, ShapeOnly, operator
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.folding import known_value
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import MAX_RANK, Iota
@@ -23,13 +24,13 @@ def constant(b: Context) -> Node:
     for name, dtype in (("value_float", DType.FP32), ("value_int", DType.INT64)):
         if (value := b.attribute(name, b.attribute(f"{name}s"))) is not None:
             return b.constant(value, dtype)
-    return b.constant(*tensor_data(b.required("value")))
+    return b.import_tensor(b.required("value"))
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(b: Context, shape: Node) -> Node:
     proto = b.attribute("value")
-    value = b.constant(0, DType.FP32) if proto is None else b.constant(*tensor_data(proto))
+    value = b.constant(0, DType.FP32) if proto is None else b.import_tensor(proto)
     return b.broadcast(b.reshape(value, ()), b.lengths(shape, "the shape"))
 
 

@@ -4,7 +4,8 @@ from functools import partial
 
 from npu.compiler.fourier import sides
 from npu.compiler.frontend.common.indices import checked_indices, counting, rows_at
-from npu.compiler.frontend.context import Context, element_type, normal_axis, operator
+from npu.compiler.frontend.context import Context, normal_axis, operator
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Fourier, Iota, Window, require
 from npu.isa import dims

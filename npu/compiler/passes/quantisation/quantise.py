@@ -5,7 +5,10 @@ from collections.abc import Callable, Container, Mapping
 import numpy as np
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import Tensor, is_finite
+from npu.compiler.ir.lazy_ops import mapped, reduced
 from npu.compiler.ir.primitives import Contract, Elementwise, Slice
 from npu.compiler.ir.quantised import (
     MAX_SCALED_DEPTH,
@@ -17,7 +20,7 @@ from npu.compiler.ir.quantised import (
 )
 from npu.compiler.partition.stages import unconditional_nodes
 from npu.errors import InputError, quoted
-from npu.isa.dtypes import Array, DType
+from npu.isa.dtypes import DType
 
 # Runs a graph on samples. For each output it gives the range to keep, which includes zero.
 Calibration = Callable[[Graph], Mapping[str, tuple[float, float]]]
@@ -54,8 +57,8 @@ def quantise_products(graph: Graph, calibration: Calibration, kept: Container[No
             return None
         if (x := replacements[source]) not in activations:
             activations[x] = _activation(b, x, low, high)
-        if right not in weights and right.data is not None:
-            weights[right] = _weights(b, right.data)
+        if right not in weights and right.value is not None:
+            weights[right] = _weights(b, right.value)
         return integer_product(b, op, as_quantised(b, left, activations.get), weights[right])
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -71,10 +74,10 @@ def quantise_products(graph: Graph, calibration: Calibration, kept: Container[No
 def _can_quantise(node: Node) -> bool:
     if not isinstance(node.op, Contract) or node.dtype is not DType.FP32:
         return False
-    data = node.inputs[1].data
+    data = node.inputs[1].value
     if data is None or not data.size or data.shape[-2] > MAX_SCALED_DEPTH:
         return False
-    return bool(np.isfinite(data).all())
+    return is_finite(data)
 
 
 def _source(node: Node) -> Node:
@@ -92,8 +95,10 @@ def _activation(b: Builder, x: Node, low: float, high: float) -> Quantised:
     return Quantised(b.emit(Elementwise("saturate", DType.UINT8), steps), zero, scale)
 
 
-def _weights(b: Builder, data: Array) -> Quantised:
-    steps = np.maximum(np.abs(data).max(axis=-2, keepdims=True) / _WEIGHT_STEPS, _SMALLEST_SCALE)
-    zero = b.with_rank(b.constant(0, DType.INT32), data.ndim)
-    values = b.constant(np.rint(data / steps), DType.INT8)
-    return Quantised(values, zero, b.constant(steps, DType.FP32))
+def _weights(b: Builder, data: Tensor) -> Quantised:
+    rank = len(data.shape)
+    peaks = reduced("max", mapped(np.abs, data.dtype, data), (rank - 2,))
+    steps = np.maximum(peaks / _WEIGHT_STEPS, _SMALLEST_SCALE)
+    zero = b.with_rank(b.constant(0, DType.INT32), rank)
+    values = mapped(lambda x, step: np.rint(x / step), DType.INT8.numpy, data, steps)
+    return Quantised(literal(values, DType.INT8, b.origin), zero, b.constant(steps, DType.FP32))
