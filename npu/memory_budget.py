@@ -38,7 +38,8 @@ class MemoryBudget:
     def reserve(self, size_bytes: int, what: str, *, lasting: bool = False) -> "Reservation":
         """Raises HostMemoryFullError if a retry may succeed, and otherwise HostMemoryError.
 
-        A `lasting` reservation, such as a model's weights, is not released by waiting.
+        A `lasting` reservation, such as a model's weights, is not released by waiting. So it makes
+        others fail for good, except lasting ones, for which a model may be unloaded.
         """
         reservation = Reservation(self, what, lasting)
         reservation.resize(size_bytes)
@@ -47,8 +48,12 @@ class MemoryBudget:
     @property
     def most_bytes(self) -> float:
         """The largest reservation that can pass, once only the lasting ones are left."""
-        own = math.inf if self._admits_one_larger else self._large_limit - self._lasting_bytes
-        return min(own, self._parent.most_bytes) if self._parent else own
+        return self._most_bytes(beside_lasting=True)
+
+    def _most_bytes(self, beside_lasting: bool) -> float:
+        own = self._large_limit - self._lasting_bytes * beside_lasting
+        own = math.inf if self._admits_one_larger else own
+        return min(own, self._parent._most_bytes(beside_lasting)) if self._parent else own
 
     @property
     def _large_limit(self) -> float:
@@ -58,34 +63,43 @@ class MemoryBudget:
         if new_bytes <= SMALL_BYTES:
             # One reservation past the limit must not shut out the small ones.
             excess_bytes = max(self._large_bytes - self._large_limit, 0)
-            return self.used_bytes - old_bytes + new_bytes <= self.limit_bytes + excess_bytes
+            # Nor may many of nearly a MiB shut out those of a few KiB.
+            spare_bytes = min(8 * new_bytes, self.limit_bytes * _KEPT_FOR_SMALL / 2)
+            needed_bytes = self.used_bytes - old_bytes + new_bytes + spare_bytes
+            return needed_bytes <= self.limit_bytes + excess_bytes
         is_alone = self._large_bytes == _if_large(old_bytes)
         fits = self.used_bytes - old_bytes + new_bytes <= self._large_limit
         return fits or (self._admits_one_larger and is_alone)
 
-    def _change(self, old_bytes: int, new_bytes: int, lasting: bool) -> "MemoryBudget | None":
+    def _change(
+        self, old_bytes: int, new_bytes: int, lasting: bool, counted: tuple[int, int] = (0, 0)
+    ) -> "MemoryBudget | None":
         """Under the lock. Returns the budget that has no room, if there is one."""
         if new_bytes > old_bytes and not self._fits(old_bytes, new_bytes):
             return self
-        if self._parent and (full := self._parent._change(old_bytes, new_bytes, lasting)):
+        in_parent = old_bytes - counted[0], new_bytes - counted[1]
+        if self._parent and (full := self._parent._change(*in_parent, lasting)):
             return full
         self.used_bytes += new_bytes - old_bytes
         self._large_bytes += _if_large(new_bytes) - _if_large(old_bytes)
         self._lasting_bytes += (new_bytes - old_bytes) * lasting
         return None
 
-    def _resize(self, reservation: "Reservation", size_bytes: int) -> None:
+    def _resize(self, reservation: "Reservation", size_bytes: int, counted_bytes: int) -> None:
         def attempt() -> MemoryBudget | None:
             with self._lock:
-                full = self._change(reservation.size_bytes, size_bytes, reservation.lasting)
+                counted = reservation.counted_bytes, counted_bytes
+                full = self._change(
+                    reservation.size_bytes, size_bytes, reservation.lasting, counted
+                )
                 if not full:
-                    reservation.size_bytes = size_bytes
+                    reservation.size_bytes, reservation.counted_bytes = size_bytes, counted_bytes
                 return full
 
         if not (full := attempt()):
             return
         need = f"{reservation.what} needs {format_size(size_bytes)} of host memory"
-        most_bytes = self.most_bytes + reservation.size_bytes * reservation.lasting
+        most_bytes = self._most_bytes(beside_lasting=not reservation.lasting)
         if size_bytes > max(most_bytes, SMALL_BYTES):
             root = self._parent or self
             left = format_size(max(int(most_bytes), 0))
@@ -100,14 +114,18 @@ class MemoryBudget:
 class Reservation:
     """Released by `release`, at the end of a `with` block, or by garbage collection."""
 
-    __slots__ = ("_budget", "lasting", "size_bytes", "what")
+    __slots__ = ("_budget", "counted_bytes", "lasting", "size_bytes", "what")
 
     def __init__(self, budget: MemoryBudget, what: str, lasting: bool) -> None:
         self._budget, self.what, self.lasting, self.size_bytes = budget, what, lasting, 0
+        self.counted_bytes = 0
 
-    def resize(self, size_bytes: int) -> None:
-        """Raises as `MemoryBudget.reserve` does, and then keeps its size. Shrinking never fails."""
-        self._budget._resize(self, size_bytes)
+    def resize(self, size_bytes: int, counted_bytes: int = 0) -> None:
+        """Raises as `MemoryBudget.reserve` does, and then keeps its size. Shrinking never fails.
+
+        `counted_bytes` of the size are in the parent budget already, as a run's outputs are.
+        """
+        self._budget._resize(self, size_bytes, counted_bytes)
 
     def release(self) -> None:
         if self.size_bytes:

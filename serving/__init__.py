@@ -2,7 +2,8 @@
 
 A request goes from an adapter in `api/` to `dataplane/`, which authorises, admits, routes and
 counts it. From there it goes either to another daemon through `peers/`, or to one of the loaded
-`models/`, whose queue in `engines/` batches it and runs it on an NPC cluster.
+`models/`, whose engine in `engines/` batches it and runs it on an NPC cluster. Compiling is left
+to `workers/`.
 
 Which models are loaded is declared in a `repository/`, on the command line or in `k8s/`. `core/`
 has the dataclasses that all of these exchange, and `app.py` wires them together from `settings.py`.

@@ -9,21 +9,23 @@ from prometheus_client import CollectorRegistry
 
 from daemonkit.address import Address, free_address
 from daemonkit.metrics_server import Probes, metrics_server
+from npu.cgroups import usable_memory_bytes
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from serving.api.kserve.grpc.service import serve_grpc
 from serving.api.kserve.http.service import serve_http
+from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
-from serving.models.collectors import StateCollector, TritonCollector
+from serving.models.collectors import MemoryCollector, StateCollector, TritonCollector
 from serving.models.loader import Loader
 from serving.models.model_control import ModelControl
 from serving.models.reconciler import Reconciler
 from serving.models.registry import ModelRegistry
-from serving.models.workers import Workers
 from serving.peers.forwarder import Forwarder
 from serving.settings import Settings
 from serving.telemetry.metrics import Metrics
+from serving.workers.pool import Workers
 
 _PROBE_TIMEOUT_S = 30
 
@@ -42,11 +44,15 @@ async def run_daemon(
 ) -> AsyncIterator[Daemon]:
     """Listen, load, and serve during the block. At its end, answer what was accepted and stop."""
     async with AsyncExitStack() as stack:
-        memory = MemoryBudget(settings.memory_limit_bytes or float("inf"), "see --memory-limit")
+        host_memory = HostMemory(settings.memory_limit_bytes or usable_memory_bytes())
+        stack.callback(asyncio.create_task(host_memory.measure_periodically()).cancel)
+        memory = host_memory.budget
         transfers = MemoryBudget(settings.max_transfer_bytes, parent=memory, admits_one_larger=True)
+        workers = stack.enter_context(closing(Workers(host_memory.for_workers)))
+        memory.reclaimers.append(workers.end_idle)
         loader = Loader(
             npc_clusters,
-            stack.enter_context(closing(Workers())),
+            workers,
             settings.cache_dir,
             settings.default_options,
             settings.threads,
@@ -73,6 +79,7 @@ async def run_daemon(
             local, control, forwarder, credentials, metrics, settings.max_request_bytes, transfers
         )
         prometheus.register(StateCollector(registry, lambda: local.ready))
+        prometheus.register(MemoryCollector(memory, transfers, host_memory.for_workers))
         if settings.triton_metrics:
             prometheus.register(TritonCollector(registry))
 
@@ -89,8 +96,12 @@ async def run_daemon(
             stack.push_async_callback(forwarder.drain)
         if member:
             await member.start(grpc.port, http.port, lambda: local.ready)
-        await local.start()
         stack.push_async_callback(local.drain)
+        try:
+            await local.start()
+        except BaseException:
+            local.turn_unready(settings.drain_timeout_s)
+            raise
         stack.callback(asyncio.create_task(control.poll_repository()).cancel)
         yield Daemon(local, http, grpc, page)
         local.turn_unready(settings.shutdown_delay_s + settings.drain_timeout_s)

@@ -40,6 +40,9 @@ class QueueFullError(NpuError):
 class ShuttingDownError(NpuError):
     """The daemon is finishing the requests it has, and takes no more."""
 
+    def __init__(self, message: str = "the daemon is shutting down; try another one") -> None:
+        super().__init__(message)
+
 
 class QueueTimeoutError(NpuError):
     """The request waited longer than its `timeout`, or the model's."""

@@ -79,7 +79,7 @@ serving:
     count: 1
     # Their mode, which must be one in `plugin.cards`.
     mode: whole
-  # The daemon's CPU and memory, on which its cards compute.
+  # The daemon's CPU and memory, on which its cards compute. It keeps within the memory limit.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 4Gi}

@@ -4,8 +4,11 @@ import asyncio
 import ctypes
 import gc
 import ipaddress
+import logging
 import os
+import resource
 import signal
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -210,6 +213,8 @@ def serve(
         agent_settings=AgentSettings.from_environ(os.environ, allowed) if kubernetes else None,
     )
     _keep_freed_memory()
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     uvloop.run(_serve_until_stopped(settings))
 
 
@@ -227,6 +232,12 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _exit_now() -> None:
+    """Whatever is stuck, such as a read from a lost file server, the drain's deadline holds."""
+    logging.getLogger(__name__).error("the daemon has not stopped by its drain deadline")
+    os._exit(1)
 
 
 async def _serve_until_stopped(settings: "Settings") -> None:
@@ -254,6 +265,9 @@ async def _serve_until_stopped(settings: "Settings") -> None:
 
     def stop() -> None:
         stopped.set()
+        deadline = threading.Timer(settings.shutdown_delay_s + settings.drain_timeout_s, _exit_now)
+        deadline.daemon = True
+        deadline.start()
         if not started.is_set():
             running.cancel()
         for number in _STOP_SIGNALS:

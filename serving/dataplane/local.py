@@ -1,7 +1,9 @@
 """This daemon's own readiness and models: what answers a call that is not forwarded."""
 
+import asyncio
 import math
 import time
+from contextlib import suppress
 from importlib.metadata import version as release_of
 
 from npu.errors import quoted
@@ -15,10 +17,13 @@ from serving.models.model_control import ControlMode, IndexEntry, ModelControl
 from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
 from serving.peers.forwarder import PeerDirectory
+from serving.repository.spec import ModelSpec
 
 _DISTRIBUTION = "stream-npu"
 # Each holds its whole request in memory while its model loads.
 _MAX_WAITING_FOR_LOADS = 256
+# The end of a drain is left for telling callers, and for closing their connections.
+_CLOSING_S = 1
 
 
 class LocalServer:
@@ -49,10 +54,15 @@ class LocalServer:
         return max(self._ends_at_s - time.monotonic(), 0)
 
     async def drain(self) -> None:
-        """Refuse new requests, and return when the accepted ones have ended."""
+        """Refuse new requests, and let the accepted ones end. Fail those that take too long."""
         self.stopping = self._draining = True
-        await self._control.finish_loads()
-        await self._registry.drain()
+        wait_s = self.time_left_s - _CLOSING_S
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s if math.isfinite(wait_s) else None):
+                await self._control.finish_loads()
+                await self._registry.drain()
+        self._control.abort_loads(ShuttingDownError())
+        self._registry.abort(ShuttingDownError())
 
     @property
     def ready(self) -> bool:
@@ -66,6 +76,12 @@ class LocalServer:
         found = [self.loaded(name, version)] if name else []
         return found if name and version else self._registry.served(name or None)
 
+    def spec(self, name: str) -> ModelSpec:
+        """Of a model that is loaded."""
+        spec = self._registry.spec(name)
+        assert spec is not None
+        return spec
+
     def model_ready(self, name: str, version: str) -> bool:
         try:
             served = self._registry.find(name, version)
@@ -78,7 +94,7 @@ class LocalServer:
 
     def check_open(self) -> None:
         if self._draining:
-            raise ShuttingDownError("the daemon is shutting down; try another one")
+            raise ShuttingDownError
         if not self._started:
             raise UnavailableModelError("the daemon is still loading its models; try again later")
 

@@ -1,5 +1,8 @@
 """Runs requests on the card.
 
-Each model has a `queue.py`, which does the dynamic batching. `scheduler.py` picks the queue
-whose batch is next, and `batch.py` runs that batch.
+Each served model has an engine (`engine.py`), which turns its requests into steps. `scheduler.py`
+picks the engine whose step is next, and leases it an NPC cluster.
+
+`batcher.py` is the engine for dynamic batching. Each request is a `job.py` in its `queue.py`,
+`compiling.py` compiles the programs that jobs lack, and `batch.py` is its step.
 """

@@ -1,95 +1,126 @@
-"""Concatenates requests into a batch, runs it, and gives each request its rows."""
+"""The batcher's step: concatenates requests, runs them, and gives each request its rows."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import nullcontext
 
 import numpy as np
 
-from npu.errors import CardFaultError, DeviceMemoryError, InputError
-from npu.isa.tile import Shape
+from npu.cancellation import Cancellation
+from npu.errors import (
+    CardFaultError,
+    DeviceFullError,
+    DeviceMemoryError,
+    Fp16OverflowError,
+    HostMemoryError,
+    InputError,
+    NpuError,
+)
+from npu.hardware.access.holder import HeldCluster
+from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from npu.runtime.load import RunnableModel
 from serving.core.tensors import Tensors
+from serving.engines.engine import InferResult, Step
+from serving.engines.job import Job
+from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 
-
-@dataclass(frozen=True)
-class JobResult:
-    outputs: Tensors
-    queue_ns: int
-    run: RunTiming
+_ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
 
 
-@dataclass(eq=False)
-class Job:
-    """A request whose tensors have passed their checks."""
+class Batch(Step):
+    """If it fails on its inputs, its jobs are run alone, so that only the bad one fails.
 
-    inputs: Tensors
-    output_names: Sequence[str]
-    rows: int
-    priority: int
-    future: "asyncio.Future[JobResult]"
-    batchable: bool = True
-    queued_ns: int = field(default_factory=time.monotonic_ns)
-
-    def __post_init__(self) -> None:
-        self.size_bytes = sum(tensor.nbytes for tensor in self.inputs.values())
-        self.shapes = {name: tensor.shape for name, tensor in self.inputs.items()}
-        self.row_shapes = {name: shape[1:] for name, shape in self.shapes.items()}
-
-    def shapes_at(self, rows: int) -> dict[str, Shape]:
-        return {name: (rows, *shape) for name, shape in self.row_shapes.items()}
-
-
-def batch_shapes(jobs: Sequence[Job]) -> dict[str, Shape]:
-    return jobs[0].shapes_at(sum(job.rows for job in jobs)) if len(jobs) > 1 else jobs[0].shapes
-
-
-def run_batch(
-    model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool = True
-) -> list[JobResult | Exception]:
-    """A result for each job. If a batch fails, its jobs are run alone, so only the bad one fails.
-
-    The same holds for an FP16 overflow: with `retry_in_fp32`, only that job is repeated in FP32.
+    The same holds for an FP16 overflow: only that job is repeated in FP32.
     """
-    try:
-        return list(_run(model, jobs, retry_in_fp32 and len(jobs) == 1))
-    except (InputError, DeviceMemoryError) as error:
-        if len(jobs) > 1:
-            return [result for job in jobs for result in run_batch(model, [job], retry_in_fp32)]
-        return [error]
-    except Exception as error:  # Every caller must get a result, whatever went wrong.
-        return [error] * len(jobs)
 
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        model: RunnableModel,
+        compilations: Compilations,
+        memory: MemoryBudget,
+        on_finish: Callable[["Batch"], None],
+    ) -> None:
+        self.jobs = jobs
+        self.results: list[InferResult | Exception] = []
+        self._model, self._compilations, self._memory = model, compilations, memory
+        self._on_finish = on_finish
+        self._cancellation = Cancellation()
 
-def _run(model: RunnableModel, jobs: Sequence[Job], retry_in_fp32: bool) -> list[JobResult]:
-    started_ns = time.monotonic_ns()
-    feeds = jobs[0].inputs
-    if len(jobs) > 1:
-        feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
-    names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
-    batched_ns = time.monotonic_ns()
-    run = partial(model.run, feeds, names, retry_in_fp32=retry_in_fp32)
-    outputs = _run_with_failover(model, run)
-    computed_ns = time.monotonic_ns()
-    parts, row = [], 0
-    for job in jobs:
-        own = slice(row, row + job.rows) if len(jobs) > 1 else ...
-        parts.append({name: outputs[name][own] for name in job.output_names})
-        row += job.rows
-    unbatch_ns = time.monotonic_ns() - computed_ns
-    timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
-    pairs = zip(jobs, parts, strict=True)
-    return [JobResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
+    def stop_if_abandoned(self) -> None:
+        if all(job.future.done() for job in self.jobs):
+            self._cancellation.cancel()
 
+    def run_if_quick(self, npc_cluster: HeldCluster) -> bool:
+        first, rows = self.jobs[0], sum(job.rows for job in self.jobs)
+        if not self._model.is_quick(first.shapes_at(rows) if len(self.jobs) > 1 else first.shapes):
+            return False
+        # Repeating one in FP32 may need a program, which must not be made on the loop.
+        self.results = self._results(self.jobs, npc_cluster, retry_in_fp32=False)
+        return not any(isinstance(each, Fp16OverflowError) for each in self.results)
 
-def _run_with_failover(model: RunnableModel, run: Callable[[], Tensors]) -> Tensors:
-    for _ in range(model.cluster_count):
+    def run(self, npc_cluster: HeldCluster) -> None:
+        with self._cancellation.scope(), self._compilations.running(len(self.jobs)):
+            self.results = self._results(self.jobs, npc_cluster, retry_in_fp32=True)
+
+    def finish(self) -> None:
+        self._on_finish(self)
+        for job, result in zip(self.jobs, self.results, strict=True):
+            job.resolve(result)
+
+    def _results(
+        self, jobs: Sequence[Job], npc_cluster: HeldCluster, retry_in_fp32: bool
+    ) -> list[InferResult | Exception]:
         try:
-            return run()
-        except CardFaultError:
-            if not model.can_run():
-                raise
-    return run()
+            return list(self._run(jobs, npc_cluster, retry_in_fp32 and len(jobs) == 1))
+        except NpuError as error:
+            if len(jobs) == 1 or not isinstance(error, _ERRORS_OF_INPUTS):
+                # Its frames have the jobs, whose futures get it: a cycle that would keep tensors.
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+                return [error] * len(jobs)
+        except Exception as error:  # Every caller must get a result, whatever went wrong.
+            return [error] * len(jobs)
+        return [self._results([job], npc_cluster, retry_in_fp32)[0] for job in jobs]
+
+    def _run(
+        self, jobs: Sequence[Job], npc_cluster: HeldCluster, retry_in_fp32: bool
+    ) -> list[InferResult]:
+        started_ns = time.monotonic_ns()
+        feeds = jobs[0].inputs
+        joined_bytes = sum(job.size_bytes for job in jobs) if len(jobs) > 1 else 0
+        is_large = joined_bytes > SMALL_BYTES
+        with self._memory.reserve(joined_bytes, "a batch") if is_large else nullcontext():
+            if len(jobs) > 1:
+                feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
+            names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
+            batched_ns = time.monotonic_ns()
+            outputs = self._run_with_failover(feeds, names, npc_cluster, retry_in_fp32)
+        computed_ns = time.monotonic_ns()
+        parts, row = [], 0
+        for job in jobs:
+            own = slice(row, row + job.rows) if len(jobs) > 1 else ...
+            parts.append({name: outputs[name][own] for name in job.output_names})
+            row += job.rows
+        unbatch_ns = time.monotonic_ns() - computed_ns
+        timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
+        pairs = zip(jobs, parts, strict=True)
+        return [InferResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
+
+    def _run_with_failover(
+        self, feeds: Tensors, names: Sequence[str], leased: HeldCluster, retry_in_fp32: bool
+    ) -> Tensors:
+        """A batch has no state, so if its NPC cluster dies or is full, any other will do."""
+        model = self._model
+        named = leased if model.clusters_per_run == 1 else None
+        for _ in range(model.cluster_count):
+            try:
+                return model.run(feeds, names, cluster=named, retry_in_fp32=retry_in_fp32)
+            except DeviceFullError:
+                if named is None or model.cluster_count == 1:
+                    raise
+            except CardFaultError:
+                if not model.can_run():
+                    raise
+            named = None
+        return model.run(feeds, names, retry_in_fp32=retry_in_fp32)

@@ -1,4 +1,4 @@
-"""The metrics that are read off the served models at each scrape."""
+"""The metrics that are read off the served models and the memory budget at each scrape."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import Metric, UnknownMetricFamily
 
 from daemonkit.metrics_server import family
+from npu.memory_budget import MemoryBudget
 from serving.errors import Outcome
 from serving.models.registry import ModelRegistry
 from serving.models.served import ServedModel
@@ -14,6 +15,7 @@ from serving.telemetry.statistics import COMPUTE_STAGES
 _TRITON_REASONS = {
     Outcome.QUEUE_FULL: "REJECTED",
     Outcome.QUEUE_TIMEOUT: "REJECTED",
+    Outcome.MEMORY_FULL: "REJECTED",
     Outcome.CANCELLED: "CANCELED",
     Outcome.DEVICE_ERROR: "BACKEND",
     Outcome.OUT_OF_MEMORY: "BACKEND",
@@ -33,7 +35,7 @@ class StateCollector:
         series: dict[str, tuple[str, Callable[[ServedModel], float]]] = {
             "queued_requests": (
                 "Inference requests that wait for a free NPC cluster.",
-                lambda served: len(served.queue),
+                lambda served: served.engine.queued,
             ),
             "model_ready": (
                 "1 while the model takes requests, otherwise 0.",
@@ -69,6 +71,22 @@ class StateCollector:
             yield family(f"stc_serving_{name}", text, ("model", "version"), values)
 
 
+class MemoryCollector:
+    def __init__(
+        self, memory: MemoryBudget, transfers: MemoryBudget, workers: MemoryBudget
+    ) -> None:
+        self._memory, self._transfers, self._workers = memory, transfers, workers
+
+    def collect(self) -> Iterator[Metric]:
+        text = "The host memory that can be reserved: the daemon's limit, less its overhead."
+        yield family("stc_serving_memory_budget_bytes", text, (), {(): self._memory.limit_bytes})
+        parts = {"transfers": self._transfers.used_bytes, "workers": self._workers.used_bytes}
+        parts["models"] = max(self._memory.used_bytes - sum(parts.values()), 0)
+        text = "Host memory that is reserved, by use: models, transfers or workers."
+        values = {(use,): size_bytes for use, size_bytes in parts.items()}
+        yield family("stc_serving_memory_reserved_bytes", text, ("use",), values)
+
+
 class TritonCollector:
     """Triton's names, for existing dashboards. Untyped, since a counter would gain `_total`."""
 
@@ -88,7 +106,7 @@ class TritonCollector:
             add("request_success", totals.stages["success"].count, **labels)
             add("count", totals.rows, **labels)
             add("exec_count", totals.runs, **labels)
-            add("pending_request_count", len(model.queue), **labels)
+            add("pending_request_count", model.engine.queued, **labels)
             add("request_duration_us", totals.stages["success"].ns // 1000, **labels)
             for stage in ("queue", *COMPUTE_STAGES):
                 add(f"{stage}_duration_us", totals.stages[stage].ns // 1000, **labels)

@@ -1,4 +1,4 @@
-"""Compiles a model in worker processes, and loads it onto the card. Every call blocks."""
+"""Compiles a model in worker processes and loads it on the card. Calls block, until cancelled."""
 
 import logging
 import threading
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from npu.cancellation import holding
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import UNSPLIT
@@ -28,10 +29,10 @@ from serving.core.config import ModelConfig
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
 from serving.models.compile_cache import CompiledFile, compiled_file
-from serving.models.workers import Workers
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.telemetry.compilations import Compilations
+from serving.workers.pool import Workers
 
 _log = logging.getLogger(__name__)
 
@@ -65,20 +66,18 @@ class Loader:
             snapshot: Snapshot = self._call_locked(_snapshot_of_model, path)
         return snapshot
 
-    def compile(
-        self, source: Source, config: ModelConfig, cancelled: threading.Event
-    ) -> CompiledFile:
-        """Setting `cancelled` ends a download with an error."""
+    def compile(self, source: Source, config: ModelConfig) -> CompiledFile:
         return compiled_file(
             source,
             config.options.with_defaults(self.defaults).for_compiler(),
             self.cache_dir,
-            download=partial(self.workers.download, cancelled),
+            download=self.workers.download,
             compute=self._call_locked,
+            config=config,
         )
 
     def _call_locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self.load_lock:
+        with holding(self.load_lock):
             return self.workers.call(function, *arguments)
 
     def load(self, file: CompiledFile, spec: ModelSpec) -> LoadedVersion:
@@ -86,15 +85,19 @@ class Loader:
         options = spec.config.options.with_defaults(self.defaults)
         count, strict = options.clusters or 1, bool(options.strict_fp16)
         compilations = Compilations()
-        with self.load_lock, ExitStack() as on_failure:
+        with holding(self.load_lock), ExitStack() as on_failure:
             planner = partial(self._plan, compilations, spec_to_plan_for(count, self.npc_clusters))
-            compiled = open_model(file.path)
+            # Once it is placed, the runtime holds a reservation for the weights.
+            with self.memory.reserve(file.path.stat().st_size, "the model", lasting=True):
+                compiled = open_model(file.path)
             target = LoadTarget(self.npc_clusters, self.threads, strict, self.memory)
             model = place_model(compiled, planner, count, target)
             on_failure.callback(model.close)
             rows_independent = keeps_rows_independent(compiled.graph)
             del compiled  # Its weights are on the card now.
-            interface = ModelInterface(model.signature, spec.config, rows_independent)
+            interface = ModelInterface(
+                model.signature, spec.config, rows_independent, file.defaults
+            )
             if interface.wants_batching and not interface.batching:
                 message = "model %s is not batched: its rows may depend on each other"
                 _log.warning(message, quoted(spec.name))

@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import partial
 
-from npu.errors import InputError, ModelError, NpuError, StorageError, quoted
+from npu.errors import (
+    HostMemoryError,
+    InputError,
+    ModelError,
+    NpuError,
+    StorageError,
+    WorkerError,
+    quoted,
+)
 from npu.sources.addresses import without_secrets
 from serving.errors import (
     ForbiddenError,
@@ -17,12 +25,14 @@ from serving.errors import (
 )
 from serving.models.reconciler import Goal, Reconciler
 from serving.models.registry import ModelRegistry
+from serving.models.shared_loads import SharedLoads
 from serving.repository.folder import Repository
 from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
 from serving.repository.spec import ModelSpec
 from serving.telemetry.redaction import for_clients
 
 _WHOLE_REPOSITORY = ""  # No model has this name.
+_LOAD_ERRORS = (HostMemoryError, ModelError, StorageError, WorkerError)
 
 
 class ControlMode(StrEnum):
@@ -63,7 +73,7 @@ class ModelControl:
         self._registry, self._reconciler, self._settings = registry, reconciler, settings
         self.mode = settings.mode
         self._fixed = {spec.name for spec in settings.fixed}
-        self._demanded: dict[str, asyncio.Task[None]] = {}
+        self._demanded = SharedLoads(self._try_to_load)
 
     async def start(self) -> None:
         """Load every model that readiness needs, or raise."""
@@ -121,7 +131,7 @@ class ModelControl:
         with self._redacting_errors():
             try:
                 await self._load(name, config_json)
-            except (ModelError, StorageError) as error:
+            except _LOAD_ERRORS as error:
                 self._reconciler.report(name, str(error))
                 raise
 
@@ -139,20 +149,22 @@ class ModelControl:
                 f"model {quoted(name)} is not loaded, and only a control token may load it"
             )
         while self.mode is ControlMode.ON_DEMAND and name not in self._registry:
-            if name not in self._demanded:
-                self._demanded[name] = asyncio.create_task(self._try_to_load(name))
-                self._demanded[name].add_done_callback(lambda _: self._demanded.pop(name))
             with self._redacting_errors():
                 try:
-                    await asyncio.shield(self._demanded[name])
-                except (ModelError, StorageError) as error:
+                    await self._demanded.load(name)
+                except _LOAD_ERRORS as error:
                     self._reconciler.report(name, str(error))
-                    raise UnavailableModelError(f"model {quoted(name)}: {error}") from error
+                    # A lack of memory has statuses of its own, which say whether to retry.
+                    is_memory = isinstance(error, HostMemoryError)
+                    kind = type(error) if is_memory else UnavailableModelError
+                    raise kind(f"model {quoted(name)}: {error}") from error
 
     async def finish_loads(self) -> None:
         """Wait until the requests that demanded a model have found it."""
-        await asyncio.gather(*self._demanded.values(), return_exceptions=True)
-        await asyncio.sleep(0)
+        await self._demanded.until_unwanted()
+
+    def abort_loads(self, error: Exception) -> None:
+        self._demanded.abort(error)
 
     async def index(self) -> list[IndexEntry]:
         """Each served version, and each of the repository's models that has none."""
@@ -221,8 +233,9 @@ class ModelControl:
         return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
 
     async def _apply(self, name: str, settled: Snapshot, config_json: str | None = None) -> None:
+        read = partial(self._repository_of(name).read, name, config_json, self._registry.spec(name))
         async with settled.unchanged():
-            spec = await asyncio.to_thread(self._repository_of(name).read, name, config_json)
+            spec = await asyncio.to_thread(read)
         await self._reconcile(replace(spec, snapshot=settled), self.mode is ControlMode.ON_DEMAND)
 
     async def _reconcile(self, spec: ModelSpec, evictable: bool) -> None:

@@ -2,11 +2,21 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from daemonkit.backoff import Backoff
-from npu.errors import CardFaultError, DeviceFullError, NpuError, StorageError, quoted
+from npu.errors import (
+    CardFaultError,
+    DeviceFullError,
+    HostMemoryError,
+    NpuError,
+    StorageError,
+    WorkerError,
+    quoted,
+)
 from serving.errors import UnsettledError
 from serving.models.registry import ModelRegistry
 from serving.repository.spec import ModelSpec
@@ -15,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 # These are no fault of the model, which may load next time.
 _TRANSIENT_ERRORS = (CardFaultError, DeviceFullError, StorageError, UnsettledError)
+# Nor are these, but each attempt may cost a whole compilation, so repeated ones are spaced out.
+_COSTLY_ERRORS = (HostMemoryError, WorkerError)
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 4, 300
 
 
@@ -33,6 +45,14 @@ class Goal:
     describe_error: Callable[[Exception], str] = str
 
 
+@dataclass(frozen=True)
+class _Rejection:
+    spec: ModelSpec
+    error: NpuError
+    until_s: float
+    backoff: Backoff
+
+
 class Reconciler:
     """A failed attempt leaves the old versions serving. Use it from one event loop.
 
@@ -46,7 +66,7 @@ class Reconciler:
         self.errors: dict[str, str] = {}
         self.changed = asyncio.Event()
         self._logged: dict[str, str] = {}
-        self._rejected: dict[str, tuple[ModelSpec, NpuError]] = {}
+        self._rejected: dict[str, _Rejection] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def reconcile(self, name: str, goal: Goal | None) -> None:
@@ -120,13 +140,20 @@ class Reconciler:
             self.reached[spec.name] = goal
             self.forget_failure(spec.name)
 
-        if (rejected := self._rejected.get(spec.name)) and rejected[0] == spec:
-            raise rejected[1].with_traceback(None)
+        last = self._rejected.get(spec.name)
+        last = last if last and last.spec == spec else None
+        if last and time.monotonic() < last.until_s:
+            raise last.error.with_traceback(None)
         try:
             await self._registry.apply(spec, goal.evictable, switched)
         except NpuError as error:
             # Only a repository's files have a stamp. Any other source may change unseen.
             is_stamped = all(source.stamp for source in spec.versions.values())
             if is_stamped and not isinstance(error, _TRANSIENT_ERRORS):
-                self._rejected[spec.name] = (spec, error)
+                backoff = last.backoff if last else Backoff(_FIRST_RETRY_S, _LONGEST_RETRY_S)
+                wait_s = math.inf
+                if isinstance(error, _COSTLY_ERRORS):
+                    wait_s = backoff.next_s() if last else 0
+                until_s = time.monotonic() + wait_s
+                self._rejected[spec.name] = _Rejection(spec, error, until_s, backoff)
             raise

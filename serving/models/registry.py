@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from npu.errors import DeviceFullError, quoted
+from npu.errors import DeviceFullError, HostMemoryError, quoted
 from npu.runtime.device.clusters import first_working
 from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
-from serving.core.config import ModelConfig
+from serving.core.blocking import run_cancellable
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.errors import UnknownModelError
@@ -20,8 +20,10 @@ from serving.models.compile_cache import CompiledFile
 from serving.models.loader import LoadedVersion, Loader
 from serving.models.served import ServedModel, SharedServices
 from serving.repository.settling import retry_until_settled
-from serving.repository.spec import ModelSpec, Source
+from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
+
+_T = TypeVar("_T")
 
 _log = logging.getLogger(__name__)
 
@@ -39,12 +41,13 @@ class ModelRegistry:
     def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
         self._loader = loader
         self._metrics = metrics
-        scheduler = Scheduler(len(loader.npc_clusters))
-        self._services = SharedServices(scheduler, metrics, limits, self._make_room_to_run)
+        self._services = SharedServices(
+            Scheduler(loader.npc_clusters), metrics, limits, loader.memory, self._make_room_to_run
+        )
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
         self._applying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._retiring: dict[asyncio.Task[None], ServedModel] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -61,6 +64,11 @@ class ModelRegistry:
         """Every version of one model, or of all. Other threads may call this too."""
         entries = (entry for key, entry in self._entries.copy().items() if name in (None, key))
         return [model for entry in entries for model in entry.versions.values()]
+
+    def spec(self, name: str) -> ModelSpec | None:
+        """What a model that is served was last loaded from."""
+        entry = self._entries.get(name)
+        return entry.spec if entry else None
 
     def find(self, name: str, version: str) -> ServedModel:
         """An empty version means the newest."""
@@ -107,7 +115,14 @@ class ModelRegistry:
         """Wait until no model has a request."""
         for model in self.served():
             await model.until_idle()
-        await asyncio.gather(*self._retiring)
+        if self._retiring:
+            await asyncio.wait(self._retiring)
+
+    def abort(self, error: Exception) -> None:
+        """Fail every request that is queued or running, and every compilation."""
+        for model in (*self.served(), *self._retiring.values()):
+            model.engine.abort(error)
+        self._loader.workers.close()
 
     async def close(self) -> None:
         models, self._entries = self.served(), {}
@@ -121,10 +136,13 @@ class ModelRegistry:
             # A version that was to be kept may be unloaded while the others load.
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
                 async with spec.snapshot.unchanged():
-                    files = {n: await self._compile(spec.versions[n], spec.config) for n in missing}
+                    files = {number: await self._compile(spec, number) for number in missing}
                 async with self._loading:
                     for number, file in files.items():
-                        fresh[number] = await self._load_making_room(spec, number, file)
+                        with naming_source(spec.versions[number].location):
+                            fresh[number] = await self._making_room(
+                                spec, self._loader.load, file, spec
+                            )
         except BaseException:
             for loaded in fresh.values():
                 loaded.model.close()
@@ -146,35 +164,33 @@ class ModelRegistry:
         same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
         return {number: old.versions[str(number)] for number in same}
 
-    async def _compile(self, source: Source, config: ModelConfig) -> CompiledFile:
-        """On a thread of its own, or a few slow downloads would fill the loop's pool."""
-        cancelled, thread = threading.Event(), ThreadPoolExecutor(1)
-        run = asyncio.get_running_loop().run_in_executor
+    async def _compile(self, spec: ModelSpec, number: int) -> CompiledFile:
+        source = spec.versions[number]
+        compile_now = partial(self._making_room, spec, self._loader.compile, source, spec.config)
 
         async def compile_once_settled() -> CompiledFile:
-            snapshot = await run(thread, self._loader.snapshot, source)
+            snapshot = await run_cancellable(self._loader.snapshot, source)
             await snapshot.settle(self._loader.settle_s)
             async with snapshot.unchanged():
-                return await run(thread, self._loader.compile, source, config, cancelled)
+                return await compile_now()
 
-        try:
-            # A repository's files have settled already, together with their configuration.
-            if source.stamp or is_remote(source.location):
-                return await run(thread, self._loader.compile, source, config, cancelled)
-            return await retry_until_settled(compile_once_settled)
-        finally:
-            cancelled.set()
-            thread.shutdown(wait=False)
+        # A repository's files have settled already, together with their configuration.
+        if source.stamp or is_remote(source.location):
+            return await compile_now()
+        return await retry_until_settled(compile_once_settled)
 
-    async def _load_making_room(
-        self, spec: ModelSpec, number: int, file: CompiledFile
-    ) -> LoadedVersion:
+    async def _making_room(
+        self, spec: ModelSpec, stage: Callable[..., _T], *arguments: object
+    ) -> _T:
+        """Do a stage of a model's load, again and again while room can be made for it."""
         while True:
             try:
-                with naming_source(spec.versions[number].location):
-                    return await asyncio.to_thread(self._loader.load, file, spec)
-            except DeviceFullError:
-                if not await self._make_room(spec.name):
+                return await run_cancellable(stage, *arguments)
+            except (DeviceFullError, HostMemoryError):
+                # Nothing is evicted for a model that is plainly too large.
+                sizes = (status.size_bytes for _, status in spec.snapshot.entries if status)
+                is_hopeless = sum(sizes) > self._loader.memory.limit_bytes
+                if is_hopeless or not await self._make_room(spec.name):
                     raise
 
     async def _make_room_to_run(self, model: ServedModel) -> bool:
@@ -198,8 +214,8 @@ class ModelRegistry:
 
     async def _retire(self, models: list[ServedModel]) -> None:
         tasks = [asyncio.create_task(model.retire()) for model in models]
-        for task in tasks:
-            self._retiring.add(task)
-            task.add_done_callback(self._retiring.discard)
+        for task, model in zip(tasks, models, strict=True):
+            self._retiring[task] = model
+            task.add_done_callback(self._retiring.pop)
         # Shielded, or a cancelled caller would leave the model on the card.
         await asyncio.shield(asyncio.gather(*tasks))

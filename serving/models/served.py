@@ -1,24 +1,28 @@
-"""One loaded version of a model: its queue and its counters."""
+"""One loaded version of a model: its engine and its counters."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
-from npu.errors import DeviceFullError, TiedAxesError
+from npu.errors import DeviceFullError
+from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
-from serving.engines.batch import Job, JobResult
-from serving.engines.queue import ModelQueue, QueueLimits
+from serving.engines.batcher import Batcher
+from serving.engines.engine import Engine
+from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.errors import Outcome, outcome_of
+from serving.errors import Outcome, UnavailableModelError, outcome_of
 from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming, Statistics
 
-_LOWEST_PRIORITY = 2**64
+# Classifying more scores than this would hold up the event loop.
+_QUICK_SCORES = 10_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class SharedServices:
     scheduler: Scheduler
     metrics: Metrics
     limits: QueueLimits
+    memory: MemoryBudget
     make_room: Callable[["ServedModel"], Awaitable[bool]]
 
 
@@ -43,15 +48,21 @@ class ServedModel:
         self.statistics = Statistics()
         self.last_used_ns = time.monotonic_ns()
         self._services = services
-        self._policy = policy = spec.config.queue
-        limits = replace(services.limits, requests=policy.max_requests or services.limits.requests)
-        self.queue = ModelQueue(
-            self.model, self.compilations, limits, self.interface.batching, services.scheduler.wake
+        self.engine: Engine = Batcher(
+            self.name,
+            self.model,
+            self.interface,
+            self.compilations,
+            spec.config.queue,
+            services.limits,
+            services.memory,
+            services.scheduler.wake,
+            self._count_run,
         )
         self._series = services.metrics.add_model(self.name, self.version)
         self._in_flight = 0
         self._idle = asyncio.Event()
-        services.scheduler.add(self.queue, self._count_run)
+        services.scheduler.add(self.engine)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -76,10 +87,10 @@ class ServedModel:
                 self._idle.set()
 
     async def infer(self, request: InferRequest) -> Tensors:
-        """Check, queue and run a request. One that is cancelled while it waits never runs."""
+        """Check, queue and run a request. Cancelling it stops its work."""
         while True:
             try:
-                result = await self._run(request)
+                result = await self.engine.infer(request)
                 break
             except DeviceFullError:
                 if not await self._services.make_room(self):
@@ -87,27 +98,11 @@ class ServedModel:
         self.statistics.count_result(result.queue_ns, result.run)
         self._series.queue_seconds.observe(result.queue_ns / 1e9)
         self._series.compute_seconds.observe(result.run.total_ns / 1e9)
-        return self.interface.for_caller(result.outputs, request.outputs)
-
-    async def _run(self, request: InferRequest) -> JobResult:
-        policy, signature = self._policy, self.model.signature
-        names = self.interface.output_names(request.outputs)
-        inputs = self.interface.for_model(request.inputs)
-        batchable = True
-        try:
-            signature.check_tensors(inputs)
-        except TiedAxesError:  # It is for the general graph, whose rows may depend on each other.
-            batchable = False
-        rows = len(next(iter(inputs.values()))) if self.interface.max_batch_size and inputs else 1
-        priority = request.priority
-        if not 0 < priority <= (policy.priority_levels or priority):
-            priority = policy.default_priority or _LOWEST_PRIORITY
-        # As in Triton, a caller can shorten the model's timeout but not lengthen it.
-        timeouts_s = (policy.timeout_s, policy.callers_set_timeout and request.timeout_s)
-        future = asyncio.get_running_loop().create_future()
-        job = Job(inputs, names, rows, priority, future, batchable)
-        with self.queue.enqueued(job, min(filter(None, timeouts_s), default=None)):
-            return await job.future
+        answer = partial(self.interface.for_caller, result.outputs, request.outputs)
+        classified = (name for name, classes in request.outputs.items() if classes)
+        if request.outputs and sum(result.outputs[x].size for x in classified) > _QUICK_SCORES:
+            return await asyncio.to_thread(answer)
+        return answer()
 
     def _count_run(self, run: RunTiming) -> None:
         self.statistics.count_run(run)
@@ -121,6 +116,7 @@ class ServedModel:
     async def retire(self) -> None:
         """Drain its requests and unload it. The registry must no longer hand it out."""
         await self.until_idle()
-        await self._services.scheduler.remove(self.queue)
+        self.engine.abort(UnavailableModelError("the model has been unloaded"))
+        await self._services.scheduler.remove(self.engine)
         self._services.metrics.remove_model(self.name, self.version)
         self.model.close()

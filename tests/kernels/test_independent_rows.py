@@ -1,5 +1,6 @@
 """A false `independent_rows=True` is an error, so it cannot mix the rows of different callers."""
 
+import os
 from contextlib import closing
 
 import numpy as np
@@ -8,8 +9,12 @@ import pytest
 import npu
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.errors import KernelError
+from npu.hardware.access.holder import held_clusters
+from npu.memory_budget import MemoryBudget
 from npu.runtime.load import load_model
-from serving.engines.batch import Job, run_batch
+from serving.engines.batch import Batch
+from serving.engines.job import Job
+from serving.telemetry.compilations import Compilations
 from tests.support.kernel_examples import in_l1
 from tests.support.onnx_models import ModelBuilder, normal
 
@@ -113,5 +118,6 @@ def test_the_daemon_runs_each_request_alone_if_the_claim_is_false():
     rows = [normal(1, 32, seed=seed) for seed in range(3)]
     jobs = [Job({"x": x}, ["mine0:0"], 1, 0, None) for x in rows]
     with closing(load_model(compiled(reverse_rows))) as model:
-        answers = run_batch(model, jobs)
-    np.testing.assert_array_equal([each.outputs["mine0:0"] for each in answers], rows)
+        batch = Batch(jobs, model, Compilations(), MemoryBudget(), on_finish=None)
+        batch.run(held_clusters(os.environ)[0])
+    np.testing.assert_array_equal([each.outputs["mine0:0"] for each in batch.results], rows)

@@ -53,6 +53,7 @@ spec:
             - serve
             - --host=0.0.0.0
             - --shutdown-delay={{ int .Values.serving.shutdownDelaySeconds }}
+            - --drain-timeout={{ int .Values.serving.drainSeconds }}
             - --max-connection-age={{ int .Values.serving.maxConnectionAgeSeconds }}
             {{- if $tls.secret }}
             - --tls-cert=/etc/stream-npu/tls/tls.crt

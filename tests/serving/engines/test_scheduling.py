@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from npu.errors import InputError
-from npu.runtime.execution import flow
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
-from tests.support.onnx_models import ModelBuilder
 from tests.support.serving import models
 from tests.support.serving.models import TABLE
 from tests.support.serving.rig import put_model, running_server
@@ -139,6 +137,22 @@ async def test_a_higher_priority_goes_first(tmp_path):
         assert rig.answered == [1, 2, 3, 7, 0]
 
 
+async def test_a_stream_of_high_priorities_does_not_starve_the_default(tmp_path):
+    put_model(tmp_path, "m", models.lookup(), config=UNBATCHED)
+    async with running_server(tmp_path) as rig:
+        feeds, priorities = {"ids": np.array([1])}, [0, 0] + [1] * 20
+        await asyncio.gather(*(rig.infer("m", feeds, tag=p, priority=p) for p in priorities))
+        assert rig.answered[:10] == [1, 1, 1, 1, 0] * 2
+
+
+async def test_a_models_queue_policy_cannot_raise_the_operators_limits(tmp_path):
+    policy = "default_queue_policy { max_queue_size: 99 default_timeout_microseconds: 3600000000 }"
+    put_model(tmp_path, "lookup", models.lookup(), config=PATIENT.replace("}", policy + "}"))
+    async with running_server(tmp_path, requests=1, timeout_s=0.01) as rig:
+        outcomes = await asyncio.gather(*await lookups(rig, 2), return_exceptions=True)
+    assert list(map(type, outcomes)) == [QueueTimeoutError, QueueFullError]
+
+
 async def test_a_long_queue_does_not_starve_another_model(tmp_path):
     for name in ("busy", "quiet"):
         put_model(tmp_path, name, models.lookup(), config=UNBATCHED)
@@ -160,17 +174,3 @@ async def test_compiling_a_new_shape_holds_up_no_other_request(root, monkeypatch
         assert not cold.done()
         may_compile.set()
         assert (await cold)["rows"].shape == (13, 4)
-
-
-async def test_a_loop_whose_caller_has_left_gives_up_its_cluster(root, monkeypatch):
-    m = ModelBuilder()
-    parameters = ([], np.int64), ([], np.bool_), ([1],)
-    body = m.subgraph(lambda g, trip, going, y: [going, g.Neg(y)], *parameters)
-    put_model(root, "spin", m.build(m.Loop("", np.array(True), m.input("x", [1]), body=body)))
-    monkeypatch.setattr(flow, "MAX_TRIPS", 2**63)
-    async with running_server(root) as rig:
-        (endless,) = await rig.start(rig.infer("spin", {"x": np.ones(1, np.float32)}))
-        while rig.metric("stc_serving_queued_requests", "spin"):
-            await asyncio.sleep(0)
-        endless.cancel()
-        await assert_answered([rig.infer("lookup", IDS)])

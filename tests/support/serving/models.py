@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from serving.core.tensors import DATATYPES
+from tests.support.onnx_models import ModelBuilder
 
 TABLE = np.arange(20, dtype=np.float32).reshape(5, 4)
 
@@ -60,6 +61,14 @@ def cube():
             squared = MatMul (outer, outer)
             result = MatMul (row, squared)
         }""")
+
+
+def spin():
+    """A loop with no end, until the limit on trips."""
+    m = ModelBuilder()
+    parameters = ([], np.int64), ([], np.bool_), ([1],)
+    body = m.subgraph(lambda g, trip, going, y: [going, g.Neg(y)], *parameters)
+    return m.build(m.Loop("", np.array(True), m.input("x", [1]), body=body))
 
 
 def save(folder, *models):

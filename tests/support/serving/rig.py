@@ -25,11 +25,17 @@ from serving.telemetry.metrics import Metrics
 
 
 class InlineWorkers:
+    def before_call(self):
+        """A test may replace it, to hold or fail the calls."""
+
     def call(self, function, *arguments):
+        self.before_call()
         return function(*arguments)
 
-    def download(self, _abandoned, function, *arguments):
-        return function(*arguments)
+    download = call
+
+    def close(self):
+        """It has no process."""
 
 
 def put_model(root, name, model, version=1, config=None):

@@ -1,0 +1,53 @@
+"""What stands between a model's requests and the scheduler."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from npu.hardware.access.holder import HeldCluster
+from serving.core.request import InferRequest
+from serving.core.tensors import Tensors
+from serving.telemetry.statistics import RunTiming
+
+
+@dataclass(frozen=True)
+class InferResult:
+    outputs: Tensors
+    queue_ns: int
+    run: RunTiming
+
+
+class Step(ABC):
+    """Work that has one NPC cluster to itself from its start to its end, such as a batch."""
+
+    @abstractmethod
+    def run_if_quick(self, npc_cluster: HeldCluster) -> bool:
+        """On the event loop: run it if that takes a few milliseconds at most, and say so."""
+
+    @abstractmethod
+    def run(self, npc_cluster: HeldCluster) -> None:
+        """On a thread. It keeps its results, errors included, for `finish`."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """On the event loop, after it has run: hand out the results."""
+
+
+class Engine(ABC):
+    """Use it from one event loop. It wakes the scheduler whenever it may have a new step."""
+
+    @property
+    @abstractmethod
+    def queued(self) -> int:
+        """The number of requests that wait for a step."""
+
+    @abstractmethod
+    async def infer(self, request: InferRequest) -> InferResult:
+        """Cancelling the task stops all the work that no other request shares."""
+
+    @abstractmethod
+    def next_step(self) -> Step | None:
+        """Called when an NPC cluster is free. None if nothing is due."""
+
+    @abstractmethod
+    def abort(self, error: Exception) -> None:
+        """Fail every request that it has, and stop their work."""

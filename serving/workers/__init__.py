@@ -1,0 +1,5 @@
+"""Worker processes, which compile and download.
+
+One busy Python thread beside grpc.aio would cut its throughput severalfold. `pool.py` hands each
+call to a worker, `worker.py` supervises one, and `__main__.py` is what it runs.
+"""

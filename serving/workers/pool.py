@@ -1,0 +1,108 @@
+"""The pool of worker processes."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from npu.cancellation import check_cancelled, holding, on_cancel
+from npu.errors import HostMemoryError, NpuError, RunCancelledError, WorkerError
+from npu.memory_budget import MemoryBudget
+from npu.progress import working_on
+from serving.errors import ShuttingDownError
+from serving.workers.worker import Worker, WorkerLostError
+
+_T = TypeVar("_T")
+
+_log = logging.getLogger(__name__)
+
+# One for the model being loaded, and one so that a new shape need not wait for it.
+_MAX_WORKERS = 2
+# These mostly wait, so they have a limit of their own and delay no compilation.
+_MAX_DOWNLOADS = 8
+
+
+class Workers:
+    """Thread-safe. Processes start when they are needed, and end after some idle time.
+
+    Cancelling a call ends its process. If a process dies or is stuck, the call is repeated in a
+    new one, and raises WorkerError only if that fails too.
+    """
+
+    def __init__(self, memory: MemoryBudget) -> None:
+        self._memory = memory
+        self._compile_slots = threading.Semaphore(_MAX_WORKERS)
+        self._download_slots = threading.Semaphore(_MAX_DOWNLOADS)
+        self._idle: list[Worker] = []
+        self._all: WeakSet[Worker] = WeakSet()
+        self._lock = threading.Lock()
+        self._closed: NpuError | None = None
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Block until `function(*arguments)` has run in a worker."""
+        with holding(self._compile_slots), working_on("Compiling"):
+            return self._call(function, arguments, computes=True)
+
+    def download(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Like `call`, for a function that waits for the network and has its own timeouts."""
+        with holding(self._download_slots):
+            return self._call(function, arguments, computes=False)
+
+    def end_idle(self) -> None:
+        """Give back the memory of the processes that have no call. It never waits."""
+        while worker := self._take_idle():
+            worker.kill(WorkerError("a worker process was idle"))
+
+    def close(self) -> None:
+        """Calls in progress, and later ones, raise ShuttingDownError."""
+        with self._lock:
+            self._closed = ShuttingDownError()
+            workers = list(self._all)
+        for worker in workers:
+            worker.kill(self._closed)
+        for worker in workers:
+            worker.join()
+
+    def _call(self, function: Callable[..., _T], arguments: tuple[Any, ...], computes: bool) -> _T:
+        may_repeat = True
+        while True:
+            check_cancelled()
+            worker = self._take_idle() if may_repeat else None
+            worker = worker or self._start()
+            cancel = partial(worker.kill, RunCancelledError("the compilation was cancelled"))
+            try:
+                with on_cancel(cancel):
+                    result: _T = worker.call(function, arguments, computes)
+            except WorkerLostError as lost:
+                reason = lost.reason
+            else:
+                self._idle.append(worker)
+                if isinstance(result, Exception):
+                    raise result
+                return result
+            if isinstance(reason, WorkerError | HostMemoryError):
+                _log.warning("process %d has ended: %s", worker.pid, reason)
+            if not (isinstance(reason, WorkerError) and may_repeat):
+                raise reason
+            may_repeat = False
+
+    def _take_idle(self) -> Worker | None:
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).kill_reason:
+                pass
+            return worker
+        return None
+
+    def _start(self) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise self._closed.with_traceback(None)
+            try:
+                worker = Worker(self._memory)
+            except OSError as error:
+                raise WorkerError(f"a worker process cannot start: {error.strerror}") from error
+            self._all.add(worker)
+            return worker
