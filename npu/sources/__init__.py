@@ -1,7 +1,8 @@
 """Where models come from: files, the Hugging Face Hub, HTTPS and S3.
 
 `resolve` turns any source into a local file, through `hub` or `downloads`, if the allow-list in
-`policy` permits it. `addresses` parses sources and hides their secrets.
+`policy` permits it. `transfers` limits and resumes downloads. `addresses` parses sources and hides
+their secrets.
 
 A local file is read piece by piece, as a `source_file`. `outline` parses an ONNX file without its
 weights. `external_data` opens the files that it keeps beside it, with the checks in `paths` (no

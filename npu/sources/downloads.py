@@ -3,23 +3,32 @@
 import posixpath
 import ssl
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from npu.errors import ModelError, StorageError, quoted
 from npu.files import atomic_write
 from npu.sources.addresses import S3_VERSION
 from npu.sources.external_data import external_files
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
+from npu.sources.transfers import (
+    DEFAULT_LIMITS,
+    Allowance,
+    Limits,
+    Transfer,
+    TransientError,
+    failure,
+)
 
-ATTEMPTS = 3  # For S3 too: boto3 retries nothing once the body has begun.
+# In a row that get no further. For S3 too: boto3 retries nothing once the body has begun.
+ATTEMPTS = 3
 
 _CHUNK_BYTES = 1 << 20
 _MAX_REDIRECTS = 10
@@ -33,27 +42,6 @@ _BROKEN_CONNECTION = (
 )
 # Some CDNs refuse a library's default user agent. Without compression, the size is known at once.
 _HEADERS = {"User-Agent": "stream-npu", "Accept": "*/*", "Accept-Encoding": "identity"}
-
-
-@dataclass(frozen=True)
-class Limits:
-    """`size_bytes` and `total_s` are for a model and its external data together."""
-
-    size_bytes: int = 16 << 30
-    total_s: float = 3600
-    read_timeout_s: float = 30
-    retry_delay_s: float = 1
-
-
-DEFAULT_LIMITS = Limits()
-
-
-class _TransientError(Exception):
-    """Another attempt may succeed."""
-
-    def __init__(self, reason: object, retry_after_s: float = 0) -> None:
-        super().__init__(reason)
-        self.retry_after_s = retry_after_s
 
 
 def download_model(
@@ -82,9 +70,7 @@ def _beside(address: str, location: str) -> str:
 
 class _Download:
     def __init__(self, limits: Limits, policy: SourcePolicy) -> None:
-        self._limits, self._policy = limits, policy
-        self._deadline = time.monotonic() + limits.total_s
-        self._received_bytes = 0
+        self._limits, self._policy, self._allowance = limits, policy, Allowance(limits)
 
     def copy(self, address: str, path: Path) -> None:
         self._policy.check(address)
@@ -92,65 +78,67 @@ class _Download:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StorageError(f"cannot make the folder {path.parent}: {error.strerror}") from error
-        retrying = Retrying(
-            retry=retry_if_exception(self._is_worth_retrying),
-            wait=self._delay_s,
-            sleep=time.sleep,
-            stop=stop_after_attempt(ATTEMPTS),
-            reraise=True,
-        )
-        try:
-            retrying(self._attempt, address, path)
-        except _TransientError as error:
-            raise _failure(error) from error
+        with atomic_write(path) as file:
+            transfer = Transfer(file, self._allowance)
+            retrying = Retrying(
+                retry=retry_if_exception(self._is_worth_retrying),
+                wait=partial(self._delay_s, transfer),
+                sleep=time.sleep,
+                stop=lambda _: transfer.setbacks >= ATTEMPTS,
+                reraise=True,
+            )
+            try:
+                retrying(self._attempt, address, transfer)
+            except TransientError as error:
+                raise failure(error) from error
+            self._allowance.spent_bytes += file.tell()
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
         longest_s = self._limits.read_timeout_s
-        return isinstance(error, _TransientError) and error.retry_after_s <= longest_s
+        return isinstance(error, TransientError) and error.retry_after_s <= longest_s
 
-    def _delay_s(self, state: RetryCallState) -> float:
+    def _delay_s(self, transfer: Transfer, state: RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
-        asked_s = error.retry_after_s if isinstance(error, _TransientError) else 0
-        return max(asked_s, state.attempt_number * self._limits.retry_delay_s)
+        asked_s = error.retry_after_s if isinstance(error, TransientError) else 0
+        return max(asked_s, transfer.setbacks * self._limits.retry_delay_s)
 
-    def _attempt(self, address: str, path: Path) -> None:
+    def _attempt(self, address: str, transfer: Transfer) -> None:
         if address.startswith("s3://"):
-            chunks = _read_s3(address, self._limits.read_timeout_s, self._check_limits)
+            chunks = _read_s3(address, self._limits.read_timeout_s, transfer)
         else:
-            chunks = _read_https(
-                address, self._limits.read_timeout_s, self._check_limits, self._policy
-            )
-        with atomic_write(path) as file, closing(chunks):
-            for chunk in chunks:
-                self._check_limits(file.tell() + len(chunk))
-                file.write(chunk)
-            self._received_bytes += file.tell()
-
-    def _check_limits(self, file_bytes: int) -> None:
-        if self._received_bytes + file_bytes > self._limits.size_bytes:
-            raise _failure(f"it is over the limit of {self._limits.size_bytes} bytes")
-        if time.monotonic() > self._deadline:
-            raise _failure(f"it takes over {self._limits.total_s:g} s")
+            chunks = _read_https(address, self._limits.read_timeout_s, transfer, self._policy)
+        try:
+            with closing(chunks):
+                for chunk in chunks:
+                    transfer.write(chunk)
+        except TransientError:
+            transfer.setbacks += 1
+            raise
 
 
 def _read_https(
-    address: str, timeout_s: float, check_size: Callable[[int], None], policy: SourcePolicy
+    address: str, timeout_s: float, transfer: Transfer, policy: SourcePolicy
 ) -> Generator[bytes, None, None]:
-    """`check_size` is called with the announced size before the body is read."""
+    resuming = {"Range": transfer.range, "If-Range": transfer.etag} if transfer.range else {}
     try:
-        with _final_response(httpx.URL(address), timeout_s, policy) as response:
-            reason = f"the server answered with status {response.status_code}"
-            if response.status_code in _TRANSIENT_STATUSES:
-                asked = response.headers.get("Retry-After", "")
-                raise _TransientError(reason, float(asked) if asked.isdecimal() else 0)
-            if response.status_code != httpx.codes.OK:  # Other successes are not the whole file.
-                raise _failure(reason)
-            check_size(int(response.headers.get("Content-Length", 0)))
+        with _final_response(httpx.URL(address), resuming, timeout_s, policy) as response:
+            status, headers = response.status_code, response.headers
+            reason = f"the server answered with status {status}"
+            if status in _TRANSIENT_STATUSES:
+                asked = headers.get("Retry-After", "")
+                raise TransientError(reason, float(asked) if asked.isdecimal() else 0)
+            if resuming and status == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+                raise transfer.cannot_resume()
+            is_rest = resuming and status == httpx.codes.PARTIAL_CONTENT
+            if status != httpx.codes.OK and not is_rest:  # Other successes are not the whole file.
+                raise failure(reason)
+            part = headers.get("Content-Range", "") if is_rest else None
+            transfer.begin(headers.get("ETag", ""), int(headers.get("Content-Length", 0)), part)
             yield from response.iter_raw()
     except (httpx.TransportError, httpx.InvalidURL, OSError, ValueError) as error:
         if _is_broken_connection(error):
-            raise _TransientError(error) from error
-        raise _failure(error) from error
+            raise TransientError(error) from error
+        raise failure(error) from error
 
 
 def _is_broken_connection(error: BaseException | None) -> bool:
@@ -162,25 +150,27 @@ def _is_broken_connection(error: BaseException | None) -> bool:
 
 @contextmanager
 def _final_response(
-    url: httpx.URL, timeout_s: float, policy: SourcePolicy
+    url: httpx.URL, headers: Mapping[str, str], timeout_s: float, policy: SourcePolicy
 ) -> Iterator[httpx.Response]:
     """Follow redirects without reading their bodies. The policy must allow each target."""
     for remaining in range(_MAX_REDIRECTS, -1, -1):
-        with _get(url, timeout_s, policy) as response:
+        with _get(url, headers, timeout_s, policy) as response:
             if not (remaining and response.has_redirect_location):
                 yield response
                 return
         url = url.join(response.headers["Location"])
         if url.scheme != "https":
-            raise _failure("it redirects to an address that is not https://")
+            raise failure("it redirects to an address that is not https://")
         try:
             policy.check(str(url))
         except ModelError as error:
-            raise _failure(f"it redirects, and {error}") from error
+            raise failure(f"it redirects, and {error}") from error
 
 
 @contextmanager
-def _get(url: httpx.URL, timeout_s: float, policy: SourcePolicy) -> Iterator[httpx.Response]:
+def _get(
+    url: httpx.URL, headers: Mapping[str, str], timeout_s: float, policy: SourcePolicy
+) -> Iterator[httpx.Response]:
     """One request, with the token for its own address and no other.
 
     It uses httpx's transport and not its client, which logs each URL with its query (a signature,
@@ -195,7 +185,9 @@ def _get(url: httpx.URL, timeout_s: float, policy: SourcePolicy) -> Iterator[htt
     if proxy and "://" not in proxy:
         proxy = f"http://{proxy}"
     timeout = httpx.Timeout(timeout_s).as_dict()
-    request = httpx.Request("GET", url, headers=_HEADERS, extensions={"timeout": timeout})
+    request = httpx.Request(
+        "GET", url, headers={**_HEADERS, **headers}, extensions={"timeout": timeout}
+    )
     if token := policy.token_for(str(url)):
         request.headers["Authorization"] = f"Bearer {token}"
     with (
@@ -205,9 +197,7 @@ def _get(url: httpx.URL, timeout_s: float, policy: SourcePolicy) -> Iterator[htt
         yield response
 
 
-def _read_s3(
-    address: str, timeout_s: float, check_size: Callable[[int], None]
-) -> Generator[bytes, None, None]:
+def _read_s3(address: str, timeout_s: float, transfer: Transfer) -> Generator[bytes, None, None]:
     address, _, version = address.partition(S3_VERSION)
     bucket, _, key = address.removeprefix("s3://").partition("/")
     if not bucket or not key:
@@ -217,6 +207,7 @@ def _read_s3(
         from botocore import UNSIGNED
         from botocore.config import Config
         from botocore.exceptions import (
+            ClientError,
             IncompleteReadError,
             ReadTimeoutError,
             ResponseStreamingError,
@@ -224,24 +215,25 @@ def _read_s3(
     except ImportError:
         raise ModelError("s3:// needs boto3: pip install boto3") from None
     config = Config(connect_timeout=timeout_s, read_timeout=timeout_s, retries={"mode": "standard"})
-    advice, pinned = "", {"VersionId": version} if version else {}
+    advice, wanted = "", {"VersionId": version, "Range": transfer.range}
     try:
         session = boto3.Session()
         if session.get_credentials() is None:  # A public bucket needs none, but boto3 insists.
             config = config.merge(Config(signature_version=UNSIGNED))
             advice = "; no AWS credentials were found"
         with closing(session.client("s3", config=config)) as client:
-            reply = client.get_object(Bucket=bucket, Key=key, **pinned)
+            reply = client.get_object(
+                Bucket=bucket, Key=key, **{k: v for k, v in wanted.items() if v}
+            )
             with closing(reply["Body"]) as body:
-                check_size(reply.get("ContentLength", 0))
+                part = reply.get("ContentRange") if transfer.range else None
+                transfer.begin(reply.get("ETag", ""), reply.get("ContentLength", 0), part)
                 yield from body.iter_chunks(_CHUNK_BYTES)
     except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError) as error:
-        raise _TransientError(error) from error
-    except ModelError:
+        raise TransientError(error) from error
+    except (ModelError, TransientError):
         raise
     except Exception as error:  # Its errors and those of its transport have no common base.
-        raise _failure(f"{error}{advice}") from error
-
-
-def _failure(reason: object) -> ModelError:
-    return ModelError(f"cannot download it: {reason}")
+        if isinstance(error, ClientError) and error.response["Error"].get("Code") == "InvalidRange":
+            raise transfer.cannot_resume() from error
+        raise failure(f"{error}{advice}") from error

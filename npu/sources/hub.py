@@ -6,13 +6,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 from urllib.parse import quote
 
 from npu.errors import ModelError, NpuError, StorageError
 from npu.folders import can_write, private_temporary_dir
 from npu.sources.addresses import DEFAULT_REVISION, naming_source, split_revision
 from npu.sources.policy import SourcePolicy
+from npu.sources.transfers import Allowance, Limits
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
@@ -50,11 +53,15 @@ class HubFile:
         return f"{SCHEME}{self.repository}{at}/{self.name}"
 
 
-def fetch(source: str, policy: SourcePolicy) -> Path:
-    """The model's file in the Hub's cache, with its external data beside it."""
+def fetch(source: str, policy: SourcePolicy, limits: Limits) -> Path:
+    """The model's file in the Hub's cache, with its external data beside it.
+
+    What the cache has already does not count towards the limits.
+    """
     from npu.sources.external_data import external_files
 
-    file, path = _first_of(HubFile.parse(source))
+    allowance = Allowance(limits)
+    file, path = _first_of(HubFile.parse(source), allowance)
     with naming_source(str(file)):
         locations = external_files(path)
     # By commit, so that a graph never gets the weights of a later push.
@@ -62,20 +69,21 @@ def fetch(source: str, policy: SourcePolicy) -> Path:
     weights = [replace(file, name=(Path(file.name).parent / each).as_posix()) for each in locations]
     for each in weights:
         policy.check(str(each))
-    if [_download(each, commit) for each in weights] == [path.parent / each for each in locations]:
+    download = partial(_download, allowance=allowance, commit=commit)
+    if list(map(download, weights)) == [path.parent / each for each in locations]:
         return path
     # A read-only cache has only some of the files, and they must all be in one folder.
-    return [_download(each, commit, use_read_only=False) for each in (*weights, file)][-1]
+    return [download(each, use_read_only=False) for each in (*weights, file)][-1]
 
 
-def _first_of(wanted: HubFile) -> tuple[HubFile, Path]:
+def _first_of(wanted: HubFile, allowance: Allowance) -> tuple[HubFile, Path]:
     """The second of the usual files may be another model, so only a 404 leads to it."""
     failures: list[ModelError] = []
     for name in (wanted.name,) if wanted.name else _USUAL_FILES:
         file = replace(wanted, name=name)
         offline = any(isinstance(each, _NotCachedError) for each in failures)
         try:
-            return file, _download(file, offline=offline)
+            return file, _download(file, allowance, offline=offline)
         except (_NotFoundError, _NotCachedError) as failure:
             if offline:
                 raise ModelError(str(failures[0])) from failures[0]
@@ -85,10 +93,14 @@ def _first_of(wanted: HubFile) -> tuple[HubFile, Path]:
 
 
 def _download(
-    file: HubFile, commit: str | None = None, offline: bool = False, use_read_only: bool = True
+    file: HubFile,
+    allowance: Allowance,
+    commit: str | None = None,
+    offline: bool = False,
+    use_read_only: bool = True,
 ) -> Path:
-    """One file of a repository. The Hub's client retries, and falls back on its cache."""
-    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    """One file of a repository. The Hub's client retries, resumes, and falls back on its cache."""
+    from huggingface_hub import DryRunFileInfo, constants, hf_hub_download, try_to_load_from_cache
 
     revision, cache = commit or file.revision, Path(constants.HF_HUB_CACHE)
     try:
@@ -97,14 +109,21 @@ def _download(
             if use_read_only and isinstance(found, str):
                 return Path(found)
             cache = private_temporary_dir("downloaded") / "hub"
+        get = partial(
+            hf_hub_download,
+            file.repository,
+            file.name,
+            revision=revision,
+            cache_dir=cache,
+            local_files_only=offline,
+        )
+        if (planned := cast(DryRunFileInfo, get(dry_run=True))).will_download:
+            allowance.check(planned.file_size or 0)
+            allowance.spent_bytes += planned.file_size or 0
         with _writable_xet_cache():
-            path = hf_hub_download(
-                file.repository,
-                file.name,
-                revision=revision,
-                cache_dir=cache,
-                local_files_only=offline,
-            )
+            path = cast(str, get())
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from error
     except Exception as error:  # Its errors and those of its transports have no common base.
         kind, reason = _explained(error, cache)
         raise kind(f"cannot get {file}: {reason}") from error

@@ -16,6 +16,7 @@ from npu.progress import working_on
 from npu.sources import hub
 from npu.sources.addresses import S3_VERSION, naming_source, without_secrets
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
+from npu.sources.transfers import DEFAULT_LIMITS
 
 _DOWNLOAD_SCHEMES = ("https://", "s3://")
 
@@ -34,9 +35,9 @@ def fetched(
     text = os.fspath(source)
     policy.check(text)
     if text.startswith(hub.SCHEME):
-        yield call(hub.fetch, text, policy)
+        yield call(hub.fetch, text, policy, DEFAULT_LIMITS)
     elif text.startswith(_DOWNLOAD_SCHEMES):
-        from npu.sources.downloads import DEFAULT_LIMITS, download_model
+        from npu.sources.downloads import download_model
 
         with _scratch_folder(scratch_dir) as folder:
             with naming_source(text), working_on("Downloading the model"):

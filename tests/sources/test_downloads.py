@@ -8,8 +8,9 @@ import pytest
 
 from npu.errors import ModelError
 from npu.runtime.loading.models import open_model
-from npu.sources.downloads import ATTEMPTS, Limits, download_model
+from npu.sources.downloads import ATTEMPTS, download_model
 from npu.sources.resolve import fetched
+from npu.sources.transfers import Limits
 from tests.support.file_servers import https_server, s3_server
 from tests.support.serving import models
 
@@ -85,6 +86,75 @@ def test_a_download_that_breaks_is_begun_again(store, tmp_path):
     store.files["/models/m.onnx"] = in_turn(cut_short, cut_short)
     limits = Limits(size_bytes=len(MODEL), retry_delay_s=0)
     assert download_model(f"{store.url}/models/m.onnx", tmp_path, limits).read_bytes() == MODEL
+
+
+def in_pieces(contents, piece_bytes, etag='"1"'):
+    """It honours Range but not If-Range, and hangs up after one piece."""
+
+    def answer(reply):
+        start = int(reply.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
+        if start >= len(contents):
+            return reply.answer(416, b"<Error><Code>InvalidRange</Code></Error>")
+        headers = {"ETag": etag, "Content-Length": len(contents) - start}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(contents) - 1}/{len(contents)}"
+        return reply.answer(206 if start else 200, contents[start:][:piece_bytes], **headers)
+
+    return answer
+
+
+def download(store, folder, **limits):
+    limits = Limits(retry_delay_s=0, **limits)
+    return download_model(f"{store.url}/models/m.onnx", folder, limits).read_bytes()
+
+
+def test_a_cut_download_resumes_for_as_long_as_it_gets_further(store, tmp_path):
+    piece_bytes = len(MODEL) // (2 * ATTEMPTS)
+    store.files["/models/m.onnx"] = in_pieces(MODEL, piece_bytes)
+    assert download(store, tmp_path, size_bytes=len(MODEL)) == MODEL
+    rests = [f"bytes={start}-" for start in range(piece_bytes, len(MODEL), piece_bytes)]
+    assert [each["Range"] for each in store.requests] == [None, *rests]
+
+
+def test_a_server_that_honours_if_range_sends_the_new_file_at_once(web, tmp_path):
+    web.files["/models/m.onnx"] = in_turn(in_pieces(bytes(2 * len(MODEL)), len(MODEL) + 1))
+    assert download(web, tmp_path) == MODEL
+    assert [each["If-Range"] for each in web.requests] == [None, '"1"']
+
+
+def part_of_model(content_range):
+    return lambda reply: reply.answer(
+        206, MODEL[:9], ETag='"1"', **{"Content-Range": content_range}
+    )
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        in_pieces(MODEL, len(MODEL), '"2"'),
+        in_pieces(b"short", 5, '"2"'),
+        part_of_model(f"bytes 0-8/{len(MODEL)}"),
+        part_of_model(f"bytes 9-17/{len(MODEL)}"),
+    ],
+    ids=["replaced", "shortened", "another start", "another end"],
+)
+def test_only_the_rest_of_the_same_file_is_joined_to_its_start(store, tmp_path, second):
+    store.files["/models/m.onnx"] = in_turn(in_pieces(bytes(len(MODEL)), 9), second)
+    assert download(store, tmp_path) == MODEL
+    assert [each["Range"] for each in store.requests] == [None, "bytes=9-", None]
+
+
+def test_a_weak_etag_is_not_resumed_from(store, tmp_path):
+    store.files["/models/m.onnx"] = in_turn(in_pieces(MODEL, 9, 'W/"1"'))
+    assert download(store, tmp_path) == MODEL
+    assert [each["Range"] for each in store.requests] == [None, None]
+
+
+def test_a_download_that_gets_no_further_is_given_up(store, tmp_path):
+    store.files["/models/m.onnx"] = in_turn(in_pieces(MODEL, 9), *[in_pieces(MODEL, 0)] * 9)
+    with pytest.raises(ModelError, match="cannot download it"):
+        download(store, tmp_path)
+    assert len(store.requests) == ATTEMPTS
 
 
 @pytest.mark.parametrize(

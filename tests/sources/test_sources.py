@@ -15,6 +15,7 @@ from npu.runtime.loading.models import parsed_model
 from npu.sources.external_data import external_files
 from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.resolve import fetched, model_name
+from npu.sources.transfers import Limits
 from tests.support.file_servers import hub_server
 
 WEIGHTS = np.arange(4, dtype=np.float32)
@@ -221,3 +222,14 @@ def test_a_graph_gets_the_weights_of_its_own_commit(hub, monkeypatch):
     monkeypatch.setattr("npu.sources.external_data.external_files", push_then_read)
     first, second = resolve("hf://acme/big"), resolve("hf://acme/big")
     np.testing.assert_array_equal([weights_of(first), weights_of(second)], [WEIGHTS, WEIGHTS + 1])
+
+
+def test_the_size_limit_covers_all_that_must_be_downloaded(hub, monkeypatch, tmp_path):
+    model = model_file("w")
+    hub.publish({"acme/big/model.onnx": model, "acme/big/w": WEIGHTS.tobytes()})
+    limits = Limits(size_bytes=len(model) + WEIGHTS.nbytes - 1)
+    monkeypatch.setattr("npu.sources.resolve.DEFAULT_LIMITS", limits)
+    with pytest.raises(ModelError, match=r"^hf://acme/big/w: .* over the limit of \d+ bytes"):
+        resolve("hf://acme/big")
+    assert [each.read_bytes() for each in tmp_path.glob("hub/*/blobs/*")] == [model]
+    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big")), WEIGHTS)
