@@ -1,5 +1,6 @@
 """The adapters, one folder a protocol. They only translate.
 
 An adapter turns what it receives into a call for the data plane, and the result or the error into
-its own messages and status codes.
+its own messages and status codes. All of them convert large bodies with `converter.py`, and tell a
+stalled caller from a slow one with `progress.py`.
 """

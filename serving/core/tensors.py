@@ -1,7 +1,7 @@
 """Tensors as the Open Inference Protocol spells them, on any transport."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from npu.errors import InputError, quoted
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
+Buffer: TypeAlias = bytes | memoryview
 
 # The protocol is little-endian, like every host that the card runs on.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -35,6 +36,8 @@ BYTES = "BYTES"
 MAX_RANK = 64  # NumPy's own limit.
 # More than any request can hold. A size of 0 counts as 1, so that it hides no huge size beside it.
 MAX_ELEMENTS = 2**31
+
+_QUICKER_TO_COPY_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class TensorHeader:
             raise self.error(f"expected sizes whose product is at most {MAX_ELEMENTS}, got {self}")
         return math.prod(self.shape)
 
-    def read_bytes(self, data: bytes | memoryview) -> NDArray[Any]:
+    def read_bytes(self, data: Buffer) -> NDArray[Any]:
         """The tensor held, row-major and unpadded, in `data`, which is not copied."""
         dtype = self.dtype
         self.expect(self.size * dtype.itemsize, len(data), "bytes")
@@ -101,8 +104,23 @@ class TensorHeader:
             raise self.error(f"expected {expected} {unit} for {self}, got {received}")
 
 
-def raw_bytes(tensor: NDArray[Any]) -> bytes:
-    """Row-major and unpadded. Each element of a BYTES tensor follows its 32-bit length."""
+def raw_bytes(tensor: NDArray[Any]) -> Buffer:
+    """Row-major and unpadded. Each element of a BYTES tensor follows its 32-bit length.
+
+    A large tensor is not copied.
+    """
     if tensor.dtype.hasobject:
         return b"".join(len(each).to_bytes(4, "little") + each for each in tensor.flat)
-    return tensor.tobytes()
+    if tensor.nbytes <= _QUICKER_TO_COPY_BYTES:
+        return tensor.tobytes()
+    return tensor.ravel().view(np.uint8).data
+
+
+def copied_bytes(tensors: Tensors) -> int:
+    """What a request's tensors take beside its body. Views of the body are read-only."""
+    return sum(each.nbytes for each in tensors.values() if each.flags.writeable)
+
+
+def slices(parts: Iterable[Buffer], max_bytes: int) -> Iterator[Buffer]:
+    for part in map(memoryview, parts):
+        yield from (part[start : start + max_bytes] for start in range(0, len(part), max_bytes))

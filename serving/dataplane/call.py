@@ -3,8 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from npu.errors import RunCancelledError
+from npu.memory_budget import MemoryBudget, Reservation
 from serving.core.request_limits import SizeLimit
 from serving.peers.links import Link
+
+# Memory is held in whole units. Less than one is bounded by the count of connections or calls, so
+# a probe or a small request neither pays for the budget nor is refused by it.
+UNIT_BYTES = 32 * 1024
 
 
 class Call(ABC):
@@ -17,6 +23,31 @@ class Call(ABC):
     version = ""
     body = b""
     may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
+
+    held_bytes = 0
+
+    def __init__(self, transfers: MemoryBudget) -> None:
+        # One for all of the call, so that a call which is too large is not kept out by itself.
+        self._reservation: Reservation | None = Reservation(transfers, "the request", False)
+
+    def hold(self, size_bytes: int, output_bytes: int = 0, what: str = "the request") -> None:
+        """Say what the call takes from now on, before allocating it. Raises if there is no room.
+
+        `output_bytes` of that are a run's outputs, which the runtime has counted.
+        """
+        if (reservation := self._reservation) is None:
+            raise RunCancelledError("the call has ended")  # But its conversion had not.
+        size_bytes -= size_bytes % UNIT_BYTES
+        if size_bytes or self.held_bytes:
+            reservation.what = what
+            reservation.resize(size_bytes, min(output_bytes, size_bytes))
+            self.held_bytes = size_bytes
+
+    def release(self) -> None:
+        """The adapter calls this when the answer has left, or the call has failed."""
+        reservation, self._reservation, self.body = self._reservation, None, b""
+        if reservation:
+            reservation.release()
 
     @property
     @abstractmethod

@@ -130,5 +130,5 @@ class DataPlane:
             return None
         names = (_AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
         headers = {name: value for name in names if (value := call.header(name)) is not None}
-        request = PeerRequest(call.model, call.path, call.body, headers, is_inference)
+        request = PeerRequest(call.model, call.path, call.body, headers, is_inference, call.hold)
         return await self._forwarder.forward(call.link, request)

@@ -2,16 +2,24 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 from npu.errors import quoted
 from serving.engines.queue import QueueLimits
-from serving.errors import Outcome, QueueFullError, RelayedError, UnavailableModelError, outcome_of
+from serving.errors import (
+    Outcome,
+    QueueFullError,
+    RelayedError,
+    ShuttingDownError,
+    UnavailableModelError,
+    outcome_of,
+)
 from serving.peers.links import (
     FORWARDED_HEADER,
     Link,
@@ -31,6 +39,8 @@ _TRIES_PER_LIST = 2
 _AVOID_S = 30
 _IDLE_S = 30
 _ANY_MODEL = ""
+# Requests are given up when the daemon has this long left, so that their callers can be told.
+_STOP_MARGIN_S = 1
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +74,8 @@ class Forwarder:
         self._links: dict[tuple[type[Link], Peer, Tls | None], _OpenLink] = {}
         self._failed_s: dict[tuple[Peer, str], float] = {}
         self._counted_models: set[str] = set()
-        self._requests = self._bytes = 0
+        self._requests: set[asyncio.Timeout] = set()
+        self._bytes = 0
         self._unused = asyncio.Event()
         self._draining = False
 
@@ -76,10 +87,14 @@ class Forwarder:
             return None
         outcome = Outcome.MODEL_UNAVAILABLE
         try:
-            with self._admitted(request):
-                if reply := await self._ask_peers(transport, request):
-                    outcome = Outcome.OK
-                return reply
+            async with asyncio.timeout(None) as deadline:
+                with self._admitted(request, deadline):
+                    if reply := await self._ask_peers(transport, request):
+                        outcome = Outcome.OK
+                    return reply
+        except TimeoutError:
+            outcome = Outcome.SHUTTING_DOWN
+            raise ShuttingDownError() from None
         except BaseException as error:
             outcome = outcome_of(error)
             raise
@@ -102,28 +117,31 @@ class Forwarder:
         idle = [k for k, x in self._links.items() if not x.requests and now_s >= x.used_s + _IDLE_S]
         await asyncio.gather(*(self._links.pop(key).link.close() for key in idle))
 
-    async def drain(self) -> None:
-        """Forward no more, and return when the requests under way have ended."""
+    async def drain(self, time_left_s: Callable[[], float] = lambda: math.inf) -> None:
+        """Forward no more, and return when the requests under way have ended or been given up."""
         self._draining = True
+        if math.isfinite(grace_s := time_left_s() - _STOP_MARGIN_S):
+            for deadline in self._requests:
+                deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
         while self._requests:
             self._unused.clear()
             await self._unused.wait()
         await self.prune(float("inf"))
 
     @contextmanager
-    def _admitted(self, request: PeerRequest) -> Iterator[None]:
+    def _admitted(self, request: PeerRequest, deadline: asyncio.Timeout) -> Iterator[None]:
         size_bytes = len(request.body)
         too_large = self._requests and self._bytes + size_bytes > self._limits.input_bytes
-        if too_large or self._requests >= self._limits.requests:
+        if too_large or len(self._requests) >= self._limits.requests:
             if request.is_inference:
                 self._metrics.refusals[Outcome.QUEUE_FULL].inc()
             raise QueueFullError("too many requests wait for other daemons; try again later")
-        self._requests += 1
+        self._requests.add(deadline)
         self._bytes += size_bytes
         try:
             yield
         finally:
-            self._requests -= 1
+            self._requests.remove(deadline)
             self._bytes -= size_bytes
             if not self._requests:
                 self._unused.set()

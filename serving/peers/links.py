@@ -1,10 +1,11 @@
 """Connections to other daemons. A request is forwarded undecoded, on its own transport."""
 
+import asyncio
 import io
 import json
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ import grpc
 from yarl import URL
 
 from daemonkit.address import Address
+from serving.core.tensors import Buffer, slices
 from serving.errors import Outcome, RelayedError
 from serving.security.tls import Tls
 
@@ -20,6 +22,12 @@ from serving.security.tls import Tls
 # which tells the peer's own refusals from a failure of the network.
 FORWARDED_HEADER = "stc-forwarded"
 OUTCOME_HEADER = "stc-outcome"
+# gRPC's Content-Length: a large answer's size, sent ahead so that its memory can be reserved.
+SIZE_HEADER = "stc-size"
+
+# gRPC has a message that it receives in its own buffers, then in pieces, and then joined.
+_RECEIVED_COPIES = 3
+_SLICE_BYTES = 256 * 1024
 
 # A pod that is gone sends no reset. A silent connection is pinged, and dropped if it stays so.
 PING_INTERVAL_S = 1
@@ -52,13 +60,17 @@ class Peer:
 
 @dataclass(frozen=True)
 class PeerRequest:
-    """Headers are named in lower case. It has no deadline: the caller's cancels it."""
+    """Headers are named in lower case. It has no deadline: the caller's cancels it.
+
+    `hold` is told how much memory the request and its reply take, and raises if there is no room.
+    """
 
     model: str
     path: str
     body: bytes
     headers: Mapping[str, str]
     is_inference: bool
+    hold: Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -92,15 +104,20 @@ class GrpcLink:
         self._channel = grpc.aio.secure_channel(target, credentials, (*_GRPC_OPTIONS, name))
 
     async def send(self, request: PeerRequest) -> PeerReply:
-        call: Any = self._channel.unary_unary(request.path)
+        request.hold(sent_bytes := 2 * len(request.body))  # gRPC sends a copy.
         metadata = tuple(_forwarded_headers(request).items())
+        call: Any = self._channel.unary_unary(request.path)(request.body, metadata=metadata)
         try:
-            return PeerReply(await call(request.body, metadata=metadata))
+            size_bytes = int((await call.initial_metadata()).get(SIZE_HEADER, 0))
+            request.hold(sent_bytes + _RECEIVED_COPIES * size_bytes)
+            return PeerReply(await call)
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
             if outcome := error.trailing_metadata().get(OUTCOME_HEADER):
                 raise _relayed(str(outcome), message) from None
             raise UnreachableError(message) from None
+        finally:
+            call.cancel()
 
     async def close(self) -> None:
         await self._channel.close()
@@ -124,13 +141,16 @@ class HttpLink:
             async with self._session.request(
                 "POST" if request.is_inference else "GET",
                 URL(self._origin + request.path, encoded=True),
-                # Given bytes, aiohttp warns if they are many.
-                data=io.BytesIO(request.body) if request.body else None,
-                headers=_forwarded_headers(request),
+                data=_in_slices(request.body) if len(request.body) > _SLICE_BYTES else request.body,
+                headers=_forwarded_headers(request) | {"Content-Length": str(len(request.body))},
                 allow_redirects=False,
                 server_hostname=self._name,
             ) as response:
-                body = await response.read()
+                request.hold(len(request.body) + (response.content_length or 0))
+                with io.BytesIO() as received:
+                    while chunk := await response.content.readany():
+                        received.write(chunk)
+                    body = received.getvalue()
         except (aiohttp.ClientError, OSError) as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
         if outcome := response.headers.get(OUTCOME_HEADER):
@@ -139,6 +159,13 @@ class HttpLink:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _in_slices(body: bytes) -> AsyncIterator[Buffer]:
+    """Given a large body whole, aiohttp would copy it."""
+    for piece in slices([body], _SLICE_BYTES):
+        yield piece
+        await asyncio.sleep(0)
 
 
 def _forwarded_headers(request: PeerRequest) -> dict[str, str]:

@@ -81,6 +81,11 @@ class Credentials:
     def has_tokens(self) -> bool:
         return bool(self._inference_digests or self._control_digests)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether whoever can connect may run models, under any host name."""
+        return not (self._inference_digests or self.tls)
+
     def check(self, authorization: str | None, *, control: bool = False) -> bool:
         """Raise unless this Authorization header allows a call. A control token allows any.
 

@@ -89,7 +89,7 @@ def filled(unit):
         (b'{"inputs": [], "x": [', b'"a",', b"NaN]}", 413, DESCRIPTION),
         (b'{"inputs": [%b"shape": [17301505], "data": [' % IDS, b"0,", b"0]}]}", 413, "one by one"),
         (b'{"inputs": [%b"shape": [1], "data": [' % IDS, b"0,", b"0]}]}", 400, "got 17301505"),
-        (b'{"inputs": [%b"shape": [1], "data": ' % IDS, b"[", b"", 400, "too deeply"),
+        (b'{"inputs": [%b"shape": [1], "data": ' % IDS, b"[", b"", 413, DESCRIPTION),
     ],
     ids=["inputs", "outputs", "rank", "name", "NaN", "strings", "values", "surplus", "nesting"],
 )
@@ -169,8 +169,8 @@ def test_a_message_that_would_grow_many_times_is_refused(daemon, channel, number
 @pytest.mark.parametrize(("field", "value"), [(3, b"\x81\1"), (6, bytes(4))], ids=["INT64", "FP32"])
 def test_typed_values_are_counted_exactly(field, value, monkeypatch):
     monkeypatch.setattr("serving.core.request_limits.MAX_LISTED_VALUES", most := 2**20)
-    request, _ = parse_request(nested([5, 5, field], value * most))
-    assert len(request.inputs[0].contents.ListFields()[0][1]) == most
+    _, split = parse_request(nested([5, 5, field], value * most))
+    assert split.typed_contents == {0: [nested([field], value * most)]}
     with pytest.raises(TooLargeError, match=f"got {most + 1}"):
         parse_request(nested([5, 5, field], value * (most + 1)))
 

@@ -48,7 +48,8 @@ class Rig:
         self.listing.declare(["m"], *([Peer(x, 1, 2) for x in each.split()] for each in lists))
 
     def forward(self):
-        return self.forwarder.forward(self._link, PeerRequest("m", "/", b"", {}, is_inference=True))
+        request = PeerRequest("m", "/", b"", {}, is_inference=True, hold=lambda _: None)
+        return self.forwarder.forward(self._link, request)
 
 
 @pytest.fixture

@@ -208,7 +208,7 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
             ).tls
             for link in (GrpcLink(as_peer(back), tls), HttpLink(as_peer(back), tls)):
                 with pytest.raises(UnreachableError, match=r"(?i)verif"):
-                    await link.send(PeerRequest("lookup", "/v2", b"", {}, is_inference=False))
+                    await link.send(PeerRequest("lookup", "/v2", b"", {}, False, lambda _: None))
                 await link.close()
 
         (old / "tokens").write_text("")

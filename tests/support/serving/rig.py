@@ -52,6 +52,7 @@ class DirectCall(Call):
     path = ""
 
     def __init__(self, model, version):
+        super().__init__(MemoryBudget())
         self.model, self.version = model, version
 
     def header(self, name):

@@ -1,7 +1,7 @@
 """The Open Inference Protocol on gRPC.
 
-`service.py` is the server, and `calls.py` the table of what each call does. `protocol.py` loads the
-messages, `codec.py` converts their tensors and `wire.py` pre-parses large ones. `stream.py` and
-`health.py` are the other kinds of call, and `sockets.py` closes the port. `client.py` is the client
-of `stc infer`.
+`service.py` is the server, `call.py` reads a message, and `calls.py` is the table of what each call
+does. `protocol.py` loads the messages, `codec.py` converts their tensors and `wire.py` pre-parses
+large ones. `stream.py` and `health.py` are the other kinds of call. `connections.py` bounds what
+gRPC itself does not, by watching its `sockets.py`. `client.py` is the client of `stc infer`.
 """

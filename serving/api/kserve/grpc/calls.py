@@ -2,59 +2,28 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
-from daemonkit.descriptors import Method
 from npu.errors import quoted
+from serving.api.converter import INLINE_COPY_BYTES, INLINE_VALUES
 from serving.api.kserve import responses
-from serving.api.kserve.grpc.codec import (
-    decode_parameters,
-    decode_request,
-    encode_tensors,
-    parse_request,
-)
-from serving.api.kserve.grpc.protocol import INFER, Message, parse
+from serving.api.kserve.grpc import codec
+from serving.api.kserve.grpc.call import GrpcCall
+from serving.api.kserve.grpc.protocol import Message
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
-from serving.core.request_limits import SizeLimit
-from serving.dataplane.call import Call
+from serving.core.tensors import Buffer, Tensors, copied_bytes
+from serving.dataplane.call import UNIT_BYTES
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.errors import UnsupportedError
 from serving.models.model_control import ModelControl
 from serving.models.served import ServedModel
-from serving.peers.links import GrpcLink, PeerReply
+from serving.peers.links import PeerReply
 
+# Fields are made into the method's response.
+Respond = Callable[[GrpcCall], Awaitable[Fields | bytes | PeerReply]]
 
-class GrpcCall(Call):
-    """With no `method` it is the opening of a stream, which has only headers."""
-
-    link = GrpcLink
-    message: Message = None
-
-    def __init__(self, context: Any, method: Method | None = None, body: bytes = b"") -> None:
-        self._context, self._method, self.body = context, method, body
-
-    @property
-    def path(self) -> str:
-        return self._method.path if self._method else ""
-
-    def header(self, name: str) -> str | None:
-        return dict(self._context.invocation_metadata() or ()).get(name)
-
-    async def read(self, limit: SizeLimit) -> None:
-        if len(self.body) > limit.max_bytes:
-            raise limit.error(len(self.body))
-        if self._method is INFER:
-            self.message, self.raw_contents = parse_request(self.body)
-            self.model, self.version = self.message.model_name, self.message.model_version
-        elif self._method:
-            self.message = message = parse(self._method.request, self.body)
-            self.model = getattr(message, "name", "") or getattr(message, "model_name", "")
-            self.version = getattr(message, "version", "")
-
-
-Respond = Callable[[GrpcCall], Awaitable[Fields | PeerReply]]
+_SENT_COPIES = 2  # gRPC copies a message to send it, and keeps both until it has left.
 
 
 def unary_calls(plane: DataPlane) -> dict[str, Respond]:
@@ -73,16 +42,38 @@ def unary_calls(plane: DataPlane) -> dict[str, Respond]:
     }
 
 
-async def model_infer(model: ServedModel, call: GrpcCall) -> Fields:
-    outputs = await model.infer(decode_request(call.message, call.raw_contents))
-    entries, raw_contents = encode_tensors(outputs)
-    return {
-        "model_name": model.name,
-        "model_version": model.version,
-        "id": call.message.id,
-        "outputs": entries,
-        "raw_output_contents": raw_contents,
-    }
+async def model_infer(model: ServedModel, call: GrpcCall) -> bytes:
+    is_long = call.is_long or len(call.body) > INLINE_COPY_BYTES
+    request = await call.convert(is_long, codec.decode_request, call.message, call.split)
+    if is_long:
+        body_bytes = len(call.body) if call.split.raw_contents else 0
+        call.hold(body_bytes + copied_bytes(request.inputs))
+    call.forget_request()
+    outputs = await model.infer(request)
+    fields = {"model_name": model.name, "model_version": model.version, "id": call.id}
+    parts = await call.convert(_has_many_strings(outputs), codec.encode_response, fields, outputs)
+    del request, outputs
+    return await as_message(call, parts, are_outputs=True)
+
+
+async def as_message(call: GrpcCall, parts: list[Buffer], are_outputs: bool = False) -> bytes:
+    """Joins a response's parts, and empties the list, so that there are never three copies."""
+    if call.is_streamed:
+        parts[:] = codec.in_stream(parts)
+    size_bytes = sum(map(len, parts))
+    held_bytes = max(_SENT_COPIES * size_bytes, UNIT_BYTES)
+    if size_bytes <= INLINE_COPY_BYTES:
+        call.hold(held_bytes, what="the answer")
+        return b"".join(parts)
+    call.hold(held_bytes, size_bytes * are_outputs, "the answer, with gRPC's copy of it,")
+    message = await call.convert(True, codec.joined, parts)
+    parts.clear()
+    call.hold(held_bytes, what="the answer, with gRPC's copy of it,")
+    return message
+
+
+def _has_many_strings(outputs: Tensors) -> bool:
+    return any(each.size > INLINE_VALUES and each.dtype.hasobject for each in outputs.values())
 
 
 async def _server_ready(server: LocalServer, _: GrpcCall) -> Fields:
@@ -104,7 +95,9 @@ async def _index(server: LocalServer, call: GrpcCall) -> Fields:
 
 async def _load(control: ModelControl, call: GrpcCall) -> Fields:
     _refuse_named_repository(call.message)
-    await control.load(call.model, config_override(decode_parameters(call.message.parameters)))
+    await control.load(
+        call.model, config_override(codec.decode_parameters(call.message.parameters))
+    )
     return {}
 
 

@@ -46,7 +46,8 @@ class Client:
 
     def infer(self, model: str, inputs: Tensors) -> Tensors:
         entries, raw_contents = encode_tensors(inputs)
-        request = {"model_name": model, "inputs": entries, "raw_input_contents": raw_contents}
+        copies = list(map(bytes, raw_contents))
+        request = {"model_name": model, "inputs": entries, "raw_input_contents": copies}
         response = self._call("ModelInfer", request)
         return decode_tensors(response.outputs, response.raw_output_contents)
 

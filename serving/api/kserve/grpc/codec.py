@@ -1,19 +1,22 @@
 """Between the tensors and parameters of gRPC messages and those of the core."""
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from npu.errors import InputError
 from npu.hardware.spec import MIB
-from serving.api.kserve.grpc.protocol import INFER, Message, parse
-from serving.api.kserve.grpc.wire import check_limits, split_raw_contents
+from serving.api.converter import steps
+from serving.api.kserve.grpc import wire
+from serving.api.kserve.grpc.protocol import INFER, TENSOR_CONTENTS, Message, parse
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
-from serving.core.request_limits import check_parameter_count, check_tensor_count
-from serving.core.tensors import DATATYPES, TensorHeader, Tensors, raw_bytes
+from serving.core.request_limits import MAX_LISTED_VALUES, check_parameter_count, check_tensor_count
+from serving.core.tensors import DATATYPES, Buffer, TensorHeader, Tensors, raw_bytes, slices
 from serving.errors import TooLargeError
 
 _CONTENTS_FIELDS = {
@@ -33,21 +36,37 @@ _CONTENTS_FIELDS = {
 # protobuf cannot write a message of 2 GiB, and the tensors are not all of it.
 MAX_CONTENTS_BYTES = 2000 * MIB
 
+_RAW_OUTPUT_CONTENTS = 6  # Of ModelInferResponse.
+_INFER_RESPONSE = 2  # Of ModelStreamInferResponse.
+# Clients written for decoupled models, which give several responses, wait for this mark.
+_FINAL_MARK = INFER.response(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
 
-def parse_request(data: bytes) -> tuple[Message, Sequence[memoryview]]:
-    """A ModelInferRequest, and any raw contents that were taken out of it."""
-    check_limits(data)
-    rest, raw_contents = split_raw_contents(data)
-    return parse(INFER.request, rest), raw_contents
+# An empty message, which is two bytes, takes this many times that once it is parsed.
+_PARSED_GROWTH = 48
+_NO_CONTENTS = wire.Split(b"")
 
 
-def decode_request(request: Message, raw_contents: Sequence[memoryview] = ()) -> InferRequest:
+def parse_request(data: bytes) -> tuple[Message, wire.Split]:
+    """A ModelInferRequest, and the contents that were taken out of it."""
+    split = wire.split(data)
+    return parse(INFER.request, split.description), split
+
+
+def decoding_bytes(split: wire.Split) -> int:
+    """The most that a request takes beside its bytes. A typed value may grow from 1 byte to 8."""
+    typed_bytes = sum(len(each) for contents in split.typed_contents.values() for each in contents)
+    return _PARSED_GROWTH * len(split.description) + 8 * min(typed_bytes, MAX_LISTED_VALUES)
+
+
+def decode_request(request: Message, split: wire.Split = _NO_CONTENTS) -> InferRequest:
     inputs, outputs = request.inputs, request.outputs
     check_tensor_count(len(inputs) + len(outputs))
     for entry in inputs:
         check_parameters(decode_parameters(entry.parameters))
     return infer_request(
-        decode_tensors(inputs, raw_contents or request.raw_input_contents),
+        decode_tensors(inputs, split.raw_contents or request.raw_input_contents, split),
         decode_parameters(request.parameters),
         [(entry.name, decode_parameters(entry.parameters)) for entry in outputs],
     )
@@ -65,7 +84,7 @@ def decode_parameters(parameters: Mapping[str, Message]) -> Parameters:
 
 
 def decode_tensors(
-    entries: Sequence[Message], raw_contents: Sequence[bytes | memoryview]
+    entries: Sequence[Message], raw_contents: Sequence[Buffer], split: wire.Split = _NO_CONTENTS
 ) -> Tensors:
     """Either every tensor has raw contents, or each carries its own typed values."""
     if raw_contents and len(raw_contents) != len(entries):
@@ -77,16 +96,20 @@ def decode_tensors(
         header = TensorHeader(entry.name, entry.datatype, tuple(entry.shape))
         if header.name in tensors:
             raise header.error("expected it once, got it twice")
-        if not raw_contents:
-            tensors[header.name] = _decode_typed(header, entry.contents)
-        elif entry.HasField("contents") and entry.contents.ListFields():
+        typed = split.typed_contents.get(index)
+        if typed and not raw_contents:
+            chunks = (parse(TENSOR_CONTENTS, each) for each in steps(wire.typed_chunks(typed)))
+            tensors[header.name] = _decode_chunks(header, chunks)
+        elif not raw_contents:
+            tensors[header.name] = header.read_values(_values(header, entry.contents))
+        elif typed or (entry.HasField("contents") and entry.contents.ListFields()):
             raise header.error("expected raw or typed contents, got both")
         else:
             tensors[header.name] = header.read_bytes(raw_contents[index])
     return tensors
 
 
-def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[bytes]]:
+def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[Buffer]]:
     """Entries and their raw contents. Never typed values, which tritonclient cannot read."""
     if (size_bytes := sum(each.nbytes for each in tensors.values())) > MAX_CONTENTS_BYTES:
         raise TooLargeError(
@@ -97,11 +120,48 @@ def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[bytes]]:
     return entries, [raw_bytes(tensor) for tensor in tensors.values()]
 
 
-def _decode_typed(header: TensorHeader, contents: Message) -> NDArray[Any]:
+def encode_response(fields: Fields, outputs: Tensors) -> list[Buffer]:
+    """The parts of a ModelInferResponse. Large tensors are among them as they are."""
+    entries, raw_contents = encode_tensors(outputs)
+    parts = [INFER.response(**fields, outputs=entries).SerializeToString()]
+    for each in raw_contents:
+        parts += wire.field_header(_RAW_OUTPUT_CONTENTS, len(each)), each
+    return parts
+
+
+def in_stream(response: list[Buffer]) -> list[Buffer]:
+    """The parts of the ModelStreamInferResponse that holds a ModelInferResponse."""
+    size_bytes = len(_FINAL_MARK) + sum(map(len, response))
+    return [wire.field_header(_INFER_RESPONSE, size_bytes), *response, _FINAL_MARK]
+
+
+def joined(parts: list[Buffer]) -> bytes:
+    """gRPC takes only bytes. Unlike `bytes.join`, numpy lets go of the GIL while it copies."""
+    result, position = io.BytesIO(bytes(sum(map(len, parts)))), 0
+    for piece in steps(slices(parts, 16 * MIB)):
+        np.frombuffer(result.getbuffer(), np.uint8, len(piece), position)[:] = piece
+        position += len(piece)
+    return result.getvalue()
+
+
+def _decode_chunks(header: TensorHeader, chunks: Iterable[Message]) -> NDArray[Any]:
+    tensor, received = np.empty(min(header.size, MAX_LISTED_VALUES), header.dtype), 0
+    for chunk in chunks:
+        values = _values(header, chunk)
+        start, received = received, received + len(values)
+        if received <= tensor.size:
+            part = TensorHeader(header.name, header.datatype, (len(values),))
+            tensor[start:received] = part.read_values(values)
+    header.expect(header.size, received, "values")
+    return tensor.reshape(header.shape)
+
+
+def _values(header: TensorHeader, contents: Message) -> Sequence[float]:
     expected = _CONTENTS_FIELDS.get(DATATYPES[header.dtype])
     if expected is None:
         raise header.error(f"{header.datatype} can only be sent in raw_input_contents")
     for field, _ in contents.ListFields():
         if field.name != expected:
             raise header.error(f"expected {header.datatype} in {expected}, got {field.name}")
-    return header.read_values(getattr(contents, expected))
+    values: Sequence[float] = getattr(contents, expected)
+    return values

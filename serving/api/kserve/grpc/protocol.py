@@ -31,3 +31,4 @@ POOL.AddSerializedFile(health_pb2.DESCRIPTOR.serialized_pb)  # For reflection to
 SERVICE = _SCHEMA.file.services_by_name["GRPCInferenceService"]
 METHODS = _SCHEMA.methods(SERVICE.name)
 INFER = METHODS["ModelInfer"]
+TENSOR_CONTENTS = _SCHEMA.message("InferTensorContents")

@@ -2,30 +2,35 @@
 
 import asyncio
 import logging
-import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
-from weakref import WeakSet
+from typing import Any, TypeAlias, cast
 
 import grpc
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
-from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 from daemonkit.address import Address
 from daemonkit.descriptors import Method
 from npu.errors import NpuError
-from serving.api.kserve.grpc.calls import GrpcCall, Respond, model_infer, unary_calls
-from serving.api.kserve.grpc.health import HEALTH_SERVICE, HealthService
-from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message, parse
-from serving.api.kserve.grpc.sockets import hang_up
+from npu.memory_budget import SMALL_BYTES
+from serving.api.converter import Converter
+from serving.api.kserve.grpc import codec, health
+from serving.api.kserve.grpc.call import GrpcCall, Rpc
+from serving.api.kserve.grpc.calls import Respond, as_message, model_infer, unary_calls
+from serving.api.kserve.grpc.connections import Connections
+from serving.api.kserve.grpc.health import HEALTH_SERVICE
+from serving.api.kserve.grpc.options import server_options
+from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message
 from serving.api.kserve.grpc.stream import answer_stream
+from serving.api.kserve.responses import Fields
 from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
-from serving.errors import Outcome, outcome_of
-from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, PING_INTERVAL_S, PeerReply
+from serving.errors import Outcome, ShuttingDownError, outcome_of
+from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, SIZE_HEADER, PeerReply
 from serving.security.credentials import Credentials
 from serving.security.tls import Tls
 
@@ -52,20 +57,16 @@ STATUS_CODES = {
 # Clients drop a status of over 8 KiB, and percent-encoding may triple the message.
 _MAX_DETAILS_BYTES = 2000
 
-# When the daemon stops: how long a slow client has to take its answer, and then to read the end.
-_SEND_GRACE_S = 10
-_LINGER_S = 0.5
-
-# Calls that gRPC holds until the event loop takes them. Past its default of 1,000, or after 30 s,
-# it ends them as CANCELLED, which no client retries. A full queue says UNAVAILABLE.
-MAX_PENDING_CALLS = 65_536
-_PENDING_TIMEOUT_S = 3600
+# Slow readers are cut off when the daemon has this long left.
+_STOP_MARGIN_S = 0.7
+# How long callers have to read the end of their calls, and then of their connections.
+_LINGER_S, _STOP_POLL_S = 0.5, 0.01
 
 # Reflection lets grpcurl call without a .proto file. Its two versions differ only in name.
 _REFLECTION = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")
 _REFLECTOR = ReflectionServicer([SERVICE.full_name, HEALTH_SERVICE], POOL)
+_REFLECT = Method("", ServerReflectionRequest, ServerReflectionResponse)
 
-_MAX_OPTION = 2**31 - 1  # gRPC's options are C integers.
 _log = logging.getLogger(__name__)
 
 _Handler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
@@ -78,39 +79,42 @@ async def serve_grpc(
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
-    options = [
-        # gRPC refuses a message over this without telling us. The margin lets a request that is
-        # merely too large be explained and counted, and still bounds memory.
-        ("grpc.max_receive_message_length", min(2 * plane.inference_limit.max_bytes, _MAX_OPTION)),
-        ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
-        ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
-        ("grpc.server_max_unrequested_time_in_server", _PENDING_TIMEOUT_S),
-        # Otherwise a second daemon on the same port would quietly take half of the connections.
-        ("grpc.so_reuseport", 0),
-        # Peers send keepalive pings this often.
-        ("grpc.http2.min_ping_interval_without_data_ms", PING_INTERVAL_S * 1000 // 2),
-    ]
-    if limits.max_age_s:  # gRPC's grace is endless by default, so that no call is cut.
-        age_ms = math.ceil(min(_MAX_OPTION, limits.max_age_s * 1000))
-        options.append(("grpc.max_connection_age_ms", age_ms))
-    closing = asyncio.Event()
-    service = _Service(plane, closing)
-    handlers = [*service.handlers(), HealthService(plane, closing).handler()]
-    server = grpc.aio.server(handlers=handlers, options=options)
-    if credentials.tls is None:
-        port = server.add_insecure_port(str(address))
-    else:
-        port = server.add_secure_port(str(address), _tls_credentials(credentials, credentials.tls))
-    await server.start()
-    try:
-        yield Address(address.host, port)
-    finally:
-        closing.set()
-        if calls := [each for each in service.calls if each]:
-            await asyncio.wait(calls, timeout=_SEND_GRACE_S)
-        await asyncio.sleep(_LINGER_S)
-        hang_up(port)
-        await server.stop(_LINGER_S)
+    # gRPC refuses a message over this without telling us. The margin lets a request that is merely
+    # too large be explained and counted.
+    max_message_bytes = 2 * plane.inference_limit.max_bytes
+    connections = Connections(plane.transfers, limits, max_message_bytes, _abort)
+    with closing(Converter("grpc-codec")) as converter:
+        service = _Service(plane, connections, converter, asyncio.Event())
+        options = server_options(limits, max_message_bytes, connections.most_accepted)
+        server = grpc.aio.server(handlers=service.handlers(), options=options)
+        if tls := credentials.tls:
+            port = server.add_secure_port(str(address), _tls_credentials(credentials, tls))
+        else:
+            port = server.add_insecure_port(str(address))
+        connections.open(port)
+        await server.start()
+        try:
+            yield Address(address.host, port)
+        finally:
+            await _stop(server, service)
+
+
+async def _stop(server: grpc.aio.Server, service: "_Service") -> None:
+    deadline_s = time.monotonic() + service.plane.time_left_s - _STOP_MARGIN_S
+
+    def linger_s() -> float:
+        return min(max(deadline_s - time.monotonic(), 5 * _STOP_POLL_S), _LINGER_S)
+
+    service.closing.set()
+    while service.connections.has_calls:
+        error = ShuttingDownError()
+        service.connections.abort_uploads(error)
+        await asyncio.sleep(_STOP_POLL_S)
+        if time.monotonic() >= deadline_s:
+            break
+    await asyncio.sleep(linger_s())
+    service.connections.close()
+    await server.stop(linger_s())
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -143,73 +147,97 @@ def _tls_credentials(credentials: Credentials, first: Tls) -> grpc.ServerCredent
 @dataclass(frozen=True)
 class _Service:
     plane: DataPlane
+    connections: Connections
+    converter: Converter
     closing: asyncio.Event
-    # A call's task outlives its handler, until the response is sent.
-    calls: WeakSet[Any] = field(default_factory=WeakSet)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         unary = unary_calls(self.plane)
         inference = {name: self._unary(METHODS[name], each) for name, each in unary.items()}
         inference["ModelStreamInfer"] = self._stream(self._stream_inferences)
+        # Not the generated service, which demands every method of the version that is installed.
+        checks = {
+            "Check": self._unary(health.CHECK, partial(self.plane.probe, health.check)),
+            "Watch": self._stream(self._stream_health),
+        }
         reflection = {"ServerReflectionInfo": self._stream(self._stream_reflection)}
-        services = {SERVICE.full_name: inference} | dict.fromkeys(_REFLECTION, reflection)
+        services = {SERVICE.full_name: inference, HEALTH_SERVICE: checks}
+        services |= dict.fromkeys(_REFLECTION, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
+    def _begin(self, context: _Context) -> Rpc:
+        connection = self.connections.named(context.peer())
+        return Rpc(context, connection, self.plane.transfers, self.converter)
+
     def _unary(self, method: Method, respond: Respond) -> _Handler:
-        async def handle(data: bytes, context: _Context) -> bytes:
-            self.calls.add(asyncio.current_task())
+        """To gRPC its request is a stream, or it would read the message before any check."""
+
+        async def handle(_: Any, context: _Context) -> bytes:
+            call = GrpcCall(rpc := self._begin(context), method)
+            rpc.connection.begin(context, call.release)
             try:
-                result = await respond(GrpcCall(context, method, data))
-                if isinstance(result, PeerReply):
-                    return result.body
-                return _serialized(method.response(**result))
+                message = await _message(call, method, await respond(call))
+                if len(message) > SMALL_BYTES and call.header(FORWARDED_HEADER):
+                    await context.send_initial_metadata(((SIZE_HEADER, str(len(message))),))
             except Exception as error:
+                call.release()
                 _fail(context, error)
-                return b""
+                message = b""
+            rpc.connection.begin_write(context, len(message))
+            return message
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
 
-    def _stream(self, serve: Callable[[_Context], Awaitable[None]]) -> _Handler:
+    def _stream(self, serve: Callable[[Rpc], Awaitable[object]]) -> _Handler:
         async def handle(_: Any, context: _Context) -> None:
-            self.calls.add(asyncio.current_task())
+            rpc = self._begin(context)
+            rpc.connection.begin(context)
             try:
-                await serve(context)
+                await serve(rpc)
             except NpuError as error:
                 _fail(context, error)
+            except grpc.aio.AbortError as error:  # gRPC raises it again.
+                error.__traceback__ = None
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _stream_reflection(self, context: _Context) -> None:
+    async def _stream_health(self, rpc: Rpc) -> None:
+        watch = partial(health.watch, rpc, self.closing)
+        await self.plane.probe(watch, GrpcCall(rpc, health.CHECK))
+
+    async def _stream_reflection(self, rpc: Rpc) -> None:
+        async def answer(call: GrpcCall) -> bytes:
+            return cast(bytes, await self.plane.probe(_reflect, call))
+
         await self.plane.query(
-            lambda *_: answer_stream(context, _reflect, self.closing), GrpcCall(context)
+            lambda *_: answer_stream(rpc, _REFLECT, answer, self.closing), GrpcCall(rpc)
         )
 
-    async def _stream_inferences(self, context: _Context) -> None:
-        infer = self.plane.open_stream(model_infer, GrpcCall(context))
-        await answer_stream(context, partial(_infer_in_stream, infer, context), self.closing)
+    async def _stream_inferences(self, rpc: Rpc) -> None:
+        infer = self.plane.open_stream(model_infer, GrpcCall(rpc))
+        await answer_stream(rpc, INFER, partial(_infer_in_stream, infer), self.closing)
 
 
-async def _infer_in_stream(infer: Respond, context: _Context, data: bytes) -> bytes:
+async def _message(call: GrpcCall, method: Method, result: Fields | bytes | PeerReply) -> bytes:
+    if isinstance(result, PeerReply):
+        call.forget_request()
+        return await as_message(call, [result.body]) if call.is_streamed else result.body
+    return result if isinstance(result, bytes) else _serialized(method.response(**result))
+
+
+async def _infer_in_stream(infer: Respond, call: GrpcCall) -> bytes:
     """An error answers its own request, and the stream goes on."""
-    call, response = GrpcCall(context, INFER, data), METHODS["ModelStreamInfer"].response
     try:
-        result = await infer(call)
-        if isinstance(result, PeerReply):
-            message = response()
-            message.infer_response.ParseFromString(result.body)
-        else:
-            message = response(infer_response=result)
+        return await _message(call, INFER, await infer(call))
     except Exception as error:
-        request_id = call.message.id if call.message else ""
-        message = response(error_message=_explain(error), infer_response={"id": request_id})
-    # Clients written for decoupled models, which give several responses, wait for this mark.
-    message.infer_response.parameters["triton_final_response"].bool_param = True
-    return _serialized(message)
+        call.release()
+        failure = METHODS["ModelStreamInfer"].response(error_message=_explain(error))
+        response = _serialized(INFER.response(id=call.id))
+        return b"".join([_serialized(failure), *codec.in_stream([response])])
 
 
-async def _reflect(data: bytes) -> bytes:
-    request = parse(ServerReflectionRequest, data)
-    (response,) = _REFLECTOR.ServerReflectionInfo(iter([request]), None)
+async def _reflect(_: object, call: GrpcCall) -> bytes:
+    (response,) = _REFLECTOR.ServerReflectionInfo(iter([call.message]), None)
     return _serialized(response)
 
 
@@ -222,8 +250,16 @@ def _fail(context: _Context, error: Exception) -> None:
     outcome = outcome_of(error)
     context.set_code(STATUS_CODES[outcome])
     context.set_details(_explain(error))
-    if GrpcCall(context).header(FORWARDED_HEADER) is not None:
+    if FORWARDED_HEADER in dict(context.invocation_metadata() or ()):
         context.set_trailing_metadata(((OUTCOME_HEADER, outcome.value),))
+
+
+async def _abort(context: _Context, error: NpuError) -> None:
+    _fail(context, error)
+    try:
+        await context.abort(STATUS_CODES[outcome_of(error)])
+    except grpc.aio.BaseError as raised:  # Also if the call has ended meanwhile.
+        raised.__traceback__ = None
 
 
 def _explain(error: Exception) -> str:
@@ -231,6 +267,7 @@ def _explain(error: Exception) -> str:
     if not isinstance(error, NpuError):
         _log.error("a gRPC call failed", exc_info=error)
         return "internal error; see the daemon's log"
+    error.__traceback__ = None  # Its frames have the body, and may be in a reference cycle.
     encoded = str(error).encode(errors="replace")
     ellipsis = "..." if len(encoded) > _MAX_DETAILS_BYTES else ""
     return encoded[:_MAX_DETAILS_BYTES].decode(errors="ignore") + ellipsis

@@ -1,31 +1,25 @@
 """An HTTP request as the data plane sees it."""
 
-import asyncio
 import io
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import TypeVar, TypeVarTuple
 
 from aiohttp import hdrs, web
 
-from serving.api.kserve.http import compression
+from npu.memory_budget import SMALL_BYTES, MemoryBudget
+from serving.api.converter import Converter
+from serving.api.kserve.compression import inflate_body
 from serving.api.kserve.http.codec import JSON_LENGTH_HEADER
 from serving.core.request_limits import SizeLimit
 from serving.dataplane.call import Call
 from serving.peers.links import HttpLink
 
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
-
 
 class HttpCall(Call):
-    """`worker` takes the conversions that are long enough to hold up other callers."""
-
     link = HttpLink
     protocol_headers = (hdrs.ACCEPT_ENCODING.lower(), JSON_LENGTH_HEADER.lower())
 
-    def __init__(self, request: web.Request, worker: Executor) -> None:
-        self._request, self._worker = request, worker
+    def __init__(self, request: web.Request, transfers: MemoryBudget, converter: Converter) -> None:
+        super().__init__(transfers)
+        self._request, self.convert = request, converter.run
         self.model = request.match_info.get("name", "")
         self.version = request.match_info.get("version", "")
 
@@ -37,27 +31,21 @@ class HttpCall(Call):
         return self._request.headers.get(name)
 
     async def read(self, limit: SizeLimit) -> None:
-        request, max_bytes = self._request, limit.max_bytes
+        request = self._request
         if request.method != hdrs.METH_POST:
             return
-        if (declared := request.content_length or 0) > max_bytes:
+        if (declared := request.content_length or 0) > limit.max_bytes:
             raise limit.error(declared)
-        received = io.BytesIO()  # A list of chunks could take forty times their bytes.
-        while chunk := await request.content.readany():
-            received.write(chunk)
-            if received.tell() > max_bytes:
-                raise limit.error("more")
-        body = received.getvalue()
+        if declared > SMALL_BYTES:  # Refuse it unread, but hold only the bytes that have come.
+            self.hold(declared)
+            self.hold(0)
+        with io.BytesIO() as received:  # A list of chunks could take forty times their bytes.
+            while chunk := await request.content.readany():
+                if (size_bytes := received.tell() + len(chunk)) > limit.max_bytes:
+                    raise limit.error("more")
+                self.hold(size_bytes)
+                received.write(chunk)
+            self.body = received.getvalue()
         coding = request.headers.get(hdrs.CONTENT_ENCODING, "").lower()
         if coding not in ("", "identity"):
-            body = await self.convert(True, compression.inflate, body, coding, max_bytes + 1)
-        if len(body) > max_bytes:
-            raise limit.error("more once inflated")
-        self.body = body
-
-    async def convert(
-        self, is_long: bool, convert: Callable[[*_Arguments], _Result], *arguments: *_Arguments
-    ) -> _Result:
-        if not is_long:
-            return convert(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(self._worker, convert, *arguments)
+            await self.convert(True, inflate_body, self, coding, limit)

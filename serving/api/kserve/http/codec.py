@@ -1,6 +1,5 @@
 """Inference requests and responses as bodies: JSON, then the bytes of each binary tensor."""
 
-import io
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +9,14 @@ import msgspec
 from numpy.typing import NDArray
 
 from npu.errors import InputError, quoted
+from serving.api.kserve.compression import Growth
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
 from serving.core.interface import TensorMetadata
 from serving.core.request import InferRequest
-from serving.core.request_limits import check_listed_values, check_tensor_count
-from serving.core.tensors import DTYPES, TensorHeader, Tensors, raw_bytes
+from serving.core.request_limits import MAX_LISTED_VALUES, check_listed_values, check_tensor_count
+from serving.core.tensors import DTYPES, Buffer, TensorHeader, Tensors, raw_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
@@ -42,9 +42,15 @@ def json_length(header: str | None, body: bytes) -> int:
     raise InputError(f"{JSON_LENGTH_HEADER}: expected 0 to {len(body)}, got {quoted(header)}")
 
 
+def decoding_bytes(json_bytes: int) -> int:
+    """The most that decoding takes beside the body: copies of the text, and 8 bytes for `0,`."""
+    return 3 * json_bytes + min(4 * json_bytes, 8 * MAX_LISTED_VALUES)
+
+
 def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
-    stream = io.BytesIO(body)
-    message = messages.parse(messages.Infer, stream.read(json_bytes))
+    """Binary tensors are views of the body."""
+    message = messages.parse(messages.Infer, body[:json_bytes])
+    blobs = memoryview(body)[json_bytes:]
     check_tensor_count(len(message.inputs) + len(message.outputs or ()))
     inputs: Tensors = {}
     listed = 0
@@ -54,8 +60,8 @@ def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, Response
         check_listed_values(listed, "send the tensors as binary data")
         if entry.name in inputs:
             raise header.error("expected it once, got it twice")
-        inputs[entry.name] = _read_input(header, entry, stream)
-    if surplus := len(body) - stream.tell():
+        inputs[entry.name], blobs = _read_input(header, entry, blobs)
+    if surplus := len(blobs):
         raise InputError(f"expected the body to end with its inputs, got {surplus} more bytes")
 
     parameters = message.parameters or {}
@@ -86,28 +92,39 @@ def decode_bare_request(
 
 
 def encode_response(
-    name: str, version: str, outputs: Tensors, form: ResponseFormat
-) -> tuple[bytes, dict[str, str]]:
-    """The body, and the headers that describe it."""
-    entries, blobs = [], []
-    for output, tensor in outputs.items():
+    name: str, version: str, outputs: Tensors, form: ResponseFormat, grow: Growth
+) -> tuple[list[Buffer], dict[str, str]]:
+    """The parts of the body, and the headers that describe it. `grow` is told of the text."""
+    message = {"model_name": name, "model_version": version}
+    opening = msgspec.json.encode(message if form.id is None else {"id": form.id, **message})
+    text: list[Buffer] = [opening[:-1], b',"outputs":[']
+    blobs, data_bytes = [], 0
+    for index, (output, tensor) in enumerate(outputs.items()):
         datatype = TensorHeader.of(output, tensor).datatype
-        entry: dict[str, object] = {"name": output, "datatype": datatype, "shape": tensor.shape}
+        entry = msgspec.json.encode({"name": output, "datatype": datatype, "shape": tensor.shape})
+        text.append(b"," + entry[:-1] if index else entry[:-1])
         if form.is_binary(output):
             blobs.append(raw_bytes(tensor))
-            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
-        else:
-            entry["data"] = msgspec.Raw(write_data(tensor))
-        entries.append(entry)
-    message = {"model_name": name, "model_version": version, "outputs": entries}
-    text = msgspec.json.encode(message if form.id is None else {"id": form.id, **message})
+            text.append(b',"parameters":{"binary_data_size":%d}}' % len(blobs[-1]))
+            continue
+        text.append(b',"data":')
+        for piece in write_data(tensor):
+            grow(data_bytes := data_bytes + len(piece))
+            text.append(piece)
+        text.append(b"}")
+    text.append(b"]}")
     if not blobs:
         return text, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
-    return b"".join([text, *blobs]), headers
+    length = str(sum(map(len, text)))
+    if not data_bytes:  # Or each of its scraps would be a packet, before large tensors.
+        text = [b"".join(text)]
+    return text + blobs, {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: length}
 
 
-def _read_input(header: TensorHeader, entry: messages.Input, blobs: io.BytesIO) -> NDArray[Any]:
+def _read_input(
+    header: TensorHeader, entry: messages.Input, blobs: memoryview
+) -> tuple[NDArray[Any], memoryview]:
+    """The tensor, and the binary data that is left for later ones."""
     parameters = entry.parameters or {}
     check_parameters(parameters)
     size = parameters.get("binary_data_size")
@@ -115,14 +132,12 @@ def _read_input(header: TensorHeader, entry: messages.Input, blobs: io.BytesIO) 
         received = "neither" if size is None else "both"
         raise header.error(f'expected "data" or "binary_data_size", got {received}')
     if size is None:
-        return read_data(header, bytes(entry.data))
+        return read_data(header, bytes(entry.data)), blobs
     if type(size) is not int or not 0 <= size < 2**63:
         raise header.error(f'expected a count as "binary_data_size", got {quoted(size)}')
-    # The copy aligns the tensor, and lets it be queued without the rest of the body.
-    blob = blobs.read(size)
-    if len(blob) < size:
-        raise header.error(f"expected {size} bytes after the JSON, got {len(blob)}")
-    return header.read_bytes(blob)
+    if len(blobs) < size:
+        raise header.error(f"expected {size} bytes after the JSON, got {len(blobs)}")
+    return header.read_bytes(blobs[:size]), blobs[size:]
 
 
 def _flag(parameters: Parameters, key: str, *, default: bool) -> bool:

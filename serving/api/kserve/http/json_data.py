@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from serving.api.converter import steps
 from serving.core.tensors import TensorHeader
 
 _CHUNK_BYTES = 64 * 1024
@@ -35,7 +36,7 @@ def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
     """The tensor in `data`: well-formed JSON, either a flat array or nested as the shape is."""
     tensor = np.empty(header.size, header.dtype)
     received, punctuation = 0, bytearray()
-    for chunk in _chunks(data):
+    for chunk in steps(chunks(data, 0, len(data))):
         values = _read_values(header, chunk)
         start, received = received, received + len(values)
         if received > tensor.size:
@@ -48,20 +49,23 @@ def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
     return tensor.reshape(header.shape)
 
 
-def write_data(tensor: NDArray[Any]) -> bytes:
-    """The elements as a flat array."""
+def write_data(tensor: NDArray[Any]) -> Iterator[bytes]:
+    """The elements as a flat array, in pieces."""
     flat = tensor.reshape(-1)
-    chunks = (flat[start : start + _CHUNK_VALUES] for start in range(0, flat.size, _CHUNK_VALUES))
-    return b"[%b]" % b",".join(_write_values(chunk)[1:-1] for chunk in chunks)
+    if flat.size <= _CHUNK_VALUES:
+        yield _write_values(flat)
+        return
+    for start in steps(range(0, flat.size, _CHUNK_VALUES)):
+        yield (b"," if start else b"[") + _write_values(flat[start : start + _CHUNK_VALUES])[1:-1]
+    yield b"]"
 
 
-def _chunks(data: bytes) -> Iterator[bytes]:
-    """`data`, cut after commas so that no number is split."""
-    start = 0
-    while start < len(data):
-        end = data.find(b",", start + _CHUNK_BYTES) + 1 or len(data)
-        yield data[start:end]
-        start = end
+def chunks(text: bytes, start: int, end: int) -> Iterator[bytes]:
+    """That part of `text`, cut after commas so that no number is split."""
+    while start < end:
+        cut = text.find(b",", start + _CHUNK_BYTES, end) + 1 or end
+        yield text[start:cut]
+        start = cut
 
 
 def _read_values(header: TensorHeader, chunk: bytes) -> NDArray[Any]:

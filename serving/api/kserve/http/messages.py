@@ -6,13 +6,17 @@ A tensor's data is left as text, to be read in chunks of bounded size.
 import codecs
 import io
 import re
-from typing import TypeVar
+import secrets
+from typing import TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct
 
 from npu.errors import InputError
+from serving.api.converter import steps
+from serving.api.kserve.http.json_data import chunks
 from serving.core.request_limits import MAX_DESCRIPTION_BYTES, check_description
+from serving.core.tensors import MAX_RANK
 
 # The protocol's schema allows any value. No parameter that the daemon reads is a list or an object.
 Parameters = dict[str, bool | int | float | str | list[Raw] | dict[str, Raw] | None]
@@ -51,14 +55,6 @@ class Load(Struct):
     parameters: Parameters | None = None
 
 
-class _Data(Struct):
-    data: Raw = Raw()
-
-
-class _OnlyData(Struct):
-    inputs: list[_Data] = []
-
-
 _Message = TypeVar("_Message", bound=Struct)
 
 _TOKEN = re.compile(
@@ -69,40 +65,72 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
+_ELEMENTS = re.compile(rb'(?:[^"{}]{1,4096}+|"(?:NaN|-?Infinity)"){1,32}')
 
 
 def parse(kind: type[_Message], text: bytes) -> _Message:
     """An empty text is a message with no fields."""
     try:
-        text = _quote_non_finite(text.removeprefix(codecs.BOM_UTF8)) or b"{}"
-        if len(text) > MAX_DESCRIPTION_BYTES:
-            _check_description(text)
-        return msgspec.json.decode(text, type=kind)
+        text, arrays = _take_out_arrays(text.removeprefix(codecs.BOM_UTF8))
+        message = msgspec.json.decode(_quote_non_finite(text) or b"{}", type=kind)
     except msgspec.ValidationError as error:
         raise InputError(f"the request does not follow the protocol: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f"expected a JSON request in UTF-8: {error}") from None
     except RecursionError:
         raise InputError("expected a JSON request, got one that is nested too deeply") from None
+    if arrays and isinstance(message, Infer):
+        for each in message.inputs:
+            each.data = cast(Raw, arrays.get(bytes(each.data), each.data))
+    return message
 
 
-def _check_description(text: bytes) -> None:
-    """Measures all but the tensors' data, without building it."""
-    check_description(text.count(b"{") * len("{},"))
-    inputs = msgspec.json.decode(text, type=_OnlyData).inputs
-    check_description(len(text) - sum(len(each.data) for each in inputs))
+def _take_out_arrays(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
+    """The text with a placeholder for each long array of data, and the arrays by placeholder.
+
+    Merely to skip them, msgspec would hold the GIL for as long as a probe may take.
+    """
+    if len(text) <= MAX_DESCRIPTION_BYTES:
+        return text, {}
+    rest, arrays, position = bytearray(), {}, 0
+    while key := _DATA_KEY.search(text, position, position + MAX_DESCRIPTION_BYTES):
+        check_description(len(rest) + key.end() - position)
+        rest += text[position : key.end()]
+        position = end = key.end()
+        while elements := _ELEMENTS.match(text, end):
+            end = elements.end()
+        if end := text.rfind(b"]", position, end) + 1:
+            rest += (placeholder := b'"%b"' % secrets.token_hex(8).encode())
+            arrays[placeholder], position = _checked_array(text, position, end), end
+        else:
+            break
+    check_description(len(rest) + len(text) - position)
+    return bytes(rest) + text[position:], arrays
+
+
+def _checked_array(text: bytes, start: int, end: int) -> bytes:
+    """Each chunk is checked as JSON, inside the brackets that are open around it."""
+    array, depth = io.BytesIO(), 0
+    for chunk in map(_quote_non_finite, steps(chunks(text, start, end))):
+        opening, depth = b"[" * depth, depth + chunk.count(b"[") - chunk.count(b"]")
+        if depth > MAX_RANK:
+            raise RecursionError
+        closing = b"0" + b"]" * depth if chunk.endswith(b",") else b""
+        msgspec.json.decode(opening + chunk + closing, type=Raw)
+        array.write(chunk)
+    return array.getvalue()
 
 
 def _quote_non_finite(text: bytes) -> bytes:
     """Python's clients write NaN and Infinity as bare words, which are not JSON."""
     if b"NaN" not in text and b"Infinity" not in text:
         return text
-    result, string_bytes = io.BytesIO(), 0
+    result = io.BytesIO()
     for token in _TOKEN.finditer(text):
         if run := token["run"]:
             run = run.replace(b'"', b"").replace(b"NaN", b'"NaN"')
             result.write(run.replace(b"Infinity", b'"Infinity"').replace(b'-"I', b'"-I'))
         else:
-            string_bytes += result.write(token[0])
-            check_description(string_bytes)
+            result.write(token[0])
     return result.getvalue()

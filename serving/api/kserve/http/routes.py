@@ -1,37 +1,36 @@
 """Each route: the data plane's method that it goes through, and its translation."""
 
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
 from functools import partial
 from http import HTTPStatus
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from serving.api.kserve import responses
-from serving.api.kserve.http import codec, compression, messages
+from serving.api.converter import INLINE_COPY_BYTES, INLINE_TEXT_BYTES, INLINE_VALUES, Converter
+from serving.api.kserve import compression, responses
+from serving.api.kserve.http import codec, messages
 from serving.api.kserve.http.call import HttpCall
+from serving.api.kserve.http.response import respond
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
+from serving.core.request import InferRequest
 from serving.core.request_limits import check_listed_values
+from serving.core.tensors import Tensors, copied_bytes
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.models.model_control import ModelControl
 from serving.models.served import ServedModel
 from serving.peers.links import PeerReply
 
-# Below these, the work takes about as long as handing it to a thread.
-_INLINE_TEXT_BYTES = 32 * 1024
-_INLINE_VALUES = 2048
-
 # The headers that come back with a peer's reply.
 _PASSED_BACK = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, codec.JSON_LENGTH_HEADER)
 
 # Fields are sent as JSON.
-_Respond = Callable[[HttpCall], Awaitable[web.Response | Fields | PeerReply]]
+_Respond = Callable[[HttpCall], Awaitable[web.StreamResponse | Fields | PeerReply]]
 
 
-def routes(plane: DataPlane, worker: Executor) -> list[web.RouteDef]:
+def routes(plane: DataPlane, converter: Converter) -> list[web.RouteDef]:
     name = "{name:[^/]+}"  # aiohttp's own pattern leaves out braces, which a name may have.
     get: dict[str, _Respond] = {
         "/v2": partial(plane.query, responses.server_metadata),
@@ -52,19 +51,24 @@ def routes(plane: DataPlane, worker: Executor) -> list[web.RouteDef]:
         get[f"{model}/config"] = partial(plane.query, responses.model_config)
         get[f"{model}/stats"] = partial(plane.query, responses.model_statistics)
     return [
-        route(path, _handler(respond, worker))
+        route(path, _handler(each, plane, converter))
         for route, table in ((web.post, post), (web.get, get))  # Inference is matched first.
-        for path, respond in table.items()
+        for path, each in table.items()
     ]
 
 
-def _handler(respond: _Respond, worker: Executor) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
-        result = await respond(HttpCall(request, worker))
+def _handler(answer: _Respond, plane: DataPlane, converter: Converter) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        call = HttpCall(request, plane.transfers, converter)
+        try:
+            result = await answer(call)
+        except BaseException:
+            call.release()
+            raise
         if isinstance(result, PeerReply):
             headers = {x: result.headers[x] for x in _PASSED_BACK if x in result.headers}
-            return web.Response(body=result.body, status=result.status, headers=headers)
-        return result if isinstance(result, web.Response) else web.json_response(result)
+            return respond(call, [result.body], headers, result.status)
+        return result if isinstance(result, web.StreamResponse) else web.json_response(result)
 
     return handle
 
@@ -93,31 +97,69 @@ async def _unload(control: ModelControl, call: HttpCall) -> Fields:
     return {}
 
 
-async def _infer(model: ServedModel, call: HttpCall) -> web.Response:
-    json_bytes = codec.json_length(call.header(codec.JSON_LENGTH_HEADER), call.body)
-    if call.body and not json_bytes:
-        request, form = codec.decode_bare_request(call.body, model.interface.inputs.values())
-    else:
-        is_long = json_bytes > _INLINE_TEXT_BYTES
-        request, form = await call.convert(is_long, codec.decode_request, call.body, json_bytes)
-    call.body = b""  # The queue's limit in bytes counts only the tensors.
+async def _infer(model: ServedModel, call: HttpCall) -> web.StreamResponse:
+    request, form = await _decode(model, call)
     outputs = await model.infer(request)
-    values = sum(each.size for name, each in outputs.items() if not form.is_binary(name))
-    check_listed_values(values, 'ask for the outputs with "binary_data_output"')
-    body, headers = await call.convert(
-        values > _INLINE_VALUES, codec.encode_response, model.name, model.version, outputs, form
+    del request
+    return await _encode(model, call, outputs, form)
+
+
+async def _decode(model: ServedModel, call: HttpCall) -> tuple[InferRequest, codec.ResponseFormat]:
+    """The call lets go of its body, but holds the memory of the tensors until they have run."""
+    body, call.body = call.body, b""
+    json_bytes = codec.json_length(call.header(codec.JSON_LENGTH_HEADER), body)
+    is_long = json_bytes > INLINE_TEXT_BYTES or len(body) > INLINE_COPY_BYTES
+    call.hold(len(body) + codec.decoding_bytes(json_bytes))
+    if body and not json_bytes:
+        inputs = model.interface.inputs.values()
+        request, form = await call.convert(is_long, codec.decode_bare_request, body, inputs)
+    else:
+        request, form = await call.convert(is_long, codec.decode_request, body, json_bytes)
+    if call.held_bytes:
+        call.hold((len(body) if json_bytes < len(body) else 0) + copied_bytes(request.inputs))
+    return request, form
+
+
+async def _encode(
+    model: ServedModel, call: HttpCall, outputs: Tensors, form: codec.ResponseFormat
+) -> web.StreamResponse:
+    listed = output_bytes = binary_bytes = 0
+    is_long = False
+    for name, tensor in outputs.items():
+        output_bytes += tensor.nbytes
+        if form.is_binary(name):
+            binary_bytes += tensor.nbytes
+            is_long |= tensor.dtype.hasobject and tensor.size > INLINE_VALUES
+        else:
+            listed += tensor.size
+    check_listed_values(listed, 'ask for the outputs with "binary_data_output"')
+
+    def hold(text_bytes: int) -> None:
+        call.hold(output_bytes + text_bytes, output_bytes, "the answer")
+
+    hold(0)
+    is_long |= listed > INLINE_VALUES
+    parts, headers = await call.convert(
+        is_long, codec.encode_response, model.name, model.version, outputs, form, hold
     )
-    # Most HTTP libraries list several codings unasked, and floats hardly shrink. A caller who names
-    # just one means it.
+    # Most HTTP libraries list several codings unasked, and Go's names gzip alone. Binary tensors
+    # hardly shrink, so they are compressed only for a caller who must have meant it.
     coding = (call.header(hdrs.ACCEPT_ENCODING) or "").lower()
-    if coding in compression.CODINGS:
-        body = await call.convert(_is_long(body), compression.compress, body, coding)
+    if coding == "deflate" or (coding == "gzip" and not binary_bytes):
+        size_bytes = sum(map(len, parts))
+        parts = await call.convert(
+            size_bytes > INLINE_TEXT_BYTES,
+            compression.compress,
+            parts,
+            coding,
+            lambda more_bytes: hold(size_bytes - binary_bytes + more_bytes),
+        )
         headers[hdrs.CONTENT_ENCODING] = coding
-    return web.Response(body=body, headers=headers)
+    return respond(call, parts, headers)
 
 
 def _is_long(text: bytes) -> bool:
-    return len(text) > _INLINE_TEXT_BYTES
+    return len(text) > INLINE_TEXT_BYTES
 
 
 def _readiness(ready: bool, **fields: str) -> web.Response:

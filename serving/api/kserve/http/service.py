@@ -1,14 +1,12 @@
 """The HTTP adapter: listens, turns errors into status codes, and stops without losing a reply."""
 
-import asyncio
+import ipaddress
 import logging
-import random
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing
 from http import HTTPStatus
-from weakref import WeakKeyDictionary
+from typing import cast
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -16,12 +14,15 @@ from aiohttp.typedefs import Handler, Middleware
 
 from daemonkit.address import Address
 from npu.errors import NpuError, quoted
+from serving.api.converter import Converter
+from serving.api.kserve.http.connections import Connection, Listener
 from serving.api.kserve.http.routes import routes
 from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome, outcome_of
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER
 from serving.security.credentials import Credentials
+from serving.security.origins import check_host, check_origin
 
 STATUS_CODES: dict[Outcome, int] = {
     Outcome.OK: 200,
@@ -43,12 +44,8 @@ STATUS_CODES: dict[Outcome, int] = {
     Outcome.OUT_OF_MEMORY: 507,
 }
 
-# How long a slow client has to read its answer, once the daemon stops.
-_SEND_GRACE_S = 10
-_SEND_POLL_S = 0.01
-
-# A burst of new connections should be refused by the queue, at once, and not dropped by the kernel.
-_BACKLOG = 1024
+# Slow readers are cut off when the daemon has this long left.
+_STOP_MARGIN_S = 0.4
 
 # An error may quote a name of any length.
 _MAX_ERROR_CHARACTERS = 2000
@@ -62,66 +59,58 @@ async def serve_http(
 ) -> AsyncIterator[Address]:
     """Listen during the block, at the address that is yielded."""
     _log.addFilter(_is_our_fault)
-    # One thread, as more would only contend for the GIL, with each other and the event loop.
-    with ThreadPoolExecutor(1, "http-codec") as worker:
-        application = web.Application(middlewares=[_errors_as_json])
-        if limits.max_age_s:
-            application.middlewares.insert(0, _close_old_connections(plane, limits.max_age_s))
-        application.add_routes(routes(plane, worker))
-        runner = web.AppRunner(
-            application,
+    # Elsewhere, any name may be the daemon's. A token or a certificate stops DNS rebinding anyway.
+    checks_host = credentials.is_open and ipaddress.ip_address(address.host).is_loopback
+    with closing(Converter("http-codec")) as converter:
+        application = web.Application(middlewares=[_middleware(plane, limits, checks_host)])
+        application.add_routes(routes(plane, converter))
+        runner = web.AppRunner(application, handler_cancellation=True)
+        await runner.setup()
+        listener = Listener(
+            cast(web.Server, runner.server),
+            address,
+            credentials.ssl_context(),
+            limits,
             access_log=None,
             logger=_log,
             auto_decompress=False,
-            handler_cancellation=True,
-            shutdown_timeout=_SEND_GRACE_S,
         )
-        await runner.setup()
         try:
-            tls = credentials.ssl_context()
-            site = web.TCPSite(
-                runner, address.host, address.port, ssl_context=tls, backlog=_BACKLOG
-            )
-            await site.start()
-            yield Address(address.host, runner.addresses[0][1])
+            yield listener.address
         finally:
-            await _stop(runner)
+            await listener.close(plane.time_left_s - _STOP_MARGIN_S)
 
 
-async def _stop(runner: web.AppRunner) -> None:
-    """aiohttp is done when it has buffered each reply. Only a closed socket has sent it all."""
-    connections = runner.server.connections if runner.server else []
-    sockets = [each.transport.get_extra_info("socket") for each in connections if each.transport]
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_SEND_GRACE_S):
-            await runner.cleanup()
-            while any(each and each.fileno() >= 0 for each in sockets):
-                await asyncio.sleep(_SEND_POLL_S)
-
-
-def _close_old_connections(plane: DataPlane, max_age_s: float) -> Middleware:
-    """By `Connection: close` on a reply, as closing when idle would race with the next request."""
-    ends_s: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
-
+def _middleware(plane: DataPlane, limits: ConnectionLimits, checks_host: bool) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (end_s := ends_s.get(connection := request.task)) is None:
-            # Connections that were made together should not all come back together.
-            end_s = ends_s[connection] = time.monotonic() + max_age_s * random.uniform(0.9, 1.1)
-        response = await handler(request)
-        if plane.stopping or time.monotonic() >= end_s:
+        connection = cast(Connection, request.protocol)
+        connection.begin(request)
+        response = await _errors_as_json(request, handler, checks_host)
+        # By `Connection: close` on a reply, as closing when idle would race with the next request.
+        is_old = limits.max_age_s and (plane.stopping or time.monotonic() >= connection.ends_s)
+        if is_old or request.content.exception():
             response.force_close()
         return response
 
     return middleware
 
 
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(
+    request: web.Request, handler: Handler, checks_host: bool
+) -> web.StreamResponse:
     try:
+        if not request.path.startswith("/v2/health/"):
+            check_origin(request.headers)
+            if checks_host:
+                check_host(request.headers)
         return await handler(request)
     except NpuError as error:
+        error.__traceback__ = None  # Its frames have the body, and may be in a reference cycle.
         return _refusal(request, outcome_of(error), str(error))
+    except web.HTTPRequestTimeout as error:
+        error.__traceback__ = None
+        return _error(error.status, "the body came too slowly; see --read-timeout")
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers[hdrs.ALLOW]
         response = _error(error.status, f"expected the method {allowed}, got {request.method}")

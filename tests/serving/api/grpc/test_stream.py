@@ -5,12 +5,17 @@ from queue import SimpleQueue
 
 import grpc
 import numpy as np
+import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from npu.hardware.spec import STCP920
-from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
+from npu.memory_budget import MemoryBudget
+from serving.api.converter import Converter
+from serving.api.kserve.grpc.protocol import INFER
+from serving.api.kserve.grpc.stream import MAX_UNANSWERED, MAX_UNANSWERED_BYTES, answer_stream
+from serving.errors import ShuttingDownError
 from tests.support.daemons import serve, triton_inputs
 from tests.support.serving.models import TABLE
 
@@ -61,31 +66,27 @@ def test_a_stream_left_open_is_told_that_the_daemon_has_stopped(use_card):
 class EndlessCaller:
     """Sends numbers without end, to work that waits until `finish` is set."""
 
-    def __init__(self):
-        self.sent, self.cancelled, self.received, self.code = 0, 0, [], None
-        self.finish, self.closing = asyncio.Event(), asyncio.Event()
-        self.stream = asyncio.create_task(answer_stream(self, self.echo, self.closing))
+    transfers, converter = MemoryBudget(), Converter("test")
 
-    async def read(self):
+    def __init__(self, padding_bytes=0):
+        self.sent, self.cancelled, self.received, self.padding = 0, 0, [], b" " * padding_bytes
+        self.finish, self.closing = asyncio.Event(), asyncio.Event()
+        self.stream = asyncio.create_task(answer_stream(self, INFER, self.echo, self.closing))
+
+    async def read(self, is_optional):
         self.sent += 1
-        return b"%d" % self.sent
+        return b"%d" % self.sent + self.padding
 
     async def write(self, answer):
         self.received.append(int(answer))
 
-    def set_code(self, code):
-        self.code = code
-
-    def set_details(self, _):
-        pass
-
-    async def echo(self, message):
+    async def echo(self, call):
         try:
             await self.finish.wait()
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
-        return message
+        return call.body
 
 
 async def settle():
@@ -93,16 +94,19 @@ async def settle():
         await asyncio.sleep(0)
 
 
-def test_a_stream_reads_only_so_far_ahead_and_answers_all_of_that_before_it_closes():
+@pytest.mark.parametrize(
+    ("padding", "ahead"), [(0, MAX_UNANSWERED), (MAX_UNANSWERED_BYTES // 4, 4)]
+)
+def test_a_stream_reads_only_so_far_ahead_and_answers_all_of_that_before_it_closes(padding, ahead):
     async def scenario():
-        caller = EndlessCaller()
+        caller = EndlessCaller(padding)
         await settle()
         caller.closing.set()
         await settle()
         caller.finish.set()
-        await caller.stream
-        assert caller.received == list(range(1, MAX_UNANSWERED + 1))
-        assert (caller.sent, caller.code) == (MAX_UNANSWERED, grpc.StatusCode.UNAVAILABLE)
+        with pytest.raises(ShuttingDownError):
+            await caller.stream
+        assert (caller.sent, caller.received) == (ahead, list(range(1, ahead + 1)))
 
     asyncio.run(scenario())
 

@@ -14,7 +14,7 @@ DATA = REQUEST(
 
 
 def test_large_contents_are_not_copied():
-    fields, contents = parse_request(DATA)
+    fields, (_, contents, _) = parse_request(DATA)
     assert (fields.model_name, contents) == ("m", CONTENTS)
     assert all(each.obj is DATA for each in contents)
 
@@ -30,6 +30,6 @@ def test_damaged_messages_mean_what_they_mean_to_protobuf():
             with pytest.raises(InputError):
                 parse_request(bytes(damaged))
         else:
-            fields, contents = parse_request(bytes(damaged))
+            fields, (_, contents, _) = parse_request(bytes(damaged))
             fields.raw_input_contents.extend(map(bytes, contents))
             assert fields == expected

@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from hypothesis.strategies import sampled_from
 
 from npu.errors import InputError
+from serving.api.kserve.compression import inflate
 from serving.api.kserve.http.codec import decode_bare_request, decode_request
-from serving.api.kserve.http.compression import inflate
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.http.service import STATUS_CODES
 from serving.core.interface import TensorMetadata
@@ -32,14 +32,14 @@ def test_every_outcome_has_a_status_code():
 @settings(deadline=None)
 @given(arrays(sampled_from(list(DATATYPES)), array_shapes(min_dims=0, min_side=0, max_side=3)))
 def test_any_tensor_survives_json_flat_or_nested(tensor):
-    for data in (write_data(tensor).decode(), json.dumps(tensor.tolist(), indent=1)):
+    for data in (b"".join(write_data(tensor)).decode(), json.dumps(tensor.tolist(), indent=1)):
         request, _ = decode(DATATYPES[tensor.dtype], list(tensor.shape), data)
         np.testing.assert_array_equal(request.inputs["x"], tensor, strict=True)
 
 
 def test_a_tensor_of_many_chunks_survives_json():
     tensor = np.random.default_rng(0).normal(size=(3000, 5, 2)).astype(np.float32)
-    for data in (write_data(tensor), json.dumps(tensor.tolist()).encode()):
+    for data in (b"".join(write_data(tensor)), json.dumps(tensor.tolist()).encode()):
         np.testing.assert_array_equal(read_data(TensorHeader.of("x", tensor), data), tensor)
 
 
@@ -156,9 +156,12 @@ def test_a_bare_body_takes_its_shape_from_the_model(declared, shape):
     assert request.inputs["x"].shape == shape
 
 
-def test_inflation_stops_exactly_at_the_limit():
-    body = gzip.compress(bytes(1000))
-    assert [inflate(body, "gzip", most) for most in (999, 1001)] == [bytes(999), bytes(1000)]
+@pytest.mark.parametrize("size", [0, 1000, 2**18, 2**20 + 1])
+def test_inflation_reports_its_growth(size):
+    sizes = [0]
+    assert inflate(gzip.compress(bytes(size)), "gzip", sizes.append) == bytes(size)
+    assert sizes[-1] == size
+    assert max(np.diff(sizes), default=0) <= 2**18
 
 
 @pytest.mark.parametrize(
@@ -168,4 +171,4 @@ def test_inflation_stops_exactly_at_the_limit():
 )
 def test_a_damaged_stream_is_the_callers_mistake(body):
     with pytest.raises(InputError, match="gzip"):
-        inflate(body, "gzip", 1000)
+        inflate(body, "gzip", lambda _: None)

@@ -1,0 +1,55 @@
+"""Takes long conversions of bodies off the event loop."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from npu.cancellation import Cancellation, current_cancellation
+
+# Below these, the work takes about as long as handing it to a thread.
+INLINE_TEXT_BYTES = 32 * 1024
+INLINE_VALUES = 2048
+INLINE_COPY_BYTES = 2 * 1024 * 1024
+
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class Converter:
+    """One thread, as more would only contend for the GIL, with each other and the event loop."""
+
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+        # In the executor's own queue, a cancelled conversion would keep its body until its turn.
+        self._turn = asyncio.Lock()
+
+    async def run(
+        self, is_long: bool, convert: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """A long one must work in `steps`: a thread that holds the GIL stalls the loop too."""
+        if not is_long:
+            return convert(*arguments)
+        cancellation = Cancellation()
+
+        def work() -> _Result:
+            with cancellation.scope():
+                return convert(*arguments)
+
+        async with self._turn:
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            finally:
+                cancellation.cancel()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+
+def steps(pieces: Iterable[_Result]) -> Iterator[_Result]:
+    """The pieces of a conversion, for as long as its caller waits for it."""
+    cancellation = current_cancellation()
+    for piece in pieces:
+        if cancellation:
+            cancellation.check()
+        yield piece
