@@ -17,7 +17,7 @@ from npu.files import SourceReadError
 from npu.isa.dtypes import Array
 from npu.isa.memory import ALIGNMENT
 
-BLOCK_BYTES = 1 << 16
+BLOCK_BYTES = 1 << 14
 _HASHED_AT_ONCE_BYTES = 16 * BLOCK_BYTES
 
 

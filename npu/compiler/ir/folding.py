@@ -15,6 +15,7 @@ from npu.compiler.ir.primitives import (
     Concat,
     Constant,
     Contract,
+    Dequantize,
     Elementwise,
     Gather,
     Iota,
@@ -126,6 +127,8 @@ def fold(node: Node) -> Node:
         if work > _budget.get():
             return node
         _budget.set(_budget.get() - work)
+    if isinstance(node.op, Dequantize):  # A pass expands it, unless an integer GEMM takes it.
+        return node
     result: Tensor | None
     if any(value.dtype == object for value in values):
         is_shape = node.dtype in _SHAPE_TYPES and work <= MAX_GROWTH_ELEMENTS

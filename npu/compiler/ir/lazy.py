@@ -15,8 +15,8 @@ import numpy as np
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 
-# Python's overhead for a chunk is small beside its work, and it still fits the CPU's cache.
-CHUNK_ELEMENTS = 1 << 19
+# Python's overhead for a chunk is small beside its work, and its temporaries fit the CPU's cache.
+CHUNK_ELEMENTS = 1 << 16
 # A tensor that has been computed this many times over is kept, which bounds the time that is lost.
 _MAX_PASSES = 16
 
@@ -28,7 +28,8 @@ class Lazy:
     """It has the attributes of an array, and indexing it with a `Box` gives one.
 
     `strides` rank its axes by the distance between neighbours in the file, so that `boxes` can
-    follow the file's order. `depth` counts the lazy tensors that a read goes through.
+    follow the file's order. `depth` counts the lazy tensors that a read goes through. A box of
+    fewer than `grain` elements would make it read more of the file than it uses.
     """
 
     shape: Shape
@@ -36,6 +37,7 @@ class Lazy:
     strides: Sequence[float]
     compute: Callable[[Box], Array]
     depth: int = 0
+    grain: int = 1
     _computed_elements: int = field(default=0, init=False)
     _kept: Array | None = field(default=None, init=False)
 
@@ -80,10 +82,10 @@ def sample(x: Tensor) -> Array:
 
 
 def boxes(x: Tensor) -> Iterator[Box]:
-    """Boxes of at most `CHUNK_ELEMENTS` that cover it, each as compact in its file as can be."""
-    if x.size <= CHUNK_ELEMENTS:
+    """A box for each of its chunks, which are as compact in its file as can be."""
+    cuts, room = {}, max(CHUNK_ELEMENTS, x.grain if isinstance(x, Lazy) else 1)
+    if x.size <= room:
         return iter([all_of(x.shape)])
-    cuts, room = {}, CHUNK_ELEMENTS
     for axis in sorted(range(len(x.shape)), key=lambda axis: (abs(x.strides[axis]), -axis)):
         size, step = x.shape[axis], min(x.shape[axis], room)
         cuts[axis] = [slice(start, min(start + step, size)) for start in range(0, size, step)]

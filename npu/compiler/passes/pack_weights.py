@@ -16,6 +16,7 @@ from npu.isa.memory import aligned, allocate
 
 # Room after the weights for the constants of a general graph. It costs no RAM until it is used.
 _SPARE_FRACTION = 1 / 8
+_MAX_GRAIN = 1 << 22
 
 
 def pack_panels(graph: Graph) -> Graph:
@@ -51,7 +52,9 @@ def _panels(matrices: Tensor) -> Tensor:
 
     *outer, row, column = matrices.strides
     shape = (*batch, -(-columns // PANEL), -(-depth // depth_per_word), PANEL * depth_per_word)
-    return Lazy(shape, matrices.dtype, (*outer, column, row, 0), compute)
+    # A whole panel, or a whole word of each panel: whichever is contiguous in the file.
+    grain = min(shape[-2 if abs(row) < abs(column) else -3] * shape[-1], _MAX_GRAIN)
+    return Lazy(shape, matrices.dtype, (*outer, column, row, 0), compute, grain=grain)
 
 
 def _packed(matrices: Array, depth_per_word: int) -> Array:

@@ -140,7 +140,13 @@ def _magnitude(node: Node) -> float:
     """The largest finite magnitude in an FP32 constant. Any other tensor counts as zero."""
     if (value := node.value) is None or value.dtype != np.float32:
         return 0
-    return max(float(np.abs(x).max(initial=0, where=np.isfinite(x))) for x in chunks(value))
+    return max(map(_largest_finite, chunks(value)))
+
+
+def _largest_finite(data: Array) -> float:
+    sizes = np.abs(data)
+    largest = sizes.max(initial=0)  # With `where`, this takes several times as long.
+    return float(largest if np.isfinite(largest) else sizes.max(initial=0, where=np.isfinite(data)))
 
 
 def _is_within(magnitude: float, limit: float) -> bool:
