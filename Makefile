@@ -91,7 +91,7 @@ docs: $(VENV)/.installed-dev
 # Run this after editing a .proto file.
 protos: $(VENV)/.installed-dev
 	for proto in $$(git ls-files '*.proto'); do \
-		$(BIN)/python -m grpc_tools.protoc -I $$(dirname $$proto) \
+		$(BIN)/python -m grpc_tools.protoc -I $$(dirname $$proto) -I serving/repository --include_imports \
 			--descriptor_set_out=$${proto%.proto}.binpb $$(basename $$proto) || exit; \
 	done
 

@@ -2,23 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.user_files.node_lists import parse_node_list
-from npu.sources.resolve import is_remote
 from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
 from serving.core.tensors import DTYPES
-from serving.repository.arguments import checked_source
 from serving.repository.config_file import ConfigFile, Message
-from serving.repository.spec import Source
 
-PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256")
+# Reported with a max_batch_size that was inferred. It is void once that field has been edited.
+INFERRED_BATCH_SIZE = "inferred_max_batch_size"
+PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256", INFERRED_BATCH_SIZE)
 
-_ENGINES = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
+ENGINE = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
+_RUNTIME = {"runtime": "libtriton_onnxruntime.so"}
 _MICROSECONDS_PER_S = 1e6
 
 ReadLines = Callable[[str], tuple[str, ...]]
@@ -28,15 +28,18 @@ def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelCon
     _check_identity(file, name)
     _check_parameter_names(file)
     max_batch_size = _max_batch_size(file)
+    is_inferred = file.parameter(INFERRED_BATCH_SIZE) == str(file.fields.max_batch_size)
+    chosen = None if is_inferred else max_batch_size
     return ModelConfig(
         max_batch_size=max_batch_size,
+        max_batch_size_is_inferred=is_inferred,
         inputs=_tensors(file, "input", read_lines),
         outputs=_tensors(file, "output", read_lines),
-        batching=_batching(file, max_batch_size),
+        batching=_batching(file, chosen),
         queue=_queue_policy(file),
         options=_options(file, read_lines),
         warmup_shapes=tuple(
-            _warmup_shapes(file, sample, max_batch_size) for sample in file.fields.model_warmup
+            _warmup_shapes(file, each, chosen) for each in file.fields.model_warmup
         ),
     )
 
@@ -52,51 +55,15 @@ def warnings(file: ConfigFile) -> tuple[str, ...]:
 
 def named_files(file: ConfigFile) -> list[str]:
     """The files in the model's folder that `model_config` reads."""
-    names = [*(each.label_filename for each in file.fields.output), _parameter(file, "keep_fp32")]
+    names = [*(each.label_filename for each in file.fields.output), file.parameter("keep_fp32")]
     return [name for name in names if name]
-
-
-def remote_source(file: ConfigFile) -> Source | None:
-    """The model that stands in for version folders, if the parameters name one."""
-    location, sha256 = _parameter(file, "source"), _parameter(file, "sha256")
-    if location is None:
-        if sha256 is not None:
-            raise file.error('parameter "sha256" needs a "source"', "parameters", "sha256")
-        return None
-    if not is_remote(location):
-        cause = 'parameter "source": expected an hf://, https:// or s3:// address'
-        raise file.error(cause, "parameters", "source")
-    try:
-        return checked_source(location, sha256)
-    except ModelError as error:
-        raise file.error(str(error), "parameters", "sha256") from error
-
-
-def served_versions(file: ConfigFile, available: Collection[int]) -> list[int]:
-    policy, oldest_first = file.fields.version_policy, sorted(available)
-    match policy.WhichOneof("choice"):
-        case "all":
-            return oldest_first
-        case "latest":
-            count = policy.latest.num_versions
-            chosen = oldest_first[-count:] if count else []
-        case "specific":
-            chosen = sorted(set(policy.specific.versions))
-        case _:
-            return oldest_first[-1:]
-    if not chosen:
-        raise file.error("version_policy chooses no version", "version_policy")
-    if missing := [version for version in chosen if version not in available]:
-        cause = f"version_policy names version {missing[0]}, but there is only {oldest_first}"
-        raise file.error(cause, "version_policy")
-    return chosen
 
 
 def _check_identity(file: ConfigFile, name: str) -> None:
     if file.fields.name not in ("", name):
         cause = f"name: expected {quoted(name)}, like its folder, got {quoted(file.fields.name)}"
         raise file.error(cause, "name")
-    for field, expected in _ENGINES.items():
+    for field, expected in (ENGINE | _RUNTIME).items():
         if (engine := getattr(file.fields, field)) not in ("", expected):
             cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
             raise file.error(cause, field)
@@ -155,7 +122,9 @@ def _tensor(fields: Message, read_lines: ReadLines) -> TensorConfig:
         raise ModelError(f"dims {list(dims)} and reshape {list(reshape)} differ in size")
     label_file = getattr(fields, "label_filename", "")
     labels = read_lines(label_file) if label_file else ()
-    return TensorConfig(fields.name, datatype, dims, reshape, labels)
+    return TensorConfig(
+        fields.name, datatype, dims, reshape, labels, getattr(fields, "optional", False)
+    )
 
 
 def _datatype(fields: Message) -> str:
@@ -169,8 +138,8 @@ def _datatype(fields: Message) -> str:
 
 
 def _shape(field: str, sizes: Sequence[int]) -> Shape:
-    if any(size < 1 and size != -1 for size in sizes):
-        raise ModelError(f"{field}: expected positive sizes or -1, got {list(sizes)}")
+    if any(size < -1 for size in sizes):
+        raise ModelError(f"{field}: expected sizes, or -1 for any, got {list(sizes)}")
     return tuple(sizes)
 
 
@@ -180,7 +149,9 @@ def _extent(shape: Shape) -> tuple[int, int]:
 
 
 def _batching(file: ConfigFile, max_batch_size: int | None) -> Batching | None:
-    if not file.fields.HasField("dynamic_batching") or max_batch_size == 0:
+    """Triton's auto-complete turns it on, unless both inputs and outputs are listed."""
+    is_complete = file.fields.input and file.fields.output
+    if (is_complete and not file.fields.HasField("dynamic_batching")) or max_batch_size == 0:
         return None
     fields = file.fields.dynamic_batching
     sizes = sorted(set(fields.preferred_batch_size))
@@ -210,7 +181,7 @@ def _queue_policy(file: ConfigFile) -> QueuePolicy:
 
 
 def _options(file: ConfigFile, read_lines: ReadLines) -> ModelOptions:
-    values: dict[str, object] = {name: _parameter(file, name) for name in PER_MODEL_OPTIONS}
+    values: dict[str, object] = {name: file.parameter(name) for name in PER_MODEL_OPTIONS}
     values["keep_fp32"] = _nodes_to_keep(file, read_lines)  # Here it names a file of nodes.
     try:
         return ModelOptions.parse(values)
@@ -219,18 +190,13 @@ def _options(file: ConfigFile, read_lines: ReadLines) -> ModelOptions:
 
 
 def _nodes_to_keep(file: ConfigFile, read_lines: ReadLines) -> tuple[str, ...] | None:
-    if (name := _parameter(file, "keep_fp32")) is None:
+    if (name := file.parameter("keep_fp32")) is None:
         return None
     try:
         return parse_node_list(read_lines(name), name)
     except (ModelError, InputError) as error:
         kind = type(error) if isinstance(error, ModelError) else ModelError
         raise kind(file.located(f"keep_fp32: {error}", "parameters", "keep_fp32")) from error
-
-
-def _parameter(file: ConfigFile, key: str) -> str | None:
-    parameters = file.fields.parameters
-    return parameters[key].string_value if key in parameters else None
 
 
 def _warmup_shapes(

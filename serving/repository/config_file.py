@@ -1,12 +1,13 @@
 """The syntax of a model's configuration, as config.pbtxt or as JSON, and the fields it may have."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, Self, TypeAlias
 
 from google.protobuf import json_format, text_format
+from google.protobuf.descriptor import FieldDescriptor
 
 from daemonkit.descriptors import Descriptors
 from npu.errors import ModelError, quoted
@@ -26,12 +27,9 @@ REFUSED_FIELDS = {
     "batch_input": "a batch holds only requests of equal shapes",
     "batch_output": "a batch holds only requests of equal shapes",
     "allow_ragged_batch": "a batch holds only requests of equal shapes",
-    "optional": "a request must have every input",
     "is_shape_tensor": "it is a notion of TensorRT",
     "is_non_linear_format_io": "it is a notion of TensorRT",
     "model_operations": "custom operators come inside a .stcm file, from `stc compile --kernels`",
-    "model_repository_agents": "models are loaded as they are",
-    "runtime": "every model runs on the card",
 }
 
 IGNORED_FIELDS = {
@@ -41,11 +39,14 @@ IGNORED_FIELDS = {
     "response_cache": "every request is run",
     "metric_tags": "all models have the same metrics",
     "model_metrics": "all models have the same metrics",
-    "format": "dims alone give the layout",
     "preserve_ordering": "each response is sent when it is ready",
     "priority_queue_policy": "default_queue_policy holds for every priority",
     "timeout_action": "rather than be delayed, requests wait in order with no time limit",
 }
+
+
+# Reported for a model that has no instance_group, so it loads back without a warning.
+OWN_INSTANCE_GROUP = {"kind": "KIND_MODEL", "count": 1}
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,19 @@ class ConfigFile:
         file._check_supported()
         return file
 
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `as_json`."""
+        return cls("", "", _MODEL_CONFIG(**fields))
+
+    def as_json(self) -> dict[str, Any]:
+        """As Triton prints it. Protobuf's own printer would write 64-bit numbers as text."""
+        return _json_of_message(self.fields)
+
+    def parameter(self, key: str) -> str | None:
+        parameters = self.fields.parameters
+        return parameters[key].string_value if key in parameters else None
+
     def error(self, cause: str, *words: str) -> ModelError:
         return ModelError(self.located(cause, *words))
 
@@ -90,10 +104,14 @@ class ConfigFile:
         return f"{self._location(*words)}: {without_credentials(cause)}"
 
     def ignored_fields(self) -> list[str]:
+        is_own = (
+            self.fields.instance_group
+            == _MODEL_CONFIG(instance_group=[OWN_INSTANCE_GROUP]).instance_group
+        )
         return [
             self.located(f"{name} is ignored: {IGNORED_FIELDS[name]}", name)
             for name in dict.fromkeys(_names_in_use(self.fields))
-            if name in IGNORED_FIELDS
+            if name in IGNORED_FIELDS and not (name == "instance_group" and is_own)
         ]
 
     def _check_supported(self) -> None:
@@ -110,6 +128,30 @@ class ConfigFile:
                 position = found.end()
         line = code.count("\n", 0, position) + 1
         return f"{self.origin}:{line}" if position else self.origin
+
+
+def _json_of_message(message: Message) -> dict[str, Any]:
+    """Zero values are present, and only messages and choices that are not set are left out."""
+    return {
+        each.name: _json_of_field(each, getattr(message, each.name))
+        for each in message.DESCRIPTOR.fields
+        if not each.has_presence or message.HasField(each.name)
+    }
+
+
+def _json_of_field(field: FieldDescriptor, value: Any) -> object:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        values = field.message_type.fields_by_name["value"]
+        return {key: _json_of_value(values, value[key]) for key in sorted(value)}
+    if field.is_repeated:
+        return [_json_of_value(field, each) for each in value]
+    return _json_of_value(field, value)
+
+
+def _json_of_value(field: FieldDescriptor, value: Any) -> object:
+    if field.enum_type and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return _json_of_message(value) if field.message_type else value
 
 
 def _names_in_use(message: Message) -> Iterator[str]:
@@ -134,7 +176,7 @@ def _cause(error: Exception, text: str) -> str:
     message = without_credentials(str(error))
     if unknown := re.search(r'has no field named "?([^"\s]+?)(?:"|\.?$)', message):
         return f"unknown field {quoted(unknown[1])}"
-    cause = re.sub(r"^\d+:\d+ : |repository\.", "", message).partition("\n")[0]
+    cause = re.sub(r"^\d+:\d+ : |inference\.", "", message).partition("\n")[0]
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cause)
 
 

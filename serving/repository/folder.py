@@ -13,23 +13,24 @@ from stat import S_ISDIR
 from npu.errors import InputError, ModelError, quoted
 from npu.runtime.user_files.node_lists import MAX_LIST_BYTES
 from npu.sources.lfs import LFS_POINTER, is_lfs_pointer
-from npu.sources.paths import stays_inside
+from npu.sources.paths import real_path, stays_inside
 from npu.text_files import read_text
 from serving.errors import IncompleteModelError, UnknownModelError
-from serving.repository import config
+from serving.repository import checksums, config, versions
 from serving.repository.config_file import ConfigFile
+from serving.repository.reporting import written_fields
 from serving.repository.settling import Snapshot
 from serving.repository.spec import ModelSpec, Source
 
 _CONFIG_FILE = "config.pbtxt"
 _ONNX_FILE = "model.onnx"
 _MODEL_FILES = (_ONNX_FILE, "model.stcm")
-_VERSION = re.compile("[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
+_VERSION = re.compile("0|[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
 _NO_SUCH_FOLDER = (errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Repository:
-    """Each call reads the folder again. No model file is opened."""
+    """Each call reads the folder again. No model file is opened, except for a checksum."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()  # So that its paths can be recognised in messages.
@@ -47,12 +48,19 @@ class Repository:
     def read(
         self, name: str, config_json: str | None = None, served: ModelSpec | None = None
     ) -> ModelSpec:
-        """What to serve under `name`. `config_json` takes the place of its config.pbtxt."""
+        """What to serve under `name`. `config_json` takes the place of its config.pbtxt.
+
+        `served` is what is served now, whose source `config_json` may name without its secret.
+        """
         with self._folder_of(name) as folder:
             if (file := _config_file(folder, config_json)) is None:
                 return ModelSpec(name, _versions(folder, ConfigFile("", "")))
+            versions.restore_source(file, _known_sources(folder, served))
             settings = config.model_config(file, name, partial(_read_lines, folder))
-            return ModelSpec(name, _versions(folder, file), settings, config.warnings(file))
+            sources = _versions(folder, file)
+            checksums.verify(file, partial(_file, folder))
+            warnings = (*config.warnings(file), *versions.warnings(file, sources))
+            return ModelSpec(name, sources, settings, warnings, written=written_fields(file))
 
     def snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
         """The status of every file that must have settled before the model is read."""
@@ -87,13 +95,21 @@ def _config_file(folder: Path, config_json: str | None) -> ConfigFile | None:
     return ConfigFile.from_pbtxt(str(folder / _CONFIG_FILE), text)
 
 
+def _known_sources(folder: Path, served: ModelSpec | None) -> Iterator[str]:
+    yield from (each.location for each in (served.versions.values() if served else ()))
+    with suppress(ModelError):  # A load that brings a configuration does not need the file.
+        if (file := _config_file(folder, None)) and (source := file.parameter("source")):
+            yield source
+
+
 def _watched_paths(folder: Path, config_json: str | None) -> Iterator[Path]:
     """Hidden files count here: rsync fills one, then renames it to the file that it replaces."""
     yield folder
     yield folder / _CONFIG_FILE
     with suppress(ModelError):  # It may be half-written. If not, `read` reports the error.
         if file := _config_file(folder, config_json):
-            yield from (_inside(folder, name) for name in config.named_files(file))
+            names = [*config.named_files(file), *checksums.named_files(file)]
+            yield from (_inside(folder, name) for name in names)
     for version_folder in sorted(_version_folders(folder)):
         yield from _tree(version_folder)
 
@@ -113,11 +129,11 @@ def _version_folders(folder: Path) -> list[Path]:
 
 def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
     available = sorted(int(path.name) for path in _version_folders(folder))
-    if remote := config.remote_source(file):
+    if remote := versions.remote_source(file):
         if available:
             cause = 'expected a "source" or version folders, got both; remove one'
             raise file.error(cause, "parameters", "source")
-        return dict.fromkeys(config.served_versions(file, [1]), remote)
+        return dict.fromkeys(versions.served(file, [1]), remote)
     if not available:
         raise IncompleteModelError(
             f"{folder} has no versions: expected a file such as 1/model.onnx in it"
@@ -125,7 +141,7 @@ def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
     named = file.fields.default_model_filename
     return {
         version: _source(_inside(folder, str(version)), (named,) if named else _MODEL_FILES)
-        for version in config.served_versions(file, available)
+        for version in versions.served(file, available)
     }
 
 
@@ -152,14 +168,14 @@ def _stamp(version_folder: Path, model_file: Path) -> str:
 
 def _read_lines(folder: Path, name: str) -> tuple[str, ...]:
     """Only ASCII blanks are stripped: any other kind of space is part of a label."""
+    if real_path(_inside(folder, name)) == real_path(folder / _CONFIG_FILE):
+        raise ModelError(f"{quoted(name)} is the configuration, which callers may not read")
     text = _read_text(folder, name).rstrip(" \t\n")
     return tuple(line.strip(" \t") for line in text.split("\n")) if text else ()
 
 
 def _read_text(folder: Path, name: str) -> str:
-    path = _inside(folder, name)
-    if not path.is_file():
-        raise IncompleteModelError(f"{folder} has no file {quoted(name)}")
+    path = _file(folder, name)
     try:
         text = read_text(path, MAX_LIST_BYTES)
     except InputError as error:
@@ -167,6 +183,12 @@ def _read_text(folder: Path, name: str) -> str:
     if is_lfs_pointer(text.encode()):
         raise IncompleteModelError(f"{path} is {LFS_POINTER}")
     return text
+
+
+def _file(folder: Path, name: str) -> Path:
+    if not (path := _inside(folder, name)).is_file():
+        raise IncompleteModelError(f"{folder} has no file {quoted(name)}")
+    return path
 
 
 def _inside(folder: Path, name: str) -> Path:

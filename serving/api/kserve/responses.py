@@ -9,6 +9,7 @@ from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
 from serving.models.model_control import IndexEntry
 from serving.models.served import ServedModel
+from serving.repository.reporting import reported_config
 from serving.telemetry.statistics import Duration
 
 # A nested message is another dictionary.
@@ -47,26 +48,8 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
 
 
 async def model_config(server: LocalServer, call: Call) -> Fields:
-    """Triton's ModelConfig, whose `dims` leave out the batch axis."""
-    model = (await server.find_or_load(call.model, call.version)).interface
-    first_axis = 1 if model.max_batch_size else 0
-    config: Fields = {
-        "name": call.model,
-        "platform": _PLATFORM,
-        "backend": server.name,
-        "max_batch_size": model.max_batch_size,
-    }
-    for role, tensors in (("input", model.inputs), ("output", model.outputs)):
-        config[role] = [
-            {"name": x.name, "data_type": f"TYPE_{x.datatype}", "dims": x.shape[first_axis:]}
-            for x in tensors.values()
-        ]
-    if model.batching:
-        config["dynamic_batching"] = {
-            "preferred_batch_size": model.batching.preferred_sizes,
-            "max_queue_delay_microseconds": round(model.batching.max_delay_s * 1e6),
-        }
-    return config
+    model = await server.find_or_load(call.model, call.version)
+    return reported_config(server.spec(model.name), model.interface)
 
 
 async def model_statistics(server: LocalServer, call: Call) -> Fields:

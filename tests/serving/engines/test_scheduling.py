@@ -15,7 +15,7 @@ from tests.support.serving.rig import put_model, running_server
 pytestmark = pytest.mark.anyio
 
 IDS = {"ids": np.array([1, 2])}
-UNBATCHED = "max_batch_size: 8"
+UNBATCHED = "max_batch_size: 1"
 PATIENT = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 
 

@@ -43,6 +43,8 @@ model_warmup [ {
 } ]
 """
 
+TENSOR = '{ name: "x" data_type: TYPE_FP32 dims: 3 }'
+
 ITS_MEANING = ModelConfig(
     max_batch_size=8,
     inputs=(TensorConfig("ids", "INT64", (-1,)),),
@@ -114,11 +116,13 @@ def test_json_takes_the_place_of_the_file(read, snake_case):
 @pytest.mark.parametrize(
     ("text", "max_batch_size", "batching"),
     [
-        ('backend: "onnxruntime"', None, None),
+        ('backend: "onnxruntime" runtime: "libtriton_onnxruntime.so"', None, Batching()),
         ("dynamic_batching {}", None, Batching()),
-        ("max_batch_size: 4", 4, None),
+        ("max_batch_size: 4", 4, Batching()),
+        (f"max_batch_size: 4 input {TENSOR}", 4, Batching()),
+        (f"max_batch_size: 4 input {TENSOR} output {TENSOR}", 4, None),
         ("max_batch_size: 0 dynamic_batching {}", 0, None),
-        ('input { name: "x" data_type: TYPE_FP32 dims: 3 }', 0, None),
+        (f"input {TENSOR}", 0, None),
     ],
 )
 def test_what_a_file_leaves_out_is_as_in_triton(read, text, max_batch_size, batching):
@@ -147,7 +151,7 @@ def test_requests_that_were_to_be_delayed_are_not_rejected(read):
         ("model_transaction_policy { decoupled: True }", "decoupled is not supported"),
         ("batch_input [ { kind: BATCH_ELEMENT_COUNT } ]", "batch_input is not supported"),
         ("input { allow_ragged_batch: true }", "allow_ragged_batch is not supported"),
-        ("input { optional: true }", "optional is not supported"),
+        ('runtime: "model.py"', 'runtime "model.py" is not supported'),
         ('backend: "python"', 'backend "python" is not supported'),
         ('platform: "ensemble"', 'platform "ensemble" is not supported'),
         ('name: "other"', 'name: expected "m"'),
@@ -161,12 +165,12 @@ def test_requests_that_were_to_be_delayed_are_not_rejected(read):
         ('input { name: "x" }', "no data_type"),
         ("input { data_type: TYPE_BOOL }", "no name"),
         ('input [{ name: "x" data_type: TYPE_BOOL }, { name: "x" }]', "listed twice"),
-        ('input { name: "x" data_type: TYPE_BOOL dims: -2 }', "positive sizes or -1"),
+        ('input { name: "x" data_type: TYPE_BOOL dims: -2 }', "sizes, or -1 for any"),
         ('input { name: "x" data_type: TYPE_BOOL dims: 4 reshape { shape: 3 } }', "differ in size"),
         ('output { name: "y" data_type: TYPE_BOOL label_filename: "l" }', 'has no file "l"'),
         ("max_batch_size: 4 dynamic_batching { preferred_batch_size: 8 }", "from 1 to max_batch"),
         ("dynamic_batching { priority_levels: 2 }", "default_priority_level: expected 1 to"),
-        ("version_policy { specific { versions: 7 } }", "names version 7"),
+        ("version_policy { specific { versions: 7 } }", "chooses no version of [1]"),
         ("version_policy { latest {} }", "chooses no version"),
         ("max_batch_size: 2 model_warmup { batch_size: 3 }", "over max_batch_size"),
         ('model_warmup { inputs { key: "x" value { dims: -1 } } }', "positive dims"),

@@ -21,7 +21,7 @@ def test_a_repository_must_be_a_folder(root, write):
 def test_stray_files_and_hidden_folders_are_ignored(repository, write):
     for path in ("b/1/model.onnx", "a/1/model.stcm", "README.md", ".git/1/x", "lost+found/x"):
         write(path)
-    for path in ("a/2", "a/03/model.onnx", "a/0/model.onnx", "a/4.tmp/model.onnx"):
+    for path in ("a/2", "a/03/model.onnx", "a/00/model.onnx", "a/4.tmp/model.onnx"):
         write(path)
     assert repository.names() == ["a", "b"]
     assert list(repository.read("a").versions) == [1]
@@ -49,6 +49,27 @@ def test_the_policy_chooses_the_versions(repository, write, policy, versions):
         write(f"m/{version}/model.onnx")
     write("m/config.pbtxt", f"version_policy {{ {policy} }}")
     assert list(repository.read("m").versions) == versions
+
+
+def test_version_0_is_served(repository, write):
+    write("m/0/model.onnx")
+    assert list(repository.read("m").versions) == [0]
+
+
+def test_a_specific_version_that_is_missing_only_warns(repository, write):
+    write("m/1/model.onnx")
+    write("m/config.pbtxt", "version_policy { specific { versions: [1, 7] } }")
+    spec = repository.read("m")
+    assert list(spec.versions) == [1]
+    (warning,) = spec.warnings
+    assert warning.endswith("pbtxt:1: version_policy names version 7, which is missing")
+
+
+def test_the_configuration_cannot_be_read_as_labels(repository, write):
+    write("m/1/model.onnx")
+    write("m/config.pbtxt", LABELLED.format("./config.pbtxt"))
+    with pytest.raises(ModelError, match="is the configuration, which callers may not read"):
+        repository.read("m")
 
 
 def test_the_model_file_may_have_another_name(repository, write):

@@ -16,6 +16,7 @@ from serving.errors import Outcome
 from tests.support.paths import REPOSITORY
 
 FOLDER = Path(protocol.__file__).parent
+CONFIG_PROTO = REPOSITORY / "serving/repository/model_config.proto"
 MANUAL = REPOSITORY / "docs" / "serving/protocol.md"
 OWN_CALLS = ()  # Those that Triton lacks.
 TRITONS_CALLS = [x for x in protocol.SERVICE.methods if x.name not in OWN_CALLS]
@@ -24,8 +25,9 @@ TRITONS_CALLS = [x for x in protocol.SERVICE.methods if x.name not in OWN_CALLS]
 def declaration(field):
     """All that the wire and a client's code can see of a field."""
     inner = field.message_type or field.enum_type
-    oneof = field.containing_oneof
-    return field.number, field.type, field.is_repeated, oneof and oneof.name, inner and inner.name
+    oneof = field.containing_oneof.name if field.containing_oneof else ""
+    choice = "" if oneof.startswith("_") else oneof  # `optional` makes one, which nobody sees.
+    return field.number, field.type, field.is_repeated, choice, inner and inner.name
 
 
 def assert_part_of(ours, theirs):
@@ -39,11 +41,13 @@ def assert_part_of(ours, theirs):
             assert value.number == their_field.enum_type.values_by_name[value.name].number
 
 
-def test_the_shipped_descriptors_are_those_of_the_proto_file(tmp_path):
-    fresh = tmp_path / "inference.binpb"
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I", FOLDER]
-    subprocess.run([*protoc, f"--descriptor_set_out={fresh}", "inference.proto"], check=True)
-    shipped = FileDescriptorSet.FromString((FOLDER / fresh.name).read_bytes())
+@pytest.mark.parametrize("source", [FOLDER / "inference.proto", CONFIG_PROTO], ids=lambda x: x.name)
+def test_the_shipped_descriptors_are_those_of_the_proto_file(tmp_path, source):
+    fresh = tmp_path / "fresh.binpb"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I", FOLDER, "-I", CONFIG_PROTO.parent]
+    protoc += ["--include_imports", f"--descriptor_set_out={fresh}"]
+    subprocess.run([*protoc, source.name], check=True)
+    shipped = FileDescriptorSet.FromString(source.with_suffix(".binpb").read_bytes())
     assert shipped == FileDescriptorSet.FromString(fresh.read_bytes()), "run `make protos`"
 
 

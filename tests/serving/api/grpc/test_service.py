@@ -257,6 +257,7 @@ def test_reflection_describes_every_service_that_it_lists(channel, release):
     assert names == ["grpc.health.v1.Health", "inference.GRPCInferenceService"]
     pool = DescriptorPool()
     for name in names:
-        (file,) = ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto
-        pool.AddSerializedFile(file)
+        files = ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto
+        for file in reversed(files):  # Its imports follow it.
+            pool.AddSerializedFile(file)
         assert pool.FindServiceByName(name).methods
