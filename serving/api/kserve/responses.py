@@ -37,7 +37,7 @@ async def server_metadata(server: LocalServer, _: Call) -> Fields:
 
 
 async def model_metadata(server: LocalServer, call: Call) -> Fields:
-    model = await server.find_or_load(call.model, call.version)
+    model = await server.find_or_load(call.model, call.version, call.may_load)
     return {
         "name": model.name,
         "versions": [each.version for each in server.served(call.model, call.version)],
@@ -48,7 +48,7 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
 
 
 async def model_config(server: LocalServer, call: Call) -> Fields:
-    model = await server.find_or_load(call.model, call.version)
+    model = await server.find_or_load(call.model, call.version, call.may_load)
     return reported_config(server.spec(model.name), model.interface)
 
 
