@@ -13,8 +13,9 @@ from tests.support.serving import models
 
 
 def _lookup(ids):
-    assert (ids.dtype, ids.ndim) == (np.int64, 1)
-    return {"rows": models.TABLE[ids]}
+    assert ids.dtype == np.int64
+    assert ids.shape in [(len(ids),), (len(ids), 1)]  # The second is Triton's form of the first.
+    return {"rows": models.TABLE[ids.ravel()]}
 
 
 def _arithmetic(a, b):
