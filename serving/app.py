@@ -93,7 +93,7 @@ async def run_daemon(
             for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
         if forwarder:
-            stack.push_async_callback(forwarder.drain)
+            stack.push_async_callback(forwarder.drain, lambda: local.time_left_s)
         if member:
             await member.start(grpc.port, http.port, lambda: local.ready)
         stack.push_async_callback(local.drain)

@@ -98,7 +98,7 @@ class LocalServer:
         if not self._started:
             raise UnavailableModelError("the daemon is still loading its models; try again later")
 
-    async def find_or_load(self, name: str, version: str, may_load: bool = True) -> ServedModel:
+    async def find_or_load(self, name: str, version: str, may_load: bool) -> ServedModel:
         """In on-demand mode, it waits for the model to load."""
         self.check_open()
         if name not in self._registry and not self._is_declared(name):

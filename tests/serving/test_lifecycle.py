@@ -133,7 +133,7 @@ async def test_a_configuration_restates_shapes_limits_batches_and_names_classes(
     put_model(tmp_path, "m", models.lookup(), config=config)
     (tmp_path / "m/labels.txt").write_text("north\nsouth\neast\nwest\n")
     async with running_server(tmp_path) as rig:
-        assert (await rig.local.find_or_load("m", "")).interface.inputs["ids"].shape == (-1, 1)
+        assert rig.local.loaded("m", "").interface.inputs["ids"].shape == (-1, 1)
         feeds = {"ids": np.array([[0], [1]])}
         assert (await rig.infer("m", feeds))["rows"].shape == (2, 2, 2)
         assert (await rig.infer("m", feeds, outputs={"rows": 2}))["rows"].tolist() == [

@@ -125,7 +125,7 @@ async def test_a_model_that_mixes_rows_is_never_batched(tmp_path, caplog):
         feeds = {"x": np.ones((1, 1), np.float32)}
         results = await asyncio.gather(*(rig.infer("m", feeds) for _ in range(5)))
         assert [each["y"].item() for each in results] == [1] * 5
-        assert (await rig.local.find_or_load("m", "")).interface.batching is None
+        assert rig.local.loaded("m", "").interface.batching is None
     assert "is not batched" in caplog.text
 
 
