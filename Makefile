@@ -76,6 +76,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.serving.loadgen
 	$(BIN)/python -m benchmarks.runtime.streams
 	$(BIN)/python -m benchmarks.compiler.graph_sizes
+	$(BIN)/python -m benchmarks.compiler.large_models
 	$(BIN)/python -m benchmarks.compiler.estimates
 	$(BIN)/python -m benchmarks.runtime.fft
 	$(BIN)/python -m benchmarks.k8s.plugin

@@ -1,6 +1,7 @@
 """A model's files are read piece by piece, and may change meanwhile."""
 
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ import npu
 from npu.compiler import from_onnx
 from npu.compiler.options import CompileOptions
 from npu.errors import ModelError
-from npu.runtime.loading.models import open_model
+from npu.runtime.loading import stcm_files
+from npu.runtime.loading.models import open_model, parse_file
 from npu.sources.external_data import MAX_OPEN_FILES, Place
 from npu.sources.outline import LARGE_BYTES, parse_outline
+from npu.sources.source_file import SourceFile
 from serving.errors import IncompleteModelError
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
@@ -219,3 +222,12 @@ def test_weights_in_a_function_count_for_each_call_though_they_are_not_read(monk
     model.opset_import.add(domain="local", version=1)
     with pytest.raises(ModelError, match="functions expand to over"):
         open_model(model.SerializeToString())
+
+
+def test_a_cache_entry_may_be_marked_as_used_while_it_is_read(tmp_path):
+    npu.compile(product()).save(entry := tmp_path / "m.stcm")
+    with closing(SourceFile(entry)) as file:
+        os.utime(entry, (0, 0))
+        stcm_files.check_intact(file)
+        found, _ = parse_file(file, tmp_path, ExitStack())
+    np.testing.assert_array_equal(found.weights, open_model(product()).weights)
