@@ -121,7 +121,7 @@ def _download(
             allowance.check(planned.file_size or 0)
             allowance.spent_bytes += planned.file_size or 0
         with _writable_xet_cache():
-            path = cast(str, get())
+            path = get()
     except ModelError as error:
         raise ModelError(f"{file}: {error}") from error
     except Exception as error:  # Its errors and those of its transports have no common base.
