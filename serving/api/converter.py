@@ -1,11 +1,15 @@
 """Takes long conversions of bodies off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+import numpy as np
+
 from npu.cancellation import Cancellation, current_cancellation
+from serving.core.tensors import Buffer, slices
 
 # Below these, the work takes about as long as handing it to a thread.
 INLINE_TEXT_BYTES = 32 * 1024
@@ -53,3 +57,14 @@ def steps(pieces: Iterable[_Result]) -> Iterator[_Result]:
         if cancellation:
             cancellation.check()
         yield piece
+
+
+def joined(parts: Sequence[Buffer]) -> bytes:
+    """Unlike `bytes.join`, it lets go of the GIL while it copies much."""
+    if (size_bytes := sum(map(len, parts))) <= INLINE_COPY_BYTES:
+        return b"".join(parts)
+    result, position = io.BytesIO(bytes(size_bytes)), 0
+    for piece in steps(slices(parts, 8 * INLINE_COPY_BYTES)):
+        np.frombuffer(result.getbuffer(), np.uint8, len(piece), position)[:] = piece
+        position += len(piece)
+    return result.getvalue()

@@ -6,6 +6,7 @@ from typing import ClassVar
 from npu.errors import RunCancelledError
 from npu.memory_budget import MemoryBudget, Reservation
 from serving.core.request_limits import SizeLimit
+from serving.core.tensors import Buffer
 from serving.peers.links import Link
 
 # Memory is held in whole units. Less than one is bounded by the count of connections or calls, so
@@ -21,7 +22,7 @@ class Call(ABC):
 
     model = ""
     version = ""
-    body = b""
+    body: Buffer = b""
     may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
 
     held_bytes = 0

@@ -67,7 +67,7 @@ class PeerRequest:
 
     model: str
     path: str
-    body: bytes
+    body: Buffer
     headers: Mapping[str, str]
     is_inference: bool
     hold: Callable[[int], None]
@@ -161,7 +161,7 @@ class HttpLink:
         await self._session.close()
 
 
-async def _in_slices(body: bytes) -> AsyncIterator[Buffer]:
+async def _in_slices(body: Buffer) -> AsyncIterator[Buffer]:
     """Given a large body whole, aiohttp would copy it."""
     for piece in slices([body], _SLICE_BYTES):
         yield piece

@@ -34,7 +34,7 @@ def inflate_body(call: Call, coding: str, limit: SizeLimit) -> None:
     call.body = inflated
 
 
-def inflate(body: bytes, coding: str, grow: Growth) -> bytes:
+def inflate(body: Buffer, coding: str, grow: Growth) -> bytes:
     if coding not in CODINGS:
         raise UnsupportedError(f"Content-Encoding: expected gzip or deflate, got {quoted(coding)}")
     inflater, inflated = zlib.decompressobj(CODINGS[coding]), io.BytesIO()

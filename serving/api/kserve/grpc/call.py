@@ -41,6 +41,7 @@ class GrpcCall(Call):
     """
 
     link = GrpcLink
+    body: bytes
     message: Message = None
     split = wire.Split(b"")
     is_long = False  # To decode.

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from npu.errors import quoted
-from serving.api.converter import INLINE_COPY_BYTES, INLINE_VALUES
+from serving.api.converter import INLINE_COPY_BYTES, INLINE_VALUES, joined
 from serving.api.kserve import responses
 from serving.api.kserve.grpc import codec
 from serving.api.kserve.grpc.call import GrpcCall
@@ -66,7 +66,7 @@ async def as_message(call: GrpcCall, parts: list[Buffer], are_outputs: bool = Fa
         call.hold(held_bytes, what="the answer")
         return b"".join(parts)
     call.hold(held_bytes, size_bytes * are_outputs, "the answer, with gRPC's copy of it,")
-    message = await call.convert(True, codec.joined, parts)
+    message = await call.convert(True, joined, parts)
     parts.clear()
     call.hold(held_bytes, what="the answer, with gRPC's copy of it,")
     return message

@@ -1,6 +1,5 @@
 """Between the tensors and parameters of gRPC messages and those of the core."""
 
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from serving.api.kserve.parameters import Parameters, check_parameters, infer_re
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
 from serving.core.request_limits import MAX_LISTED_VALUES, check_parameter_count, check_tensor_count
-from serving.core.tensors import DATATYPES, Buffer, TensorHeader, Tensors, raw_bytes, slices
+from serving.core.tensors import DATATYPES, Buffer, TensorHeader, Tensors, raw_bytes
 from serving.errors import TooLargeError
 
 _CONTENTS_FIELDS = {
@@ -133,15 +132,6 @@ def in_stream(response: list[Buffer]) -> list[Buffer]:
     """The parts of the ModelStreamInferResponse that holds a ModelInferResponse."""
     size_bytes = len(_FINAL_MARK) + sum(map(len, response))
     return [wire.field_header(_INFER_RESPONSE, size_bytes), *response, _FINAL_MARK]
-
-
-def joined(parts: list[Buffer]) -> bytes:
-    """gRPC takes only bytes. Unlike `bytes.join`, numpy lets go of the GIL while it copies."""
-    result, position = io.BytesIO(bytes(sum(map(len, parts)))), 0
-    for piece in steps(slices(parts, 16 * MIB)):
-        np.frombuffer(result.getbuffer(), np.uint8, len(piece), position)[:] = piece
-        position += len(piece)
-    return result.getvalue()
 
 
 def _decode_chunks(header: TensorHeader, chunks: Iterable[Message]) -> NDArray[Any]:

@@ -159,13 +159,16 @@ class Connection:
 
     def _charge(self) -> NpuError | None:
         size_bytes = _COPIES * (self.buffered_bytes - self.buffered_bytes % UNIT_BYTES)
-        if size_bytes != self._reservation.size_bytes:
-            try:
+        try:
+            # Several requests must not pass for the one that may be larger than the budget.
+            if len(self.reads) > 1 and size_bytes > self._owner.most_shared_bytes:
+                raise HostMemoryFullError
+            if size_bytes != self._reservation.size_bytes:
                 self._reservation.resize(size_bytes)
-            except NpuError as error:
-                if len(self.reads) > 1:  # Together they never fit, but each of them may.
-                    return HostMemoryFullError("too many requests are arriving; try again later")
-                return error.with_traceback(None)
+        except NpuError as error:
+            if len(self.reads) > 1:  # Even if together they never fit, each of them may.
+                return HostMemoryFullError("too many requests are arriving; try again later")
+            return error.with_traceback(None)
         return None
 
     def _end_read(self, context: Any, message: bytes | None) -> None:
@@ -210,6 +213,7 @@ class Connections:
     ) -> None:
         self.transfers, self.limits, self.abort = transfers, limits, abort
         self.max_message_bytes = max_message_bytes
+        self.most_shared_bytes = max(transfers.limit_bytes, _COPIES * max_message_bytes)
         self._max_connections = limits.connections_per_protocol()
         self._by_peer: dict[str, Connection] = {}
         self._reading: set[Connection] = set()

@@ -1,16 +1,22 @@
 """An HTTP request as the data plane sees it."""
 
-import io
+import mmap
 
+import numpy as np
 from aiohttp import hdrs, web
 
+from npu.hardware.spec import MIB
 from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from serving.api.converter import Converter
 from serving.api.kserve.compression import inflate_body
 from serving.api.kserve.http.codec import JSON_LENGTH_HEADER
 from serving.core.request_limits import SizeLimit
+from serving.core.tensors import Buffer
 from serving.dataplane.call import Call
 from serving.peers.links import HttpLink
+
+# From this size numpy asks for huge pages, of which one byte would take a whole one.
+_MAPPED_BYTES = 4 * MIB
 
 
 class HttpCall(Call):
@@ -39,13 +45,30 @@ class HttpCall(Call):
         if declared > SMALL_BYTES:  # Refuse it unread, but hold only the bytes that have come.
             self.hold(declared)
             self.hold(0)
-        with io.BytesIO() as received:  # A list of chunks could take forty times their bytes.
-            while chunk := await request.content.readany():
-                if (size_bytes := received.tell() + len(chunk)) > limit.max_bytes:
-                    raise limit.error("more")
-                self.hold(size_bytes)
-                received.write(chunk)
-            self.body = received.getvalue()
+        self.body = await self._receive(declared or limit.max_bytes, limit)
         coding = request.headers.get(hdrs.CONTENT_ENCODING, "").lower()
         if coding not in ("", "identity"):
             await self.convert(True, inflate_body, self, coding, limit)
+
+    async def _receive(self, max_bytes: int, limit: SizeLimit) -> Buffer:
+        content, size_bytes = self._request.content, 0
+        chunk = await content.readany()
+        if content.at_eof() and len(chunk) <= max_bytes:
+            self.hold(len(chunk))
+            return chunk
+        body = _untouched(max_bytes)
+        while chunk:
+            start, size_bytes = size_bytes, size_bytes + len(chunk)
+            if size_bytes > max_bytes:
+                raise limit.error("more")
+            self.hold(size_bytes)
+            body[start:size_bytes], chunk = chunk, b""  # Or a stalled upload would keep it too.
+            chunk = await content.readany()
+        return body[:size_bytes].toreadonly()
+
+
+def _untouched(size_bytes: int) -> memoryview:
+    """It takes memory only as it is written. A buffer that grew would leave holes in the heap."""
+    if size_bytes < _MAPPED_BYTES:
+        return np.empty(size_bytes, np.uint8).data
+    return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))

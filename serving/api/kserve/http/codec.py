@@ -33,7 +33,7 @@ class ResponseFormat:
         return self.binary_by_output.get(output, self.binary_by_default)
 
 
-def json_length(header: str | None, body: bytes) -> int:
+def json_length(header: str | None, body: Buffer) -> int:
     """How many bytes at the start of the body are JSON, by the value of `JSON_LENGTH_HEADER`."""
     if header is None:
         return len(body)
@@ -47,7 +47,7 @@ def decoding_bytes(json_bytes: int) -> int:
     return 3 * json_bytes + min(4 * json_bytes, 8 * MAX_LISTED_VALUES)
 
 
-def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
+def decode_request(body: Buffer, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
     """Binary tensors are views of the body."""
     message = messages.parse(messages.Infer, body[:json_bytes])
     blobs = memoryview(body)[json_bytes:]
@@ -73,7 +73,7 @@ def decode_request(body: bytes, json_bytes: int) -> tuple[InferRequest, Response
 
 
 def decode_bare_request(
-    body: bytes, inputs: Collection[TensorMetadata]
+    body: Buffer, inputs: Collection[TensorMetadata]
 ) -> tuple[InferRequest, ResponseFormat]:
     """A body with no JSON is the model's only input, and its length gives the one free size."""
     if (count := len(inputs)) != 1:

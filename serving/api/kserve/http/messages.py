@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from npu.errors import InputError
-from serving.api.converter import steps
+from serving.api.converter import joined, steps
 from serving.api.kserve.http.json_data import chunks
 from serving.core.request_limits import MAX_DESCRIPTION_BYTES, check_description
-from serving.core.tensors import MAX_RANK
+from serving.core.tensors import MAX_RANK, Buffer
 
 # The protocol's schema allows any value. No parameter that the daemon reads is a list or an object.
 Parameters = dict[str, bool | int | float | str | list[Raw] | dict[str, Raw] | None]
@@ -69,10 +69,10 @@ _DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
 _ELEMENTS = re.compile(rb'(?:[^"{}]{1,4096}+|"(?:NaN|-?Infinity)"){1,32}')
 
 
-def parse(kind: type[_Message], text: bytes) -> _Message:
-    """An empty text is a message with no fields."""
+def parse(kind: type[_Message], body: Buffer) -> _Message:
+    """An empty body is a message with no fields."""
     try:
-        text, arrays = _take_out_arrays(text.removeprefix(codecs.BOM_UTF8))
+        text, arrays = _take_out_arrays(joined([body]).removeprefix(codecs.BOM_UTF8))
         message = msgspec.json.decode(_quote_non_finite(text) or b"{}", type=kind)
     except msgspec.ValidationError as error:
         raise InputError(f"the request does not follow the protocol: {error}") from None

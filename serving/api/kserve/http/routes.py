@@ -16,7 +16,7 @@ from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
 from serving.core.request_limits import check_listed_values
-from serving.core.tensors import Tensors, copied_bytes
+from serving.core.tensors import Buffer, Tensors, copied_bytes
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.models.model_control import ModelControl
@@ -158,7 +158,7 @@ async def _encode(
     return respond(call, parts, headers)
 
 
-def _is_long(text: bytes) -> bool:
+def _is_long(text: Buffer) -> bool:
     return len(text) > INLINE_TEXT_BYTES
 
 
