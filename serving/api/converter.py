@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
@@ -15,6 +16,9 @@ from serving.core.tensors import Buffer, slices
 INLINE_TEXT_BYTES = 32 * 1024
 INLINE_VALUES = 2048
 INLINE_COPY_BYTES = 2 * 1024 * 1024
+
+# A thread that lets go of the GIL only for moments, as numpy does, never has to hand it over.
+_WORK_S, _PAUSE_S = 0.002, 0.0001
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -51,11 +55,13 @@ class Converter:
 
 
 def steps(pieces: Iterable[_Result]) -> Iterator[_Result]:
-    """The pieces of a conversion, for as long as its caller waits for it."""
-    cancellation = current_cancellation()
+    """The pieces of a conversion, with pauses for the event loop, while its caller waits for it."""
+    cancellation, pause_at_s = current_cancellation(), time.monotonic() + _WORK_S
     for piece in pieces:
-        if cancellation:
+        if cancellation and time.monotonic() >= pause_at_s:
             cancellation.check()
+            time.sleep(_PAUSE_S)
+            pause_at_s = time.monotonic() + _WORK_S
         yield piece
 
 

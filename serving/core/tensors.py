@@ -53,7 +53,7 @@ class TensorHeader:
             raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(self.datatype)}")
         if len(self.shape) > MAX_RANK:
             raise self.error(f"expected at most {MAX_RANK} dimensions, got {len(self.shape)}")
-        if any(size < 0 for size in self.shape):
+        if self.shape and min(self.shape) < 0:
             raise self.error(f"expected no negative size, got {self}")
 
     def __str__(self) -> str:
@@ -61,8 +61,12 @@ class TensorHeader:
 
     @classmethod
     def of(cls, name: str, tensor: NDArray[Any]) -> Self:
-        datatype = BYTES if tensor.dtype.hasobject else DATATYPES.get(tensor.dtype)
-        return cls(name, datatype or str(tensor.dtype), tensor.shape)
+        return cls.of_layout(name, tensor.dtype, tensor.shape)
+
+    @classmethod
+    def of_layout(cls, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Self:
+        datatype = BYTES if dtype.hasobject else DATATYPES.get(dtype)
+        return cls(name, datatype or str(dtype), shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -74,9 +78,10 @@ class TensorHeader:
     @property
     def size(self) -> int:
         """The count of elements that an input with this header must have."""
-        if math.prod(filter(None, self.shape)) > MAX_ELEMENTS:
+        size = math.prod(self.shape)
+        if (size or math.prod(filter(None, self.shape))) > MAX_ELEMENTS:
             raise self.error(f"expected sizes whose product is at most {MAX_ELEMENTS}, got {self}")
-        return math.prod(self.shape)
+        return size
 
     def read_bytes(self, data: Buffer) -> NDArray[Any]:
         """The tensor held, row-major and unpadded, in `data`, which is not copied."""
@@ -122,5 +127,6 @@ def copied_bytes(tensors: Tensors) -> int:
 
 
 def slices(parts: Iterable[Buffer], max_bytes: int) -> Iterator[Buffer]:
-    for part in map(memoryview, parts):
-        yield from (part[start : start + max_bytes] for start in range(0, len(part), max_bytes))
+    for part in parts:
+        for start in range(0, len(part), max_bytes):
+            yield memoryview(part)[start : start + max_bytes]

@@ -26,29 +26,35 @@ class Call(ABC):
     may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
 
     held_bytes = 0
+    # One for all of the call, so that a call which is too large is not kept out by itself.
+    _reservation: Reservation | None = None
+    _has_ended = False
 
     def __init__(self, transfers: MemoryBudget) -> None:
-        # One for all of the call, so that a call which is too large is not kept out by itself.
-        self._reservation: Reservation | None = Reservation(transfers, "the request", False)
+        self._transfers = transfers
 
     def hold(self, size_bytes: int, output_bytes: int = 0, what: str = "the request") -> None:
         """Say what the call takes from now on, before allocating it. Raises if there is no room.
 
         `output_bytes` of that are a run's outputs, which the runtime has counted.
         """
-        if (reservation := self._reservation) is None:
+        if size_bytes < UNIT_BYTES and not self.held_bytes:
+            return
+        if self._has_ended:
             raise RunCancelledError("the call has ended")  # But its conversion had not.
         size_bytes -= size_bytes % UNIT_BYTES
-        if size_bytes or self.held_bytes:
+        reservation = self._reservation or Reservation(self._transfers, what, lasting=False)
+        self._reservation = reservation
+        if (size_bytes, output_bytes) != (self.held_bytes, reservation.counted_bytes):
             reservation.what = what
             reservation.resize(size_bytes, min(output_bytes, size_bytes))
             self.held_bytes = size_bytes
 
     def release(self) -> None:
         """The adapter calls this when the answer has left, or the call has failed."""
-        reservation, self._reservation, self.body = self._reservation, None, b""
-        if reservation:
-            reservation.release()
+        self._has_ended, self.body = True, b""
+        if self._reservation:
+            self._reservation.release()
 
     @property
     @abstractmethod

@@ -86,11 +86,11 @@ class DataPlane:
         self._local.check_open()
         return await handler(self._control, call)
 
-    async def infer(
+    def infer(
         self, handler: Handler[ServedModel, _Call, _Response], call: _Call
-    ) -> _Response | PeerReply:
+    ) -> Awaitable[_Response | PeerReply]:
         """An inference. However it ends, it is counted, and its model stays loaded until then."""
-        return await self.open_stream(handler, call)(call)
+        return self.open_stream(handler, call)(call)
 
     def open_stream(
         self, handler: Handler[ServedModel, _Call, _Response], call: _Call

@@ -106,7 +106,8 @@ class GrpcLink:
     async def send(self, request: PeerRequest) -> PeerReply:
         request.hold(sent_bytes := 2 * len(request.body))  # gRPC sends a copy.
         metadata = tuple(_forwarded_headers(request).items())
-        call: Any = self._channel.unary_unary(request.path)(request.body, metadata=metadata)
+        start: Any = self._channel.unary_unary(request.path)
+        call = start(request.body, metadata=metadata)
         try:
             size_bytes = int((await call.initial_metadata()).get(SIZE_HEADER, 0))
             request.hold(sent_bytes + _RECEIVED_COPIES * size_bytes)

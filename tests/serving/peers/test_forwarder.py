@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from serving.engines.queue import QueueLimits
-from serving.errors import Outcome, QueueFullError, RelayedError
+from serving.errors import Outcome, QueueFullError, RelayedError, ShuttingDownError
 from serving.peers.forwarder import Forwarder
 from serving.peers.links import Peer, PeerReply, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
@@ -32,7 +32,7 @@ class Rig:
 
             async def send(self, _):
                 asked.append(self.host)
-                await asyncio.sleep(0)
+                await asyncio.sleep(3600 if self.host == "stuck" else 0)
                 if self.host == "dead":
                     raise UnreachableError
                 if self.host in set(Outcome):
@@ -94,3 +94,13 @@ async def test_nothing_is_kept_for_a_peer_or_a_model_that_has_left(rig):
     rig.listing.declare([], [])
     await rig.forwarder.prune(time.monotonic() + 60)
     assert (rig.closed, count()) == (["a"], None)
+
+
+async def test_a_drain_gives_up_on_a_stuck_peer_in_time_to_tell_the_caller(rig):
+    rig.declare("stuck")
+    forwarded = asyncio.create_task(rig.forward())
+    while not rig.asked:
+        await asyncio.sleep(0)
+    await rig.forwarder.drain(lambda: 0)
+    with pytest.raises(ShuttingDownError):
+        await forwarded

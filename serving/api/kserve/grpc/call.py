@@ -12,7 +12,7 @@ from serving.api.kserve.grpc import codec, wire
 from serving.api.kserve.grpc.connections import Connection
 from serving.api.kserve.grpc.protocol import INFER, Message, parse
 from serving.core.request_limits import SizeLimit
-from serving.dataplane.call import UNIT_BYTES, Call
+from serving.dataplane.call import Call
 from serving.peers.links import GrpcLink
 
 
@@ -46,6 +46,7 @@ class GrpcCall(Call):
     split = wire.Split(b"")
     is_long = False  # To decode.
     id = ""
+    least_bytes = 0  # To hold, however small it is.
 
     def __init__(self, rpc: Rpc, method: Method | None = None, body: bytes | None = None) -> None:
         super().__init__(rpc.transfers)
@@ -69,8 +70,9 @@ class GrpcCall(Call):
             del body
         if len(self.body) > limit.max_bytes:
             raise limit.error(len(self.body))
-        # Unlike HTTP's, a connection may have any number of small answers unread.
-        self.hold(max(len(self.body), UNIT_BYTES * (self._method is INFER)))
+        if self._method is INFER:
+            self.least_bytes = self._rpc.connection.least_held_bytes
+        self.hold(max(len(self.body), self.least_bytes))
         if coding := _coding_of(self.body):
             await self.convert(True, inflate_body, self, coding, limit)
         if self._method is INFER:
@@ -84,7 +86,7 @@ class GrpcCall(Call):
         self.body, self.message, self.split = b"", None, GrpcCall.split
 
     def release(self) -> None:
-        self.forget_request()
+        self.message, self.split = None, GrpcCall.split
         super().release()
 
     async def _parse_inference(self) -> None:

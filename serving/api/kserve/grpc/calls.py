@@ -11,8 +11,7 @@ from serving.api.kserve.grpc.call import GrpcCall
 from serving.api.kserve.grpc.protocol import Message
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
-from serving.core.tensors import Buffer, Tensors, copied_bytes
-from serving.dataplane.call import UNIT_BYTES
+from serving.core.tensors import Buffer, copied_bytes
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.errors import UnsupportedError
@@ -50,8 +49,12 @@ async def model_infer(model: ServedModel, call: GrpcCall) -> bytes:
         call.hold(body_bytes + copied_bytes(request.inputs))
     call.forget_request()
     outputs = await model.infer(request)
-    fields = {"model_name": model.name, "model_version": model.version, "id": call.id}
-    parts = await call.convert(_has_many_strings(outputs), codec.encode_response, fields, outputs)
+    # Only a classification has strings, which are encoded one by one.
+    has_strings = any(request.outputs.values())
+    is_long = has_strings and sum(each.size for each in outputs.values()) > INLINE_VALUES
+    parts = await call.convert(
+        is_long, codec.encode_response, model.name, model.version, call.id, outputs
+    )
     del request, outputs
     return await as_message(call, parts, are_outputs=True)
 
@@ -61,7 +64,7 @@ async def as_message(call: GrpcCall, parts: list[Buffer], are_outputs: bool = Fa
     if call.is_streamed:
         parts[:] = codec.in_stream(parts)
     size_bytes = sum(map(len, parts))
-    held_bytes = max(_SENT_COPIES * size_bytes, UNIT_BYTES)
+    held_bytes = max(_SENT_COPIES * size_bytes, call.least_bytes)
     if size_bytes <= INLINE_COPY_BYTES:
         call.hold(held_bytes, what="the answer")
         return b"".join(parts)
@@ -70,10 +73,6 @@ async def as_message(call: GrpcCall, parts: list[Buffer], are_outputs: bool = Fa
     parts.clear()
     call.hold(held_bytes, what="the answer, with gRPC's copy of it,")
     return message
-
-
-def _has_many_strings(outputs: Tensors) -> bool:
-    return any(each.size > INLINE_VALUES and each.dtype.hasobject for each in outputs.values())
 
 
 async def _server_ready(server: LocalServer, _: GrpcCall) -> Fields:

@@ -46,8 +46,7 @@ class Client:
 
     def infer(self, model: str, inputs: Tensors) -> Tensors:
         entries, raw_contents = encode_tensors(inputs)
-        copies = list(map(bytes, raw_contents))
-        request = {"model_name": model, "inputs": entries, "raw_input_contents": copies}
+        request = {"model_name": model, "inputs": entries, "raw_input_contents": raw_contents}
         response = self._call("ModelInfer", request)
         return decode_tensors(response.outputs, response.raw_output_contents)
 

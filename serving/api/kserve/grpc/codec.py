@@ -1,6 +1,7 @@
 """Between the tensors and parameters of gRPC messages and those of the core."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,13 @@ def decode_request(request: Message, split: wire.Split = _NO_CONTENTS) -> InferR
     inputs, outputs = request.inputs, request.outputs
     check_tensor_count(len(inputs) + len(outputs))
     for entry in inputs:
-        check_parameters(decode_parameters(entry.parameters))
-    return infer_request(
-        decode_tensors(inputs, split.raw_contents or request.raw_input_contents, split),
-        decode_parameters(request.parameters),
-        [(entry.name, decode_parameters(entry.parameters)) for entry in outputs],
-    )
+        if parameters := entry.parameters:
+            check_parameters(decode_parameters(parameters))
+    tensors = decode_tensors(inputs, split.raw_contents or request.raw_input_contents, split)
+    if not (outputs or request.parameters):
+        return InferRequest(tensors)
+    wanted = [(entry.name, decode_parameters(entry.parameters)) for entry in outputs]
+    return infer_request(tensors, decode_parameters(request.parameters), wanted)
 
 
 def decode_parameters(parameters: Mapping[str, Message]) -> Parameters:
@@ -108,24 +110,48 @@ def decode_tensors(
     return tensors
 
 
-def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[Buffer]]:
-    """Entries and their raw contents. Never typed values, which tritonclient cannot read."""
+def encode_tensors(tensors: Tensors) -> tuple[list[Fields], list[bytes]]:
+    """Entries and their raw contents, for a request."""
+    _check_size(tensors)
+    entries = [vars(TensorHeader.of(name, tensor)) for name, tensor in tensors.items()]
+    return entries, [bytes(raw_bytes(tensor)) for tensor in tensors.values()]
+
+
+def encode_response(name: str, version: str, request_id: str, outputs: Tensors) -> list[Buffer]:
+    """The parts of a ModelInferResponse. Large tensors are among them as they are.
+
+    Never typed values, which tritonclient cannot read.
+    """
+    _check_size(outputs)
+    parts: list[Buffer] = [_response_start(name, version)]
+    if request_id:
+        parts.append(INFER.response(id=request_id).SerializeToString())
+    for output, tensor in outputs.items():
+        contents = raw_bytes(tensor)
+        parts += _output_start(output, tensor.dtype, tensor.shape, len(contents)), contents
+    return parts
+
+
+@lru_cache(maxsize=1024)
+def _response_start(name: str, version: str) -> bytes:
+    start: bytes = INFER.response(model_name=name, model_version=version).SerializeToString()
+    return start
+
+
+@lru_cache(maxsize=1024)
+def _output_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], size: int) -> bytes:
+    """An output's entry and the start of its contents. Repeated fields may be interleaved."""
+    entry = vars(TensorHeader.of_layout(name, dtype, shape))
+    start: bytes = INFER.response(outputs=[entry]).SerializeToString()
+    return start + wire.field_header(_RAW_OUTPUT_CONTENTS, size)
+
+
+def _check_size(tensors: Tensors) -> None:
     if (size_bytes := sum(each.nbytes for each in tensors.values())) > MAX_CONTENTS_BYTES:
         raise TooLargeError(
             f"a gRPC message holds at most {MAX_CONTENTS_BYTES} bytes of tensors, and these have "
             f"{size_bytes}; send a smaller batch, or ask for fewer outputs"
         )
-    entries = [vars(TensorHeader.of(name, tensor)) for name, tensor in tensors.items()]
-    return entries, [raw_bytes(tensor) for tensor in tensors.values()]
-
-
-def encode_response(fields: Fields, outputs: Tensors) -> list[Buffer]:
-    """The parts of a ModelInferResponse. Large tensors are among them as they are."""
-    entries, raw_contents = encode_tensors(outputs)
-    parts = [INFER.response(**fields, outputs=entries).SerializeToString()]
-    for each in raw_contents:
-        parts += wire.field_header(_RAW_OUTPUT_CONTENTS, len(each)), each
-    return parts
 
 
 def in_stream(response: list[Buffer]) -> list[Buffer]:

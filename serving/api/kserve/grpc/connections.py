@@ -32,6 +32,7 @@ _SAMPLE_SHARE, _SCAN_SHARE = 0.2, 0.02
 # Bytes on the wire that are no part of a message: a call's headers, frame headers, and pings.
 _CALL_BYTES, _FRAMING_BYTES, _BYTES_PER_WINDOW_UPDATE = 8192, 128, 512
 _COPIES = 2  # gRPC copies a message to hand it over.
+_UNCHARGED_REQUESTS = 1024
 _ABORT_S = 2
 _LAG_S = 1  # A connection that lags by this much can be displaced.
 
@@ -68,18 +69,19 @@ class Connection:
         self.buffered_bytes = 0
         self._reservation = Reservation(owner.transfers, "the request", False)
 
-    def begin(self, context: Any, on_end: Callable[[], None] | None = None) -> None:
-        """A call's task outlives its handler, until the response is sent."""
+    def begin(self, context: Any, requests: int, on_end: Callable[[], None]) -> None:
+        """A call with that many `requests` at a time. Its task lasts until the response is sent."""
 
         def end(_: object) -> None:
             self._writes.pop(context, None)
             self.calls -= 1
+            self._owner.requests -= requests
             self.answered += 1
             self.quiet_since_s = time.monotonic()
-            if on_end:
-                on_end()
+            on_end()
 
         self.calls += 1
+        self._owner.requests += requests
         self._explained_bytes += _CALL_BYTES
         cast("asyncio.Task[None]", asyncio.current_task()).add_done_callback(end)
 
@@ -89,17 +91,17 @@ class Connection:
         self._owner.watch(self)
         message = None
         try:
-            message = await context.read()
+            message = None if (received := await context.read()) is grpc.aio.EOF else received
         except grpc.aio.AbortError as error:
             error.__traceback__ = (
                 None  # The call keeps it, and gRPC its buffers until the call goes.
             )
         finally:
-            self._end_read(context, message if isinstance(message, bytes) else None)
+            self._end_read(context, message)
             read.has_ended = True
         if read.error:
             raise type(read.error)(*read.error.args)
-        return message if isinstance(message, bytes) else None
+        return message
 
     def begin_write(self, context: Any, size_bytes: int) -> None:
         self._writes[context] = _Transfer(size_bytes)
@@ -135,6 +137,11 @@ class Connection:
         if not self.reads and self._explained_bytes:
             self._sample()
             self.buffered_bytes = 0
+
+    @property
+    def least_held_bytes(self) -> int:
+        """For an inference. Unlike HTTP's, one connection may have any number of small ones."""
+        return UNIT_BYTES if self._owner.requests > _UNCHARGED_REQUESTS else 0
 
     @property
     def lag_s(self) -> float:
@@ -184,7 +191,7 @@ class Connection:
                 self.buffered_bytes -= min(since_bytes, self.buffered_bytes) // alike
             else:
                 self.buffered_bytes = max(self.buffered_bytes - len(message), 0)
-        if self.buffered_bytes and not self.reads:
+        if not self.reads:
             self.buffered_bytes = 0
         if _COPIES * self.buffered_bytes < self._reservation.size_bytes:
             self._charge()
@@ -215,6 +222,7 @@ class Connections:
         self.max_message_bytes = max_message_bytes
         self.most_shared_bytes = max(transfers.limit_bytes, _COPIES * max_message_bytes)
         self._max_connections = limits.connections_per_protocol()
+        self.requests = 0  # The most that the open calls can have under way.
         self._by_peer: dict[str, Connection] = {}
         self._reading: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -224,10 +232,6 @@ class Connections:
     def most_accepted(self) -> int:
         """gRPC closes any past this. The margin admits new ones until idle ones are displaced."""
         return self._max_connections + max(self._max_connections // 8, 4)
-
-    @property
-    def has_calls(self) -> bool:
-        return any(each.calls for each in self._by_peer.values())
 
     def open(self, port: int) -> None:
         self._sockets = Sockets(port)

@@ -12,7 +12,7 @@ _PENDING_TIMEOUT_S = 3600
 
 # What a caller may send on a call that is not being read. gRPC's own choice starts at 4 MiB, and
 # nothing could be charged for it. A call that is being read has a MiB more.
-_WINDOW_BYTES = 256 * 1024
+_WINDOW_BYTES = 1024 * 1024
 
 _MAX_OPTION = 2**31 - 1  # The options are C integers, and this one means no limit.
 
@@ -22,9 +22,10 @@ def server_options(
 ) -> list[tuple[str, int]]:
     return [
         ("grpc.max_receive_message_length", min(max_message_bytes, _MAX_OPTION)),
+        ("grpc.enable_channelz", 0),  # Nothing serves its counts, which every call would pay for.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
-        ("grpc.http2.max_frame_size", 4 * _WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", _WINDOW_BYTES),
         # gRPC would inflate a message on the event loop, before there is memory for it.
         ("grpc.per_message_decompression", 0),
         ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),

@@ -25,7 +25,7 @@ from serving.api.kserve.grpc.connections import Connections
 from serving.api.kserve.grpc.health import HEALTH_SERVICE
 from serving.api.kserve.grpc.options import server_options
 from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message
-from serving.api.kserve.grpc.stream import answer_stream
+from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
 from serving.api.kserve.responses import Fields
 from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
@@ -106,7 +106,7 @@ async def _stop(server: grpc.aio.Server, service: "_Service") -> None:
         return min(max(deadline_s - time.monotonic(), 5 * _STOP_POLL_S), _LINGER_S)
 
     service.closing.set()
-    while service.connections.has_calls:
+    while service.connections.requests:
         error = ShuttingDownError()
         service.connections.abort_uploads(error)
         await asyncio.sleep(_STOP_POLL_S)
@@ -165,7 +165,7 @@ class _Service:
         services |= dict.fromkeys(_REFLECTION, reflection)
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    def _begin(self, context: _Context) -> Rpc:
+    def _rpc(self, context: _Context) -> Rpc:
         connection = self.connections.named(context.peer())
         return Rpc(context, connection, self.plane.transfers, self.converter)
 
@@ -173,10 +173,12 @@ class _Service:
         """To gRPC its request is a stream, or it would read the message before any check."""
 
         async def handle(_: Any, context: _Context) -> bytes:
-            call = GrpcCall(rpc := self._begin(context), method)
-            rpc.connection.begin(context, call.release)
+            call = GrpcCall(rpc := self._rpc(context), method)
+            rpc.connection.begin(context, 1, call.release)
             try:
-                message = await _message(call, method, await respond(call))
+                message = await respond(call)
+                if not isinstance(message, bytes):
+                    message = await _message(call, method, message)
                 if len(message) > SMALL_BYTES and call.header(FORWARDED_HEADER):
                     await context.send_initial_metadata(((SIZE_HEADER, str(len(message))),))
             except Exception as error:
@@ -190,8 +192,8 @@ class _Service:
 
     def _stream(self, serve: Callable[[Rpc], Awaitable[object]]) -> _Handler:
         async def handle(_: Any, context: _Context) -> None:
-            rpc = self._begin(context)
-            rpc.connection.begin(context)
+            rpc = self._rpc(context)
+            rpc.connection.begin(context, MAX_UNANSWERED, lambda: None)
             try:
                 await serve(rpc)
             except NpuError as error:

@@ -1,11 +1,9 @@
 """An HTTP request as the data plane sees it."""
 
-import mmap
+import ctypes
 
-import numpy as np
 from aiohttp import hdrs, web
 
-from npu.hardware.spec import MIB
 from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from serving.api.converter import Converter
 from serving.api.kserve.compression import inflate_body
@@ -15,8 +13,11 @@ from serving.core.tensors import Buffer
 from serving.dataplane.call import Call
 from serving.peers.links import HttpLink
 
-# From this size numpy asks for huge pages, of which one byte would take a whole one.
-_MAPPED_BYTES = 4 * MIB
+# With no source it is a plain `malloc`, which takes memory only as it is written. A buffer that
+# grew would leave holes in the heap, and numpy would ask for huge pages.
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class HttpCall(Call):
@@ -56,7 +57,7 @@ class HttpCall(Call):
         if content.at_eof() and len(chunk) <= max_bytes:
             self.hold(len(chunk))
             return chunk
-        body = _untouched(max_bytes)
+        body = memoryview(_new_bytearray(None, max_bytes))
         while chunk:
             start, size_bytes = size_bytes, size_bytes + len(chunk)
             if size_bytes > max_bytes:
@@ -65,10 +66,3 @@ class HttpCall(Call):
             body[start:size_bytes], chunk = chunk, b""  # Or a stalled upload would keep it too.
             chunk = await content.readany()
         return body[:size_bytes].toreadonly()
-
-
-def _untouched(size_bytes: int) -> memoryview:
-    """It takes memory only as it is written. A buffer that grew would leave holes in the heap."""
-    if size_bytes < _MAPPED_BYTES:
-        return np.empty(size_bytes, np.uint8).data
-    return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from npu.errors import InputError, quoted
@@ -100,9 +102,8 @@ def encode_response(
     text: list[Buffer] = [opening[:-1], b',"outputs":[']
     blobs, data_bytes = [], 0
     for index, (output, tensor) in enumerate(outputs.items()):
-        datatype = TensorHeader.of(output, tensor).datatype
-        entry = msgspec.json.encode({"name": output, "datatype": datatype, "shape": tensor.shape})
-        text.append(b"," + entry[:-1] if index else entry[:-1])
+        entry = _output_start(output, tensor.dtype, tensor.shape)
+        text.append(b"," + entry if index else entry)
         if form.is_binary(output):
             blobs.append(raw_bytes(tensor))
             text.append(b',"parameters":{"binary_data_size":%d}}' % len(blobs[-1]))
@@ -121,13 +122,19 @@ def encode_response(
     return text + blobs, {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: length}
 
 
+@lru_cache(maxsize=1024)
+def _output_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return msgspec.json.encode(vars(TensorHeader.of_layout(name, dtype, shape)))[:-1]
+
+
 def _read_input(
     header: TensorHeader, entry: messages.Input, blobs: memoryview
 ) -> tuple[NDArray[Any], memoryview]:
     """The tensor, and the binary data that is left for later ones."""
     parameters = entry.parameters or {}
-    check_parameters(parameters)
     size = parameters.get("binary_data_size")
+    if len(parameters) > (size is not None):
+        check_parameters(parameters)
     if (size is None) != entry.has_data:
         received = "neither" if size is None else "both"
         raise header.error(f'expected "data" or "binary_data_size", got {received}')

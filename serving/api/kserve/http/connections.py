@@ -49,8 +49,8 @@ class Connection(web.RequestHandler):
         self._wire: asyncio.Transport | None = None  # aiohttp forgets its own before it is closed.
         self.answered, self.quiet_since_s = 0, time.monotonic()
         # Connections that were made together should not all come back together.
-        age_s = (limits.max_age_s or math.inf) * random.uniform(0.9, 1.1)
-        self.ends_s = self.quiet_since_s + age_s
+        age_s = limits.max_age_s * random.uniform(0.9, 1.1)
+        self.ends_s = self.quiet_since_s + age_s if age_s else None
         self._body: StreamReader = EMPTY_PAYLOAD
         self._is_reading_head = self._is_handling = self._is_throttled = False
         self._transfer: tuple[int, bool] | None = None
@@ -83,7 +83,7 @@ class Connection(web.RequestHandler):
         if self.transport and not self.transport.is_closing():
             self.transport.resume_reading()
 
-    def begin(self, request: web.Request) -> None:
+    def begin(self, request: web.BaseRequest) -> None:
         self._body, self._is_reading_head, self._is_handling = request.content, False, True
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
@@ -120,9 +120,10 @@ class Connection(web.RequestHandler):
         if self._transfer != (self.answered, is_sending):
             self._transfer, self._pace = (self.answered, is_sending), Pace(now_s, moved_bytes)
         timeout_s = limits.write_timeout_s if is_sending else limits.read_timeout_s
-        is_late = 0 < timeout_s <= self._pace.update(now_s, moved_bytes)
-        if is_late and (is_sending or not self._refuse_upload(web.HTTPRequestTimeout())):
-            self.abort()
+        if 0 < timeout_s <= self._pace.update(now_s, moved_bytes):
+            late = web.HTTPRequestTimeout(text="the body came too slowly; see --read-timeout")
+            if is_sending or not self._refuse_upload(late):
+                self.abort()
 
     def wind_down(self) -> None:
         """Called again and again while the daemon stops. An answer under way is sent whole."""

@@ -7,6 +7,7 @@ import codecs
 import io
 import re
 import secrets
+from collections.abc import Iterator
 from typing import TypeVar, cast
 
 import msgspec
@@ -72,7 +73,9 @@ _ELEMENTS = re.compile(rb'(?:[^"{}]{1,4096}+|"(?:NaN|-?Infinity)"){1,32}')
 def parse(kind: type[_Message], body: Buffer) -> _Message:
     """An empty body is a message with no fields."""
     try:
-        text, arrays = _take_out_arrays(joined([body]).removeprefix(codecs.BOM_UTF8))
+        is_long = len(body) > MAX_DESCRIPTION_BYTES
+        text = (joined([body]) if is_long else bytes(body)).removeprefix(codecs.BOM_UTF8)
+        text, arrays = _take_out_arrays(text) if is_long else (text, {})
         message = msgspec.json.decode(_quote_non_finite(text) or b"{}", type=kind)
     except msgspec.ValidationError as error:
         raise InputError(f"the request does not follow the protocol: {error}") from None
@@ -91,22 +94,24 @@ def _take_out_arrays(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
 
     Merely to skip them, msgspec would hold the GIL for as long as a probe may take.
     """
-    if len(text) <= MAX_DESCRIPTION_BYTES:
-        return text, {}
     rest, arrays, position = bytearray(), {}, 0
     while key := _DATA_KEY.search(text, position, position + MAX_DESCRIPTION_BYTES):
         check_description(len(rest) + key.end() - position)
         rest += text[position : key.end()]
-        position = end = key.end()
-        while elements := _ELEMENTS.match(text, end):
-            end = elements.end()
-        if end := text.rfind(b"]", position, end) + 1:
+        position = key.end()
+        if end := text.rfind(b"]", position, max(steps(_element_ends(text, position)))) + 1:
             rest += (placeholder := b'"%b"' % secrets.token_hex(8).encode())
             arrays[placeholder], position = _checked_array(text, position, end), end
         else:
             break
     check_description(len(rest) + len(text) - position)
     return bytes(rest) + text[position:], arrays
+
+
+def _element_ends(text: bytes, position: int) -> Iterator[int]:
+    """Ever further positions, up to the first thing that is no part of an array of numbers."""
+    while elements := _ELEMENTS.match(text, position):
+        yield (position := elements.end())
 
 
 def _checked_array(text: bytes, start: int, end: int) -> bytes:

@@ -3,14 +3,14 @@
 import ipaddress
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from http import HTTPStatus
 from typing import cast
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler, Middleware
 
 from daemonkit.address import Address
 from npu.errors import NpuError, quoted
@@ -50,6 +50,8 @@ _STOP_MARGIN_S = 0.4
 # An error may quote a name of any length.
 _MAX_ERROR_CHARACTERS = 2000
 
+_Route = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
 _log = logging.getLogger(__name__)
 
 
@@ -62,12 +64,15 @@ async def serve_http(
     # Elsewhere, any name may be the daemon's. A token or a certificate stops DNS rebinding anyway.
     checks_host = credentials.is_open and ipaddress.ip_address(address.host).is_loopback
     with closing(Converter("http-codec")) as converter:
-        application = web.Application(middlewares=[_middleware(plane, limits, checks_host)])
+        application = web.Application()
         application.add_routes(routes(plane, converter))
         runner = web.AppRunner(application, handler_cancellation=True)
         await runner.setup()
+        # As a middleware, this would cost every request a second one of aiohttp's own.
+        server = cast(web.Server, runner.server)
+        server.request_handler = partial(_handle, server.request_handler, plane, checks_host)
         listener = Listener(
-            cast(web.Server, runner.server),
+            server,
             address,
             credentials.ssl_context(),
             limits,
@@ -81,51 +86,50 @@ async def serve_http(
             await listener.close(plane.time_left_s - _STOP_MARGIN_S)
 
 
-def _middleware(plane: DataPlane, limits: ConnectionLimits, checks_host: bool) -> Middleware:
-    @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        connection = cast(Connection, request.protocol)
-        connection.begin(request)
-        response = await _errors_as_json(request, handler, checks_host)
-        # By `Connection: close` on a reply, as closing when idle would race with the next request.
-        is_old = limits.max_age_s and (plane.stopping or time.monotonic() >= connection.ends_s)
-        if is_old or request.content.exception():
-            response.force_close()
-        return response
-
-    return middleware
-
-
-async def _errors_as_json(
-    request: web.Request, handler: Handler, checks_host: bool
+async def _handle(
+    route: _Route, plane: DataPlane, checks_host: bool, request: web.BaseRequest
 ) -> web.StreamResponse:
+    connection = cast(Connection, request.protocol)
+    connection.begin(request)
     try:
-        if not request.path.startswith("/v2/health/"):
-            check_origin(request.headers)
+        if not request.raw_path.startswith("/v2/health/"):
+            check_origin(headers := request.headers)
             if checks_host:
-                check_host(request.headers)
-        return await handler(request)
-    except NpuError as error:
+                check_host(headers)
+        response = await route(request)
+    except Exception as error:
+        response = _failure(request, error)
         error.__traceback__ = None  # Its frames have the body, and may be in a reference cycle.
-        return _refusal(request, outcome_of(error), str(error))
-    except web.HTTPRequestTimeout as error:
-        error.__traceback__ = None
-        return _error(error.status, "the body came too slowly; see --read-timeout")
-    except web.HTTPMethodNotAllowed as error:
-        allowed = error.headers[hdrs.ALLOW]
-        response = _error(error.status, f"expected the method {allowed}, got {request.method}")
-        response.headers[hdrs.ALLOW] = allowed
-        return response
-    except web.HTTPNotFound as error:
-        return _error(error.status, f"there is no route {quoted(request.path)}")
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        return _error(HTTPStatus.BAD_REQUEST, "expected a whole body, got a broken one")
-    except Exception:
-        _log.exception("%s %s failed", request.method, quoted(request.path))
-        return _refusal(request, Outcome.INTERNAL_ERROR, "internal error; see the daemon's log")
+    # By `Connection: close` on a reply, as closing when idle would race with the next request.
+    if connection.ends_s and (plane.stopping or time.monotonic() >= connection.ends_s):
+        response.force_close()
+    return response
 
 
-def _refusal(request: web.Request, outcome: Outcome, message: str) -> web.Response:
+def _failure(request: web.BaseRequest, error: Exception) -> web.Response:
+    match error:
+        case NpuError():
+            response = _refusal(request, outcome_of(error), str(error))
+        case web.HTTPMethodNotAllowed():
+            allowed = error.headers[hdrs.ALLOW]
+            response = _error(error.status, f"expected the method {allowed}, got {request.method}")
+            response.headers[hdrs.ALLOW] = allowed
+        case web.HTTPNotFound():
+            response = _error(error.status, f"there is no route {quoted(request.path)}")
+        case web.HTTPException():
+            response = _error(error.status, error.text or error.reason)
+        case web.RequestPayloadError() | HttpProcessingError() | ConnectionError():
+            response = _error(HTTPStatus.BAD_REQUEST, "expected a whole body, got a broken one")
+        case _:
+            _log.error("%s %s failed", request.method, quoted(request.path), exc_info=error)
+            message = "internal error; see the daemon's log"
+            response = _refusal(request, Outcome.INTERNAL_ERROR, message)
+    if request.content.exception():
+        response.force_close()
+    return response
+
+
+def _refusal(request: web.BaseRequest, outcome: Outcome, message: str) -> web.Response:
     response = _error(STATUS_CODES[outcome], message)
     if FORWARDED_HEADER in request.headers:
         response.headers[OUTCOME_HEADER] = outcome.value

@@ -172,3 +172,21 @@ def test_inflation_reports_its_growth(size):
 def test_a_damaged_stream_is_the_callers_mistake(body):
     with pytest.raises(InputError, match="gzip"):
         inflate(body, "gzip", lambda _: None)
+
+
+PADDING = "a" * 700_000  # With data as long, the arrays are taken out before the rest is parsed.
+
+
+@pytest.mark.parametrize("shape", [(120_000,), (40_000, 3), (2, 30_000, 1, 2)])
+def test_long_arrays_mean_what_short_ones_do(shape):
+    tensor = np.random.default_rng(0).choice(np.float32([0.25, -1e-3, np.nan, -np.inf]), shape)
+    request, form = decode("FP32", list(shape), json.dumps(tensor.tolist()), PADDING + '"data":[')
+    np.testing.assert_array_equal(request.inputs["x"], tensor, strict=True)
+    assert form.id == PADDING + '"data":['
+
+
+@pytest.mark.parametrize("row", ["[1]2", "1[2]", "[1,]", "[]", "[1]]", "[[1]", '["1"]', "[1 2]"])
+def test_a_long_array_that_is_malformed_anywhere_is_refused(row):
+    rows = "[1]," * 100_000
+    with pytest.raises(InputError):
+        decode("INT8", [200_001, 1], f"[{rows}{row},{rows[:-1]}]", PADDING)

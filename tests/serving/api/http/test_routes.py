@@ -157,6 +157,36 @@ def test_a_response_is_compressed_only_for_a_caller_who_picks_a_coding(daemon, a
         assert connection.getresponse().getheader("Content-Encoding") == used
 
 
+def test_binary_tensors_are_not_compressed_for_the_coding_that_go_names_unasked(daemon):
+    body = ids(1, parameters={"binary_data_output": True})
+    with send(daemon, LOOKUP, body, {"Accept-Encoding": "gzip"}) as connection:
+        assert connection.getresponse().read().endswith(models.TABLE[1].tobytes())
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://shop.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:3000", "Host": "localhost:8000"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "rebound.example:8000"}, 403),
+        ({"Host": "rebound.example", "Origin": "http://rebound.example", "Via": "1.1 a"}, 403),
+        ({"Host": "rebound.example", "User-Agent": "Mozilla/5.0", "X-Forwarded-For": "::1"}, 403),
+        ({"Origin": "http://localhost:9000", "Host": "localhost:9000"}, 200),
+        ({"Origin": "https://app.example", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Origin": "https://app.example", "Authorization": "Bearer for-the-proxy"}, 200),
+        ({"Host": "npu.example.com", "X-Forwarded-For": "127.0.0.1"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+    ],
+    ids=str,
+)
+def test_web_pages_are_kept_out_but_not_proxies_or_probes(daemon, headers, status):
+    assert call(daemon, LOOKUP, ids(1), headers)[0] == status
+    assert call(daemon, "/v2/health/live", headers=headers)[0] == 200
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_classification_gives_the_best_classes_as_text(client, binary):
     output = triton.InferRequestedOutput("rows", binary, class_count=2)
