@@ -1,5 +1,6 @@
 """Callers that stall, trickle, never read or only connect, against real daemons."""
 
+import socket
 from concurrent.futures import as_completed
 from contextlib import contextmanager
 from itertools import islice
@@ -188,6 +189,28 @@ def test_a_request_that_waits_to_run_and_a_quiet_stream_are_not_cut_off(tmp_path
         assert_serves(daemon)
         daemon.client.async_stream_infer("lookup", triton_inputs({"ids": np.array([1])}))
         assert answers.get(timeout=60).as_numpy("rows").shape == (1, 4)
+
+
+def test_large_calls_beside_a_quiet_stream_are_not_taken_for_its_upload(impatient):
+    answers, x = SimpleQueue(), np.zeros(100_000, np.float32)
+    impatient.client.start_stream(lambda result, error: answers.put(error or result))
+    for _ in range(1000):
+        impatient.infer("top", {"x": x})
+    wait_until(lambda: not held_bytes(impatient))
+    impatient.client.async_stream_infer("top", triton_inputs({"x": x}))
+    assert answers.get(timeout=60).as_numpy("y") == 0
+    impatient.client.stop_stream()
+
+
+def test_pipelined_uploads_are_all_answered(patient):
+    request = Zeros("top", "x", "FP32", (100_000,))
+    host, port = patient.http_address.split(":")
+    with socket.create_connection((host, port), 60) as connection:
+        connection.sendall((request.http_start() + bytes(request.size_bytes)) * 50)
+        received = b""
+        while received.count(b"200 OK") < 50:
+            received += (more := connection.recv(4096))
+            assert more
 
 
 def test_idle_connections_leave_room_for_probes_and_new_callers(tmp_path, capfd):

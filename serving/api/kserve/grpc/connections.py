@@ -29,8 +29,9 @@ _SCAN_S = 0.25
 # With thousands of connections, they are sampled less often, to stay within this share of a CPU.
 _SAMPLE_SHARE, _SCAN_SHARE = 0.2, 0.02
 
-# Bytes on the wire that are no part of a message: a call's headers, frame headers, and pings.
-_CALL_BYTES, _FRAMING_BYTES, _BYTES_PER_WINDOW_UPDATE = 8192, 128, 512
+# Bytes on the wire that are no part of a message: a call's headers; pings and the like; and the
+# frame headers, TLS records and window updates that grow with a message.
+_CALL_BYTES, _PING_BYTES, _BYTES_PER_FRAMING_BYTE = 8192, 256, 128
 _COPIES = 2  # gRPC copies a message to hand it over.
 _UNCHARGED_REQUESTS = 1024
 _ABORT_S = 2
@@ -105,7 +106,7 @@ class Connection:
 
     def begin_write(self, context: Any, size_bytes: int) -> None:
         self._writes[context] = _Transfer(size_bytes)
-        self._explained_bytes += size_bytes // _BYTES_PER_WINDOW_UPDATE
+        self._explained_bytes += _framing_bytes(size_bytes)
 
     def end_write(self, context: Any) -> None:
         self._writes.pop(context, None)
@@ -123,6 +124,7 @@ class Connection:
                 late = RunCancelledError("the request came too slowly; see --read-timeout")
                 self.abort(context, late)
         # The oldest are nearest their end. One that is new may be small, and has until next time.
+        seen.sort(key=lambda each: not each[1].is_optional)
         while (error := self._charge()) and seen:
             self.abort(seen.pop()[0], error)
         return self._uploaded_bytes - before_bytes > UNIT_BYTES
@@ -155,14 +157,16 @@ class Connection:
             self.socket.hang_up()
 
     def _sample(self) -> None:
-        if self.socket:
-            received_bytes = self.socket.traffic().received_bytes
-            explained_bytes = self._received_bytes + self._explained_bytes + _FRAMING_BYTES
-            new_bytes = max(received_bytes - explained_bytes, 0)
-            received_bytes = received_bytes or self._received_bytes  # If it could not be sampled.
-            self._received_bytes, self._explained_bytes = received_bytes, 0
+        if not (self.socket and (received_bytes := self.socket.traffic().received_bytes)):
+            return
+        new_bytes = received_bytes - self._received_bytes - self._explained_bytes
+        self._received_bytes, self._explained_bytes = received_bytes, 0
+        if new_bytes > _PING_BYTES:
             self._uploaded_bytes += new_bytes
             self.buffered_bytes += new_bytes
+        elif new_bytes < 0 and all(each.is_optional for each in self.reads.values()):
+            # An earlier sample saw a call before its handler did. That is no upload of a stream.
+            self.buffered_bytes = max(self.buffered_bytes + new_bytes, 0)
 
     def _charge(self) -> NpuError | None:
         size_bytes = _COPIES * (self.buffered_bytes - self.buffered_bytes % UNIT_BYTES)
@@ -182,7 +186,8 @@ class Connection:
         if not (read := self.reads.pop(context, None)):
             return
         if not read.pace:
-            self._explained_bytes += _FRAMING_BYTES + len(message or b"")
+            size_bytes = len(message or b"")
+            self._explained_bytes += size_bytes + _framing_bytes(size_bytes)
         else:
             self._sample()
             if message is None:  # Its share is unknown. Too much left over is the safe mistake.
@@ -297,3 +302,7 @@ class Connections:
             idle = to_displace([each for each in everyone if not each.calls])
             for each in [*idle, *(x for x in everyone if x.lag_s >= _LAG_S)][:excess]:
                 each.hang_up()
+
+
+def _framing_bytes(message_bytes: int) -> int:
+    return _PING_BYTES + message_bytes // _BYTES_PER_FRAMING_BYTE

@@ -65,11 +65,13 @@ class Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        is_pipelined = self._is_handling and self._body.is_eof()
         if data and not self._is_handling and self._body.is_eof():
             self._is_reading_head = True
         super().data_received(data)
         if len(data) >= _BULK_BYTES and self.transport and self.transport.is_reading():
-            self._is_throttled = self._listener.must_wait(self)
+            # aiohttp would buffer the bodies of dozens of requests that wait for their turn.
+            self._is_throttled = is_pipelined or self._listener.must_wait(self)
             if self._is_throttled:
                 self.transport.pause_reading()
 
@@ -79,8 +81,8 @@ class Connection(web.RequestHandler):
             self.transport.pause_reading()
 
     def take_turn(self) -> None:
-        self._is_throttled = False
-        if self.transport and not self.transport.is_closing():
+        was_throttled, self._is_throttled = self._is_throttled, False
+        if was_throttled and self.transport and not self.transport.is_closing():
             self.transport.resume_reading()
 
     def begin(self, request: web.BaseRequest) -> None:
@@ -92,6 +94,8 @@ class Connection(web.RequestHandler):
         finally:
             self._is_handling, self.quiet_since_s = False, time.monotonic()
             self.answered += 1
+            if self._is_throttled:
+                self.take_turn()
             if self._body.exception():  # aiohttp would go on reading it, and log the error.
                 self.force_close()
 
