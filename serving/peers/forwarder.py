@@ -117,7 +117,7 @@ class Forwarder:
         idle = [k for k, x in self._links.items() if not x.requests and now_s >= x.used_s + _IDLE_S]
         await asyncio.gather(*(self._links.pop(key).link.close() for key in idle))
 
-    async def drain(self, time_left_s: Callable[[], float] = lambda: math.inf) -> None:
+    async def drain(self, time_left_s: Callable[[], float]) -> None:
         """Forward no more, and return when the requests under way have ended or been given up."""
         self._draining = True
         if math.isfinite(grace_s := time_left_s() - _STOP_MARGIN_S):

@@ -12,7 +12,10 @@ def daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("daemon")
     create_cards(folder / "cards", 1)
     paths = models.save(folder, models.arithmetic(), models.lookup(), models.echo())
-    with serve(*paths, MODEL_PATH, STC_STATE_DIR=str(folder / "cards")) as running:
+    # The client would log the end of its idle connection, amid the output of some other test.
+    with serve(
+        *paths, MODEL_PATH, "--idle-timeout=0", STC_STATE_DIR=str(folder / "cards")
+    ) as running:
         yield running
 
 

@@ -68,6 +68,11 @@ def held_bytes(daemon):
     return daemon.metric("stc_serving_memory_reserved_bytes", use="transfers")
 
 
+def logged(capfd):
+    """Our own gRPC clients log it when a daemon closes their idle connections."""
+    return [line for line in capfd.readouterr().err.splitlines() if "Got goaway" not in line]
+
+
 def first(count, futures):
     """The results of the callers that end first. A gRPC caller has one for each of its calls."""
     results = [each.result() for each in islice(as_completed(futures, 60), count)]
@@ -123,6 +128,18 @@ def test_stalled_uploads_past_the_budget_are_refused(patient, upload, kept):
         wait_until(lambda: STALL_AT_BYTES <= held_bytes(patient) <= BUDGET_BYTES)
         assert_serves(patient)
     wait_until(lambda: not held_bytes(patient))
+
+
+def test_a_grpc_upload_is_seen_over_ipv6(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this host has no IPv6")
+    with (
+        daemon_with(tmp_path, "--host=::1") as daemon,
+        in_background([grpc_upload(daemon.address, LARGE_UPLOAD, 4 * MIB)]),
+    ):
+        wait_until(lambda: held_bytes(daemon) > 7 * MIB)
 
 
 def test_uploads_that_share_a_grpc_connection_do_not_pass_for_one_large_one(patient):
@@ -223,7 +240,7 @@ def test_idle_connections_leave_room_for_probes_and_new_callers(tmp_path, capfd)
             first(750 - 51 - 51 - 16, calls)
             assert scrape(probe) == "ok\n"
             assert_serves(daemon)
-    assert capfd.readouterr().err == ""
+    assert not logged(capfd)
 
 
 def test_a_stalled_upload_gives_way_to_a_new_caller(tmp_path):
@@ -253,7 +270,7 @@ def test_no_caller_holds_up_a_stop(tmp_path, capfd):
             assert daemon.process.wait(60) == 0
             assert calls[0].result(60) == 503
             assert all("shutting down" in each.result(60)[0] for each in calls[1:3])
-    assert capfd.readouterr().err == ""
+    assert not logged(capfd)
 
 
 def test_forwarded_answers_are_held_by_the_daemon_that_forwards(tmp_path):

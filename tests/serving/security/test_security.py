@@ -82,9 +82,10 @@ def test_what_a_token_allows(secrets, files, header, inference, control):
 
     def refusal(**kind):
         try:
-            return security.check(header, **kind)
+            security.check(header, **kind)
         except NpuError as error:
             return type(error)
+        return None
 
     assert (refusal(), refusal(control=True)) == (inference, control)
 
