@@ -81,6 +81,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.runtime.fft
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving.misuse
 
 cluster-bench: cluster-images
 	$(CLUSTER)/run $(BIN)/python -m benchmarks.k8s.cluster

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.support.answers import reference
 from benchmarks.support.cases import MINILM, RESNET, Case
+from benchmarks.support.cgroups import new_cgroup
 from benchmarks.support.contenders import onnx_runtime, stream_npu, take_turn
 from benchmarks.support.tables import bar, spread, table
 from npu.runtime.device.threads import usable_cores
 from tests.support.serving.models import model
 
 ROUNDS, IDLE_S = 7, 3
-CGROUPS = Path("/sys/fs/cgroup")
 PERIOD_US = 100_000
 # Once its limit is set, it prints a run's mean time for each line that it reads. Only a mean over
 # several of a quota's periods shows throttling.
@@ -89,21 +89,13 @@ def idling():
 
 @contextmanager
 def cgroup_of_one_core():
-    """A new one below this process's own, in either version of cgroups."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    own = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    controllers = next((names for names in own if "cpu" in names.split(",")), "")
-    folder = CGROUPS / controllers / own[controllers].lstrip("/") / f"stream-npu-{os.getpid()}"
-    folder.mkdir()
-    try:
-        if controllers:
+    with new_cgroup("cpu") as (folder, is_v1):
+        if is_v1:
             (folder / "cpu.cfs_period_us").write_text(str(PERIOD_US))
             (folder / "cpu.cfs_quota_us").write_text(str(PERIOD_US))
         else:
             (folder / "cpu.max").write_text(f"{PERIOD_US} {PERIOD_US}")
         yield folder
-    finally:
-        folder.rmdir()
 
 
 def ask(child):

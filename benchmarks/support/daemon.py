@@ -27,11 +27,12 @@ def repository_of(**models):
 
 
 @contextmanager
-def daemon_of(repository, *flags):
+def daemon_of(repository, *flags, **options):
     """`stc serve` on a card of its own."""
     with tempfile.TemporaryDirectory() as state_dir:
         create_cards(Path(state_dir), 1)
-        with serve("--model-repository", repository, *flags, STC_STATE_DIR=state_dir) as daemon:
+        flags = "--model-repository", repository, *flags
+        with serve(*flags, STC_STATE_DIR=state_dir, **options) as daemon:
             yield daemon
 
 
@@ -69,17 +70,22 @@ def keep_busy(client, model, feeds, expected, requests):
 
 def cpu_s(pid):
     """User and system time of a process and all its descendants, ended ones too."""
-    ticks = sum(int(field) for stat in _family_stats(pid) for field in stat[11:15])
+    ticks = sum(int(field) for stat in _family_stats(pid).values() for field in stat[11:15])
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def resident_mib(pid):
     """Of a process and all its descendants."""
-    return sum(int(stat[21]) for stat in _family_stats(pid)) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    pages = sum(int(stat[21]) for stat in _family_stats(pid).values())
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def descendants(pid):
+    return list(_family_stats(pid))[1:]
 
 
 def _family_stats(pid):
-    """The fields after the name in /proc/PID/stat, for a process and each descendant."""
+    """By id, the fields after the name in /proc/PID/stat, for a process and each descendant."""
     stats = {}
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -87,4 +93,4 @@ def _family_stats(pid):
     family = [str(pid)]
     for parent in family:
         family += [child for child, stat in stats.items() if stat[1] == parent]
-    return [stats[member] for member in family]
+    return {int(member): stats[member] for member in family}

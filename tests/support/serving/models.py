@@ -71,6 +71,29 @@ def spin():
     return m.build(m.Loop("", np.array(True), m.input("x", [1]), body=body))
 
 
+def top():
+    """A small answer to a large request."""
+    return model("top (float[n] x) => (float[1] y) { y = ReduceMax (x) }")
+
+
+def busy():
+    """It multiplies `x` by the identity `trips` times. 100,000 trips take many minutes."""
+    graph = """
+        busy (float[1] x, int64[1] trips) => (float[1,1] y) {
+            count = Squeeze (trips)
+            start = Expand (x, shape)
+            end = Loop (count, always, start) <body = trip (
+                int64 i, bool going, float[1024,512] state
+            ) => (bool goes_on, float[1024,512] product) {
+                goes_on = Identity (going)
+                product = MatMul (state, identity)
+            }>
+            y = ReduceMax (end)
+        }"""
+    identity = np.eye(512, dtype=np.float32)
+    return model(graph, shape=np.array([1024, 512]), always=np.array(True), identity=identity)
+
+
 def save(folder, *models):
     """Each model's file, named after its graph."""
     paths = [folder / f"{each.graph.name}.onnx" for each in models]
