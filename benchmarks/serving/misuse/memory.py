@@ -34,7 +34,7 @@ from tests.support.serving.misbehaving import (
 from tests.support.serving.models import TABLE
 
 LIMIT_BYTES = 1024 * MIB
-LOAD_S, AFTERMATH_S = 6, 1
+LOAD_S, AFTERMATH_S = 10, 1
 LIVENESS_BAR_MS = 100
 
 
