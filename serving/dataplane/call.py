@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from npu.errors import RunCancelledError
-from npu.memory_budget import MemoryBudget, Reservation
+from npu.memory_budget import SMALL_BYTES, MemoryBudget, Reservation
 from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.peers.links import Link
@@ -46,6 +46,8 @@ class Call(ABC):
         reservation = self._reservation or Reservation(self._transfers, what, lasting=False)
         self._reservation = reservation
         if (size_bytes, output_bytes) != (self.held_bytes, reservation.counted_bytes):
+            if output_bytes > SMALL_BYTES and size_bytes > self._transfers.most_bytes:
+                output_bytes = 0  # It can never fit, whoever counts it.
             reservation.what = what
             reservation.resize(size_bytes, min(output_bytes, size_bytes))
             self.held_bytes = size_bytes

@@ -14,7 +14,9 @@ from typing import Any, cast
 import grpc
 
 from npu.errors import HostMemoryFullError, NpuError, RunCancelledError
+from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget, Reservation
+from serving.api.kserve.grpc.handover import in_turn
 from serving.api.kserve.grpc.sockets import Socket, Sockets
 from serving.api.progress import MIN_BYTES_PER_S, Pace
 from serving.core.connection_limits import ConnectionLimits, to_displace
@@ -33,6 +35,7 @@ _SAMPLE_SHARE, _SCAN_SHARE = 0.2, 0.02
 # frame headers, TLS records and window updates that grow with a message.
 _CALL_BYTES, _PING_BYTES, _BYTES_PER_FRAMING_BYTE = 8192, 256, 128
 _COPIES = 2  # gRPC copies a message to hand it over.
+_LARGE_BYTES = 16 * MIB
 _UNCHARGED_REQUESTS = 1024
 _ABORT_S = 2
 _LAG_S = 1  # A connection that lags by this much can be displaced.
@@ -92,7 +95,8 @@ class Connection:
         self._owner.watch(self)
         message = None
         try:
-            message = None if (received := await context.read()) is grpc.aio.EOF else received
+            received = await in_turn(context.read(), self._has_large_message, self._owner.turn)
+            message = None if received is grpc.aio.EOF else received
         except grpc.aio.AbortError as error:
             error.__traceback__ = (
                 None  # The call keeps it, and gRPC its buffers until the call goes.
@@ -155,6 +159,9 @@ class Connection:
     def hang_up(self) -> None:
         if self.socket:
             self.socket.hang_up()
+
+    def _has_large_message(self) -> bool:
+        return self.buffered_bytes > _LARGE_BYTES
 
     def _sample(self) -> None:
         if not (self.socket and (received_bytes := self.socket.traffic().received_bytes)):
@@ -228,6 +235,7 @@ class Connections:
         self.most_shared_bytes = max(transfers.limit_bytes, _COPIES * max_message_bytes)
         self._max_connections = limits.connections_per_protocol()
         self.requests = 0  # The most that the open calls can have under way.
+        self.turn = asyncio.Lock()  # To have a large message handed over.
         self._by_peer: dict[str, Connection] = {}
         self._reading: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
