@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 import onnxruntime
@@ -50,11 +51,10 @@ async def closed(daemon, feeds):
     return None
 
 
-WHILE_COMPILING = {"A gRPC deadline, while its shape compiles": [past_deadline]}
-WHILE_RUNNING = {
-    "A gRPC deadline, in mid-run": [past_deadline],
-    "A gRPC cancel, in mid-run": [cancelled],
-    "A closed HTTP connection, in mid-run": [closed],
+ABANDONINGS = {
+    "A gRPC deadline": [past_deadline],
+    "A gRPC cancel": [cancelled],
+    "A closed HTTP connection": [closed],
     "Nine at once, three in each way": [past_deadline, cancelled, closed] * 3,
 }
 IN_FLIGHT = {"One caller that loops them": 1, "One that keeps six in flight": 6}
@@ -105,9 +105,8 @@ def beside(run, daemon, during_short, rows, expected):
 
 
 def report_abandoned(chosen, bystanders):
-    compiling, running = (chosen("abandoned", each) for each in (WHILE_COMPILING, WHILE_RUNNING))
-    loops = chosen("beside", IN_FLIGHT)
-    if not (compiling or running or loops):
+    abandonings, loops = chosen("abandoned", ABANDONINGS), chosen("beside", IN_FLIGHT)
+    if not (abandonings or loops):
         return
     feeds = sentence(SHORT_TOKENS)
     short_answer, long_answer = _answer(feeds), _repeated(_answer(sentence(LONG_TOKENS)))
@@ -120,21 +119,17 @@ def report_abandoned(chosen, bystanders):
         caller = Caller(daemon.address, daemon.http_address, "minilm", feeds, short_answer)
         time_short_ms = partial(bystanders.once, caller)
         time_short_ms()
-        run = runner.run
-        after = partial(after_abandoning, run, daemon, time_short_ms)
-
-        def rows():
-            yield from (after(*x) for x in compiling.items())
-            if running or loops:
-                check(daemon.client.infer("minilm", triton_inputs(long_feeds())), long_answer)
-            yield from (after(*x) for x in running.items())
-
-        headings = [f"MiniLM {long}, abandoned after {PATIENCE_S} s by", f"Then {short}, ms"]
-        table([*headings, "CPU in the next second, s", "Bar"], rows())
+        check(daemon.client.infer("minilm", triton_inputs(long_feeds())), long_answer)
+        if abandonings:
+            headings = [f"MiniLM {long}, abandoned in mid-run by", f"Then {short}, ms"]
+            after = partial(after_abandoning, runner.run, daemon, time_short_ms)
+            table(
+                [*headings, "CPU in the next second, s", "Bar"], starmap(after, abandonings.items())
+            )
         if loops:
             headings = [f"Requests of {long}", "Answered", f"{short}: answered", "p50, ms"]
             during_short = partial(bystanders.during, caller)
-            figures = beside(run, daemon, during_short, loops, long_answer)
+            figures = beside(runner.run, daemon, during_short, loops, long_answer)
             table([*headings, "p99, ms", "Bar"], figures)
 
 

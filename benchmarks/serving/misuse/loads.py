@@ -20,8 +20,8 @@ _GRPC_STATUS = re.compile(r"grpc-status[\1\2](\d+)")
 _GRPC_CODES = {each.value[0]: each.name for each in grpc.StatusCode}
 
 
-def small_models():
-    graphs = models.lookup(), models.wide(), models.top(), models.busy()
+def small_models(*others):
+    graphs = models.lookup(), models.wide(), models.top(), models.busy(), *others
     return repository_of(**{each.graph.name: each.SerializeToString() for each in graphs})
 
 

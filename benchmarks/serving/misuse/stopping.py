@@ -6,15 +6,14 @@ Each state is a context manager that gives a future for the last status of each 
 import os
 import signal
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import numpy as np
+from tritonclient.utils import InferenceServerException
 
-from benchmarks.serving.misuse.abandoned import long_feeds
 from benchmarks.serving.misuse.loads import ANSWER, STALL_AT_BYTES, UPLOAD, endings, small_models
-from benchmarks.support.cases import MINILM
-from benchmarks.support.daemon import TIMEOUT_S, cpu_s, daemon_of, descendants, repository_of
+from benchmarks.support.daemon import TIMEOUT_S, cpu_s, daemon_of, descendants
 from benchmarks.support.tables import bar, table
 from tests.support.daemons import triton_inputs, wait_until
 from tests.support.serving.misbehaving import (
@@ -24,6 +23,7 @@ from tests.support.serving.misbehaving import (
     http_upload,
     in_background,
 )
+from tests.support.serving.models import model
 
 DRAIN_S = 3
 
@@ -37,12 +37,15 @@ def idle(daemon):
 def running(daemon):
     feeds = {"x": np.ones(1, np.float32), "trips": np.array([1])}
     assert daemon.infer("busy", feeds)["y"] == 1
-    yield [_at_work(daemon, "busy", feeds | {"trips": np.array([100_000])})]
+    inputs = triton_inputs(feeds | {"trips": np.array([100_000])})
+    with _at_work(daemon, daemon.client.infer, "busy", inputs) as calls:
+        yield calls
 
 
 @contextmanager
 def compiling(daemon):
-    yield [_at_work(daemon, "minilm", long_feeds())]
+    with _at_work(daemon, daemon.client.load_model, "slow") as calls:
+        yield calls
 
 
 @contextmanager
@@ -72,26 +75,20 @@ def unread_answers(daemon):
         yield calls
 
 
-def minilm():
-    return repository_of(minilm=MINILM.path.read_bytes())
-
-
 STATES = {
-    "Idle": (small_models, idle),
-    "Running a request of many minutes": (small_models, running),
-    "Compiling MiniLM for 64 x 512": (minilm, compiling),
-    "The same, with the worker stopped by SIGSTOP": (minilm, stopped_worker),
-    "Stalled uploads, HTTP and gRPC": (small_models, stalled_uploads),
-    "Unread answers, HTTP and gRPC": (small_models, unread_answers),
+    "Idle": idle,
+    "Running a request of many minutes": running,
+    "Compiling a model that takes longer": compiling,
+    "The same, with the worker stopped by SIGSTOP": stopped_worker,
+    "Stalled uploads, HTTP and gRPC": stalled_uploads,
+    "Unread answers, HTTP and gRPC": unread_answers,
 }
 
 
-def stop(title, models, state):
-    with (
-        models() as repository,
-        daemon_of(repository, f"--drain-timeout={DRAIN_S}") as daemon,
-        state(daemon) as calls,
-    ):
+def stop(repository, title, state):
+    flags = [f"--load-model={name}" for name in ("busy", "top", "wide")]
+    flags += ["--model-control=explicit", f"--drain-timeout={DRAIN_S}"]
+    with daemon_of(repository, *flags) as daemon, state(daemon) as calls:
         start_s = time.perf_counter()
         daemon.process.terminate()
         wait_until(lambda: daemon.process.poll() is not None)
@@ -104,20 +101,33 @@ def stop(title, models, state):
 def report_stopping(chosen):
     if states := chosen("stop", STATES):
         headings = [f"SIGTERM, with `--drain-timeout={DRAIN_S}`", "Exit after, s", "Status"]
-        rows = (stop(title, *each) for title, each in states.items())
-        table([*headings, "Callers got", "Bar"], rows)
+        with small_models(slow_to_compile()) as repository:
+            rows = (stop(repository, *each) for each in states.items())
+            table([*headings, "Callers got", "Bar"], rows)
 
 
-def _at_work(daemon, model, feeds):
-    """Sends a request, and waits until it has had some CPU time. Gives a future of its status."""
+def slow_to_compile(nodes=20_000):
+    chain = " ".join(f"x{n + 1} = MatMul (x{n}, x0)" for n in range(nodes))
+    return model(f"slow (float[n,n] x0) => (float[n,n] x{nodes}) {{ {chain} }}")
 
-    def on_reply(result, error):
-        status.set_result(error.status().removeprefix("StatusCode.") if error else "OK")
 
-    status, before_s = Future(), cpu_s(daemon.process.pid)
-    daemon.client.async_infer(model, triton_inputs(feeds), on_reply)
-    wait_until(lambda: cpu_s(daemon.process.pid) > before_s + 0.3)
-    return status
+@contextmanager
+def _at_work(daemon, call, *arguments):
+    """Makes the call on another thread, and waits until it has cost the daemon a second of CPU."""
+
+    def status():
+        try:
+            call(*arguments, client_timeout=TIMEOUT_S)
+        except InferenceServerException as error:
+            return error.status().removeprefix("StatusCode.")
+        return "OK"
+
+    before_s = cpu_s(daemon.process.pid)
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(status)
+        wait_until(lambda: future.done() or cpu_s(daemon.process.pid) > before_s + 1)
+        assert not future.done(), f"the call ended too soon, with {future.result()}"
+        yield [future]
 
 
 def _held_bytes(daemon):
