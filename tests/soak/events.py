@@ -23,6 +23,7 @@ class Card:
     def __init__(self, state_dir):
         self.state_dir = state_dir
         self.clusters = [read_cluster(state_dir, each) for each in card_clusters(0)]
+        self.fault_lock = asyncio.Lock()  # Its holder alone may take the whole card down.
         write_policy(state_dir, _POLICY)
 
     def used_bytes(self, pid=None):
@@ -49,9 +50,10 @@ class Events:
         """The loss of one cluster excuses nothing: the other three must take its work."""
         while True:
             for kind in _CARD_FAULTS:
-                with self._ledger.excusing("card"):
-                    await self._break(kind, 0)
-                    await until(self._client.is_server_ready)
+                async with self._card.fault_lock:
+                    with self._ledger.excusing("card"):
+                        await self._break(kind, 0)
+                        await until(self._client.is_server_ready)
                 yield f"fault {kind}"
             for kind in _CLUSTER_FAULTS:
                 # Runs take the first cluster that is free, so a fault there is sure to be met.

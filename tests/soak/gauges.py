@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+# The share of a run in which workers are harmed. A new one would hide the growth of the last.
+HARMING_SHARE = 3 / 5
 # How much each may rise after warm-up. Pools start threads late, and connections come and go.
 ALLOWANCES = {
     "daemon memory, MiB": 8,
@@ -21,7 +23,10 @@ ALLOWANCES = {
 
 
 class Trend(NamedTuple):
-    """`medians` are of each fifth of a run. The first two are its warm-up."""
+    """`medians` are of each fifth of a run. The first two are its warm-up.
+
+    Workers are replaced during the first three, so theirs ends a fifth later.
+    """
 
     name: str
     medians: list[float]
@@ -29,7 +34,8 @@ class Trend(NamedTuple):
 
     @property
     def is_flat(self):
-        return self.medians[-1] - self.medians[2] <= ALLOWANCES[self.name]
+        settled = self.medians[3 if self.name.startswith("worker ") else 2]
+        return self.medians[-1] - settled <= ALLOWANCES[self.name]
 
 
 def trends(samples):
@@ -47,7 +53,7 @@ def trends(samples):
 def sample(pid, card):
     """Of the workers, which end when they are idle, the one that uses most."""
     daemon, workers = use_of(pid), []
-    for child in _children(pid):
+    for child in children(pid):
         with suppress(OSError, KeyError):  # It has ended.
             workers.append(use_of(child))
     return {
@@ -69,9 +75,13 @@ def use_of(pid):
     }
 
 
-def _children(pid):
+def children(pid):
     pids = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
     return [each for each in pids if _stat(each)[1:2] == [str(pid)]]
+
+
+def is_asleep(pid):
+    return _stat(pid)[:1] == ["S"]
 
 
 def _stat(pid):

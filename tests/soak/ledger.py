@@ -1,9 +1,10 @@
 """What has happened in a soak, and whether each reply was one that it allows."""
 
+import json
 import math
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tests.support.onnx_models import TOLERANCE, relative_error
 
@@ -22,7 +23,7 @@ class RefusalError(Exception):
 class Ledger:
     def __init__(self, clock=time.monotonic):
         self.answers, self.endings, self.events = Counter(), Counter(), Counter()
-        self.problems = []
+        self.problems, self.allowed_log = [], Counter()
         self.joined_batches = False
         self.worst_error = self.longest_s = 0.0
         self.clock = clock
@@ -36,6 +37,18 @@ class Ledger:
             yield
         finally:
             self._excused_until[what] = self.clock()
+
+    def unexplained(self, log):
+        """Its lines, but for one warning for each count of a message in `allowed_log`."""
+        allowed, lines = self.allowed_log.copy(), []
+        for line in log.splitlines():
+            with suppress(json.JSONDecodeError):
+                entry = json.loads(line)
+                if entry["level"] == "warning" and allowed[entry["message"]]:
+                    allowed[entry["message"]] -= 1
+                    continue
+            lines.append(line)
+        return lines
 
     def answered(self, way, case, sent_s, version, outputs):
         self.answers[way, case.model] += 1
@@ -64,7 +77,7 @@ class Ledger:
         def is_excused(what):
             return sent_s <= self._excused_until.get(what, -math.inf)
 
-        if not case.expected and refusal.says("out of range", "INVALID_ARGUMENT", "400"):
+        if case.refusal and refusal.says(*case.refusal):
             return "bad input refused"
         if is_excused("card") and refusal.says("is dead", "UNAVAILABLE", "503"):
             return "card dead"

@@ -1,23 +1,25 @@
 """A real daemon under everything at once. `make soak` runs it at length.
 
-Without SOAK_SECONDS it has three small models, ends once each kind of event has happened, and
-does not judge growth. Nothing that it asserts depends on how fast the machine is.
+Without SOAK_SECONDS it has only small models, ends once each kind of event and abuse has happened,
+and does not judge growth. Nothing that it asserts depends on how fast the machine is.
 """
 
 import asyncio
 import os
 import time
+from itertools import product
 from random import Random
 
 import pytest
 
 from npu.hardware.spec import STCP920
-from tests.soak import gauges
+from tests.soak import abuses, gauges
 from tests.soak.callers import Ways, call, call_in_bursts, connected
 from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
 from tests.soak.workload import Workload
 from tests.support.daemons import serve, wait_until
+from tests.support.serving.rig import put_model
 
 pytestmark = pytest.mark.slow
 
@@ -29,8 +31,11 @@ ENDINGS = {"cancelled", "past its deadline", "bad input refused", "card dead", "
 def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
     card, ledger = Card(use_card(STCP920)), Ledger()
     workload = Workload(tmp_path / "models", full=bool(SECONDS))
-    loads = [f"--load-model={name}" for name in workload.cases]
-    with serve("--model-repository", workload.root, "--model-control=explicit", *loads) as daemon:
+    for name, model in abuses.MODELS.items():
+        put_model(workload.root, name, model)
+    names = [*workload.cases, *abuses.MODELS]
+    flags = "--model-control=explicit", *abuses.FLAGS, *(f"--load-model={name}" for name in names)
+    with serve("--model-repository", workload.root, *flags) as daemon:
         samples = []
         try:
             asyncio.run(soak(daemon, card, workload, ledger, samples))
@@ -40,15 +45,16 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
                 with capfd.disabled():
                     print(figures(ledger, trends))
         assert not ledger.problems, "\n".join(ledger.problems[:10])
-        assert len(ledger.answers) == len(Ways.NAMES) * len(workload.cases)
+        assert ledger.answers.keys() >= set(product(Ways.NAMES, workload.cases))
         assert not daemon.metric("stc_serving_requests_total", outcome="internal_error")
         wait_until(lambda: not daemon.metric("stc_serving_queued_requests"))
-        for name in workload.cases:
+        wait_until(lambda: not daemon.metric("stc_serving_memory_reserved_bytes", use="transfers"))
+        for name in names:
             daemon.client.unload_model(name)
         assert card.used_bytes() == 0
         daemon.process.terminate()
         assert daemon.process.wait(60) == 0
-    log = capfd.readouterr().err
+    log = "\n".join(ledger.unexplained(capfd.readouterr().err))
     assert not log, log  # Whole: pytest would cut a comparison short.
     if SECONDS:
         assert ledger.endings.keys() >= ENDINGS
@@ -64,23 +70,35 @@ async def soak(daemon, card, workload, ledger, samples):
             for way in Ways.NAMES:
                 await call(ways, way, cases[0], ledger)
         events = Events(card, ways.control, workload, ledger, random)
-        stopped = asyncio.get_running_loop().create_future()
-        end_s = time.monotonic() + SECONDS
+        abuse = abuses.Abuses(daemon, card, ways, ledger, random)
+        stopped, spared = asyncio.Future(), asyncio.Future()
+        start_s = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             for way in Ways.NAMES:
                 tasks.create_task(
                     call_in_bursts(ways, way, workload, ledger, random, lambda: not stopped.done())
                 )
             pauses_s = {events.faults: 2 if SECONDS else 0, events.reloads: 1.5, events.kills: 10}
-            for series, pause_s in pauses_s.items():
+            pauses_s |= {abuse.abandoned_runs: 5 if SECONDS else 0, abuse.impossible_requests: 10}
+            # These hold memory and descriptors for seconds, so they are too rare to move a median.
+            holding = [abuse.unread_answers, abuse.idle_connections]
+            holding += [abuse.stalled_uploads, abuse.trickling_uploads]
+            for series, pause_s in (pauses_s | dict.fromkeys(holding, 30)).items():
                 tasks.create_task(keep_up(series(), pause_s, ledger, stopped))
-            while not ledger.problems and (
-                time.monotonic() < end_s or ledger.events.keys() != Events.NAMES
-            ):
+            tasks.create_task(keep_up(abuse.harmed_workers(), 8 if SECONDS else 0, ledger, spared))
+
+            def has_passed(share):
+                has_met_all = ledger.events.keys() == Events.NAMES | abuse.NAMES
+                return has_met_all and time.monotonic() - start_s >= share * SECONDS
+
+            while not (ledger.problems or has_passed(1)):
+                if has_passed(gauges.HARMING_SHARE):
+                    spared.cancel()
                 await asyncio.sleep(1)
                 samples.append(gauges.sample(pid, card))
                 ledger.joined_batches = ledger.joined_batches or await has_joined(ways.control)
-            stopped.set_result(None)
+            spared.cancel()
+            stopped.cancel()
 
 
 async def has_joined(client):
@@ -99,7 +117,7 @@ def figures(ledger, trends):
         f"events    {listed(ledger.events)}",
         f"answers   worst error {ledger.worst_error:.1e}, slowest {ledger.longest_s:.1f} s",
         f"problems  {len(ledger.problems)}",
-        f"{'median of fifth':20}{''.join(f'{n:8}' for n in range(1, 6))}    peak  may rise from 3",
+        f"{'median of fifth':20}{''.join(f'{n:8}' for n in range(1, 6))}    peak  may rise",
     ]
     for name, medians, peak in trends:
         values = "".join(f"{each:8.1f}" for each in (*medians, peak))

@@ -23,12 +23,16 @@ parameters { key: "precision" value { string_value: "fp16" } }
 
 @dataclass
 class Case:
-    """`expected` has the outputs of each version. With none, the inputs must be refused."""
+    """`expected` has the outputs of each version. With none, it must get the `refusal`.
+
+    That is some words of the message, and its status in each protocol.
+    """
 
     model: str
     feeds: dict
     expected: dict = field(default_factory=dict)
     precision: str = "fp32"
+    refusal: tuple = ()
 
 
 class Workload:
@@ -39,7 +43,8 @@ class Workload:
         self._swaps = 1
         self._add("swapped", _dense(1), [{"x": normal(1, 16, seed=n)} for n in range(8)])
         self._add("lookup", embedding(), [{"ids": np.array([n])} for n in range(10)])
-        self.cases["lookup"].append(Case("lookup", {"ids": np.array([99])}))
+        refusal = "out of range", "INVALID_ARGUMENT", "400"
+        self.cases["lookup"].append(Case("lookup", {"ids": np.array([99])}, refusal=refusal))
         signs = [{"x": sign * abs(normal(4)), "trips": np.array(3)} for sign in (1, -1)]
         self._add("flow", _flow(), signs + [signs[0] | {"trips": np.array(n)} for n in (0, 40)])
         if full:
@@ -58,7 +63,6 @@ class Workload:
         self._add("classifier", small_classifier(), pictures)
         sequences = [{"x": normal(n, 1, 4, seed=n)} for n in (1, 2, 5, 9)]
         self._add("recurrent", _recurrent(), sequences)
-        # More shapes than a model keeps programs for, so that the worker never stops compiling.
         self._add("ragged", _ragged(), [{"x": normal(2, n)} for n in range(1, 49)], share=0.3)
         texts = [published.minilm_inputs([each], 16) for each in published.SENTENCES]
         texts.append(published.minilm_inputs(published.SENTENCES[:2], 24))
