@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count, cycle
 
@@ -72,17 +72,19 @@ class Abuses:
         self._lengths = cycle(range(2, 200))
 
     async def abandoned_runs(self):
-        """If they ran on, they would soon hold every NPC cluster, and the short run would hang."""
+        """If they ran on, they would hold every NPC cluster, and the short run would hang."""
         for name, (way, impatience) in cycle(_ABANDONINGS.items()):
-            await self._call("grpc", _busy(trips=1))
-            waits_s = [self._random.uniform(0.1, 0.5) for _ in range(self._random.randint(1, 5))]
+            waits_s = [self._random.uniform(0.1, 0.5) for _ in range(self._random.randint(4, 6))]
             long = _busy(trips=100_000)
-            await asyncio.gather(*(self._call(way, long, **{impatience: x}) for x in waits_s))
+            async with self._loaded("busy"):
+                await asyncio.gather(*(self._call(way, long, **{impatience: x}) for x in waits_s))
+                await self._call("grpc", _busy(trips=1))
             yield name
 
     async def unread_answers(self):
         while True:
-            async with self._card.fault_lock:  # A refusal would leave nothing to be unread.
+            # A dead card's refusal would leave nothing to be unread.
+            async with self._card.fault_lock, self._loaded("wide"):
                 endings = await _ended(
                     http_unread(self._http, _ANSWER),
                     grpc_unread(self._grpc, _ANSWER),
@@ -168,6 +170,13 @@ class Abuses:
         spectrum = np.fft.fft(x[..., 0]).astype(np.complex64)
         y = np.stack([spectrum.real, spectrum.imag], axis=-1)
         await self._call("grpc", Case("spectrum", {"x": x}, {1: {"y": y}}))
+
+    @asynccontextmanager
+    async def _loaded(self, model):
+        """Its arenas are large, and would look like growth as it came to use more NPC clusters."""
+        await self._ways.control.load_model(model, client_timeout=UNANSWERED_S)
+        yield
+        await self._ways.control.unload_model(model, client_timeout=UNANSWERED_S)
 
     async def _call(self, way, case, **impatience):
         await call(self._ways, way, case, self._ledger, **impatience)
