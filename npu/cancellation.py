@@ -4,12 +4,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import TypeAlias
 
 from npu.errors import RunCancelledError
 
 # How often a thread that waits for something else looks at its token.
 POLL_S = 0.01
 _NOTHING = nullcontext()
+_Lock: TypeAlias = "threading.Lock | threading.Semaphore"
 
 
 class Cancellation:
@@ -75,13 +77,13 @@ def on_cancel(callback: Callable[[], object]) -> AbstractContextManager[None]:
     return token.calling(callback) if (token := _current.get()) else _NOTHING
 
 
-def holding(lock: "threading.Lock") -> AbstractContextManager[object]:
+def holding(lock: _Lock) -> AbstractContextManager[object]:
     """For `with lock`, where the wait may be long. The current token can cancel it."""
     return _acquired(lock, token) if (token := _current.get()) else lock
 
 
 @contextmanager
-def _acquired(lock: "threading.Lock", token: Cancellation) -> Iterator[None]:
+def _acquired(lock: _Lock, token: Cancellation) -> Iterator[None]:
     while not lock.acquire(timeout=POLL_S):
         token.check()
     try:

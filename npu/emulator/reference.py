@@ -14,6 +14,8 @@ from npu.isa.verification.verifier import verify
 
 
 class ReferenceExecutor:
+    is_zero_copy = False
+
     def __init__(self, program: Program) -> None:
         verify(program)
         self._program = program

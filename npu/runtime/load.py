@@ -3,7 +3,10 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.general import may_ignore_inputs
@@ -74,12 +77,14 @@ def place_model(
 
     def load_general() -> PlacedModel:
         general = compiled.generalised()
+        is_shared = np.may_share_memory(general.weights, compiled.weights)
+        beside = replace(target, shared_bytes=len(compiled.weights) if is_shared else 0)
         if plan.parts:  # Its own cuts may fall elsewhere, so it cannot share their DDR.
-            return _place(general, *planner(general, count), target)
+            return _place(general, *planner(general, count), beside)
         # Every cluster has the usual weights already. No one axis is its batch, so it is not split.
         own_bytes = len(general.weights) - len(compiled.weights)
         _, make = planner(general, 1)
-        return target.load(general, make, looped=True, held_bytes=own_bytes)
+        return beside.load(general, make, looped=True, held_bytes=own_bytes)
 
     if not compiled.make_general:
         return usual

@@ -14,8 +14,8 @@ from npu.emulator.jit import executor
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
 from npu.isa.tile import Space
-from npu.runtime.device.clusters import ModelMemory
-from npu.runtime.execution import model
+from npu.runtime.device.arenas import ModelMemory
+from npu.runtime.execution import host_memory, model
 
 # The first is NaN in every float type. The second is NaN in FP16, an FP32 value that overflows
 # FP16, and an index that is out of range.
@@ -77,8 +77,8 @@ def poisoned_runs():
             poison.before_run(memory, getattr(self, "footprint", unknown))
         return real(self, memory, *arguments, **options)
 
-    def ddr(real, self, ddr_bytes):
-        memory = real(self, ddr_bytes)
+    def ddr(real, self, ddr_bytes, host_bytes):
+        memory = real(self, ddr_bytes, host_bytes)
         memory.ddr[:ddr_bytes] = poison.byte
         return memory
 
@@ -97,7 +97,8 @@ def poisoned_runs():
             patches.enter_context(_around(cls, "__init__", with_footprint))
         for cls in (executor.TableExecutor, ReferenceExecutor):
             patches.enter_context(_around(cls, "run", run))
-        patches.enter_context(_around(model, "empty", output))
+        for module in (model, host_memory):
+            patches.enter_context(_around(module, "empty", output))
         patches.enter_context(_around(ModelMemory, "memory", ddr))
         patches.enter_context(_around(executor._Scratch, "address", scratch))
         yield poison

@@ -54,6 +54,8 @@ _FINISHED = LaunchResult()
 class TableExecutor:
     """Until its first launch it is plain data, which one process can make for another."""
 
+    is_zero_copy = True
+
     def __init__(self, frame: Program, table: Table, code: MachineCode, worth_help: bool) -> None:
         self._frame, self._table, self._dispatcher = frame, table, code
         self._worth_help = worth_help
@@ -100,13 +102,14 @@ class JitExecutor(TableExecutor):
         target, totals = target or host_target(), program.totals
         is_long = totals.macs > _MACS_WORTH_HELP or totals.instructions > _INSTRUCTIONS_WORTH_HELP
         binding = Binding(program)
-        self._binds, table = binding.is_possible, self._encode(program, target, binding.locate)
+        self.is_zero_copy = binding.is_possible
+        table = self._encode(program, target, binding.locate)
         super().__init__(program.frame, table, dispatcher.dispatcher(target), is_long)
 
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
     ) -> LaunchResult:
-        if self._binds:
+        if self.is_zero_copy:
             return super().run(memory, word, team, bound)
         with memory.copying(self._frame, bound):
             return super().run(memory, word, team)

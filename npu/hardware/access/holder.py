@@ -25,7 +25,7 @@ from npu.hardware.state.slots import (
 from npu.hardware.state.usage import kept_totals
 
 logger = logging.getLogger(__name__)
-_ADVICE = "unload a model, or end a process that `stc smi` lists"
+FULL_ADVICE = "unload a model, or end a process that `stc smi` lists"
 
 
 def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
@@ -82,7 +82,7 @@ class HeldCluster:
             self._spare = previous.spare
             self._publish()
 
-    def reserve(self, size_bytes: int, purpose: str, advice: str = _ADVICE) -> Reservation:
+    def reserve(self, size_bytes: int, purpose: str, advice: str = FULL_ADVICE) -> Reservation:
         """Reserve DDR for `purpose`, a noun phrase such as 'the weights of "resnet"'.
 
         `advice` ends the error's message if the cluster is full.

@@ -1,19 +1,13 @@
-"""Leases NPC clusters to launches, one at a time each, and keeps a model's memory on them."""
+"""Leases NPC clusters to launches, one at a time each."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import TypeVar
 
 from npu.cancellation import POLL_S, check_cancelled, current_cancellation
-from npu.errors import DeviceFullError, DeviceMemoryError
-from npu.hardware.access.holder import HeldCluster, Reservation
+from npu.hardware.access.holder import HeldCluster
 from npu.hardware.access.visibility import DEVICES_VARIABLE, STATE_DIR_VARIABLE
-from npu.hardware.spec import format_size
-from npu.isa.dtypes import Array
-from npu.isa.memory import Memory, allocate
 from npu.runtime.device.tensor import cluster_of
 from npu.runtime.device.watchdog import fault_error
 
@@ -86,46 +80,3 @@ class _Leases:
 
 leases = _Leases()
 os.register_at_fork(after_in_child=leases.__init__)  # type: ignore[misc]
-
-
-@cache
-def _on_chip_memory(cluster: HeldCluster) -> Memory:
-    """LLB, L1 and IM, which all the models on a cluster share."""
-    return Memory.for_cluster(cluster.spec, allocate(0), 0)
-
-
-class ModelMemory:
-    """One model's DDR on one cluster: its weights, and an arena for its largest run so far."""
-
-    def __init__(self, cluster: HeldCluster, weights: Array, held_bytes: int | None = None) -> None:
-        self._cluster = cluster
-        held_bytes = len(weights) if held_bytes is None else held_bytes
-        if held_bytes > cluster.spec.ddr_bytes:
-            raise DeviceMemoryError(
-                f"a cluster is out of DDR: {format_size(held_bytes)} needed for the model's "
-                f"weights, and it has {format_size(cluster.spec.ddr_bytes)}; split the model by "
-                "layers with `clusters=N`, or `--clusters N` for a command"
-            )
-        self._reservations: list[Reservation] = [cluster.reserve(held_bytes, "the model's weights")]
-        self._memory = replace(_on_chip_memory(cluster), weights=weights)
-        self._arena = self._memory.ddr
-
-    def memory(self, ddr_bytes: int) -> Memory:
-        """Grow the arena to `ddr_bytes` if need be. The caller must have the cluster's lease."""
-        if ddr_bytes > (held_bytes := len(self._memory.ddr)):
-            try:  # Headroom, or a growing KV cache would take the cluster's lock for every token.
-                self._grow(max(ddr_bytes, held_bytes + held_bytes // 4))
-            except DeviceFullError:
-                self._grow(ddr_bytes)
-        return self._memory
-
-    def _grow(self, ddr_bytes: int) -> None:
-        if ddr_bytes > len(self._arena):  # Untouched pages are free, and new ones are slow.
-            self._arena = allocate(max(ddr_bytes, 2 * len(self._arena)))
-        more_bytes = ddr_bytes - len(self._memory.ddr)
-        self._reservations.append(self._cluster.reserve(more_bytes, "the tensors of this run"))
-        self._memory = replace(self._memory, ddr=self._arena[:ddr_bytes])
-
-    def release(self) -> None:
-        for reservation in self._reservations:
-            reservation.release()

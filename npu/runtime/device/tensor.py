@@ -14,6 +14,7 @@ from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.memory import aligned
 from npu.isa.tile import Shape
+from npu.runtime.device.arenas import reserve_ddr
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.watchdog import check_alive
 
@@ -70,10 +71,10 @@ class DeviceTensor:
     def _reserve(self) -> Reservation:
         request = aligned(self.size_bytes), f"the tensor {self}", _ADVICE
         try:
-            return self.cluster.reserve(*request)
+            return reserve_ddr(self.cluster, *request)
         except DeviceFullError:
             gc.collect()  # Unreachable tensors may hold DDR, which the collector does not track.
-            return self.cluster.reserve(*request)
+            return reserve_ddr(self.cluster, *request)
 
 
 def transfer(target: DeviceTensor | Array, source: DeviceTensor | Array) -> None:

@@ -15,7 +15,10 @@ from npu.compiler.partition.stages import TRIPS, HostStage, Region, Segment
 from npu.errors import DeviceMemoryError, InputError, quoted
 from npu.hardware.spec import format_size
 from npu.isa import dims
-from npu.isa.dtypes import Array, tensor_type
+from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.tile import Shape
+from npu.memory_budget import SMALL_BYTES, MemoryBudget
+from npu.runtime.execution.host_memory import CHARGED_FROM_BYTES, charged_array, check_can_fit
 from npu.runtime.programs.signature import Sizes
 
 # Limits on the sum over all the loops of a run. A scan of empty items counts as a plain loop.
@@ -29,7 +32,7 @@ RunSegment = Callable[[Segment, Sizes, Sequence[Array]], Sequence[Array]]
 class ControlFlowRun:
     """Interprets the stages of one run. A loop's stacked outputs must fit in `ddr_bytes`.
 
-    It calls `can_scan` before it runs many iterations of a loop in one launch.
+    It calls `can_scan` before it runs many trips of a loop in one launch. `budget` is the run's.
     """
 
     def __init__(
@@ -38,7 +41,9 @@ class ControlFlowRun:
         sizes: Sizes,
         ddr_bytes: int,
         can_scan: Callable[[Segment, Sizes], bool] = lambda _segment, _sizes: False,
+        budget: MemoryBudget | None = None,
     ) -> None:
+        self._budget = budget or MemoryBudget()
         self._run_segment, self._can_scan, self._ddr_bytes = run_segment, can_scan, ddr_bytes
         self._sizes = dict(sizes)
         self._values: dict[Node, Array] = {}
@@ -50,7 +55,7 @@ class ControlFlowRun:
         outputs = self._region(main, list(graph.outputs.values()))
         taken = set(map(id, inputs))  # No output may alias an input, or another output.
         for position, each in enumerate(outputs):
-            outputs[position] = each.copy() if id(each) in taken else each
+            outputs[position] = self._copy(each) if id(each) in taken else each
             taken.add(id(each))
         return dict(zip(graph.outputs, outputs, strict=True))
 
@@ -107,7 +112,8 @@ class ControlFlowRun:
                 return [state[0], *results]
         outputs = (*parts.following, *parts.collected)
         stacks: list[list[Array]] = [[] for _ in parts.collected]
-        trip = collected_bytes = 0
+        trip = collected_bytes = uncharged_bytes = 0
+        for_items = self._budget.reserve(0, "a loop's outputs")
         while trip < limit and state[0]:
             check_cancelled()  # Its body may have nothing to launch.
             self._trips += not is_scan
@@ -124,16 +130,21 @@ class ControlFlowRun:
                     raise _error(node, f"cannot stack outputs of the shapes {shapes}")
                 stack.append(item)
                 collected_bytes += item.nbytes
+                uncharged_bytes += item.nbytes * (item.nbytes <= SMALL_BYTES)
             self._check_collected(node, collected_bytes)
+            if (more_bytes := uncharged_bytes - for_items.size_bytes) > SMALL_BYTES:
+                check_can_fit(more_bytes, self._budget)
+                for_items.resize(uncharged_bytes)
             trip += 1
-        return [*map(np.copy, state), *(np.stack(stack) if stack else None for stack in stacks)]
+        return [*map(self._copy, state), *map(self._stack, stacks)]
 
     def _scan(
         self, node: Node, scan: Segment, limit: int, state: list[Array], scanned: list[Array]
     ) -> list[Array] | None:
         """The final state and stacked outputs, at many trips a launch. None if unsupported."""
         others = self._read(scan.inputs[len(state) + 1 + len(scanned) :])
-        carried, chunks = len(state), []
+        carried = len(state)
+        stacks: list[Array] = []
         for start in range(0, limit, _TRIPS_PER_LAUNCH):
             stop = min(start + _TRIPS_PER_LAUNCH, limit)
             sizes = (*self._sizes_of(scan), (TRIPS, stop - start))
@@ -141,11 +152,32 @@ class ControlFlowRun:
                 return None
             items = (np.arange(start, stop, dtype=np.int64), *(x[start:stop] for x in scanned))
             results = self._run_segment(scan, sizes, [*state, *items, *others])
-            state = list(results[:carried])
-            chunks.append(results[carried:])
-            self._check_collected(node, limit * sum(each[0].nbytes for each in chunks[0]))
-        stacks = zip(*chunks, strict=True)
-        return [*state, *(np.concatenate(each) if len(each) > 1 else each[0] for each in stacks)]
+            state, chunks = list(results[:carried]), results[carried:]
+            self._check_collected(node, limit * sum(each[0].nbytes for each in chunks))
+            if stop - start == limit:
+                return [*state, *chunks]
+            stacks = stacks or [self._like(each, (limit, *each.shape[1:])) for each in chunks]
+            for stack, chunk in zip(stacks, chunks, strict=True):
+                stack[start:stop] = chunk
+        return [*state, *stacks]
+
+    def _like(self, array: Array, shape: Shape) -> Array:
+        return charged_array(DType.of(array), shape, self._budget)
+
+    def _copy(self, array: Array) -> Array:
+        if array.nbytes < CHARGED_FROM_BYTES:
+            return array.copy()
+        (copy := self._like(array, array.shape))[...] = array
+        return copy
+
+    def _stack(self, items: Sequence[Array]) -> Array | None:
+        if not items:
+            return None
+        stack = self._like(items[0], (len(items), *items[0].shape))
+        for number, item in enumerate(items):
+            check_cancelled()
+            stack[number] = item
+        return stack
 
     def _check_collected(self, node: Node, size_bytes: int) -> None:
         if size_bytes > self._ddr_bytes:

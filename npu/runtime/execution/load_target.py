@@ -15,12 +15,17 @@ from npu.runtime.programs.executables import make_executable
 
 @dataclass(frozen=True)
 class LoadTarget:
-    """The clusters that a run may take, its host threads, and whether an FP16 overflow fails it."""
+    """The clusters that a run may take, its host threads, and whether an FP16 overflow fails it.
+
+    `budget` is charged for a model's arenas and outputs, and for its weights, apart from the
+    `shared_bytes` that another loaded model has charged already.
+    """
 
     clusters: Sequence[HeldCluster]
     threads: int | None = None
     strict_fp16: bool = False
     budget: MemoryBudget = field(default_factory=MemoryBudget)
+    shared_bytes: int = 0
 
     def load(
         self,
@@ -45,6 +50,8 @@ class LoadTarget:
             strict_fp16=self.strict_fp16,
             looped=looped,
             held_bytes=held_bytes,
+            budget=self.budget,
+            shared_bytes=self.shared_bytes,
         )
 
 

@@ -12,19 +12,22 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
 from npu.compiler.partition.stages import Segment
 from npu.emulator.jit.executor import Team
-from npu.errors import DeviceError, InputError
+from npu.errors import DeviceError, DeviceFullError, InputError
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory, empty
 from npu.isa.status import LaunchResult, Status
 from npu.isa.tile import Shape, Tile
+from npu.memory_budget import SMALL_BYTES, MemoryBudget, Reservation
+from npu.runtime.device.arenas import ModelMemory
 from npu.runtime.device.clock import card_clock
-from npu.runtime.device.clusters import ModelMemory, first_working, leases, output_cluster
+from npu.runtime.device.clusters import first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.device.threads import run_on_threads, usable_cores
 from npu.runtime.device.watchdog import watchdog
 from npu.runtime.execution.flow import ControlFlowRun
+from npu.runtime.execution.host_memory import arena_bytes, batch_outputs, launch_outputs
 from npu.runtime.execution.outcomes import RangeGuard, failure
 from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import Executable, Variant
@@ -53,6 +56,8 @@ class LoadedModel:
         strict_fp16: bool = False,
         looped: bool = False,
         held_bytes: int | None = None,
+        budget: MemoryBudget | None = None,
+        shared_bytes: int = 0,
     ) -> None:
         self.signature = Signature(compiled.graph)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
@@ -69,11 +74,15 @@ class LoadedModel:
         self._splits_rows = looped and keeps_rows_independent(compiled.graph)
         self.guard = RangeGuard(strict_fp16)
         self._memories: dict[HeldCluster, ModelMemory] = {}
-        self._release = weakref.finalize(self, _release, self._memories)
+        self._budget = budget = budget or MemoryBudget()
+        weights = compiled.weights
+        on_host = budget.reserve(len(weights) - shared_bytes, "the model", lasting=True)
+        self._release = weakref.finalize(self, _release, self._memories, on_host)
+        held_bytes = len(weights) if held_bytes is None else held_bytes
         try:
             for cluster in clusters:
-                self._memories[cluster] = ModelMemory(cluster, compiled.weights, held_bytes)
-        except DeviceError:
+                self._memories[cluster] = ModelMemory(cluster, weights, held_bytes, budget)
+        except BaseException:
             self.close()
             raise
 
@@ -145,9 +154,10 @@ class LoadedModel:
                 positions = [self._output_positions[name] for name in wanted]
                 results = self._run_static(clusters, half, sizes, inputs, positions)
                 return dict(zip(wanted, results, strict=True))
-            run_segment = partial(self._run_segment, clusters, half)
+            budget = self.run_budget()
+            run_segment = partial(self._run_segment, clusters, half, budget=budget)
             can_scan = partial(self._can_scan, half)
-            flow = ControlFlowRun(run_segment, sizes, clusters[0].spec.ddr_bytes, can_scan)
+            flow = ControlFlowRun(run_segment, sizes, clusters[0].spec.ddr_bytes, can_scan, budget)
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
@@ -170,6 +180,10 @@ class LoadedModel:
     def close(self) -> None:
         """Release the model's DDR, as garbage collection also does."""
         self._release()
+
+    def run_budget(self) -> MemoryBudget:
+        """A new account for the host arrays of one run."""
+        return MemoryBudget(parent=self._budget)
 
     def _only(self, cluster: HeldCluster) -> Sequence[HeldCluster]:
         for own in self._clusters:
@@ -198,12 +212,14 @@ class LoadedModel:
         segment, batches = self._stages.segments[0], self._micro_batches(sizes, half)
         if len(batches) == 1:
             return self._run_segment(clusters, half, segment, sizes, inputs, wanted)
-        results, start = [], 0
+        first = self.programs.get(self._variant(batches[0], half))
+        wholes = batch_outputs(first, sizes[0][1], wanted, self.run_budget())
+        start = 0
         for batch in batches:
-            rows = [each[start : start + batch[0][1]] for each in inputs]
-            results.append(self._run_segment(clusters, half, segment, batch, rows, wanted))
-            start += batch[0][1]
-        return list(map(np.concatenate, zip(*results, strict=True)))
+            rows = slice(start, start := start + batch[0][1])
+            into = {position: whole[rows] for position, whole in wholes.items()}
+            self._run_segment(clusters, half, segment, batch, [x[rows] for x in inputs], (), into)
+        return [wholes[position] for position in wanted]
 
     def _can_scan(self, half: bool, segment: Segment, sizes: Sizes) -> bool:
         variant = self._variant(sizes, half, segment.number)
@@ -217,10 +233,12 @@ class LoadedModel:
         sizes: Sizes,
         inputs: Sequence[Array],
         wanted: Sequence[int] | None = None,
+        into: Mapping[int, Array] | None = None,
+        budget: MemoryBudget | None = None,
     ) -> list[Array]:
         """The outputs at these positions, or all of them."""
         variant = self._variant(sizes, half, segment.number)
-        outcome, outputs = self.launch(clusters, inputs, variant, wanted)
+        outcome, outputs = self.launch(clusters, inputs, variant, wanted, None, into, budget)
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return outputs
@@ -242,35 +260,52 @@ class LoadedModel:
         wanted: Sequence[int] | None,
         executing: Callable[[Executable, Memory, Bound, HeldCluster, Team], LaunchResult]
         | None = None,
+        into: Mapping[int, Array] | None = None,
+        budget: MemoryBudget | None = None,
     ) -> tuple[LaunchResult, list[Array]]:
-        """Launch one program on one of these clusters. A failure is returned, not raised.
+        """Launch one program on a cluster that has room. A failure is returned, not raised.
 
         `executing` replaces `execute`, and is called under the cluster's lease with the inputs
-        bound.
+        bound. `into` has the arrays for some outputs, by position, and `budget` is the run's.
         """
         # Compile before leasing a cluster, which other runs can use meanwhile.
         prepared = self.programs.get(variant)
+        leased = None
 
         def run_on(cluster: HeldCluster) -> tuple[LaunchResult, list[Array]]:
-            executable = prepared
+            nonlocal leased
+            leased, executable = cluster, prepared
             if cluster.spec is not variant.spec and cluster.spec != variant.spec:
                 executable = self.programs.get(variant._replace(spec=cluster.spec))
             program = executable.frame
             if (resident := self._memories.get(cluster)) is None:
                 raise DeviceError("the model has been unloaded")
-            memory = resident.memory(program.ddr_bytes)
-            for address, data in program.literals:
-                memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-            outputs = [empty(tile.dtype, tile.shape) for tile in program.outputs]
+            if into or program.ddr_bytes > SMALL_BYTES:
+                host_bytes = arena_bytes(executable)
+                outputs = launch_outputs(
+                    program, into or {}, host_bytes, budget or self.run_budget()
+                )
+            else:
+                host_bytes, outputs = 0, [empty(tile.dtype, tile.shape) for tile in program.outputs]
             bound = [*map(_as_input, inputs, program.inputs), *outputs]
-            outcome = (executing or execute)(executable, memory, bound, cluster, self._team)
+            with resident.in_use:
+                memory = resident.memory(program.ddr_bytes, host_bytes)
+                for address, data in program.literals:
+                    memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
+                outcome = (executing or execute)(executable, memory, bound, cluster, self._team)
             if outcome.status is not Status.OK:
                 return outcome, []
             if executable.totals.quantised:
                 self.guard.count_clipping(outcome.clipped, executable.totals.quantised)
             return outcome, outputs if wanted is None else [outputs[each] for each in wanted]
 
-        return leases.run(clusters, run_on)
+        while True:
+            try:
+                return leases.run(clusters, run_on)
+            except DeviceFullError:
+                clusters = [each for each in clusters if each is not leased]
+                if first_working(clusters) is None:
+                    raise
 
 
 def team_of(threads: int | None) -> Team:
@@ -304,6 +339,7 @@ def execute(
         cluster.record(Counters(time.perf_counter_ns() - start_ns, *work[1:]))
 
 
-def _release(memories: dict[HeldCluster, ModelMemory]) -> None:
+def _release(memories: dict[HeldCluster, ModelMemory], on_host: Reservation) -> None:
+    on_host.release()
     while memories:
         memories.popitem()[1].release()

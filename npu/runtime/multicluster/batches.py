@@ -2,10 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from npu.cancellation import Cancellation, on_cancel
 from npu.compiler.compiled import CompiledModel
@@ -16,17 +12,13 @@ from npu.isa.dtypes import Array
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import usable_cores
+from npu.runtime.execution.host_memory import batch_outputs
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.execution.model import LoadedModel, team_of
-from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
+from npu.runtime.multicluster.model import ClusterLaunch, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
 from npu.runtime.programs.signature import Sizes
-
-
-class _ShardResult(NamedTuple):
-    outputs: list[PlacedTensor]
-    card_ns: float
 
 
 class BatchSplit(SplitModel):
@@ -59,39 +51,35 @@ class BatchSplit(SplitModel):
             for own in rows
         ]
         variants = [self._variant(run.sizes, own, half) for own in rows]
-        for variant in variants:  # On this thread, where Ctrl-C can interrupt the compiler.
-            self._whole.programs.get(variant)
-        work = partial(self._run_shard, run, launches, variants)
-        shards = _in_parallel(work, len(launches), at_once)
-        card_clock.catch_up(card_clock.now_ns + _longest_ns(launches, shards))
-        columns = zip(*([x.data for x in each.outputs] for each in shards), strict=True)
-        return dict(zip(run.wanted, map(np.concatenate, columns), strict=True))
-
-    def _run_shard(
-        self, run: SplitRun, launches: list[ClusterLaunch], variants: list[Variant], number: int
-    ) -> _ShardResult:
+        # On this thread, where Ctrl-C can interrupt the compiler.
+        largest, *_ = map(self._whole.programs.get, variants)
         wanted = [self._positions[name] for name in run.wanted]
-        start_ns = card_clock.now_ns
-        try:
-            outputs = launches[number].run(
-                self._whole, self._choices[number], variants[number], wanted
-            )
-            for each in outputs:
-                each.send_to(run.destination)
-            return _ShardResult(outputs, card_clock.now_ns - start_ns)
-        finally:
-            card_clock.now_ns = start_ns  # On the card the shards overlap, whatever the host does.
+        wholes = batch_outputs(largest, run.sizes[0][1], wanted, self._whole.run_budget(), at_once)
+
+        def run_shard(number: int) -> float:
+            """Returns its modelled time."""
+            own, start_ns = rows[number], card_clock.now_ns
+            into = {position: whole[own.start : own.stop] for position, whole in wholes.items()}
+            try:
+                choices, variant = self._choices[number], variants[number]
+                for each in launches[number].run(self._whole, choices, variant, wanted, into):
+                    each.send_to(run.destination)
+                return card_clock.now_ns - start_ns
+            finally:
+                card_clock.now_ns = start_ns  # On the card the shards overlap.
+
+        shards_ns = _in_parallel(run_shard, len(launches), at_once)
+        card_clock.catch_up(card_clock.now_ns + _longest_ns(launches, shards_ns))
+        return dict(zip(run.wanted, wholes.values(), strict=True))
 
 
-def _in_parallel(
-    work: Callable[[int], _ShardResult], count: int, threads: int
-) -> list[_ShardResult]:
+def _in_parallel(work: Callable[[int], float], count: int, threads: int) -> list[float]:
     """A shard that fails cancels the others. However it ends, even by Ctrl-C, all have stopped."""
     if threads == 1:
         return [work(number) for number in range(count)]
     token = Cancellation()
 
-    def unless_cancelled(number: int) -> _ShardResult | None:
+    def unless_cancelled(number: int) -> float | None:
         try:
             with token.scope():
                 return work(number)
@@ -107,15 +95,15 @@ def _in_parallel(
             unless_cancelled, range(count), threads, "npu-shard", token.cancel
         ) as results,
     ):
-        shards = list(filter(None, results))
+        shards = [each for each in results if each is not None]
     if len(shards) < count:
         raise RunCancelledError("the run was cancelled")
     return shards
 
 
-def _longest_ns(launches: Sequence[ClusterLaunch], shards: Sequence[_ShardResult]) -> float:
+def _longest_ns(launches: Sequence[ClusterLaunch], shards_ns: Sequence[float]) -> float:
     """Modelled time of the slowest cluster. Shards on one cluster ran one after another."""
     busy_ns: defaultdict[HeldCluster | None, float] = defaultdict(float)
-    for launch, shard in zip(launches, shards, strict=True):
-        busy_ns[launch.cluster] += shard.card_ns
+    for launch, shard_ns in zip(launches, shards_ns, strict=True):
+        busy_ns[launch.cluster] += shard_ns
     return max(busy_ns.values())

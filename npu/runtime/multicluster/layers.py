@@ -38,6 +38,7 @@ class LayerSplit(SplitModel):
                 own = replace(target, clusters=replicas)
                 member = own.load(compiled, make, held_bytes=part.weights_bytes)
                 members.append(on_failure.enter_context(closing(member)))
+                target = replace(target, shared_bytes=len(compiled.weights))
             on_failure.pop_all()
         super().__init__(used, members, count)
 

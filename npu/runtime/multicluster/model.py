@@ -56,10 +56,11 @@ class ClusterLaunch:
         clusters: Sequence[HeldCluster],
         variant: Variant,
         wanted: Sequence[int] | None = None,
+        into: Mapping[int, Array] | None = None,
     ) -> list[PlacedTensor]:
         """It holds no other cluster while it waits for one of these, so runs cannot deadlock."""
         arrays = [each.data for each in self._inputs]
-        outcome, outputs = model.launch(clusters, arrays, variant, wanted, self._execute)
+        outcome, outputs = model.launch(clusters, arrays, variant, wanted, self._execute, into)
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return [PlacedTensor(each, self.cluster) for each in outputs]
