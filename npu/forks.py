@@ -4,14 +4,16 @@ import os
 import sys
 import threading
 from functools import cached_property
+from typing import TypeVar
 from weakref import WeakSet
 
-_locks: WeakSet["threading.Lock"] = WeakSet()
+_Lock = TypeVar("_Lock", "threading.Lock", "threading.RLock")
+_locks: WeakSet[object] = WeakSet()
 
 
-def fork_safe_lock() -> "threading.Lock":
+def fork_safe(lock: _Lock) -> _Lock:
     """What it guards must be usable at any point where its holder may be cut off."""
-    _locks.add(lock := threading.Lock())
+    _locks.add(lock)
     return lock
 
 

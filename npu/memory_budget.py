@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from npu.errors import HostMemoryError, HostMemoryFullError
+from npu.forks import fork_safe
 from npu.hardware.spec import MIB, format_size
 
 # Larger reservations leave this share free, so that small requests are served beside them.
@@ -33,7 +34,7 @@ class MemoryBudget:
         self._advice, self._parent, self._admits_one_larger = advice, parent, admits_one_larger
         self._large_bytes = self._lasting_bytes = 0
         # Reentrant, since garbage collection may release a reservation at any point.
-        self._lock: threading.RLock = parent._lock if parent else threading.RLock()
+        self._lock: threading.RLock = parent._lock if parent else fork_safe(threading.RLock())
 
     def reserve(self, size_bytes: int, what: str, *, lasting: bool = False) -> "Reservation":
         """Raises HostMemoryFullError if a retry may succeed, and otherwise HostMemoryError.

@@ -17,7 +17,7 @@ from benchmarks.support.cases import MINILM, RESNET, Case
 from benchmarks.support.cgroups import new_cgroup
 from benchmarks.support.contenders import onnx_runtime, stream_npu, take_turn
 from benchmarks.support.tables import bar, spread, table
-from npu.runtime.device.threads import usable_cores
+from npu.cgroups import usable_cores
 from tests.support.serving.models import model
 
 ROUNDS, IDLE_S = 7, 3

@@ -7,11 +7,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu.cgroups import usable_cores
 from npu.compiler.fourier import sides
 from npu.errors import InputError, quoted
 from npu.fft.plans import Pass, Problem, plans
 from npu.isa.dtypes import Array
-from npu.runtime.device.threads import usable_cores
 
 _Integers = SupportsIndex | Sequence[SupportsIndex] | None
 # The power of the length that a forward transform divides by. The inverse divides by the rest.

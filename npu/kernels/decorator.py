@@ -1,7 +1,6 @@
 """The `kernel` decorator. A direct call is compiled and run as a model of one node."""
 
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, update_wrapper
 from typing import TYPE_CHECKING, Any, overload
@@ -177,7 +176,3 @@ def _prepare(
 ) -> tuple[Trace, TransientModel]:
     traced = _trace(spec, inputs, attributes, True)
     return traced, TransientModel(_model(traced.definition), executor)
-
-
-# A stream may be compiling, and its locks would stay held in the child.
-os.register_at_fork(after_in_child=_prepare.cache_clear)

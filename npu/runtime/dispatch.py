@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from npu.cancellation import holding
 from npu.errors import DeviceError, InputError, ModelError, TiedAxesError
+from npu.forks import fork_safe
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
@@ -32,7 +33,7 @@ class DispatchingModel:
         self.guard, self.clusters_per_run = usual.guard, usual.clusters_per_run
         self._usual, self._load_general, self._expected = usual, load_general, expected
         self._general: PlacedModel | None = None
-        self._loading_lock = threading.Lock()
+        self._loading_lock = fork_safe(threading.Lock())
         self._is_closed = False
 
     def can_run(self) -> bool:

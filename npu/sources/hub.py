@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from npu.errors import ModelError, NpuError, StorageError
 from npu.folders import can_write, private_temporary_dir
+from npu.forks import fork_safe
 from npu.sources.addresses import DEFAULT_REVISION, naming_source, split_revision
 from npu.sources.policy import SourcePolicy
 from npu.sources.transfers import Allowance, Limits
@@ -20,7 +21,7 @@ from npu.sources.transfers import Allowance, Limits
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 _XET_VARIABLE = "HF_XET_CACHE"
-_ENVIRONMENT_LOCK = threading.Lock()
+_ENVIRONMENT_LOCK = fork_safe(threading.Lock())
 
 
 class _NotFoundError(ModelError):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import npu
+from npu.emulator.jit.dispatcher import HELPER, LEADER, Role
 from npu.emulator.jit.executor import JitExecutor
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.dtypes import DType
@@ -69,10 +70,12 @@ def test_any_number_of_threads_give_the_same_bits():
     for count in (1, 2, 5):
 
         def team(work, count=count):
-            helpers = [threading.Thread(target=work, args=(False,)) for _ in range(count - 1)]
+            helpers = [
+                threading.Thread(target=work, args=(Role(HELPER),)) for _ in range(count - 1)
+            ]
             for helper in helpers:
                 helper.start()
-            work(True)
+            work(LEADER)
             for helper in helpers:
                 helper.join()
             team_sizes.append(count)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import npu
+from npu.emulator.jit.dispatcher import HELPER, LEADER, Role
 from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.reference import ReferenceExecutor
 from npu.isa.memory import Memory
@@ -39,8 +40,8 @@ def test_threads_share_a_model_and_agree_with_the_interpreter(jit, compiled):
 
     def team(work):
         with ThreadPoolExecutor(2) as pool:
-            helpers.extend(pool.submit(work, False) for _ in range(2))
-            work(True)
+            helpers.extend(pool.submit(work, Role(HELPER)) for _ in range(2))
+            work(LEADER)
 
     def output(executor, *team):
         memory = Memory.for_cluster(program.spec, compiled.weights, program.ddr_bytes)

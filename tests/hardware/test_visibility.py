@@ -6,8 +6,9 @@ import pytest
 
 from npu.errors import DeviceError
 from npu.hardware.access.holder import held_clusters
-from npu.hardware.spec import STCP920
+from npu.hardware.spec import MIB, STCP920
 from tests.support.cards import make_cards, run_python
+from tests.support.daemons import wait_until
 
 
 def numbers(environ):
@@ -74,6 +75,26 @@ def test_the_embedded_card_returns_after_tmp_is_cleaned(tmp_path):
     shutil.rmtree(embedded_folder(tmp_path))
     held_clusters(environ)
     assert (embedded_folder(tmp_path) / "card-0/cluster-0/holders/slot-0").exists()
+
+
+@pytest.mark.parametrize("notices", ["health", "free_bytes"])
+def test_a_holder_restores_its_embedded_card_with_its_reservations(tmp_path, notices):
+    cluster = held_clusters({"TMPDIR": str(tmp_path)})[0]
+    cluster.reserve(MIB, "weights")
+    shutil.rmtree(embedded_folder(tmp_path))
+    getattr(cluster, notices)()
+    assert not cluster.health().problem
+    script = "print(held_clusters(os.environ)[0].free_bytes())"
+    assert int(run_python({"TMPDIR": str(tmp_path)}, script)) == STCP920.ddr_bytes - MIB
+
+
+def test_a_nodes_deleted_card_is_dead_until_it_is_back(tmp_path):
+    cluster = held_clusters(make_cards(tmp_path, 1))[0]
+    shutil.rmtree(tmp_path / "card-0")
+    assert "identity.json" in cluster.health().problem
+    make_cards(tmp_path, 1)
+    wait_until(lambda: not cluster.health().problem)
+    cluster.reserve(MIB, "weights")
 
 
 def test_the_embedded_card_needs_neither_root_nor_a_home(public_tmp):

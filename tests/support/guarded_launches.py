@@ -1,6 +1,7 @@
 """Runs a looped program with each buffer poisoned, and between pages that may not be touched."""
 
 import mmap
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from npu.isa.looped.layout import Layout
 from npu.isa.looped.registers import Registers
 from npu.isa.looped.verifier import verify_looped
 from npu.isa.status import Status, StatusWord
-from npu.runtime.execution.model import team_of
+from npu.runtime.device.threads import run_on_threads
 from tests.support.guard_pages import _pitch, guarded
 from tests.support.poison import BYTES
 
@@ -65,7 +66,7 @@ class GuardedProgram:
             with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
                 outcome = runner.run(memory, StatusWord())
         else:
-            outcome = runner.run(memory, StatusWord(), team_of(2))
+            outcome = runner.run(memory, StatusWord(), partial(run_on_threads, 2, False))
         assert outcome.status is Status.OK
         pairs = zip(outputs, frame.outputs, strict=True)
         return [data.copy().view(tile.dtype.numpy).reshape(tile.shape) for data, tile in pairs]

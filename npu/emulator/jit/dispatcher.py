@@ -1,4 +1,4 @@
-"""The native loop that walks a program's table. Any number of threads may join it, at any time.
+"""The native loop that walks a program's table. Threads may join it, and leave it, at any time.
 
 The table is 64-bit words:
 
@@ -55,7 +55,13 @@ _HALF_BITS = 32
 # A wait between phases is microseconds. A longer one means that threads outnumber cores.
 _SPINS, _YIELDS, _SLEEP_US = 500, 5000, 100
 
-# (table, state, status word, scratch, whether it leads, and so stays until the last list is done)
+# A thread's part in a launch. The leader stays until the last list is done. A helper leaves after
+# its current list once another thread has set its role to DISMISSED.
+Role = ctypes.c_int64
+HELPER, DISMISSED = 0, -1
+LEADER = Role(1)
+
+# (table, state, status word, scratch, role)
 # ctypes releases the GIL for the length of the call.
 Dispatcher = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
@@ -98,14 +104,14 @@ class Caller:
 def dispatcher(target: Target, timed: bool = False) -> MachineCode:
     code = Code(target, "dispatch", 5)
     table, state, status = map(words, code.arguments[:3])
-    caller, leads = Caller(state, status, code.arguments[3]), code.arguments[4] > 0
-    list_count, flags = table[0], caller.flags
+    caller, role = Caller(state, status, code.arguments[3]), words(code.arguments[4])
+    list_count, flags, leads = table[0], caller.flags, role.load_atomic() > HELPER
     waits, flagged_phase = (code.variable(0) for _ in range(2))
 
     with code.repeat() as loop:
         claims, done = (state + _TAKEN).load_atomic(), (state + _DONE).load_atomic()
         taken, from_back = claims & (1 << _HALF_BITS) - 1, claims >> _HALF_BITS
-        loop.leave_if(done.where(leads, taken) >= list_count)
+        loop.leave_if((done.where(leads, taken) >= list_count) | (role.load_atomic() < HELPER))
         with code.when(taken < list_count):
             first, stop = (table + 3 + taken * LIST_WORDS).first(2)
             chosen = (taken - from_back).where(leads, stop - 1 - from_back)

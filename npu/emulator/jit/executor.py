@@ -1,9 +1,9 @@
 """Runs a program as native code, with no Python between its first instruction and its last."""
 
-import ctypes
 import threading
 from array import array
 from collections.abc import Callable
+from ctypes import addressof
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -19,15 +19,16 @@ from npu.isa.program import Program
 from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.isa.verification.verifier import verify
 
-# Calls `work(True)` on this thread, and `work(False)` on any others that can help.
-Team = Callable[[Callable[[bool], None]], None]
+Work = Callable[[dispatcher.Role], None]
+# Calls `work` on this thread as the leader, and on any others that can help.
+Team = Callable[[Work], None]
 
 # Waking a helper takes about as long as this much work.
 _MACS_WORTH_HELP, _INSTRUCTIONS_WORTH_HELP = 5_000_000, 300
 
 
-def alone(work: Callable[[bool], None]) -> None:
-    work(True)
+def alone(work: Work) -> None:
+    work(dispatcher.LEADER)
 
 
 class _Scratch(threading.local):
@@ -78,9 +79,9 @@ class TableExecutor:
 
         # A helper that comes late finds nothing to take, but still reads the table and the state:
         # the closure keeps them alive.
-        def work(leads: bool) -> None:
+        def work(role: dispatcher.Role) -> None:
             scratch = _scratch.address(table.scratch_bytes)
-            dispatch(state.buffer_info()[0], ctypes.addressof(word.cell), scratch, leads)
+            dispatch(state.buffer_info()[0], addressof(word.cell), scratch, addressof(role))
 
         (team if self._worth_help else alone)(work)
         status = word.status

@@ -10,7 +10,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from npu.errors import DeviceError, DeviceFullError, DeviceMemoryError
-from npu.hardware.access.visibility import visible_clusters
+from npu.hardware.access.visibility import (
+    STATE_DIR_VARIABLE,
+    create_embedded_card,
+    visible_clusters,
+)
 from npu.hardware.faults.health import Health, HealthReader
 from npu.hardware.spec import format_size
 from npu.hardware.state.node import Cluster, read_cluster
@@ -26,6 +30,7 @@ from npu.hardware.state.usage import kept_totals
 
 logger = logging.getLogger(__name__)
 FULL_ADVICE = "unload a model, or end a process that `stc smi` lists"
+_PRESENCE_CHECK_NS = 500_000_000
 
 
 def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
@@ -34,10 +39,11 @@ def held_clusters(environ: Mapping[str, str]) -> tuple["HeldCluster", ...]:
     A broken cluster is left out with a warning, unless there is no other.
     """
     state_dir, cluster_ids = visible_clusters(environ)
+    is_embedded = STATE_DIR_VARIABLE not in environ
     held, problems = [], []
     for cluster_id in cluster_ids:
         try:
-            held.append(_held.hold(read_cluster(state_dir, cluster_id)))
+            held.append(_held.hold(read_cluster(state_dir, cluster_id), is_embedded))
         except DeviceError as error:
             problems.append(f"{cluster_id} is unusable: {error}")
     if not held:
@@ -61,10 +67,12 @@ class Reservation:
 class HeldCluster:
     """One cluster, as held by this process. Thread-safe."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, is_embedded: bool) -> None:
         self.id = cluster.id
         self.spec = cluster.spec
-        self._cluster = cluster
+        self._cluster, self._is_embedded = cluster, is_embedded
+        self._absence: Health | None = None
+        self._checked_ns = 0
         self._health = HealthReader(cluster)
         self._lock = threading.Lock()
         self._inherited = False
@@ -89,6 +97,7 @@ class HeldCluster:
         """
         if self._inherited:
             return self.current().reserve(size_bytes, purpose, advice)
+        self._reattach()
         reservation = Reservation(self._release)
         try:
             with exclusive(self._cluster.holders_folder):
@@ -107,20 +116,29 @@ class HeldCluster:
 
     def current(self) -> "HeldCluster":
         """This object or, in a forked child, the child's own hold on the same cluster."""
-        return _held.hold(self._cluster) if self._inherited else self
+        return _held.hold(self._cluster, self._is_embedded) if self._inherited else self
 
     def is_stale(self) -> bool:
-        """Whether it is a parent process's hold, or one on a card that has been removed."""
+        """Whether it is a parent process's hold, or its card is removed at this moment."""
         return self._inherited or self._slot.is_deleted()
 
     def free_bytes(self) -> int:
         """The DDR that no holder has reserved, at this moment."""
         if self._inherited:
             return self.current().free_bytes()
+        self._reattach()
         return max(0, self.spec.ddr_bytes - self._reserved_by_others() - self._reserved_bytes)
 
     def health(self) -> Health:
-        return self._health.at(time.time_ns())
+        now_ns = time.time_ns()
+        if abs(now_ns - self._checked_ns) > _PRESENCE_CHECK_NS and not self._inherited:
+            self._checked_ns = now_ns
+            try:
+                self._reattach()
+                self._absence = None
+            except DeviceError as error:
+                self._absence = Health(str(error))
+        return self._absence or self._health.at(now_ns)
 
     def record(self, work: Counters) -> None:
         """Count one launch, which has just ended."""
@@ -131,6 +149,23 @@ class HeldCluster:
             self._counters = self._counters.plus(work)
             self._load = self._load.after_launch(work, time.time_ns())
             self._publish()
+        self._publish_releases()
+
+    def _reattach(self) -> None:
+        """If the card was deleted, hold it again with the same reservations, or DeviceError."""
+        if not self._slot.is_deleted():
+            return
+        cluster = self._cluster
+        if self._is_embedded:
+            create_embedded_card(cluster.state_dir)
+        if read_cluster(cluster.state_dir, self.id).spec != self.spec:
+            raise DeviceError(f"{self.id} was replaced by another kind; restart this process")
+        with exclusive(cluster.holders_folder), self._lock:
+            if self._slot.is_deleted():
+                self._slot.move_to(claim_slot(cluster.holders_folder))
+                self._counters = self._counters.at_least(self._slot.read().counters)
+                self._publish()
+        self._absence = None
         self._publish_releases()
 
     def _reserved_by_others(self) -> int:
@@ -189,13 +224,16 @@ class _HeldClusters:
             after_in_child=self._leave_to_parent,
         )
 
-    def hold(self, cluster: Cluster) -> HeldCluster:
+    def hold(self, cluster: Cluster, is_embedded: bool) -> HeldCluster:
         folder = cluster.folder.resolve()
         with self._lock:
             held = self._current.get(folder)
-            # A cleaner of /tmp may have removed the card since, and it has been recreated.
-            if held is None or held._slot.is_deleted():
-                held = self._current[folder] = HeldCluster(cluster)
+            if held is not None and held.spec == cluster.spec:
+                held._reattach()
+            elif held is None or held._slot.is_deleted():
+                if is_embedded:  # A forked child may find it deleted.
+                    create_embedded_card(cluster.state_dir)
+                held = self._current[folder] = HeldCluster(cluster, is_embedded)
                 self._all.append(held)
             return held
 

@@ -59,8 +59,13 @@ def _narrow(present: list[ClusterId], setting: str) -> list[ClusterId]:
 
 
 def _embedded_state_dir(environ: Mapping[str, str]) -> Path:
-    """Create the user's embedded card. Every caller does, so none finds it incomplete."""
     folder = Path(environ.get("TMPDIR") or "/tmp").absolute() / f"stream-npu-{os.geteuid()}"
+    create_embedded_card(folder)  # Every caller does, so none finds it incomplete.
+    return folder
+
+
+def create_embedded_card(folder: Path) -> None:
+    """Create it in this private folder, or restore what a cleaner of /tmp has removed."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()
@@ -76,4 +81,3 @@ def _embedded_state_dir(environ: Mapping[str, str]) -> Path:
             "remove it, or set TMPDIR to another folder"
         )
     create_cards(folder, 1)
-    return folder

@@ -37,6 +37,10 @@ class Cluster:
     folder: Path
 
     @property
+    def state_dir(self) -> Path:
+        return self.folder.parents[1]
+
+    @property
     def holders_folder(self) -> Path:
         return self.folder / HOLDERS_FOLDER
 

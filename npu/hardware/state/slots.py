@@ -182,6 +182,12 @@ class OwnSlot:
     def is_deleted(self) -> bool:
         return os.fstat(self._descriptor).st_nlink == 0
 
+    def move_to(self, other: "OwnSlot") -> None:
+        """Take over another slot. The descriptor stays valid for threads that are using it."""
+        os.dup2(other._descriptor, self._descriptor, inheritable=False)
+        self.name = other.name
+        other.close()
+
     def close(self) -> None:
         os.close(self._descriptor)
 

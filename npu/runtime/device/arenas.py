@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cache
 
 from npu.errors import DeviceFullError, DeviceMemoryError
-from npu.forks import fork_safe_lock
+from npu.forks import fork_safe
 from npu.hardware.access.holder import FULL_ADVICE, HeldCluster, Reservation
 from npu.hardware.spec import MIB, format_size
 from npu.isa.dtypes import Array
@@ -62,7 +62,7 @@ class ModelMemory:
                 f"weights, and it has {format_size(cluster.spec.ddr_bytes)}; split the model by "
                 "layers with `clusters=N`, or `--clusters N` for a command"
             )
-        self.cluster, self.in_use, self._budget = cluster, fork_safe_lock(), budget
+        self.cluster, self.in_use, self._budget = cluster, fork_safe(threading.Lock()), budget
         self._for_weights = reserve_ddr(cluster, held_bytes, "the model's weights")
         self._for_arena: list[Reservation] = []
         self._on_host = budget.reserve(0, "this run's arena")

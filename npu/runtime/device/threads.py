@@ -1,14 +1,21 @@
-"""The process's one pool of worker threads, which run native kernels beside the caller."""
+"""The process's one pool of worker threads, which run native kernels beside the caller.
 
-import math
+Concurrent launches get equal shares of the cores. A launch that arrives takes helpers from those
+that have more, and a long one gets its helpers back afterwards.
+"""
+
 import os
 import threading
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path, PurePosixPath
-from queue import SimpleQueue
+from functools import partial
 
+from npu.cgroups import usable_cores
+from npu.emulator.jit.dispatcher import DISMISSED, HELPER, LEADER, Role
+from npu.emulator.jit.executor import Work
 from npu.errors import check_positive
+from npu.runtime.device.background import Workers
+
+# A phase has at most this many instruction lists to give to threads.
+_MAX_THREADS = 10
 
 
 def check_threads(threads: int | None) -> None:
@@ -16,66 +23,50 @@ def check_threads(threads: int | None) -> None:
         check_positive("threads", threads)
 
 
-@cache
-def usable_cores(root: Path = Path("/")) -> int:
-    """What the affinity mask and the cgroup quota allow. More threads would only be throttled."""
-    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_quotas(root)])))
+class _Launch:
+    __slots__ = ("helpers", "may_grow", "threads", "work")
 
-
-def _quotas(root: Path) -> list[float]:
-    """The limit, in cores, of this process's cgroup and of each one above it."""
-    quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = PurePosixPath(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / group
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / name) for name in names).split():
-                case [quota, period] if quota.isdigit():
-                    quotas.append(int(quota) / int(period))
-    return quotas
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    def __init__(self, threads: int, work: Work) -> None:
+        self.threads, self.work, self.may_grow = threads, work, True
+        self.helpers: list[Role] = []
 
 
 class _Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._work: SimpleQueue[Callable[[bool], None]] = SimpleQueue()
-        self._workers = 0
-        self._busy = 0  # Threads in runs, callers included.
+        self._launches: dict[_Launch, None] = {}
+        self._workers = Workers("npu-worker")
 
-    def run(self, threads: int, work: Callable[[bool], None]) -> None:
-        """Call `work(True)` here and `work(False)` on up to `threads - 1` workers."""
-        with self._lock:
-            # Runs on other clusters already have some of the cores.
-            free = max(threads, usable_cores()) - self._busy
-            team = max(1, min(threads, free))
-            while self._workers < self._busy + team - 1 and team > 1:
-                threading.Thread(target=self._serve, name="npu-worker", daemon=True).start()
-                self._workers += 1
-            self._busy += team
+    def run(self, threads: int, is_long: bool, work: Work) -> None:
+        """Call `work` here as the leader, and on up to `threads - 1` workers at a time."""
+        launch = _Launch(min(threads, _MAX_THREADS), work)
         try:
-            for _ in range(team - 1):
-                self._work.put(work)
+            with self._lock:
+                self._launches[launch] = None
+                self._share_cores()
+                launch.may_grow = is_long  # Waking a helper again would cost a short one more.
         finally:
             try:
-                work(True)  # Even after Ctrl-C: workers may have started, and must be joined.
+                work(LEADER)  # Even after Ctrl-C: helpers may have started, and must be joined.
             finally:
                 with self._lock:
-                    self._busy -= team
+                    self._launches.pop(launch, None)
+                    if self._launches:
+                        self._share_cores()
 
-    def _serve(self) -> None:
-        while True:
-            self._work.get()(False)
+    def _share_cores(self) -> None:
+        """Max-min fairness. Every launch has at least its leader."""
+        launches = sorted(self._launches, key=lambda each: each.threads)
+        cores = max(launches[-1].threads, usable_cores())
+        for number, launch in enumerate(launches):
+            share = max(1, min(launch.threads, -(-cores // (len(launches) - number))))
+            while len(launch.helpers) >= share:
+                launch.helpers.pop().value = DISMISSED
+            while launch.may_grow and len(launch.helpers) + 1 < share:
+                launch.helpers.append(role := Role(HELPER))
+                self._workers.start(sum(len(each.helpers) for each in launches))
+                self._workers.tasks.put(partial(launch.work, role))
+            cores -= len(launch.helpers) + 1
 
 
 _pool = _Pool()

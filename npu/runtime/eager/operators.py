@@ -1,6 +1,5 @@
 """Eager ONNX operators: each call is compiled and run as a model of one node."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -55,10 +54,6 @@ def _compile(model: bytes, executor: str) -> TransientModel:
     """The precision fp32 converts nothing, so the operands' own types decide."""
     typed = onnx.shape_inference.infer_shapes(model)  # An untyped output of floats would be FP32.
     return TransientModel(open_model(typed, CompileOptions("fp32")), executor)
-
-
-# A stream may be compiling, and its locks would stay held in the child.
-os.register_at_fork(after_in_child=_compile.cache_clear)
 
 
 def _schema(name: str, opset: int) -> OpSchema:

@@ -1,44 +1,37 @@
 """A model loaded on NPC clusters: it checks inputs, picks programs and launches them."""
 
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from npu.cgroups import usable_cores
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
 from npu.compiler.partition.stages import Segment
-from npu.emulator.jit.executor import Team
 from npu.errors import DeviceError, DeviceFullError, InputError
 from npu.hardware.access.holder import HeldCluster
-from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory, empty
 from npu.isa.status import LaunchResult, Status
 from npu.isa.tile import Shape, Tile
 from npu.memory_budget import SMALL_BYTES, MemoryBudget, Reservation
 from npu.runtime.device.arenas import ModelMemory
-from npu.runtime.device.clock import card_clock
 from npu.runtime.device.clusters import first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
-from npu.runtime.device.threads import run_on_threads, usable_cores
-from npu.runtime.device.watchdog import watchdog
 from npu.runtime.execution.flow import ControlFlowRun
 from npu.runtime.execution.host_memory import arena_bytes, batch_outputs, launch_outputs
+from npu.runtime.execution.launch import execute
 from npu.runtime.execution.outcomes import RangeGuard, failure
 from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Signature, Sizes
 
-# A phase has at most this many instruction lists to give to threads.
-MAX_THREADS = 10
 _QUICK_MACS, _QUICK_BYTES = 10_000_000, 16_000_000
 # Temporaries beyond this size no longer fit in the host's CPU cache.
 _MICRO_BATCH_BYTES = 16 << 20
-_NO_WORK = Counters()
 
 
 class LoadedModel:
@@ -65,7 +58,7 @@ class LoadedModel:
         self.precision = compiled.precision
         self.cluster_count = len(clusters)
         self._clusters = clusters
-        self._team = team_of(threads)
+        self._threads = threads or usable_cores()
         self._graph, self._stages, self._looped = compiled.graph, compiled.stages, looped
         self._stored_shapes = self.signature.shapes_of(compiled.programs)
         stored = list(map(self.signature.bind, self._stored_shapes))
@@ -258,7 +251,7 @@ class LoadedModel:
         inputs: Sequence[Array],
         variant: Variant,
         wanted: Sequence[int] | None,
-        executing: Callable[[Executable, Memory, Bound, HeldCluster, Team], LaunchResult]
+        executing: Callable[[Executable, Memory, Bound, HeldCluster, int], LaunchResult]
         | None = None,
         into: Mapping[int, Array] | None = None,
         budget: MemoryBudget | None = None,
@@ -292,7 +285,7 @@ class LoadedModel:
                 memory = resident.memory(program.ddr_bytes, host_bytes)
                 for address, data in program.literals:
                     memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-                outcome = (executing or execute)(executable, memory, bound, cluster, self._team)
+                outcome = (executing or execute)(executable, memory, bound, cluster, self._threads)
             if outcome.status is not Status.OK:
                 return outcome, []
             if executable.totals.quantised:
@@ -308,10 +301,6 @@ class LoadedModel:
                     raise
 
 
-def team_of(threads: int | None) -> Team:
-    return partial(run_on_threads, min(threads or usable_cores(), MAX_THREADS))
-
-
 def _as_input(tensor: Array, tile: Tile) -> Array:
     if tensor.shape != tile.shape:  # Only what an earlier segment gave can differ.
         raise InputError(
@@ -319,24 +308,6 @@ def _as_input(tensor: Array, tile: Tile) -> Array:
             f"{list(tile.shape)} has {list(tensor.shape)}"
         )
     return np.asarray(tensor, tile.dtype.numpy, order="C")
-
-
-def execute(
-    executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, team: Team
-) -> LaunchResult:
-    """Run a program under the watchdog. Count its host time and, if it succeeds, its work."""
-    work = _NO_WORK
-    start_ns = time.perf_counter_ns()
-    try:
-        outcome = watchdog.run(
-            cluster, lambda word: executable.executor.run(memory, word, team, bound)
-        )
-        if outcome.status is Status.OK:
-            work = executable.work
-            card_clock.run_program(work.cycles, cluster)
-        return outcome
-    finally:
-        cluster.record(Counters(time.perf_counter_ns() - start_ns, *work[1:]))
 
 
 def _release(memories: dict[HeldCluster, ModelMemory], on_host: Reservation) -> None:

@@ -14,6 +14,7 @@ from npu.errors import (
     RunCancelledError,
     quoted,
 )
+from npu.forks import fork_safe
 from npu.isa.origins import node_of, source_of
 from npu.isa.status import LaunchResult, Status
 
@@ -37,7 +38,7 @@ class RangeGuard:
         self.overflowed_node: str | None = None
         self.quantised = self.clipped = 0
         self._strict, self._has_warned = strict_fp16, False
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def run(self, attempt: Callable[[bool], _Result], retry_in_fp32: bool = True) -> _Result:
         """Call `attempt(half)`, which is the whole run, so that no result mixes two precisions.

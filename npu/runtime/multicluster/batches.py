@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from npu.cancellation import Cancellation, on_cancel
+from npu.cgroups import usable_cores
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
 from npu.errors import RunCancelledError
@@ -11,10 +12,9 @@ from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.device.clock import card_clock
-from npu.runtime.device.threads import usable_cores
 from npu.runtime.execution.host_memory import batch_outputs
 from npu.runtime.execution.load_target import LoadTarget
-from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.model import LoadedModel
 from npu.runtime.multicluster.model import ClusterLaunch, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -45,9 +45,11 @@ class BatchSplit(SplitModel):
     def _attempt(self, run: SplitRun, half: bool) -> dict[str, Array]:
         rows = share_rows(run.sizes, self._count)
         at_once = min(len(rows), self._threads)
-        team = team_of(self._threads // at_once)
+        threads = self._threads // at_once
         launches = [
-            ClusterLaunch([x._replace(data=x.data[own.start : own.stop]) for x in run.inputs], team)
+            ClusterLaunch(
+                [x._replace(data=x.data[own.start : own.stop]) for x in run.inputs], threads
+            )
             for own in rows
         ]
         variants = [self._variant(run.sizes, own, half) for own in rows]

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from npu.cgroups import usable_cores
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.parts import Part
 from npu.isa.dtypes import Array
 from npu.runtime.execution.load_target import LoadTarget
-from npu.runtime.execution.model import LoadedModel, team_of
+from npu.runtime.execution.model import LoadedModel
 from npu.runtime.multicluster.model import ClusterLaunch, PlacedTensor, SplitModel, SplitRun
 from npu.runtime.programs.cache import ProgramFactory
 from npu.runtime.programs.executables import Variant
@@ -30,7 +31,7 @@ class LayerSplit(SplitModel):
     ) -> None:
         count, clusters = len(parts), target.clusters
         used = clusters[: len(clusters) // count * count]
-        self._parts, self._team = parts, team_of(target.threads)
+        self._parts, self._threads = parts, target.threads or usable_cores()
         self._replicas = [used[number::count] for number in range(count)]
         with ExitStack() as on_failure:
             members = []
@@ -52,7 +53,7 @@ class LayerSplit(SplitModel):
         tensors = dict(enumerate(run.inputs))  # A graph's inputs are its first nodes.
         outputs: dict[str, PlacedTensor] = {}
         for number, part in enumerate(self._parts):
-            launch = ClusterLaunch([tensors[position] for position in part.takes], self._team)
+            launch = ClusterLaunch([tensors[position] for position in part.takes], self._threads)
             variant = self._variant(run.sizes, half, number)
             results = launch.run(self._members[number], self._replicas[number], variant)
             tensors.update(zip(part.passes_on, results, strict=False))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from npu.emulator.jit.executor import Team
 from npu.errors import InputError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
@@ -15,7 +14,8 @@ from npu.isa.status import LaunchResult, Status
 from npu.isa.tile import Shape
 from npu.runtime.device.clusters import output_cluster
 from npu.runtime.device.tensor import DeviceTensor, cluster_of, contents, count_peer_copy
-from npu.runtime.execution.model import LoadedModel, execute
+from npu.runtime.execution.launch import execute
+from npu.runtime.execution.model import LoadedModel
 from npu.runtime.execution.outcomes import failure
 from npu.runtime.programs.executables import Executable, Variant
 from npu.runtime.programs.signature import Sizes
@@ -46,9 +46,9 @@ class SplitRun:
 class ClusterLaunch:
     """One launch of a split run. `cluster` is set once it has a lease."""
 
-    def __init__(self, inputs: Sequence[PlacedTensor], team: Team) -> None:
+    def __init__(self, inputs: Sequence[PlacedTensor], threads: int) -> None:
         self.cluster: HeldCluster | None = None
-        self._inputs, self._team = inputs, team
+        self._inputs, self._threads = inputs, threads
 
     def run(
         self,
@@ -66,12 +66,12 @@ class ClusterLaunch:
         return [PlacedTensor(each, self.cluster) for each in outputs]
 
     def _execute(
-        self, executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, _: Team
+        self, executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, _: int
     ) -> LaunchResult:
         self.cluster = cluster
         for each in self._inputs:
             each.send_to(cluster)
-        return execute(executable, memory, bound, cluster, self._team)
+        return execute(executable, memory, bound, cluster, self._threads)
 
 
 class SplitModel(ABC):

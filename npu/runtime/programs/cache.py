@@ -17,6 +17,7 @@ from npu.compiler.ir.primitives import Constant, Contract, View, fixed
 from npu.compiler.lowering.expansion.specialise import specialise
 from npu.compiler.lowering.looped.assumptions import NotLoopableError
 from npu.errors import DeviceError, HostMemoryError, InputError, ModelError, ProgramError
+from npu.forks import fork_safe
 from npu.isa.looped.layout import Footprint
 from npu.progress import working_on
 from npu.runtime.programs.executables import (
@@ -103,8 +104,8 @@ class ProgramCache:
         # By their variant without its sizes. A tuple is replaced whole, so reading needs no lock.
         self._looped: dict[Variant, tuple[LoopedExecutable, ...]] = {}
         self._latest: tuple[Variant, Executable] | None = None
-        self._entries_lock = threading.Lock()
-        self._compile_lock = threading.Lock()
+        self._entries_lock = fork_safe(threading.Lock())
+        self._compile_lock = fork_safe(threading.Lock())
 
     def get(self, variant: Variant) -> Executable:
         found = self.get_if_possible(variant)

@@ -1,6 +1,7 @@
 """Executables: programs for one set of sizes, each with its executor and its counts of work."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -48,16 +49,26 @@ class Executable(NamedTuple):
     work: Counters  # What a launch adds to the cluster's counters, besides host time.
 
 
+_gc_pauses: list[None] = []
+
+
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """Pause the garbage collector: scanning a large program's objects took 30% of compile time."""
-    was_running = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
+    _gc_pauses.append(None)
     try:
+        gc.disable()
         yield
     finally:
-        if was_running:
-            gc.enable()
+        gc.enable()
+        _gc_pauses.clear()
+
+
+# The thread that would resume it does not exist in a forked child.
+os.register_at_fork(after_in_child=lambda: gc.enable() if _gc_pauses else None)
 
 
 @gc_paused()

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -44,8 +45,9 @@ class Target:
 
 @cache
 def host_target() -> Target:
-    features = _host_features()
-    return Target(llvm.get_host_cpu_name(), frozenset(name for name in features if features[name]))
+    with _lock:
+        cpu, features = llvm.get_host_cpu_name(), _host_features()
+    return Target(cpu, frozenset(name for name in features if features[name]))
 
 
 def _host_features() -> dict[str, bool]:
@@ -64,7 +66,11 @@ class MachineCode(NamedTuple):
     object_file: bytes
 
 
+# For every use of LLVM. A fork waits for it, or the child would have LLVM in mid-change.
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 _addresses: dict[str, int] = {}
 
 
@@ -73,26 +79,32 @@ def compile_function(function: ir.Function, target: Target) -> MachineCode:
     digest = hashlib.sha256(repr((text, target.cpu, sorted(target.features))).encode())
     name = f"{function.name}_{digest.hexdigest()[:32]}"
     with _lock:
-        machine = _machine(target)
-        module = llvm.parse_assembly(text)
-        module.get_function(function.name).name = name
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # Kernels arrive vectorised and unrolled, so a few cheap passes do as well as -O2.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        return MachineCode(name, machine.emit_object(module))
+        return MachineCode(name, _emit(text, function.name, name, _machine(target)))
+
+
+def _emit(text: str, old_name: str, name: str, machine: llvm.TargetMachine) -> bytes:
+    """A function of its own, so that LLVM's objects are freed under the lock."""
+    module = llvm.parse_assembly(text)
+    module.get_function(old_name).name = name
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled, so a few cheap passes do as well as -O2.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+    object_file: bytes = machine.emit_object(module)
+    return object_file
 
 
 def load(code: MachineCode) -> int:
     """The function's address, where it stays for the life of the process."""
+    target = host_target()
     with _lock:
         if code.name not in _addresses:
-            engine = _engine()
+            engine = _engine(target)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
             engine.finalize_object()
             _addresses[code.name] = engine.get_function_address(code.name)
@@ -112,5 +124,5 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 @cache
-def _engine() -> llvm.ExecutionEngine:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
+def _engine(target: Target) -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))

@@ -1,4 +1,4 @@
-"""The native loop that runs a looped program's table. Other threads may join it at any time.
+"""The native loop that runs a looped program's table. Helpers may join and leave at any time.
 
 The table is 64-bit words:
 
@@ -15,7 +15,7 @@ from the back, so that each of two threads keeps to its half of a tensor. Calls,
 are as in `jit.dispatcher`. A thread's flags are cleared when a job has other rows than its last.
 """
 
-from npu.emulator.jit.dispatcher import BASES, Caller, wait
+from npu.emulator.jit.dispatcher import BASES, HELPER, Caller, wait
 from npu.emulator.jit.llvm.code import Code, Value
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer, words
@@ -41,7 +41,8 @@ class _Dispatcher:
     def __init__(self, target: Target) -> None:
         self._code = code = Code(target, "loops", 5)
         self._table, self._state, self._status = map(words, code.arguments[:3])
-        self._leads = code.arguments[4] > 0
+        self._role = words(code.arguments[4])
+        self._leads = self._role.load_atomic() > HELPER
         self._caller = Caller(self._state, self._status, code.arguments[3])
         self._starts, self._sizes = (words(code.local_words(MAX_RANK + 1)) for _ in range(2))
         self._parameters = words(code.local_words(_MAX_PARAMETERS))
@@ -52,7 +53,8 @@ class _Dispatcher:
         start, repeated, end, passes = table.first(HEADER_WORDS)
         with code.when(~self._leads):
             with code.repeat() as loop:
-                loop.leave_if((state + _ENDED).load_atomic() > 0)
+                is_dismissed = self._role.load_atomic() < HELPER
+                loop.leave_if(((state + _ENDED).load_atomic() > 0) | is_dismissed)
                 self._take_job()
             code.return_early(0)
         position, passed, turn = code.variable(start), code.variable(0), code.variable(0)
