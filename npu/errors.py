@@ -87,3 +87,8 @@ def check_positive(name: str, number: object) -> None:
     """Raise InputError unless the argument is a positive integer."""
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
         raise InputError(f"{name} must be a positive number, not {number!r}")
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None:
+        check_positive("threads", threads)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes
 from npu.compiler.options import CARD_PRECISION
-from npu.errors import DeviceMemoryError, InputError, check_positive, quoted
+from npu.errors import DeviceMemoryError, InputError, check_positive, check_threads, quoted
 from npu.files import atomic_write
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import format_size
@@ -24,7 +24,6 @@ from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recording.assembly import assemble
 from npu.profiling.recording.recorder import Recorder
 from npu.profiling.views import figures, report, tables, trace
-from npu.runtime.device.threads import check_threads
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import ModelSource, open_model, user_options
 from npu.runtime.programs.signature import Signature

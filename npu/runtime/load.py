@@ -12,10 +12,9 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.general import may_ignore_inputs
 from npu.compiler.multicluster.plan import SplitPlan, plan_split
 from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
-from npu.errors import DeviceError, check_positive
+from npu.errors import DeviceError, check_positive, check_threads
 from npu.hardware.access.holder import HeldCluster, held_clusters
 from npu.hardware.spec import CardSpec
-from npu.runtime.device.threads import check_threads
 from npu.runtime.dispatch import DispatchingModel, PlacedModel
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import ModelSource, open_model

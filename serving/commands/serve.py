@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from npu.errors import InputError
+from npu.errors import InputError, check_threads
 from npu.folders import writable_cache_dir
 from npu.hardware.spec import MIB
-from npu.runtime.device.threads import check_threads
 from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads
 
 if TYPE_CHECKING:

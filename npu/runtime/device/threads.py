@@ -11,16 +11,10 @@ from functools import partial
 from npu.cgroups import usable_cores
 from npu.emulator.jit.dispatcher import DISMISSED, HELPER, LEADER, Role
 from npu.emulator.jit.executor import Work
-from npu.errors import check_positive
 from npu.runtime.device.background import Workers
 
 # A phase has at most this many instruction lists to give to threads.
 _MAX_THREADS = 10
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None:
-        check_positive("threads", threads)
 
 
 class _Launch:
@@ -29,6 +23,9 @@ class _Launch:
     def __init__(self, threads: int, work: Work) -> None:
         self.threads, self.work, self.may_grow = threads, work, True
         self.helpers: list[Role] = []
+
+    def demand(self) -> int:
+        return self.threads if self.may_grow else len(self.helpers) + 1
 
 
 class _Pool:
@@ -56,13 +53,13 @@ class _Pool:
 
     def _share_cores(self) -> None:
         """Max-min fairness. Every launch has at least its leader."""
-        launches = sorted(self._launches, key=lambda each: each.threads)
-        cores = max(launches[-1].threads, usable_cores())
+        launches = sorted(self._launches, key=_Launch.demand)
+        cores = max(usable_cores(), *(each.threads for each in launches))
         for number, launch in enumerate(launches):
-            share = max(1, min(launch.threads, -(-cores // (len(launches) - number))))
+            share = max(1, min(launch.demand(), -(-cores // (len(launches) - number))))
             while len(launch.helpers) >= share:
                 launch.helpers.pop().value = DISMISSED
-            while launch.may_grow and len(launch.helpers) + 1 < share:
+            while len(launch.helpers) + 1 < share:
                 launch.helpers.append(role := Role(HELPER))
                 self._workers.start(sum(len(each.helpers) for each in launches))
                 self._workers.tasks.put(partial(launch.work, role))

@@ -59,6 +59,12 @@ def many_ranges(m, x):
     return m.Sum(*(m.ReduceMax(m.Range(0, 2**25 + number, 1)) for number in range(100)))
 
 
+def range_beside_a_free_length():
+    m = ModelBuilder(opset=20)
+    positions = m.Cast(m.Range(0, 2**40, 1), to=1)
+    return m.build(m.Add(m.input("x", ["n"]), m.ReduceMax(positions)))
+
+
 def counted_loop(m, x):
     body = m.subgraph(lambda g, trip, going, y: [going, g.Neg(y)], TRIP, GOING, ([1],))
     return m.Loop(2**40, TRUE, x, body=body)
@@ -91,6 +97,7 @@ REFUSED = {
     "memory": (lambda: graph_of(lambda m, x: m.Expand(x, [2**40])), "too large for a cluster's"),
     "folding": (lambda: graph_of(doubled_constant), "too large for a cluster's"),
     "ranges": (lambda: graph_of(many_ranges), "come to over 67108864 numbers"),
+    "a range in a looped program": (range_beside_a_free_length, "come to over 67108864 numbers"),
     "tiles": (lambda: graph_of(deep_product), "over 500000 tiles"),
     "a sort": (lambda: graph_of(long_sort), "come to over 67108864 numbers"),
     "axes": (

@@ -28,7 +28,7 @@ from npu.compiler.lowering.expansion.specialise import (
     simplified,
     with_sizes,
 )
-from npu.compiler.lowering.looped.assumptions import Assumptions
+from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableError
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
@@ -46,9 +46,10 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
     needed.update(name for node in graph.nodes for name in node.symbols if exact)
     known: dict[str, Dim] = {name: assume.value(name) for name in sorted(needed)}
     positions: Dim = 0
+    static_positions = 0
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        nonlocal positions
+        nonlocal positions, static_positions
         if isinstance(node.op, Elementwise | Broadcast):
             for axis, length in enumerate(node.shape):
                 if dims.is_broadcast(length) and repr(length) not in known:
@@ -61,7 +62,10 @@ def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
         op = with_sizes(node.op, known) if known else node.op
         new = Node.make(op, inputs, node.origin, node.half)
         _require_valid(new, assume)
-        positions += positions_in(new)
+        positions += (count := positions_in(new))
+        static_positions += count if isinstance(count, int) else 0
+        if static_positions > MAX_POSITIONS:  # Before they are allocated.
+            raise NotLoopableError
         if isinstance(op, Contract) and node.dtype is DType.INT32 and dims.symbols(_depth(node)):
             assume.at_least(MAX_SCALED_DEPTH, _depth(new))
         if isinstance(op, Reduce | Contract) and assume.estimate(_depth(new)) == 0:
