@@ -1,5 +1,6 @@
 """A plain HTTP listener for Prometheus's scrapes and the kubelet's probes."""
 
+import math
 import socket
 import threading
 import time
@@ -53,7 +54,7 @@ def family(
 class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = 1024
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, address: Address, registry: CollectorRegistry, probes: Probes) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -63,7 +64,14 @@ class _Server(ThreadingTCPServer):
         self._lock = threading.RLock()
         super().__init__((address.host, address.port), _Handler.factory(registry))
 
+    def server_activate(self) -> None:
+        # The kernel keeps a connection until it has sent something, so idle ones delay no probe.
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, math.ceil(TIMEOUT_S))
+        super().server_activate()
+
     def verify_request(self, request: Any, _: Any) -> bool:
+        if _has_left(request):
+            return False
         with self._lock:
             if len(self._deadlines_s) >= MAX_CONNECTIONS:
                 silent = [each for each in self._deadlines_s if each not in self.answering]
@@ -85,6 +93,14 @@ class _Server(ThreadingTCPServer):
             self._deadlines_s.pop(request, None)
             self.answering.discard(request)
             request.close()
+
+
+def _has_left(connection: socket.socket) -> bool:
+    """Whether it was closed with no request, and so is not worth a thread."""
+    try:
+        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
 
 
 def _hang_up(connection: socket.socket) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
@@ -118,11 +119,10 @@ def _probes(local: LocalServer) -> Probes:
     loop = asyncio.get_running_loop()
 
     def on_the_loop(check: Callable[[], bool]) -> bool:
-        async def call() -> bool:
-            return check()
-
+        result = Future[bool]()  # A task would take three passes of the loop, and this takes one.
+        loop.call_soon_threadsafe(lambda: result.set_result(check()))
         try:
-            return asyncio.run_coroutine_threadsafe(call(), loop).result(_PROBE_TIMEOUT_S)
+            return result.result(_PROBE_TIMEOUT_S)
         except TimeoutError:
             return False
 

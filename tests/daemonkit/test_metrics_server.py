@@ -1,5 +1,5 @@
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 from prometheus_client import CollectorRegistry, Gauge
@@ -20,7 +20,7 @@ def test_it_serves_metrics_and_probes_and_nothing_else():
     assert statuses == [200, 503, 404]
 
 
-def test_silent_connections_are_displaced_by_a_probe():
+def test_unfinished_requests_are_displaced_by_a_probe():
     with ExitStack() as stack:
         served = metrics_server(Address("127.0.0.1", 0), CollectorRegistry(), {"/": lambda: True})
         address = stack.enter_context(served)
@@ -28,8 +28,12 @@ def test_silent_connections_are_displaced_by_a_probe():
             stack.enter_context(socket.create_connection((address.host, address.port), 60))
             for _ in range(100)
         ]
+        for each in silent:
+            each.sendall(b"G")
         assert httpx.get(f"http://{address}", trust_env=False).status_code == 200
-        assert {each.recv(1) for each in silent[:-MAX_CONNECTIONS]} == {b""}
+        for each in silent[:-MAX_CONNECTIONS]:
+            with suppress(ConnectionResetError):
+                assert each.recv(1) == b""
 
 
 def test_a_request_that_never_ends_is_cut_off(monkeypatch):

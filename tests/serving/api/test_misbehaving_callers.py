@@ -235,7 +235,7 @@ def test_idle_connections_leave_room_for_probes_and_new_callers(tmp_path, capfd)
     with daemon_with(tmp_path, program=limited) as daemon:
         probe = daemon.metrics_url.replace("/metrics", "/v2/health/live")
         floods = [(daemon.http_address, b""), (daemon.address, HTTP2_GREETING)]
-        floods += [(probe.split("/")[2], b"")]
+        floods += [(probe.split("/")[2], b"GET /")]
         with in_background(idle_connection(*each) for each in floods for _ in range(250)) as calls:
             first(750 - 51 - 51 - 16, calls)
             assert scrape(probe) == "ok\n"

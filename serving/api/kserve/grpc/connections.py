@@ -8,6 +8,7 @@ messages that were handed over is in gRPC's buffers, and is charged to the budge
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -297,6 +298,8 @@ class Connections:
 
     async def _scan_periodically(self) -> None:
         while True:
+            with suppress(OSError):
+                await self._sockets.identify_new()
             started_s, now_s = time.thread_time(), time.monotonic()
             self._scan()
             for each in self._by_peer.values():

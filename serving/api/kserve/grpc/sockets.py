@@ -8,6 +8,7 @@ Measured over 30 stops with 16 busy callers: 434 calls were CANCELLED without th
 `dup2` (their callers had reconnected at once), and none with both.
 """
 
+import asyncio
 import os
 import socket
 import stat
@@ -18,6 +19,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from serving.api.progress import Traffic, traffic_of
+
+_SOCKETS_PER_STEP = 128
 
 
 class Socket(NamedTuple):
@@ -55,6 +58,14 @@ class Sockets:
         known = self._peers
         self._peers = {x: known[x] if x in known else self._peer_of(x) for x in _all_sockets()}
         return {peer: each for each, peer in self._peers.items() if peer}
+
+    async def identify_new(self) -> None:
+        """Do the slow part of `connected` ahead, in steps, as thousands may connect at once."""
+        new = [each for each in _all_sockets() if each not in self._peers]
+        for number, each in enumerate(new, 1):
+            self._peers[each] = self._peer_of(each)
+            if number % _SOCKETS_PER_STEP == 0:
+                await asyncio.sleep(0)
 
     def stop_listening(self) -> None:
         """Take no more connections, and end those that there are, after what has been written."""
