@@ -82,22 +82,23 @@ class MemoryBudget:
         if self._parent and (full := self._parent._change(*in_parent, lasting)):
             return full
         self.used_bytes += new_bytes - old_bytes
-        self._large_bytes += _if_large(new_bytes) - _if_large(old_bytes)
+        if new_bytes > SMALL_BYTES or old_bytes > SMALL_BYTES:
+            self._large_bytes += _if_large(new_bytes) - _if_large(old_bytes)
         self._lasting_bytes += (new_bytes - old_bytes) * lasting
         return None
 
-    def _resize(self, reservation: "Reservation", size_bytes: int, counted_bytes: int) -> None:
-        def attempt() -> MemoryBudget | None:
-            with self._lock:
-                counted = reservation.counted_bytes, counted_bytes
-                full = self._change(
-                    reservation.size_bytes, size_bytes, reservation.lasting, counted
-                )
-                if not full:
-                    reservation.size_bytes, reservation.counted_bytes = size_bytes, counted_bytes
-                return full
+    def _try_resize(
+        self, reservation: "Reservation", size_bytes: int, counted_bytes: int
+    ) -> "MemoryBudget | None":
+        with self._lock:
+            counted = reservation.counted_bytes, counted_bytes
+            full = self._change(reservation.size_bytes, size_bytes, reservation.lasting, counted)
+            if not full:
+                reservation.size_bytes, reservation.counted_bytes = size_bytes, counted_bytes
+            return full
 
-        if not (full := attempt()):
+    def _resize(self, reservation: "Reservation", size_bytes: int, counted_bytes: int) -> None:
+        if not (full := self._try_resize(reservation, size_bytes, counted_bytes)):
             return
         need = f"{reservation.what} needs {format_size(size_bytes)} of host memory"
         most_bytes = self._most_bytes(beside_lasting=not reservation.lasting)
@@ -107,7 +108,7 @@ class MemoryBudget:
             raise HostMemoryError(f"{need}, but at most {left} can be free; {root._advice}")
         for reclaim in tuple(full.reclaimers):
             reclaim()
-            if not attempt():
+            if not self._try_resize(reservation, size_bytes, counted_bytes):
                 return
         raise HostMemoryFullError(f"{need}, and too little is free now; try again later")
 

@@ -43,9 +43,9 @@ class DispatchingModel:
         model = self._loaded_for(shapes)
         return model is not None and model.is_prepared(shapes)
 
-    def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
+    def is_quick(self, shapes: Mapping[str, Shape], cluster: HeldCluster) -> bool:
         model = self._loaded_for(shapes)
-        return model is not None and model.is_quick(shapes)
+        return model is not None and model.is_quick(shapes, cluster)
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
         try:

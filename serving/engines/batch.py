@@ -26,6 +26,8 @@ from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 
 _ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
+# A retry, in FP32 or on another NPC cluster, may compile or wait, so it is never on the loop.
+_RETRIED_ERRORS = (Fp16OverflowError, DeviceFullError, CardFaultError)
 
 
 class Batch(Step):
@@ -54,15 +56,15 @@ class Batch(Step):
 
     def run_if_quick(self, npc_cluster: HeldCluster) -> bool:
         first, rows = self.jobs[0], sum(job.rows for job in self.jobs)
-        if not self._model.is_quick(first.shapes_at(rows) if len(self.jobs) > 1 else first.shapes):
+        shapes = first.shapes_at(rows) if len(self.jobs) > 1 else first.shapes
+        if not self._model.is_quick(shapes, npc_cluster):
             return False
-        # Repeating one in FP32 may need a program, which must not be made on the loop.
-        self.results = self._results(self.jobs, npc_cluster, retry_in_fp32=False)
-        return not any(isinstance(each, Fp16OverflowError) for each in self.results)
+        self.results = self._results(self.jobs, npc_cluster, may_retry=False)
+        return not any(isinstance(each, _RETRIED_ERRORS) for each in self.results)
 
     def run(self, npc_cluster: HeldCluster) -> None:
         with self._cancellation.scope(), self._compilations.running(len(self.jobs)):
-            self.results = self._results(self.jobs, npc_cluster, retry_in_fp32=True)
+            self.results = self._results(self.jobs, npc_cluster, may_retry=True)
 
     def finish(self) -> None:
         self._on_finish(self)
@@ -70,10 +72,10 @@ class Batch(Step):
             job.resolve(result)
 
     def _results(
-        self, jobs: Sequence[Job], npc_cluster: HeldCluster, retry_in_fp32: bool
+        self, jobs: Sequence[Job], npc_cluster: HeldCluster, may_retry: bool
     ) -> list[InferResult | Exception]:
         try:
-            return list(self._run(jobs, npc_cluster, retry_in_fp32 and len(jobs) == 1))
+            return list(self._run(jobs, npc_cluster, may_retry))
         except NpuError as error:
             if len(jobs) == 1 or not isinstance(error, _ERRORS_OF_INPUTS):
                 # Its frames have the jobs, whose futures get it: a cycle that would keep tensors.
@@ -81,10 +83,10 @@ class Batch(Step):
                 return [error] * len(jobs)
         except Exception as error:  # Every caller must get a result, whatever went wrong.
             return [error] * len(jobs)
-        return [self._results([job], npc_cluster, retry_in_fp32)[0] for job in jobs]
+        return [self._results([job], npc_cluster, may_retry)[0] for job in jobs]
 
     def _run(
-        self, jobs: Sequence[Job], npc_cluster: HeldCluster, retry_in_fp32: bool
+        self, jobs: Sequence[Job], npc_cluster: HeldCluster, may_retry: bool
     ) -> list[InferResult]:
         started_ns = time.monotonic_ns()
         feeds = jobs[0].inputs
@@ -95,7 +97,10 @@ class Batch(Step):
                 feeds = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in feeds}
             names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
             batched_ns = time.monotonic_ns()
-            outputs = self._run_with_failover(feeds, names, npc_cluster, retry_in_fp32)
+            if may_retry:
+                outputs = self._run_with_failover(feeds, names, npc_cluster, len(jobs) == 1)
+            else:
+                outputs = self._model.run(feeds, names, npc_cluster, retry_in_fp32=False)
         computed_ns = time.monotonic_ns()
         parts, row = [], 0
         for job in jobs:

@@ -3,14 +3,14 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from serving.errors import Outcome
 
 COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 
 
-@dataclass(frozen=True)
-class RunTiming:
+class RunTiming(NamedTuple):
     """One run of a model, and the host time of forming the batch, computing and unbatching."""
 
     rows: int
@@ -67,5 +67,6 @@ class Statistics:
 
 
 def _add_compute(stages: dict[str, Duration], run: RunTiming) -> None:
-    for name, ns in zip(COMPUTE_STAGES, (run.input_ns, run.infer_ns, run.output_ns), strict=True):
-        stages[name].add(ns)
+    stages["compute_input"].add(run.input_ns)
+    stages["compute_infer"].add(run.infer_ns)
+    stages["compute_output"].add(run.output_ns)

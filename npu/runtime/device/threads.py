@@ -40,7 +40,8 @@ class _Pool:
         try:
             with self._lock:
                 self._launches[launch] = None
-                self._share_cores()
+                if threads > 1 or len(self._launches) > 1:
+                    self._share_cores()
                 launch.may_grow = is_long  # Waking a helper again would cost a short one more.
         finally:
             try:

@@ -96,13 +96,14 @@ class LoadedModel:
         batches = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
         return all(self.programs.find(self._variant(sizes)) for sizes in dict.fromkeys(batches))
 
-    def is_quick(self, shapes: Mapping[str, Shape]) -> bool:
-        """Whether a run at these shapes on an idle card should take a few milliseconds at most."""
-        if not self._graph.is_straight_line:
+    def is_quick(self, shapes: Mapping[str, Shape], cluster: HeldCluster) -> bool:
+        """Whether a run at these shapes on that cluster, if idle, takes a few milliseconds."""
+        spec = self._clusters[0].spec
+        if not self._graph.is_straight_line or (cluster.spec is not spec and cluster.spec != spec):
             return False
         sizes, *others = self._micro_batches(self.signature.bind(shapes), half=True, may_make=False)
         found = self.programs.find(self._variant(sizes))
-        if found is None or others or not self._can_start_now():
+        if found is None or others or cluster.health().active:
             return False
         work = found.totals
         moved = work.dma_bytes + work.mte_bytes + work.vme_operations
@@ -180,7 +181,7 @@ class LoadedModel:
 
     def _only(self, cluster: HeldCluster) -> Sequence[HeldCluster]:
         for own in self._clusters:
-            if own.current() is cluster.current():
+            if own is cluster or own.current() is cluster.current():
                 return (own,)
         raise InputError(f"the model is not loaded on {cluster.id}; use another device")
 
@@ -235,12 +236,6 @@ class LoadedModel:
         if outcome.status is not Status.OK:
             raise failure(outcome)
         return outputs
-
-    def _can_start_now(self) -> bool:
-        """Whether no cluster that a run may take is hung, or needs a program of its own."""
-        healths = [(cluster.spec, cluster.health()) for cluster in self._clusters]
-        spec = self._clusters[0].spec
-        return all(each.problem or (own == spec and not each.active) for own, each in healths)
 
     def _variant(self, sizes: Sizes, half: bool = True, segment: int = 0) -> Variant:
         return Variant(sizes, self._clusters[0].spec, half, segment)

@@ -103,7 +103,7 @@ class SplitModel(ABC):
         needed = self._programs(self.signature.bind(shapes))
         return all(member.programs.find(variant) for member, variant in needed)
 
-    def is_quick(self, _shapes: Mapping[str, Shape]) -> bool:
+    def is_quick(self, _shapes: Mapping[str, Shape], _cluster: HeldCluster) -> bool:
         """Always false: a run may have to wait for each of its clusters."""
         return False
 

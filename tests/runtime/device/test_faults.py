@@ -1,5 +1,6 @@
 """What faults do to runs."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,12 +63,11 @@ def test_runs_go_to_the_clusters_that_still_work(node):
     [
         ([], True),
         ([Kind.HANG], False),
-        ([Kind.ECC_UNCORRECTABLE], True),
-        ([Kind.ECC_UNCORRECTABLE, Kind.HANG], False),
-        ([None, Kind.HANG], False),
+        ([Kind.ECC_UNCORRECTABLE], False),
+        ([None, Kind.HANG], True),
     ],
 )
-def test_a_run_is_quick_unless_it_may_land_on_a_hung_cluster(node, faults, quick):
+def test_a_run_is_quick_only_on_a_cluster_with_no_fault(node, faults, quick):
     model, shapes = load_model(embedding()), {"ids": (2,)}
     model.prepare(shapes)
     in_an_hour_ns = time.time_ns() + 3600 * 10**9  # So that no hang is noticed during the test.
@@ -75,7 +75,7 @@ def test_a_run_is_quick_unless_it_may_land_on_a_hung_cluster(node, faults, quick
         if kind:
             start_ns = in_an_hour_ns if kind is Kind.HANG else time.time_ns()
             inject(node, kind, ClusterId(0, index), start_ns)
-    assert model.is_quick(shapes) is quick
+    assert model.is_quick(shapes, held_clusters(os.environ)[0]) is quick
 
 
 def test_the_watchdog_stops_a_program_whose_cluster_dies_under_it(node):

@@ -68,7 +68,7 @@ async def test_a_batch_runs_on_while_one_of_its_callers_is_left(root, monkeypatc
     async with running_server(root) as rig:
         model, gate = rig.registry.find("lookup", "").model, Gate()
         run = model.run
-        monkeypatch.setattr(model, "is_quick", lambda _: False)
+        monkeypatch.setattr(model, "is_quick", lambda *_: False)
         monkeypatch.setattr(model, "run", lambda *args, **named: gate() or run(*args, **named))
         leaving, staying = await rig.start(*(rig.infer("lookup", ids(1)) for _ in range(2)))
         await until(lambda: gate.started)
@@ -184,7 +184,7 @@ async def test_a_short_request_passes_the_long_ones_of_its_own_model(tmp_path, m
                 gate()
             return run(feeds, *arguments, **named)
 
-        monkeypatch.setattr(model, "is_quick", lambda _: False)
+        monkeypatch.setattr(model, "is_quick", lambda *_: False)
         monkeypatch.setattr(model, "run", run_slowly_if_long)
         long = await rig.start(*(rig.infer("lookup", ids(1000)) for _ in range(6)))
         await until(lambda: gate.started == 2)
