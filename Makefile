@@ -73,6 +73,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.runtime.latency
 	$(BIN)/python -m benchmarks.runtime.loading
 	$(BIN)/python -m benchmarks.runtime.overheads
+	$(BIN)/python -m benchmarks.runtime.interrupts
 	$(BIN)/python -m benchmarks.serving.loadgen
 	$(BIN)/python -m benchmarks.runtime.streams
 	$(BIN)/python -m benchmarks.compiler.graph_sizes
