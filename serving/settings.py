@@ -18,6 +18,8 @@ class Settings:
 
     control: ControlSettings
     cache_dir: Path
+    cache_limit_bytes: int = 8192 * MIB
+    credentials_dir: Path | None = None
     host: str = "127.0.0.1"
     http_port: int = 0
     grpc_port: int = 0

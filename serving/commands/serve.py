@@ -73,6 +73,12 @@ def serve(
         _option("Models", "Where NPUModels may come from; builtin:// if none.", metavar="PREFIX"),
     ] = None,
     cache_dir: Annotated[Path | None, _option("Models", "Where compiled models are kept.")] = None,
+    cache_limit: Annotated[
+        int, _option("Models", "Bytes that the cache's folder may hold.", min=1)
+    ] = 8192 * MIB,
+    credentials_dir: Annotated[
+        Path | None, _option("Models", "Sources' credentials: a file for each variable.")
+    ] = None,
     precision: Precision = None,
     level: Level = None,
     keep_fp32: KeepFp32 = None,
@@ -177,6 +183,8 @@ def serve(
     settings = Settings(
         ControlSettings(fixed, repository, mode, load_model or (), poll_interval, settle_time),
         (cache_dir or writable_cache_dir("compiled")).absolute(),
+        cache_limit_bytes=cache_limit,
+        credentials_dir=credentials_dir,
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
