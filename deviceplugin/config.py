@@ -45,6 +45,7 @@ class HealthSettings(Struct, rename="camel", forbid_unknown_fields=True, frozen=
     ecc_threshold: _Threshold = HealthPolicy.ecc_threshold
     quarantine_failures: _Threshold = HealthPolicy.quarantine_failures
     quarantine_window_seconds: _Seconds = HealthPolicy.quarantine_window_s
+    evict_after_seconds: _Seconds = 300  # As long as a pod tolerates an unreachable node. 0: never.
 
     def policy(self) -> HealthPolicy:
         return HealthPolicy(

@@ -1,5 +1,6 @@
 """The devices that the plugin advertises, and their health.
 
 `card` creates and checks one card, and `devices` combines the cards into snapshots. `device_ids`
-names devices for the kubelet, and `placement` chooses among the free ones.
+names devices for the kubelet, `placement` chooses among the free ones, and `mounts` is what a
+container gets.
 """

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deviceplugin.config import DEFAULT_REPLICAS, CardGroup, Config
 from deviceplugin.inventory.card import Card
 from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
+from deviceplugin.inventory.mounts import Mount, npc_cluster_mounts
 from deviceplugin.resources import Mode
 from npu.hardware.ids import CLUSTERS_PER_CARD, ClusterId
 from npu.hardware.state.node import card_clusters
@@ -61,6 +62,12 @@ class Inventory:
         self._when_healthy = tuple(each for card, group in groups for each in _devices(card, group))
         self._changed = asyncio.Event()
         self.devices = self._scan()
+
+    def mounts(self, npc_clusters: Iterable[ClusterId]) -> list[Mount]:
+        """What a container needs for these NPC clusters, each mount before those inside it."""
+        # A set, since the replicas of a shared card have the same NPC clusters.
+        distinct = sorted(set(npc_clusters))
+        return [mount for each in distinct for mount in npc_cluster_mounts(self.state_dir, each)]
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """Yield the snapshot now, and again after each change."""

@@ -2,20 +2,16 @@
 
 import logging
 from collections.abc import AsyncIterator
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from deviceplugin.config import Placement
 from deviceplugin.inventory.devices import Device, Inventory
+from deviceplugin.inventory.mounts import CONTAINER_ENV
 from deviceplugin.inventory.placement import prefer
 from deviceplugin.kubelet import protocol
 from deviceplugin.resources import Mode
-from npu.hardware.access.visibility import STATE_DIR_VARIABLE
-from npu.hardware.ids import ClusterId
-from npu.hardware.state.node import HOLDERS_FOLDER, NODE_STATE_DIR, cluster_folder
 
 logger = logging.getLogger(__name__)
 
@@ -96,32 +92,15 @@ class PluginService:
                 if problem := known[name].problem:
                     reason = f"{name} is unhealthy: {problem}"
                     await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
-            # A set, since the replicas of a shared card have the same NPC clusters.
-            npc_clusters = sorted({each for name in wanted for each in known[name].npc_clusters})
-            state_dir = self._inventory.state_dir
-            mounts = [mount for each in npc_clusters for mount in _mounts(state_dir, each)]
-            # Where two resources set one variable, either wins, so all must set the same value.
-            envs = {STATE_DIR_VARIABLE: str(NODE_STATE_DIR)}
-            response.container_responses.add(envs=envs, mounts=mounts)
+            npc_clusters = (each for name in wanted for each in known[name].npc_clusters)
+            mounts = map(vars, self._inventory.mounts(npc_clusters))
+            response.container_responses.add(envs=CONTAINER_ENV, mounts=mounts)
             logger.info("allocated %s", ", ".join(wanted))
         return response
 
 
 def _listed(device: Device) -> dict[str, str]:
     return {"ID": device.id, "health": protocol.UNHEALTHY if device.problem else protocol.HEALTHY}
-
-
-@cache
-def _mounts(state_dir: Path, npc_cluster_id: ClusterId) -> tuple[Any, ...]:
-    """The NPC cluster's folder read-only, and over that its holders' folder, writable."""
-    return tuple(
-        protocol.Mount(
-            container_path=str(cluster_folder(NODE_STATE_DIR, npc_cluster_id) / part),
-            host_path=str(cluster_folder(state_dir, npc_cluster_id) / part),
-            read_only=read_only,
-        )
-        for part, read_only in ((".", True), (HOLDERS_FOLDER, False))
-    )
 
 
 async def _refuse(context: Context, code: grpc.StatusCode, reason: str) -> None:

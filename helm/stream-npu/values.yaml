@@ -35,7 +35,7 @@ plugin:
     - {count: 1, mode: shared, replicas: 4}
   # Whether to `pack` a container's devices onto few cards or `spread` them over many.
   placement: pack
-  # Any of `holdSeconds`, `eccThreshold`, `quarantineFailures` and `quarantineWindowSeconds`.
+  # Any of `holdSeconds`, `eccThreshold`, `quarantineFailures`, `quarantineWindowSeconds` and `evictAfterSeconds`.
   health: {}
   # The plugin's CPU and memory. Probes and `kubectl exec` count towards them.
   resources:
