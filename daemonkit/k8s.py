@@ -78,6 +78,9 @@ class Api:
         async with self._response("GET", path, query, timeout_s=seconds + _TIMEOUT_S) as answer:
             yield (json.loads(line) async for line in answer.content)
 
+    async def get(self, path: str) -> Json:
+        return dict(await self._request("GET", path, {}))
+
     async def apply(self, path: str, manifest: Json) -> None:
         """Create or replace an object, by server-side apply."""
         query = {"fieldManager": "stream-npu", "force": True}
@@ -85,8 +88,14 @@ class Api:
         body = json.dumps(manifest, ensure_ascii=False)
         await self._request("PATCH", path, query, body, _APPLY)
 
-    async def create(self, path: str, manifest: Json) -> None:
-        await self._request("POST", path, {}, manifest)
+    async def create(self, path: str, manifest: Json, *, dry_run: bool = False) -> Json:
+        """The object as the server has stored it, or in a dry run would have."""
+        query = {"dryRun": "All"} if dry_run else {}
+        return dict(await self._request("POST", path, query, manifest))
+
+    async def replace(self, path: str, manifest: Json) -> Json:
+        """The object as stored. The manifest's resourceVersion protects a newer one."""
+        return dict(await self._request("PUT", path, {}, manifest))
 
     async def merge(self, path: str, patch: Json) -> None:
         await self._request("PATCH", path, {}, patch, "application/merge-patch+json")

@@ -46,7 +46,7 @@ async def run(
         reporter = NodeReporter(node_name, labels) if node_name else None
         try:
             async with asyncio.TaskGroup() as tasks:
-                for mode in sorted(modes) or [Mode.WHOLE]:
+                for mode in sorted((modes or {Mode.WHOLE}) - {Mode.DRA}):
                     resource = mode.resource(config.resource_prefix)
                     new_service = partial(PluginService, inventory, mode, config.placement)
                     tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))

@@ -1,4 +1,4 @@
-"""The names that Kubernetes knows the cards by: extended resources and node labels."""
+"""The names that Kubernetes knows the cards by: extended resources, node labels, the DRA driver."""
 
 import re
 from collections.abc import Collection
@@ -22,9 +22,15 @@ class Mode(StrEnum):
     WHOLE = auto()
     CLUSTER = auto()
     SHARED = auto()
+    DRA = auto()  # Published in ResourceSlices. Its "resource" only names its label.
 
     def resource(self, prefix: str) -> str:
         return f"{prefix}/npu" if self is Mode.WHOLE else f"{prefix}/npu-{self}"
+
+
+def driver_name(prefix: str) -> str:
+    """The DRA driver's name, in slices, claims and the kubelet's pod-resources API."""
+    return f"npu.{prefix}"
 
 
 def node_labels(prefix: str, cards: int, offered: Collection[Mode]) -> dict[str, str | None]:

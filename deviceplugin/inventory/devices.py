@@ -9,7 +9,12 @@ from pathlib import Path
 
 from deviceplugin.config import DEFAULT_REPLICAS, CardGroup, Config
 from deviceplugin.inventory.card import Card
-from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
+from deviceplugin.inventory.device_ids import (
+    id_of_card,
+    id_of_npc_cluster,
+    id_of_replica,
+    npc_clusters_of,
+)
 from deviceplugin.inventory.mounts import Mount, npc_cluster_mounts
 from deviceplugin.resources import Mode
 from npu.hardware.ids import CLUSTERS_PER_CARD, ClusterId
@@ -42,8 +47,11 @@ class HealthChange:
 
     def __str__(self) -> str:
         ids = self.device_ids
-        # Only a shared card's replicas are this many, and they all change together.
-        names = f"{ids[0]} to {ids[-1]}" if len(ids) > CLUSTERS_PER_CARD else ", ".join(ids)
+        # A shared card may have many replicas, and they all change together.
+        replicas = len(ids) > CLUSTERS_PER_CARD and npc_clusters_of(ids[0]) == npc_clusters_of(
+            ids[-1]
+        )
+        names = f"{ids[0]} to {ids[-1]}" if replicas else ", ".join(ids)
         state = f"unhealthy: {self.problem}" if self.problem else "healthy again"
         return f"{names} {'is' if len(ids) == 1 else 'are'} {state}"
 
@@ -121,6 +129,10 @@ def _devices(card: int, group: CardGroup) -> Iterator[Device]:
         case Mode.SHARED:
             for replica in range(group.replicas or DEFAULT_REPLICAS):
                 yield Device(id_of_replica(card, replica), group.mode, npc_clusters)
+        case Mode.DRA:  # These overlap. The driver sees to it that they are never held together.
+            yield Device(id_of_card(card), group.mode, npc_clusters)
+            for npc_cluster_id in npc_clusters:
+                yield Device(id_of_npc_cluster(npc_cluster_id), group.mode, (npc_cluster_id,))
 
 
 def _with_problem(device: Device, problems: Mapping[ClusterId, str]) -> Device:
