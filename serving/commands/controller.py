@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -19,6 +20,16 @@ def controller(
             help="Delete a daemon's pod after this long with no healthy NPC cluster. 0: never.",
         ),
     ] = 60.0,
+    token_secret: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Generate a token into this Secret if it is empty."),
+    ] = None,
+    npumodels: Annotated[
+        bool, typer.Option(help="Keep the NPUModels' status, and replace daemons.")
+    ] = True,
+    uninstalled: Annotated[
+        bool, typer.Option("--uninstalled", help="Only mark every NPUModel as no longer served.")
+    ] = False,
     host: Annotated[
         str, typer.Option(help="The address that metrics are served on.")
     ] = "127.0.0.1",
@@ -33,19 +44,36 @@ def controller(
     from daemonkit.metrics_server import metrics_server
     from daemonkit.signals import until_signalled
     from serving.k8s.controller.controller import Controller
+    from serving.k8s.controller.rollout import Rollout
+    from serving.k8s.controller.token import keep_token
+    from serving.k8s.controller.uninstall import mark_uninstalled
     from serving.telemetry.metrics import process_registry
 
     if not (namespace := os.environ.get("POD_NAMESPACE")):
         raise InputError("set POD_NAMESPACE to the namespace of the NPUModels")
     log_as_json()
+
+    async def finish() -> None:
+        async with connected() as api:
+            await mark_uninstalled(api, namespace)
+
+    if uninstalled:
+        asyncio.run(finish())
+        return
     registry = process_registry()
     address = free_address(host, metrics_port)
 
     async def run() -> None:
         async with connected() as api:
-            work = Controller(api, namespace, daemonset, replace_after, registry)
-            with metrics_server(address, registry) as bound:
+            rollout = Rollout(api, namespace, daemonset)
+            jobs = [rollout.run]
+            if npumodels:
+                jobs.append(Controller(api, namespace, daemonset, replace_after, registry).run)
+            if token_secret:
+                jobs.append(partial(keep_token, api, namespace, token_secret))
+            probes = {"/readyz": lambda: rollout.has_succeeded}
+            with metrics_server(address, registry, probes) as bound:
                 print(f"metrics  http://{bound}/metrics", flush=True)
-                await work.run()
+                await asyncio.gather(*(job() for job in jobs))
 
     asyncio.run(until_signalled(run()))

@@ -7,10 +7,33 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu.errors import InputError
+from serving.commands.infer import TokenFile
 
 
-def demo() -> None:
+def demo(
+    server: Annotated[
+        str | None,
+        typer.Option(help="Use the daemon at this gRPC HOST:PORT, which serves builtin://digits."),
+    ] = None,
+    token_file: TokenFile = None,
+) -> None:
     """Start a card and the daemon, and classify handwritten digits over gRPC."""
+    if server is not None:
+        from serving.security.tokens import read_tokens
+
+        print(classify_held_out(server, read_tokens(token_file)[0] if token_file else None))
+    elif token_file is not None:
+        raise InputError("--token-file needs --server")
+    else:
+        _on_own_daemon()
+
+
+def _on_own_daemon() -> None:
     from prometheus_client import CollectorRegistry
 
     from npu.hardware.access.holder import held_clusters
@@ -37,7 +60,7 @@ def demo() -> None:
         asyncio.run(serve_and_classify(Path(folder, "compiled")))
 
 
-def classify_held_out(server: str) -> str:
+def classify_held_out(server: str, token: str | None = None) -> str:
     """Send the held-out digits to a daemon one by one, and describe its accuracy and latency."""
     import numpy as np
 
@@ -45,7 +68,7 @@ def classify_held_out(server: str) -> str:
     from serving.digits import HELD_OUT_PATH, MODEL_PATH
 
     correct, latencies_ms = 0, []
-    with np.load(HELD_OUT_PATH) as held_out, closing(Client(server)) as client:
+    with np.load(HELD_OUT_PATH) as held_out, closing(Client(server, token)) as client:
         for image, label in zip(held_out["images"], held_out["labels"], strict=True):
             started_s = time.perf_counter()
             outputs = client.infer(MODEL_PATH.stem, {"image": image[np.newaxis]})

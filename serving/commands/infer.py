@@ -8,15 +8,17 @@ import typer
 
 from npu.tools.options import Inputs, Output, OutputsAsJson
 
+TokenFile = Annotated[
+    Path | None, typer.Option(help="Send the bearer token on this file's first line.")
+]
+
 
 def infer(
     model: Annotated[str, typer.Argument(help="The name that the daemon serves the model under.")],
     inputs: Inputs = None,
     output: Output = None,
     server: Annotated[str, typer.Option(help="The daemon's gRPC HOST:PORT.")] = "127.0.0.1:8001",
-    token_file: Annotated[
-        Path | None, typer.Option(help="Send the bearer token on this file's first line.")
-    ] = None,
+    token_file: TokenFile = None,
     tls_ca: Annotated[
         Path | None, typer.Option(help="Use TLS, and trust the authorities in this PEM file.")
     ] = None,

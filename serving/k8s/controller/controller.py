@@ -15,8 +15,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Metric
 from prometheus_client.registry import Collector
 
+from daemonkit.events import events_path
 from daemonkit.k8s import NODES_PATH, Api, ApiError, Json
 from daemonkit.metrics_server import family
+from serving.k8s.controller.events import ModelEvents, replacement_event
 from serving.k8s.controller.fleet import DaemonNode, DaemonSet, Node, Pod, daemon_nodes
 from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
@@ -59,7 +61,7 @@ class Controller(Collector):
         replace_after_s: float,
         registry: CollectorRegistry,
     ) -> None:
-        self._api, self._daemon_set = api, daemon_set
+        self._api, self._namespace, self._daemon_set = api, namespace, daemon_set
         self._models_path = models_path(namespace)
         self._pods_path = f"/api/v1/namespaces/{namespace}/pods"
         on_change = self._note_change
@@ -77,7 +79,7 @@ class Controller(Collector):
         self._changed = True
         self._daemon_nodes: list[DaemonNode] = []
         self._summaries: dict[str, Summary] = {}
-        self._statuses = StatusLimiter()
+        self._statuses, self._events = StatusLimiter(), ModelEvents(namespace)
         self._replacer = ReplacementLimiter(replace_after_s or float("inf"))
         self._replacements = Counter(
             "stc_controller_pod_replacements",
@@ -126,6 +128,7 @@ class Controller(Collector):
             name: Summary.of(x.model, self._daemon_nodes) for name, x in models.items()
         }
         self._statuses.keep_only(models)
+        self._events.keep_only({each.model.uid for each in models.values()})
 
     async def _write_statuses(self) -> None:
         models, changes = dict(self._models.objects), {}
@@ -143,6 +146,8 @@ class Controller(Collector):
                 await self._api.merge(f"{self._models_path}/{name}/status", patch)
             except ApiError as error:
                 _log_unless_stale(error)
+            else:
+                await self._post(self._events.of_change(models[name].model, *changes[name]))
 
     async def _replace_a_pod(self) -> None:
         """A restarted container would keep its card. Only a new pod is given another."""
@@ -155,6 +160,15 @@ class Controller(Collector):
             else:
                 self._replacements.inc()
                 _log.warning("replacing pod %s on %s: no healthy NPC cluster", pod.name, pod.node)
+                await self._post(replacement_event(self._namespace, pod))
+
+    async def _post(self, event: Json | None) -> None:
+        """Events are best effort, so one that fails is not sent again."""
+        try:
+            if event:
+                await self._api.create(events_path(event), event)
+        except ApiError as error:
+            _log.warning("cannot create an event: %s", error)
 
 
 def _log_unless_stale(error: ApiError) -> None:
