@@ -31,7 +31,7 @@ spec:
           args:
             - serve
             - builtin://digits
-            - --host=0.0.0.0
+            - --host=*
             - --max-connection-age=30 # Or clients would stay with the first replica.
             - --shutdown-delay=5 # Until every node has stopped routing to a replica that leaves.
           ports:

@@ -36,7 +36,7 @@ spec:
       args:
         - serve
         - --model-repository=/mnt/models
-        - --host=0.0.0.0
+        - --host=*
         - --http-port=8080
         - --grpc-port=9000
       resources:

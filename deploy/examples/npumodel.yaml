@@ -1,18 +1,13 @@
-# MiniLM sentence embeddings on every node. Apply it in the chart's namespace. The nodes must reach
-# Hugging Face, and the chart must allow the source:
+# The built-in classifier of handwritten digits, as an NPUModel. It needs no download.
 #
-#     helm upgrade npu helm/stream-npu -n stream-npu --reuse-values \
-#         --set 'npuModels.allowedSources={builtin://,hf://Xenova}'
 #     kubectl apply -n stream-npu -f deploy/examples/npumodel.yaml
-#     kubectl wait -n stream-npu --for=condition=Ready --timeout=5m npumodel/minilm
+#     kubectl wait -n stream-npu --for=condition=Ready npumodel/handwriting
 apiVersion: stream.com/v1alpha1
 kind: NPUModel
 metadata:
-  name: minilm
+  name: handwriting
 spec:
-  source: hf://Xenova/all-MiniLM-L6-v2
+  source: builtin://digits
   batching:
     maxBatchSize: 8
     maxDelayMicroseconds: 1000
-  warmupShapes:
-    - {input_ids: [1, 128], attention_mask: [1, 128], token_type_ids: [1, 128]}

@@ -18,14 +18,14 @@ spec:
       containers:
         - name: server
           image: localhost/stream-npu:0.1.0
-          args: [serve, "builtin://digits", --host, 0.0.0.0]
+          args: [serve, "builtin://digits", "--host=*"]
           ports:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           resources:
             limits:
               stream.com/npu-shared: 1
-          # Kubernetes leaves a pod on a failed card. This takes it out of the Service meanwhile.
+          # This takes a pod out of the Service as soon as its card fails, long before its eviction.
           readinessProbe:
             grpc: {port: 8001}
             periodSeconds: 2

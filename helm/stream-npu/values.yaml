@@ -12,9 +12,11 @@ imagePullSecrets: []
 
 # Selects the nodes that get cards.
 nodeSelector: {}
+# The affinity of the plugin and the exporter, which narrows those nodes further.
+affinity: {}
 # Tolerations for every pod.
 tolerations: []
-# The priority class of the plugin and the exporter.
+# The priority class of the plugin and the exporter. A `system-` class gets the quota that GKE requires.
 priorityClassName: system-node-critical
 
 # The domain of the extended resources and node labels.
@@ -37,10 +39,26 @@ plugin:
   placement: pack
   # Any of `holdSeconds`, `eccThreshold`, `quarantineFailures`, `quarantineWindowSeconds` and `evictAfterSeconds`.
   health: {}
+  # Other `cards`, `placement` or `health` by name, for nodes labelled `stream.com/card-config=NAME`.
+  configs: {}
   # The plugin's CPU and memory. Probes and `kubectl exec` count towards them.
   resources:
     requests: {cpu: 20m, memory: 128Mi}
     limits: {memory: 384Mi}
+  # More flags for `stc plugin`.
+  extraArgs: []
+  # More environment variables.
+  extraEnv: []
+  # More volumes.
+  extraVolumes: []
+  # Where to mount them.
+  extraVolumeMounts: []
+  # Annotations for the pods.
+  podAnnotations: {}
+  # The pods' security context.
+  podSecurityContext: {}
+  # The container's security context, over a restricted one. `null` removes a field.
+  securityContext: {runAsUser: 0, runAsGroup: 0, runAsNonRoot: false}
 
 exporter:
   # Run the metrics exporter.
@@ -49,13 +67,27 @@ exporter:
   resources:
     requests: {cpu: 10m, memory: 96Mi}
     limits: {memory: 256Mi}
+  # More flags for `stc exporter`.
+  extraArgs: []
+  # More environment variables.
+  extraEnv: []
+  # More volumes.
+  extraVolumes: []
+  # Where to mount them.
+  extraVolumeMounts: []
+  # Annotations for the pods.
+  podAnnotations: {}
+  # The pods' security context.
+  podSecurityContext: {}
+  # The container's security context, over a restricted one. `null` removes a field.
+  securityContext: {runAsUser: 0, runAsGroup: 0, runAsNonRoot: false}
 
 npuModels:
-  # Install the NPUModel CRDs and controller, and serve NPUModels.
+  # Install the NPUModel CRDs, and serve NPUModels.
   enabled: true
   # The prefixes that an NPUModel's source may have.
   allowedSources: ["builtin://"]
-  # A Secret with credentials for those sources. Its keys become the daemons' environment variables.
+  # A Secret with credentials for those sources and for `serving.models`.
   credentialsSecret: ""
   # Extra PEM certificates to trust for `https://` sources.
   certificateAuthority: ""
@@ -67,6 +99,22 @@ controller:
   resources:
     requests: {cpu: 10m, memory: 96Mi}
     limits: {memory: 512Mi}
+  # The controller's affinity.
+  affinity: {}
+  # More flags for `stc controller`.
+  extraArgs: []
+  # More environment variables.
+  extraEnv: []
+  # More volumes.
+  extraVolumes: []
+  # Where to mount them.
+  extraVolumeMounts: []
+  # Annotations for the pods.
+  podAnnotations: {}
+  # The pods' security context.
+  podSecurityContext: {}
+  # The container's security context, over a restricted one. `null` removes a field.
+  securityContext: {runAsUser: 65532, runAsGroup: 65532, runAsNonRoot: true}
 
 serving:
   # Run the inference daemon.
@@ -91,6 +139,17 @@ serving:
   drainSeconds: 60
   # How many daemons a rollout replaces at once, or a percentage such as `10%`.
   maxUnavailable: 1
+  # If not 0, so many new daemons start on spare cards before the old ones stop. Overrides `maxUnavailable`.
+  maxSurge: 0
+  # The priority class of the daemons and the controller. By default the chart's own, of 1,000,000.
+  priorityClassName: ""
+  cache:
+    # The host folder for compiled models, which outlive the pod. If empty, they do not.
+    hostPath: /var/lib/stream-npu-cache
+    # The most that they may take.
+    limitMiB: 8192
+  # The size limit of `/tmp`, which holds downloads.
+  tmpSizeLimit: 20Gi
   tls:
     # A Secret with `tls.crt`, `tls.key` and `ca.crt`. Setting it turns TLS on.
     secret: ""
@@ -98,8 +157,11 @@ serving:
     serverName: ""
     # Require client certificates signed by `ca.crt`.
     requireClientCertificate: false
-  # A Secret whose key `tokens` lists the callers' bearer tokens, one per line.
+  # A Secret whose key `tokens` lists the callers' bearer tokens, one per line. By default
+  # `RELEASE-serving-tokens`, with one generated token.
   tokenSecret: ""
+  # Require no token, so that any pod can call the daemons.
+  allowAnonymous: false
   networkPolicy:
     # Restrict ingress to the daemons themselves, `clients` and `scrapers`.
     enabled: false
@@ -107,6 +169,22 @@ serving:
     clients: [{podSelector: {}}]
     # NetworkPolicy peers that may read metrics. The default is every pod.
     scrapers: [{namespaceSelector: {}}]
+  # The daemons' affinity.
+  affinity: {}
+  # More flags for `stc serve`.
+  extraArgs: []
+  # More environment variables.
+  extraEnv: []
+  # More volumes.
+  extraVolumes: []
+  # Where to mount them.
+  extraVolumeMounts: []
+  # Annotations for the pods.
+  podAnnotations: {}
+  # The pods' security context.
+  podSecurityContext: {}
+  # The container's security context, over a restricted one. `null` removes a field.
+  securityContext: {runAsUser: 65532, runAsGroup: 65532, runAsNonRoot: true}
 
 monitoring:
   # Add the annotations `prometheus.io/scrape` and `prometheus.io/port` to the pods.

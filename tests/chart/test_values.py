@@ -9,18 +9,9 @@ import yaml
 
 from deviceplugin.config import load_config
 from deviceplugin.resources import MAX_CARDS
-from tests.support.chart import render
+from tests.support.chart import pod_specs, render
 from tests.support.commands import CommandError, installed, run
 from tests.support.paths import CHART, EXAMPLES, REPOSITORY
-
-
-def pod_specs(manifests):
-    """By the name of the pod or its controller."""
-    return {
-        name: each["spec"] if kind == "Pod" else each["spec"]["template"]["spec"]
-        for (kind, name), each in manifests.items()
-        if kind in ("DaemonSet", "Job", "Pod")
-    }
 
 
 def documented_values(schema, values, prefix=""):
@@ -54,15 +45,24 @@ def test_the_chart_and_the_examples_name_this_version_of_the_image():
     assert images == {f"localhost/stream-npu:{version}"}
 
 
-def test_nothing_is_privileged_and_only_the_node_side_is_root():
-    specs = pod_specs(render({}))
-    contexts = {name: spec["containers"][0]["securityContext"] for name, spec in specs.items()}
+def test_nothing_is_privileged_and_only_what_writes_to_the_host_is_root():
+    contexts = {
+        (name, container["name"]): container["securityContext"]
+        for name, spec in pod_specs(render({})).items()
+        for container in spec.get("initContainers", []) + spec["containers"]
+    }
+    assert ("npu-controller", "controller") in contexts
     for context in contexts.values():
         assert context["capabilities"] == {"drop": ["ALL"]}
         assert context["readOnlyRootFilesystem"]
         assert not context["allowPrivilegeEscalation"]
+        assert "privileged" not in context
     as_root = {name for name, context in contexts.items() if not context["runAsNonRoot"]}
-    assert as_root == {"npu-plugin", "npu-exporter"}
+    assert as_root == {
+        ("npu-plugin", "plugin"),
+        ("npu-exporter", "exporter"),
+        ("npu-serving", "cache"),
+    }
 
 
 def test_the_plugin_takes_the_largest_configuration_that_the_chart_does(tmp_path):
@@ -80,7 +80,10 @@ def test_the_plugin_takes_the_largest_configuration_that_the_chart_does(tmp_path
 def test_the_exporter_and_the_daemon_can_be_left_out():
     off = {"enabled": False}
     manifests = render({"exporter": off, "serving": off, "monitoring": {"dashboards": off}})
-    assert {name for _, name in manifests} == {"npu-plugin", "npu-unlabel", "npu-test"}
+    assert pod_specs(manifests).keys() == {"npu-plugin", "npu-unlabel", "npu-unserve", "npu-test"}
+    assert manifests["Job", "npu-unserve"]["metadata"]["annotations"]["helm.sh/hook"] == (
+        "post-upgrade"
+    )
 
 
 def test_npumodels_can_be_the_only_models_and_come_from_private_sources():
@@ -90,14 +93,17 @@ def test_npumodels_can_be_the_only_models_and_come_from_private_sources():
     (daemon,) = pod_specs(render(values))["npu-serving"]["containers"]
     assert {"--kubernetes", "--allow-source=hf://a"} <= set(daemon["args"])
     assert {"name": "STC_SOURCE_AUTHORITY", "value": authority} in daemon["env"]
-    assert daemon["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert "envFrom" not in daemon
 
 
-def test_without_npumodels_the_daemon_has_no_rights_and_no_controller():
+def test_without_npumodels_the_daemon_has_no_rights_and_the_controller_only_makes_the_token():
     manifests = render({"npuModels": {"enabled": False}})
-    assert not any("controller" in name or "npumodel" in name for _, name in manifests)
+    assert not any(kind == "CustomResourceDefinition" for kind, _ in manifests)
     assert not any("Role" in kind for kind, name in manifests if name == "npu-serving")
     assert not pod_specs(manifests)["npu-serving"]["automountServiceAccountToken"]
+    assert ("ClusterRole", "npu-controller") not in manifests
+    rules = manifests["Role", "npu-controller"]["rules"]
+    assert [rule["resources"] for rule in rules] == [["daemonsets"], ["secrets"]]
 
 
 @pytest.mark.parametrize("text", ["true", "1e3", "--help", "a: b, #c\n- {{ 'd' }} \"e\""])
@@ -140,6 +146,12 @@ def test_the_kubelet_expands_no_variable_in_a_value():
         ({"serving": {"devices": {"count": 5, "mode": "shared"}}}, "only 4 devices"),
         ({"serving": {"models": []}, "npuModels": {"enabled": False}}, "models"),
         ({"npuModels": {"allowedSources": ["files.example"]}}, "allowedSources"),
+        ({"serving": {"allowAnonymous": True, "tokenSecret": "a"}}, "not both"),
+        ({"serving": {"extraArgs": "--triton-metrics"}}, "extraArgs"),
+        ({"serving": {"cache": {"hostPath": "cache"}}}, "hostPath"),
+        ({"plugin": {"configs": {"Big": {}}}}, "Big"),
+        ({"plugin": {"configs": {"big": {"cards": [{"count": 33, "mode": "whole"}] * 2}}}}, "big"),
+        ({"plugin": {"configs": None}}, "--reset-then-reuse-values"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, field):

@@ -1,6 +1,6 @@
 """Stock tritonclient on a cluster's Service: a few calls from a node, or a steady load from here.
 
-python -m tests.e2e.clients ADDRESS MODEL INPUTS.npz ANSWERS.npy
+python -m tests.e2e.clients ADDRESS TOKEN MODEL INPUTS.npz ANSWERS.npy
 """
 
 import sys
@@ -29,24 +29,26 @@ def connect(address, arguments=(), **options):
     return triton.InferenceServerClient(address, channel_args=[*own, *arguments], **options)
 
 
-def first_output(client, model, feeds, **options):
-    result = client.infer(model, triton_inputs(feeds), client_timeout=TIMEOUT_S, **options)
+def first_output(client, token, model, feeds):
+    headers = {"authorization": f"Bearer {token}"}
+    result = client.infer(model, triton_inputs(feeds), client_timeout=TIMEOUT_S, headers=headers)
     return result.as_numpy(result.get_response().outputs[0].name)
 
 
-def over_many_connections(address, model, feeds, headers=None, **options):
+def over_many_connections(address, token, model, feeds, **options):
     answers = []
     for _ in range(CONNECTIONS):
         with connect(address, **options) as client:
-            answers.append(first_output(client, model, feeds, headers=headers))
+            answers.append(first_output(client, token, model, feeds))
     return answers
 
 
 @dataclass
 class Load:
-    """Callers that retry UNAVAILABLE and nothing else. Each counts its answers and its retries."""
+    """Callers that retry UNAVAILABLE and nothing else. Retries are counted by model and message."""
 
     address: str
+    token: str
     stopped: threading.Event = field(default_factory=threading.Event)
     answers: Counter = field(default_factory=Counter)
     retries: Counter = field(default_factory=Counter)
@@ -63,11 +65,11 @@ class Load:
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             try:
-                return first_output(client, model, feeds)
+                return first_output(client, self.token, model, feeds)
             except InferenceServerException as error:
                 if error.status() != "StatusCode.UNAVAILABLE" or time.monotonic() > deadline:
                     raise
-            self.retries[caller] += 1
+                self.retries[model, error.message()] += 1
             time.sleep(_PAUSE_S)
 
     def wait_for_answers(self):
@@ -84,9 +86,9 @@ class Load:
 
 
 @contextmanager
-def steady_load(address, work, check):
+def steady_load(address, token, work, check):
     """`work` has a model and its (inputs, expected answer) cases for each caller."""
-    load = Load(address)
+    load = Load(address, token)
     with ThreadPoolExecutor(len(work)) as pool:
         try:
             for number, (model, cases) in enumerate(work):
@@ -100,5 +102,5 @@ def steady_load(address, work, check):
 
 
 if __name__ == "__main__":
-    service, name, inputs, output = sys.argv[1:]
-    np.save(output, over_many_connections(service, name, dict(np.load(inputs))))
+    service, token, name, inputs, output = sys.argv[1:]
+    np.save(output, over_many_connections(service, token, name, dict(np.load(inputs))))

@@ -128,11 +128,17 @@ def _workloads(cluster):
 
 
 @pytest.fixture
-def workloads(_workloads, release):
+def tenants(_workloads):
     """An empty namespace that admits only unprivileged pods of users other than root."""
     yield _workloads
     _workloads.kubectl("delete", "deployments,jobs,services,pods", "--all")
     wait_for("the test's pods to go", lambda: not _workloads.get("pods"))
+
+
+@pytest.fixture
+def workloads(release, tenants):
+    """That namespace, beside the chart with its default values."""
+    return tenants
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 
 import yaml
 
+from daemonkit.address import Address
 from tests.e2e.kubectl import Pod, wait_for
 from tests.support.paths import EXAMPLES
 
@@ -24,15 +25,13 @@ def start_variant_of_job(namespace, **container):
     return Pod(namespace, namespace.get("pod", job["metadata"]["name"]))
 
 
-def score_service(namespace, service):
-    """Send the held-out digits to a Service, from a pod that has no card."""
-    client = "from serving.commands.demo import classify_held_out as run; print(run({!r}))"
-    address = f"{service['spec']['clusterIP']}:8001"
+def call_service(namespace, service):
+    """A pod that has no card or token, and sends the held-out digits to a Service."""
+    address = str(Address(service["spec"]["clusterIP"], 8001))
     # kube-proxy may learn of the Service's pods a moment after they are ready.
     connect = f"import grpc; grpc.channel_ready_future(grpc.insecure_channel({address!r})).result()"
-    command = ["python", "-c", f"{connect}\n{client.format(address)}"]
-    pod = start_variant_of_job(namespace, command=command, args=[], resources={})
-    return pod.final_log("Succeeded")
+    command = ["sh", "-c", 'python -c "$0" && stc demo --server "$1"', connect, address]
+    return start_variant_of_job(namespace, command=command, args=[], resources={})
 
 
 def npc_clusters_in(log):

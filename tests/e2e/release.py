@@ -1,9 +1,11 @@
 """The chart, installed, and what it makes of each node."""
 
+import base64
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from daemonkit.address import Address
 from tests.e2e.kubectl import TIMEOUT_S, Namespace, wait_for
 from tests.support.paths import CHART
 
@@ -35,6 +37,10 @@ class Release:
         self.helm("install", NAME, CHART, values=values)
         self.wait_until_ready()
 
+    def upgrade(self, values):
+        """Change these values, and keep the others."""
+        self.helm("upgrade", NAME, CHART, "--reset-then-reuse-values", values=values)
+
     def uninstall(self):
         self.helm("uninstall", NAME, "--ignore-not-found", f"--timeout={TIMEOUT_S}s")
         wait_for("the chart's pods to go", lambda: not self.namespace.get("pods"))
@@ -43,10 +49,14 @@ class Release:
         return self.namespace.helm(*arguments, values=values)
 
     def wait_until_ready(self):
-        """`helm --wait` is content before the plugin's labels have given the daemon any node."""
+        """`helm --wait` is content with fewer pods."""
 
         def rolled_out():
-            statuses = [each["status"] for each in self.namespace.get("daemonsets")]
+            sets = self.namespace.get("daemonsets")
+            statuses = [each["status"] for each in sets]
+            observed = [each.get("observedGeneration") for each in statuses]
+            if observed != [each["metadata"]["generation"] for each in sets]:
+                return False
             counts = ("desiredNumberScheduled", "updatedNumberScheduled", "numberReady")
             seen = {status.get(count, 0) for status in statuses for count in counts}
             return len(seen) == 1 and seen != {0}
@@ -55,7 +65,12 @@ class Release:
 
     def address(self):
         """The Service's, for gRPC."""
-        return f"{self.namespace.get('service', f'{NAME}-serving')['spec']['clusterIP']}:8001"
+        host = self.namespace.get("service", f"{NAME}-serving")["spec"]["clusterIP"]
+        return str(Address(host, 8001))
+
+    def token(self):
+        secret = self.namespace.get("secret", f"{NAME}-serving-tokens")
+        return base64.b64decode(secret["data"]["tokens"]).decode()
 
     def declare(self, name, **spec):
         kind = {"apiVersion": "stream.com/v1alpha1", "kind": "NPUModel"}

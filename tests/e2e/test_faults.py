@@ -2,7 +2,7 @@
 
 from tests.e2e.examples import card_of, wait_for_report, wait_for_right_answers
 from tests.e2e.kubectl import wait_for
-from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, SHARED_CARD
+from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, SHARED_CARD, Node
 
 LOWERED = "from a fault to a lower allocatable count"
 
@@ -62,3 +62,46 @@ def test_the_daemon_is_unready_while_its_card_is_dead(release, break_card):
     node.stc("smi", "-r", "-i", card)
     wait_for("the daemon to turn ready", daemon.is_ready)
     assert daemon.container_id() == container
+
+
+def test_a_deployment_is_told_of_its_dead_card_and_moves_and_blocks_no_upgrade(
+    release, workloads, drill, break_card, stopwatch
+):
+    def kill_card_of(pod):
+        node, card = Node(release, pod.node), card_of(pod)
+        break_card(node, card, "lost")
+        wait_for("an Event", lambda: "NPUUnhealthy" in reasons_of(pod))
+        return node, card
+
+    def reasons_of(pod):
+        events = workloads.get("events", f"--field-selector=involvedObject.name={pod.name}")
+        return {each["reason"] for each in events}
+
+    def successor_of(pod):
+        def found():
+            return [x for x in workloads.pods("app=drill") if x.node and x.name != pod.name]
+
+        (new,) = wait_for("another pod", found)
+        wait_for_right_answers(new)
+        return new
+
+    node, card = kill_card_of(drill)
+    assert "NPUUnhealthy" in workloads.kubectl("describe", "pod", drill.name)
+    node.wait_for_devices(ALL_DEVICES | {"npu": 1})
+    try:
+        # The pod counts against the node's one healthy card, which the new daemon needs.
+        release.upgrade({"serving": {"podAnnotations": {"revision": "2"}}})
+        release.wait_until_ready()
+        assert card_of(node.pod("serving")) != card
+        second = successor_of(drill)
+        node.stc("smi", "-r", "-i", card)
+
+        release.upgrade({"plugin": {"health": {"evictAfterSeconds": 5}}})
+        release.wait_until_ready()
+        with stopwatch("from a card's death until its pod runs on another (evictAfterSeconds: 5)"):
+            kill_card_of(second)
+            assert successor_of(second).node == node.name
+        assert "NPUEvicted" in reasons_of(second)
+    finally:
+        release.upgrade({"plugin": {"health": {"evictAfterSeconds": 300}}})
+        release.wait_until_ready()

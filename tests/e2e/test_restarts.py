@@ -4,8 +4,7 @@ import pytest
 
 from tests.e2e.examples import wait_for_right_answers
 from tests.e2e.kubectl import wait_for
-from tests.e2e.release import ALL_DEVICES, NAME, SHARED_CARD
-from tests.support.paths import CHART
+from tests.e2e.release import ALL_DEVICES, SHARED_CARD
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_cards_outlast_an_upgrade(release, check_aftermath, stopwatch):
         kept = {pod.name for pod in pods if "deletionTimestamp" not in pod.manifest["metadata"]}
         return next((node for node, (pod, _) in waiting.items() if pod not in kept), None)
 
-    release.helm("upgrade", NAME, CHART, values={"plugin": {"placement": "spread"}})
+    release.upgrade({"plugin": {"placement": "spread"}})
     while waiting:
         node = wait_for("a plugin to be replaced", node_whose_turn_it_is)
         _, registrations = waiting.pop(node)

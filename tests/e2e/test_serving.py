@@ -4,9 +4,13 @@ The tests share one release, whose daemons fetch models from a file server on th
 """
 
 import hashlib
+import re
 import shlex
 import sys
 import time
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +33,7 @@ pytestmark = pytest.mark.model
 
 TOKENS = 16
 FORWARDED = "digits-on-one-node"
+CACHE = "/var/lib/stream-npu-cache/private/models"
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,7 @@ def service(any_release, files):
 
 def minilm_spec(files, **changes):
     """The example's, from the file server."""
-    example = yaml.safe_load((EXAMPLES / "npumodel.yaml").read_text())["spec"]
+    example = yaml.safe_load((EXAMPLES / "npumodel-minilm.yaml").read_text())["spec"]
     shapes = {name: [1, TOKENS] for name in example["warmupShapes"][0]}
     digest = hashlib.sha256(files.files["/models/minilm.onnx"]).hexdigest()
     source = f"{files.url}/models/minilm.onnx"
@@ -90,7 +95,7 @@ def check(model, answer, expected):
 
 def worst_error(release, model, case):
     feeds, expected = case
-    answers = over_many_connections(release.address(), model, feeds)
+    answers = over_many_connections(release.address(), release.token(), model, feeds)
     return max(relative_error(answer, expected) for answer in answers)
 
 
@@ -110,7 +115,8 @@ def test_both_nodes_get_right_embeddings_from_both_daemons(service, on_node, sen
     feeds, expected = sentences[0]
     inputs, output = tmp_path / "inputs.npz", tmp_path / "answers.npy"
     np.savez(inputs, **feeds)
-    client = [sys.executable, "-m", "tests.e2e.clients", service.address(), "minilm"]
+    client = [sys.executable, "-m", "tests.e2e.clients"]
+    client += [service.address(), service.token(), "minilm"]
     daemons = service.pods("serving")
     for node in service.nodes():
         before = [answered(pod, "minilm") for pod in daemons]
@@ -154,6 +160,8 @@ def test_a_broken_model_shows_its_reason_and_harms_no_other(service, files, sent
         wait_for(f"{name} to fail", lambda name=name: "LoadFailed" in row(name))
         assert row(name).split()[1:3] == ["0", "2"]
         assert reason in row(name).partition("node-")[2]
+    describe = partial(service.namespace.kubectl, "describe", "npumodel", "operator")
+    wait_for("its Event", lambda: re.search(r"Warning +LoadFailed .*Frobnicate", describe()))
     with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
         worst_error(service, "operator", sentences[0])
     assert row("minilm").split()[1:4] == ["2", "2", "Ready"]
@@ -182,16 +190,11 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
     def card_alerts():
         return [(each["node"], int(each["card"])) for each in prometheus.firing("NPUCardUnhealthy")]
 
-    def wait_for_new_daemons(nodes, old):
-        def replaced(node):
-            return (pod := node.pod("serving")) and pod.name not in old and pod.is_ready()
-
-        wait_for("new daemons", lambda: all(map(replaced, nodes)))
-        service.wait_for_model("minilm", FORWARDED)
-        load.wait_for_answers()
+    def has_new_daemon(old):
+        return (pod := node.pod("serving")) and pod.name not in old and pod.is_ready()
 
     work = [("minilm", sentences)] * 3 + [(FORWARDED, digits)] * 3
-    with steady_load(service.address(), work, check) as load:
+    with steady_load(service.address(), service.token(), work, check) as load:
         assert worst_error(service, "minilm", sentences[0]) > TOLERANCE["fp32"]
         with stopwatch("from an edit of MiniLM's NPUModel until it is Ready"):
             service.declare("minilm", **minilm_spec(files, precision="fp32"))
@@ -205,14 +208,11 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
             old = {pod.name for pod in service.pods("serving")}
             with stopwatch("from the death of a daemon's card until it is ready on a spare"):
                 node.stc("fault", "inject", "lost", "--card", card)
-                wait_for_new_daemons([node], old)
+                wait_for("a new daemon", lambda: has_new_daemon(old))
+                service.wait_for_model("minilm", FORWARDED)
+                load.wait_for_answers()
             assert card_of(node.pod("serving")) == 1 - card
             assert wait_for("the card's alert", card_alerts) == [(node.name, card)]
-
-            old = {pod.name for pod in service.pods("serving")}
-            with stopwatch("from a rollout's start until both daemons are ready"):
-                service.namespace.kubectl("rollout", "restart", f"daemonset/{NAME}-serving")
-                wait_for_new_daemons(service.nodes(), old)
         finally:
             node.stc("smi", "-r", "-i", card)
 
@@ -230,6 +230,78 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
 
         every = list(queries(node.name, 1 - card))
         assert prometheus.without_data(every, started_s, time.time()) == []
+
+
+@pytest.fixture
+def queue_of_jobs(service, tenants):
+    """Pods hold every whole card that the daemons leave, and more are Pending."""
+    job = yaml.safe_load((EXAMPLES / "inference-job.yaml").read_text())
+    job["spec"] |= {"parallelism": 6, "backoffLimit": 100}
+    pod = job["spec"]["template"]["spec"]
+    pod["terminationGracePeriodSeconds"] = 1
+    pod["containers"][0] |= {"command": ["sleep", "infinity"], "args": []}
+    tenants.apply(job)
+
+    def is_full():
+        phases = Counter(each["status"]["phase"] for each in tenants.get("pods"))
+        return (phases["Running"], phases["Pending"]) == (2, 4)
+
+    wait_for("the Job to take every free card", is_full)
+
+
+@contextmanager
+def source_down(files):
+    served = files.files
+    files.files = dict.fromkeys(served, lambda call: call.answer(503))
+    try:
+        yield
+    finally:
+        files.files = served
+
+
+def test_an_upgrade_loses_nothing_with_the_source_down_and_halts_with_no_cache_either(
+    service, files, sentences, digits, queue_of_jobs, on_node, stopwatch
+):
+    def upgrade(revision):
+        service.upgrade({"serving": {"podAnnotations": {"revision": revision}}})
+
+    def daemons_of(revision):
+        wanted, pods = ("revision", revision), service.pods("serving")
+        return [x for x in pods if wanted in x.manifest["metadata"]["annotations"].items()]
+
+    def failed_nodes():
+        failures = service.namespace.get("npumodel", "minilm")["status"]["failures"]
+        return [each["node"] for each in failures if each["reason"] == "LoadFailed"]
+
+    service.declare("never", source=f"{files.url}/models/never.onnx")
+    service.wait_for_model("minilm", FORWARDED)
+    token = service.token()
+    work = [("minilm", sentences)] * 3 + [(FORWARDED, digits)] * 3
+    with steady_load(service.address(), token, work, check) as load:
+        with source_down(files):
+            with stopwatch("from `helm upgrade` with the source down until both daemons are ready"):
+                upgrade("cached")
+                service.wait_until_ready()
+            service.wait_for_model("minilm", FORWARDED)
+            assert len(daemons_of("cached")) == 2
+            load.wait_for_answers()
+            assert not load.retries
+
+            for node in service.nodes():
+                on_node(node, f"find {CACHE} -mindepth 1 -delete")
+            upgrade("uncached")
+            (failed,) = wait_for("a new daemon to fail", failed_nodes)
+            # These take longer than a ready daemon does to let the rollout go on.
+            answers = load.answers.total()
+            wait_for("many more answers", lambda: load.answers.total() > answers + 600)
+            (new,), (old,) = daemons_of("uncached"), daemons_of("cached")
+            assert (new.node, new.is_ready(), old.is_ready()) == (failed, False, True)
+            assert "deletionTimestamp" not in old.manifest["metadata"]
+        service.wait_until_ready()
+        load.wait_for_answers()
+        assert not load.retries
+    service.namespace.kubectl("delete", "npumodel", "never")
+    assert service.token() == token
 
 
 def test_a_deleted_model_is_unloaded(service, digits):

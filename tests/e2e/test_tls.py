@@ -54,9 +54,9 @@ def test_guarded_daemons_forward_and_their_model_outlasts_them(guarded, tmp_path
     def call(token):
         return over_many_connections(
             guarded.address(),
+            token,
             "kept",
             feeds,
-            headers={"authorization": f"Bearer {token}"},
             arguments=[("grpc.ssl_target_name_override", SERVER_NAME)],
             ssl=True,
             root_certificates=tmp_path / "ca.crt",
@@ -68,6 +68,11 @@ def test_guarded_daemons_forward_and_their_model_outlasts_them(guarded, tmp_path
         assert_close([answer], oracle(MODEL_PATH, feeds))
     with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
         call("wrong")
+    assert guarded.helm("test", NAME).count("Succeeded") == 2
 
     guarded.uninstall()
-    assert guarded.namespace.get("npumodel", "kept")["spec"]["nodeSelector"] == selector
+    kept = guarded.namespace.get("npumodel", "kept")
+    assert kept["spec"]["nodeSelector"] == selector
+    (condition,) = kept["status"]["conditions"]
+    assert (condition["status"], condition["reason"]) == ("False", "Uninstalled")
+    assert kept["status"]["readyNodes"] == 0

@@ -5,13 +5,13 @@ import pytest
 from tests.e2e.examples import (
     RIGHT_ANSWERS,
     apply_example,
+    call_service,
     card_of,
     npc_clusters_in,
-    score_service,
     start_variant_of_job,
 )
 from tests.e2e.kubectl import TIMEOUT_S, Pod, wait_for
-from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, NAME, SHARED_CARD, Node
+from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, SHARED_CARD, Node
 from tests.support.commands import CommandError
 
 
@@ -50,13 +50,8 @@ def test_the_deployment_serves_from_shared_cards(workloads):
     apply_example(workloads, "serving-deployment")
     workloads.kubectl("rollout", "status", "deployment/digits", f"--timeout={TIMEOUT_S}s")
     assert [card_of(pod) for pod in workloads.pods("app=digits")] == [SHARED_CARD] * 2
-    assert RIGHT_ANSWERS in score_service(workloads, workloads.get("service", "digits"))
-
-
-def test_the_charts_daemon_serves_without_root(release, workloads):
-    service = release.namespace.get("service", f"{NAME}-serving")
-    assert RIGHT_ANSWERS in score_service(workloads, service)
-    assert {pod.execute("id", "-u") for pod in release.pods("serving")} == {"65532\n"}
+    client = call_service(workloads, workloads.get("service", "digits"))
+    assert RIGHT_ANSWERS in client.final_log("Succeeded")
 
 
 def test_a_pod_that_asks_for_too_many_stays_pending(workloads):

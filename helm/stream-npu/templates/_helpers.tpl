@@ -1,7 +1,12 @@
-{{/* These three take (list $ COMPONENT). */}}
+{{/* Names and labels. The first four take (list $ COMPONENT). */}}
+
+{{/* RELEASE-COMPONENT, with the release's name cut so that the whole fits a Service or a label. */}}
+{{- define "stream-npu.plainName" -}}
+{{ (first .).Release.Name | trunc (sub 62 (len (last .)) | int) | trimAll "-." }}-{{ last . }}
+{{- end }}
 
 {{- define "stream-npu.name" -}}
-{{ printf "%s-%s" (first .).Release.Name (last .) | quote }}
+{{ include "stream-npu.plainName" . | quote }}
 {{- end }}
 
 {{- define "stream-npu.selector" -}}
@@ -10,7 +15,8 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{- define "stream-npu.metadata" -}}
+{{/* For an object that has no namespace. */}}
+{{- define "stream-npu.clusterMetadata" -}}
 name: {{ include "stream-npu.name" . }}
 labels:
   {{- include "stream-npu.selector" . | nindent 2 }}
@@ -18,10 +24,14 @@ labels:
   app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
+{{- define "stream-npu.metadata" -}}
+{{ include "stream-npu.clusterMetadata" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}
+
 {{/* Takes (list $ MODE), and gives the resource that cards in that mode are offered as. */}}
 {{- define "stream-npu.resource" -}}
-{{ $names := dict "whole" "npu" "cluster" "npu-cluster" "shared" "npu-shared" -}}
-{{ (first .).Values.resourcePrefix }}/{{ get $names (last .) }}
+{{ (first .).Values.resourcePrefix }}/npu{{ if ne (last .) "whole" }}-{{ last . }}{{ end }}
 {{- end }}
 
 {{/* An argument or a variable's value, in which the kubelet must not expand $(NAME). */}}
@@ -29,24 +39,9 @@ labels:
 {{ replace "$" "$$" . | quote }}
 {{- end }}
 
-{{/* What all pods have in common. */}}
-{{- define "stream-npu.pod" -}}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-tolerations: {{ toJson .Values.tolerations }}
+{{/* Takes a list, and gives its items to follow those of a list in the template. */}}
+{{- define "stream-npu.items" -}}
+{{- range . }}
+- {{ toJson . }}
 {{- end }}
-
-{{/* What all containers have in common. Takes (list $ USER_ID). */}}
-{{- define "stream-npu.container" -}}
-{{ $image := (first .).Values.image -}}
-image: {{ printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $image.pullPolicy }}
-terminationMessagePolicy: FallbackToLogsOnError
-securityContext:
-  runAsUser: {{ last . }}
-  runAsGroup: {{ last . }}
-  runAsNonRoot: {{ ne (last .) 0 }}
-  readOnlyRootFilesystem: true
-  allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
-  seccompProfile: {type: RuntimeDefault}
 {{- end }}

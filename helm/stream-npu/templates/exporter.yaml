@@ -1,5 +1,6 @@
 {{- if .Values.exporter.enabled }}
 {{- $component := list . "exporter" }}
+{{- $settings := .Values.exporter }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -12,21 +13,26 @@ spec:
     metadata:
       labels:
         {{- include "stream-npu.selector" $component | nindent 8 }}
-      annotations:
-        {{- include "stream-npu.scrape" (list . 9836) | nindent 8 }}
+      {{- include "stream-npu.podAnnotations" (list $settings (include "stream-npu.scrape" (list . 9836))) | nindent 6 }}
     spec:
-      {{- include "stream-npu.pod" . | nindent 6 }}
+      {{- include "stream-npu.pod" (list . $settings) | nindent 6 }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
       priorityClassName: {{ quote .Values.priorityClassName }}
       automountServiceAccountToken: false
       containers:
         - name: exporter
           # Only root may open the pod-resources socket.
-          {{- include "stream-npu.container" (list . 0) | nindent 10 }}
-          args: [exporter, --host, 0.0.0.0, --resource-prefix, {{ quote .Values.resourcePrefix }}]
+          {{- include "stream-npu.container" (list . $settings) | nindent 10 }}
+          args:
+            - exporter
+            - --host=*
+            - --resource-prefix={{ .Values.resourcePrefix }}
+            {{- include "stream-npu.items" $settings.extraArgs | indent 12 }}
+          env: {{ toJson $settings.extraEnv }}
           ports:
             - {name: metrics, containerPort: 9836}
-          resources: {{ toJson .Values.exporter.resources }}
+          resources: {{ toJson $settings.resources }}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
@@ -38,6 +44,7 @@ spec:
             - {name: cards, mountPath: /var/lib/stream-npu, readOnly: true}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+            {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
         - name: cards
           hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
@@ -45,4 +52,5 @@ spec:
           hostPath: {path: {{ quote .Values.kubelet.podResourcesDir }}, type: Directory}
         - name: device-plugins
           hostPath: {path: {{ quote .Values.kubelet.devicePluginDir }}, type: Directory}
+        {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}
 {{- end }}

@@ -1,49 +1,52 @@
 {{- $component := list . "plugin" }}
-{{- $cards := 0 }}
-{{- range .Values.plugin.cards }}{{ $cards = add $cards .count }}{{ end }}
-{{- if gt $cards 64 }}
-{{- fail (printf "plugin.cards: a node has at most 64 cards, not %d" $cards) }}
-{{- end }}
-{{- $config := pick .Values.plugin "cards" "placement" "health" | merge (pick .Values "resourcePrefix") | toYaml }}
+{{- $settings := .Values.plugin }}
+{{- range $configName, $config := include "stream-npu.pluginConfigs" . | fromJson }}
+{{- $instance := list $ (print "plugin-" $configName | trimSuffix "-") }}
+{{- $labels := include "stream-npu.selector" $component | fromYaml }}
+{{- with $configName }}{{ $_ := set $labels (print $.Values.resourcePrefix "/card-config") . }}{{ end }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "stream-npu.metadata" $component | nindent 2 }}
+  {{- include "stream-npu.metadata" $instance | nindent 2 }}
 data:
-  plugin.yaml: {{ quote $config }}
+  plugin.yaml: {{ toYaml $config | quote }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "stream-npu.metadata" $component | nindent 2 }}
+  {{- include "stream-npu.metadata" $instance | nindent 2 }}
 spec:
   selector:
-    matchLabels:
-      {{- include "stream-npu.selector" $component | nindent 6 }}
+    matchLabels: {{ toJson $labels }}
   updateStrategy:
     rollingUpdate: {maxUnavailable: 1, maxSurge: 0} # Only one plugin can manage a node's cards.
   template:
     metadata:
-      labels:
-        {{- include "stream-npu.selector" $component | nindent 8 }}
-      annotations:
-        checksum/config: {{ sha256sum $config | quote }} # The plugin reads its file only at the start.
+      labels: {{ toJson $labels }}
+      {{- /* The plugin reads its file only at the start. */}}
+      {{- $checksum := printf "checksum/config: %q" (toYaml $config | sha256sum) }}
+      {{- include "stream-npu.podAnnotations" (list $settings $checksum) | nindent 6 }}
     spec:
-      {{- include "stream-npu.pod" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      priorityClassName: {{ quote .Values.priorityClassName }}
+      {{- include "stream-npu.pod" (list $ $settings) | nindent 6 }}
+      nodeSelector: {{ toJson $.Values.nodeSelector }}
+      affinity: {{ include "stream-npu.pluginAffinity" (list $ $configName) }}
+      priorityClassName: {{ quote $.Values.priorityClassName }}
       serviceAccountName: {{ include "stream-npu.name" $component }}
       containers:
         - name: plugin
-          # Root owns the kubelet's folder.
-          {{- include "stream-npu.container" (list . 0) | nindent 10 }}
-          args: [plugin, --config, /etc/stream-npu/plugin.yaml, --node-name, $(NODE_NAME)]
+          # Root owns the kubelet's folders.
+          {{- include "stream-npu.container" (list $ $settings) | nindent 10 }}
+          args:
+            - plugin
+            - --config=/etc/stream-npu/plugin.yaml
+            - --node-name=$(NODE_NAME)
+            {{- include "stream-npu.items" $settings.extraArgs | indent 12 }}
           env:
-            - name: NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - name: STC_STATE_DIR
-              value: {{ include "stream-npu.literal" .Values.stateDir }}
-          resources: {{ toJson .Values.plugin.resources }}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: STC_STATE_DIR, value: {{ include "stream-npu.literal" $.Values.stateDir }}}
+            {{- include "stream-npu.items" $settings.extraEnv | indent 12 }}
+          resources: {{ toJson $settings.resources }}
           startupProbe:
             exec: {command: [stc, plugin, --probe]}
             periodSeconds: 2
@@ -57,12 +60,18 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/stream-npu, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             # The kubelet takes the paths that the plugin hands out for the host's.
-            - {name: cards, mountPath: {{ quote .Values.stateDir }}}
+            - {name: cards, mountPath: {{ quote $.Values.stateDir }}}
+            {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
         - name: config
-          configMap: {name: {{ include "stream-npu.name" $component }}}
+          configMap: {name: {{ include "stream-npu.name" $instance }}}
         - name: device-plugins
-          hostPath: {path: {{ quote .Values.kubelet.devicePluginDir }}, type: Directory}
+          hostPath: {path: {{ quote $.Values.kubelet.devicePluginDir }}, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ quote $.Values.kubelet.podResourcesDir }}, type: Directory}
         - name: cards
-          hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote $.Values.stateDir }}, type: DirectoryOrCreate}
+        {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}
+{{- end }}

@@ -6,7 +6,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- set $metadata "name" (printf "%s-%s-metrics" $.Release.Name .) | toYaml | nindent 2 }}
+  {{- set $metadata "name" (include "stream-npu.plainName" (list $ (print . "-metrics"))) | toYaml | nindent 2 }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true # An unready pod's metrics say why it is so.

@@ -10,6 +10,7 @@ metadata:
 spec:
   selector:
     {{- include "stream-npu.selector" $component | nindent 4 }}
+  ipFamilyPolicy: PreferDualStack
   {{- if eq $name "serving-headless" }}
   clusterIP: None
   {{- end }}
@@ -37,6 +38,9 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "stream-npu.selector" $component | nindent 14 }}
+        - podSelector:
+            matchLabels:
+              {{- include "stream-npu.selector" (list $ "test-client") | nindent 14 }}
         {{- range .clients }}
         - {{ toJson . }}
         {{- end }}

@@ -1,24 +1,15 @@
 {{- if .Values.serving.enabled }}
 {{- $component := list . "serving" }}
-{{- $devices := .Values.serving.devices }}
-{{- $resource := include "stream-npu.resource" (list . $devices.mode) }}
-{{- $offered := 0 }}
-{{- range .Values.plugin.cards }}
-{{- $perCard := dict "whole" 1 "cluster" 4 "shared" (.replicas | default 4) }}
-{{- if eq .mode $devices.mode }}{{ $offered = add $offered (mul .count (get $perCard .mode)) }}{{ end }}
-{{- end }}
-{{- if not $offered }}
-{{- fail (printf "serving.devices.mode is %q, but plugin.cards has no card in that mode" $devices.mode) }}
-{{- else if gt (int $devices.count) $offered }}
-{{- fail (printf "serving.devices.count is %d, but plugin.cards has only %d devices in that mode" (int $devices.count) $offered) }}
-{{- end }}
-{{- $tls := .Values.serving.tls }}
-{{- $tokens := .Values.serving.tokenSecret }}
+{{- $settings := .Values.serving }}
+{{- $models := .Values.npuModels }}
+{{- $resource := include "stream-npu.resource" (list . $settings.devices.mode) }}
+{{- $tls := $settings.tls }}
 {{- $secrets := dict }}
-{{- with $tls.secret }}{{ $_ := set $secrets "tls" . }}{{ end }}
-{{- with $tokens }}{{ $_ := set $secrets "tokens" . }}{{ end }}
-{{- if and (not $tls.secret) (or $tls.serverName $tls.requireClientCertificate) }}
-{{- fail "serving.tls.serverName and requireClientCertificate need serving.tls.secret" }}
+{{- with $tls.secret }}{{ $_ := set $secrets "tls" (dict "secretName" .) }}{{ end }}
+{{- with $models.credentialsSecret }}{{ $_ := set $secrets "credentials" (dict "secretName" .) }}{{ end }}
+{{- with include "stream-npu.tokenSecret" . }}
+{{- /* Naming the key makes the kubelet wait for it. */}}
+{{- $_ := set $secrets "tokens" (dict "secretName" . "items" (list (dict "key" "tokens" "path" "tokens"))) }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,48 +20,83 @@ spec:
     matchLabels:
       {{- include "stream-npu.selector" $component | nindent 6 }}
   updateStrategy:
-    # No surge: the new pod needs the old one's card.
-    rollingUpdate: {maxUnavailable: {{ toJson .Values.serving.maxUnavailable }}, maxSurge: 0}
+    rollingUpdate:
+      maxSurge: {{ toJson $settings.maxSurge }}
+      maxUnavailable: {{ empty $settings.maxSurge | ternary $settings.maxUnavailable 0 | toJson }}
   # For Services and other daemons to learn of a new pod before the next old one leaves.
   minReadySeconds: 5
   template:
     metadata:
       labels:
         {{- include "stream-npu.selector" $component | nindent 8 }}
-      annotations:
-        {{- include "stream-npu.scrape" (list . 8002) | nindent 8 }}
+      {{- /* A daemon works on what is left of its card, and the controller replaces it when nothing is. */}}
+      {{- $own := printf "%s/tolerate-faults: \"%t\"\n%s" .Values.resourcePrefix $models.enabled (include "stream-npu.scrape" (list . 8002)) }}
+      {{- include "stream-npu.podAnnotations" (list $settings $own) | nindent 6 }}
     spec:
-      {{- include "stream-npu.pod" . | nindent 6 }}
+      {{- include "stream-npu.pod" (list . $settings) | nindent 6 }}
       nodeSelector: {{ merge (dict (print $resource ".offered") "true") .Values.nodeSelector | toJson }}
+      affinity: {{ toJson $settings.affinity }}
+      priorityClassName: {{ include "stream-npu.servingPriority" . }}
       serviceAccountName: {{ include "stream-npu.name" $component }}
-      automountServiceAccountToken: {{ .Values.npuModels.enabled }}
-      terminationGracePeriodSeconds: {{ add .Values.serving.shutdownDelaySeconds .Values.serving.drainSeconds }}
+      automountServiceAccountToken: {{ $models.enabled }}
+      terminationGracePeriodSeconds: {{ add $settings.shutdownDelaySeconds $settings.drainSeconds }}
+      {{- if $settings.cache.hostPath }}
+      initContainers:
+        # The daemon may run as any user. The outer folder keeps the node's other users out.
+        - name: cache
+          {{- $root := dict "runAsUser" 0 "runAsGroup" 0 "runAsNonRoot" false }}
+          {{- $context := omit $settings.securityContext "runAsUser" "runAsGroup" "runAsNonRoot" | deepCopy | merge $root }}
+          {{- include "stream-npu.container" (list . (dict "securityContext" $context)) | nindent 10 }}
+          command: [sh, -c, install -d -m 700 /cache/private && install -d -m 777 /cache/private/models]
+          resources: {{ omit $settings.resources "claims" | toJson }}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+      {{- end }}
       containers:
         - name: serving
-          {{- include "stream-npu.container" (list . 65532) | nindent 10 }}
-          {{- include "stream-npu.npuModels.env" . | nindent 10 }}
+          {{- include "stream-npu.container" (list . $settings) | nindent 10 }}
+          env:
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- with $models.certificateAuthority }}
+            - {name: STC_SOURCE_AUTHORITY, value: {{ include "stream-npu.literal" . }}}
+            {{- end }}
+            {{- include "stream-npu.items" $settings.extraEnv | indent 12 }}
           args:
             - serve
-            - --host=0.0.0.0
-            - --shutdown-delay={{ int .Values.serving.shutdownDelaySeconds }}
-            - --drain-timeout={{ int .Values.serving.drainSeconds }}
-            - --max-connection-age={{ int .Values.serving.maxConnectionAgeSeconds }}
+            - --host=*
+            - --shutdown-delay={{ int $settings.shutdownDelaySeconds }}
+            - --drain-timeout={{ int $settings.drainSeconds }}
+            - --max-connection-age={{ int $settings.maxConnectionAgeSeconds }}
+            - --cache-dir=/var/cache/stream-npu
+            - --cache-limit={{ mul $settings.cache.limitMiB 1048576 }}
             {{- if $tls.secret }}
             - --tls-cert=/etc/stream-npu/tls/tls.crt
             - --tls-key=/etc/stream-npu/tls/tls.key
             - --tls-peer-ca=/etc/stream-npu/tls/ca.crt
-            {{- $name := $tls.serverName | default (printf "%s-serving.%s.svc" .Release.Name .Release.Namespace) }}
-            - {{ include "stream-npu.literal" (print "--tls-peer-name=" $name) }}
+            - {{ include "stream-npu.literal" (print "--tls-peer-name=" (include "stream-npu.serverName" .)) }}
             {{- end }}
             {{- if $tls.requireClientCertificate }}
             - --tls-client-ca=/etc/stream-npu/tls/ca.crt
             {{- end }}
-            {{- if $tokens }}
+            {{- if $secrets.tokens }}
             - --token-file=/etc/stream-npu/tokens/tokens
             {{- end }}
-            {{- include "stream-npu.npuModels.args" . | nindent 12 }}
+            {{- if $secrets.credentials }}
+            - --credentials-dir=/etc/stream-npu/credentials
+            {{- end }}
+            {{- if $models.enabled }}
+            - --kubernetes
+            {{- range $models.allowedSources }}
+            - {{ include "stream-npu.literal" (print "--allow-source=" .) }}
+            {{- end }}
+            {{- end }}
+            {{- include "stream-npu.items" $settings.extraArgs | indent 12 }}
             - --
-            {{- range .Values.serving.models }}
+            {{- range $settings.models }}
             - {{ include "stream-npu.literal" . }}
             {{- end }}
           ports:
@@ -78,7 +104,7 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           # It asks for its cards as any pod does, so that none is booked twice.
-          resources: {{ merge (dict "limits" (dict $resource $devices.count)) .Values.serving.resources | toJson }}
+          resources: {{ merge (dict "limits" (dict $resource $settings.devices.count)) $settings.resources | toJson }}
           # The metrics port has no TLS, so these work whatever the other two ask of a caller.
           startupProbe:
             httpGet: {path: /v2/health/live, port: metrics}
@@ -94,12 +120,20 @@ spec:
             failureThreshold: 2
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
-            {{- range $name, $secret := $secrets }}
+            - {name: cache, mountPath: /var/cache/stream-npu{{ if $settings.cache.hostPath }}, subPath: private/models{{ end }}}
+            {{- range $name, $_ := $secrets }}
             - {name: {{ $name }}, mountPath: /etc/stream-npu/{{ $name }}, readOnly: true}
             {{- end }}
+            {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
-        - {name: tmp, emptyDir: {}}
-        {{- range $name, $secret := $secrets }}
-        - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+        - {name: tmp, emptyDir: {sizeLimit: {{ quote $settings.tmpSizeLimit }}}}
+        {{- with $settings.cache.hostPath }}
+        - {name: cache, hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}}
+        {{- else }}
+        - {name: cache, emptyDir: {}}
         {{- end }}
+        {{- range $name, $secret := $secrets }}
+        - {name: {{ $name }}, secret: {{ toJson $secret }}}
+        {{- end }}
+        {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}
 {{- end }}

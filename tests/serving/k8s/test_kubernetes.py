@@ -28,12 +28,11 @@ from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlSettings
 from serving.settings import Settings
-from tests.serving.k8s.control_plane import (
+from tests.support.control_plane import (
     MODELS,
     NODES,
     PODS,
     REPORTS,
-    REPOSITORY,
     ControlPlane,
     RefusedError,
     control_plane,
@@ -41,6 +40,7 @@ from tests.serving.k8s.control_plane import (
 from tests.support.daemons import STC, serve, wait_until
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import assert_close, oracle
+from tests.support.paths import REPOSITORY
 from tests.support.serving import models
 from tests.support.small_ddr import SMALL_DDR, kill, rows, tower
 
@@ -102,15 +102,16 @@ class Cluster:
     def daemon(self, node, *arguments, card=STCP920):
         self.add_node(node)
         create_cards(cards := self.api.folder / f"cards-{node}", 1, card)
+        uid = self.add_pod(node)
         with serve(
             "--kubernetes",
             "--allow-source=builtin://",
             f"--allow-source={self.web.url}/models",
             *arguments,
-            **self.api.environment_of("npu-serving"),
+            **self.api.environment_of("npu-serving", f"pod-{node}"),
             POD_NAMESPACE="default",
             POD_NAME=f"pod-{node}",
-            POD_UID=self.add_pod(node),
+            POD_UID=uid,
             POD_IP="127.0.0.1",
             NODE_NAME=node,
             STC_STATE_DIR=str(cards),

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
+from tests.serving.k8s.control_plane import REPOSITORY
 
 from serving.k8s.controller.controller import Controller
 from serving.k8s.controller.fleet import DaemonSet, Node, Pod, daemon_nodes
@@ -15,7 +16,6 @@ from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase, Report
-from tests.serving.k8s.control_plane import REPOSITORY
 
 NOW, LATER = (datetime(2030, 1, day, tzinfo=UTC) for day in (1, 2))
 MODEL = NpuModel("m", "uid", 2, {}, {}, unplaced=False)

@@ -1,5 +1,6 @@
 """A real etcd and API server on loopback. With no kubelet, the tests make nodes and pods."""
 
+import copy
 import json
 import os
 import socket
@@ -11,7 +12,7 @@ from urllib.error import HTTPError
 
 from tests.support.commands import installed
 from tests.support.daemons import wait_until
-from tests.support.paths import REPOSITORY
+from tests.support.paths import CHART
 
 MODELS = "/apis/stream.com/v1alpha1/namespaces/default/npumodels"
 REPORTS = "/apis/stream.com/v1alpha1/namespaces/default/npumodelreports"
@@ -32,7 +33,7 @@ def _free_ports(count):
 
 class ControlPlane:
     def __init__(self, folder):
-        self.folder, self._processes = folder, {}
+        self.folder, self._processes, self._token = folder, {}, _ADMIN_TOKEN
         self._port, self._etcd_port, self._peer_port = _free_ports(3)
         self.url = f"https://127.0.0.1:{self._port}"
         certify = (
@@ -99,14 +100,25 @@ class ControlPlane:
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     def install_chart(self):
-        result = self.run("helm", "install", "npu", REPOSITORY / "helm/stream-npu")
+        result = self.run("helm", "install", "npu", CHART)
         assert result.returncode == 0, result.stderr
         wait_until(lambda: self.answers(MODELS) and self.answers(REPORTS))
 
-    def environment_of(self, account):
-        """Variables that give a process no more rights than the chart gives that account."""
+    def token_of(self, account, pod=None):
+        """With a pod, it is the token that the kubelet would give that pod."""
         path = f"/api/v1/namespaces/default/serviceaccounts/{account}/token"
-        return self._kubeconfig(account, self.create(path, {})["status"]["token"])
+        bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod}} if pod else {}
+        return self.create(path, {"spec": bound})["status"]["token"]
+
+    def environment_of(self, account, pod=None):
+        """Variables that give a process no more rights than the chart gives that account."""
+        return self._kubeconfig(pod or account, self.token_of(account, pod))
+
+    def acting_as(self, account, pod=None):
+        """A view of the same server whose requests have that account's token."""
+        view = copy.copy(self)
+        view._token = self.token_of(account, pod)
+        return view
 
     def _kubeconfig(self, name, token):
         server = {"server": self.url, "certificate-authority": str(self.folder / "api.crt")}
@@ -125,7 +137,7 @@ class ControlPlane:
             self._processes[name] = subprocess.Popen(command, cwd=self.folder, stderr=log)
 
     def _send(self, method, path, body=None, content_type="application/json"):
-        headers = {"Authorization": f"Bearer {_ADMIN_TOKEN}", "Content-Type": content_type}
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": content_type}
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
