@@ -21,6 +21,14 @@ require() {
     done
 }
 
+debian_mirror() {
+    local mirrors
+    # shellcheck disable=SC2016  # apt expands it.
+    mirrors=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm')
+    [[ $mirrors ]] || fail "apt has no index of Debian 12: run apt-get update"
+    echo "${mirrors%%$'\n'*}"
+}
+
 wait_until() {
     local deadline=$((SECONDS + 180))
     until "$@" &>/dev/null; do
