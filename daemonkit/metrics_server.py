@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from socketserver import ThreadingTCPServer
+from socketserver import BaseServer, ThreadingTCPServer
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from daemonkit.address import Address
+from daemonkit.address import Address, listening_socket
 
 # By path. Each is called on the request's thread, and returns whether the probe passes.
 Probes = Mapping[str, Callable[[], bool]]
@@ -33,7 +33,7 @@ def metrics_server(
     with _Server(address, registry, probes or {}) as server:
         threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
         try:
-            yield Address(address.host, server.server_address[1])
+            yield Address(address.host, server.socket.getsockname()[1])
         finally:
             server.socket.shutdown(socket.SHUT_RD)  # Wakes the thread, which otherwise polls.
             server.shutdown()
@@ -52,22 +52,18 @@ def family(
 
 
 class _Server(ThreadingTCPServer):
-    allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, address: Address, registry: CollectorRegistry, probes: Probes) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.probes = probes
         self.answering: set[socket.socket] = set()
         self._deadlines_s: dict[socket.socket, float] = {}  # Oldest first.
         self._lock = threading.RLock()
-        super().__init__((address.host, address.port), _Handler.factory(registry))
-
-    def server_activate(self) -> None:
+        self.socket = listening_socket(address)
+        # Not TCPServer's, which would make a socket of its own.
+        BaseServer.__init__(self, self.socket.getsockname(), _Handler.factory(registry))
         # The kernel keeps a connection until it has sent something, so idle ones delay no probe.
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, math.ceil(TIMEOUT_S))
-        super().server_activate()
 
     def verify_request(self, request: Any, _: Any) -> bool:
         if _has_left(request):

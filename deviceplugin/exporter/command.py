@@ -18,7 +18,9 @@ from npu.hardware.state.node import NODE_STATE_DIR
 
 def exporter(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 9836,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on; '*' is all, IPv4 and IPv6.")
+    ] = "127.0.0.1",
     pod_resources_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
     ] = Path("/var/lib/kubelet/pod-resources"),

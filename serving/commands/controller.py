@@ -31,7 +31,7 @@ def controller(
         bool, typer.Option("--uninstalled", help="Only mark every NPUModel as no longer served.")
     ] = False,
     host: Annotated[
-        str, typer.Option(help="The address that metrics are served on.")
+        str, typer.Option(help="The address that metrics are served on; '*' is all, IPv4 and IPv6.")
     ] = "127.0.0.1",
     metrics_port: Annotated[
         int, typer.Option(min=0, max=65535, help="For Prometheus. 0 picks a free port.")

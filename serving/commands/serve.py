@@ -84,7 +84,9 @@ def serve(
     keep_fp32: KeepFp32 = None,
     strict_fp16: StrictFp16 = False,
     threads: Threads = None,
-    host: Annotated[str, _option("Listening", "The address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, _option("Listening", "The address to listen on; '*' is all, IPv4 and IPv6.")
+    ] = "127.0.0.1",
     http_port: Annotated[int, _port("inference over HTTP")] = 8000,
     grpc_port: Annotated[int, _port("inference over gRPC")] = 8001,
     metrics_port: Annotated[int, _port("Prometheus and probes")] = 8002,

@@ -14,7 +14,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
-from daemonkit.address import Address
+from daemonkit.address import Address, listening_socket
 from serving.api.progress import Pace, Traffic, traffic_of
 from serving.core.connection_limits import ConnectionLimits, to_displace
 from serving.errors import ShuttingDownError
@@ -171,7 +171,7 @@ class Listener:
         self.server, self.limits, self.options, self._tls = server, limits, options, tls
         self.connections: set[Connection] = set()
         self._max_connections = limits.connections_per_protocol()
-        self._socket = _listening_socket(address, limits.keepalive_s)
+        self._socket = _socket_with_keepalive(address, limits.keepalive_s)
         self.address = Address(address.host, self._socket.getsockname()[1])
         self._loop = asyncio.get_running_loop()
         self._throttled: deque[Connection] = deque()
@@ -266,10 +266,9 @@ class Listener:
                 each.check_pace(now_s)
 
 
-def _listening_socket(address: Address, keepalive_s: float) -> socket.socket:
+def _socket_with_keepalive(address: Address, keepalive_s: float) -> socket.socket:
     """Accepted sockets inherit its options. HTTP has no pings, so TCP keepalive stands in."""
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    made = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
+    made = listening_socket(address, _BACKLOG)
     made.setblocking(False)
     if keepalive_s:
         made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
