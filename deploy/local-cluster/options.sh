@@ -13,3 +13,9 @@ true)
 false) ;;
 *) fail "CLUSTER_DRA_GATES: expected true or false, got '$CLUSTER_DRA_GATES'" ;;
 esac
+
+ip_families=${CLUSTER_IP_FAMILIES:-ipv4}
+[[ $ip_families =~ ^(ipv4|ipv6|ipv4,ipv6|ipv6,ipv4)$ ]] ||
+    fail "CLUSTER_IP_FAMILIES: expected ipv4, ipv6, ipv4,ipv6 or ipv6,ipv4, got '$ip_families'"
+[[ $ip_families == ipv4 || -d /proc/sys/net/ipv6 ]] ||
+    fail "CLUSTER_IP_FAMILIES: this kernel has no IPv6; choose ipv4"
