@@ -1,50 +1,25 @@
 # shellcheck shell=bash
 # Makes a machine within this one. The control plane is such a machine, and each node is one in it.
+source "$scripts/cgroups.sh"
 
-namespaces=(--cgroup --ipc --mount --net --pid --uts)
-
-# Prints "CONTROLLERS PATH" for each cgroup v1 hierarchy.
-hierarchies() {
-    awk -F: '$2 {print $2, $3}' /proc/self/cgroup
-}
-
-own_cgroups() {
-    hierarchies | while read -r controllers path; do
-        echo "/sys/fs/cgroup/${controllers#name=}$path"
-    done
-}
-
-# enter_cgroups NAME: moves into a child of each present cgroup, so that its limits still apply.
-enter_cgroups() {
-    local parent setting
-    for parent in $(own_cgroups); do
-        mkdir -p "$parent/$1"
-        for setting in cpuset.cpus cpuset.mems; do
-            [[ ! -e $parent/$setting ]] || cat "$parent/$setting" >"$parent/$1/$setting"
-        done
-        echo $BASHPID >"$parent/$1/cgroup.procs"
-    done
-}
+namespaces=(--ipc --mount --net --pid --uts)  # `boot` adds the cgroup namespace.
 
 # isolate NAME COMMAND...: becomes COMMAND, in new cgroups and namespaces that end with it or with
 # the calling script.
 isolate() {
-    enter_cgroups "$1"
     exec env --default-signal setpriv --pdeathsig KILL \
-        unshare "${namespaces[@]}" --kill-child --mount-proc catatonit -- "${@:2}"
+        unshare "${namespaces[@]}" --kill-child --mount-proc "$scripts/boot" "$@"
 }
 
 # Run inside: hides the folders that Kubernetes writes to, and all cgroups but the machine's own.
 mount_private_folders() {
-    local controllers folder
+    local folder
     mount -t sysfs -o ro sysfs /sys
-    for folder in /sys/fs/cgroup /run /var/lib /var/log; do
+    for folder in /run /var/lib /var/log; do
         mount -t tmpfs -o mode=755 tmpfs $folder
     done
-    hierarchies | while read -r controllers _; do
-        mount --mkdir -t cgroup -o "${controllers/#name=/none,name=}" \
-            cgroup "/sys/fs/cgroup/${controllers#name=}"
-    done
+    mount_cgroups
+    delegate_controllers
 }
 
 # Run inside: most of /proc/sys is shared with the host, and the kubelet insists on writing these
