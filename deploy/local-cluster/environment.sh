@@ -7,6 +7,7 @@ export CLUSTER_CACHE=${CLUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/stream-npu
 conda_dir=$CLUSTER_CACHE/conda
 debian_dir=$CLUSTER_CACHE/debian
 images_dir=$CLUSTER_CACHE/images
+image_store=$images_dir/store
 PATH=$conda_dir/bin:$debian_dir/usr/bin:$debian_dir/usr/sbin:$PATH:/usr/sbin:/sbin
 
 fail() {
