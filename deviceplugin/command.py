@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from daemonkit.signals import until_signalled
-from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR
 from deviceplugin.resources import MAX_CARDS, check_dns_name
 from npu.errors import InputError
 from npu.hardware.access.visibility import configured_state_dir
@@ -31,9 +31,14 @@ def plugin(
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder that holds kubelet.sock.")
     ] = DEVICE_PLUGIN_DIR,
+    pod_resources_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
+    ] = POD_RESOURCES_DIR,
     node_name: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Label this Node, and post events about its cards."),
+        typer.Option(
+            metavar="NAME", help="Label this Node, post Events, and evict the pods of dead cards."
+        ),
     ] = None,
     probe: Annotated[
         bool, typer.Option("--probe", help="Only check that the running plugin answers.")
@@ -63,4 +68,11 @@ def plugin(
         config = Config() if cards is None else Config(cards=(CardGroup(count=cards),))
     log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
-    asyncio.run(until_signalled(run(config, state_dir, kubelet_dir.absolute(), node_name)))
+    running = run(
+        config,
+        state_dir,
+        kubelet_dir.absolute(),
+        node_name,
+        pod_resources_dir=pod_resources_dir.absolute(),
+    )
+    asyncio.run(until_signalled(running))

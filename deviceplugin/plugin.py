@@ -10,9 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from deviceplugin.config import Config
+from deviceplugin.inventory.allocations import ListAllocations
 from deviceplugin.inventory.devices import Inventory
+from deviceplugin.kubelet.podresources import PodResources
 from deviceplugin.kubelet.registration import clear_stale_sockets, stay_registered
 from deviceplugin.kubelet.service import PluginService
+from deviceplugin.node.eviction import Evictor
 from deviceplugin.node.reporter import NodeReporter
 from deviceplugin.resources import Mode, node_labels
 from npu.errors import NpuError
@@ -21,6 +24,8 @@ from npu.hardware.faults.injection import write_policy
 
 logger = logging.getLogger(__name__)
 
+_POLLS_PER_EVICTION_PASS = 4
+_POLLS_PER_MAINTENANCE = 10
 _POLLS_PER_TOTALS = 30
 
 
@@ -30,6 +35,7 @@ async def run(
     kubelet_dir: Path,
     node_name: str | None = None,
     poll_s: float = 0.5,
+    pod_resources_dir: Path | None = None,
 ) -> None:
     """Run until cancelled. The cards and labels stay, so that running pods go on computing."""
     with _exclusive_lock(state_dir):
@@ -38,7 +44,8 @@ async def run(
             write_policy(state_dir, config.health.policy())
         except NpuError as error:  # A holder may have filled the disk, and the cards still work.
             logger.error("the health settings are not in effect: %s", error)
-        inventory = Inventory(state_dir, config)
+        list_allocations = _allocations_source(pod_resources_dir)
+        inventory = Inventory(state_dir, config, list_allocations)
         modes = {device.mode for device in inventory.devices}
         if not modes:
             logger.warning("this node is configured with no cards, so the device list is empty")
@@ -50,13 +57,29 @@ async def run(
                     resource = mode.resource(config.resource_prefix)
                     new_service = partial(PluginService, inventory, mode, config.placement)
                     tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))
-                if reporter:
-                    tasks.create_task(reporter.run())
+                if node_name and reporter:
+                    evictor = Evictor(
+                        node_name, config, lambda: inventory.outages, list_allocations
+                    )
+                    evict = partial(evictor.run, interval_s=poll_s * _POLLS_PER_EVICTION_PASS)
+                    tasks.create_task(reporter.run(evict))
                 tasks.create_task(_report_health(inventory, reporter))
                 tasks.create_task(_every(poll_s, inventory.refresh))
+                tasks.create_task(_every(poll_s * _POLLS_PER_MAINTENANCE, inventory.maintain))
                 tasks.create_task(_every(poll_s * _POLLS_PER_TOTALS, inventory.keep_totals))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+def _allocations_source(pod_resources_dir: Path | None) -> ListAllocations:
+    """A folder without a socket is a kubelet that is restarting, and worth waiting for."""
+    if pod_resources_dir and os.path.isdir(pod_resources_dir):  # noqa: PTH112 (it never raises)
+        return PodResources(pod_resources_dir).allocations
+    logger.warning(
+        "without the kubelet's pod-resources folder the plugin sees processes but no pods, "
+        "so it warns and evicts none; check --pod-resources-dir"
+    )
+    return frozenset
 
 
 async def _report_health(inventory: Inventory, reporter: NodeReporter | None) -> None:

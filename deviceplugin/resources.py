@@ -33,6 +33,16 @@ def driver_name(prefix: str) -> str:
     return f"npu.{prefix}"
 
 
+def resource_names(prefix: str) -> frozenset[str]:
+    """Every name under which the kubelet may report a device of ours."""
+    return frozenset({driver_name(prefix), *(mode.resource(prefix) for mode in Mode)})
+
+
+def prefix_of(resource: str) -> str:
+    """The prefix of one of `resource_names`."""
+    return resource.partition("/")[0] if "/" in resource else resource.removeprefix("npu.")
+
+
 def node_labels(prefix: str, cards: int, offered: Collection[Mode]) -> dict[str, str | None]:
     """All of the plugin's labels. None marks one that the node must not have."""
     return {

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR
 from deviceplugin.resources import DEFAULT_PREFIX, check_prefix
 from npu.errors import InputError
 from npu.hardware.access.visibility import configured_state_dir
@@ -23,7 +23,7 @@ def exporter(
     ] = "127.0.0.1",
     pod_resources_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
-    ] = Path("/var/lib/kubelet/pod-resources"),
+    ] = POD_RESOURCES_DIR,
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the device plugin's sockets.")
     ] = DEVICE_PLUGIN_DIR,

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deviceplugin.config import DEFAULT_REPLICAS, CardGroup, Config
-from deviceplugin.inventory.card import Card
+from deviceplugin.inventory.allocations import ListAllocations
+from deviceplugin.inventory.card import Card, Outage
 from deviceplugin.inventory.device_ids import (
     id_of_card,
     id_of_npc_cluster,
@@ -23,12 +24,17 @@ from npu.hardware.state.node import card_clusters
 
 @dataclass(frozen=True)
 class Device:
-    """One unit of a resource. The kubelet checkpoints `id`, so it never changes."""
+    """One unit of a resource. The kubelet checkpoints `id`, so it never changes.
+
+    A device with a `problem` must not be allocated. Only one that `is_dead` also fails the pods
+    that have it, so no other problem is a reason to evict them.
+    """
 
     id: str
     mode: Mode
     npc_clusters: tuple[ClusterId, ...]
     problem: str | None = None
+    is_dead: bool = False
 
     @property
     def card(self) -> int:
@@ -59,7 +65,9 @@ class HealthChange:
 class Inventory:
     """The latest snapshot. Each is computed from scratch, so recovery needs no code of its own."""
 
-    def __init__(self, state_dir: Path, config: Config) -> None:
+    def __init__(
+        self, state_dir: Path, config: Config, list_allocations: ListAllocations = frozenset
+    ) -> None:
         """Create or repair the cards, and take the first snapshot."""
         groups = list(enumerate(config.group_of_each_card()))
         self.state_dir = state_dir
@@ -69,7 +77,9 @@ class Inventory:
         ]
         self._when_healthy = tuple(each for card, group in groups for each in _devices(card, group))
         self._changed = asyncio.Event()
-        self.devices = self._scan()
+        self._list_allocations = list_allocations
+        self._maintain()
+        self.devices, self.outages = self._scan()
 
     def mounts(self, npc_clusters: Iterable[ClusterId]) -> list[Mount]:
         """What a container needs for these NPC clusters, each mount before those inside it."""
@@ -90,7 +100,7 @@ class Inventory:
         async for after in self.watch():
             changed = defaultdict(list)
             for old, new in zip(before, after, strict=True):
-                if old != new:
+                if old.problem != new.problem:
                     changed[new.card, new.problem].append(new.id)
             for (_, problem), device_ids in changed.items():
                 yield HealthChange(tuple(device_ids), problem)
@@ -98,24 +108,38 @@ class Inventory:
 
     async def refresh(self) -> None:
         # On a thread, because the kubelet admits no pod while an Allocate waits.
-        devices = await asyncio.to_thread(self._scan)
+        devices, self.outages = await asyncio.to_thread(self._scan)
         if devices != self.devices:
             self.devices = devices
             self._changed.set()
             self._changed = asyncio.Event()
 
+    async def maintain(self) -> None:
+        """The work that may be slow, and so must not delay a `refresh`."""
+        await asyncio.to_thread(self._maintain)
+
     async def keep_totals(self) -> None:
         for card in self._cards:
             await asyncio.to_thread(card.keep_totals)
 
-    def _scan(self) -> Snapshot:
+    def _maintain(self) -> None:
+        is_needed = any(card.waits_for_pods for card in self._cards)
+        allocations = self._list_allocations() if is_needed else None
+        for card in self._cards:
+            card.maintain(allocations)
+
+    def _scan(self) -> tuple[Snapshot, Mapping[ClusterId, Outage]]:
         now_ns = time.time_ns()
+        outages: dict[ClusterId, Outage] = {}
         problems: dict[ClusterId, str] = {}
         for card in self._cards:
-            problems |= card.problems(now_ns)
+            outages |= card.outages(now_ns)
+            problems |= card.blockers()
+        problems |= {npc_cluster: outage.problem for npc_cluster, outage in outages.items()}
         if not problems:
-            return self._when_healthy
-        return tuple(_with_problem(device, problems) for device in self._when_healthy)
+            return self._when_healthy, outages
+        devices = (_with_problem(device, problems, outages) for device in self._when_healthy)
+        return tuple(devices), outages
 
 
 def _devices(card: int, group: CardGroup) -> Iterator[Device]:
@@ -135,6 +159,9 @@ def _devices(card: int, group: CardGroup) -> Iterator[Device]:
                 yield Device(id_of_npc_cluster(npc_cluster_id), group.mode, (npc_cluster_id,))
 
 
-def _with_problem(device: Device, problems: Mapping[ClusterId, str]) -> Device:
+def _with_problem(
+    device: Device, problems: Mapping[ClusterId, str], dead: Collection[ClusterId]
+) -> Device:
     reasons = dict.fromkeys(problems[each] for each in device.npc_clusters if each in problems)
-    return replace(device, problem="; ".join(reasons)) if reasons else device
+    is_dead = any(each in dead for each in device.npc_clusters)
+    return replace(device, problem="; ".join(reasons), is_dead=is_dead) if reasons else device

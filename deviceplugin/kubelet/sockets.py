@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 DEVICE_PLUGIN_DIR = Path("/var/lib/kubelet/device-plugins")
+POD_RESOURCES_DIR = Path("/var/lib/kubelet/pod-resources")
 KUBELET_SOCKET = "kubelet.sock"
 CHANNEL_OPTIONS = (
     # Otherwise grpcio sends the escaped path, which some servers refuse as an authority.

@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from typing import TypeVar
@@ -15,13 +13,13 @@ from tenacity import AsyncRetrying, RetryCallState
 from daemonkit.backoff import Backoff
 from daemonkit.k8s import Api, ApiError, Json, connected
 from deviceplugin.inventory.devices import HealthChange
+from deviceplugin.node import events
 from npu.errors import quoted
 
 _T = TypeVar("_T")
 logger = logging.getLogger(__name__)
 
-_COMPONENT = "stream-npu-plugin"
-_EVENTS_PATH = "/api/v1/namespaces/default/events"  # Where Kubernetes keeps those about Nodes.
+_EVENTS_PATH = events.events_path("default")  # Where Kubernetes keeps those about Nodes.
 _MAX_QUEUED_EVENTS = 256
 _RELABEL_S = 300  # A Node that was deleted and created again has lost its labels.
 # No retry can change these answers to an Event. A conflict means that an earlier try got through.
@@ -42,14 +40,16 @@ class NodeReporter:
             self._events.get_nowait()
         self._events.put_nowait(_event(self._node, change))
 
-    async def run(self) -> None:
-        """Run until cancelled."""
+    async def run(self, *others: Callable[[Api], Coroutine[None, None, None]]) -> None:
+        """Run until cancelled, and run `others` with the same client."""
         async with AsyncExitStack() as stack:
             api = await _retried("use Kubernetes", lambda: stack.enter_async_context(connected()))
-            # Separate tasks, since an RBAC role may allow only one of the two.
+            # Separate tasks, since an RBAC role may allow only some of them.
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._keep_labels(api))
                 tasks.create_task(self._post_events(api))
+                for other in others:
+                    tasks.create_task(other(api))
 
     async def _keep_labels(self, api: Api) -> None:
         label = partial(api.label_node, self._node, self._labels)
@@ -88,16 +88,7 @@ async def _retried(purpose: str, request: Callable[[], Awaitable[_T]]) -> _T:
 
 
 def _event(node: str, change: HealthChange) -> Json:
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    return {
-        "metadata": {"name": f"{_COMPONENT}.{uuid.uuid4().hex}"},
-        # The kubelet, too, gives the name as the uid, and `kubectl describe node` looks for that.
-        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
-        "type": "Warning" if change.problem else "Normal",
-        "reason": "NPUUnhealthy" if change.problem else "NPUHealthy",
-        "message": str(change),
-        "source": {"component": _COMPONENT, "host": node},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    }
+    # The kubelet, too, gives the name as the uid, and `kubectl describe node` looks for that.
+    subject = {"kind": "Node", "name": node, "uid": node}
+    reason = events.UNHEALTHY if change.problem else events.HEALTHY
+    return events.event(node, subject, reason, str(change))

@@ -11,6 +11,19 @@ groups:
           summary: Card {{ $labels.card }} of node {{ $labels.node }} has a dead NPC cluster.
           runbook: docs/kubernetes/runbook.md#npucardunhealthy
 
+      - alert: NPUPodOnDeadCard
+        expr: |
+          max by (node, card, holder_namespace, holder_pod) (
+            stc_npu_allocation_info and on (node, npc_cluster) stc_npu_cluster_healthy == 0
+          )
+        for: 10s
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Pod {{ $labels.holder_namespace }}/{{ $labels.holder_pod }} has a dead NPC cluster
+            of card {{ $labels.card }} on node {{ $labels.node }}.
+          runbook: docs/kubernetes/runbook.md#npupodondeadcard
+
       - alert: NPUPluginMissing
         expr: max by (node) (stc_npu_plugin_up) == 0
         for: 2m

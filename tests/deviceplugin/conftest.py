@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.fake_kubelet import FakeKubelet
-from tests.support.plugins import ALL_HEALTHY, running_plugin
+from tests.support.fake_pod_resources import FakePodResources
+from tests.support.plugins import ALL_HEALTHY, pod_resources_dir, running_plugin
 
 
 @pytest.fixture
@@ -20,6 +21,16 @@ def stopped_kubelet():
 def kubelet(stopped_kubelet):
     stopped_kubelet.start()
     return stopped_kubelet
+
+
+@pytest.fixture
+def pod_resources(stopped_kubelet):
+    """In the folder where `stc_plugin` and `running_plugin` look for it."""
+    service = FakePodResources(pod_resources_dir(stopped_kubelet.folder))
+    service.folder.mkdir()
+    service.start()
+    yield service
+    service.stop()
 
 
 @pytest.fixture

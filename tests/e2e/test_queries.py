@@ -17,11 +17,11 @@ from daemonkit.address import Address
 from daemonkit.metrics_server import metrics_server
 from npu.hardware.state.node import create_cards
 from serving.digits import HELD_OUT_PATH
-from tests.deviceplugin.exporter.kubelet import FakePodResources, pod, reply
 from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, process, run_prometheus
 from tests.monitoring.queries import Query, queries
 from tests.support.daemons import STC, serve, stc
+from tests.support.fake_pod_resources import FakePodResources, pod, reply
 
 NODE = "node-1"
 

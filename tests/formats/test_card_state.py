@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from deviceplugin.config import CardGroup, Config
 from deviceplugin.inventory.card import Card
+from deviceplugin.inventory.devices import Inventory
+from deviceplugin.resources import Mode
 from npu.errors import DeviceError
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import HealthPolicy, clear, inject, reset_card, write_policy
@@ -107,7 +110,8 @@ def test_the_plugin_takes_the_cards_over_as_they_are(state):
     with (state / SLOT).open() as slot:
         fcntl.flock(slot, fcntl.LOCK_EX)  # A card whose offer was forgotten would now be withheld.
         cards = [Card(state, number, resource) for number, resource in enumerate(RESOURCES)]
-        assert [int(each) for card in cards for each in card.problems(LATER_NS)] == [3, 4, 5, 6, 7]
+        assert [int(each) for card in cards for each in card.outages(LATER_NS)] == [3, 4, 5, 6, 7]
+        assert not any(card.blockers() for card in cards)
     assert contents(state) == before
 
 
@@ -121,7 +125,7 @@ def from_a_newer_release(path):
 def test_the_plugin_withholds_a_card_of_a_newer_release_and_leaves_it_alone(state, name):
     refusal = from_a_newer_release(state / "card-0" / name)
     before = contents(state)
-    problem = Card(state, 0, RESOURCES[0]).problems(LATER_NS)[ClusterId(0, 0)]
+    problem = Inventory(state, Config(cards=(CardGroup(mode=Mode.CLUSTER),))).devices[0].problem
     assert problem.startswith(refusal)
     assert problem.endswith("upgrade stream-npu")
     assert contents(state) == before

@@ -123,7 +123,7 @@ def make_node(state):
     create_cards(state, 2)
     write_policy(state, HealthPolicy())
     for card in (0, 1):
-        Card(state, card, RESOURCE).problems(0)
+        Card(state, card, RESOURCE).maintain(())
         inject(state, Kind.HANG, card, time.time_ns() - 10**11, duration_s=5)
         cluster = read_cluster(state, ClusterId(card, 0))
         record = SlotRecord(
@@ -181,8 +181,11 @@ def read_as_plugin(state):
     spoiled, other = (Card(state, number, RESOURCE) for number in (0, 1))
     for card in (spoiled, other):
         card.keep_totals()
-    "".join(spoiled.problems(time.time_ns()).values()).encode()
-    assert not other.problems(time.time_ns())
+        card.maintain(())
+    outages = spoiled.outages(time.time_ns()).values()
+    "".join([*(each.problem for each in outages), *spoiled.blockers().values()]).encode()
+    assert not other.outages(time.time_ns())
+    assert not other.blockers()
 
 
 def change_as_operator(state):

@@ -21,6 +21,32 @@ tests:
               runbook: docs/kubernetes/runbook.md#npucardunhealthy
       - {eval_time: 40s, alertname: NPUCardUnhealthy}
 
+  - name: a pod is named once until it is evicted, and those on healthy NPC clusters never
+    interval: 10s
+    input_series:
+      - {series: 'stc_npu_cluster_healthy{node="a", card="0", npc_cluster="0"}', values: 1 0x4}
+      - {series: 'stc_npu_cluster_healthy{node="a", card="0", npc_cluster="1"}', values: 1 0x4}
+      - {series: 'stc_npu_cluster_healthy{node="a", card="0", npc_cluster="2"}', values: 1x5}
+      - {series: 'stc_npu_cluster_healthy{node="b", card="0", npc_cluster="0"}', values: 1x5}
+      - series: 'stc_npu_allocation_info{node="a", card="0", npc_cluster="0", holder_namespace="team", holder_pod="web"}'
+        values: 1 1 1 stale
+      - series: 'stc_npu_allocation_info{node="a", card="0", npc_cluster="1", holder_namespace="team", holder_pod="web"}'
+        values: 1 1 1 stale
+      - series: 'stc_npu_allocation_info{node="a", card="0", npc_cluster="2", holder_namespace="team", holder_pod="beside"}'
+        values: 1x5
+      - series: 'stc_npu_allocation_info{node="b", card="0", npc_cluster="0", holder_namespace="team", holder_pod="elsewhere"}'
+        values: 1x5
+    alert_rule_test:
+      - {eval_time: 10s, alertname: NPUPodOnDeadCard}
+      - eval_time: 20s
+        alertname: NPUPodOnDeadCard
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, card: "0", holder_namespace: team, holder_pod: web}
+            exp_annotations:
+              summary: Pod team/web has a dead NPC cluster of card 0 on node a.
+              runbook: docs/kubernetes/runbook.md#npupodondeadcard
+      - {eval_time: 30s, alertname: NPUPodOnDeadCard}
+
   - name: one plugin stays away, and another is only upgraded
     interval: 1m
     input_series:

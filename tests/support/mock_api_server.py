@@ -1,4 +1,4 @@
-"""A mock of the Kubernetes API server on loopback: nodes' labels, and events."""
+"""A mock of the Kubernetes API server on loopback: nodes' labels, pods and events."""
 
 import json
 import threading
@@ -12,6 +12,7 @@ class MockApiServer(ThreadingHTTPServer):
     def __init__(self, kubeconfig):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.labels = {}  # by node
+        self.pods = {}  # by (namespace, name)
         self.events = []
         self.requests = []  # (method, path)
         self.failures = {}  # The status to answer with, by method or by path.
@@ -49,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
-    do_GET = do_PATCH = do_POST = _handle  # noqa: N815
+    do_DELETE = do_GET = do_PATCH = do_POST = _handle  # noqa: N815
 
     def _route(self, url, body):
         match self.command, url.path.removeprefix("/api/v1/").split("/"):
@@ -61,7 +62,15 @@ class _Handler(BaseHTTPRequestHandler):
                 merged = self.server.labels[node] | body["metadata"]["labels"]
                 self.server.labels[node] = {k: v for k, v in merged.items() if v is not None}
                 return 200, {}
-            case "POST", ["namespaces", "default", "events"]:
+            case "GET", ["namespaces", space, "pods", name] if (space, name) in self.server.pods:
+                return 200, self.server.pods[space, name]
+            case "DELETE", ["namespaces", space, "pods", name] if (space, name) in self.server.pods:
+                if body["preconditions"]["uid"] != self.server.pods[space, name]["metadata"]["uid"]:
+                    return 409, {}
+                return 200, self.server.pods.pop((space, name))
+            case "POST", ["namespaces", space, "events"]:
+                if space != body["involvedObject"].get("namespace", "default"):
+                    return 422, {}
                 self.server.events.append(body)
                 return 201, body
         return 404, {}

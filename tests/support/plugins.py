@@ -11,6 +11,7 @@ from deviceplugin.config import Config
 from deviceplugin.plugin import run
 from tests.support.daemons import STC
 from tests.support.fake_kubelet import PATIENCE_S
+from tests.support.paths import REPOSITORY
 
 WHOLE, CLUSTER, SHARED = (f"stream.com/npu{suffix}" for suffix in ("", "-cluster", "-shared"))
 TWO_CARDS = [{"count": 2}]
@@ -23,15 +24,21 @@ EVERY_MODE = [
 ]
 
 
+def pod_resources_dir(kubelet_dir):
+    """It exists only in the tests that take the `pod_resources` fixture."""
+    return kubelet_dir.parent / "pod-resources"
+
+
 @contextmanager
 def running_plugin(state_dir, kubelet, cards=TWO_CARDS, **settings):
     config = msgspec.convert({"cards": cards, **settings}, Config)
+    folders = {"pod_resources_dir": pod_resources_dir(kubelet.folder)}
     started = Future()
 
     async def main():
         started.set_result(asyncio.current_task())
         with suppress(asyncio.CancelledError):
-            await run(config, state_dir, kubelet.folder, poll_s=0.01)
+            await run(config, state_dir, kubelet.folder, poll_s=0.01, **folders)
 
     with ThreadPoolExecutor(1) as pool:
         finished = pool.submit(asyncio.run, main())
@@ -56,7 +63,8 @@ def first_connections(kubelet):
 def stc_plugin(state_dir, kubelet_dir, *flags, stderr=subprocess.PIPE, **environ):
     """Two cards, unless there are flags. It inherits no variable, so it finds no real cluster."""
     command = [STC, "plugin", "--kubelet-dir", kubelet_dir, *(flags or ("--cards", "2"))]
-    environ["STC_STATE_DIR"] = str(state_dir)
+    command += ["--pod-resources-dir", pod_resources_dir(kubelet_dir)]
+    environ |= {"STC_STATE_DIR": str(state_dir), "PYTHONPATH": str(REPOSITORY)}
     with subprocess.Popen(command, env=environ, stderr=stderr, text=True) as process:
         try:
             yield process

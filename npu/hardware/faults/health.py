@@ -1,7 +1,7 @@
 """An NPC cluster's health, computed from its fault log and the clock."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npu.errors import DeviceError
 from npu.hardware.faults.records import FAULTS_FILE, TRAITS, FaultLog, Kind, read_log
@@ -14,11 +14,13 @@ class Health:
     """`problem` says why the cluster is dead, in words that change only when its state does.
 
     `active` is the faults in effect now. It is empty during the hold time after a fault, and has a
-    hang even before the watchdog detects it.
+    hang even before the watchdog detects it. `since_ns` is the Unix time at which the cluster died,
+    if its fault log tells.
     """
 
     problem: str | None = None
     active: frozenset[Kind] = frozenset()
+    since_ns: int | None = field(default=None, compare=False)
 
 
 HEALTHY = Health()
@@ -32,13 +34,15 @@ def health_at(log: FaultLog, card: int, now_ns: int) -> Health:
     if not log.faults and not log.quarantined:
         return HEALTHY
     active = frozenset(fault.kind for fault in log.faults if fault.is_active(now_ns))
-    fatal = [f.kind for f in log.faults if now_ns >= f.noticed_ns and not f.is_over(now_ns)]
-    reasons = [TRAITS[kind].symptom for kind in dict.fromkeys(fatal)]
+    fatal = [f for f in log.faults if now_ns >= f.noticed_ns and not f.is_over(now_ns)]
+    reasons = [TRAITS[kind].symptom for kind in dict.fromkeys(fault.kind for fault in fatal)]
+    onsets_ns = [fault.noticed_ns for fault in fatal]
     if log.quarantined:
         reasons.append("the card keeps failing, so it is quarantined")
-    if log.quarantined or any(TRAITS[kind].needs_reset for kind in fatal):
+        onsets_ns += log.failures_ns[-1:]
+    if log.quarantined or any(TRAITS[fault.kind].needs_reset for fault in fatal):
         reasons.append(_reset_advice(card))
-    return Health("; ".join(reasons) or None, active)
+    return Health("; ".join(reasons) or None, active, min(onsets_ns, default=None))
 
 
 def _reset_advice(card: int) -> str:

@@ -1,12 +1,8 @@
-import tempfile
-from pathlib import Path
-
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from deviceplugin.exporter.attribution import PodResourcesPoller
 from deviceplugin.exporter.collector import NodeCollector
-from tests.deviceplugin.exporter.kubelet import FakePodResources
 from tests.deviceplugin.exporter.pages import Page
 from tests.support.cards import make_cards
 
@@ -23,16 +19,6 @@ class Exporter:
 
     def scrape(self):
         return Page(generate_latest(self._registry).decode())
-
-
-@pytest.fixture
-def pod_resources():
-    # pytest's own folders can be too long for a socket's path.
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        service = FakePodResources(Path(folder))
-        service.start()
-        yield service
-        service.stop()
 
 
 @pytest.fixture

@@ -5,12 +5,13 @@ from pathlib import Path
 import grpc
 from google.protobuf import descriptor_pb2
 
-from deviceplugin.exporter import attribution
-from deviceplugin.exporter.attribution import MAX_REPLY_BYTES, POD_RESOURCES, STALE_AFTER_S
+from deviceplugin.exporter.attribution import STALE_AFTER_S
 from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
+from deviceplugin.kubelet import podresources
+from deviceplugin.kubelet.podresources import MAX_REPLY_BYTES, POD_RESOURCES
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
-from tests.deviceplugin.exporter.kubelet import pod, reply
+from tests.support.fake_pod_resources import claiming_pod, pod, reply
 
 ONE_HOLDER = pod("web", "stream.com/npu-cluster", "cluster-6")
 
@@ -21,7 +22,7 @@ def field(number, *parts):
 
 
 def test_the_shipped_descriptors_match_the_proto_file(tmp_path):
-    folder, compiled = Path(attribution.__file__).parent, tmp_path / "compiled.binpb"
+    folder, compiled = Path(podresources.__file__).parent, tmp_path / "compiled.binpb"
     arguments = ["-I", folder, f"--descriptor_set_out={compiled}", "podresources.proto"]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments], check=True)
     fresh = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
@@ -42,6 +43,26 @@ def test_a_reply_with_the_kubelets_field_numbers_names_the_holder(exporter, pod_
         "holder_pod": "web",
         "holder_container": "main",
     }
+
+
+def test_a_claimed_device_is_attributed_under_its_drivers_name(exporter, pod_resources):
+    device = field(4, field(2, b"npu.stream.com"), field(3, b"node-1"), field(4, b"cluster-6"))
+    container = field(3, field(1, b"main"), field(5, field(2, b"claim"), device))
+    pod_resources.answer = field(1, field(1, b"web"), field(2, b"team"), container)
+    pod_resources.answer += reply(claiming_pod("other-driver", "gpu.example.com", "card-0"))
+    exporter.poll()
+    page = exporter.scrape()
+    assert page.holders() == page.holders(resource="npu.stream.com") == [(6, "web")]
+
+
+def test_a_kubelet_that_has_yet_to_learn_its_pods_changes_nothing(exporter, pod_resources):
+    pod_resources.answer = reply(ONE_HOLDER)
+    exporter.poll()
+    pod_resources.stop()
+    pod_resources.answer = reply()
+    pod_resources.start(age_s=0)
+    exporter.poll()
+    assert exporter.scrape().holders() == [(6, "web")]
 
 
 def test_cards_clusters_and_shares_all_join_with_the_clusters_series(exporter, pod_resources):

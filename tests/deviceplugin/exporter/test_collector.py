@@ -9,9 +9,9 @@ from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
 from npu.hardware.state.slots import Counters
-from tests.deviceplugin.exporter.kubelet import pod, reply
 from tests.support.cards import EVERY_ENGINE_BUSY, make_cards, run_python
 from tests.support.daemons import wait_until
+from tests.support.fake_pod_resources import pod, reply
 from tests.support.paths import REPOSITORY
 from tests.support.plugins import stc_plugin
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import pytest
 
 from npu.hardware.state.node import create_cards
-from tests.deviceplugin.exporter.kubelet import pod, reply
 from tests.deviceplugin.exporter.pages import Page
 from tests.support.daemons import STC, only_error, stc, wait_until
+from tests.support.fake_pod_resources import pod, reply
 
 
 @contextmanager

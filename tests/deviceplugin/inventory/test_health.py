@@ -15,20 +15,16 @@ from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import create_cards
 from npu.hardware.state.slots import Counters
 from npu.hardware.state.usage import kept_totals
-from tests.support.cards import ONE_RUN, first_cluster, other_process
+from tests.support.cards import ONE_RUN, first_cluster
 from tests.support.daemons import wait_until
 from tests.support.plugins import (
     ALL_HEALTHY,
-    CLUSTER,
     EVERY_MODE,
     SECOND_BROKEN,
-    SHARED,
     WHOLE,
     first_connections,
     running_plugin,
 )
-
-ONE_IN_CLUSTERS = [{"mode": "cluster"}, {"mode": "whole"}]
 
 
 def test_a_dead_cluster_takes_its_whole_card_or_every_share_but_no_other_cluster(tmp_path, kubelet):
@@ -52,9 +48,30 @@ def test_a_card_fault_takes_all_four_clusters_and_they_recover_by_themselves(tmp
 
 def test_a_fault_is_seen_at_the_very_next_poll(tmp_path):
     card = Card(tmp_path, 0, WHOLE)
-    assert card.problems(0) == {}
+    assert card.outages(0) == {}
     inject(tmp_path, Kind.ECC_UNCORRECTABLE, ClusterId(0, 3), now_ns=1)
-    assert list(card.problems(2)) == [ClusterId(0, 3)]
+    assert list(card.outages(2)) == [ClusterId(0, 3)]
+
+
+def test_an_outage_dates_from_its_first_fault_also_for_a_new_plugin(tmp_path):
+    second_ns, dead = 10**9, ClusterId(0, 3)
+    card = Card(tmp_path, 0, WHOLE)
+    inject(tmp_path, Kind.OVERHEAT, 0, now_ns=100 * second_ns, duration_s=1)
+    assert Card(tmp_path, 0, WHOLE).outages(105 * second_ns)[dead].since_ns == 100 * second_ns
+    card.outages(105 * second_ns)
+    inject(tmp_path, Kind.ECC_UNCORRECTABLE, dead, now_ns=106 * second_ns)
+    assert card.outages(200 * second_ns)[dead].since_ns == 100 * second_ns
+    reset_card(tmp_path, 0)
+    assert card.outages(201 * second_ns) == {}
+    inject(tmp_path, Kind.LOST, 0, now_ns=202 * second_ns)
+    assert card.outages(203 * second_ns)[dead].since_ns == 202 * second_ns
+
+
+def test_a_quarantine_dates_from_the_failure_that_began_it(tmp_path):
+    card, minute_ns = Card(tmp_path, 0, WHOLE), 60 * 10**9
+    for minute in range(1, 6):
+        inject(tmp_path, Kind.OVERHEAT, 0, now_ns=minute * minute_ns, duration_s=1)
+    assert {each.since_ns for each in card.outages(60 * minute_ns).values()} == {5 * minute_ns}
 
 
 def test_the_configured_threshold_decides_when_ecc_errors_are_fatal(tmp_path, kubelet):
@@ -84,7 +101,7 @@ def test_what_a_holder_gets_wrong_never_changes_health(tmp_path):
     os.mkfifo(tmp_path / "card-0/cluster-1/holders/slot-1")
     card = Card(tmp_path, 0, WHOLE)
     card.keep_totals()
-    assert card.problems(time.time_ns()) == {}
+    assert card.outages(time.time_ns()) == {}
 
 
 @pytest.mark.parametrize(
@@ -138,37 +155,6 @@ def test_cards_work_even_if_the_health_settings_cannot_be_written(tmp_path, kube
     with running_plugin(tmp_path, kubelet):
         assert kubelet.next_registration().next_listing() == ALL_HEALTHY
     assert "the health settings are not in effect" in caplog.text
-
-
-def test_a_held_card_is_not_offered_in_its_new_mode_until_it_is_idle(tmp_path, kubelet):
-    create_cards(tmp_path, 2)
-    environ = {"STC_STATE_DIR": str(tmp_path), "STC_SET_DEVICES": "1,4"}
-    with other_process(environ, "held_clusters(os.environ)") as holder:
-        with running_plugin(tmp_path, kubelet, ONE_IN_CLUSTERS):
-            assert set(kubelet.next_registration(CLUSTER).next_listing().values()) == {"Unhealthy"}
-            assert kubelet.next_registration().next_listing() == {"card-1": "Healthy"}
-        with running_plugin(tmp_path, kubelet, ONE_IN_CLUSTERS):
-            connection = kubelet.next_registration(CLUSTER)
-            assert set(connection.next_listing().values()) == {"Unhealthy"}
-            holder.kill()
-            connection.wait_for_unhealthy()
-
-
-@pytest.mark.parametrize(
-    ("resource", "usable"), [(SHARED, True), (WHOLE, False), ("a.example/npu-shared", False)]
-)
-def test_a_held_card_is_usable_only_as_the_resource_that_it_was(tmp_path, resource, usable):
-    assert Card(tmp_path, 0, SHARED).problems(0) == {}
-    held_clusters({"STC_STATE_DIR": str(tmp_path)})
-    assert (Card(tmp_path, 0, resource).problems(0) == {}) is usable
-
-
-def test_a_spoiled_record_of_the_resource_is_reported_and_written_anew(tmp_path, caplog):
-    create_cards(tmp_path, 1)
-    (tmp_path / "card-0/offer.json").write_text('{"resource": "stream.com/npu"}')
-    assert Card(tmp_path, 0, SHARED).problems(0) == {}
-    assert "offer.json is not in version 1" in caplog.text
-    assert SHARED in (tmp_path / "card-0/offer.json").read_text()
 
 
 def test_the_plugin_keeps_the_holders_totals(tmp_path, connection):

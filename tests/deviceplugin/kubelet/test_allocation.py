@@ -141,7 +141,7 @@ def test_allocate_answers_while_the_cards_files_hang(connection, monkeypatch):
         released.wait()
         return {}
 
-    monkeypatch.setattr(Card, "problems", hang)
+    monkeypatch.setattr(Card, "outages", hang)
     try:
         wait_until(hanging.is_set)
         assert connection.allocate(["card-0"])

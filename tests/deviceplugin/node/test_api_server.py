@@ -1,8 +1,6 @@
 """Node labels, events and `stc unlabel`, as real processes against a mock API server."""
 
-import threading
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -11,7 +9,6 @@ from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import create_cards
 from tests.support.daemons import only_error, stc, wait_until
-from tests.support.mock_api_server import MockApiServer
 from tests.support.plugins import final_log, stc_plugin
 
 pytestmark = pytest.mark.slow
@@ -27,25 +24,9 @@ PATCH = ("PATCH", "/api/v1/nodes/node-1")
 POST = ("POST", "/api/v1/namespaces/default/events")
 
 
-@pytest.fixture
-def api(tmp_path):
-    with MockApiServer(tmp_path / "kubeconfig") as server:
-        server.labels["node-1"] = dict(OTHERS)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.answering.set()
-        server.shutdown()
-
-
-@pytest.fixture
-def reporting(tmp_path, kubelet, api):
-    @contextmanager
-    def start(*flags):
-        flags = ("--node-name", "node-1", *(flags or ("--cards", "2")))
-        with stc_plugin(tmp_path, kubelet.folder, *flags, **api.environ) as process:
-            yield process
-
-    return start
+@pytest.fixture(autouse=True)
+def node(api):
+    api.labels["node-1"] = dict(OTHERS)
 
 
 def break_card(state_dir, card):
