@@ -1,4 +1,4 @@
-"""A content-addressed cache on disk with LRU eviction, for native kernels and compiled models.
+"""A content-addressed cache on disk with LRU eviction, for native kernels.
 
 Processes share a folder without locks: an entry appears atomically, and two entries with one name
 have the same contents.
@@ -6,7 +6,6 @@ have the same contents.
 
 import hashlib
 import os
-import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -17,22 +16,17 @@ from pathlib import Path
 
 _BLOCK_BYTES = 4096  # What the smallest file takes on disk.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-# No download or write takes this long, so the process that began it has died.
+# No write takes this long, so the process that began it has died.
 _ABANDONED_S = 2 * 3600
 
 
 @dataclass(frozen=True)
 class DiskCache:
-    """An entry that was used in the last `grace_s` is kept, however full the cache is.
-
-    `read` and `write` keep an entry private and checksummed. A format that has checksums of its
-    own can instead use the path from `entry` directly, with `npu.files.atomic_write`.
-    """
+    """`read` and `write` keep an entry private and checksummed."""
 
     folder: Path
     suffix: str
     max_bytes: int
-    grace_s: float = 0
 
     def entry(self, *key: object) -> Path:
         """The key's `repr` must describe everything that the contents depend on."""
@@ -78,9 +72,9 @@ class DiskCache:
     def evict(self) -> None:
         """Remove the least recently used entries beyond the limit, and abandoned partial files."""
         total_bytes = 0
-        for age_s, size_bytes, path in self._newest_first("[0-9a-f]" * 64 + self.suffix):
+        for _, size_bytes, path in self._newest_first("[0-9a-f]" * 64 + self.suffix):
             total_bytes += max(size_bytes, _BLOCK_BYTES)
-            if total_bytes > self.max_bytes and age_s >= self.grace_s:
+            if total_bytes > self.max_bytes:
                 _remove(path)
         for age_s, _, path in self._newest_first(".stc-*.partial"):
             if age_s > _ABANDONED_S:
@@ -135,7 +129,4 @@ def _checksum(entry: Path, body: bytes) -> bytes:
 
 def _remove(path: Path) -> None:
     with suppress(OSError):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        path.unlink()

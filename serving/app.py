@@ -18,6 +18,7 @@ from serving.api.kserve.http.service import serve_http
 from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
+from serving.models.cache.folder import CacheFolder
 from serving.models.collectors import MemoryCollector, StateCollector, TritonCollector
 from serving.models.loader import Loader
 from serving.models.model_control import ModelControl
@@ -59,7 +60,10 @@ async def run_daemon(
             settings.threads,
             settings.control.settle_s,
             memory,
+            settings.cache_limit_bytes,
+            settings.source_credentials,
         )
+        await asyncio.to_thread(CacheFolder(settings.cache_dir, settings.cache_limit_bytes).trim)
         metrics = Metrics(prometheus)
         registry = ModelRegistry(loader, metrics, settings.queue_limits)
         stack.push_async_callback(registry.close)
@@ -75,7 +79,9 @@ async def run_daemon(
             )
             forwarder = Forwarder(member.peers, metrics, credentials, settings.queue_limits)
             stack.callback(asyncio.create_task(forwarder.prune_periodically()).cancel)
-        local = LocalServer(registry, control, member.peers if member else None)
+            local = LocalServer(registry, control, member.peers, member.may_turn_ready)
+        else:
+            local = LocalServer(registry, control)
         plane = DataPlane(
             local, control, forwarder, credentials, metrics, settings.max_request_bytes, transfers
         )
@@ -96,10 +102,12 @@ async def run_daemon(
         if forwarder:
             stack.push_async_callback(forwarder.drain, lambda: local.time_left_s)
         if member:
-            await member.start(grpc.port, http.port, lambda: local.ready)
+            member.start(grpc.port, http.port, lambda: local.ready)
         stack.push_async_callback(local.drain)
         try:
             await local.start()
+            if member:
+                await member.settle()
         except BaseException:
             local.turn_unready(settings.drain_timeout_s)
             raise

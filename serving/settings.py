@@ -8,8 +8,10 @@ from serving.core.connection_limits import ConnectionLimits
 from serving.core.options import ModelOptions
 from serving.engines.queue import QueueLimits
 from serving.k8s.agent.settings import AgentSettings
+from serving.models.compile_cache import MAX_CACHE_BYTES
 from serving.models.model_control import ControlSettings
 from serving.security.credentials import Credentials
+from serving.security.source_credentials import SourceCredentials
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class Settings:
 
     control: ControlSettings
     cache_dir: Path
-    cache_limit_bytes: int = 8192 * MIB
-    credentials_dir: Path | None = None
+    cache_limit_bytes: int = MAX_CACHE_BYTES
+    source_credentials: SourceCredentials = field(default_factory=SourceCredentials)
     host: str = "127.0.0.1"
     http_port: int = 0
     grpc_port: int = 0

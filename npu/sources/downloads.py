@@ -25,10 +25,9 @@ from npu.sources.transfers import (
     Transfer,
     TransientError,
     failure,
+    is_down_status,
+    is_network_failure,
 )
-
-# In a row that get no further. For S3 too: boto3 retries nothing once the body has begun.
-ATTEMPTS = 3
 
 _CHUNK_BYTES = 1 << 20
 _MAX_REDIRECTS = 10
@@ -55,7 +54,7 @@ def download_model(
         try:
             download.copy(_beside(address, location), folder / location)
         except ModelError as error:
-            raise ModelError(f"external data {quoted(location)}: {error}") from error
+            raise type(error)(f"external data {quoted(location)}: {error}") from error
     return model_file
 
 
@@ -84,13 +83,13 @@ class _Download:
                 retry=retry_if_exception(self._is_worth_retrying),
                 wait=partial(self._delay_s, transfer),
                 sleep=time.sleep,
-                stop=lambda _: transfer.setbacks >= ATTEMPTS,
+                stop=lambda _: transfer.setbacks >= self._limits.attempts,
                 reraise=True,
             )
             try:
                 retrying(self._attempt, address, transfer)
             except TransientError as error:
-                raise failure(error) from error
+                raise failure(error, is_down=True) from error
             self._allowance.spent_bytes += file.tell()
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
@@ -104,7 +103,7 @@ class _Download:
 
     def _attempt(self, address: str, transfer: Transfer) -> None:
         if address.startswith("s3://"):
-            chunks = _read_s3(address, self._limits.read_timeout_s, transfer)
+            chunks = _read_s3(address, self._limits, transfer)
         else:
             chunks = _read_https(address, self._limits.read_timeout_s, transfer, self._policy)
         try:
@@ -131,14 +130,14 @@ def _read_https(
                 raise transfer.cannot_resume()
             is_rest = resuming and status == httpx.codes.PARTIAL_CONTENT
             if status != httpx.codes.OK and not is_rest:  # Other successes are not the whole file.
-                raise failure(reason)
+                raise failure(reason, is_down_status(status))
             part = headers.get("Content-Range", "") if is_rest else None
             transfer.begin(headers.get("ETag", ""), int(headers.get("Content-Length", 0)), part)
             yield from response.iter_raw()
     except (httpx.TransportError, httpx.InvalidURL, OSError, ValueError) as error:
         if _is_broken_connection(error):
             raise TransientError(error) from error
-        raise failure(error) from error
+        raise failure(error, is_network_failure(error)) from error
 
 
 def _is_broken_connection(error: BaseException | None) -> bool:
@@ -197,7 +196,7 @@ def _get(
         yield response
 
 
-def _read_s3(address: str, timeout_s: float, transfer: Transfer) -> Generator[bytes, None, None]:
+def _read_s3(address: str, limits: Limits, transfer: Transfer) -> Generator[bytes, None, None]:
     address, _, version = address.partition(S3_VERSION)
     bucket, _, key = address.removeprefix("s3://").partition("/")
     if not bucket or not key:
@@ -214,7 +213,12 @@ def _read_s3(address: str, timeout_s: float, transfer: Transfer) -> Generator[by
         )
     except ImportError:
         raise ModelError("s3:// needs boto3: pip install boto3") from None
-    config = Config(connect_timeout=timeout_s, read_timeout=timeout_s, retries={"mode": "standard"})
+    # boto3 retries nothing once the body has begun, so the caller's retries are needed too.
+    config = Config(
+        connect_timeout=limits.read_timeout_s,
+        read_timeout=limits.read_timeout_s,
+        retries={"mode": "standard", "total_max_attempts": limits.attempts},
+    )
     advice, wanted = "", {"VersionId": version, "Range": transfer.range}
     try:
         session = boto3.Session()
@@ -234,6 +238,9 @@ def _read_s3(address: str, timeout_s: float, transfer: Transfer) -> Generator[by
     except (ModelError, TransientError):
         raise
     except Exception as error:  # Its errors and those of its transport have no common base.
-        if isinstance(error, ClientError) and error.response["Error"].get("Code") == "InvalidRange":
-            raise transfer.cannot_resume() from error
-        raise failure(f"{error}{advice}") from error
+        is_down = is_network_failure(error)
+        if isinstance(error, ClientError):
+            if error.response["Error"].get("Code") == "InvalidRange":
+                raise transfer.cannot_resume() from error
+            is_down = is_down_status(error.response["ResponseMetadata"]["HTTPStatusCode"])
+        raise failure(f"{error}{advice}", is_down) from error

@@ -16,7 +16,13 @@ from npu.folders import can_write, private_temporary_dir
 from npu.forks import fork_safe
 from npu.sources.addresses import DEFAULT_REVISION, naming_source, split_revision
 from npu.sources.policy import SourcePolicy
-from npu.sources.transfers import Allowance, Limits
+from npu.sources.transfers import (
+    Allowance,
+    Limits,
+    SourceDownError,
+    is_down_status,
+    is_network_failure,
+)
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
@@ -24,11 +30,11 @@ _XET_VARIABLE = "HF_XET_CACHE"
 _ENVIRONMENT_LOCK = fork_safe(threading.Lock())
 
 
-class _NotFoundError(ModelError):
+class _NotFoundError(SourceDownError):
     """The Hub says that there is no such file."""
 
 
-class _NotCachedError(ModelError):
+class _NotCachedError(SourceDownError):
     """The Hub cannot be reached, and the cache has no such file."""
 
 
@@ -87,10 +93,10 @@ def _first_of(wanted: HubFile, allowance: Allowance) -> tuple[HubFile, Path]:
             return file, _download(file, allowance, offline=offline)
         except (_NotFoundError, _NotCachedError) as failure:
             if offline:
-                raise ModelError(str(failures[0])) from failures[0]
+                raise SourceDownError(str(failures[0])) from failures[0]
             failures.append(failure)
     advice = "" if wanted.name else f"; name another file as {wanted}path/file.onnx"
-    raise ModelError("; ".join(map(str, failures)) + advice)
+    raise SourceDownError("; ".join(map(str, failures)) + advice)
 
 
 def _download(
@@ -105,6 +111,8 @@ def _download(
 
     revision, cache = commit or file.revision, Path(constants.HF_HUB_CACHE)
     try:
+        if allowance.limits.revalidates and not constants.HF_HUB_OFFLINE:
+            _ask_hub(file, revision, allowance.limits.read_timeout_s)
         if not can_write(cache):  # An image may come with its models in a read-only cache.
             found = try_to_load_from_cache(file.repository, file.name, revision=revision)
             if use_read_only and isinstance(found, str):
@@ -124,11 +132,20 @@ def _download(
         with _writable_xet_cache():
             path = get()
     except ModelError as error:
-        raise ModelError(f"{file}: {error}") from error
+        raise type(error)(f"{file}: {error}") from error
     except Exception as error:  # Its errors and those of its transports have no common base.
         kind, reason = _explained(error, cache)
         raise kind(f"cannot get {file}: {reason}") from error
     return Path(path)
+
+
+def _ask_hub(file: HubFile, revision: str, timeout_s: float) -> None:
+    """One request. A download would retry for minutes, and hide a refusal behind its cache."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    address = hf_hub_url(file.repository, file.name, revision=revision)
+    if get_hf_file_metadata(address, timeout=timeout_s).commit_hash is None:
+        raise errors.FileMetadataError(address)
 
 
 @contextmanager
@@ -158,26 +175,31 @@ def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
 
     is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
     cause = error.__cause__ if is_uncached else error
-    kind = _NotCachedError if is_uncached else ModelError
+    down = _NotCachedError if is_uncached else SourceDownError
     if isinstance(cause, errors.GatedRepoError):
-        return kind, "it is gated; ask for access on its page, and put your token in HF_TOKEN"
+        return ModelError, "it is gated; ask for access on its page, and put your token in HF_TOKEN"
     if isinstance(cause, errors.RevisionNotFoundError):
-        return kind, "the repository has no such branch, tag or commit"
+        return SourceDownError, "the repository has no such branch, tag or commit"
     if isinstance(cause, errors.HfHubHTTPError):
         status = cause.response.status_code
+        # The Hub says of a private repository that it does not exist.
         if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
-            return kind, "no such repository, or it needs a token in HF_TOKEN"
+            return ModelError, "no such repository, or it needs a token in HF_TOKEN"
         if status == 404:
             return _NotFoundError, "not found"
         if status == 429:
-            return kind, "the Hub limits this caller's rate; try later, or set HF_TOKEN"
+            return down, "the Hub limits this caller's rate; try later, or set HF_TOKEN"
+        kind = down if is_down_status(status) else ModelError
         return kind, f"the Hub answered with status {status}"
     if isinstance(cause, errors.FileMetadataError):
-        return kind, "what answered is not the Hub; check HF_ENDPOINT and any proxy"
+        return down, "what answered is not the Hub; check HF_ENDPOINT and any proxy"
     if is_uncached:
-        return kind, "it is not cached and the Hub cannot be reached"
+        return down, "it is not cached and the Hub cannot be reached"
     # Xet's errors have no errno, only its text.
     for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         if reason in str(error):
             return StorageError, f"cannot write to {folder}: {reason}"
-    return kind, str(error)
+    # Its HTTP client differs between releases. A server that hangs up causes no socket error.
+    if is_network_failure(error) or type(error).__name__ == "RemoteProtocolError":
+        return down, f"the Hub cannot be reached: {error}"
+    return ModelError, str(error)

@@ -16,7 +16,7 @@ from npu.progress import working_on
 from npu.sources import hub
 from npu.sources.addresses import S3_VERSION, naming_source, without_secrets
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
-from npu.sources.transfers import DEFAULT_LIMITS
+from npu.sources.transfers import DEFAULT_LIMITS, Limits
 
 _DOWNLOAD_SCHEMES = ("https://", "s3://")
 
@@ -27,6 +27,7 @@ def fetched(
     scratch_dir: Path | None = None,
     policy: SourcePolicy = UNRESTRICTED,
     call: Callable[..., Path] = operator.call,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> Iterator[Path]:
     """A local file that holds the model. An https:// or s3:// download is deleted on exit.
 
@@ -35,13 +36,13 @@ def fetched(
     text = os.fspath(source)
     policy.check(text)
     if text.startswith(hub.SCHEME):
-        yield call(hub.fetch, text, policy, DEFAULT_LIMITS)
+        yield call(hub.fetch, text, policy, limits)
     elif text.startswith(_DOWNLOAD_SCHEMES):
         from npu.sources.downloads import download_model
 
         with _scratch_folder(scratch_dir) as folder:
             with naming_source(text), working_on("Downloading the model"):
-                path = call(download_model, text, Path(folder), DEFAULT_LIMITS, policy)
+                path = call(download_model, text, Path(folder), limits, policy)
             yield path
     else:
         yield _local_file(text)

@@ -1,21 +1,35 @@
 """The state of a download: what is left of its limits, and where a broken one resumes."""
 
+import errno
 import re
+import socket
+import ssl
 import time
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from npu.errors import ModelError
 
+_NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror, ssl.SSLEOFError)
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
+# A proxy's answer to CONNECT is only in the text of an error, which every client calls ProxyError.
+_PROXY_FAILURE = r"(^|failed: )5\d\d\b"
+
 
 @dataclass(frozen=True)
 class Limits:
-    """`size_bytes` and `total_s` are for a model and its external data together."""
+    """`size_bytes` and `total_s` are for a model and its external data together.
+
+    `attempts` counts those in a row that get no further. With `revalidates`, the Hub must answer
+    even for files that its client has cached.
+    """
 
     size_bytes: int = 16 << 30
     total_s: float = 3600
     read_timeout_s: float = 30
     retry_delay_s: float = 1
+    attempts: int = 3
+    revalidates: bool = False
 
 
 DEFAULT_LIMITS = Limits()
@@ -29,8 +43,28 @@ class TransientError(Exception):
         self.retry_after_s = retry_after_s
 
 
-def failure(reason: object) -> ModelError:
-    return ModelError(f"cannot download it: {reason}")
+class SourceDownError(ModelError):
+    """The source cannot be reached, is failing or has lost the file. It has refused nothing."""
+
+
+def failure(reason: object, is_down: bool = False) -> ModelError:
+    return (SourceDownError if is_down else ModelError)(f"cannot download it: {reason}")
+
+
+def is_down_status(status: int) -> bool:
+    """A file server whose volume is missing answers 404, so that counts too."""
+    return status in (404, 408, 410, 429) or status >= 500
+
+
+def is_network_failure(error: BaseException | None) -> bool:
+    """Each client wraps the socket's error in its own. An untrusted certificate does not count."""
+    while error:
+        if isinstance(error, _NETWORK_ERRORS) or getattr(error, "errno", None) in _NO_ROUTE:
+            return True
+        if type(error).__name__ == "ProxyError" and re.search(_PROXY_FAILURE, str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 class Allowance:
@@ -45,7 +79,7 @@ class Allowance:
         if self.spent_bytes + file_bytes > self.limits.size_bytes:
             raise failure(f"it is over the limit of {self.limits.size_bytes} bytes")
         if time.monotonic() > self._deadline:
-            raise failure(f"it takes over {self.limits.total_s:g} s")
+            raise failure(f"it takes over {self.limits.total_s:g} s", is_down=True)
 
 
 class Transfer:

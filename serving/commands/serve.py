@@ -159,6 +159,7 @@ def serve(
     from serving.repository.arguments import spec_of_argument
     from serving.repository.folder import Repository
     from serving.security.credentials import Credentials
+    from serving.security.source_credentials import SourceCredentials
     from serving.settings import Settings
 
     mode = ControlMode(model_control)
@@ -182,11 +183,13 @@ def serve(
     fixed = [spec_of_argument(source, node_names(keep_fp32)) for source in sources or ()]
     repository = Repository(model_repository) if model_repository else None
     allowed = allow_source or ["builtin://"]
+    source_credentials = SourceCredentials(os.environ, credentials_dir)
+    source_credentials.read()  # A mistake in them shows now, and not at some later download.
     settings = Settings(
         ControlSettings(fixed, repository, mode, load_model or (), poll_interval, settle_time),
         (cache_dir or writable_cache_dir("compiled")).absolute(),
         cache_limit_bytes=cache_limit,
-        credentials_dir=credentials_dir,
+        source_credentials=source_credentials,
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,

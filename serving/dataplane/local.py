@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version as release_of
 
@@ -27,11 +28,16 @@ _CLOSING_S = 1
 
 
 class LocalServer:
-    """Use it from one event loop."""
+    """Use it from one event loop. Until it `may_turn_ready`, it answers only what reaches it."""
 
     def __init__(
-        self, registry: ModelRegistry, control: ModelControl, peers: PeerDirectory | None = None
+        self,
+        registry: ModelRegistry,
+        control: ModelControl,
+        peers: PeerDirectory | None = None,
+        may_turn_ready: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._may_turn_ready = may_turn_ready
         self._registry, self._control, self._peers = registry, control, peers
         self.name, self.release = _DISTRIBUTION, release_of(_DISTRIBUTION)
         self.has_model_control = control.mode is ControlMode.EXPLICIT
@@ -66,10 +72,19 @@ class LocalServer:
 
     @property
     def ready(self) -> bool:
+        return self._is_serving and self._may_turn_ready()
+
+    @property
+    def _is_serving(self) -> bool:
         return self._started and not self.stopping and self._registry.has_healthy_npc_cluster()
 
     def can_run(self, name: str) -> bool:
         return not self._draining and self._registry.can_run(name)
+
+    def awaits_peer(self, name: str) -> bool:
+        """Whether a request has anything to wait for, if no peer serves its model now."""
+        # This daemon's successor cannot start until the requests that it holds have ended.
+        return not (self.can_run(name) or (self._draining and name in self._registry))
 
     def served(self, name: str = "", version: str = "") -> list[ServedModel]:
         """One version, every version of a model or, with no name, all. It loads nothing."""
@@ -87,7 +102,7 @@ class LocalServer:
             served = self._registry.find(name, version)
         except UnknownModelError:
             return False
-        return self.ready and served.model.can_run()
+        return self._is_serving and served.model.can_run()
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return [each for each in await self._control.index() if each.ready or not ready_only]

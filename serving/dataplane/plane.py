@@ -75,7 +75,8 @@ class DataPlane:
     ) -> _Response | PeerReply:
         """A call that only reads metadata or statistics."""
         self._authorize(call)
-        return await self.probe(handler, call)
+        await call.read(self._other_limit)
+        return await self._forward(call, may_wait=True) or await handler(self._local, call)
 
     async def control(
         self, handler: Handler[ModelControl, _Call, _Response], call: _Call
@@ -111,7 +112,9 @@ class DataPlane:
         except NpuError as error:
             self._refusals[outcome_of(error)].inc()
             raise
-        if self._forwarder and (reply := await self._forward(call, is_inference=True)):
+        if self._forwarder and (
+            reply := await self._forward(call, may_wait=True, is_inference=True)
+        ):
             return reply  # The forwarder has counted it.
         try:
             model = await self._local.find_or_load(call.model, call.version, may_load)
@@ -125,10 +128,14 @@ class DataPlane:
         if self._credentials.has_tokens:  # Reading gRPC's metadata takes time.
             call.may_load = self._credentials.check(call.header(_AUTHORIZATION), control=control)
 
-    async def _forward(self, call: Call, *, is_inference: bool = False) -> PeerReply | None:
+    async def _forward(
+        self, call: Call, *, may_wait: bool = False, is_inference: bool = False
+    ) -> PeerReply | None:
         if not (self._forwarder and call.model) or self._local.can_run(call.model):
             return None
         names = (_AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
         headers = {name: value for name in names if (value := call.header(name)) is not None}
         request = PeerRequest(call.model, call.path, call.body, headers, is_inference, call.hold)
-        return await self._forwarder.forward(call.link, request)
+        return await self._forwarder.forward(
+            call.link, request, lambda: may_wait and self._local.awaits_peer(call.model)
+        )

@@ -15,6 +15,8 @@ from serving.repository.arguments import checked_source, resolve_builtin
 from serving.repository.spec import ModelSpec
 
 API_VERSION = "stream.com/v1alpha1"
+# In a status. Every status goes to every daemon, so its size must not depend on their number.
+MAX_FAILURES = 3
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -37,7 +39,11 @@ class _Spec(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class NpuModel:
-    """`unplaced` is the one thing that a daemon reads of the status: that no node matches."""
+    """The last three are all that a daemon reads of the status.
+
+    `unplaced` is that no node matches, `was_served` that some daemon has served some generation,
+    and `has_failed` that the current one has failed to load wherever it is wanted.
+    """
 
     name: str
     uid: str
@@ -45,14 +51,26 @@ class NpuModel:
     spec: Json
     node_selector: Mapping[str, str]
     unplaced: bool
+    was_served: bool = False
+    has_failed: bool = False
 
     @classmethod
     def read(cls, manifest: Json) -> "NpuModel":
         metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
         generation = metadata["generation"]
-        unplaced = (status.get("observedGeneration"), status.get("desiredNodes")) == (generation, 0)
-        selector = dict(spec.get("nodeSelector", {}))
-        return cls(metadata["name"], metadata["uid"], generation, spec, selector, unplaced)
+        current = status if status.get("observedGeneration") == generation else {}
+        # The status lists a few nodes, those that have failed first.
+        failed = sum(each.get("reason") == "LoadFailed" for each in current.get("failures", ()))
+        return cls(
+            metadata["name"],
+            metadata["uid"],
+            generation,
+            spec,
+            dict(spec.get("nodeSelector", {})),
+            unplaced=current.get("desiredNodes") == 0,
+            was_served=bool(status.get("firstServedTime") or status.get("readyNodes")),
+            has_failed=failed > 0 and failed >= min(current.get("desiredNodes", 0), MAX_FAILURES),
+        )
 
     def is_meant_for(self, node_labels: Mapping[str, str]) -> bool:
         return self.node_selector.items() <= node_labels.items()

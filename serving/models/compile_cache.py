@@ -1,8 +1,9 @@
-"""The daemon's cache of compiled models, keyed by the source's content and the options."""
+"""Gets a compiled model from the cache, which is keyed by content and options, or compiles it."""
 
+import logging
 import operator
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from typing import Any
 import npu
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.options import CompileOptions
-from npu.disk_cache import DiskCache, source_digest
+from npu.disk_cache import source_digest
 from npu.errors import ModelError, StorageError
 from npu.files import SourceReadError
 from npu.isa.tile import Shape
@@ -20,29 +21,50 @@ from npu.runtime.loading.checksum import HashedModel
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.stcm_files import check_intact
 from npu.runtime.programs.signature import Signature
-from npu.sources.addresses import naming_source
+from npu.sources.addresses import naming_source, without_secrets
 from npu.sources.resolve import fetched, is_remote
 from npu.sources.source_file import SourceFile
+from npu.sources.transfers import DEFAULT_LIMITS, Limits, SourceDownError
 from serving.core.config import ModelConfig
 from serving.core.tensors import Tensors
 from serving.errors import IncompleteModelError
+from serving.models.cache.folder import CacheFolder, digest
+from serving.models.cache.pins import Pin
+from serving.models.cache.records import Record, SourceRecord
+from serving.models.cache.scratch import Scratch
 from serving.models.graph_inputs import configure_inputs
 from serving.repository.spec import Source
+from serving.telemetry.redaction import without_credentials
+
+_log = logging.getLogger(__name__)
 
 MAX_CACHE_BYTES = 8 << 30
+# For a download that has a copy to fall back on.
+IMPATIENT = Limits(read_timeout_s=5, retry_delay_s=0.5, attempts=2, revalidates=True)
 
-# Whoever was just given an entry has this long to open it, however full the cache is.
-_GRACE_S = 60
+_REVALIDATING = Limits(revalidates=True)
+_PIN_ATTEMPTS = 3
 _NO_CONFIG = ModelConfig()
 
 
 @dataclass(frozen=True)
 class CompiledFile:
-    """A .stcm with no programs. `shapes` are the input shapes of a .stcm source's programs."""
+    """A .stcm with no programs. `shapes` are the input shapes of a .stcm source's programs.
+
+    The file lasts as long as its `pin` in the cache or, if it is not cached, its `scratch` folder.
+    """
 
     path: Path
     shapes: tuple[dict[str, Shape], ...] = ()
     defaults: Tensors = field(default_factory=dict)  # Of the configuration's optional inputs.
+    pin: Pin | None = field(default=None, compare=False)
+    scratch: Scratch | None = field(default=None, compare=False)
+
+    def release(self) -> None:
+        if self.pin:
+            self.pin.release()
+        if self.scratch:
+            self.scratch.remove()
 
 
 def compiled_file(
@@ -53,35 +75,125 @@ def compiled_file(
     download: Callable[..., Any] = operator.call,
     compute: Callable[..., Any] = operator.call,
     config: ModelConfig = _NO_CONFIG,
+    may_fall_back: bool = False,
 ) -> CompiledFile:
     """Fetch and check the source, and compile it unless the cache has the result.
 
-    The slow steps are done by `download(function, *arguments)`, and likewise by `compute`.
+    With `may_fall_back`, a remote source that is down gives what it last gave, whichever release
+    compiled that. The slow steps are done by `download(function, *arguments)`, and likewise by
+    `compute`.
     """
     source.policy.check(source.location)
-    models = DiskCache(cache_dir, ".stcm", max_bytes, _GRACE_S)
+    (folder := CacheFolder(cache_dir, max_bytes)).create()
+    load = _Load(source, options, config, folder, download, compute)
     try:
-        models.create()
-    except OSError as error:
-        raise StorageError(f"cannot make the cache folder {cache_dir}: {error.strerror}") from error
-    has_optional = any(each.optional for each in config.inputs)  # Their defaults are in the source.
-    if source.sha256 and is_remote(source.location) and not has_optional:
-        # If the model is one ONNX file, its checksum gives the key with no download.
-        entry = models.entry(_release(), options.key, source.sha256)
-        if entry.exists() and compute(_is_usable, models, entry):
-            return CompiledFile(entry)
-    with (
-        fetched(source.location, cache_dir, source.policy, download) as path,
-        naming_source(source.location),
-    ):
-        compiled: CompiledFile = compute(_compile, path, source.sha256, options, config, models)
-    models.evict()
-    return compiled
+        file = load.by_checksum() or load.from_source(may_fall_back)
+    except BaseException:
+        load.scratch.remove()
+        raise
+    if not file.scratch:
+        load.scratch.remove()
+    return file
+
+
+@dataclass(frozen=True)
+class _Load:
+    source: Source
+    options: CompileOptions
+    config: ModelConfig
+    folder: CacheFolder
+    download: Callable[..., Any]
+    compute: Callable[..., Any]
+    scratch: Scratch = field(default_factory=Scratch)
+
+    def by_checksum(self) -> CompiledFile | None:
+        """If the model is one ONNX file, its checksum gives the key with no download."""
+        has_optional = any(each.optional for each in self.config.inputs)  # The source has defaults.
+        if not self.source.sha256 or not is_remote(self.source.location) or has_optional:
+            return None
+        record = Record(digest(_release(), self.options.key, self.source.sha256))
+        file = self._pinned(record)
+        if not (file and self.compute(_is_usable, file.path)):
+            return None
+        self._remember(record)
+        return file
+
+    def from_source(self, may_fall_back: bool) -> CompiledFile:
+        location, last = self.source.location, self._record.read()
+        copy = self._pinned(last) if last and may_fall_back else None
+        limits = IMPATIENT if copy else _REVALIDATING if last else DEFAULT_LIMITS
+        with ExitStack() as pinned, ExitStack() as downloaded:
+            if copy:
+                pinned.callback(copy.release)
+            fetch = fetched(location, self.scratch.path, self.source.policy, self.download, limits)
+            try:
+                path = downloaded.enter_context(fetch)
+            except SourceDownError as error:
+                if not (copy and self.compute(_is_usable, copy.path)):
+                    raise
+                _log.warning("loading the cached copy instead: %s", without_credentials(str(error)))
+                pinned.pop_all()
+                return copy
+            pinned.close()  # So that its successor may take its room.
+            with naming_source(location):
+                return self._compiled(path, [last.entry_key] if last else [])
+
+    def _compiled(self, path: Path, outdated: list[str]) -> CompiledFile:
+        output = self.scratch.path / "model.stcm"
+        arguments = (path, self.source.sha256, self.options, self.config, self.folder, output)
+        # Another daemon may evict an entry between the worker's look at it and the pin.
+        for _ in range(_PIN_ATTEMPTS):
+            record: Record = self.compute(_compile, *arguments)
+            is_new = output.exists()
+            if file := self._added(output, record, outdated) if is_new else self._pinned(record):
+                break
+        else:
+            raise StorageError(f"cannot open its entry in the cache folder {self.folder.path}")
+        if file.pin:
+            self._remember(record)
+        else:
+            self._record.remove()  # It is no longer what the source last gave.
+        return file
+
+    def _added(self, output: Path, record: Record, outdated: list[str]) -> CompiledFile:
+        entry = self.folder.entry(record.entry_key)
+        try:
+            pin = self.folder.add(output, entry, outdated)
+        except StorageError as error:
+            self._warn_uncached(error)
+            return CompiledFile(output, record.shapes, record.defaults, scratch=self.scratch)
+        return CompiledFile(entry, record.shapes, record.defaults, pin)
+
+    def _pinned(self, record: Record) -> CompiledFile | None:
+        pin = self.folder.pin(entry := self.folder.entry(record.entry_key))
+        return CompiledFile(entry, record.shapes, record.defaults, pin) if pin else None
+
+    @property
+    def _record(self) -> SourceRecord:
+        return SourceRecord(self.folder, self.source, self.options, self.config)
+
+    def _remember(self, record: Record) -> None:
+        last = self._record.read()
+        if is_remote(self.source.location) and not (last and last.entry_key == record.entry_key):
+            try:
+                self._record.write(record, self.scratch.path)
+            except StorageError as error:
+                self._warn_uncached(error)
+
+    def _warn_uncached(self, error: StorageError) -> None:
+        location = without_secrets(self.source.location)
+        _log.warning("%s: loading it uncached: %s", location, str(error))
 
 
 def _compile(
-    path: Path, sha256: str | None, options: CompileOptions, config: ModelConfig, models: DiskCache
-) -> CompiledFile:
+    path: Path,
+    sha256: str | None,
+    options: CompileOptions,
+    config: ModelConfig,
+    folder: CacheFolder,
+    output: Path,
+) -> Record:
+    """It writes `output` only if the cache lacks the entry."""
     try:
         hashed = HashedModel.read(path)
     except ModelError as error:
@@ -90,28 +202,36 @@ def _compile(
         if sha256:
             hashed.verify(sha256)
         try:
-            return _cached(hashed, options, config, models)
+            return _compile_hashed(hashed, options, config, folder, output)
         except SourceReadError as error:
             raise IncompleteModelError(str(error)) from error
 
 
-def _cached(
-    hashed: HashedModel, options: CompileOptions, config: ModelConfig, models: DiskCache
-) -> CompiledFile:
+def _compile_hashed(
+    hashed: HashedModel,
+    options: CompileOptions,
+    config: ModelConfig,
+    folder: CacheFolder,
+    output: Path,
+) -> Record:
     """Only bytes that match the digests are compiled, so the key holds if a file changes."""
     model, digests = hashed.model, hashed.digests
     if isinstance(model, CompiledModel):
         model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
-        key = f"as compiled, at -O{model.level}"
-        result = CompiledFile(models.entry(_release(), key, *digests), shapes)
+        record = Record(digest(_release(), f"as compiled, at -O{model.level}", *digests), shapes)
     else:
         edits = configure_inputs(model, config)
-        entry = models.entry(_release(), options.key, *edits.key, *digests)
-        result = CompiledFile(entry, defaults=edits.defaults)
-    if not _is_usable(models, result.path):
-        replace(open_model(model, options, self_contained=True), programs=()).save(result.path)
-    return result
+        key = digest(_release(), options.key, *edits.key, *digests)
+        record = Record(key, defaults=edits.defaults)
+    entry = folder.entry(record.entry_key)
+    if entry.exists():
+        if _is_usable(entry):
+            return record
+        with suppress(OSError):
+            entry.unlink()
+    replace(open_model(model, options, self_contained=True), programs=()).save(output)
+    return record
 
 
 @cache
@@ -119,9 +239,7 @@ def _release() -> tuple[str, str | None]:
     return version("stream-npu"), source_digest(Path(npu.__file__).parent)
 
 
-def _is_usable(models: DiskCache, entry: Path) -> bool:
-    """Whether an entry exists and is intact. It is marked as just used."""
-    models.touch(entry)
+def _is_usable(entry: Path) -> bool:
     try:
         with closing(SourceFile(entry)) as file:
             check_intact(file)

@@ -24,13 +24,14 @@ from npu.runtime.loading.models import open_model
 from npu.runtime.programs.weightless import WeightlessModel
 from npu.sources.addresses import naming_source
 from npu.sources.external_data import external_files
-from npu.sources.resolve import fetched
-from serving.core.config import ModelConfig
+from npu.sources.resolve import fetched, is_remote
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
-from serving.models.compile_cache import CompiledFile, compiled_file
+from serving.models.cache.pins import Pin
+from serving.models.compile_cache import MAX_CACHE_BYTES, CompiledFile, compiled_file
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
+from serving.security.source_credentials import SourceCredentials
 from serving.telemetry.compilations import Compilations
 from serving.workers.pool import Workers
 
@@ -42,6 +43,7 @@ class LoadedVersion:
     model: RunnableModel
     interface: ModelInterface
     compilations: Compilations
+    pin: Pin | None  # On its entry in the cache.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Loader:
     threads: int | None = None
     settle_s: float = DEFAULT_SETTLE_S
     memory: MemoryBudget = field(default_factory=MemoryBudget)
+    cache_limit_bytes: int = MAX_CACHE_BYTES
+    credentials: SourceCredentials = field(default_factory=SourceCredentials)
     load_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def snapshot(self, source: Source) -> Snapshot:
@@ -66,14 +70,24 @@ class Loader:
             snapshot: Snapshot = self._call_locked(_snapshot_of_model, path)
         return snapshot
 
-    def compile(self, source: Source, config: ModelConfig) -> CompiledFile:
+    def compile(self, source: Source, spec: ModelSpec) -> CompiledFile:
+        """Credentials are read for each download, so that they can be rotated."""
+        given = self.credentials if is_remote(source.location) else SourceCredentials()
+        credentials = given.read()
+
+        def download(function: Callable[..., Any], *arguments: Any) -> Any:
+            with credentials.hidden_in_errors():
+                return self.workers.download(function, *arguments, variables=credentials.variables)
+
         return compiled_file(
-            source,
-            config.options.with_defaults(self.defaults).for_compiler(),
+            replace(source, policy=credentials.added_to(source.policy)),
+            spec.config.options.with_defaults(self.defaults).for_compiler(),
             self.cache_dir,
-            download=self.workers.download,
-            compute=self._call_locked,
-            config=config,
+            self.cache_limit_bytes,
+            download,
+            self._call_locked,
+            spec.config,
+            spec.may_fall_back,
         )
 
     def _call_locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -104,7 +118,9 @@ class Loader:
             configured = map(interface.model_shapes, spec.config.warmup_shapes)
             _warm_up(model, interface, [*file.shapes, *configured])
             on_failure.pop_all()
-        return LoadedVersion(model, interface, compilations)
+        if file.scratch:
+            file.scratch.remove()
+        return LoadedVersion(model, interface, compilations, file.pin)
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int

@@ -74,6 +74,7 @@ class ModelControl:
         self.mode = settings.mode
         self._fixed = {spec.name for spec in settings.fixed}
         self._demanded = SharedLoads(self._try_to_load)
+        self._has_started = False
 
     async def start(self) -> None:
         """Load every model that readiness needs, or raise."""
@@ -93,6 +94,7 @@ class ModelControl:
             await self._load(name)
         if self.mode in (ControlMode.NONE, ControlMode.POLL):
             await self._load_all(in_repository)
+        self._has_started = True
 
     async def own_names(self) -> set[str]:
         """The names of the models on the command line and in the repository."""
@@ -239,4 +241,6 @@ class ModelControl:
         await self._reconcile(replace(spec, snapshot=settled), self.mode is ControlMode.ON_DEMAND)
 
     async def _reconcile(self, spec: ModelSpec, evictable: bool) -> None:
+        # A load call or an edit asks for what the source has now, so it must fail if that is down.
+        spec = replace(spec, may_fall_back=evictable or not self._has_started)
         await self._reconciler.reconcile(spec.name, Goal(lambda: spec, evictable=evictable))

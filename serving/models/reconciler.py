@@ -43,6 +43,7 @@ class Goal:
     generation: int = 0
     evictable: bool = False
     describe_error: Callable[[Exception], str] = str
+    longest_retry_s: Callable[[], float] = lambda: math.inf
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Reconciler:
                 return await self.reconcile(name, goal)
             except Exception as error:  # Nothing in one model may end its retries.
                 _log.error("model %s: %s", quoted(name), goal.describe_error(error))
-            await asyncio.sleep(backoff.next_s())
+            await asyncio.sleep(min(backoff.next_s(), goal.longest_retry_s()))
 
     async def _apply(self, spec: ModelSpec, goal: Goal) -> None:
         """A spec that the compiler has rejected is not tried again until it changes."""

@@ -132,20 +132,24 @@ class ModelRegistry:
     async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
         """Returns the versions that it has replaced."""
         fresh: dict[int, LoadedVersion] = {}
+        files: dict[int, CompiledFile] = {}
         try:
             # A version that was to be kept may be unloaded while the others load.
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
                 async with spec.snapshot.unchanged():
-                    files = {number: await self._compile(spec, number) for number in missing}
+                    for number in missing:
+                        files[number] = await self._compile(spec, number)
                 async with self._loading:
-                    for number, file in files.items():
+                    for number in missing:
                         with naming_source(spec.versions[number].location):
                             fresh[number] = await self._making_room(
-                                spec, self._loader.load, file, spec
+                                spec, self._loader.load, files[number], spec
                             )
         except BaseException:
             for loaded in fresh.values():
                 loaded.model.close()
+            for file in files.values():
+                file.release()
             raise
         kept = self._kept(spec)
         versions = {
@@ -166,7 +170,7 @@ class ModelRegistry:
 
     async def _compile(self, spec: ModelSpec, number: int) -> CompiledFile:
         source = spec.versions[number]
-        compile_now = partial(self._making_room, spec, self._loader.compile, source, spec.config)
+        compile_now = partial(self._making_room, spec, self._loader.compile, source, spec)
 
         async def compile_once_settled() -> CompiledFile:
             snapshot = await run_cancellable(self._loader.snapshot, source)
@@ -213,6 +217,10 @@ class ModelRegistry:
         return max(model.last_used_ns for model in self.served(name))
 
     async def _retire(self, models: list[ServedModel]) -> None:
+        # A later daemon cannot see this one's pins, so what is served must stay the most recent.
+        for model in self.served() if models else ():
+            if model.pin:
+                model.pin.touch()
         tasks = [asyncio.create_task(model.retire()) for model in models]
         for task, model in zip(tasks, models, strict=True):
             self._retiring[task] = model

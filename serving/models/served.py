@@ -44,7 +44,7 @@ class ServedModel:
     ) -> None:
         self.name, self.version = spec.name, str(version)
         self.model, self.interface = loaded.model, loaded.interface
-        self.compilations = loaded.compilations
+        self.compilations, self.pin = loaded.compilations, loaded.pin
         self.statistics = Statistics()
         self.last_used_ns = time.monotonic_ns()
         self._services = services
@@ -120,3 +120,5 @@ class ServedModel:
         await self._services.scheduler.remove(self.engine)
         self._services.metrics.remove_model(self.name, self.version)
         self.model.close()
+        if self.pin:
+            self.pin.release()

@@ -38,6 +38,11 @@ _TRY_ANOTHER = (Outcome.MODEL_UNAVAILABLE, Outcome.SHUTTING_DOWN, Outcome.DEVICE
 _TRIES_PER_LIST = 2
 _AVOID_S = 30
 _IDLE_S = 30
+# How often a held request asks the directory, which limits its own calls to the API server.
+_HOLD_POLL_S = 0.25
+# A peer that has lost a model is listed for a few seconds more. If it goes on failing a request,
+# the request may be the cause, and is held no longer.
+_MAX_REFUSALS = 16
 _ANY_MODEL = ""
 # Requests are given up when the daemon has this long left, so that their callers can be told.
 _STOP_MARGIN_S = 1
@@ -48,6 +53,9 @@ _log = logging.getLogger(__name__)
 class PeerDirectory(Protocol):
     def declares(self, model: str) -> bool:
         """Whether the Kubernetes cluster is meant to serve it, on whichever nodes. No I/O."""
+
+    def expects(self, model: str) -> bool:
+        """Whether it was being served, and so should have a peer again soon. No I/O."""
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         """A few other daemons that have it ready. Never raises.
@@ -63,8 +71,26 @@ class _OpenLink:
     used_s: float = 0.0
 
 
+@dataclass
+class _Quota:
+    requests: int = 0
+    size_bytes: int = 0
+
+
+@dataclass
+class _Attempt:
+    transport: type[Link]
+    request: PeerRequest
+    refusals: int = 0
+    is_counted: bool = True
+
+
 class Forwarder:
-    """Use it from one event loop. `limits` are for all forwarded requests together."""
+    """Use it from one event loop.
+
+    `limits` are for all forwarded requests together, and again for all that are held until their
+    model has a peer, so that one absent model keeps out no other's requests.
+    """
 
     def __init__(
         self, peers: PeerDirectory, metrics: Metrics, credentials: Credentials, limits: QueueLimits
@@ -75,23 +101,29 @@ class Forwarder:
         self._failed_s: dict[tuple[Peer, str], float] = {}
         self._counted_models: set[str] = set()
         self._requests: set[asyncio.Timeout] = set()
-        self._bytes = 0
+        self._sending, self._held = _Quota(), _Quota()
         self._unused = asyncio.Event()
         self._draining = False
 
-    async def forward(self, transport: type[Link], request: PeerRequest) -> PeerReply | None:
-        """For a request that this daemon cannot run. None means that no peer can either."""
+    async def forward(
+        self, transport: type[Link], request: PeerRequest, may_wait: Callable[[], bool]
+    ) -> PeerReply | None:
+        """For a request that this daemon cannot run. None means that no peer can either.
+
+        While `may_wait`, it is held for a model that is expected back, up to the queue's timeout.
+        """
         if FORWARDED_HEADER in request.headers:
             raise UnavailableModelError(f"this daemon cannot run model {quoted(request.model)}")
         if self._draining or not self._peers.declares(request.model):
             return None
-        outcome = Outcome.MODEL_UNAVAILABLE
+        attempt, outcome = _Attempt(transport, request), Outcome.MODEL_UNAVAILABLE
         try:
             async with asyncio.timeout(None) as deadline:
-                with self._admitted(request, deadline):
-                    if reply := await self._ask_peers(transport, request):
-                        outcome = Outcome.OK
-                    return reply
+                with self._tracked(deadline):
+                    reply = await self._send_or_hold(attempt, may_wait)
+            if reply:
+                outcome = Outcome.OK
+            return reply
         except TimeoutError:
             outcome = Outcome.SHUTTING_DOWN
             raise ShuttingDownError() from None
@@ -99,7 +131,7 @@ class Forwarder:
             outcome = outcome_of(error)
             raise
         finally:
-            if request.is_inference:
+            if request.is_inference and attempt.is_counted:
                 self._counted_models.add(request.model)
                 self._metrics.forwards.labels(request.model, outcome).inc()
 
@@ -129,26 +161,53 @@ class Forwarder:
         await self.prune(float("inf"))
 
     @contextmanager
-    def _admitted(self, request: PeerRequest, deadline: asyncio.Timeout) -> Iterator[None]:
-        size_bytes = len(request.body)
-        too_large = self._requests and self._bytes + size_bytes > self._limits.input_bytes
-        if too_large or len(self._requests) >= self._limits.requests:
-            if request.is_inference:
-                self._metrics.refusals[Outcome.QUEUE_FULL].inc()
-            raise QueueFullError("too many requests wait for other daemons; try again later")
+    def _tracked(self, deadline: asyncio.Timeout) -> Iterator[None]:
         self._requests.add(deadline)
-        self._bytes += size_bytes
         try:
             yield
         finally:
             self._requests.remove(deadline)
-            self._bytes -= size_bytes
             if not self._requests:
                 self._unused.set()
 
-    async def _ask_peers(self, transport: type[Link], request: PeerRequest) -> PeerReply | None:
+    @contextmanager
+    def _admitted(self, request: PeerRequest, quota: _Quota) -> Iterator[None]:
+        size_bytes = len(request.body)
+        too_large = quota.requests and quota.size_bytes + size_bytes > self._limits.input_bytes
+        if too_large or quota.requests >= self._limits.requests:
+            if request.is_inference:
+                self._metrics.refusals[Outcome.QUEUE_FULL].inc()
+            raise QueueFullError("too many requests wait for other daemons; try again later")
+        quota.requests += 1
+        quota.size_bytes += size_bytes
+        try:
+            yield
+        finally:
+            quota.requests -= 1
+            quota.size_bytes -= size_bytes
+
+    async def _send_or_hold(
+        self, attempt: _Attempt, may_wait: Callable[[], bool]
+    ) -> PeerReply | None:
+        request, until_s = attempt.request, time.monotonic() + (self._limits.timeout_s or math.inf)
+
+        def is_worth_holding() -> bool:
+            has_time = time.monotonic() < until_s and attempt.refusals < _MAX_REFUSALS
+            return has_time and may_wait() and self._peers.expects(request.model)
+
+        with self._admitted(request, self._sending):
+            reply = await self._ask_peers(attempt)
+        if not reply and is_worth_holding():
+            with self._admitted(request, self._held):
+                while not reply and is_worth_holding():
+                    await asyncio.sleep(_HOLD_POLL_S)
+                    reply = await self._ask_peers(attempt)
+            attempt.is_counted = bool(reply) or may_wait()  # Or else this daemon answers it.
+        return reply
+
+    async def _ask_peers(self, attempt: _Attempt) -> PeerReply | None:
         """Peers that failed recently are tried last, after the directory is refreshed."""
-        model, tried = request.model, set[Peer]()
+        transport, model, tried = attempt.transport, attempt.request.model, set[Peer]()
         for refresh in (False, True):
             found = set(await self._peers.find(model, refresh)) - tried
             if not found and not tried:
@@ -158,7 +217,7 @@ class Forwarder:
                 if not refresh and self._last_failure_s(peer, model):
                     continue
                 tried.add(peer)
-                if reply := await self._ask(transport, peer, request):
+                if reply := await self._ask(attempt, peer):
                     return reply
         return None
 
@@ -172,9 +231,8 @@ class Forwarder:
         at_s = max(self._failed_s.get((peer, each), 0.0) for each in (model, _ANY_MODEL))
         return at_s if time.monotonic() < at_s + _AVOID_S else 0.0
 
-    async def _ask(
-        self, transport: type[Link], peer: Peer, request: PeerRequest
-    ) -> PeerReply | None:
+    async def _ask(self, attempt: _Attempt, peer: Peer) -> PeerReply | None:
+        transport, request = attempt.transport, attempt.request
         tls = self._credentials.tls  # A renewed certificate gets new links.
         if (opened := self._links.get((transport, peer, tls))) is None:
             opened = self._links[transport, peer, tls] = _OpenLink(transport(peer, tls))
@@ -184,6 +242,7 @@ class Forwarder:
         except RelayedError as error:
             if error.outcome not in _TRY_ANOTHER:
                 raise
+            attempt.refusals += error.outcome is not Outcome.SHUTTING_DOWN
             self._failed_s[peer, request.model] = time.monotonic()
             return None
         except UnreachableError as error:

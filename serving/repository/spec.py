@@ -30,6 +30,8 @@ class ModelSpec:
     it alone recompiles nothing.
 
     `snapshot` has the settled files that it was read from. They must not change while it loads.
+
+    With `may_fall_back`, a remote source that is down is replaced by the cache's last copy of it.
     """
 
     name: str
@@ -38,3 +40,4 @@ class ModelSpec:
     warnings: tuple[str, ...] = field(default=(), compare=False)
     snapshot: Snapshot = field(default=Snapshot(), compare=False)
     written: Mapping[str, Any] = field(default_factory=dict)
+    may_fall_back: bool = field(default=False, compare=False)

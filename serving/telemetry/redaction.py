@@ -1,7 +1,6 @@
 """Removes from a message what its reader must not see."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from npu.sources.paths import real_path
@@ -29,10 +28,8 @@ def for_clients(text: str, repository_root: Path | None) -> str:
     return _NAME_OR_PATH.sub(lambda found: found[1] or _HIDDEN, without_credentials(text))
 
 
-def for_status(text: str, secrets: Iterable[str]) -> str:
+def for_status(text: str) -> str:
     """One short line for a Kubernetes object. Libraries quote addresses and headers in errors."""
-    for secret in secrets:
-        text = text.replace(secret, "...")
     text = re.sub(r"(?<=Bearer )[^\s'\"]+", "...", text)
     text = without_credentials(text)
     text = " ".join("".join(c if c.isprintable() else " " for c in text).split())

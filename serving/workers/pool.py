@@ -1,8 +1,10 @@
 """The pool of worker processes."""
 
 import logging
+import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +25,8 @@ _log = logging.getLogger(__name__)
 _MAX_WORKERS = 2
 # These mostly wait, so they have a limit of their own and delay no compilation.
 _MAX_DOWNLOADS = 8
+# What only a download needs. A compiler reads untrusted files, and has no use for credentials.
+_DOWNLOAD_VARIABLE = re.compile(r"(HF|HUGGING_?FACE|AWS|STC_SOURCE)_.*|.*_PROXY", re.IGNORECASE)
 
 
 class Workers:
@@ -44,12 +48,17 @@ class Workers:
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Block until `function(*arguments)` has run in a worker."""
         with holding(self._compile_slots), working_on("Compiling"):
-            return self._call(function, arguments, computes=True)
+            return self._call(function, arguments, download_environ=None)
 
-    def download(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `call`, for a function that waits for the network and has its own timeouts."""
+    def download(
+        self, function: Callable[..., _T], *arguments: Any, variables: Mapping[str, str] = {}
+    ) -> _T:
+        """Like `call`, for a function that waits for the network and has its own timeouts.
+
+        It gets a process of its own, which has the credentials in the environment and `variables`.
+        """
         with holding(self._download_slots):
-            return self._call(function, arguments, computes=False)
+            return self._call(function, arguments, {**os.environ, **variables})
 
     def end_idle(self) -> None:
         """Give back the memory of the processes that have no call. It never waits."""
@@ -66,12 +75,17 @@ class Workers:
         for worker in workers:
             worker.join()
 
-    def _call(self, function: Callable[..., _T], arguments: tuple[Any, ...], computes: bool) -> _T:
-        may_repeat = True
+    def _call(
+        self,
+        function: Callable[..., _T],
+        arguments: tuple[Any, ...],
+        download_environ: Mapping[str, str] | None,
+    ) -> _T:
+        may_repeat, computes = True, download_environ is None
         while True:
             check_cancelled()
-            worker = self._take_idle() if may_repeat else None
-            worker = worker or self._start()
+            worker = self._take_idle() if may_repeat and computes else None
+            worker = worker or self._start(download_environ or _compiler_environ())
             cancel = partial(worker.kill, RunCancelledError("the compilation was cancelled"))
             try:
                 with on_cancel(cancel):
@@ -79,7 +93,10 @@ class Workers:
             except WorkerLostError as lost:
                 reason = lost.reason
             else:
-                self._idle.append(worker)
+                if computes:
+                    self._idle.append(worker)
+                else:
+                    worker.kill(WorkerError("a worker process has done its download"))
                 if isinstance(result, Exception):
                     raise result
                 return result
@@ -96,13 +113,17 @@ class Workers:
             return worker
         return None
 
-    def _start(self) -> Worker:
+    def _start(self, environ: Mapping[str, str]) -> Worker:
         with self._lock:
             if self._closed:
                 raise self._closed.with_traceback(None)
             try:
-                worker = Worker(self._memory)
+                worker = Worker(self._memory, environ)
             except OSError as error:
                 raise WorkerError(f"a worker process cannot start: {error.strerror}") from error
             self._all.add(worker)
             return worker
+
+
+def _compiler_environ() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not _DOWNLOAD_VARIABLE.fullmatch(k)}

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -33,12 +33,13 @@ class WorkerLostError(Exception):
 class Worker:
     """Its memory is reserved in the budget. It is killed if it outgrows that, hangs or idles."""
 
-    def __init__(self, memory: MemoryBudget) -> None:
+    def __init__(self, memory: MemoryBudget, environ: Mapping[str, str]) -> None:
         self._pipe, theirs = Pipe()
         with theirs:
             # In a session of its own, so that Ctrl-C leaves it to finish what is being drained.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __package__, str(theirs.fileno())],
+                env=environ,
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

@@ -46,7 +46,9 @@ def state(rig, name="m"):
 
 async def tried(rig, file, **fields):
     rig.declare(file, **fields)
-    await rig.placement.until_all_tried()
+    while any(state.phase is Phase.LOADING for state in rig.placement.states().values()):
+        rig.reconciler.changed.clear()
+        await rig.reconciler.changed.wait()
     return state(rig, fields.get("name", "m"))
 
 

@@ -1,6 +1,7 @@
 """A full disk gives a clear error, loses nothing that was there, and is forgotten once freed."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,9 +23,17 @@ from tests.support.small_disk import NO_SPACE, ROOM_BYTES, Disk, small_disk
 FIRST_ROW = {"ids": np.array([0])}
 
 
+def _made(disk, name):
+    (disk.path / name).mkdir(exist_ok=True)
+    return disk.path / name
+
+
 @pytest.fixture
-def disk(tmp_path_factory):
+def disk(tmp_path_factory, monkeypatch):
     with small_disk(tmp_path_factory.mktemp("disk")) as mounted:
+        monkeypatch.setattr(
+            "serving.models.cache.scratch.writable_cache_dir", partial(_made, mounted)
+        )
         yield mounted
 
 
@@ -86,11 +95,12 @@ def test_a_download_leaves_the_cache_as_it_was(disk, tmp_path, monkeypatch, sche
 
     with s3_server(monkeypatch) if scheme == "s3" else https_server(tmp_path, monkeypatch) as store:
         store.files["/b/m.onnx"] = table_of(1).SerializeToString()
-        entry, before = get(), disk.files()
+        get()
+        before = disk.files()
         store.files["/b/m.onnx"] = table_of(2).SerializeToString()
         with disk.full(), pytest.raises(StorageError, match=f"m.onnx: cannot write .*({NO_SPACE})"):
             get()
-        assert (disk.files(), list(disk.path.iterdir())) == (before, [entry])
+        assert (disk.files(), list((disk.path / "loading").iterdir())) == (before, [])
         assert value_in(get()) == 2
 
 

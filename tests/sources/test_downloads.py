@@ -8,12 +8,13 @@ import pytest
 
 from npu.errors import ModelError
 from npu.runtime.loading.models import open_model
-from npu.sources.downloads import ATTEMPTS, download_model
+from npu.sources.downloads import download_model
 from npu.sources.resolve import fetched
 from npu.sources.transfers import Limits
 from tests.support.file_servers import https_server, s3_server
 from tests.support.serving import models
 
+ATTEMPTS = Limits.attempts
 MODEL = models.lookup().SerializeToString()
 WEIGHTS = models.TABLE.tobytes()
 

@@ -32,8 +32,8 @@ def refusing(status, code=""):
     return lambda reply: reply.answer(status, **{"X-Error-Code": code})
 
 
-def resolve(source):
-    with fetched(source) as path:
+def resolve(source, **options):
+    with fetched(source, **options) as path:
         return path
 
 
@@ -224,12 +224,11 @@ def test_a_graph_gets_the_weights_of_its_own_commit(hub, monkeypatch):
     np.testing.assert_array_equal([weights_of(first), weights_of(second)], [WEIGHTS, WEIGHTS + 1])
 
 
-def test_the_size_limit_covers_all_that_must_be_downloaded(hub, monkeypatch, tmp_path):
+def test_the_size_limit_covers_all_that_must_be_downloaded(hub, tmp_path):
     model = model_file("w")
     hub.publish({"acme/big/model.onnx": model, "acme/big/w": WEIGHTS.tobytes()})
     limits = Limits(size_bytes=len(model) + WEIGHTS.nbytes - 1)
-    monkeypatch.setattr("npu.sources.resolve.DEFAULT_LIMITS", limits)
     with pytest.raises(ModelError, match=r"^hf://acme/big/w: .* over the limit of \d+ bytes"):
-        resolve("hf://acme/big")
+        resolve("hf://acme/big", limits=limits)
     assert [each.read_bytes() for each in tmp_path.glob("hub/*/blobs/*")] == [model]
-    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big")), WEIGHTS)
+    np.testing.assert_array_equal(weights_of(resolve("hf://acme/big", limits=limits)), WEIGHTS)

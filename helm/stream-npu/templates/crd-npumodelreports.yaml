@@ -34,6 +34,10 @@ spec:
                 httpPort: {type: integer}
                 healthy: {type: boolean, description: Whether it has a healthy NPC cluster.}
                 ready: {type: boolean, description: Whether it wants traffic.}
+                waitingFor:
+                  description: A few of the models that keep a new daemon from being ready.
+                  type: array
+                  items: {type: string}
                 models:
                   type: object
                   x-kubernetes-map-type: atomic # Or managedFields would list every key again.

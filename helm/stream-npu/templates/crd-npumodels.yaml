@@ -117,6 +117,10 @@ spec:
                 observedGeneration: {type: integer, description: The generation that this status is about.}
                 desiredNodes: {type: integer, description: Ready nodes that should run the daemon and match the selector.}
                 readyNodes: {type: integer, description: Those of them that serve this generation.}
+                firstServedTime:
+                  description: When a daemon first served any generation. From then on, a new daemon on a selected node is not ready without the model.
+                  type: string
+                  format: date-time
                 conditions:
                   type: array
                   x-kubernetes-list-type: map

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from serving.k8s.report import (
     Report,
     generation_selector,
     in_some_shard,
+    own_model_selector,
     reports_path,
     serving_selector,
 )
@@ -37,23 +38,38 @@ _LOOKUP_TIMEOUT_S = 2
 class _Entry:
     served_s: float  # When it was first wanted, or last seen on a peer.
     peers: Sequence[Peer] = ()
+    had_peer: bool = False
     looked_up_s: float = -math.inf
     lookup: asyncio.Task[None] | None = None
 
 
 class ReportDirectory:
-    """Caches which peers serve each NPUModel. Use it from one event loop."""
+    """Caches which peers serve each model. Use it from one event loop.
+
+    `declared` gives the NPUModel of a name. `own_models` are on every daemon's command line.
+    """
 
     def __init__(
         self,
         api: Api,
         settings: AgentSettings,
-        declares: Callable[[str], bool],
+        declared: Callable[[str], NpuModel | None],
+        own_models: Collection[str] = (),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._api, self._settings, self.declares = api, settings, declares
+        self._api, self._settings, self._declared = api, settings, declared
+        self._own_models = own_models
         self._clock, self._renewed_s = clock, clock()
         self._entries: dict[str, _Entry] = {}
+
+    def declares(self, model: str) -> bool:
+        return model in self._own_models or self._declared(model) is not None
+
+    def expects(self, model: str) -> bool:
+        declared, entry = self._declared(model), self._entries.get(model)
+        if not declared or declared.unplaced or declared.has_failed or model in self._own_models:
+            return False
+        return declared.was_served or (entry is not None and entry.had_peer)
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         if not self.declares(model):
@@ -79,6 +95,10 @@ class ReportDirectory:
         except ApiError:
             return False
 
+    async def is_served(self, model: NpuModel) -> bool:
+        """Whether a peer reports that it serves some generation. Raises ApiError."""
+        return any(each.serves(model) for each in await self._list(serving_selector(model.name)))
+
     def note_change(self) -> None:
         """The NPUModels have changed, so a model that had no peer may soon have one."""
         self._entries = {name: each for name, each in self._entries.items() if self.declares(name)}
@@ -96,36 +116,37 @@ class ReportDirectory:
         entry.lookup = entry.lookup or asyncio.create_task(self._look_up(model, entry))
 
     async def _look_up(self, model: str, entry: _Entry) -> None:
+        is_own = model in self._own_models
+        selector = own_model_selector(model) if is_own else serving_selector(model)
         try:
-            peers = await self._list(in_some_shard(serving_selector(model)))
-            if len(peers) < _PEERS_WANTED:
-                peers += await self._list(serving_selector(model))
-            if peers or entry.peers:
-                entry.served_s = self._clock()
-            entry.peers = tuple(dict.fromkeys(peers))
+            reports = await self._list(in_some_shard(selector))
+            if len(reports) < _PEERS_WANTED:
+                reports += await self._list(selector)
+            if reports or entry.peers:
+                entry.served_s, entry.had_peer = self._clock(), True
+            entry.peers = tuple({Peer(x.host, x.grpc_port, x.http_port): None for x in reports})
         except ApiError as error:
             _log.warning("cannot look up peers: %s", error)
         finally:
             entry.looked_up_s, entry.lookup = self._clock(), None
 
-    async def _list(self, selector: str) -> list[Peer]:
+    async def _list(self, selector: str) -> list[Report]:
         query = {
             "labelSelector": selector,
             "fieldSelector": f"metadata.name!={self._settings.pod}",
             "limit": _PEERS_WANTED,
         }
-        peers: list[Peer] = []
+        reports: list[Report] = []
         path = reports_path(self._settings.namespace)
         async with aclosing(self._api.pages(path, query)) as pages:
             async for manifests, _ in pages:
-                peers += _peers_in(manifests)
-                if len(peers) >= _PEERS_WANTED:
+                reports += _reports_in(manifests)
+                if len(reports) >= _PEERS_WANTED:
                     break
-        return peers
+        return reports
 
 
-def _peers_in(manifests: Iterable[Json]) -> Iterator[Peer]:
+def _reports_in(manifests: Iterable[Json]) -> Iterator[Report]:
     for manifest in manifests:
         with suppress(KeyError, ValidationError):  # The controller logs a malformed report.
-            report = Report.read(manifest)
-            yield Peer(report.host, report.grpc_port, report.http_port)
+            yield Report.read(manifest)

@@ -5,10 +5,13 @@ import logging
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 
-from daemonkit.k8s import NODES_PATH, Api, connected, labels_of
+from msgspec.structs import replace
+
+from daemonkit.k8s import NODES_PATH, Api, Json, connected, labels_of
 from npu.errors import InputError
 from serving.k8s.agent.directory import ReportDirectory
 from serving.k8s.agent.placement import Placement
+from serving.k8s.agent.readiness import ReadinessGate
 from serving.k8s.agent.reporter import publish_reports
 from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.informer import Informer
@@ -34,14 +37,18 @@ class Member:
     ) -> None:
         self._api, self._settings = api, settings
         self._registry, self._reconciler = registry, reconciler
+        self._reserved = reserved
         self._models = Informer(
             api, models_path(settings.namespace), NpuModel.read, self._on_change
         )
         own_node = f"metadata.name={settings.node}"
         self._nodes = Informer(api, NODES_PATH, labels_of, self._on_change, fieldSelector=own_node)
-        self.peers = ReportDirectory(api, settings, lambda name: name in self._models.objects)
+        self.peers = ReportDirectory(api, settings, self._declared, reserved)
         self._placement = Placement(
             registry, reconciler, settings.policy, reserved, self.peers.has_successor
+        )
+        self._gate = ReadinessGate(
+            self._placement, self._declared, self.peers.is_served, reconciler.changed
         )
         self._tasks: list[asyncio.Task[None]] = []
         self._synced, self._report_now = asyncio.Event(), asyncio.Event()
@@ -65,31 +72,38 @@ class Member:
             finally:
                 await member._leave()
 
-    async def start(self, grpc_port: int, http_port: int, is_ready: Callable[[], bool]) -> None:
-        """Returns when each model that selects the node has been tried, or after a timeout."""
+    def start(self, grpc_port: int, http_port: int, is_ready: Callable[[], bool]) -> None:
+        """Begin to load the models that select the node, and to report."""
         me = self._settings
 
-        def describe() -> Report:
+        def describe() -> Json:
             healthy = self._registry.has_healthy_npc_cluster()
-            ready = is_ready() and not self._withdrawn
-            models = {} if self._withdrawn else self._placement.states()
-            return Report(
-                me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, ready, models
-            )
+            report = Report(me.pod_uid, me.node, me.host, grpc_port, http_port, healthy, False, {})
+            if not self._withdrawn:
+                models, waiting_for = self._placement.states(), self._gate.waiting_for
+                report = replace(report, ready=is_ready(), models=models, waiting_for=waiting_for)
+            return report.manifest(me.pod, filter(self._registry.can_run, self._reserved))
 
         reporting = publish_reports(self._api, me, describe, self._report_now)
         jobs = (self._models.run(), self._nodes.run(), reporting)
         self._tasks = [asyncio.create_task(job) for job in jobs]
+
+    async def settle(self) -> None:
+        """Returns when the gate is open, or is known to stay shut. The daemon must be serving."""
         await self._synced.wait()
-        try:
-            await asyncio.wait_for(self._placement.until_all_tried(), me.ready_timeout_s)
-        except TimeoutError:
-            _log.warning("turning ready after %g s, with models still loading", me.ready_timeout_s)
+        self._tasks.append(asyncio.create_task(self._gate.run(self._settings.ready_timeout_s)))
+        await self._gate.has_settled.wait()
+
+    def may_turn_ready(self) -> bool:
+        return self._gate.is_open
 
     def withdraw(self) -> None:
         """Tell other daemons to forward nothing more to this one."""
         self._withdrawn = True
         self._report_now.set()
+
+    def _declared(self, name: str) -> NpuModel | None:
+        return self._models.objects.get(name)
 
     def _on_change(self) -> None:
         """While the node's object is missing its labels are unknown, which unloads nothing."""
@@ -98,6 +112,7 @@ class Member:
         if self._models.listed and labels is not None:
             self._placement.update(self._models.objects, labels)
             self._synced.set()
+            self._reconciler.changed.set()  # The gate must see a change of a status too.
         elif self._nodes.listed and labels is None:
             _log.warning("Kubernetes has no node %s; check NODE_NAME", self._settings.node)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,15 @@ from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase
 from serving.models.reconciler import Goal, Reconciler
 from serving.models.registry import ModelRegistry
+from serving.repository.spec import ModelSpec
 from serving.telemetry.redaction import for_status
 
 _log = logging.getLogger(__name__)
 
 # Time for a report to be written, and for the daemons that read the last one to ask again.
 _NOTICE_S = 3
+# A rollout may be waiting for a new daemon, so its loads are retried more often than later ones.
+_STARTING_RETRY_S = 20
 _NAME_TAKEN = (
     "the daemon's command line (the chart's serving.models) already has a model named {}; "
     "give the NPUModel another name"
@@ -27,7 +31,11 @@ _LOST_PART = "it is split by layers, and an NPC cluster that holds a part of it 
 
 
 class Placement:
-    """`reserved` names belong to the daemon's own models. Use it from one event loop."""
+    """`reserved` names belong to the daemon's own models. Use it from one event loop.
+
+    While `is_starting`, a source that is down is replaced by the cache's last copy. After that a
+    load follows an edit, whose failure must show.
+    """
 
     def __init__(
         self,
@@ -41,13 +49,17 @@ class Placement:
         self._policy, self._reserved, self._has_successor = policy, reserved, has_successor
         self._declared: dict[str, tuple[NpuModel, bool]] = {}  # With whether it selects this node.
         self._leaving: set[str] = set()
+        self.is_starting = True
 
     def update(self, models: Mapping[str, NpuModel], node_labels: Mapping[str, str]) -> None:
         """Take a snapshot of all NPUModels, and act on what has changed."""
         before, self._declared = self._declared, {}
         for name, model in models.items():
             selected = model.is_meant_for(node_labels)
-            self._declared[name] = (replace(model, unplaced=False) if selected else model, selected)
+            # A change of the status alone must not restart a load.
+            unplaced = model.unplaced and not selected
+            wanted = replace(model, unplaced=unplaced, was_served=False, has_failed=False)
+            self._declared[name] = (wanted, selected)
         for name in before.keys() | models.keys():
             if before.get(name) != self._declared.get(name):
                 self._submit(name, *self._declared.get(name, (None, False)))
@@ -60,10 +72,13 @@ class Placement:
             if selected or name in self._leaving
         }
 
-    async def until_all_tried(self) -> None:
-        while any(state.phase is Phase.LOADING for state in self.states().values()):
-            self._reconciler.changed.clear()
-            await self._reconciler.changed.wait()
+    def lacking(self) -> dict[str, ModelState]:
+        """The models that select this node, and of which no generation is loaded."""
+        return {
+            name: self._state(model, selected)
+            for name, (model, selected) in self._declared.items()
+            if selected and name not in self._reserved and not self._serving_generation(model)
+        }
 
     def _submit(self, name: str, model: NpuModel | None, selected: bool) -> None:
         self._leaving.discard(name)
@@ -71,8 +86,13 @@ class Placement:
             if selected:
                 _log.error("%s", _NAME_TAKEN.format(quoted(name)))
         elif model and selected:
-            read_spec = partial(model.model_spec, self._policy)
-            goal = Goal(read_spec, model.uid, model.generation, describe_error=self._describe_error)
+            goal = Goal(
+                partial(self._read_spec, model),
+                model.uid,
+                model.generation,
+                describe_error=_describe_error,
+                longest_retry_s=lambda: _STARTING_RETRY_S if self.is_starting else math.inf,
+            )
             self._reconciler.submit(name, goal)
         elif model and self._serving_generation(model):
             self._leaving.add(name)
@@ -80,9 +100,9 @@ class Placement:
         else:
             self._reconciler.submit(name, None)
 
-    def _describe_error(self, error: Exception) -> str:
-        text = str(error) if isinstance(error, NpuError) else repr(error)
-        return for_status(text, (token for _, token in self._policy.tokens))
+    def _read_spec(self, model: NpuModel) -> ModelSpec:
+        may_fall_back = self.is_starting and not self._serving_generation(model)
+        return replace(model.model_spec(self._policy), may_fall_back=may_fall_back)
 
     async def _hand_over(self, model: NpuModel) -> None:
         """Go on serving until requests have somewhere else to go, if they ever will."""
@@ -116,3 +136,7 @@ class Placement:
             if phase is Phase.READY:
                 phase, message = Phase.FAILED, _LOST_PART
         return ModelState(model.uid, model.generation, phase, serving, message)
+
+
+def _describe_error(error: Exception) -> str:
+    return for_status(str(error) if isinstance(error, NpuError) else repr(error))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from daemonkit.backoff import Backoff
-from daemonkit.k8s import Api, ApiError
+from daemonkit.k8s import Api, ApiError, Json
 from serving.k8s.agent.settings import AgentSettings
-from serving.k8s.report import Report, reports_path
+from serving.k8s.report import reports_path
 
 _log = logging.getLogger(__name__)
 
@@ -20,11 +20,11 @@ _LAST_REPORT_S = 2
 
 
 async def publish_reports(
-    api: Api, settings: AgentSettings, describe: Callable[[], Report], urgent: asyncio.Event
+    api: Api, settings: AgentSettings, describe: Callable[[], Json], urgent: asyncio.Event
 ) -> None:
     """Run until cancelled, and then publish a last one. Setting `urgent` ends a wait."""
     path = f"{reports_path(settings.namespace)}/{settings.pod}"
-    written: Report | None = None
+    written: Json | None = None
     written_s = 0.0
 
     async def write() -> None:
@@ -33,7 +33,7 @@ async def publish_reports(
         if report != written or time.monotonic() - written_s > _REWRITE_S:
             written = None  # A write that seems to fail may have been made.
             try:
-                await api.apply(path, report.manifest(settings.pod))
+                await api.apply(path, report)
                 written, written_s = report, time.monotonic()
             except ApiError as error:
                 _log.warning("cannot report to Kubernetes, and will try again: %s", error)

@@ -19,8 +19,9 @@ class StatusLimiter:
     """Writes urgent changes within a second, and others at an interval that grows with the nodes.
 
     A rollout's duration grows with the number of nodes, and every write is sent to all of them, so
-    at a fixed rate its traffic would be quadratic. Only a new generation is urgent, or an outcome
-    that this generation has not had yet. Turning Ready again after each node's restart is not.
+    at a fixed rate its traffic would be quadratic. Only a new generation is urgent, a model's first
+    load, or an outcome that this generation has not had yet. Turning Ready again after each node's
+    restart is not.
     """
 
     def __init__(self) -> None:
@@ -48,6 +49,8 @@ class StatusLimiter:
     def _is_urgent(self, name: str, old: Json, new: Json) -> bool:
         if old.get("observedGeneration") != new["observedGeneration"]:
             self._published.pop(name, None)
+            return True
+        if old.get("firstServedTime") != new.get("firstServedTime"):
             return True
         published = self._published.setdefault(name, set())
         published.add(ready_condition(old).get("reason", ""))

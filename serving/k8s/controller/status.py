@@ -6,12 +6,10 @@ from datetime import datetime
 from enum import Enum, auto
 
 from daemonkit.k8s import Json
+from npu.errors import quoted
 from serving.k8s.controller.fleet import DaemonNode, Pod
-from serving.k8s.npu_model import NpuModel
+from serving.k8s.npu_model import MAX_FAILURES, NpuModel
 from serving.k8s.report import Phase, Report
-
-# Every status goes to every daemon, so its size must not depend on their number.
-_MAX_FAILURES = 3
 
 
 class _Reason(Enum):
@@ -36,12 +34,15 @@ class Summary:
     generation: int
     desired_nodes: int
     problems: Sequence[_Problem]
+    was_served: bool = False
 
     @classmethod
     def of(cls, model: NpuModel, nodes: Sequence[DaemonNode]) -> "Summary":
         selected = [target for target in nodes if model.is_meant_for(target.node.labels)]
         problems = filter(None, (_problem_at(target, model) for target in selected))
-        return cls(model.generation, len(selected), sorted(problems, key=_rank))
+        reports = (report for target in nodes for _, report in target.daemons if report)
+        was_served = model.was_served or any(each.serves(model) for each in reports)
+        return cls(model.generation, len(selected), sorted(problems, key=_rank), was_served)
 
     @property
     def ready_nodes(self) -> int:
@@ -54,17 +55,20 @@ class Summary:
     def status(self, previous: Json, now: datetime) -> Json:
         """Equal to `previous` if nothing has changed."""
         condition = {"type": "Ready", "observedGeneration": self.generation, **self._condition()}
-        before = ready_condition(previous)
+        before, time = ready_condition(previous), now.strftime("%Y-%m-%dT%H:%M:%SZ")
         since = before.get("status") == condition["status"] and before.get("lastTransitionTime")
-        condition["lastTransitionTime"] = since or now.strftime("%Y-%m-%dT%H:%M:%SZ")
+        condition["lastTransitionTime"] = since or time
+        # It is never cleared: new daemons go by it after the ones that served the model are gone.
+        served = previous.get("firstServedTime") or (self.was_served and time)
         return {
+            **({"firstServedTime": served} if served else {}),
             "observedGeneration": self.generation,
             "desiredNodes": self.desired_nodes,
             "readyNodes": self.ready_nodes,
             "conditions": [condition],
             "failures": [
                 {"node": each.node, "reason": each.reason.name, "message": each.message}
-                for each in self.problems[:_MAX_FAILURES]
+                for each in self.problems[:MAX_FAILURES]
                 if each.reason is not _Reason.Loading
             ],
         }
@@ -108,6 +112,8 @@ def _problem_of(pod: Pod, report: Report | None, model: NpuModel) -> tuple[_Reas
     if state and (state.uid, state.generation) == (model.uid, model.generation):
         old = state.serving_generation
         meanwhile = f" (generation {old} is still served)" if old else ""
+        if model.name in report.waiting_for:
+            meanwhile += f" (pod {pod.name} is not ready without this model)"
         if state.phase is Phase.FAILED:
             return _Reason.LoadFailed, state.message + meanwhile
         if state.phase is Phase.LOADING:
@@ -115,5 +121,6 @@ def _problem_of(pod: Pod, report: Report | None, model: NpuModel) -> tuple[_Reas
         if state.phase is Phase.READY and pod.ready and report.ready:
             return None
     if not (pod.ready and report.ready):
-        return _Reason.DaemonNotReady, f"pod {pod.name} is not ready"
+        why = f": it lacks the model {quoted(report.waiting_for[0])}" if report.waiting_for else ""
+        return _Reason.DaemonNotReady, f"pod {pod.name} is not ready{why}"
     return _Reason.Loading, "the daemon has yet to begin"

@@ -13,14 +13,11 @@ POD = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "POD_IP", "NODE_NAM
     [
         ({"POD_IP": ""}, [], "needs POD_IP"),
         ({}, ["models"], "--allow-source: expected"),
-        ({"STC_SOURCE_TOKENS": "\nsecret"}, [], "STC_SOURCE_TOKENS: line 2"),
-        ({"STC_SOURCE_AUTHORITY": "secret"}, [], "STC_SOURCE_AUTHORITY: expected"),
     ],
 )
 def test_bad_settings_are_refused_by_name(changes, allowed, complaint):
-    with pytest.raises(InputError, match=complaint) as refusal:
+    with pytest.raises(InputError, match=complaint):
         AgentSettings.from_environ(POD | changes, allowed)
-    assert "secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +35,7 @@ def test_a_spec_that_the_schema_let_by_is_still_checked(spec, complaint):
 
 
 def test_a_published_message_is_one_short_line_with_no_credentials():
-    text = "https://me:secret@host/m?sig=secret&a=b: bad\nheader 'Bearer secret' or t0ken"
-    assert for_status(text, ["t0ken"]) == "https://host/m: bad header 'Bearer ...' or ..."
-    long = for_status("x" * 1000 + ": not found", [])
+    text = "https://me:secret@host/m?sig=secret&a=b: bad\nheader 'Bearer secret'"
+    assert for_status(text) == "https://host/m: bad header 'Bearer ...'"
+    long = for_status("x" * 1000 + ": not found")
     assert (len(long) <= 400, long.endswith("not found")) == (True, True)

@@ -8,6 +8,7 @@ import pytest
 from npu.sources.policy import SourcePolicy
 from serving.k8s.agent.directory import ReportDirectory
 from serving.k8s.agent.settings import AgentSettings
+from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import Report
 
 pytestmark = pytest.mark.anyio
@@ -21,8 +22,11 @@ PEERS = [
 class World:
     def __init__(self, peers):
         self.peers, self.now_s, self.lists = peers, 0, Counter()
+        self.model = NpuModel("m", "uid", 1, {}, {}, unplaced=False)
         me = AgentSettings("npu", "me", "uid", "10.0.0.9", "node", SourcePolicy())
-        self.directory = ReportDirectory(self, me, lambda _: True, lambda: self.now_s)
+        self.directory = ReportDirectory(
+            self, me, lambda _: self.model, ["own"], lambda: self.now_s
+        )
 
     async def pages(self, path, query):
         if "shard" in (selector := query["labelSelector"]):
@@ -58,3 +62,40 @@ async def test_a_model_with_no_peer_is_looked_for_ever_less_until_something_is_e
     world.directory.note_change()
     world.now_s += 2
     assert len(await world.directory.find("broken")) == 4
+
+
+def failures(*reasons):
+    return [{"reason": each} for each in reasons]
+
+
+SERVED = {"firstServedTime": "2030-01-01T00:00:00Z", "observedGeneration": 2, "desiredNodes": 2}
+
+
+@pytest.mark.parametrize(
+    ("status", "is_expected"),
+    [
+        ({}, False),
+        ({"readyNodes": 1}, True),
+        (SERVED, True),
+        (SERVED | {"desiredNodes": 0}, False),
+        (SERVED | {"failures": failures("LoadFailed", "NoDaemon")}, True),
+        (SERVED | {"failures": failures("LoadFailed", "LoadFailed")}, False),
+        (SERVED | {"failures": failures(*["LoadFailed"] * 3), "desiredNodes": 9}, False),
+        (SERVED | {"failures": failures(*["LoadFailed"] * 2), "observedGeneration": 1}, True),
+    ],
+)
+def test_a_model_is_expected_back_if_it_was_served_and_can_be_again(status, is_expected):
+    world, metadata = World([]), {"name": "m", "uid": "uid", "generation": 2}
+    world.model = NpuModel.read({"metadata": metadata, "spec": {}, "status": status})
+    assert world.directory.expects("m") == is_expected
+    assert not world.directory.expects("own")
+
+
+async def test_a_model_that_a_peer_had_is_expected_back_without_any_status():
+    world = World(PEERS)
+    await world.directory.find("m")
+    world.peers, world.now_s = [], 2
+    assert (await world.directory.find("m", refresh=True), world.directory.expects("m")) == (
+        (),
+        True,
+    )

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from tritonclient.utils import InferenceServerException
 
 from daemonkit.k8s import connected
 from npu.hardware.access.holder import held_clusters
-from npu.hardware.faults.injection import reset_card
+from npu.hardware.faults.injection import inject, reset_card
+from npu.hardware.faults.records import Kind
 from npu.hardware.spec import STCP920
 from npu.hardware.state.node import create_cards
 from npu.sources.policy import SourcePolicy
@@ -27,6 +29,7 @@ from serving.k8s.agent.settings import AgentSettings
 from serving.k8s.informer import Informer
 from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlSettings
+from serving.security.source_credentials import SourceCredentials
 from serving.settings import Settings
 from tests.support.control_plane import (
     MODELS,
@@ -100,8 +103,14 @@ class Cluster:
 
     @contextmanager
     def daemon(self, node, *arguments, card=STCP920):
-        self.add_node(node)
-        create_cards(cards := self.api.folder / f"cards-{node}", 1, card)
+        """On a node that has had one, it takes the place of the last."""
+        cards = self.api.folder / f"cards-{node}"
+        if cards.exists():
+            for kind in (PODS, REPORTS):
+                self.api.delete(f"{kind}/pod-{node}")
+        else:
+            self.add_node(node)
+            create_cards(cards, 1, card)
         uid = self.add_pod(node)
         with serve(
             "--kubernetes",
@@ -130,6 +139,10 @@ def manifest(name, spec):
 
 def answer(daemon, name):
     return daemon.infer(name, ONE)["y"].item()
+
+
+def message(cluster, name):
+    return cluster.api.get(f"{MODELS}/{name}")["status"]["conditions"][0]["message"]
 
 
 def holds(daemon, name):
@@ -328,6 +341,52 @@ def test_a_new_daemon_tries_its_models_first_is_replaced_if_its_card_fails_and_w
     cluster.remove_node("c")
 
 
+def test_a_rollout_with_the_source_down_loses_nothing_and_halts_without_the_cache(
+    cluster, tmp_path, capfd
+):
+    a, here = cluster.daemons["a"], {"nodeSelector": {"pool": "e"}}
+    cluster.declare("m", source=cluster.source(11), **here)
+    cluster.declare("other", source="builtin://digits", **here)
+    cluster.declare("never", source=f"{cluster.web.url}/models/never.onnx", **here)
+    cache = f"--cache-dir={tmp_path}"
+    with ExitStack() as stack:
+        old = stack.enter_context(cluster.daemon("e", cache))
+        first_served = cluster.status("m", "Ready", 1, 1)["firstServedTime"]
+        del cluster.web.files["/models/11.onnx"]
+        with steady_requests([a], "m") as answers:
+            wait_until(lambda: answers)
+            old.process.terminate()
+            assert old.process.wait(timeout=60) == 0
+            assert stack.enter_context(cluster.daemon("e", cache)).client.is_server_ready()
+        assert answers == {11}
+    with cluster.daemon("e") as new:
+        assert not new.client.is_server_ready()
+        assert 'not ready until model \\"m\\" loads' in capfd.readouterr().err
+        status = cluster.status("m", "LoadFailed", 0, 1)
+        assert status["firstServedTime"] == first_served
+        wait_until(lambda: "pod-e is not ready without this model" in message(cluster, "m"))
+        wait_until(lambda: 'it lacks the model "m"' in message(cluster, "other"))
+        wait_until(lambda: a.client.is_model_ready("other"))
+        for name in ("m", "never"):
+            with pytest.raises(InferenceServerException, match="not ready on any daemon"):
+                a.infer(name, ONE, client_timeout=30)
+        cluster.source(11)
+        wait_until(new.client.is_server_ready)
+        wait_until(lambda: a.client.is_model_ready("m"))
+    cluster.remove_node("e")
+
+
+def test_a_daemons_own_model_is_forwarded_when_its_card_is_lost(cluster, tmp_path):
+    (path := tmp_path / "no label 模型.onnx").write_bytes(models.times(2).SerializeToString())
+    with cluster.daemon("f", path) as lost, cluster.daemon("g", path) as peer:
+        wait_until(lambda: cluster.api.get(f"{REPORTS}/pod-g")["report"]["ready"])
+        inject(cluster.api.folder / "cards-f", Kind.LOST, 0, time.time_ns())
+        assert answer(lost, path.stem) == 2
+        assert peer.metric("stc_serving_requests_total", outcome="ok") == 1
+    for node in "fg":
+        cluster.remove_node(node)
+
+
 @pytest.mark.anyio
 async def test_a_slow_download_delays_readiness_only_so_long_and_a_stop_not_at_all(
     cluster, tmp_path, as_admin
@@ -338,11 +397,16 @@ async def test_a_slow_download_delays_readiness_only_so_long_and_a_stop_not_at_a
         "slow", source=f"{cluster.web.url}/models/slow.onnx", nodeSelector={"pool": "d"}
     )
     cluster.add_node("d")
-    policy = SourcePolicy(authority=(cluster.api.folder / "certificate.pem").read_text())
+    trust = {"STC_SOURCE_AUTHORITY": (cluster.api.folder / "certificate.pem").read_text()}
     agent_settings = AgentSettings(
-        "default", "pod-d", "uid", "127.0.0.1", "d", policy, ready_timeout_s=1
+        "default", "pod-d", "uid", "127.0.0.1", "d", SourcePolicy(), ready_timeout_s=1
     )
-    settings = Settings(ControlSettings(), tmp_path, agent_settings=agent_settings)
+    settings = Settings(
+        ControlSettings(),
+        tmp_path,
+        source_credentials=SourceCredentials(trust),
+        agent_settings=agent_settings,
+    )
     try:
         async with run_daemon(settings, held_clusters(os.environ), CollectorRegistry()) as daemon:
             assert (daemon.local.ready, daemon.local.served()) == (True, [])

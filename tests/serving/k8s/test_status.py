@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
-from tests.serving.k8s.control_plane import REPOSITORY
 
 from serving.k8s.controller.controller import Controller
 from serving.k8s.controller.fleet import DaemonSet, Node, Pod, daemon_nodes
@@ -16,6 +15,7 @@ from serving.k8s.controller.rate_limits import ReplacementLimiter, StatusLimiter
 from serving.k8s.controller.status import Summary
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import ModelState, Phase, Report
+from tests.support.paths import REPOSITORY
 
 NOW, LATER = (datetime(2030, 1, day, tzinfo=UTC) for day in (1, 2))
 MODEL = NpuModel("m", "uid", 2, {}, {}, unplaced=False)
@@ -91,6 +91,17 @@ def test_a_status_is_small_right_and_steady(states):
     assert status_of(states, previous=found, now=LATER) == found
 
 
+def test_that_a_model_was_served_is_written_at_once_and_outlasts_its_daemons():
+    never = status_of(
+        [ModelState("uid", 2, Phase.FAILED), ModelState("deleted", 1, Phase.READY, 1)]
+    )
+    assert "firstServedTime" not in never
+    served = status_of([FAILED], previous=never)  # An older generation counts.
+    (limiter := StatusLimiter()).note_write("m", 0)
+    assert limiter.due({"m": (never, served)}, nodes=1000, now_s=1) == ["m"]
+    assert status([], [], [], served, LATER)["firstServedTime"] == "2030-01-01T00:00:00Z"
+
+
 def test_in_a_large_cluster_a_count_waits_but_a_verdict_does_not():
     limiter = StatusLimiter()
     old = status_of([FAILED, FAILED])
@@ -103,7 +114,8 @@ def test_in_a_large_cluster_a_count_waits_but_a_verdict_does_not():
 
 
 def test_a_rollouts_status_writes_have_one_bound_whatever_the_nodes():
-    ready, short = status_of([LOADED]), status([node("a")], [], [])
+    ready = status_of([LOADED])
+    short = status([node("a")], [], [], previous=ready)
 
     def writes(nodes):
         limiter, stored, count = StatusLimiter(), ready, 0

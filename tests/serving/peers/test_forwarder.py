@@ -20,10 +20,10 @@ pytestmark = pytest.mark.anyio
 class Rig:
     """A peer's host says how it answers: `dead`, an outcome, or anything else for well."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, timeout_s=0):
         self.listing, self.registry = Listing(folder / "peers.json"), CollectorRegistry()
-        metrics = Metrics(self.registry)
-        self.forwarder = Forwarder(self.listing, metrics, Credentials(), QueueLimits(requests=4))
+        metrics, limits = Metrics(self.registry), QueueLimits(4, timeout_s=timeout_s)
+        self.forwarder = Forwarder(self.listing, metrics, Credentials(), limits)
         self.asked, self.closed = asked, closed = [], []
 
         class Link:
@@ -45,15 +45,17 @@ class Rig:
         self._link = Link
 
     def declare(self, *lists):
-        self.listing.declare(["m"], *([Peer(x, 1, 2) for x in each.split()] for each in lists))
+        names = ["m", "returning"]
+        self.listing.declare(names, *([Peer(x, 1, 2) for x in each.split()] for each in lists))
 
-    def forward(self):
-        request = PeerRequest("m", "/", b"", {}, is_inference=True, hold=lambda _: None)
-        return self.forwarder.forward(self._link, request)
+    def forward(self, model="m", may_wait=lambda: True):
+        request = PeerRequest(model, "/", b"", {}, is_inference=True, hold=lambda _: None)
+        return self.forwarder.forward(self._link, request, may_wait)
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.peers.forwarder._HOLD_POLL_S", 0)
     return Rig(tmp_path)
 
 
@@ -104,3 +106,34 @@ async def test_a_drain_gives_up_on_a_stuck_peer_in_time_to_tell_the_caller(rig):
     await rig.forwarder.drain(lambda: 0)
     with pytest.raises(ShuttingDownError):
         await forwarded
+
+
+@pytest.mark.parametrize("meanwhile", ["", "dead", "shutting_down"])
+async def test_requests_are_held_until_the_peer_is_back_and_keep_no_others_out(rig, meanwhile):
+    rig.declare(meanwhile)
+    held = [asyncio.create_task(rig.forward("returning")) for _ in range(4)]
+    done, _ = await asyncio.wait(held, timeout=0.05)
+    assert not done
+    with pytest.raises(QueueFullError):
+        await rig.forward("returning")
+    assert await rig.forward("m") is None
+    rig.declare("a")
+    assert [each.body for each in await asyncio.gather(*held)] == [b"a"] * 4
+
+
+async def test_a_held_request_ends_at_the_queues_timeout(tmp_path):
+    (rig := Rig(tmp_path, timeout_s=0.01)).declare("")
+    assert await rig.forward("returning") is None
+
+
+async def test_a_request_that_a_peer_keeps_failing_is_not_held_for_ever(rig):
+    rig.declare("device_error")
+    assert await rig.forward("returning") is None
+
+
+async def test_a_held_request_goes_back_uncounted_once_this_daemon_can_run_it(rig):
+    rig.declare("")
+    answers = iter([True] * 3)
+    assert await rig.forward("returning", lambda: next(answers, False)) is None
+    labels = {"model": "returning", "outcome": "model_unavailable"}
+    assert rig.registry.get_sample_value("stc_serving_forwarded_requests_total", labels) is None

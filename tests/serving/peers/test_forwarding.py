@@ -40,6 +40,7 @@ def back(tmp_path_factory, listing):
     """`patient` keeps a request in its queue for an hour, unless a second joins it."""
     root = tmp_path_factory.mktemp("repository")
     put_model(root, "lookup", models.lookup())
+    put_model(root, "returning", models.lookup())
     waits = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
     put_model(root, "patient", models.lookup(), config=waits)
     with serve_peer(listing, "--model-repository", root) as daemon:
@@ -175,6 +176,18 @@ def test_a_declared_model_is_unavailable_where_another_is_unknown(transport, fro
         assert not client.is_model_ready("lost")
     with pytest.raises(InferenceServerException, match=r"NOT_FOUND|404"):
         look_up(transport, front, model="lookup")
+
+
+def test_a_held_request_keeps_its_callers_deadline_and_a_probe_is_not_held(front, back, listing):
+    listing.declare(["returning"], [])
+    with ThreadPoolExecutor() as pool:
+        held = [pool.submit(look_up, x, front, model="returning") for x in ("grpc", "http")]
+        assert not front.client.is_model_ready("returning")
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            look_up("grpc", front, model="returning", client_timeout=0.3)
+        listing.declare(["returning"], [as_peer(back)])
+        for each in held:
+            each.result()
 
 
 @contextmanager

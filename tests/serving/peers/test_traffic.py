@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import socket
 import ssl
 import subprocess
 import threading
@@ -150,7 +151,7 @@ def issue(folder, token):
     for options in (
         "-subj /CN=ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign",
         "-subj /CN=npu -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key "
-        "-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost",
+        "-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost,IP:::1",
     ):
         command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes {options}"
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
@@ -218,6 +219,34 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
         wait_until(lambda: is_admitted(front, new, "second") == (True, True))
         assert is_admitted(front, new, "first") == (False, False)
         assert is_admitted(front, old, "second") == (False, False)
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.anyio
+@pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address")
+@pytest.mark.parametrize("uses_tls", [False, True])
+async def test_a_peer_may_have_an_ipv6_address(tmp_path, uses_tls):
+    secret = issue(tmp_path / "secret", "")
+    ca, cert, key = (secret / name for name in ("ca.crt", "tls.crt", "tls.key"))
+    flags = ("--tls-cert", cert, "--tls-key", key) if uses_tls else ()
+    settings = [Credentials(cert, key, None, ca, name).tls for name in (None, "localhost")]
+    paths = {GrpcLink: "/inference.GRPCInferenceService/ServerMetadata", HttpLink: "/v2"}
+    with serve("--host=::1", "builtin://digits", *flags) as daemon:
+        peer = as_peer(daemon)
+        assert peer.host == "::1"
+        for tls in settings if uses_tls else [None]:
+            for transport, path in paths.items():
+                link = transport(peer, tls)
+                reply = await link.send(PeerRequest("", path, b"", {}, False, lambda _: None))
+                await link.close()
+                assert b"stream-npu" in reply.body
 
 
 def test_the_command_of_the_kserve_runtime_serves_a_repository(tmp_path):

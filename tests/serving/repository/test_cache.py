@@ -1,6 +1,5 @@
 import hashlib
 import os
-import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -101,7 +100,7 @@ def test_a_compiled_source_gives_up_its_programs_for_their_shapes(get, model_fil
     programs = tuple(model.lower({"n": rows}, CardSpec()) for rows in (2, 5))
     replace(model, programs=programs).save(tmp_path / "m.stcm")
     miss, hit = get(tmp_path / "m.stcm"), get(tmp_path / "m.stcm")
-    assert pickle.loads(pickle.dumps(miss)) == hit
+    assert miss == hit
     assert hit.shapes == ({"ids": (2,)}, {"ids": (5,)})
     assert open_model(hit.path, CompileOptions("fp32")).programs == ()
     with pytest.raises(NpuError, match=r"m.stcm: the model was compiled for fp32"):
@@ -144,28 +143,38 @@ def test_only_a_pinned_address_is_spared_a_second_download(get, model_file, tmp_
         assert get(f"{web.url}/m.onnx", sha256=sha256_of(model_file)) == first
         with pytest.raises(ModelError, match=f"^{web.url}/m.onnx: it is not an ONNX"):
             get(f"{web.url}/m.onnx")
-    assert list(first.path.parent.iterdir()) == [first.path]
+    assert list(first.path.parent.glob("*.stcm")) == [first.path]
 
 
 def test_many_may_fill_the_cache_at_once(get, model_file, cache_dir):
     with ThreadPoolExecutor(4) as threads:
-        paths = set(threads.map(lambda _: get(model_file, max_bytes=0).path, range(8)))
+        paths = set(threads.map(lambda _: get(model_file).path, range(8)))
     assert paths == set(cache_dir.iterdir())
     open_model(paths.pop())
 
 
-def test_a_full_cache_drops_the_least_recently_used_and_what_was_abandoned(
-    get, model_file, tmp_path, cache_dir
-):
-    others = models.save(tmp_path, models.cube(), models.arithmetic())
-    reused, oldest, newer = (get(path).path for path in (model_file, *others))
-    abandoned, foreign = cache_dir / ".stc-1.partial", cache_dir / "mine.stcm"
-    abandoned.mkdir()
-    foreign.write_bytes(b"not the cache's")
-    for used_at, path in enumerate((abandoned, foreign, reused, oldest, newer)):
+def test_a_full_cache_drops_the_least_recently_used_that_is_not_in_use(get, tmp_path, cache_dir):
+    def times(factor, **options):
+        return get(*models.save(tmp_path, models.times(factor)), **options)
+
+    in_use, (reused, oldest, newer) = times(2), [times(factor).path for factor in (3, 4, 5)]
+    (foreign := cache_dir / "mine.stcm").write_bytes(b"not the cache's")
+    for used_at, path in enumerate((foreign, in_use.path, reused, oldest, newer)):
         os.utime(path, (used_at, used_at))
-    get(model_file, max_bytes=sum(max(each.stat().st_size, 4096) for each in (reused, newer)))
-    assert set(cache_dir.iterdir()) == {reused, newer, foreign}
+    times(3)
+    newest = times(6, max_bytes=4 * 4096).path
+    assert set(cache_dir.iterdir()) == {foreign, in_use.path, reused, newer, newest}
+
+
+def test_a_model_with_no_room_is_loaded_uncached_and_evicts_nothing(
+    get, model_file, tmp_path, cache_dir, caplog
+):
+    kept = get(model_file).path
+    file = get(*models.save(tmp_path, models.cube()), max_bytes=100)
+    assert open_model(path := file.path).precision == "fp32"
+    assert (list(cache_dir.iterdir()), "raise --cache-limit" in caplog.text) == ([kept], True)
+    file.release()
+    assert not path.parent.exists()
 
 
 def test_a_cache_folder_that_cannot_be_made_is_explained(model_file):

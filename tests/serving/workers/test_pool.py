@@ -90,6 +90,16 @@ def test_a_computation_that_only_waits_is_stuck_but_a_download_is_not(workers, m
         workers.call(signal.pause)
 
 
+def test_only_a_download_has_credentials(workers, monkeypatch):
+    names = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "https_proxy", "STC_SOURCE_TOKENS")
+    for name in names:
+        monkeypatch.setenv(name, "inherited")
+    read = f"[__import__('os').getenv(name) for name in {names}]"
+    given = workers.download(eval, read, variables={"HF_TOKEN": "mounted"})
+    assert given == ["mounted", *["inherited"] * 3]
+    assert workers.call(eval, read) == [None] * 4
+
+
 def test_a_computation_without_end_is_stuck(workers, monkeypatch):
     monkeypatch.setattr(worker, "MAX_CPU_S", 0.05)
     with pytest.raises(WorkerError, match="stuck"):

@@ -14,7 +14,10 @@ _IDENTITY = dict.fromkeys(("POD_NAMESPACE", "POD_NAME", "POD_UID", "NODE_NAME"),
 
 
 class Listing:
-    """The peers of each declared model: those that are cached, and those that a refresh finds."""
+    """The peers of each declared model: those that are cached, and those that a refresh finds.
+
+    A model whose name starts with `returning` counts as one that was being served.
+    """
 
     def __init__(self, path):
         self.path = Path(path)
@@ -27,6 +30,9 @@ class Listing:
     def declares(self, model):
         return model in json.loads(self.path.read_text())
 
+    def expects(self, model):
+        return self.declares(model) and model.startswith("returning")
+
     async def find(self, model, refresh=False):
         lists = json.loads(self.path.read_text()).get(model, [[], []])
         return [Peer(**each) for each in lists[refresh]]
@@ -34,7 +40,7 @@ class Listing:
 
 def as_peer(daemon):
     ports = (int(each.rpartition(":")[2]) for each in (daemon.address, daemon.http_address))
-    return Peer("127.0.0.1", *ports)
+    return Peer(daemon.address.rpartition(":")[0].strip("[]"), *ports)
 
 
 @contextmanager
@@ -59,8 +65,14 @@ class _Member:
     def peers(self):
         return Listing(os.environ["LISTING"])
 
-    async def start(self, *_):
+    def start(self, *_):
         """There is nobody to report to."""
+
+    async def settle(self):
+        """Nor any model to wait for."""
+
+    def may_turn_ready(self):
+        return True
 
     def withdraw(self):
         """Nor anybody to tell."""

@@ -32,7 +32,8 @@ class InlineWorkers:
         self.before_call()
         return function(*arguments)
 
-    download = call
+    def download(self, function, *arguments, variables):
+        return self.call(function, *arguments)
 
     def close(self):
         """It has no process."""
