@@ -35,26 +35,29 @@ class Node:
 
 @dataclass(frozen=True)
 class DaemonSet:
+    """`affinity_terms` are those of its required node affinity, if it has one."""
+
     uid: str
     node_selector: Mapping[str, str]
     tolerations: tuple[Json, ...]
-    has_affinity: bool
+    affinity_terms: tuple[Json, ...] = ()
 
     @classmethod
     def read(cls, manifest: Json) -> "DaemonSet":
         pod = manifest["spec"]["template"]["spec"]
         affinity = pod.get("affinity", {}).get("nodeAffinity", {})
+        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
         return cls(
             manifest["metadata"]["uid"],
             pod.get("nodeSelector", {}),
             tuple(pod.get("tolerations", ())),
-            "requiredDuringSchedulingIgnoredDuringExecution" in affinity,
+            tuple(required.get("nodeSelectorTerms", ())),
         )
 
     def wants(self, node: Node) -> bool:
-        """Whether it should have a pod on the node. With a node affinity, only its pods tell."""
+        """Whether it should have a pod on the node."""
         return (
-            not self.has_affinity
+            (not self.affinity_terms or any(_matches(term, node) for term in self.affinity_terms))
             and self.node_selector.items() <= node.labels.items()
             and all(any(_tolerates(each, x) for each in self.tolerations) for x in node.taints)
         )
@@ -110,6 +113,26 @@ def daemon_nodes(
 def _is_ready(manifest: Json) -> bool:
     conditions = manifest.get("status", {}).get("conditions", ())
     return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+
+def _matches(term: Json, node: Node) -> bool:
+    """As in Kubernetes, a term with no requirement matches no node."""
+    values = {"matchExpressions": node.labels, "matchFields": {"metadata.name": node.name}}
+    results = [_meets(x, values[kind].get(x["key"])) for kind in values for x in term.get(kind, ())]
+    return bool(results) and all(results)
+
+
+def _meets(requirement: Json, value: str | None) -> bool:
+    operator, values = requirement["operator"], requirement.get("values", ())
+    if operator in ("Gt", "Lt"):
+        try:
+            difference = int(value or "") - int(values[0])
+        except ValueError:
+            return False
+        return difference > 0 if operator == "Gt" else difference < 0
+    if operator in ("In", "NotIn"):
+        return (value in values) == (operator == "In")
+    return (value is not None) == (operator == "Exists")
 
 
 def _tolerates(toleration: Json, taint: Json) -> bool:

@@ -19,7 +19,7 @@ from tests.support.paths import REPOSITORY
 
 NOW, LATER = (datetime(2030, 1, day, tzinfo=UTC) for day in (1, 2))
 MODEL = NpuModel("m", "uid", 2, {}, {}, unplaced=False)
-DAEMON_SET = DaemonSet("ours", {"cards": "yes"}, ({"key": "npu", "operator": "Exists"},), False)
+DAEMON_SET = DaemonSet("ours", {"cards": "yes"}, ({"key": "npu", "operator": "Exists"},))
 LOADED = ModelState("uid", 2, Phase.READY, 2)
 FAILED = ModelState("uid", 2, Phase.FAILED, 1, "x" * 400)
 
@@ -80,6 +80,29 @@ def test_only_a_live_daemon_with_this_generation_counts(pods, reports, reason):
 )
 def test_a_node_is_desired_if_the_daemon_should_run_on_it(changes, desired):
     assert status([node("a", **changes)], [], [])["desiredNodes"] == desired
+
+
+def term(key, operator, *values, kind="matchExpressions"):
+    return {kind: [{"key": key, "operator": operator, "values": values}]}
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_wanted"),
+    [
+        ([term("size", "In", "2", "4")], True),
+        ([term("size", "NotIn", "4")], False),
+        ([term("zone", "NotIn", "a")], True),
+        ([term("zone", "Exists"), term("size", "Gt", "3")], True),
+        ([term("size", "DoesNotExist"), term("size", "Lt", "4"), term("cards", "Gt", "0")], False),
+        ([term("size", "Exists") | term("metadata.name", "In", "b", kind="matchFields")], False),
+        ([{}], False),
+    ],
+)
+def test_a_node_between_two_daemons_stays_desired_if_it_matches_the_affinity(terms, is_wanted):
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    template = {"spec": {"affinity": {"nodeAffinity": required}}}
+    daemon_set = DaemonSet.read({"metadata": {"uid": "ours"}, "spec": {"template": template}})
+    assert daemon_set.wants(node("a", labels={"size": "4", "cards": "yes"})) == is_wanted
 
 
 @given(st.lists(st.sampled_from([LOADED, FAILED]), max_size=40))
