@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from daemonkit.signals import until_signalled
-from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR
+from deviceplugin.dra.cdi import CDI_DIR
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR, REGISTRY_DIR
 from deviceplugin.resources import MAX_CARDS, check_dns_name
 from npu.errors import InputError
 from npu.hardware.access.visibility import configured_state_dir
@@ -34,6 +35,12 @@ def plugin(
     pod_resources_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
     ] = POD_RESOURCES_DIR,
+    registry_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder where the kubelet finds a DRA driver.")
+    ] = REGISTRY_DIR,
+    cdi_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder where the runtime finds CDI files.")
+    ] = CDI_DIR,
     node_name: Annotated[
         str | None,
         typer.Option(
@@ -46,9 +53,11 @@ def plugin(
 ) -> None:
     """Make this node's cards and offer them to the kubelet."""
     if probe:
+        import deviceplugin.dra.probe
         import deviceplugin.kubelet.probe
 
-        deviceplugin.kubelet.probe.probe(kubelet_dir.absolute())
+        has_driver = deviceplugin.dra.probe.probe(registry_dir.absolute())
+        deviceplugin.kubelet.probe.probe(kubelet_dir.absolute(), needs_socket=not has_driver)
         return
     if cards is not None and config_file is not None:
         raise InputError("give --cards or --config, not both")
@@ -74,5 +83,7 @@ def plugin(
         kubelet_dir.absolute(),
         node_name,
         pod_resources_dir=pod_resources_dir.absolute(),
+        registry_dir=registry_dir.absolute(),
+        cdi_dir=cdi_dir.absolute(),
     )
     asyncio.run(until_signalled(running))

@@ -20,6 +20,7 @@ MAX_REPLICAS = 64  # With MAX_CARDS, this keeps a device list far below the kube
 DEFAULT_REPLICAS = 4
 
 _Seconds = Annotated[float, Meta(ge=0, lt=2**31)]
+_CardCount = Annotated[int, Meta(ge=0, le=MAX_CARDS)]
 _Threshold = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
@@ -31,7 +32,7 @@ class Placement(StrEnum):
 
 
 class CardGroup(Struct, forbid_unknown_fields=True, frozen=True):
-    count: Annotated[int, Meta(ge=0, le=MAX_CARDS)] = 1
+    count: _CardCount = 1
     mode: Mode = Mode.WHOLE
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] | None = None
 
@@ -56,19 +57,31 @@ class HealthSettings(Struct, rename="camel", forbid_unknown_fields=True, frozen=
         )
 
 
+class DraSettings(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
+    split_cards: _CardCount | None = None  # None is half of those that are not reserved.
+    reserved_cards: _CardCount = 0
+    daemon_set: Annotated[str, Meta(pattern=r"^[-a-z0-9]+/[-.a-z0-9]+\Z")] | None = None
+
+
 class Config(Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
     resource_prefix: str = DEFAULT_PREFIX
     placement: Placement = Placement.PACK
     cards: tuple[CardGroup, ...] = (CardGroup(),)
     health: HealthSettings = HealthSettings()
+    dra: DraSettings | None = None
 
     def __post_init__(self) -> None:
         try:
-            check_prefix(self.resource_prefix)
+            check_prefix(self.resource_prefix, for_dra=self.uses_dra)
         except ValueError as error:
             raise ValueError(f"resourcePrefix: {error}") from None
         if (total := sum(group.count for group in self.cards)) > MAX_CARDS:
             raise ValueError(f"cards: a node has at most {MAX_CARDS} cards, not {total}")
+
+    @property
+    def uses_dra(self) -> bool:
+        """Even with no card of its own, the driver may have earlier claims to unprepare."""
+        return self.dra is not None or any(group.mode is Mode.DRA for group in self.cards)
 
     def group_of_each_card(self) -> list[CardGroup]:
         """Indexed by the card's number."""

@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 
 from deviceplugin.config import Config
+from deviceplugin.dra.cdi import CDI_DIR
+from deviceplugin.dra.driver import Driver
 from deviceplugin.inventory.allocations import ListAllocations
 from deviceplugin.inventory.devices import Inventory
 from deviceplugin.kubelet.podresources import PodResources
 from deviceplugin.kubelet.registration import clear_stale_sockets, stay_registered
 from deviceplugin.kubelet.service import PluginService
+from deviceplugin.kubelet.sockets import REGISTRY_DIR
 from deviceplugin.node.eviction import Evictor
 from deviceplugin.node.reporter import NodeReporter
 from deviceplugin.resources import Mode, node_labels
-from npu.errors import NpuError
+from npu.errors import InputError, NpuError
 from npu.hardware.access.visibility import STATE_DIR_VARIABLE
 from npu.hardware.faults.injection import write_policy
 
@@ -36,8 +39,12 @@ async def run(
     node_name: str | None = None,
     poll_s: float = 0.5,
     pod_resources_dir: Path | None = None,
+    registry_dir: Path = REGISTRY_DIR,
+    cdi_dir: Path = CDI_DIR,
 ) -> None:
     """Run until cancelled. The cards and labels stay, so that running pods go on computing."""
+    if config.uses_dra and not node_name:
+        raise InputError("DRA publishes its cards for a Node; give --node-name")
     with _exclusive_lock(state_dir):
         clear_stale_sockets(kubelet_dir)
         try:
@@ -57,9 +64,17 @@ async def run(
                     resource = mode.resource(config.resource_prefix)
                     new_service = partial(PluginService, inventory, mode, config.placement)
                     tasks.create_task(stay_registered(resource, new_service, kubelet_dir, poll_s))
+                driver = None
+                if node_name and config.uses_dra:
+                    driver = Driver(config, node_name, inventory, registry_dir, cdi_dir)
+                    tasks.create_task(driver.run(poll_s))
                 if node_name and reporter:
                     evictor = Evictor(
-                        node_name, config, lambda: inventory.outages, list_allocations
+                        node_name,
+                        config,
+                        lambda: inventory.outages,
+                        list_allocations,
+                        claims_are_tainted=lambda: driver is not None and driver.taints_devices(),
                     )
                     evict = partial(evictor.run, interval_s=poll_s * _POLLS_PER_EVICTION_PASS)
                     tasks.create_task(reporter.run(evict))

@@ -13,6 +13,7 @@ MAX_CARDS = 64
 
 _DNS_PART = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _MAX_DNS_NAME = 253
+_MAX_DRIVER_NAME = 63
 _QUOTA_PREFIX = "requests."  # A resource's name must still be valid with this before it.
 
 
@@ -22,9 +23,17 @@ class Mode(StrEnum):
     WHOLE = auto()
     CLUSTER = auto()
     SHARED = auto()
-    DRA = auto()  # Published in ResourceSlices. Its "resource" only names its label.
+    DRA = auto()  # Published in ResourceSlices, and not by the device plugin.
 
     def resource(self, prefix: str) -> str:
+        """The name under which the kubelet reports the devices."""
+        return driver_name(prefix) if self is Mode.DRA else self._name(prefix)
+
+    def label(self, prefix: str) -> str:
+        """The label of the nodes that have a card in this mode."""
+        return f"{self._name(prefix)}.offered"
+
+    def _name(self, prefix: str) -> str:
         return f"{prefix}/npu" if self is Mode.WHOLE else f"{prefix}/npu-{self}"
 
 
@@ -35,7 +44,7 @@ def driver_name(prefix: str) -> str:
 
 def resource_names(prefix: str) -> frozenset[str]:
     """Every name under which the kubelet may report a device of ours."""
-    return frozenset({driver_name(prefix), *(mode.resource(prefix) for mode in Mode)})
+    return frozenset(mode.resource(prefix) for mode in Mode)
 
 
 def prefix_of(resource: str) -> str:
@@ -49,7 +58,7 @@ def node_labels(prefix: str, cards: int, offered: Collection[Mode]) -> dict[str,
         f"{prefix}/npu.product": STCP920.product,
         f"{prefix}/npu.count": str(cards),
         f"{prefix}/npu.memory-mib": str(STCP920.clusters * STCP920.ddr_bytes // MIB),
-        **{f"{m.resource(prefix)}.offered": "true" if m in offered else None for m in Mode},
+        **{mode.label(prefix): "true" if mode in offered else None for mode in Mode},
     }
 
 
@@ -66,9 +75,11 @@ def check_dns_name(name: str, max_length: int = _MAX_DNS_NAME) -> str:
     return name
 
 
-def check_prefix(prefix: str) -> str:
+def check_prefix(prefix: str, *, for_dra: bool = False) -> str:
     """Raises ValueError for a prefix that the kubelet would refuse."""
     check_dns_name(prefix, _MAX_DNS_NAME - len(_QUOTA_PREFIX))
+    if for_dra:
+        check_dns_name(prefix, _MAX_DRIVER_NAME - len(driver_name("")))
     if prefix.endswith("kubernetes.io") or prefix.startswith(_QUOTA_PREFIX):
         raise ValueError(f"Kubernetes reserves {quoted(prefix)}; use a domain of your own")
     return prefix

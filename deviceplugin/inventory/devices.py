@@ -54,9 +54,8 @@ class HealthChange:
     def __str__(self) -> str:
         ids = self.device_ids
         # A shared card may have many replicas, and they all change together.
-        replicas = len(ids) > CLUSTERS_PER_CARD and npc_clusters_of(ids[0]) == npc_clusters_of(
-            ids[-1]
-        )
+        are_alike = npc_clusters_of(ids[0]) == npc_clusters_of(ids[-1])
+        replicas = are_alike and len(ids) > CLUSTERS_PER_CARD
         names = f"{ids[0]} to {ids[-1]}" if replicas else ", ".join(ids)
         state = f"unhealthy: {self.problem}" if self.problem else "healthy again"
         return f"{names} {'is' if len(ids) == 1 else 'are'} {state}"
@@ -86,6 +85,10 @@ class Inventory:
         # A set, since the replicas of a shared card have the same NPC clusters.
         distinct = sorted(set(npc_clusters))
         return [mount for each in distinct for mount in npc_cluster_mounts(self.state_dir, each)]
+
+    def next_change(self) -> asyncio.Event:
+        """It is set when `devices` next changes."""
+        return self._changed
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """Yield the snapshot now, and again after each change."""

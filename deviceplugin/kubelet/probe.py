@@ -19,10 +19,11 @@ from npu.errors import NpuError
 _RETRY_S = 0.1
 
 
-def probe(kubelet_dir: Path, timeout_s: float = 3.0) -> None:
+def probe(kubelet_dir: Path, timeout_s: float = 3.0, *, needs_socket: bool = True) -> None:
     """Raises NpuError unless a check passes before the timeout.
 
     One failed check proves nothing, as sockets come and go while the plugin registers again.
+    A node whose cards are all DRA's has none.
     """
     retrying = Retrying(
         retry=retry_if_exception_type(NpuError),
@@ -30,15 +31,15 @@ def probe(kubelet_dir: Path, timeout_s: float = 3.0) -> None:
         stop=stop_before_delay(timeout_s),
         reraise=True,
     )
-    retrying(_check, kubelet_dir, time.monotonic() + timeout_s)
+    retrying(_check, kubelet_dir, time.monotonic() + timeout_s, needs_socket)
 
 
-def _check(kubelet_dir: Path, deadline: float) -> None:
+def _check(kubelet_dir: Path, deadline: float, needs_socket: bool) -> None:
     try:
         sockets = plugin_sockets(kubelet_dir)
     except OSError as error:
         raise NpuError(f"cannot read {kubelet_dir}: {error.strerror}") from error
-    if not sockets and listens(kubelet_dir / KUBELET_SOCKET):
+    if needs_socket and not sockets and listens(kubelet_dir / KUBELET_SOCKET):
         raise NpuError(f"the kubelet is up, but the plugin has no socket in {kubelet_dir}")
     for path in sockets:
         with grpc.insecure_channel(address(path), CHANNEL_OPTIONS) as channel:

@@ -7,7 +7,9 @@ from urllib.parse import quote
 
 DEVICE_PLUGIN_DIR = Path("/var/lib/kubelet/device-plugins")
 POD_RESOURCES_DIR = Path("/var/lib/kubelet/pod-resources")
+REGISTRY_DIR = Path("/var/lib/kubelet/plugins_registry")
 KUBELET_SOCKET = "kubelet.sock"
+DRA_SOCKET = "stc-dra.sock"  # In the registry folder.
 CHANNEL_OPTIONS = (
     # Otherwise grpcio sends the escaped path, which some servers refuse as an authority.
     ("grpc.default_authority", "localhost"),

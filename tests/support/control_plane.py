@@ -32,7 +32,8 @@ def _free_ports(count):
 
 
 class ControlPlane:
-    def __init__(self, folder):
+    def __init__(self, folder, options=""):
+        self.options = options  # More flags for the API server's next start.
         self.folder, self._processes, self._token = folder, {}, _ADMIN_TOKEN
         self._port, self._etcd_port, self._peer_port = _free_ports(3)
         self.url = f"https://127.0.0.1:{self._port}"
@@ -65,7 +66,7 @@ class ControlPlane:
             "--tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv "
             "--authorization-mode=RBAC --service-account-issuer=https://kubernetes.default.svc "
             "--service-account-key-file=api.key --service-account-signing-key-file=api.key "
-            "--disable-admission-plugins=ServiceAccount",
+            f"--disable-admission-plugins=ServiceAccount {self.options}",
         )
         wait_until(lambda: self.answers("/readyz") and self.answers("/api/v1/namespaces/default"))
 
@@ -149,8 +150,8 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(folder):
-    plane = ControlPlane(folder)
+def control_plane(folder, options=""):
+    plane = ControlPlane(folder, options)
     try:
         plane.start_etcd()
         plane.start_api_server()

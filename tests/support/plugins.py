@@ -30,15 +30,16 @@ def pod_resources_dir(kubelet_dir):
 
 
 @contextmanager
-def running_plugin(state_dir, kubelet, cards=TWO_CARDS, **settings):
+def running_plugin(state_dir, kubelet, cards=TWO_CARDS, node_name=None, **settings):
     config = msgspec.convert({"cards": cards, **settings}, Config)
     folders = {"pod_resources_dir": pod_resources_dir(kubelet.folder)}
+    folders |= {f"{name}_dir": kubelet.folder.parent / name for name in ("registry", "cdi")}
     started = Future()
 
     async def main():
         started.set_result(asyncio.current_task())
         with suppress(asyncio.CancelledError):
-            await run(config, state_dir, kubelet.folder, poll_s=0.01, **folders)
+            await run(config, state_dir, kubelet.folder, node_name, poll_s=0.01, **folders)
 
     with ThreadPoolExecutor(1) as pool:
         finished = pool.submit(asyncio.run, main())

@@ -33,8 +33,9 @@ def visible_clusters(environ: Mapping[str, str]) -> tuple[Path, list[ClusterId]]
     if not present:
         raise DeviceError(
             f"no NPU card in {state_dir}. In Kubernetes, ask for one in the container's "
-            f"resources: `limits: {{{RESOURCE_NAME}: 1}}`. Elsewhere, unset {STATE_DIR_VARIABLE} "
-            "to use the embedded card"
+            f"resources: `limits: {{{RESOURCE_NAME}: 1}}`. If the container has a ResourceClaim, "
+            "the node's runtime has ignored it: turn CDI on, in containerd 1.7 with "
+            f"`enable_cdi = true`. Elsewhere, unset {STATE_DIR_VARIABLE} to use the embedded card"
         )
     if DEVICES_VARIABLE in environ:
         return state_dir, _narrow(present, environ[DEVICES_VARIABLE])
