@@ -55,11 +55,15 @@ soak: $(VENV)/.installed-dev
 cluster-images: $(VENV)/.installed-dev
 	$(CLUSTER)/build-images $(BIN)/python
 
+E2E := $(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
+	$(BIN)/pytest --exitfirst --on-node=$(CLUSTER)/on-node \
+	--restart-kubelet='pkill --pidfile /run/kubelet.pid' --own-address=10.200.0.1 \
+	--restart-api-server='pkill -KILL --pidfile /run/kube-apiserver.pid'
+
+# DRA's tests run again on a cluster with its alpha gates. Status 5 means that ARGS chose none.
 cluster-test: cluster-images
-	$(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
-		$(BIN)/pytest tests/e2e --exitfirst --on-node=$(CLUSTER)/on-node \
-		--restart-kubelet='pkill --pidfile /run/kubelet.pid' --own-address=10.200.0.1 \
-		--restart-api-server='pkill -KILL --pidfile /run/kube-apiserver.pid' $(ARGS)
+	$(E2E) tests/e2e $(ARGS)
+	CLUSTER_DRA_GATES=true $(E2E) tests/e2e/test_dra.py $(ARGS) || [ $$? = 5 ]
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check --no-cache .

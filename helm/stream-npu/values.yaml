@@ -28,9 +28,11 @@ kubelet:
   devicePluginDir: /var/lib/kubelet/device-plugins
   # The kubelet's pod-resources folder, which its `--root-dir` does move.
   podResourcesDir: /var/lib/kubelet/pod-resources
+  # The kubelet's folder for DRA drivers, which its `--root-dir` also moves.
+  pluginRegistryDir: /var/lib/kubelet/plugins_registry
 
 plugin:
-  # Each node's cards, at most 64, in groups by mode: `whole`, `cluster` or `shared`.
+  # Each node's cards, at most 64, in groups by mode: `whole`, `cluster`, `shared` or `dra`.
   cards:
     - {count: 2, mode: whole}
     - {count: 1, mode: cluster}
@@ -59,6 +61,16 @@ plugin:
   podSecurityContext: {}
   # The container's security context, over a restricted one. `null` removes a field.
   securityContext: {runAsUser: 0, runAsGroup: 0, runAsNonRoot: false}
+
+dra:
+  # Run [the DRA driver](../kubernetes/dra.md), and install its DeviceClasses.
+  enabled: false
+  # How many cards with `mode: dra` each node gets for claims, unless `plugin.cards` has such a group.
+  cards: 2
+  # Without partitionable devices, how many of those are offered as NPC clusters: a number, or `half`.
+  splitCards: half
+  # The host folder where the container runtime reads CDI files.
+  cdiDir: /var/run/cdi
 
 exporter:
   # Run the metrics exporter.
@@ -125,7 +137,7 @@ serving:
   devices:
     # How many devices each daemon requests.
     count: 1
-    # Their mode, which must be one in `plugin.cards`.
+    # Their mode, which must be one in `plugin.cards`, or `dra` for whole cards through a claim.
     mode: whole
   # The daemon's CPU and memory, on which its cards compute. It keeps within the memory limit.
   resources:

@@ -98,6 +98,14 @@ class Pod:
     def execute(self, *command):
         return self.namespace.kubectl("exec", self.name, "--", *command)
 
+    def credentials(self, folder):
+        """The pod's namespace, as reached with the token that the kubelet gave the pod."""
+        config = yaml.safe_load(self.namespace.kubectl("config", "view", "--flatten", "--minify"))
+        token = self.execute("cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
+        config["users"][0]["user"] = {"token": token}
+        (path := folder / self.name).write_text(yaml.safe_dump(config))
+        return Namespace(path, self.namespace.name)
+
     def metrics_page(self, port):
         pod = f"/api/v1/namespaces/{self.namespace.name}/pods/{self.name}"
         return self.namespace.kubectl("get", "--raw", f"{pod}:{port}/proxy/metrics")

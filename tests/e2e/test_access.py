@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.e2e.examples import RIGHT_ANSWERS, call_service
-from tests.e2e.kubectl import TIMEOUT_S, Namespace, wait_for
+from tests.e2e.kubectl import TIMEOUT_S, wait_for
 from tests.e2e.release import NAME
 from tests.support.commands import CommandError
 from tests.support.daemons import STC
@@ -62,18 +62,9 @@ def test_the_example_client_has_the_token(release):
         release.namespace.kubectl("delete", "job", "client")
 
 
-def as_pod(pod, folder):
-    """The pod's namespace, with the credentials that the kubelet gave it."""
-    config = yaml.safe_load(pod.namespace.kubectl("config", "view", "--flatten", "--minify"))
-    token = pod.execute("cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
-    config["users"][0]["user"] = {"token": token}
-    (path := folder / pod.name).write_text(yaml.safe_dump(config))
-    return Namespace(path, pod.namespace.name)
-
-
 def test_a_nodes_credentials_change_nothing_of_another_node(release, tmp_path):
     own, other = release.nodes()[:2]
-    plugin, daemon = (as_pod(own.pod(each), tmp_path) for each in ("plugin", "serving"))
+    plugin, daemon = (own.pod(each).credentials(tmp_path) for each in ("plugin", "serving"))
 
     def try_to_apply(account, manifest):
         """By server-side apply, which needs no right to read."""

@@ -4,6 +4,8 @@
 {{- range $name, $changes := set (deepCopy .Values.plugin.configs) "" dict }}
 {{- $config := pick $.Values.plugin "cards" "placement" "health" | deepCopy }}
 {{- $_ := set (mergeOverwrite $config $changes) "resourcePrefix" $.Values.resourcePrefix }}
+{{- $where := empty $name | ternary "plugin.cards" (printf "plugin.configs.%s.cards" $name) }}
+{{- include "stream-npu.dra.configure" (list $ $config $where) }}
 {{- $_ := set $configs $name $config }}
 {{- end }}
 {{- toJson $configs }}

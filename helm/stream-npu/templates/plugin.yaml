@@ -33,6 +33,10 @@ spec:
       affinity: {{ include "stream-npu.pluginAffinity" (list $ $configName) }}
       priorityClassName: {{ quote $.Values.priorityClassName }}
       serviceAccountName: {{ include "stream-npu.name" $component }}
+      {{- if include "stream-npu.dra.servesClaims" $ }}
+      # On an uninstall it outlasts the daemon, whose pod cannot end without the driver.
+      terminationGracePeriodSeconds: {{ add $.Values.serving.shutdownDelaySeconds $.Values.serving.drainSeconds 30 }}
+      {{- end }}
       containers:
         - name: plugin
           # Root owns the kubelet's folders.
@@ -61,6 +65,10 @@ spec:
             - {name: config, mountPath: /etc/stream-npu, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- if $.Values.dra.enabled }}
+            - {name: plugin-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
             # The kubelet takes the paths that the plugin hands out for the host's.
             - {name: cards, mountPath: {{ quote $.Values.stateDir }}}
             {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
@@ -71,6 +79,12 @@ spec:
           hostPath: {path: {{ quote $.Values.kubelet.devicePluginDir }}, type: Directory}
         - name: pod-resources
           hostPath: {path: {{ quote $.Values.kubelet.podResourcesDir }}, type: Directory}
+        {{- if $.Values.dra.enabled }}
+        - name: plugin-registry
+          hostPath: {path: {{ quote $.Values.kubelet.pluginRegistryDir }}, type: Directory}
+        - name: cdi
+          hostPath: {path: {{ quote $.Values.dra.cdiDir }}, type: DirectoryOrCreate}
+        {{- end }}
         - name: cards
           hostPath: {path: {{ quote $.Values.stateDir }}, type: DirectoryOrCreate}
         {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}

@@ -3,6 +3,8 @@
 {{- $settings := .Values.serving }}
 {{- $models := .Values.npuModels }}
 {{- $resource := include "stream-npu.resource" (list . $settings.devices.mode) }}
+{{- $claims := include "stream-npu.dra.servesClaims" . }}
+{{- $devices := empty $claims | ternary (dict "limits" (dict $resource $settings.devices.count)) (dict "claims" (list (dict "name" "npu"))) }}
 {{- $tls := $settings.tls }}
 {{- $secrets := dict }}
 {{- with $tls.secret }}{{ $_ := set $secrets "tls" (dict "secretName" .) }}{{ end }}
@@ -40,6 +42,9 @@ spec:
       serviceAccountName: {{ include "stream-npu.name" $component }}
       automountServiceAccountToken: {{ $models.enabled }}
       terminationGracePeriodSeconds: {{ add $settings.shutdownDelaySeconds $settings.drainSeconds }}
+      {{- if $claims }}
+      {{- include "stream-npu.dra.podClaims" (list . (include "stream-npu.dra.servingTemplate" .)) | nindent 6 }}
+      {{- end }}
       {{- if $settings.cache.hostPath }}
       initContainers:
         # The daemon may run as any user. The outer folder keeps the node's other users out.
@@ -104,7 +109,7 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           # It asks for its cards as any pod does, so that none is booked twice.
-          resources: {{ merge (dict "limits" (dict $resource $settings.devices.count)) $settings.resources | toJson }}
+          resources: {{ merge $devices $settings.resources | toJson }}
           # The metrics port has no TLS, so these work whatever the other two ask of a caller.
           startupProbe:
             httpGet: {path: /v2/health/live, port: metrics}

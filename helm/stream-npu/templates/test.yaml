@@ -1,6 +1,10 @@
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{- $settings := .Values.serving }}
-{{- $resource := include "stream-npu.resource" (list . (last .Values.plugin.cards).mode) }}
+{{- $resource := "" }}
+{{- range .Values.plugin.cards }}
+{{- if ne .mode "dra" }}{{ $resource = include "stream-npu.resource" (list $ .mode) }}{{ end }}
+{{- end }}
+{{- if $resource }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -21,6 +25,7 @@ spec:
         - {name: tmp, mountPath: /tmp}
   volumes:
     - {name: tmp, emptyDir: {sizeLimit: 256Mi}}
+{{- end }}
 {{- if $settings.enabled }}
 {{- $secrets := dict }}
 {{- with $settings.tls.secret }}{{ $_ := set $secrets "tls" . }}{{ end }}
