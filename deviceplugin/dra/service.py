@@ -21,9 +21,7 @@ logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_REPEAT_HEALTH_S = (
-    10  # The kubelet takes a device's health as unknown after 30 s of silence.
-)
+_REPEAT_HEALTH_S = 10  # The kubelet takes a device's health as unknown after 30 s of silence.
 _MAX_MESSAGE_CHARACTERS = 1024
 
 
