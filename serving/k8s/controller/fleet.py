@@ -123,7 +123,7 @@ def _matches(term: Json, node: Node) -> bool:
 
 
 def _meets(requirement: Json, value: str | None) -> bool:
-    operator, values = requirement["operator"], requirement.get("values", ())
+    operator, values = str(requirement["operator"]), requirement.get("values", ())
     if operator in ("Gt", "Lt"):
         try:
             difference = int(value or "") - int(values[0])
