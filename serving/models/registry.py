@@ -1,6 +1,7 @@
 """The model registry: the versions that are served now, and their replacement without downtime."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -102,14 +103,15 @@ class ModelRegistry:
                     raise
                 self._metrics.loads.labels("ok").inc()
             on_switch()
-        await self._retire(replaced)
+        if replaced:
+            await self._unload(replaced)
 
     async def remove(self, name: str) -> None:
         """Answer the requests that the model has, and unload it."""
         models = self.served(name)
         if self._entries.pop(name, None):
             _log.info("model %s: unloading", quoted(name))
-            await self._retire(models)
+            await self._unload(models)
 
     async def drain(self) -> None:
         """Wait until no model has a request."""
@@ -216,11 +218,16 @@ class ModelRegistry:
     def _last_used_ns(self, name: str) -> int:
         return max(model.last_used_ns for model in self.served(name))
 
-    async def _retire(self, models: list[ServedModel]) -> None:
+    async def _unload(self, models: list[ServedModel]) -> None:
         # A later daemon cannot see this one's pins, so what is served must stay the most recent.
-        for model in self.served() if models else ():
+        for model in self.served():
             if model.pin:
                 model.pin.touch()
+        await self._retire(models)
+        # Cycles in their engines hold their weights, which the memory budget now counts as free.
+        asyncio.get_running_loop().call_soon(gc.collect)
+
+    async def _retire(self, models: list[ServedModel]) -> None:
         tasks = [asyncio.create_task(model.retire()) for model in models]
         for task, model in zip(tasks, models, strict=True):
             self._retiring[task] = model
