@@ -99,9 +99,8 @@ class Connection:
             received = await in_turn(context.read(), self._has_large_message, self._owner.turn)
             message = None if received is grpc.aio.EOF else received
         except grpc.aio.AbortError as error:
-            error.__traceback__ = (
-                None  # The call keeps it, and gRPC its buffers until the call goes.
-            )
+            # The call keeps the error, and gRPC its buffers until the call goes.
+            error.__traceback__ = None
         finally:
             self._end_read(context, message)
             read.has_ended = True
@@ -210,15 +209,21 @@ class Connection:
             self._charge()
 
     def abort(self, context: Any, error: NpuError) -> None:
+        if not (read := self.reads.get(context)):
+            return
+
+        async def send_status() -> None:
+            if not read.has_ended:  # Or its message came meanwhile, and its handler sends it.
+                await self._owner.abort(context, error)
+
         def check() -> None:
-            if read and not read.has_ended:  # Its status is stuck behind an unread answer.
+            if not read.has_ended:  # Its status is stuck behind an unread answer.
                 self.hang_up()
 
-        if read := self.reads.get(context):
-            read.error = error
-            self._end_read(context, None)
-            self._owner.start(self._owner.abort(context, error))
-            asyncio.get_running_loop().call_later(_ABORT_S, check)
+        read.error = error
+        self._end_read(context, None)
+        self._owner.start(send_status())
+        asyncio.get_running_loop().call_later(_ABORT_S, check)
 
 
 class Connections:
