@@ -41,6 +41,14 @@ def plugin(
     cdi_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder where the runtime finds CDI files.")
     ] = CDI_DIR,
+    holders_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            show_default="with the cards",
+            help="A folder in memory, such as /dev/shm/stream-npu, for the files that pods write.",
+        ),
+    ] = None,
     node_name: Annotated[
         str | None,
         typer.Option(
@@ -85,5 +93,6 @@ def plugin(
         pod_resources_dir=pod_resources_dir.absolute(),
         registry_dir=registry_dir.absolute(),
         cdi_dir=cdi_dir.absolute(),
+        holders_dir=holders_dir and holders_dir.absolute(),
     )
     asyncio.run(until_signalled(running))

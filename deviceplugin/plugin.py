@@ -14,6 +14,7 @@ from deviceplugin.dra.cdi import CDI_DIR
 from deviceplugin.dra.driver import Driver
 from deviceplugin.inventory.allocations import ListAllocations
 from deviceplugin.inventory.devices import Inventory
+from deviceplugin.inventory.holders import prepare_holders_dir
 from deviceplugin.kubelet.podresources import PodResources
 from deviceplugin.kubelet.registration import clear_stale_sockets, stay_registered
 from deviceplugin.kubelet.service import PluginService
@@ -41,6 +42,7 @@ async def run(
     pod_resources_dir: Path | None = None,
     registry_dir: Path = REGISTRY_DIR,
     cdi_dir: Path = CDI_DIR,
+    holders_dir: Path | None = None,
 ) -> None:
     """Run until cancelled. The cards and labels stay, so that running pods go on computing."""
     if config.uses_dra and not node_name:
@@ -52,7 +54,9 @@ async def run(
         except NpuError as error:  # A holder may have filled the disk, and the cards still work.
             logger.error("the health settings are not in effect: %s", error)
         list_allocations = _allocations_source(pod_resources_dir)
-        inventory = Inventory(state_dir, config, list_allocations)
+        if holders_dir:
+            prepare_holders_dir(holders_dir)
+        inventory = Inventory(state_dir, config, list_allocations, holders_dir)
         modes = {device.mode for device in inventory.devices}
         if not modes:
             logger.warning("this node is configured with no cards, so the device list is empty")

@@ -78,6 +78,8 @@ class PreparedClaims:
             known = self.by_uid.get(claim.uid)
             if claim != known:
                 self._check(claim)
+                running = known.npc_clusters if known else set()
+                await self._inventory.hand_over(claim.npc_clusters - running)
                 await asyncio.to_thread(self._record, claim)
                 self.by_uid = self.by_uid | {claim.uid: claim}
                 self._on_change()

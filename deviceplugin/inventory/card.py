@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from deviceplugin.inventory.allocations import Allocation
+from deviceplugin.inventory.holders import HoldersFolder
 from deviceplugin.resources import Mode, driver_name, prefix_of, resource_names
 from npu.errors import NpuError, quoted
 from npu.hardware.access.visibility import RESOURCE_NAME
@@ -14,8 +14,12 @@ from npu.hardware.faults.health import Health, HealthReader
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import card_clusters, cluster_folder, create_card, read_cluster
 from npu.hardware.state.slots import read_slots
-from npu.hardware.state.statefile import NewerStateError, read_document, write_document
-from npu.hardware.state.usage import keep_totals
+from npu.hardware.state.statefile import (
+    NewerStateError,
+    read_document,
+    refuse_newer,
+    write_document,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +37,9 @@ class Outage:
 
 
 class Card:
-    def __init__(self, state_dir: Path, number: int, resource: str) -> None:
+    def __init__(
+        self, state_dir: Path, number: int, resource: str, holders_dir: Path | None = None
+    ) -> None:
         """Create or repair the card, which will be advertised as `resource`."""
         self._state_dir = state_dir
         self._npc_clusters = card_clusters(number)
@@ -56,6 +62,12 @@ class Card:
         if isinstance(last, str):
             self._resources |= resource_names(prefix_of(last))
         self._resource_blocker = None if last == resource else f"the card is becoming {resource}"
+        is_shared = resource == Mode.SHARED.resource(prefix)
+        self.holders = {
+            each: HoldersFolder(state_dir, each, holders_dir, is_shared)
+            for each in self._npc_clusters
+        }
+        self._is_newer = True  # Until `maintain` has looked.
 
     def outages(self, now_ns: int) -> dict[ClusterId, Outage]:
         """The NPC clusters that are dead, also for the pods that have them."""
@@ -76,30 +88,48 @@ class Card:
 
     def blockers(self) -> dict[ClusterId, str]:
         """The NPC clusters that no new pod may get, though they work for those that have them."""
-        blocker = self._resource_blocker
-        return dict.fromkeys(self._npc_clusters, blocker) if blocker else {}
+        if blocker := self._resource_blocker:
+            return dict.fromkeys(self._npc_clusters, blocker)
+        return {each: problem for each, held in self.holders.items() if (problem := held.problem)}
 
     @property
     def waits_for_pods(self) -> bool:
         """Whether `maintain` has work that depends on which pods have the card."""
-        return self._resource_blocker is not None
+        return bool(self._resource_blocker) or any(x.waits_for_pods for x in self.holders.values())
 
     def maintain(self, allocations: Collection[Allocation] | None) -> None:
-        """Try to lift the blockers. `allocations` is the node's, or None if they are not known."""
+        """Sweep, and try to lift the blockers. `allocations` is the node's, or None if unknown."""
         if allocations is not None:
             allocations = [
                 each
                 for each in allocations
                 if each.npc_cluster in self._npc_clusters and each.resource in self._resources
             ]
+        allocated = (
+            self._npc_clusters if allocations is None else [x.npc_cluster for x in allocations]
+        )
+        # A newer release's card is withheld, and its slots may mean something else.
+        self._is_newer = self._is_newer and self._has_newer_files()
+        if not self._is_newer:
+            for npc_cluster_id, folder in self.holders.items():
+                folder.maintain(may_be_allocated=npc_cluster_id in allocated)
         if self._resource_blocker:
             self._resource_blocker = self._change_resource(allocations)
 
     def keep_totals(self) -> None:
-        for npc_cluster_id in self._npc_clusters:
-            # The slots still hold the counters, and `problems` reports a broken NPC cluster.
-            with suppress(NpuError):
-                keep_totals(read_cluster(self._state_dir, npc_cluster_id))
+        for folder in self.holders.values():
+            folder.keep_totals()
+
+    def _has_newer_files(self) -> bool:
+        folder = self._offer_file.parent
+        try:
+            for path in (self._offer_file, *folder.glob("cluster-*/*.json")):
+                refuse_newer(path)
+        except NewerStateError:
+            return True
+        except OSError:
+            pass  # `outages` says what is wrong with the folder.
+        return False
 
     def _has_fault(self, now_ns: int) -> bool:
         return any(reader.at(now_ns).problem for reader in self._readers.values())

@@ -18,8 +18,11 @@ from deviceplugin.inventory.device_ids import (
 )
 from deviceplugin.inventory.mounts import Mount, npc_cluster_mounts
 from deviceplugin.resources import Mode
+from npu.errors import DeviceError
 from npu.hardware.ids import CLUSTERS_PER_CARD, ClusterId
 from npu.hardware.state.node import card_clusters
+
+_HAND_OVER_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)
@@ -65,15 +68,20 @@ class Inventory:
     """The latest snapshot. Each is computed from scratch, so recovery needs no code of its own."""
 
     def __init__(
-        self, state_dir: Path, config: Config, list_allocations: ListAllocations = frozenset
+        self,
+        state_dir: Path,
+        config: Config,
+        list_allocations: ListAllocations = frozenset,
+        holders_dir: Path | None = None,
     ) -> None:
         """Create or repair the cards, and take the first snapshot."""
         groups = list(enumerate(config.group_of_each_card()))
         self.state_dir = state_dir
         self._cards = [
-            Card(state_dir, number, group.mode.resource(config.resource_prefix))
+            Card(state_dir, number, group.mode.resource(config.resource_prefix), holders_dir)
             for number, group in groups
         ]
+        self._holders = {key: each for card in self._cards for key, each in card.holders.items()}
         self._when_healthy = tuple(each for card, group in groups for each in _devices(card, group))
         self._changed = asyncio.Event()
         self._list_allocations = list_allocations
@@ -89,6 +97,23 @@ class Inventory:
     def next_change(self) -> asyncio.Event:
         """It is set when `devices` next changes."""
         return self._changed
+
+    async def hand_over(self, npc_clusters: Iterable[ClusterId]) -> None:
+        """Remove what earlier pods left, before a new pod's `mounts`, or raise DeviceError.
+
+        Unless its card is shared, no running pod may have any of these NPC clusters.
+        """
+        folders = [self._holders[each] for each in set(npc_clusters)]
+
+        def clean() -> None:
+            for folder in folders:
+                folder.hand_over()
+
+        try:
+            # The kubelet admits no other pod meanwhile, and would wait for ever.
+            await asyncio.wait_for(asyncio.to_thread(clean), _HAND_OVER_TIMEOUT_S)
+        except TimeoutError as error:
+            raise DeviceError(f"the disk that holds {self.state_dir} does not answer") from error
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """Yield the snapshot now, and again after each change."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npu.hardware.access.visibility import STATE_DIR_VARIABLE
 from npu.hardware.ids import ClusterId
-from npu.hardware.state.node import HOLDERS_FOLDER, NODE_STATE_DIR, cluster_folder
+from npu.hardware.state.node import HOLDERS_FOLDER, NODE_STATE_DIR, cluster_folder, find_holders
 
 # Where two devices set one variable, either wins, so all must set the same value.
 CONTAINER_ENV = {STATE_DIR_VARIABLE: str(NODE_STATE_DIR)}
@@ -24,5 +24,5 @@ def npc_cluster_mounts(state_dir: Path, npc_cluster_id: ClusterId) -> tuple[Moun
     outside = cluster_folder(state_dir, npc_cluster_id)
     return (
         Mount(str(inside), str(outside), read_only=True),
-        Mount(str(inside / HOLDERS_FOLDER), str(outside / HOLDERS_FOLDER), read_only=False),
+        Mount(str(inside / HOLDERS_FOLDER), str(find_holders(outside)), read_only=False),
     )

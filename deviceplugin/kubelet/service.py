@@ -1,4 +1,4 @@
-"""The calls that the kubelet makes. Each is answered from the inventory's snapshot, in memory."""
+"""The calls that the kubelet makes. They are answered from the inventory's snapshot."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -12,6 +12,7 @@ from deviceplugin.inventory.mounts import CONTAINER_ENV
 from deviceplugin.inventory.placement import prefer
 from deviceplugin.kubelet import protocol
 from deviceplugin.resources import Mode
+from npu.errors import DeviceError
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,11 @@ class PluginService:
                 if problem := known[name].problem:
                     reason = f"{name} is unhealthy: {problem}"
                     await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
-            npc_clusters = (each for name in wanted for each in known[name].npc_clusters)
+            npc_clusters = [each for name in wanted for each in known[name].npc_clusters]
+            try:
+                await self._inventory.hand_over(npc_clusters)
+            except DeviceError as error:
+                await _refuse(context, grpc.StatusCode.FAILED_PRECONDITION, str(error))
             mounts = map(vars, self._inventory.mounts(npc_clusters))
             response.container_responses.add(envs=CONTAINER_ENV, mounts=mounts)
             logger.info("allocated %s", ", ".join(wanted))

@@ -21,8 +21,10 @@ priorityClassName: system-node-critical
 
 # The domain of the extended resources and node labels.
 resourcePrefix: stream.com
-# The host folder for card state. Pods with cards can fill its file system.
+# The host folder for card state. Pods can only read it.
 stateDir: /var/lib/stream-npu
+# The host folder that pods with cards can write. On a tmpfs, what they write counts against their memory limits.
+holdersDir: /dev/shm/stream-npu
 kubelet:
   # The kubelet's device-plugin folder, which its `--root-dir` does not move.
   devicePluginDir: /var/lib/kubelet/device-plugins

@@ -16,11 +16,13 @@ def apply_example(namespace, name):
     namespace.kubectl("apply", "--filename", EXAMPLES / f"{name}.yaml")
 
 
-def start_variant_of_job(namespace, **container):
+def start_variant_of_job(namespace, node=None, **container):
     """The example Job's pod by itself, with these fields of its container replaced."""
     job = yaml.safe_load((EXAMPLES / "inference-job.yaml").read_text())
     spec = job["spec"]["template"]["spec"]
     spec["containers"][0] |= container
+    if node:
+        spec["nodeSelector"] = {"kubernetes.io/hostname": node}
     namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": job["metadata"], "spec": spec})
     return Pod(namespace, namespace.get("pod", job["metadata"]["name"]))
 

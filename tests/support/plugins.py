@@ -30,9 +30,11 @@ def pod_resources_dir(kubelet_dir):
 
 
 @contextmanager
-def running_plugin(state_dir, kubelet, cards=TWO_CARDS, node_name=None, **settings):
+def running_plugin(
+    state_dir, kubelet, cards=TWO_CARDS, node_name=None, holders_dir=None, **settings
+):
     config = msgspec.convert({"cards": cards, **settings}, Config)
-    folders = {"pod_resources_dir": pod_resources_dir(kubelet.folder)}
+    folders = {"pod_resources_dir": pod_resources_dir(kubelet.folder), "holders_dir": holders_dir}
     folders |= {f"{name}_dir": kubelet.folder.parent / name for name in ("registry", "cdi")}
     started = Future()
 

@@ -42,12 +42,16 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - {name: cards, mountPath: /var/lib/stream-npu, readOnly: true}
+            # The cards link to it by its path on the host.
+            - {name: holders, mountPath: {{ quote .Values.holdersDir }}, readOnly: true}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
             {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
         - name: cards
           hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
+        - name: holders
+          hostPath: {path: {{ quote .Values.holdersDir }}, type: DirectoryOrCreate}
         - name: pod-resources
           hostPath: {path: {{ quote .Values.kubelet.podResourcesDir }}, type: Directory}
         - name: device-plugins

@@ -45,6 +45,8 @@ spec:
             - plugin
             - --config=/etc/stream-npu/plugin.yaml
             - --node-name=$(NODE_NAME)
+            - --holders-dir
+            - {{ include "stream-npu.literal" $.Values.holdersDir }}
             {{- include "stream-npu.items" $settings.extraArgs | indent 12 }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -71,6 +73,7 @@ spec:
             {{- end }}
             # The kubelet takes the paths that the plugin hands out for the host's.
             - {name: cards, mountPath: {{ quote $.Values.stateDir }}}
+            - {name: holders, mountPath: {{ quote $.Values.holdersDir }}}
             {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
         - name: config
@@ -87,5 +90,7 @@ spec:
         {{- end }}
         - name: cards
           hostPath: {path: {{ quote $.Values.stateDir }}, type: DirectoryOrCreate}
+        - name: holders
+          hostPath: {path: {{ quote $.Values.holdersDir }}, type: DirectoryOrCreate}
         {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}
 {{- end }}

@@ -5,11 +5,13 @@ STC_STATE_DIR/card-1/cluster-6/     self-contained, so that it can be mounted al
     faults.json                     written by the node side
     totals.json                     written by the node side
     holders/slot-0 ...              written by the processes that hold the cluster
+STC_STATE_DIR/card-1/holders-6      if present, a link to the folder that pods get as `holders`
 """
 
 import re
 import stat
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from npu.errors import DeviceError
@@ -22,9 +24,9 @@ from npu.hardware.state.statefile import read_document, refuse_newer, write_docu
 # Where a node keeps its cards unless told otherwise, and where a pod always finds its own.
 NODE_STATE_DIR = Path("/var/lib/stream-npu")
 HOLDERS_FOLDER = "holders"
+HOLDERS_MODE = 0o777  # Not sticky: Linux may then refuse to reopen another user's slot.
 
 _IDENTITY_FILE = "identity.json"
-_HOLDERS_MODE = 0o777  # Not sticky: Linux may then refuse to reopen another user's slot.
 _SPEC_DEFAULTS = asdict(STCP920)
 
 
@@ -40,9 +42,22 @@ class Cluster:
     def state_dir(self) -> Path:
         return self.folder.parents[1]
 
-    @property
+    @cached_property
     def holders_folder(self) -> Path:
-        return self.folder / HOLDERS_FOLDER
+        return find_holders(self.folder)
+
+
+def find_holders(folder: Path) -> Path:
+    """Where a cluster's slots are. A pod sees no link: its target is mounted as `holders`."""
+    try:
+        return folder.parent / holders_link(folder).readlink()
+    except OSError:
+        return folder / HOLDERS_FOLDER
+
+
+def holders_link(folder: Path) -> Path:
+    """The link beside a cluster's folder, if its slots are kept elsewhere."""
+    return folder.with_name(folder.name.replace("cluster", HOLDERS_FOLDER))
 
 
 def cluster_folder(state_dir: Path, cluster_id: ClusterId) -> Path:
@@ -72,7 +87,7 @@ def read_cluster(state_dir: Path, cluster_id: ClusterId) -> Cluster:
         mode = cluster.holders_folder.stat().st_mode
     except OSError as error:
         raise DeviceError(f"cannot use {cluster.holders_folder}: {error.strerror}") from error
-    if not stat.S_ISDIR(mode) or mode & _HOLDERS_MODE != _HOLDERS_MODE:
+    if not stat.S_ISDIR(mode) or mode & HOLDERS_MODE != HOLDERS_MODE:
         raise DeviceError(f"{cluster.holders_folder} is not a folder that every user can write")
     return cluster
 
@@ -92,7 +107,7 @@ def create_card(state_dir: Path, card: int, spec: CardSpec = STCP920) -> None:
         folder = cluster_folder(state_dir, cluster_id)
         _make_folder(folder.parent, 0o755)
         _make_folder(folder, 0o755)
-        _make_folder(folder / HOLDERS_FOLDER, _HOLDERS_MODE)
+        _make_folder(folder / HOLDERS_FOLDER, HOLDERS_MODE)
         if _needs_identity(Cluster(cluster_id, spec, folder)):
             identity = {"cluster": int(cluster_id), "spec": asdict(spec)}
             write_document(folder / _IDENTITY_FILE, identity)

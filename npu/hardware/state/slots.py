@@ -2,7 +2,8 @@
 
 A holder locks a free slot with `flock` for as long as it lives. Linux drops the lock however the
 holder dies, which releases the DDR that the slot reserves. The next holder reuses the slot and
-continues its counters, so no files accumulate and nothing needs cleaning.
+continues its counters, so no files accumulate. A node's plugin removes free slots, and their
+next holders continue from the totals.
 """
 
 import fcntl
@@ -31,7 +32,7 @@ ENGINES = ("mme", "vme", "mte", "dma_in", "dma_out")
 # How the power above idle divides when everything is busy. Assumed: the vendor gives only the sum.
 POWER_SHARES = {"mme": 0.5, "vme": 0.125, "mte": 0.125, "ddr": 0.25}
 
-_SLOT_NAMES = tuple(f"slot-{number}" for number in range(MAX_SLOTS))
+SLOT_NAMES = tuple(f"slot-{number}" for number in range(MAX_SLOTS))
 _MAGIC = b"STCH"
 _HEADING = struct.Struct("<4sI")  # The magic and the version, in every release.
 _LAYOUT = struct.Struct("<4sII64s64sQdQ14Q224sd")
@@ -174,7 +175,7 @@ class OwnSlot:
         self._descriptor = descriptor
 
     def read(self) -> SlotRecord:
-        return _read_record(self._descriptor) or SlotRecord()
+        return read_record(self._descriptor) or SlotRecord()
 
     def write(self, record: SlotRecord) -> None:
         os.pwrite(self._descriptor, record.pack(), 0)
@@ -197,7 +198,7 @@ def read_slots(folder: Path) -> list[Slot]:
     with _reporting_failure(folder), os.scandir(folder) as entries:
         names = {entry.name for entry in islice(entries, 4 * MAX_SLOTS)}
     slots: dict[str, Slot] = {}
-    unsure = list(filter(names.__contains__, _SLOT_NAMES))
+    unsure = list(filter(names.__contains__, SLOT_NAMES))
     # A read that overlaps the holder's write can be torn. All such slots are retried together, or
     # one holder's many corrupt slots would delay the readers of other cards.
     for attempt in range(_READ_ATTEMPTS):
@@ -206,9 +207,9 @@ def read_slots(folder: Path) -> list[Slot]:
         pending, unsure = unsure, []
         for name in pending:
             with suppress(OSError), open_regular_file(folder / name) as descriptor:
-                held = not _try_lock(descriptor, fcntl.LOCK_SH)
+                held = not try_lock(descriptor, fcntl.LOCK_SH)
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
-                record = _read_record(descriptor)
+                record = read_record(descriptor)
                 slots[name] = Slot(name, held, record or SlotRecord())
                 if held and not record:
                     unsure.append(name)
@@ -218,12 +219,12 @@ def read_slots(folder: Path) -> list[Slot]:
 def claim_slot(folder: Path) -> OwnSlot:
     """Lock the first free slot. Call it inside `exclusive`."""
     reason = f"all {MAX_SLOTS} slots are held; end some of the processes that `stc smi` lists"
-    for name in _SLOT_NAMES:
+    for name in SLOT_NAMES:
         try:
             with open_regular_file(folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
                 if _is_newer(descriptor):
                     reason = f"{name} is in a newer version of the state format; upgrade stream-npu"
-                elif _try_lock(descriptor, fcntl.LOCK_EX):
+                elif try_lock(descriptor, fcntl.LOCK_EX):
                     # The next holder may be another user. Only the file's owner can, or needs to.
                     with suppress(PermissionError):
                         os.fchmod(descriptor, 0o666)
@@ -235,16 +236,17 @@ def claim_slot(folder: Path) -> OwnSlot:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, timeout_s: float | None = None) -> Iterator[None]:
     """Keep other threads and processes from claiming a slot or reserving memory."""
+    timeout_s = timeout_s or LOCK_TIMEOUT_S
     with _reporting_failure(folder):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            deadline = time.monotonic() + LOCK_TIMEOUT_S
-            while not _try_lock(descriptor, fcntl.LOCK_EX):
+            deadline = time.monotonic() + timeout_s
+            while not try_lock(descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise DeviceError(
-                        f"another process has kept {folder} locked for {LOCK_TIMEOUT_S:g} s; "
+                        f"another process has kept {folder} locked for {timeout_s:g} s; "
                         "resume or end it"
                     )
                 check_cancelled()
@@ -264,7 +266,7 @@ def _reporting_failure(folder: Path) -> Iterator[None]:
         raise DeviceError(f"cannot use {folder}: {error.strerror}") from error
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -272,7 +274,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _read_record(descriptor: int) -> SlotRecord | None:
+def read_record(descriptor: int) -> SlotRecord | None:
     return SlotRecord.unpack(os.pread(descriptor, _RECORD_BYTES, 0))
 
 

@@ -41,11 +41,15 @@ def read_usage(cluster: Cluster, now_ns: int) -> Usage:
 
 def keep_totals(cluster: Cluster) -> None:
     """On the node side: copy each slot's counters to a file that no holder can corrupt."""
+    add_to_totals(cluster, read_slots(cluster.holders_folder))
+
+
+def add_to_totals(cluster: Cluster, slots: Iterable[Slot]) -> None:
     kept = kept_totals(cluster)
-    totals = _merged_with(kept, read_slots(cluster.holders_folder))
+    totals = _merged_with(kept, (slot for slot in slots if any(slot.record.counters)))
     if totals != kept:
-        slots = {name: counters._asdict() for name, counters in totals.items()}
-        write_document(cluster.folder / _TOTALS_FILE, {"slots": slots})
+        stored = {name: counters._asdict() for name, counters in totals.items()}
+        write_document(cluster.folder / _TOTALS_FILE, {"slots": stored})
 
 
 def kept_totals(cluster: Cluster) -> dict[str, Counters]:

@@ -42,6 +42,17 @@ def test_a_container_sees_only_its_claimed_npc_clusters(node, tmp_path):
     assert [each["npc_cluster"] for each in card["clusters"]] == [5, 7]
 
 
+def test_a_claim_finds_nothing_of_the_one_before(node, monkeypatch):
+    monkeypatch.setattr("deviceplugin.plugin._POLLS_PER_MAINTENANCE", 10**6)
+    earlier, note = node.claim("card-0"), node.state_dir / "card-0/cluster-2/holders/note"
+    with node.running():
+        node.prepare(earlier)
+        note.touch()
+        node.unprepare(earlier)
+        assert node.prepare(node.claim("cluster-2")).devices
+        assert not note.exists()
+
+
 def test_both_calls_can_be_repeated_across_a_restart_and_leave_nothing(node):
     claim = node.claim("card-0")
     with node.running():

@@ -1,7 +1,6 @@
 """What makes a device unhealthy, and what brings it back."""
 
 import os
-import shutil
 import time
 
 import pytest
@@ -123,8 +122,7 @@ def test_rubbish_in_a_record_of_faults_harms_that_card_alone(tmp_path, connectio
     "spoil",
     [
         pytest.param(lambda folder: (folder / "identity.json").write_text("{"), id="identity"),
-        pytest.param(lambda folder: (folder / "holders").chmod(0o700), id="permissions"),
-        pytest.param(shutil.rmtree, id="lost"),
+        pytest.param(lambda folder: folder.rename(folder.with_name("gone")), id="lost"),
     ],
 )
 def test_a_broken_card_is_unhealthy_until_it_is_mended(tmp_path, connection, spoil):

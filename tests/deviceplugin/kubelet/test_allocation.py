@@ -45,6 +45,19 @@ def test_allocate_mounts_only_the_allocated_clusters(tmp_path, connection):
     ]
 
 
+def test_allocate_mounts_a_cleared_folder_of_the_holders_dir(tmp_path, kubelet, monkeypatch):
+    monkeypatch.setattr("deviceplugin.plugin._POLLS_PER_MAINTENANCE", 10**6)
+    with running_plugin(tmp_path / "state", kubelet, holders_dir=tmp_path / "memory"):
+        connection = kubelet.next_registration()
+        (tmp_path / "memory/cluster-4/note").touch()
+        (response,) = connection.allocate(["card-1"])
+        assert not any((tmp_path / "memory/cluster-4").iterdir())
+    assert {m.container_path: m.host_path for m in response.mounts if not m.read_only} == {
+        f"/var/lib/stream-npu/card-1/cluster-{n}/holders": f"{tmp_path}/memory/cluster-{n}"
+        for n in (4, 5, 6, 7)
+    }
+
+
 def test_allocate_answers_each_container_alike_in_any_order(connection):
     both, one = connection.allocate(["card-0", "card-1"], ["card-0"])
     assert (len(both.mounts), len(one.mounts)) == (16, 8)
@@ -52,7 +65,7 @@ def test_allocate_answers_each_container_alike_in_any_order(connection):
 
 
 def test_allocate_refuses_unknown_and_unhealthy_cards_and_carries_on(tmp_path, connection):
-    shutil.rmtree(tmp_path / "card-1")
+    (tmp_path / "card-1").rename(tmp_path / "gone")
     assert connection.next_listing() == SECOND_BROKEN
     with pytest.raises(grpc.RpcError, match=r"no device '\.\./card-0'"):
         connection.allocate(["../card-0"])
