@@ -1,8 +1,8 @@
 """Clears a holders' folder of all but its held slots, and does no harm to their holders.
 
 A pod may have put anything there, and may change it at any moment. So every step goes through an
-open folder, follows no link, and is bounded. The plugin is root without capabilities: it can
-unlink any user's file from its own folder, but cannot enter another user's private one.
+open folder, follows no link, and is bounded. Without the capabilities that the chart gives
+it, the plugin can unlink any user's file from its own folder, but cannot empty another user's.
 """
 
 import errno

@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
 
+from daemonkit.events import events_path
 from daemonkit.k8s import Api, ApiError, Json
 from deviceplugin.config import Config
 from deviceplugin.inventory.allocations import Allocation, ListAllocations
@@ -214,7 +215,7 @@ class Evictor:
         subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid}
         event = events.event(self._node, subject, reason, message)
         try:
-            await api.create(events.events_path(pod.namespace), event)
+            await api.create(events_path(event), event)
         except ApiError as error:
             if error.status not in _REFUSED:
                 raise

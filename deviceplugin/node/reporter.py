@@ -11,6 +11,7 @@ from typing import TypeVar
 from tenacity import AsyncRetrying, RetryCallState
 
 from daemonkit.backoff import Backoff
+from daemonkit.events import events_path
 from daemonkit.k8s import Api, ApiError, Json, connected
 from deviceplugin.inventory.devices import HealthChange
 from deviceplugin.node import events
@@ -19,7 +20,6 @@ from npu.errors import quoted
 _T = TypeVar("_T")
 logger = logging.getLogger(__name__)
 
-_EVENTS_PATH = events.events_path("default")  # Where Kubernetes keeps those about Nodes.
 _MAX_QUEUED_EVENTS = 256
 _RELABEL_S = 300  # A Node that was deleted and created again has lost its labels.
 # No retry can change these answers to an Event. A conflict means that an earlier try got through.
@@ -64,7 +64,7 @@ class NodeReporter:
 
 async def _post(api: Api, event: Json) -> None:
     try:
-        await api.create(_EVENTS_PATH, event)
+        await api.create(events_path(event), event)
     except ApiError as error:
         if error.status not in _FINAL:
             raise

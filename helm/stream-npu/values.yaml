@@ -61,8 +61,12 @@ plugin:
   podAnnotations: {}
   # The pods' security context.
   podSecurityContext: {}
-  # The container's security context, over a restricted one. `null` removes a field.
-  securityContext: {runAsUser: 0, runAsGroup: 0, runAsNonRoot: false}
+  # The container's security context, over a restricted one. The capabilities let it remove what pods leave.
+  securityContext:
+    runAsUser: 0
+    runAsGroup: 0
+    runAsNonRoot: false
+    capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
 
 dra:
   # Run [the DRA driver](../kubernetes/dra.md), and install its DeviceClasses.

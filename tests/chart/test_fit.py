@@ -56,7 +56,7 @@ def test_each_component_takes_more_of_everything(component):
     assert pod["spec"]["securityContext"] == selinux
     assert "runAsUser" not in container["securityContext"]
     assert container["securityContext"]["readOnlyRootFilesystem"] is False
-    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert container["securityContext"]["capabilities"]["drop"] == ["ALL"]
 
 
 def test_a_quota_covers_the_system_classes_in_use():

@@ -52,6 +52,7 @@ def test_nothing_is_privileged_and_only_what_writes_to_the_host_is_root():
         for container in spec.get("initContainers", []) + spec["containers"]
     }
     assert ("npu-controller", "controller") in contexts
+    assert contexts["npu-plugin", "plugin"]["capabilities"].pop("add") == ["DAC_OVERRIDE", "FOWNER"]
     for context in contexts.values():
         assert context["capabilities"] == {"drop": ["ALL"]}
         assert context["readOnlyRootFilesystem"]

@@ -29,6 +29,7 @@ def test_a_pod_fills_only_its_own_memory_and_leaves_nothing_for_the_next(release
 
     second = run_on_the_cluster_card(workloads, INSPECT, node.name)
     assert second.final_log("Succeeded") == "4 held\n"
+    assert "discarded" not in node.pod("plugin").execute("ls", "/dev/shm/stream-npu")
     assert node.devices() == ALL_DEVICES
     page = node.pod("exporter").metrics_page(9836)
     assert f'stc_npu_healthy{{card="{CLUSTER_CARD}"}} 1.0' in page
