@@ -161,3 +161,9 @@ def test_only_a_model_that_asks_for_fp16_or_was_compiled_so_gets_it(tmp_path):
         )
     assert default == 9**5
     assert halves[0] == halves[1] != default  # FP16 rounds 9**4 on the way.
+
+
+@pytest.mark.parametrize("host", ["*", "::"])
+def test_loading_models_needs_a_token_beyond_loopback(tmp_path, host):
+    flags = "--model-repository", tmp_path, "--model-control=explicit", f"--host={host}"
+    assert "needs --control-token-file" in refusal(*flags)
