@@ -48,7 +48,7 @@ def _numeric(host: str) -> str:
     if host != "*":  # To glibc, that is loopback.
         where = socket.getaddrinfo(host, 0)[0][4]
         # Unlike `where[0]`, this keeps a link-local address's interface.
-        host, _ = socket.getnameinfo(where, socket.NI_NUMERICHOST)  # type: ignore[arg-type]
+        host, _ = socket.getnameinfo(where, socket.NI_NUMERICHOST)
     if host in ("*", _ANY_IPV6):
         return _ANY_IPV6 if _has_ipv6() else _ANY_IPV4
     return host

@@ -44,6 +44,8 @@ delegate_controllers() {
     done
     # Only the kernel's root has no type, and it may keep its processes.
     if [[ -e $cgroup/cgroup.type ]]; then
+        ! grep -qx 0 "$cgroup/cgroup.procs" ||
+            fail "$cgroup holds a process of another PID namespace: start from another cgroup"
         mkdir -p "$cgroup/$leaf"
         wait_until move_processes "$cgroup" "$cgroup/$leaf"
     fi
