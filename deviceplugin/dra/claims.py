@@ -76,8 +76,9 @@ class PreparedClaims:
         """Idempotent. Raises NpuError if the claim cannot have its devices."""
         async with self._lock:
             known = self.by_uid.get(claim.uid)
+            self._check_ownership(claim)
             if claim != known:
-                self._check(claim)
+                self._check_free(claim)
                 running = known.npc_clusters if known else set()
                 await self._inventory.hand_over(claim.npc_clusters - running)
                 await asyncio.to_thread(self._record, claim)
@@ -99,29 +100,45 @@ class PreparedClaims:
                 self.by_uid = {key: each for key, each in self.by_uid.items() if key != uid}
                 self._on_change()
                 logger.info("unprepared %s of %s", _listed(claim.devices), claim)
+                # What cannot be removed now stops the next claim, and must not keep this pod.
+                with suppress(DeviceError):
+                    await self._inventory.hand_over(
+                        claim.npc_clusters & self._npc_clusters(Mode.DRA)
+                    )
 
     async def restore_cdi_files(self) -> None:
         """A restarted container needs its file, and the kubelet does not prepare a claim again."""
         async with self._lock:
+            if not self.by_uid:
+                return
+            present = self._npc_clusters(*Mode)  # The node may have fewer cards by now.
             for claim in self.by_uid.values():
-                if await asyncio.to_thread(self._describe, claim):
+                is_here = all(present.issuperset(each.npc_clusters) for each in claim.devices)
+                if is_here and await asyncio.to_thread(self._describe, claim):
                     logger.warning("restored the CDI file of %s", claim)
 
     def remove_files_if_unused(self) -> None:
         if not self.by_uid:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _check(self, claim: Claim) -> None:
-        ours = {device.id: device for device in self._inventory.devices if device.mode is Mode.DRA}
-        for name in (device.id for device in claim.devices):
-            if name not in ours:
-                raise DeviceError(
-                    f"{name} is not on a card with `mode: dra` on this node; "
-                    "delete the pod, so that its claim is allocated again"
-                )
+    def _npc_clusters(self, *modes: Mode) -> set[ClusterId]:
+        devices = (device for device in self._inventory.devices if device.mode in modes)
+        return {each for device in devices for each in device.npc_clusters}
+
+    def _check_ownership(self, claim: Claim) -> None:
+        ours = {device.id for device in self._inventory.devices if device.mode is Mode.DRA}
+        if others := [device for device in claim.devices if device.id not in ours]:
+            raise DeviceError(
+                f"{others[0].id} is not on a card with `mode: dra` on this node; "
+                "delete the pod, so that its claim is allocated again"
+            )
+
+    def _check_free(self, claim: Claim) -> None:
+        wanted = {device.id for device in claim.devices}
+        for device in self._inventory.devices:
             # A dead device is given: its pod can then be told and evicted, or tolerates the fault.
-            if ours[name].problem and not ours[name].is_dead:
-                raise DeviceError(f"{name} is not free yet: {ours[name].problem}")
+            if device.id in wanted and device.problem and not device.is_dead:
+                raise DeviceError(f"{device.id} is not free yet: {device.problem}")
         # The scheduler frees the claim of a pod that was deleted by force while it still runs.
         for other in self.by_uid.values():
             overlap = [d for d in other.held if claim.npc_clusters.intersection(d.npc_clusters)]

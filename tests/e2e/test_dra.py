@@ -73,10 +73,25 @@ def idle_pod(namespace, name, device_class, card=None):
     return spec | {"restartPolicy": "Always"}
 
 
-def start_holder(namespace, name, *device):
-    spec = idle_pod(namespace, name, *device)
+def start_holder(namespace, name, *device, **fields):
+    spec = idle_pod(namespace, name, *device) | fields
     namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
     return Pod(namespace, namespace.get("pod", name))
+
+
+def start_tolerant_holder(namespace):
+    """A 1.34 kubelet reports health only if the claim has the name by which the pod knows it."""
+    toleration = {"key": f"{DRIVER}/unhealthy", "operator": "Exists", "effect": "NoExecute"}
+    request = {
+        "name": "npu",
+        "exactly": {"deviceClassName": NPC_CLUSTER, "tolerations": [toleration]},
+    }
+    kind = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
+    namespace.apply(
+        kind | {"metadata": {"name": "npu"}, "spec": {"devices": {"requests": [request]}}}
+    )
+    claims = [{"name": "npu", "resourceClaimName": "npu"}]
+    return start_holder(namespace, "tolerant", NPC_CLUSTER, resourceClaims=claims)
 
 
 def running(pod):
@@ -155,8 +170,9 @@ def test_a_fault_evicts_the_holder_but_not_a_daemon_with_npc_clusters_left(
     spec = {"selector": {"matchLabels": labels}, "template": template}
     kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
     tenants.apply(kind | {"metadata": {"name": "holder"}, "spec": spec})
-    holder, daemon = ready_pod(tenants, "app=holder"), node.pod("serving")
-    broken = npc_clusters_of(daemon)[0], *npc_clusters_of(holder)
+    survivors = [node.pod("serving"), *([start_tolerant_holder(tenants)] if gates else [])]
+    holder = ready_pod(tenants, "app=holder")
+    broken = [npc_clusters_of(running(pod))[0] for pod in (*survivors, holder)]
 
     def reasons():
         events = tenants.get("events", f"--field-selector=involvedObject.name={holder.name}")
@@ -170,13 +186,14 @@ def test_a_fault_evicts_the_holder_but_not_a_daemon_with_npc_clusters_left(
         assert npc_clusters_of(successor)[0] not in broken
         assert ("NPUEvicted" in reasons()) != gates
         if gates:
-            taints = devices(node)[f"cluster-{broken[1]}"]["taints"]
+            taints = devices(node)[f"cluster-{broken[-1]}"]["taints"]
             assert [each["effect"] for each in taints] == ["NoSchedule", "NoExecute"]
-            wait_for("the daemon's status", lambda: '"Unhealthy"' in json.dumps(daemon.status()))
+            wait_for("its status", lambda: '"Unhealthy"' in json.dumps(survivors[-1].status()))
         else:
-            assert f"cluster-{broken[1]}" not in devices(node)
-        assert "deletionTimestamp" not in daemon.namespace.get("pod", daemon.name)["metadata"]
-        assert daemon.is_ready()
+            assert f"cluster-{broken[-1]}" not in devices(node)
+        for pod in survivors:
+            assert "deletionTimestamp" not in pod.namespace.get("pod", pod.name)["metadata"]
+            assert pod.is_ready()
     finally:
         for number in broken:
             node.stc("smi", "-r", "-i", number // 4)
@@ -251,7 +268,8 @@ def test_a_nodes_credentials_write_no_slice_of_another_node(node, tmp_path):
         publish_for("another-node")
 
 
-def test_an_uninstall_ends_the_daemon_and_leaves_nothing(node, on_node):
+def test_an_uninstall_ends_the_daemon_and_leaves_nothing(node, tenants, on_node):
+    tenants.kubectl("delete", "resourceclaims,resourceclaimtemplates", "--all")
     node.release.uninstall()
     folders = f"{CDI_DIR} /var/lib/kubelet/plugins_registry /var/lib/stream-npu"
     assert not on_node(node, f"find {folders} -name '{DRIVER}*' -o -name stc-dra.sock -o -name dra")

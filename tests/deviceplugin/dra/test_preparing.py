@@ -49,6 +49,8 @@ def test_a_claim_finds_nothing_of_the_one_before(node, monkeypatch):
         node.prepare(earlier)
         note.touch()
         node.unprepare(earlier)
+        assert not note.exists()
+        note.touch()
         assert node.prepare(node.claim("cluster-2")).devices
         assert not note.exists()
 
@@ -85,6 +87,16 @@ def test_of_simultaneous_claims_for_one_device_one_gets_it(node):
     claims = [node.claim("card-0") for _ in range(4)]
     with node.running(), ThreadPoolExecutor(4) as pool:
         assert sum(not each.error for each in pool.map(node.prepare, claims)) == 1
+
+
+def test_a_claim_on_a_card_that_was_removed_can_still_be_unprepared(node):
+    claim = node.claim("card-1")
+    with node.running():
+        node.prepare(claim)
+    with node.running(cards=1):
+        assert "card-1 is not on a card" in node.prepare(claim).error
+        assert not node.unprepare(claim).error
+    assert not node.cdi_files()
 
 
 def test_admin_access_shares_a_device(node):
