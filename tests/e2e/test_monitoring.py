@@ -1,7 +1,7 @@
 """The metrics pages of real pods."""
 
-from tests.e2e.examples import card_of, score_service
-from tests.e2e.kubectl import wait_for
+from tests.e2e.examples import card_of
+from tests.e2e.kubectl import TIMEOUT_S, wait_for
 from tests.e2e.release import NAME, SHARED_CARD, samples
 from tests.support.commands import run
 
@@ -48,8 +48,8 @@ def test_the_exporter_shows_a_fault(release, break_card):
     wait_for("an unhealthy card", lambda: reading(node, "stc_npu_healthy", SHARED_CARD) == 0)
 
 
-def test_promtool_accepts_every_page(release, workloads):
-    score_service(workloads, release.namespace.get("service", f"{NAME}-serving"))
+def test_promtool_accepts_every_page(release):
+    release.helm("test", NAME, f"--timeout={TIMEOUT_S}s")  # So that there are requests to count.
     for component, port in (("exporter", EXPORTER_PORT), ("serving", DAEMON_PORT)):
         for pod in release.pods(component):
             page = pod.metrics_page(port)
