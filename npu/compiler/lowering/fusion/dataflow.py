@@ -142,15 +142,18 @@ class _Planner:
             self._write(node, tile)
         return tile
 
-    def _write(self, node: Node, target: Tile) -> None:
-        """Add the kernels that put the value of `node` in `target`."""
+    def _write(self, node: Node, target: Tile, concat: Node | None = None) -> None:
+        """Add the kernels that put the value of `node` in `target`, which may be part of `concat`.
+
+        A copy into it is the work of `concat`: the source may be shared, as equal paddings are.
+        """
         op = node.op
         if math.prod(target.shape) == 0:
             return
         # A wider destination would skip the rounding to FP16, so the tensor gets its own buffer.
         is_wider = node in self._fusions and target.dtype is not node.stored_type(self._half)
         if node not in self._deferred or (is_wider and node.half):
-            self._copy(node, target)
+            self._copy(node, target, concat)
         elif node in self._fusions:
             self._compute(self._fusions[node], target)
         elif isinstance(op, Gather):
@@ -170,21 +173,21 @@ class _Planner:
             start = 0
             for part in node.inputs:
                 length = fixed(part.shape)[op.axis]
-                self._write(part, target.sliced(op.axis, start, length))
+                self._write(part, target.sliced(op.axis, start, length), node)
                 start += length
         elif isinstance(op, Transpose):
-            self._write(node.inputs[0], target.transposed(op.inverse))
+            self._write(node.inputs[0], target.transposed(op.inverse), concat)
         elif (reshaped := target.reshaped(fixed(node.inputs[0].shape))) and (
             reshaped.size == target.size  # With symbols, one number may have two formulas.
         ):
-            self._write(node.inputs[0], reshaped)
+            self._write(node.inputs[0], reshaped, concat)
         else:
-            self._copy(node, target)
+            self._copy(node, target, concat)
 
-    def _copy(self, node: Node, target: Tile) -> None:
-        value = scalar_value(node)
+    def _copy(self, node: Node, target: Tile, concat: Node | None) -> None:
+        value, origin = scalar_value(node), (concat or node).origin
         inputs, scalars = ((self._tile(node),), ()) if value is None else ((), (Scalar.of(value),))
-        expression = Vector(target.shape, inputs, scalars, (), (), target, node.origin)
+        expression = Vector(target.shape, inputs, scalars, (), (), target, origin)
         self._kernels.append(Kernel(expression))
 
     def _compute(self, fusion: Fusion, target: Tile) -> None:
