@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from npu.compiler import general
-from npu.compiler.ir import named_axes
+from npu.compiler.ir import named_axes, operators
 from npu.compiler.ir.graph import Graph
 from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
 from npu.compiler.lowering.looped.lowering import lower_looped, repeated
@@ -40,6 +40,7 @@ class CompiledModel:
     level: int = DEFAULT_LEVEL
     declared: named_axes.Declared | None = None  # The inputs' axes, as the ONNX file has them.
     make_general: general.MakeGeneral | None = None  # If the graph has tied axes.
+    node_operators: operators.Operators = field(default_factory=dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
@@ -56,6 +57,8 @@ class CompiledModel:
             sections["kernels"] = kernel_format.encode(kernels)
         if self.declared:
             sections["axes"] = named_axes.encode(self.declared)
+        if self.node_operators:
+            sections["operators"] = operators.encode(self.node_operators)
         if self.make_general:
             sections |= general.sections_of(self.make_general)
         stcm.write(Path(path), sections)
@@ -136,10 +139,11 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels, precision == "int8")
     weights, make_general = general.from_sections(sections, graph)
     declared = named_axes.decode(sections["axes"].tobytes(), graph) if "axes" in sections else None
+    by_origin = operators.decode(sections["operators"].tobytes()) if "operators" in sections else {}
     stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
     programs = (x for x in program_format.decode(stored) if _is_for(x, graph, len(weights)))
     return CompiledModel(
-        graph, weights, precision, tuple(programs), int(level), declared, make_general
+        graph, weights, precision, tuple(programs), int(level), declared, make_general, by_origin
     )
 
 

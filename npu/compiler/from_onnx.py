@@ -17,7 +17,7 @@ from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.lazy import same_bits
 from npu.compiler.ir.named_axes import declared_by, known_shapes
 from npu.compiler.ir.primitives import MAX_RANK
-from npu.compiler.names import check_tensors, kept_in_fp32, results_of
+from npu.compiler.names import check_tensors, kept_in_fp32, node_operators, results_of
 from npu.compiler.options import CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.fold_batch_norms import fold_batch_norms
@@ -38,6 +38,7 @@ def compile_onnx(model: OnnxModel, options: CompileOptions) -> CompiledModel:
         options.chosen_precision,
         level=options.chosen_level,
         declared={**declared_by(graph), **declared_axes(model.proto.graph)},
+        node_operators=node_operators(model.proto, graph),
     )
 
 

@@ -1,12 +1,14 @@
 """Resolves the ONNX node and tensor names that a user gives (`--keep-fp32`, `--watch`)."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 
 import onnx
 
+from npu.compiler.frontend.functions import key_of, local_functions
 from npu.compiler.frontend.inputs import fed_inputs
-from npu.compiler.frontend.topology import given_tensors, node_name
+from npu.compiler.frontend.topology import given_tensors, node_name, subgraphs
 from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.options import CompileOptions
 from npu.errors import InputError, quoted
@@ -18,6 +20,26 @@ _MAX_COMPARED_LENGTH = 200
 def named_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
     """The nodes of its main graph with their names, in the order of the file."""
     return ((node_name(node, number), node) for number, node in enumerate(model.graph.node))
+
+
+def node_operators(model: onnx.ModelProto, graph: Graph) -> dict[str, str]:
+    """The operator of each node by its origin, in the subgraphs and functions that `graph` has."""
+    origins, local = sorted({node.origin for node in graph.nodes}), local_functions(model)
+    found: dict[str, str] = {}
+    pending, calls = [("", model.graph.node)], set()
+    while pending:
+        prefix, nodes = pending.pop()
+        for number, node in enumerate(nodes):
+            origin = prefix + node_name(node, number)
+            found.setdefault(origin, str(node.op_type))
+            inner, key = f"{origin}/", key_of(node)
+            at = bisect_left(origins, inner)
+            if at < len(origins) and origins[at].startswith(inner):
+                pending += ((inner, each.node) for each in subgraphs(node))
+                if key in local and (inner, key) not in calls:  # Callers may share a name.
+                    calls.add((inner, key))
+                    pending.append((inner, local[key].node))
+    return found
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:

@@ -45,7 +45,7 @@ class Profile:
         return figures.summary(self._record)
 
     def detail(self, by: str = "group") -> list[dict[str, Any]]:
-        """The figures of each "group" or "node", as `stc prof detail --json` gives them."""
+        """The figures of each "group", "node" or "operator", as in `stc prof detail --json`."""
         return figures.detail(self._record, by)
 
     def save(self, path: str | os.PathLike[str]) -> None:

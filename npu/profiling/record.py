@@ -84,8 +84,11 @@ class GroupUsage(Struct):
 
 
 class NodeUsage(Struct):
+    """`operator` is empty if `name` is no node, or if the model's file did not record it."""
+
     name: str
     usage: Usage
+    operator: str = ""
 
 
 class Span(Struct, array_like=True, gc=False):

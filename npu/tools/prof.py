@@ -87,13 +87,15 @@ def summary(profile: ProfileFile = _PROFILE, as_json: AsJson = False) -> None:
 @prof.command()
 def detail(
     profile: ProfileFile = _PROFILE,
-    by: Annotated[Literal["group", "node"], typer.Option(help="What a row is.")] = "group",
+    by: Annotated[
+        Literal["group", "node", "operator"], typer.Option(help="What a row is.")
+    ] = "group",
     top: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only the N with the most cycles.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the same for each group or ONNX node."""
+    """Show the same for each group, ONNX node or kind of operator."""
     from npu.profiling.record import read_record
     from npu.profiling.views import figures, tables
 

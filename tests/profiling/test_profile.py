@@ -52,7 +52,7 @@ def profile():
     return npu.profile(m.build(m.Softmax(m.MatMul(x, normal(64, 64)))))
 
 
-@pytest.mark.parametrize("by", ["group", "node"])
+@pytest.mark.parametrize("by", ["group", "node", "operator"])
 def test_the_parts_add_up_to_the_timing_model_and_the_measured_time(by):
     found = npu.profile(small_classifier(), shapes=SHAPES, threads=1)
     (program,) = npu.compile(small_classifier(), "fp16", shapes=SHAPES).programs
@@ -78,6 +78,39 @@ def test_groups_and_nodes_account_for_the_same_run_of_a_random_graph(seed, tmp_p
     measured_ns = sum(span.end_ns - span.start_ns for span in record.host_spans)
     for parts in (record.groups, record.nodes):
         assert sum(each.usage.host_kernel_ns for each in parts) == measured_ns
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_convolutions_of_one_shape_each_pay_for_their_own_padding(batch):
+    m = ModelBuilder()
+    x = m.input("x", [batch, 8, 8, 8])
+    for number in range(4):
+        x = m.Conv(x, normal(8, 8, 3, 3, seed=number), pads=[1] * 4, name=f"conv{number}")
+    found = npu.profile(m.build(x), shapes={"x": (1, 8, 8, 8)}, level=0, runs=1)
+    written = {x["node"]: x["modelled"]["link_bytes"]["to_llb"] for x in found.detail("node")}
+    assert written["conv1"] == written["conv2"] >= 2 * 8 * 10 * 10  # Its padded input in FP16.
+
+
+def test_operators_sum_their_nodes_even_in_a_branch_of_a_compiled_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    m = ModelBuilder()
+    x = m.MatMul(m.input("x", [8, 16]), normal(16, 16), name="first")
+    arm = m.subgraph(lambda g: [g.MatMul(g.Softmax(x, name="inner"), normal(16, 16), name="last")])
+    other = m.subgraph(lambda g: [g.Neg(x)])
+    y = m.If(m.input("wanted", [], bool), then_branch=arm, else_branch=other, name="if")
+    npu.compile(m.build(y)).save("m.stcm")
+    found = npu.profile("m.stcm", runs=1)
+    nodes = {x["node"]: x for x in found.detail("node")}
+    operators = {x["operator"]: x for x in found.detail("operator")}
+    assert {name: x["nodes"] for name, x in operators.items()} == {
+        "MatMul": ["first", "if/last"],
+        "Softmax": ["if/inner"],
+    }
+    for figure in ("cycles", "macs"):
+        parts = sum(nodes[name]["modelled"][figure] for name in ("first", "if/last"))
+        assert operators["MatMul"]["modelled"][figure] == pytest.approx(parts, abs=0.2)
+    found.save("profile.stcp")
+    assert '"MatMul", 2 nodes' in stc("prof", "detail", "--by", "operator").stdout
 
 
 def test_overlap_is_the_time_in_which_another_engine_works():

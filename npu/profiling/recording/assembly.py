@@ -1,6 +1,6 @@
 """Builds a record from a recorded run: sums the launches, and joins them on one timeline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from npu.compiler.compiled import CompiledModel
@@ -45,7 +45,7 @@ def assemble(
         host_threads=len(run.threads),
         program_count=len(tallies),
     )
-    nodes, first_groups = _add_sums(record, run)
+    nodes, first_groups = _add_sums(record, run, compiled.node_operators)
     _add_spans(record, run, nodes, first_groups)
     return record
 
@@ -62,7 +62,9 @@ def _card(spec: CardSpec) -> Card:
     )
 
 
-def _add_sums(record: Record, run: RecordedRun) -> tuple[dict[str, int], dict[Variant, int]]:
+def _add_sums(
+    record: Record, run: RecordedRun, operators: Mapping[str, str]
+) -> tuple[dict[str, int], dict[Variant, int]]:
     """Returns each node's index in the record, and that of each listed program's first group."""
     nodes: dict[str, Usage] = {}
     first_groups = {}
@@ -80,7 +82,7 @@ def _add_sums(record: Record, run: RecordedRun) -> tuple[dict[str, int], dict[Va
             record.groups += groups
             sizes = dict(variant.sizes)
             record.programs.append(ProgramUsage(variant.segment, sizes, tally.launches, whole))
-    record.nodes = [NodeUsage(name, usage) for name, usage in nodes.items()]
+    record.nodes = [NodeUsage(name, x, operators.get(name, "")) for name, x in nodes.items()]
     return {name: number for number, name in enumerate(nodes)}, first_groups
 
 

@@ -1,10 +1,19 @@
 """A record as plain data, for JSON and Python. Values are under "modelled" or "measured"."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu.errors import InputError, quoted
 from npu.isa.costs import Engine
 from npu.profiling.record import GroupUsage, Record, Usage
+
+# For work that no node is charged with, such as converting an input or an output.
+_NO_OPERATOR = "(none)"
+
+
+class OperatorUsage(NamedTuple):
+    name: str
+    nodes: list[int]
+    usage: Usage
 
 
 def summary(record: Record) -> dict[str, Any]:
@@ -28,8 +37,17 @@ def summary(record: Record) -> dict[str, Any]:
 def detail(record: Record, by: str) -> list[dict[str, Any]]:
     if by == "node":
         return [{"node": each.name, **_figures(record, each.usage)} for each in record.nodes]
+    if by == "operator":
+        return [
+            {
+                "operator": each.name,
+                "nodes": [record.nodes[number].name for number in each.nodes],
+                **_figures(record, each.usage),
+            }
+            for each in by_operator(record)
+        ]
     if by != "group":
-        raise InputError(f"detail is by group or by node, not by {quoted(by)}")
+        raise InputError(f"detail is by group, node or operator, not by {quoted(by)}")
     return [
         {
             "program": each.program,
@@ -39,6 +57,27 @@ def detail(record: Record, by: str) -> list[dict[str, Any]]:
         }
         for each in record.groups
     ]
+
+
+def knows_operators(record: Record) -> bool:
+    return any(each.operator for each in record.nodes)
+
+
+def by_operator(record: Record) -> list[OperatorUsage]:
+    """The sum over the nodes of each ONNX operator, costliest first."""
+    inputs = {each.name for each in record.inputs}
+    if not knows_operators(record) and any(x.name and x.name not in inputs for x in record.nodes):
+        raise InputError(
+            "this profile does not name its nodes' operators, because it or its .stcm file is "
+            "from an earlier release; record it again from the ONNX file"
+        )
+    found: dict[str, OperatorUsage] = {}
+    for number, node in enumerate(record.nodes):
+        name = node.operator or _NO_OPERATOR
+        total = found.setdefault(name, OperatorUsage(name, [], Usage()))
+        total.nodes.append(number)
+        total.usage.add(node.usage)
+    return sorted(found.values(), key=lambda each: -each.usage.cycles)
 
 
 def group_nodes(group: GroupUsage) -> list[str]:

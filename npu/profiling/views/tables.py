@@ -7,7 +7,7 @@ from npu.errors import plain, quoted
 from npu.hardware.spec import format_size
 from npu.isa.costs import Engine
 from npu.profiling.record import Record, Usage
-from npu.profiling.views.figures import group_label, group_nodes
+from npu.profiling.views.figures import by_operator, group_label, group_nodes
 
 ENGINE_NAMES = {
     Engine.MME: "MME",
@@ -87,6 +87,11 @@ def detail_lines(record: Record, by: str, top: int | None) -> Iterator[str]:
 def _rows(record: Record, by: str) -> list[_Row]:
     if by == "node":
         return [(quoted(each.name), each.usage) for each in record.nodes]
+    if by == "operator":
+        return [
+            (f"{quoted(name)}, {len(nodes):,} node{'s' * (len(nodes) > 1)}", usage)
+            for name, nodes, usage in by_operator(record)
+        ]
     rows = []
     for group in record.groups:
         nodes = group_nodes(group)
