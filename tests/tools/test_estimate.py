@@ -141,12 +141,81 @@ def test_a_fixed_batch_needs_no_shape_and_cannot_be_swept(figures):
         estimate("m.onnx", batch="1,2")
 
 
-@pytest.mark.parametrize("options", [{}, {"batch": "1"}])
-def test_a_model_whose_programs_depend_on_data_is_sent_to_the_profiler(options):
+def length(m, x):
+    return m.Gather(m.Shape(x), 0)
+
+
+def branch(m, x, condition):
+    heavy = m.subgraph(lambda g: [g.MatMul(x, normal(16, 16))])
+    light = m.subgraph(lambda g: [g.Neg(x)])
+    return m.If(condition, then_branch=heavy, else_branch=light, name="decider")
+
+
+def loop(m, x, trips, goes_on=lambda g, going, _: going):
+    def body(g, trip, going, state):
+        return goes_on(g, going, state), branch(g, state, g.Less(trip, 2))
+
+    graph = m.subgraph(body, ([], np.int64), ([], bool), (["n", 16], np.float32))
+    return m.Loop(trips, True, x, body=graph, name="decider")
+
+
+def rows_of(m, x, count):
+    end = m.Reshape(m.Cast(count, to=onnx.TensorProto.INT64), [1])
+    return m.MatMul(m.Slice(x, [0], end, name="decider"), normal(16, 16))
+
+
+def as_float(m, x):
+    return m.Cast(x, to=onnx.TensorProto.FLOAT)
+
+
+def recurrent(m, x):
+    return m.RNN(m.Unsqueeze(x, [1]), normal(1, 8, 16), normal(1, 8, 8), hidden_size=8)
+
+
+DECIDED_BY_SHAPES = {
+    "branch": lambda m, x: branch(m, x, m.Greater(length(m, x), 4)),
+    "loop": lambda m, x: loop(m, x, length(m, x)),
+    "length": lambda m, x: rows_of(m, x, m.Sqrt(as_float(m, length(m, x)))),
+    "mask": lambda m, x: m.NonZero(m.Expand(m.Greater(length(m, x), 4), m.Shape(x))),
+    "recurrent": recurrent,
+    "noise": lambda m, x: m.Add(x, m.RandomNormalLike(x)),
+}
+
+
+@pytest.mark.parametrize("name", DECIDED_BY_SHAPES)
+def test_what_shapes_decide_is_estimated_as_a_real_run_is_profiled(figures, monkeypatch, name):
+    monkeypatch.setattr(runs, "_HOST_COSTS", HOST_COSTS)  # So that both have the same programs.
     m = ModelBuilder()
-    onnx.save(m.build(m.NonZero(m.Add(m.input("x", [4]), normal(4)))), "m.onnx")
-    with pytest.raises(npu.NpuError, match="stc prof record"):
-        estimate("m.onnx", **options)
+    compiled = npu.compile(m.build(DECIDED_BY_SHAPES[name](m, m.input("x", ["n", 16]))), "fp16")
+    assert not compiled.graph.is_straight_line
+    compiled.save("m.stcm")
+    for found in figures("m.stcm", batch="3,9"):
+        real = npu.profile(compiled, shapes=found["shapes"], runs=1).summary()["modelled"]
+        assert found["cycles"] == pytest.approx(real["cycles"], abs=1)
+        assert found["busy_cycles"] == pytest.approx(real["busy_cycles"], abs=1)
+        assert found["link_bytes"] == real["link_bytes"]
+
+
+def total(m, x):
+    return m.ReduceSum(x, keepdims=0)
+
+
+@pytest.mark.parametrize(
+    ("write", "complaint"),
+    [
+        (lambda m, x: m.NonZero(x, name="decider"), 'a length depends on the values of input "x"'),
+        (lambda m, x: rows_of(m, x, m.RandomUniform(shape=[1])), "a length depends on random"),
+        (lambda m, x: branch(m, x, m.input("on", [], bool)), 'which branch .* input "on"'),
+        (lambda m, x: loop(m, x, m.input("trips", [], np.int64)), 'how often .* input "trips"'),
+        (lambda m, x: loop(m, x, 5, lambda g, _, y: g.Less(total(g, y), 1.0)), 'how often .* "x"'),
+        (lambda m, x: rows_of(m, x, total(m, recurrent(m, x))), 'a length .* input "x"'),
+    ],
+)
+def test_where_data_decides_the_node_and_the_data_are_named(write, complaint):
+    m = ModelBuilder()
+    onnx.save(m.build(write(m, m.input("x", ["n", 16]))), "m.onnx")
+    with pytest.raises(npu.NpuError, match=f'node "decider": {complaint}.*stc prof record'):
+        estimate("m.onnx", shape=["x=4x16"])
 
 
 def test_an_empty_batch_has_no_throughput(capsys, figures):

@@ -135,7 +135,7 @@ def fold(node: Node) -> Node:
         result = _short_formulas(node, list(map(whole, values))) if is_shape else None
     elif (result := _evaluate_lazily(node, values)) is None:
         with np.errstate(all="ignore"):
-            result = _evaluate(node, list(map(whole, values)))
+            result = evaluate(node, list(map(whole, values)))
     if result is None:
         return node
     if not isinstance(result, Lazy):
@@ -184,7 +184,8 @@ def _evaluate_lazily(node: Node, values: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
-def _evaluate(node: Node, values: Sequence[Array]) -> Array | None:
+def evaluate(node: Node, values: Sequence[Array]) -> Array | None:
+    """Its elements, given those of its operands. None if only the card computes its primitive."""
     match op := node.op:
         case Iota():
             return np.arange(*fixed(node.shape))
@@ -242,7 +243,7 @@ def _short_formulas(node: Node, values: Sequence[Array]) -> Array | None:
 
 def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:
     if isinstance(node.op, Gather | Scatter | Scan):
-        return _evaluate(node, values)
+        return evaluate(node, values)
     if any(each.dtype not in _SHAPE_TYPES for each in node.inputs):
         return None
     values = [v if v.dtype == object else v.astype(np.int64).astype(object) for v in values]
@@ -260,4 +261,4 @@ def _evaluate_dims(node: Node, values: Sequence[Array]) -> Array | None:
             return result
         case Elementwise():
             return None
-    return _evaluate(node, values)
+    return evaluate(node, values)

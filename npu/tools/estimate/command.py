@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from npu.errors import InputError, ModelError, NpuError, quoted
+from npu.errors import InputError, NpuError, quoted
 from npu.hardware.spec import STCP920
 from npu.hardware.spec_file import read_spec_file
 from npu.progress import working_on
@@ -51,11 +51,6 @@ def estimate(
     sizes = [] if batch is None else _batch_sizes(batch)
     chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)
     compiled = open_model(model, replace(chosen, default_precision=CARD_PRECISION))
-    if not compiled.graph.is_straight_line:
-        raise ModelError(
-            "this model's data decides which programs it runs, so shapes are not enough for an "
-            "estimate; run it on real inputs with `stc prof record`"
-        )
     if sizes:
         compiled = compiled.taking(figures.at_batch(compiled, shapes, lengths, sizes[0]))
     plan = plan_split(compiled, clusters, spec)

@@ -1,7 +1,7 @@
 """The figures of an estimate, for one set of input shapes on one kind of card."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,13 +9,15 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes, fixed_shapes, means_unknown
 from npu.compiler.multicluster.plan import UNSPLIT, SplitPlan
 from npu.emulator.timing.pmu import is_extrapolated
-from npu.emulator.timing.totals import busy_cycles, link_bytes
+from npu.emulator.timing.timeline import Event
+from npu.emulator.timing.totals import LINKS, busy_cycles, link_bytes
 from npu.errors import InputError, quoted
 from npu.hardware.spec import CardSpec
+from npu.isa.costs import Engine
 from npu.isa.tile import Shape, Space, Tile
 from npu.runtime.programs.executables import gc_paused
 from npu.runtime.programs.signature import Signature
-from npu.tools.estimate.runs import ClusterLaunch, time_run
+from npu.tools.estimate.runs import ClusterWork, Launch, time_run
 
 _ON_CHIP = (Space.LLB, Space.L1, Space.IM)
 _Key = TypeVar("_Key")
@@ -57,7 +59,6 @@ class Estimate:
 def estimate(
     compiled: CompiledModel, shapes: Mapping[str, Shape], spec: CardSpec, plan: SplitPlan = UNSPLIT
 ) -> Estimate:
-    """The model must be static."""
     signature = Signature(compiled.graph)
     known = {*shapes, *signature.fixed_shapes()}
     free = [each for each in signature.inputs if each.name not in known]
@@ -65,11 +66,12 @@ def estimate(
         listed = ", ".join(f"{quoted(each.name)} is {each}" for each in free)
         advice = "give --shape NAME=8x128 or --dim NAME=LENGTH"
         raise InputError(f"an estimate is for fixed shapes, but {listed}: {advice}")
-    launches = time_run(compiled, plan, signature.check_shapes(shapes), spec)
-    programs, times = [each.program for each in launches], [each.cycles for each in launches]
-    path = launches if plan.parts else [max(launches, key=lambda each: each.cycles)]
-    cycles, hertz = sum(launch.cycles for launch in path), spec.frequency_mhz * 1e6
-    busy = _summed(busy_cycles(launch.timeline.events, spec) for launch in path)
+    works = time_run(compiled, plan, signature.check_shapes(shapes), spec)
+    launches, times = [x for each in works for x in each.launches], [each.cycles for each in works]
+    path = works if plan.parts else [max(works, key=lambda each: each.cycles)]
+    cycles, hertz = sum(each.cycles for each in path), spec.frequency_mhz * 1e6
+    on_path = [x for each in path for x in each.launches]
+    busy = _summed(Engine, on_path, lambda events: busy_cycles(events, spec))
     complete = signature.fixed_shapes() | dict(shapes)
     given = {info.name: complete[info.name] for info in signature.inputs}
     items = next((shape[0] for shape in given.values() if shape), 1)
@@ -77,8 +79,8 @@ def estimate(
     clusters = cards * spec.clusters
     # The initiation interval. A pipeline's stage keeps to its own NPC clusters.
     between = max(times) / (clusters // len(times)) if plan.parts else sum(times) / clusters
-    memories = list(map(_memory_bytes, launches))
-    moved = _summed(link_bytes(launch.timeline.events) for launch in launches)
+    memories = list(map(_memory_bytes, works))
+    is_fp32 = compiled.precision == "fp32"
     return Estimate(
         card=spec.product,
         precision=compiled.precision,
@@ -89,22 +91,26 @@ def estimate(
         cards=cards,
         clusters=[
             OnCluster(round(x.cycles), x.ddr_bytes, x.peer_bytes, round(x.peer_cycles))
-            for x in launches
+            for x in works
         ],
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
-        extrapolated=any(is_extrapolated(x.totals, compiled.precision == "fp32") for x in programs),
+        extrapolated=any(is_extrapolated(x.program.totals, is_fp32) for x in launches),
         bound_by=max(busy, key=busy.__getitem__).value if cycles else None,
         cycles=round(cycles),
         busy_cycles={engine.value: count for engine, count in busy.items()},
         memory_bytes={scope: max(each[scope] for each in memories) for scope in memories[0]},
-        link_bytes=moved,
+        link_bytes=_summed(LINKS, launches, link_bytes),
     )
 
 
-def _summed(tables: Iterable[Mapping[_Key, float]]) -> dict[_Key, int]:
-    listed = list(tables)
-    return {key: round(sum(table[key] for table in listed)) for key in listed[0]}
+def _summed(
+    keys: Iterable[_Key],
+    launches: Iterable[Launch],
+    count: Callable[[Sequence[Event]], Mapping[_Key, float]],
+) -> dict[_Key, int]:
+    tables = [(count(each.timeline.events), each.times) for each in launches]
+    return {key: round(sum(table[key] * times for table, times in tables)) for key in keys}
 
 
 def at_batch(
@@ -131,11 +137,11 @@ def at_batch(
     return all_shapes(declared, batched, lengths) if lengths else fixed_shapes(declared) | batched
 
 
-def _memory_bytes(launch: ClusterLaunch) -> dict[str, int]:
+def _memory_bytes(work: ClusterWork) -> dict[str, int]:
     """On the chip, the bytes that are written at some time. For L1 and IM, by any NPC."""
-    written = {instruction.target for instruction in launch.program.instructions()}
+    written = {x.target for each in work.launches for x in each.program.instructions()}
     return {
-        "ddr": launch.ddr_bytes,
+        "ddr": work.ddr_bytes,
         **{s.value: _covered_bytes(tile for tile in written if tile.space is s) for s in _ON_CHIP},
     }
 
