@@ -32,7 +32,7 @@ def test_the_readmes_steps_get_an_answer(release, tmp_path):
     for folder in ("helm", "deploy"):
         (tmp_path / folder).symlink_to(REPOSITORY / folder)
     # A person sees the tunnel open before typing the next line.
-    pause = "&\ntrap 'kill $!' EXIT\nuntil (: </dev/tcp/127.0.0.1/8001); do sleep 0.1; done\n"
+    pause = '&\ntrap "kill $!" EXIT\nuntil (: </dev/tcp/127.0.0.1/8001); do sleep 0.1; done\n'
     script = for_our_release(steps).replace("&\n", pause)
     variables = {
         "KUBECONFIG": str(release.namespace.kubeconfig),
