@@ -24,7 +24,7 @@ from npu.compiler.passes.fold_batch_norms import fold_batch_norms
 from npu.compiler.passes.pack_weights import constants_of, pack_panels, placed_in, pool_constants
 from npu.compiler.passes.precision import narrow_exact_weights, round_to_fp16
 from npu.compiler.passes.quantisation.dequantise import expand_dequantisations
-from npu.compiler.passes.quantisation.quantise import quantise_products
+from npu.compiler.passes.quantisation.quantise import product_ranges, quantise_products
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.storage import graph_format
 from npu.errors import InputError, ModelError, TiedAxesError
@@ -109,7 +109,7 @@ def _packed_graph(model: OnnxModel, options: CompileOptions) -> Graph:
     graph = optimised_graph(model, options, results_of(model.proto, set(options.keep_fp32)))
     if options.calibration:
         not_quantised = kept_in_fp32(model.proto, graph, replace(options, watch=()))
-        graph = quantise_products(graph, options.calibration, not_quantised)
+        graph = quantise_products(graph, product_ranges(graph, options.calibration, not_quantised))
     kept = kept_in_fp32(model.proto, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)

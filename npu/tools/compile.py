@@ -20,10 +20,7 @@ def compile_model(
     keep_fp32: options.KeepFp32 = None,
     kernels: options.Kernels = None,
     watch: options.Watch = None,
-    calibration: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.npz", help="Samples of the inputs, for --precision int8."),
-    ] = None,
+    calibration: options.Calibration = None,
 ) -> None:
     """Compile a model into a .stcm file. It takes any shape, and starts fastest at --shape."""
     options.check_output(output, ".stcm")

@@ -50,6 +50,10 @@ Kernels = Annotated[
         metavar="FILE.py", help="A Python file of custom kernels, which is run. Repeatable."
     ),
 ]
+Calibration = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.npz", help="Samples of the inputs, for --precision int8."),
+]
 StrictFp16 = Annotated[
     bool,
     typer.Option("--strict-fp16", help="Fail a run that overflows FP16, with no FP32 retry."),

@@ -19,6 +19,7 @@ from tests.support import overflowing, published
 from tests.support.daemons import STC, serve
 from tests.support.manuals import DOCS, code_blocks, run_manual
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.quantisers import quantise_statically
 
 ROOT = DOCS.parent
 README = ROOT / "README.md"
@@ -129,7 +130,9 @@ def images(tmp_path, monkeypatch):
     onnx.save(m.build(m.Mul(m.Concat(past, new, axis=1), mask)), "decoder.onnx")
     images = normal(1, 3, 224, 224)
     np.save("cat.npy", images)
-    np.savez("samples.npz", pixel_values=images)
+    for name in ("samples", "held-out"):
+        np.savez(f"{name}.npz", pixel_values=images)
+    quantise_statically("resnet-50.onnx", "resnet-50-qdq.onnx", [{"pixel_values": images}])
     return images
 
 

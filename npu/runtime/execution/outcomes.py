@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _ADVICE = "`stc hpaa --fix` finds the nodes to keep in FP32"
 # Calibration trades a few outliers for a finer scale, so some clipping is normal.
-_UNUSUAL_CLIPPING = 0.01
+UNUSUAL_CLIPPING = 0.01
 
 _Result = TypeVar("_Result")
 
@@ -67,7 +67,7 @@ class RangeGuard:
         """Add the counts from one launch of a calibrated INT8 program."""
         with self._lock:
             self.clipped, self.quantised = self.clipped + clipped, self.quantised + quantised
-            should_warn = clipped > _UNUSUAL_CLIPPING * quantised and not self._has_warned
+            should_warn = clipped > UNUSUAL_CLIPPING * quantised and not self._has_warned
             self._has_warned |= should_warn
         if should_warn:
             logger.warning(

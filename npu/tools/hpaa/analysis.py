@@ -1,48 +1,25 @@
-"""Compares each of a model's nodes in FP16 with FP32.
+"""Judges a model on samples: its real program's outputs, and each of its nodes in a replay."""
 
-A node is replayed four ways. Exact inputs without rounding give the reference, and the FP16 run's
-inputs with rounding give that run. The other two give its own error and its inherited error.
-"""
-
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
-import onnx
+from collections.abc import Sequence
 
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
-from npu.compiler.analysis.sensitivity import is_copy
-from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.frontend.tensors import OnnxModel
 from npu.compiler.ir.custom_primitive import CustomOperator
-from npu.compiler.ir.graph import Graph, Node, in_order, under_views
-from npu.compiler.ir.primitives import Constant
-from npu.compiler.names import kept_in_fp32, named_nodes
-from npu.compiler.options import CompileOptions
-from npu.compiler.passes.precision import is_exact_in_fp16, round_to_fp16
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Contract
 from npu.errors import InputError
-from npu.isa.dtypes import Array
 from npu.runtime.loading.calibration import sample_runs
 from npu.runtime.programs.signature import Signature
-from npu.tools.hpaa.parts import NodeSubgraph, cut, with_computable_tensors
-from npu.tools.hpaa.replay import Replay, Store, in_fp16, in_fp32
-from npu.tools.hpaa.report import (
-    FP16_MAX,
-    HEADROOM,
-    Cause,
-    ErrorMetrics,
-    NodeReport,
-    Report,
-    TensorErrors,
-    distance,
-)
-from npu.tools.hpaa.trial import numbered, run_trial
+from npu.tools.hpaa.comparison import NodeComparison
+from npu.tools.hpaa.parts import with_computable_tensors
+from npu.tools.hpaa.replay import Replay
+from npu.tools.hpaa.report import Feeds, NodeReport, Report
+from npu.tools.hpaa.subject import Method, Subject, subject_of
+from npu.tools.hpaa.trial import numbered, reference_outputs, run_trial
 
 # A batch is split, so that the memory for tensors does not grow with the number of samples.
 _ROWS_IN_A_RUN = 8
-
-Feeds = Mapping[str, Array]
+_FP16 = Method()
 
 
 def analyse(
@@ -51,31 +28,45 @@ def analyse(
     keep_fp32: Sequence[str],
     tolerance: float,
     kernels: Sequence[CustomOperator] = (),
+    method: Method = _FP16,
 ) -> Report:
-    shapes = {name: tensor.shape for name, tensor in samples.items()}
-    options = CompileOptions("fp16", tuple(keep_fp32), shapes=shapes, kernels=tuple(kernels))
-    model = source.proto
-    graph = optimised_graph(source, options, [x for n in model.graph.node for x in n.output if x])
-    graph = graph.rewrite(_in_memory)
-    kept, runs = kept_in_fp32(model, graph, options), _runs(samples, graph)
-    trial = run_trial(round_to_fp16(replace(graph, tensors={}), kept), runs)
-    comparison = _NodeComparison(model, with_computable_tensors(graph), trial.rounded, tolerance)
-    findings = map(comparison.run, runs, trial.outputs)
+    subject = subject_of(source, samples, keep_fp32, kernels, method)
+    runs = _runs(samples, subject.real)
+    nothing: list[Feeds] = [{} for _ in runs]
+    other = method.reference
+    expected = reference_outputs(other, kernels, subject.real, runs) if other else nothing
+    trial = run_trial(subject.real, runs)
+    rounded = frozenset() if method.int8 else trial.rounded
+    replay = Replay(rounded, _fp16_products(subject, rounded) if method.fp16_sums else ())
+    graph = with_computable_tensors(subject.replayed)
+    comparison = NodeComparison(source.proto, graph, replay, tolerance)
+    # The real program accumulates in FP32, so with FP16 sums only the replay has the outputs.
+    findings = map(comparison.run, runs, nothing if method.fp16_sums else trial.outputs, expected)
     nodes, outputs = next(findings)
     for more_nodes, more_outputs in findings:
         nodes = list(map(NodeReport.worst, nodes, more_nodes))
         outputs = {name: each.worst(more_outputs[name]) for name, each in outputs.items()}
-    tight = comparison.lacking_headroom()
     return Report(
-        nodes, outputs, trial.overflow, trial.fp16_share, tight, tolerance, comparison.gave_nan
+        nodes=nodes,
+        outputs=outputs,
+        overflow=trial.overflow,
+        fp16_share=trial.fp16_share,
+        int8_share=trial.int8_share,
+        lacking_headroom=comparison.lacking_headroom(),
+        tolerance=tolerance,
+        is_nan_in_fp32=comparison.gave_nan,
+        precision="int8" if method.int8 else "fp16",
+        fp16_sums=method.fp16_sums,
+        is_quantised_already=method.int8 and method.calibration is None,
+        has_reference=other is not None,
     )
 
 
-def _in_memory(node: Node, inputs: tuple[Node, ...]) -> Node:
-    """Every replay reads its weights, so lazy ones are computed once."""
-    if isinstance(node.op, Constant):
-        return replace(node, op=replace(node.op, value=node.op.data))
-    return node.with_inputs(inputs)
+def _fp16_products(subject: Subject, rounded: frozenset[str]) -> set[str]:
+    """The `numbered` origins of the products that have an FP16 operand, and are not kept."""
+    pairs = zip(subject.replayed.nodes, numbered(subject.replayed).nodes, strict=True)
+    products = (x for node, x in pairs if isinstance(x.op, Contract) and node not in subject.kept)
+    return {x.origin for x in products if any(each.origin in rounded for each in x.inputs)}
 
 
 def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
@@ -90,160 +81,3 @@ def _runs(samples: Feeds, graph: Graph) -> list[Feeds]:
         return [samples]
     starts = range(0, max(map(len, samples.values())) or 1, _ROWS_IN_A_RUN)
     return [{name: x[n : n + _ROWS_IN_A_RUN] for name, x in samples.items()} for n in starts]
-
-
-class _NodeComparison:
-    """Replays the nodes in order, and frees each tensor after its last use."""
-
-    def __init__(
-        self, model: onnx.ModelProto, graph: Graph, rounded: frozenset[str], tolerance: float
-    ) -> None:
-        self._model, self._graph = model, numbered(graph)
-        self._rounded, self._tolerance = rounded, tolerance
-        self._origins = dict(zip(self._graph.nodes, (x.origin for x in graph.nodes), strict=True))
-        self._replay = Replay(rounded)
-        self.gave_nan = False  # In an output, in FP32.
-        tensors = self._graph.tensors
-        results = [[tensors[x] for x in node.output if x in tensors] for node in model.graph.node]
-        *self._parts, self._last = cut(self._graph, [*results, list(self._graph.outputs.values())])
-
-    def run(self, feeds: Feeds, real: Feeds) -> tuple[list[NodeReport], dict[str, ErrorMetrics]]:
-        """The `real` program's outputs are the ones judged, unless an overflow left it none."""
-        signature = Signature(self._graph)
-        self._sizes = signature.check_tensors(feeds)
-        inputs = (feeds[info.name] for info in signature.inputs)
-        self._exact: dict[Node, Array] = dict(zip(self._graph.inputs, inputs, strict=True))
-        self._half = dict(self._exact)
-        self._over_tolerance: set[Node] = set()
-        nodes = list(self._reports())
-        self._compare(self._last)
-        self.gave_nan |= self._has_nan(list(self._graph.outputs.values()))
-        return nodes, {
-            name: distance(real.get(name, self._half[node]), self._exact[node])
-            for name, node in self._graph.outputs.items()
-        }
-
-    def _reports(self) -> Iterator[NodeReport]:
-        tensors = self._graph.tensors
-        uses = Counter(x for part in (*self._parts, self._last) for x in part.inputs)
-        for (name, node), part in zip(named_nodes(self._model), self._parts, strict=True):
-            figures = self._compare(part)
-            peaks = [self._replay.peaks.get(x.origin) for x in part.members]
-            peak = max((each for each in peaks if each is not None), default=None)
-            cause = self._cause(part, list(figures.values()), peak)
-            named = {
-                str(x): figures.get(tensors[x]) if x in tensors else None for x in node.output if x
-            }
-            yield NodeReport(name, node.op_type, named, peak, cause, self._culprits(part, cause))
-            uses.subtract(part.inputs)
-            for dead in (x for x in (*part.inputs, *part.outputs) if not uses[x]):
-                self._exact.pop(dead, None)
-                self._half.pop(dead, None)
-
-    def lacking_headroom(self) -> list[str]:
-        """The nodes that came close to overflowing, in the runs so far."""
-        peaks = self._replay.peaks
-        by_node = {x: peaks[x.origin] for x in self._graph.nodes if x.origin in peaks}
-        return self._names(_at_risk(self._graph, by_node))
-
-    def _compare(self, part: NodeSubgraph) -> dict[Node, TensorErrors]:
-        if not part.outputs or any(x not in self._exact for x in part.inputs):
-            return {}
-        given, received = ([values[x] for x in part.inputs] for values in (self._exact, self._half))
-        if (exact := self._attempt(self._replay.noting_peak, part, given)) is None:
-            return {}  # The real run has passed, so no output depends on this node.
-        rounds = any(x.origin in self._rounded for x in part.members)
-        inherits = not all(map(np.array_equal, given, received))
-        own = self._attempt(in_fp16, part, given) if rounds else exact
-        inherited = self._attempt(in_fp32, part, received) if inherits else exact
-        half = own if not inherits else inherited
-        if rounds and inherits:
-            half = self._attempt(in_fp16, part, received)
-        self._sizes += tuple(zip(part.symbols, exact[-1].tolist(), strict=True))
-
-        figures = {}
-        for position, node in enumerate(part.outputs):
-            reference = self._exact[node] = exact[position]
-            found, *others = (x[position] if x else None for x in (half, own, inherited))
-            error = distance(found, reference)
-            shares = (error if x is found else distance(x, reference) for x in others)
-            # If FP16 gave another shape, later nodes continue from the reference.
-            found = found if found is not None and found.shape == reference.shape else reference
-            self._half[node] = found
-            nans, infinities = (int(f(found).sum()) for f in (np.isnan, np.isinf))
-            figures[node] = TensorErrors(
-                nans, infinities, error, *(each.relative for each in shares)
-            )
-        return figures
-
-    def _attempt(
-        self, store: Store, part: NodeSubgraph, inputs: Sequence[Array]
-    ) -> list[Array] | None:
-        """None if the run rejects its inputs, as when a NaN has become an index or a length."""
-        try:
-            return self._replay.run(store, part.graph, self._sizes, inputs)
-        except InputError:
-            return None
-
-    def _cause(
-        self, part: NodeSubgraph, figures: Sequence[TensorErrors], peak: float | None
-    ) -> Cause | None:
-        was_sound = self._over_tolerance.isdisjoint(part.inputs)
-        if is_over_tolerance := any(each.error.relative > self._tolerance for each in figures):
-            self._over_tolerance.update(part.outputs)
-        if self._has_nan(part.outputs):
-            return None if self._has_nan(part.inputs) else "nan"
-        if (peak or 0) > FP16_MAX:
-            return "overflow"
-        if any(each.own_error > self._tolerance for each in figures):
-            return "rounding"
-        return "amplification" if is_over_tolerance and was_sound else None
-
-    def _has_nan(self, nodes: Sequence[Node]) -> bool:
-        """Whether any of these tensors has a NaN in FP32."""
-        return any(np.isnan(self._exact[x]).any() for x in nodes if x in self._exact)
-
-    def _culprits(self, part: NodeSubgraph, cause: Cause | None) -> list[str]:
-        def is_rounded(node: Node) -> bool:
-            return node.origin in self._rounded and not is_exact_in_fp16(node)
-
-        nodes = part.members if cause else []
-        if cause == "amplification":  # Back as far as the last rounding on each path.
-            nodes = in_order(part.inputs, lambda x: () if is_rounded(x) else x.inputs)
-        weights = {x for x in nodes if x.data is not None and is_rounded(x)}
-        blamed = [x for x in nodes if is_rounded(x) or weights.intersection(x.inputs)]
-        return self._names([x for x in blamed if x not in weights])
-
-    def _names(self, nodes: Sequence[Node]) -> list[str]:
-        return list(filter(None, dict.fromkeys(map(self._origins.get, nodes))))
-
-
-def _at_risk(graph: Graph, peaks: Mapping[Node, float]) -> list[Node]:
-    """The tensors near FP16's limit, and then the rest of any residual stream that they are in.
-
-    No margin is enough for a residual stream. In T5, one sentence makes its early layers forty
-    times larger than another does.
-    """
-    large = [node for node, peak in peaks.items() if peak * HEADROOM > FP16_MAX]
-    found = dict.fromkeys(x for x in large if not is_copy(x))  # A copy is kept with its source.
-    links, pending, seen = _residual_links(graph), list(found), set(found)
-    while pending:
-        new = links[pending.pop()] - seen
-        seen |= new
-        pending += new
-    return list(found | dict.fromkeys(x for x in peaks if x in seen and not is_copy(x)))
-
-
-def _residual_links(graph: Graph) -> defaultdict[Node, set[Node]]:
-    """Link each sum of two activations to its terms that are such sums, or have no other use."""
-    links = defaultdict(set)
-    sums = set()
-    for node in graph.nodes:
-        terms = list(map(under_views, node.inputs))
-        if node.function == "add" and all(x.data is None for x in terms):
-            sums.add(node)
-            for term in terms:
-                if term in sums or graph.use_counts[term] == 1:
-                    links[node].add(term)
-                    links[term].add(node)
-    return links

@@ -1,6 +1,8 @@
 """Finds a small set of nodes to keep in FP32."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from npu.errors import ModelError
 from npu.tools.hpaa.report import Report
@@ -31,10 +33,22 @@ def find_fix(
 def _to_keep(report: Report, kept: Sequence[str]) -> list[str]:
     """Overflows come first, since they mask other errors. Errors that miss the outputs stay."""
     choices = [report.lacking_headroom, [report.overflow or ""]]
-    if not report.is_sound:
+    if not report.is_sound and report.precision == "int8":
+        choices.append(_noisiest(report))
+    elif not report.is_sound:
         for cause in ("rounding", "amplification"):
             choices.append([x for n in report.starts if n.cause == cause for x in n.culprits])
     for names in choices:
         if new := [name for name in dict.fromkeys(names) if name and name not in kept]:
             return new
     return []
+
+
+def _noisiest(report: Report) -> list[str]:
+    """The fewest nodes that make half the quantisation noise, since independent errors add in
+    their squares. In INT8 every product adds some, so no one place is where the error starts.
+    """
+    nodes = sorted(report.nodes, key=lambda node: -node.own_error)
+    powers = list(accumulate(min(node.own_error, 1) ** 2 for node in nodes))
+    count = bisect_left(powers, powers[-1] / 2) + 1 if powers else 0
+    return [node.name for node in nodes[:count] if node.own_error]

@@ -1,9 +1,10 @@
-"""Error metrics, and the results of an analysis. Over several runs, each value is the worst."""
+"""Error metrics, and the results of an analysis. Of several runs, each error is the worst."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from functools import reduce
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,7 +14,8 @@ FP16_MAX = float(np.finfo(np.float16).max)
 # Other inputs may make a tensor this many times larger than the samples did.
 HEADROOM = 4
 
-Cause = Literal["nan", "overflow", "rounding", "amplification"]
+Feeds = Mapping[str, Array]
+Cause = Literal["nan", "overflow", "clipping", "rounding", "amplification"]
 _MOST_SEVERE_FIRST = (*get_args(Cause), None)
 # Sums are taken in doubles, of this many elements at a time.
 _CHUNK = 1 << 16
@@ -76,7 +78,7 @@ def distance(found: Array | None, exact: Array) -> ErrorMetrics:
 
 @dataclass(frozen=True)
 class TensorErrors:
-    """The errors of one tensor. The counts are those of the FP16 run."""
+    """The errors of one tensor. The counts are those of the lossy run."""
 
     nans: int
     infinities: int
@@ -94,6 +96,20 @@ class TensorErrors:
         )
 
 
+class Clipping(NamedTuple):
+    """How many of the activations that were quantised lay outside their range."""
+
+    clipped: int = 0
+    quantised: int = 0
+
+    def plus(self, other: "Clipping") -> "Clipping":
+        return Clipping(self.clipped + other.clipped, self.quantised + other.quantised)
+
+    @property
+    def share(self) -> float:
+        return self.clipped / (self.quantised or 1)
+
+
 @dataclass(frozen=True)
 class NodeReport:
     """One ONNX node. A tensor has no errors if it is a constant, or is never computed."""
@@ -104,13 +120,19 @@ class NodeReport:
     peak: float | None  # The largest magnitude that it stores as FP16, if it stores any.
     cause: Cause | None  # Of the error that starts here.
     culprits: Sequence[str]  # The nodes whose rounding causes that error.
+    clipping: Clipping
+
+    @property
+    def own_error(self) -> float:
+        return max((each.own_error for each in self.tensors.values() if each), default=0)
 
     def worst(self, later: "NodeReport") -> "NodeReport":
         """Peaks accumulate, so the `later` run's covers both."""
         pairs = ((name, x, later.tensors[name]) for name, x in self.tensors.items())
         tensors = {name: a.worst(b) if a and b else a or b for name, a, b in pairs}
         worse = min(self, later, key=lambda each: _MOST_SEVERE_FIRST.index(each.cause))
-        return replace(worse, tensors=tensors, peak=later.peak)
+        clipping = self.clipping.plus(later.clipping)
+        return replace(worse, tensors=tensors, peak=later.peak, clipping=clipping)
 
 
 @dataclass(frozen=True)
@@ -119,9 +141,18 @@ class Report:
     outputs: Mapping[str, ErrorMetrics]
     overflow: str | None
     fp16_share: float | None
+    int8_share: float | None
     lacking_headroom: Sequence[str]
     tolerance: float
     is_nan_in_fp32: bool  # Whether an output is, so that no choice of precision could save it.
+    precision: Literal["fp16", "int8"]
+    fp16_sums: bool
+    is_quantised_already: bool  # Its weights then have no float values, and it has no fix.
+    has_reference: bool  # Whether the outputs are compared with another model's.
+
+    @property
+    def clipping(self) -> Clipping:
+        return reduce(Clipping.plus, (each.clipping for each in self.nodes), Clipping())
 
     @property
     def is_sound(self) -> bool:
