@@ -84,11 +84,15 @@ class GroupUsage(Struct):
 
 
 class NodeUsage(Struct):
-    """`operator` is empty if `name` is no node, or if the model's file did not record it."""
+    """`operator` is empty if `name` is no node, or if the model's file did not record it.
+
+    `runs` is how often a loop repeated it, or 0 in the profile of an earlier release.
+    """
 
     name: str
     usage: Usage
     operator: str = ""
+    runs: Count = 0
 
 
 class Span(Struct, array_like=True, gc=False):

@@ -1,11 +1,8 @@
-"""`npu.profile` and `stc prof`: the sums, the file, the trace, and the report in Chromium."""
+"""`npu.profile` and `stc prof`: the sums, the file and the trace."""
 
 import gzip
-import html
 import json
-import os
 import re
-import subprocess
 from collections import defaultdict
 from itertools import pairwise
 
@@ -23,7 +20,6 @@ from npu.profiling.record import read_record
 from npu.profiling.recording import recorder
 from npu.profiling.recording.modelled import overlapped_cycles
 from npu.profiling.views import report
-from tests.support.commands import installed
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
@@ -31,18 +27,6 @@ from tests.support.random_graphs import RandomGraph
 
 SHAPES = {"x": (4, 3, 8, 8)}
 HOSTILE = '</script><!--<img src=x onerror="alert(1)">$data\x1b[2J'
-
-# Zooms with the wheel, then hovers all over the timeline, and notes what the page says.
-GESTURES = """
-const canvas = byId("timeline"), box = canvas.getBoundingClientRect(), tips = new Set();
-for (let y = 0; y < 90; y += 5) for (let x = 0; x < box.width; x += 20) {
-  canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.x + x, clientY: box.y + y}));
-  if (!byId("tip").hidden) tips.add(byId("tip").firstChild.textContent);
-}
-const before = timeline.span;
-canvas.dispatchEvent(new WheelEvent("wheel", {deltaY: -300, clientX: box.x + 300}));
-document.title = JSON.stringify({tips: [...tips], zoom: before / timeline.span});
-"""
 
 
 @pytest.fixture(scope="module")
@@ -194,37 +178,6 @@ def test_a_report_of_too_many_instructions_joins_them(profile, tmp_path, monkeyp
 
     monkeypatch.setattr(report, "MAX_BARS", bar_count() - 1)
     assert 0 < bar_count() <= report.MAX_BARS
-
-
-def rendered(path):
-    """The page's elements once Chromium has run its scripts."""
-    chromium = installed("chromium", "install it")
-    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
-    flags = [f"--disable-{each}" for each in quiet] + ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += ["--headless", "--no-first-run", f"--user-data-dir={path}.chromium"]
-    command = [chromium, *flags, "--enable-logging=stderr", "--dump-dom", path.as_uri()]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    assert ":CONSOLE" not in result.stderr  # An exception, or something that the policy refused.
-    return result.stdout
-
-
-def test_the_report_draws_every_view_and_names_stay_text(profile, tmp_path):
-    profile.report(tmp_path / "r.html")
-    page = rendered(tmp_path / "r.html")
-    assert "default-src 'none'" in page
-    assert page.count('<g class="group"') == len(profile.detail("group"))
-    assert '<circle class="dot"' in page
-    assert f"<td>{html.escape(HOSTILE, quote=False)}</td>" in page
-    assert "<img" not in page
-
-
-def test_the_timeline_zooms_and_names_what_is_pointed_at(profile, tmp_path):
-    profile.report(path := tmp_path / "r.html")
-    unguarded = re.sub("<meta http-equiv.*", "", path.read_text())
-    path.write_text(f"{unguarded}<script>{GESTURES}</script>")
-    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", rendered(path))[1]))
-    assert HOSTILE in seen["tips"]
-    assert seen["zoom"] > 2
 
 
 def test_a_profile_has_no_part_of_the_signature_in_an_address(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Builds a record from a recorded run: sums the launches, and joins them on one timeline."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
@@ -68,9 +69,11 @@ def _add_sums(
     """Returns each node's index in the record, and that of each listed program's first group."""
     nodes: dict[str, Usage] = {}
     first_groups = {}
+    launches: defaultdict[str, Counter[int]] = defaultdict(Counter)  # By node, then by segment.
     for variant, tally in run.tallies.items():
         for (name, usage), host_ns in zip(tally.modelled.nodes.items(), tally.node_ns, strict=True):
             nodes.setdefault(name, Usage()).add(_repeated(usage, tally.launches, host_ns))
+            launches[name][variant.segment] += tally.launches
         whole, groups = Usage(), []
         for number, (schedule, once) in enumerate(tally.modelled.groups):
             usage = _repeated(once, tally.launches, tally.group_ns[number])
@@ -82,7 +85,10 @@ def _add_sums(
             record.groups += groups
             sizes = dict(variant.sizes)
             record.programs.append(ProgramUsage(variant.segment, sizes, tally.launches, whole))
-    record.nodes = [NodeUsage(name, x, operators.get(name, "")) for name, x in nodes.items()]
+    record.nodes = [
+        NodeUsage(name, usage, operators.get(name, ""), max(launches[name].values()))
+        for name, usage in nodes.items()
+    ]
     return {name: number for number, name in enumerate(nodes)}, first_groups
 
 

@@ -17,12 +17,12 @@ import msgspec
 from npu.emulator.timing.totals import LINKS, NPC_ENGINES
 from npu.isa.costs import Engine
 from npu.profiling.record import Record, Usage
-from npu.profiling.views.figures import group_label
+from npu.profiling.views.figures import by_operator, group_label, knows_operators
 from npu.profiling.views.tables import ENGINE_NAMES, clock_label, link_name
 
 # At about 15 bytes each. Beyond this, neighbours are drawn as one.
 MAX_BARS = 160_000
-_SCRIPTS = ("elements", "timeline", "roofline", "graph", "tables", "main")
+_SCRIPTS = ("elements", "timeline", "controls", "roofline", "graph", "tables", "main")
 _SEVERAL = -1
 
 
@@ -63,11 +63,16 @@ def _data(record: Record) -> dict[str, Any]:
         "engines": ENGINE_NAMES,
         "links": {link: link_name(link) for link in LINKS},
         "usage": _usage(record.usage),
-        "nodes": [{"name": each.name, **_usage(each.usage)} for each in record.nodes],
+        "nodes": [{"name": x.name, "runs": x.runs, **_usage(x.usage)} for x in record.nodes],
+        "operators": [
+            {"name": each.name, "nodes": each.nodes, **_usage(each.usage)}
+            for each in (by_operator(record) if knows_operators(record) else ())
+        ],
         "groups": [
             {
                 "name": f"group {group_label(record, each)}",
                 "first": index - each.number,
+                "runs": record.programs[each.program].runs,
                 **msgspec.to_builtins(each.schedule),
                 **_usage(each.usage),
             }

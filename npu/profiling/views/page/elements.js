@@ -37,13 +37,15 @@ const teraOps = (macsPerCycle) => (2 * macsPerCycle * profile.card.frequency_mhz
 const splitOf = (group) =>
   group.split_factor > 1 ? `in ${group.split_factor} along ${group.split_axis}` : "whole";
 
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
 function groupLines(group) {
   const busy = Object.entries(profile.engines).map(
     ([engine, name]) => `${name} ${percent(group.busy[engine], group.cycles)}`,
   );
   const names = [...new Set(group.tensors.map((tensor) => tensor.origin))];
   return [
-    `${group.name}, ${splitOf(group)}`,
+    `${group.name}, ${splitOf(group)}${group.runs > 1 ? `, run ${counted(group.runs, "time")}` : ""}`,
     ...(names.length > 4 ? [names[0], `… ${names.length - 2} more …`, names.at(-1)] : names),
     `Card (modelled): ${cardTime(group.cycles)}, ${size(ddrBytes(group))} through DDR`,
     busy.join(", "),
@@ -67,4 +69,22 @@ function withTip(element, lines) {
   element.addEventListener("pointermove", (event) => showTip(event, lines(event)));
   element.addEventListener("pointerleave", (event) => showTip(event, null));
   return element;
+}
+
+/** Make it a button for the mouse and the keyboard. `lines` describes it, as for `withTip`. */
+function asButton(element, label, lines, action) {
+  filled(element, { tabindex: 0, role: "button", "aria-label": label }, []);
+  element.addEventListener("click", action);
+  element.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    action();
+  });
+  element.addEventListener("focus", () => {
+    if (!element.matches(":focus-visible")) return;
+    const { left, bottom } = element.getBoundingClientRect();
+    showTip({ clientX: left, clientY: bottom }, lines());
+  });
+  element.addEventListener("blur", (event) => showTip(event, null));
+  return withTip(element, lines);
 }

@@ -41,9 +41,9 @@ function groupBox({ group, x, y, height }) {
     { class: "group", transform: `translate(${x},${y})` },
     svg("rect", { class: "box", width: BOX.width, height, rx: 6 }),
     stripe,
-    text(group.name, 10, 17, { class: "strong" }),
+    text(group.runs > 1 ? `${group.name} × ${count(group.runs)}` : group.name, 10, 17, { class: "strong" }),
     text(cardTime(group.cycles), edge, 17, { class: "strong", "text-anchor": "end" }),
-    text(shortened(splitOf(group), 20), 10, 32),
+    text(splitOf(group).replace(/^(.{19}).{2,}$/, "$1…"), 10, 32),
     text(busiest, edge, 32, { "text-anchor": "end" }),
   );
   const { tensors } = group;
@@ -64,7 +64,7 @@ function groupBox({ group, x, y, height }) {
     });
     box.append(row);
   });
-  return withTip(box, () => groupLines(group));
+  return box;
 }
 
 function drawGraph(plot, timeline) {
@@ -77,8 +77,8 @@ function drawGraph(plot, timeline) {
     }
   }
   boxes.forEach((box, group) => {
-    const element = groupBox(box);
-    element.addEventListener("click", () => timeline.reveal({ group }));
-    plot.append(element);
+    const { name } = box.group;
+    const reveal = () => timeline.reveal(name, { group });
+    plot.append(asButton(groupBox(box), name, () => groupLines(box.group), reveal));
   });
 }

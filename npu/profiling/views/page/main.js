@@ -9,7 +9,7 @@ function drawHeader({ model, precision, level, card, inputs, usage, clock }) {
   const madeUp = listed("Made up", inputs.filter((each) => each.made_up));
   const cluster = `one ${card.product} cluster at ${card.frequency_mhz} MHz`;
   byId("about").append(`${precision}, -O${level}, ${cluster}`, html("br", {}), given + madeUp);
-  const threads = `${profile.host_threads} thread${profile.host_threads === 1 ? "" : "s"}`;
+  const threads = counted(profile.host_threads, "thread");
   const busiest = `${profile.engines[usage.busiest]} ${percent(usage.busy[usage.busiest], usage.cycles)}`;
   for (const [term, value] of [
     [`Card (${clock})`, cardTime(usage.cycles)],
@@ -24,9 +24,10 @@ function drawHeader({ model, precision, level, card, inputs, usage, clock }) {
 
 drawHeader(profile);
 const timeline = new Timeline(byId("timeline"));
-byId("reset").addEventListener("click", () => timeline.reset());
+addControls(timeline);
 byId("cut").hidden = !profile.is_cut;
+byId("drawn").textContent = percent(timeline.cycles, profile.usage.cycles);
 drawTotals(profile.usage);
-drawRoofline(byId("roofline"), timeline);
+addRoofline(byId("roofline"), timeline);
 drawGraph(byId("graph"), timeline);
 drawCosts(byId("costs"), timeline);

@@ -33,12 +33,16 @@ function drawCosts(table, timeline) {
     ["Host time", (row) => row.host_ns, duration],
   ];
   let [sorted] = columns;
+  const hasLoops = profile.groups.some((group) => group.runs > 1);
+  if (hasLoops) columns.splice(1, 0, ["Runs", (row) => row.runs ?? 0, (runs) => (runs ? count(runs) : "–")]);
+  if (!profile.operators.length) byId("by").lastChild.remove();
 
   function heading(column) {
     const button = html("button", {}, column[0]);
     button.addEventListener("click", () => {
       sorted = column;
       draw();
+      table.querySelector("[aria-sort] button").focus();
     });
     return html("th", column === sorted ? { "aria-sort": "descending" } : {}, button);
   }
@@ -50,9 +54,16 @@ function drawCosts(table, timeline) {
       .filter(([, row]) => names(row).some((name) => name.toLowerCase().includes(wanted)))
       .sort(([, a], [, b]) => sorted[1](b) - sorted[1](a));
     const rows = found.slice(0, MAX_ROWS).map(([place, row]) => {
-      const line = tableRow("td", row.name, ...columns.map(([, value, format]) => format(value(row))));
-      line.addEventListener("click", () => timeline.reveal(row.tensors ? { group: place } : { node: place }));
-      withTip(line.firstChild, () => (row.tensors ? groupLines(row) : [row.name]));
+      const label = row.name || "(no node)";
+      const lines = () => (row.tensors ? groupLines(row) : row.nodes && [label, counted(row.nodes.length, "node")]);
+      const wanted = row.tensors ? { group: place } : { nodes: row.nodes ?? [place] };
+      const name = asButton(html("div", {}, label), label, lines, () => timeline.reveal(label, wanted));
+      const line = tableRow("td", name, ...columns.map(([, value, format]) => format(value(row))));
+      line.addEventListener("click", (event) => {
+        if (event.target === name) return;
+        name.focus({ preventScroll: true });
+        name.click();
+      });
       return line;
     });
     const title = `${count(rows.length)} of ${count(profile[by].length)} ${by}`;
@@ -60,9 +71,12 @@ function drawCosts(table, timeline) {
       html("thead", {}, html("tr", {}, html("th", {}, title), ...columns.map(heading))),
       html("tbody", {}, ...rows),
     );
+    table.parentElement.scrollTop = 0;
   }
 
   byId("by").addEventListener("change", draw);
   byId("filter").addEventListener("input", draw);
+  // After Back, a browser restores the controls' values late, and sends them no event.
+  addEventListener("pageshow", (event) => event.persisted || setTimeout(draw));
   draw();
 }

@@ -83,7 +83,6 @@ class Timeline {
     this.cycles = Math.max(profile.phases.at(-1)?.[1] ?? 0, MIN_CYCLES);
     this.height = this.rows.at(-1).top + this.rows.at(-1).height + 2;
     canvas.style.height = `${this.height}px`;
-    this.listen();
     this.reset();
   }
 
@@ -106,11 +105,17 @@ class Timeline {
     this.end = this.start + span;
     byId("view").textContent = `Cycles ${count(this.start)} to ${count(this.end)}`;
     this.draw();
+    if (this.pointer) showTip(this.pointer, this.tipAt(this.pointer));
   }
 
   reset() {
-    this.node = undefined;
+    this.nodes = undefined;
+    byId("selection").textContent = "";
     this.show(0, this.cycles);
+  }
+
+  pan(cycles) {
+    this.show(this.start + cycles, this.span);
   }
 
   zoom(factor, around = this.start + this.span / 2) {
@@ -118,54 +123,24 @@ class Timeline {
     this.show(around - ((around - this.start) * span) / this.span, span);
   }
 
-  /** Zoom to a group, or to a node, whose instructions then stand out. */
-  reveal({ group, node }) {
-    const isWanted = (item) => (node === undefined ? item.group === group : item.node === node);
+  /** Zoom to a group, or to some nodes, whose instructions then stand out. */
+  reveal(name, { group, nodes }) {
+    const wanted = nodes && new Set(nodes);
+    const isWanted = (item) => (wanted ? wanted.has(item.node) : item.group === group);
     const items = this.rows.flatMap((row) => (row.kind === "memory" ? [] : row.items.filter(isWanted)));
-    if (!items.length) return;
-    const start = items.reduce((least, item) => Math.min(least, item.start), Infinity);
-    const span = items.reduce((most, item) => Math.max(most, item.end), 0) - start;
-    this.node = node;
-    this.show(start - span * 0.05, span * 1.1);
-    this.canvas.scrollIntoView({ block: "nearest" });
-  }
-
-  listen() {
-    const on = (type, handle) => this.canvas.addEventListener(type, handle, { passive: false });
-    let grabbed = null;
-    on("wheel", (event) => {
-      if (event.deltaY > 0 && this.span >= this.cycles) return; // Let the page scroll.
-      event.preventDefault();
-      const pixels = event.deltaMode ? 30 : 1;
-      if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
-        this.show(this.start + (event.deltaX * pixels * this.span) / this.plotWidth, this.span);
-      } else this.zoom(Math.exp((event.deltaY * pixels) / 300), this.cycleAt(event));
-    });
-    on("dblclick", (event) => this.zoom(1 / 4, this.cycleAt(event)));
-    on("pointerdown", (event) => {
-      grabbed = this.cycleAt(event);
-      this.canvas.setPointerCapture(event.pointerId);
-    });
-    on("lostpointercapture", () => (grabbed = null));
-    on("pointermove", (event) => {
-      if (grabbed !== null) this.show(this.start + grabbed - this.cycleAt(event), this.span);
-    });
-    on("keydown", (event) => {
-      const action = {
-        "+": () => this.zoom(1 / 2),
-        "=": () => this.zoom(1 / 2),
-        "-": () => this.zoom(2),
-        0: () => this.reset(),
-        ArrowLeft: () => this.show(this.start - this.span / 4, this.span),
-        ArrowRight: () => this.show(this.start + this.span / 4, this.span),
-      }[event.key];
-      if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-      event.preventDefault();
-      action();
-    });
-    withTip(this.canvas, (event) => this.tipAt(event));
-    new ResizeObserver(() => this.draw()).observe(this.canvas);
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
+    if (items.length) {
+      const start = items.reduce((least, item) => Math.min(least, item.start), Infinity);
+      const span = items.reduce((most, item) => Math.max(most, item.end), 0) - start;
+      this.nodes = wanted;
+      this.show(start - span * 0.05, span * 1.1);
+    } else this.reset();
+    const absent = profile.is_cut ? "The timeline ends before it runs." : "It is too short to draw.";
+    byId("selection").textContent = `${name || "(no node)"}${items.length ? "" : `: ${absent}`}`;
+    this.opener = document.activeElement;
+    this.pointer = null; // The page scrolls away under it.
+    this.canvas.closest("section").scrollIntoView();
+    this.canvas.focus({ preventScroll: true });
+    showTip(null, null);
   }
 
   tipAt(event) {
@@ -253,12 +228,16 @@ class Timeline {
     }
   }
 
+  isDimmed(bar) {
+    return this.nodes !== undefined && !this.nodes.has(bar.node);
+  }
+
   /** A pixel's shade is the share of it that is busy, so a distant view shows the true load. */
   drawEngine(row) {
     const load = new Float32Array(Math.ceil(GUTTER + this.plotWidth) + 1);
     const wide = [];
     for (const [bar, x, width] of this.visible(row)) {
-      const weight = this.node === undefined || bar.node === this.node ? 1 : 0.2;
+      const weight = this.isDimmed(bar) ? 0.2 : 1;
       for (let pixel = Math.floor(x); pixel < x + width; pixel++) {
         load[pixel] += weight * (Math.min(pixel + 1, x + width) - Math.max(pixel, x));
       }
@@ -274,7 +253,7 @@ class Timeline {
       this.pen.fillRect(x, row.top, 1, row.height);
       if (width < 70) continue;
       const name = shortened(profile.nodes[bar.node].name, Math.floor(width / 6.5));
-      this.write(name, x + 4, row.top + row.height / 2, "panel");
+      this.write(name, x + 4, row.top + row.height / 2, this.isDimmed(bar) ? "text" : `on-${row.engine}`);
     }
   }
 
