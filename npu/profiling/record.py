@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
+from npu.emulator.timing.totals import NPC_ENGINES
 from npu.errors import InputError
 from npu.files import atomic_write
 from npu.isa.costs import Engine
@@ -194,6 +195,7 @@ def _is_consistent(record: Record) -> bool:
         and all(x.start <= x.end and x.group < groups for x in record.phases)
         and all(x.start <= x.end and x.node < nodes and x.text < texts for x in record.spans)
         and all((x.npc or 0) < record.card.npcs for x in record.spans)
+        and all((x.npc is not None) == (x.engine in NPC_ENGINES) for x in record.spans)
         and all(
             x.start_ns <= x.end_ns and x.node < nodes and x.group < groups
             for x in record.host_spans

@@ -131,6 +131,18 @@ def test_a_trace_has_named_tracks_whose_slices_do_not_overlap(profile, tmp_path,
     assert HOSTILE in {x["name"] for x in events}
 
 
+def test_a_trace_lists_the_npcs_in_order_as_threads_of_one_process(profile, tmp_path):
+    profile.dump(tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert len({x["pid"] for x in events}) == 1  # Perfetto would sort several by their load.
+    titles = dict(
+        sorted((x["tid"], x["args"]["name"]) for x in events if x["name"] == "thread_name")
+    )
+    assert [x for x in titles.values() if "MME" in x] == [f"NPC {n} MME" for n in range(8)]
+    products = [x for x in events if x.get("args", {}).get("instruction", "").startswith("matmul")]
+    assert {(titles[x["tid"]][-3:], x["cat"]) for x in products} == {("MME", "MatMul")}
+
+
 def test_the_commands_name_their_clocks_and_mark_fp32(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(small_classifier(), "m.onnx")
@@ -153,6 +165,7 @@ def test_bad_files_and_missing_shapes_are_refused(profile, tmp_path):
         (good[:-5], "damaged"),
         (b"", "damaged"),
         (gzip.compress(text.replace(b'"npcs":8', b'"npcs":0')), "damaged"),
+        (gzip.compress(text.replace(b'[0,"mte"', b'[null,"mte"')), "damaged"),
         (gzip.compress(text.replace(b'"version":1', b'"version":2')), "format 2"),
     ]:
         path.write_bytes(data)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from npu.emulator.timing.totals import NPC_ENGINES
 from npu.errors import InputError, quoted
 from npu.isa.costs import Engine
 from npu.profiling.record import GroupUsage, Record, Usage
@@ -78,6 +79,12 @@ def by_operator(record: Record) -> list[OperatorUsage]:
         total.nodes.append(number)
         total.usage.add(node.usage)
     return sorted(found.values(), key=lambda each: -each.usage.cycles)
+
+
+def engine_owners(record: Record) -> list[tuple[int | None, Engine]]:
+    """Each engine with its NPC, in the order of a timeline. The sysDMAs belong to no NPC."""
+    shared = [(None, engine) for engine in Engine if engine not in NPC_ENGINES]
+    return [*shared, *((npc, x) for npc in range(record.card.npcs) for x in NPC_ENGINES)]
 
 
 def group_nodes(group: GroupUsage) -> list[str]:

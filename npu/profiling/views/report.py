@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from npu.emulator.timing.totals import LINKS, NPC_ENGINES
+from npu.emulator.timing.totals import LINKS
 from npu.isa.costs import Engine
 from npu.profiling.record import Record, Usage
-from npu.profiling.views.figures import by_operator, group_label, knows_operators
+from npu.profiling.views.figures import by_operator, engine_owners, group_label, knows_operators
 from npu.profiling.views.tables import ENGINE_NAMES, clock_label, link_name
 
 # At about 15 bytes each. Beyond this, neighbours are drawn as one.
@@ -96,12 +96,12 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 def _lanes(record: Record) -> list[dict[str, Any]]:
     """Each engine's bars, as the gap before, the length, the node and the text of each."""
-    owners: list[tuple[int | None, Engine]] = [(None, Engine.DMA_IN), (None, Engine.DMA_OUT)]
-    owners += [(npc, engine) for npc in range(record.card.npcs) for engine in NPC_ENGINES]
-    lanes: dict[tuple[int | None, Engine], list[_Bar]] = {owner: [] for owner in owners}
+    lanes: dict[tuple[int | None, Engine], list[_Bar]] = {
+        owner: [] for owner in engine_owners(record)
+    }
     for span in sorted(record.spans, key=lambda span: span.start):
         bar = _Bar(span.start, span.end, span.node, span.text)
-        lanes.setdefault((span.npc, span.engine), []).append(bar)
+        lanes[span.npc, span.engine].append(bar)
     shortest = 64
     while sum(map(len, lanes.values())) > max(MAX_BARS, len(lanes)):
         lanes = {owner: _joined(bars, shortest) for owner, bars in lanes.items()}
