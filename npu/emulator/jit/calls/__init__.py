@@ -1,5 +1,5 @@
 """Instruction selection: the native kernels, and their arguments, for each instruction.
 
 `call` defines a call, and `scratch` allocates its temporaries. `gemm` and `winograd` make the calls
-for the MME's instructions, and `vector` those for all others.
+for the MME's instructions, from the parts in `products`, and `vector` those for all others.
 """

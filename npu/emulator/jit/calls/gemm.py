@@ -3,19 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.calls.call import Call, Location, Predicate, Work, after, location_of
+from npu.emulator.jit.calls.call import Call, Location, Predicate, location_of
+from npu.emulator.jit.calls.products import gemm_work, im2col, unfolded_word_bytes
 from npu.emulator.jit.calls.scratch import Scratch
-from npu.emulator.jit.calls.vector import copy_work, layout_of, loop_work
-from npu.emulator.jit.kernels.dot_products import SIGN_BIT, WORD_BYTES, flips_rows
-from npu.emulator.jit.kernels.matmul import Sizes, matmul_kernel, tallest_block
+from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.operations import Operation
-from npu.isa import dims
-from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD, Matmul, Scalar, Step
+from npu.isa.instructions import BYTE_TYPES, QUAD, Matmul
 from npu.isa.program import Program
 from npu.isa.tile import SHARED_SPACES, Tile, dense_strides
 
@@ -83,7 +79,8 @@ class GemmCalls:
         (left, right), target = operation.reads, operation.target
         (batch, panels, words, _), rows = right.shape, target.shape[1]
         form = (right.dtype, matmul.depth, matmul.lead)
-        size_bytes = batch * rows * words * WORD_BYTES
+        row_bytes = words * unfolded_word_bytes(self._cpu, right.dtype)
+        size_bytes = batch * rows * row_bytes
         location, _, once = self._packing_buffer(operation, form, size_bytes, may_share)
         depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
         strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
@@ -94,51 +91,9 @@ class GemmCalls:
         )
         yield from (call._replace(predicate=Predicate(unless=once)) for call in first)
         yield last._replace(predicate=Predicate(unless=once, sets=once))
-        sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2])
+        sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2], row_bytes)
         later = self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
-        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, matmul.accumulate, ahead_bytes)
+        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, ahead_bytes, matmul.accumulate)
         widened = self._scratch.private(work.scratch_bytes)
         yield Call(work._replace(scratch_bytes=0), (location, *locations[1:], widened))
-
-
-def gemm_work(
-    cpu: Target, left: DType, right: DType, sizes: Sizes, accumulates: bool, ahead_bytes: int
-) -> Work:
-    """The GEMM for these sizes. Its scratch is for a panel converted to FP32."""
-    types, parameters = (left.in_registers, right), (*sizes.flat, int(accumulates), ahead_bytes)
-    kernel = partial(matmul_kernel, cpu, *types)
-    if right is not DType.FP16 or not dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1):
-        return Work(kernel(False), parameters)
-    plain = Work(kernel(False), parameters) if dims.symbols(sizes.rows) else None
-    return Work(kernel(True), parameters, sizes.words * PANEL * DType.FP32.size_bytes, plain)
-
-
-def im2col(
-    cpu: Target,
-    left: Tile,
-    right: DType,
-    rows: Tile,
-    padded: int,
-    source: Location,
-    target: Location,
-) -> Iterator[Call]:
-    """Unfold the left operand into the dense `rows`, whose address is an offset from `target`.
-
-    Floats become FP32. For 8-bit types K is zero-padded to a multiple of 4, so all `padded` bytes
-    are cleared first.
-    """
-    if left.dtype is DType.FP32:
-        yield Call(copy_work(cpu, left, rows), (source, target))
-        return
-    if left.dtype is DType.FP16:
-        layouts = layout_of(left), (DType.FP32, rows.shape, rows.strides)
-        yield Call(loop_work(cpu, left.shape, layouts), (source, target))
-        return
-    flipped = flips_rows(cpu, left.dtype, right)
-    zero = (Scalar(DType.UINT8, SIGN_BIT if flipped else 0),)
-    if padded != 0:
-        yield Call(loop_work(cpu, (padded,), ((DType.UINT8, (padded,), (1,)),), zero), (target,))
-    layouts = (DType.UINT8, left.shape, left.strides), (DType.UINT8, rows.shape, rows.strides)
-    flip = (zero, (Step("xor", DType.UINT8, (0, 1)),)) if flipped else ((), ())
-    yield Call(loop_work(cpu, left.shape, layouts, *flip), (source, after(target, rows.address)))

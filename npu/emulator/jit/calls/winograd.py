@@ -16,8 +16,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from npu.emulator.jit.calls.call import Call, Location, Work, after
+from npu.emulator.jit.calls.products import gemm_work
 from npu.emulator.jit.calls.scratch import PrivateMemory
-from npu.emulator.jit.kernels.matmul import Sizes, matmul_kernel
+from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.kernels.winograd import Matrix, WinogradForm, winograd_kernel
 from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.isa import dims
@@ -141,10 +142,10 @@ def calls(
     target = (channels * PANEL, PANEL, point, _POINTS * point)
     prepare = Work(kernel, (lines.height, channels, PANEL, *source, *target))
 
-    sizes = Sizes(_POINTS, rows, depth, 1, (point, 0, PANEL), (rows * PANEL, PANEL))
+    strides = (point, 0, PANEL), (rows * PANEL, PANEL)
+    sizes = Sizes(_POINTS, rows, depth, 1, *strides, depth * _FLOAT_BYTES)
     ahead_bytes = TAPS * point * DType.FP16.size_bytes // _POINTS
-    kernel = matmul_kernel(cpu, DType.FP32, DType.FP32, False)
-    multiply = Work(kernel, (*sizes.flat, False, ahead_bytes))
+    multiply = gemm_work(cpu, DType.FP32, DType.FP32, sizes, ahead_bytes)
 
     kernel = winograd_kernel(cpu, WinogradForm(_OUTPUT, DType.FP32, 3, matmul.accumulate))
     source = (lines.groups * PANEL, PANEL, rows * PANEL, _POINTS * rows * PANEL)

@@ -1,7 +1,7 @@
 """The GEMM's inner product: a word of a row, times a word of each of many columns.
 
 A word is 32 bits: one FP32 value, or a quad of bytes. All sums of bytes are exact, which rules out
-x86's pmaddubsw: it saturates.
+x86's pmaddubsw: it saturates. A CPU without dot products of bytes multiplies pairs of INT16.
 """
 
 from npu.emulator.jit.llvm.code import Value, llvm_type
@@ -32,10 +32,13 @@ def flips_rows(target: Target, row_type: DType, panel_type: DType) -> bool:
     return has_vnni(target) if row_type is panel_type else "dotprod" in target.features
 
 
-def add_products(
-    sums: Value, row: Value, row_type: DType, columns: Value, panel_type: DType
-) -> Value:
-    """The types are those of the elements in the words. The columns' decides if rows may flip."""
+def widens_bytes(target: Target, panel_type: DType) -> bool:
+    """Whether each quad becomes two words, of two INT16 each. The rows must be given so."""
+    return panel_type.kind != "f" and not (has_vnni(target) or "dotprod" in target.features)
+
+
+def add_products(sums: Value, row: Value, columns: Value, panel_type: DType) -> Value:
+    """The rows have been flipped or widened if need be, and the columns widened."""
     code = sums.code
     if panel_type.kind == "f":
         return row.multiply_add(columns, sums)
@@ -47,17 +50,21 @@ def add_products(
         name = f"llvm.aarch64.neon.{'s' if panel_type is DType.INT8 else 'u'}dot.v4i32.v16i8"
         quads = (code.builder.bitcast(x.raw, llvm_type(panel_type, 16)) for x in (columns, row))
         return sums.holding(code.call(name, sums.raw.type, sums.raw, *quads))
-    for a, b in zip(_widened(row, row_type), _widened(columns, panel_type), strict=True):
-        sums += _pair_sums(a, b)
-    return sums
+    return sums + _pair_sums(_as_lanes(row, DType.INT16), _as_lanes(columns, DType.INT16))
 
 
-def _widened(quads: Value, dtype: DType) -> tuple[Value, Value]:
-    """The even bytes and the odd ones, in 16 bits each."""
-    code, lanes = quads.code, 2 * quads.lanes
-    wide = DType.INT16 if dtype is DType.INT8 else DType.UINT16
-    pairs = Value(code, code.builder.bitcast(quads.raw, llvm_type(wide, lanes)), wide, lanes)
-    return (pairs << 8) >> 8, pairs >> 8
+def in_pairs(quads: Value, dtype: DType, part: int) -> Value:
+    """The first two bytes of each quad, or the last two, as a word of two INT16."""
+    octets = _as_lanes(quads, dtype)
+    # Each goes to the upper byte of its lane, from where a shift extends it.
+    order = [lane // 4 * 4 + 2 * part + lane % 4 // 2 for lane in range(octets.lanes)]
+    wide = _as_lanes(octets.shuffled(order), DType.INT16 if dtype is DType.INT8 else DType.UINT16)
+    return _as_lanes(wide >> 8, DType.INT32)
+
+
+def _as_lanes(x: Value, dtype: DType) -> Value:
+    lanes = x.lanes * x.dtype.size_bytes // dtype.size_bytes
+    return Value(x.code, x.code.builder.bitcast(x.raw, llvm_type(dtype, lanes)), dtype, lanes)
 
 
 def _pair_sums(a: Value, b: Value) -> Value:

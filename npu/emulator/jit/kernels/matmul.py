@@ -1,17 +1,28 @@
 """The native GEMM, for the MME: FP32 or 8-bit rows times packed panels, with register blocking.
 
-Each sum runs along the depth in order, whatever block it falls in. Widening FP16 in the innermost
-loop cost 9%, so a panel's first block leaves what it widens for the others.
+Each sum runs along the depth in order, whatever block it falls in. A long depth goes in slices,
+so that a slice of the rows stays in the cache while the panels pass. Widening FP16 or bytes in the
+innermost loop is slow, so a panel's first block leaves what it widens for the others.
 
-Operands: the dense rows, the panels, the target, what to prefetch last, room for a widened panel.
-Parameters: `Sizes`, flattened; whether to accumulate; the bytes to prefetch with each batch item.
+Operands: the rows, the panels, the target, what to prefetch last, room for a widened panel; for an
+indirect GEMM, the offset of each row and of each word of the depth; the epilogue's operands.
+Parameters: `Sizes`, flattened; whether to accumulate; the bytes to prefetch with each batch item;
+for each of the epilogue's operands, the bytes from row to row and those of a panel.
 """
 
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from npu.emulator.jit.dispatcher import DECLINED
-from npu.emulator.jit.kernels.dot_products import SIGN_BIT, add_products, flips_rows, has_vnni
+from npu.emulator.jit.kernels.dot_products import (
+    SIGN_BIT,
+    WORD_BYTES,
+    add_products,
+    flips_rows,
+    in_pairs,
+    widens_bytes,
+)
 from npu.emulator.jit.llvm.code import Code, Value, Variable
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer, words
@@ -19,8 +30,23 @@ from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 
+# So many words of 128 rows, and of two panels, fit a second-level cache of 1 MiB.
+SLICE_WORDS = 768
+EPILOGUE_OPERANDS = 2
 _BLOCK_VECTORS = 2
 _LINE_BYTES = 64
+_WIDENED, _ROW_OFFSETS, _WORD_OFFSETS = range(4, 7)  # Among the operands.
+
+
+class GemmForm(NamedTuple):
+    """All that a GEMM is specialised on."""
+
+    row_type: DType
+    panel_type: DType
+    # It saves each panel, widened, for later blocks, and declines a single block.
+    keeps: bool = False
+    # It finds its rows' words through offsets, which saves im2col. Its panels are dense.
+    is_indirect: bool = False
 
 
 class Sizes(NamedTuple):
@@ -30,24 +56,23 @@ class Sizes(NamedTuple):
     panels: int
     right_strides: tuple[int, ...]  # Of the batch, the panels and the depth.
     target_strides: tuple[int, ...]  # Of the batch and the rows.
+    row_bytes: int  # From one row to the next.
 
     @property
     def flat(self) -> tuple[int, ...]:
-        return (*self[:4], *self.right_strides, *self.target_strides)
+        return (*self[:4], *self.right_strides, *self.target_strides, self.row_bytes)
 
 
 def tallest_block(target: Target, row_type: DType, panel_type: DType) -> int:
     """Each row of a block takes two vector registers for its sums, and one for its address."""
     if target.vector_registers == 32:
         return 8
-    is_plain = has_vnni(target) and not flips_rows(target, row_type, panel_type)
-    return 4 if panel_type in BYTE_TYPES and not is_plain else 6
+    return 4 if flips_rows(target, row_type, panel_type) else 6
 
 
 @cached_kernel
-def matmul_kernel(target: Target, row_type: DType, panel_type: DType, keeps: bool) -> MachineCode:
-    """With `keeps`, it saves each panel as FP32 for later blocks, and declines a single block."""
-    return _Gemm(target, row_type, panel_type).compile(keeps)
+def matmul_kernel(target: Target, form: GemmForm) -> MachineCode:
+    return _Gemm(target, form).compile()
 
 
 class _Parameters(NamedTuple):
@@ -62,106 +87,111 @@ class _Parameters(NamedTuple):
     depth_stride: Value
     out_batch_stride: Value
     out_row_stride: Value
+    row_bytes: Value
     accumulate: Value
     last_ahead_bytes: Value
 
 
-class _RowBlocks(NamedTuple):
-    """Blocks differ in height by one at most: a short last block would idle the FMA units."""
-
-    blocks: Value
-    shortest: Value
-    taller: Value  # How many are.
-    ahead_stride: Value
-
-
 class _Block(NamedTuple):
-    """Where one block's operands start."""
+    """Some rows by two vectors of columns, over a slice of the depth."""
 
-    rows: Pointer
+    first_row: Value  # Among those of all the batch.
+    start: Value
+    depth: Value
     columns: Pointer
-    depth_stride: Value
     sums: Pointer
     ahead: Pointer  # Of bytes.
     ahead_stride: Value
-    kept: Pointer | None
+    kept: Pointer | None = None  # Where to save the widened columns.
+    is_widened: bool = False  # Its columns are those that were saved.
 
 
 class _Gemm:
-    def __init__(self, target: Target, row_type: DType, panel_type: DType) -> None:
-        self._row_type, self._panel_type = row_type, panel_type
+    def __init__(self, target: Target, form: GemmForm) -> None:
+        self._form, panel_type = form, form.panel_type
         self._word_type = DType.INT32 if panel_type in BYTE_TYPES else DType.FP32
         self._together = QUAD if panel_type in BYTE_TYPES else 1
-        self._code = Code(target, "matmul", 3)
-        addresses = words(self._code.arguments[0]).first(5)
-        self._left, self._right, self._out, self._last_ahead, self._widened = addresses
-        self._given = _Parameters(*words(self._code.arguments[1]).first(len(_Parameters._fields)))
-        self._tallest = tallest_block(target, row_type, panel_type)
+        self._parts = 2 if widens_bytes(target, panel_type) else 1  # Of a word, once widened.
+        self._code = code = Code(target, "matmul", 3)
+        self._addresses, self._parameters = map(words, code.arguments[:2])
+        self._left, self._right, self._out, self._last_ahead = self._addresses.first(4)
+        self._given = _Parameters(*self._parameters.first(len(_Parameters._fields)))
+        self._tallest = tallest_block(target, form.row_type, panel_type)
+        # Blocks differ in height by one at most: a short last block would idle the FMA units.
+        rows = self._given.rows
+        self._blocks = (rows + (self._tallest - 1)) / self._tallest
+        self._shortest, self._taller = rows / self._blocks, rows % self._blocks
 
-    def compile(self, keeps: bool) -> MachineCode:
-        code, given, last_bytes = self._code, self._given, self._given.last_ahead_bytes
-        if keeps:
+    def compile(self) -> MachineCode:
+        code, given, panel_type = self._code, self._given, self._form.panel_type
+        if self._form.keeps:
             with code.when(given.rows <= self._tallest):
                 code.return_early(DECLINED)
-        left, out = (Pointer.to(self._word_type, each) for each in (self._left, self._out))
-        right = Pointer.to(self._panel_type, self._right)
-        panel_bytes = given.depth * (PANEL * self._together * self._panel_type.size_bytes)
-        # Divisions are slow beside a Fourier stage's shallow panels. For FP16 they stay in the
-        # loop: taking them out cost MobileNetV2 3 to 9%.
-        early = self._panel_type is DType.FP32
-        cuts = [self._cut(each) for each in (last_bytes, panel_bytes) if early]
-        with code.count(given.batch) as item, code.count(given.panels) as panel:
-            b = right + item * given.batch_stride + panel * given.panel_stride
-            is_last = (panel + 1).equals(given.panels)
-            last_ahead = self._last_ahead + item * last_bytes
-            ahead = last_ahead.where(is_last, (b + given.panel_stride).address)
-            a = left + item * given.rows * given.depth
-            c = out + item * given.out_batch_stride + panel * PANEL
-            if early:
-                cut = _RowBlocks(
-                    *(last.where(is_last, other) for last, other in zip(*cuts, strict=True))
+        out, right = Pointer.to(self._word_type, self._out), Pointer.to(panel_type, self._right)
+        # A single block reads each word once, and streams whole panels best.
+        most = SLICE_WORDS // self._parts
+        slices = ((given.depth + (most - 1)) / most).where(self._blocks > 1, 1)
+        step = (given.depth + slices - 1) / slices
+        slice_bytes = step * (PANEL * self._together * panel_type.size_bytes)
+        last_bytes = given.last_ahead_bytes.intrinsic("smin", slice_bytes)
+        last_stride, stride = (self._ahead_stride(x, step) for x in (last_bytes, slice_bytes))
+        with code.count(given.batch) as item, code.count(given.depth, step) as start:
+            depth = step.intrinsic("smin", given.depth - start)
+            first = right + item * given.batch_stride + start * given.depth_stride
+            is_last_slice = start + step >= given.depth
+            last_ahead = self._last_ahead + item * given.last_ahead_bytes
+            following = last_ahead.where(is_last_slice, (first + step * given.depth_stride).address)
+            with code.count(given.panels) as panel:
+                columns, is_last = first + panel * given.panel_stride, panel + 1 >= given.panels
+                ahead = following.where(is_last, (columns + given.panel_stride).address)
+                whole = _Block(
+                    *(item * given.rows, start, depth, columns),
+                    sums=out + item * given.out_batch_stride + panel * PANEL,
+                    ahead=Pointer.to(DType.UINT8, ahead),
+                    ahead_stride=last_stride.where(is_last & is_last_slice, stride),
                 )
-            else:
-                cut = self._cut(last_bytes.where(is_last, panel_bytes))
-            self._panel(a, b, c, ahead, cut, keeps)
+                self._panel(whole, panel, is_last_slice)
         return code.finish(0)
 
-    def _cut(self, ahead_bytes: Value) -> _RowBlocks:
+    def _ahead_stride(self, size_bytes: Value, depth: Value) -> Value:
         """Weights come from main memory, so each block prefetches its share of the next panel."""
-        rows, depth = self._given.rows, self._given.depth
-        blocks = (rows + (self._tallest - 1)) / self._tallest
-        shortest, taller = rows / blocks, rows % blocks
-        stride = ((ahead_bytes - 1) / (blocks * depth) + 1).intrinsic("smin", _LINE_BYTES)
-        return _RowBlocks(blocks, shortest, taller, stride)
+        return ((size_bytes - 1) / (self._blocks * depth) + 1).intrinsic("smin", _LINE_BYTES)
 
-    def _panel(
-        self, a: Pointer, b: Pointer, c: Pointer, ahead: Value, cut: _RowBlocks, keeps: bool
-    ) -> None:
-        code, depth, (blocks, shortest, taller, stride) = self._code, self._given.depth, cut
-        widened = Pointer.to(DType.FP32, self._widened)
-        with (
-            code.count(blocks) as number,
-            code.count(PANEL, _BLOCK_VECTORS * code.target.lanes) as column,
-        ):
+    def _panel(self, whole: _Block, panel: Value, is_last_slice: Value) -> None:
+        code, shortest, taller = self._code, self._shortest, self._taller
+        with code.count(self._blocks) as number:
             row = number * shortest + number.intrinsic("smin", taller)
             height = (shortest + 1).where(number < taller, shortest)
-            block = _Block(
-                rows=a + row * depth,
-                columns=b + column * self._together,
-                depth_stride=self._given.depth_stride,
-                sums=c + row * self._given.out_row_stride + column,
-                ahead=Pointer.to(DType.UINT8, ahead) + number * depth * stride,
-                ahead_stride=stride,
-                kept=widened + column if keeps else None,
-            )
-            if block.kept is None:
-                self._of_any_height(height, block)
-                return
-            with code.when(number.equals(0)):
-                self._of_any_height(height, block, least=self._tallest // 2 + 1)
-            with code.when(number > 0):
-                later = block._replace(columns=block.kept, depth_stride=code.word(PANEL), kept=None)
-                self._of_any_height(height, later, least=self._tallest // 2)
+            with code.when(is_last_slice):
+                self._prefetch_for_epilogue(whole.first_row + row, height, panel)
+            with code.count(PANEL, _BLOCK_VECTORS * code.target.lanes) as column:
+                block = whole._replace(
+                    first_row=whole.first_row + row,
+                    columns=whole.columns + column * self._together,
+                    sums=whole.sums + row * self._given.out_row_stride + column,
+                    ahead=whole.ahead + number * whole.depth * whole.ahead_stride,
+                )
+                if not self._form.keeps:
+                    self._of_any_height(height, block)
+                    return
+                kept = Pointer.to(self._word_type, self._addresses[_WIDENED]) + column
+                with code.when(number.equals(0)):
+                    self._of_any_height(height, block._replace(kept=kept), self._tallest // 2 + 1)
+                with code.when(number > 0):
+                    later = block._replace(columns=kept, is_widened=True)
+                    self._of_any_height(height, later, self._tallest // 2)
+
+    def _prefetch_for_epilogue(self, first_row: Value, height: Value, panel: Value) -> None:
+        """The epilogue does too little arithmetic to hide its own cache misses."""
+        code, first = self._code, _WORD_OFFSETS + 1 if self._form.is_indirect else _WIDENED + 1
+        for number in range(EPILOGUE_OPERANDS):
+            row_bytes, size = (self._parameters + len(self._given) + 2 * number).first(2)
+            with code.when(size > 0):
+                start = Pointer.to(DType.UINT8, self._addresses[first + number]) + panel * size
+                with code.count(height) as row:
+                    line = start + (first_row + row) * row_bytes
+                    line.prefetch()
+                    (line + (size >> 1)).prefetch()
 
     def _of_any_height(self, height: Value, block: _Block, least: int = 1) -> None:
         for each in range(self._tallest, least - 1, -1):
@@ -170,24 +200,28 @@ class _Gemm:
 
     def _block(self, height: int, block: _Block) -> None:
         code, lanes = self._code, self._code.target.lanes
-        flipped = flips_rows(code.target, self._row_type, self._panel_type)
+        flipped = flips_rows(code.target, self._form.row_type, self._form.panel_type)
         places = [(i, j) for i in range(height) for j in range(_BLOCK_VECTORS)]
         row_stride = self._given.out_row_stride
         targets = {(i, j): block.sums + row_stride * i + j * lanes for i, j in places}
         zero = code.constant(0, self._word_type, lanes)
         sums = {place: code.variable(zero) for place in places}
         excess = [code.variable(zero) for _ in range(_BLOCK_VECTORS)]
-        with code.when(self._given.accumulate > 0):
+        with code.when((self._given.accumulate | block.start) > 0):
             for place in places:
                 sums[place].set(targets[place].load(lanes))
-        rows = [block.rows + self._given.depth * i for i in range(height)]
-        with code.count(self._given.depth) as k:
+        rows = [self._row(block.first_row + i, block.start).opaque() for i in range(height)]
+        offsets = None
+        if self._form.is_indirect:
+            offsets = (words(self._addresses[_WORD_OFFSETS]) + block.start).opaque()
+        with code.count(block.depth) as k:
             (block.ahead + k * block.ahead_stride).prefetch()
-            columns = self._columns(block, k)
-            for i in range(height):
-                factor = rows[i][k].splat(lanes)
-                for j, column in enumerate(columns):
-                    self._add(sums[i, j], factor, column)
+            offset = offsets[k] if offsets else k * (self._parts * WORD_BYTES)
+            for part, columns in enumerate(self._columns(block, k)):
+                for i in range(height):
+                    factor = replace(rows[i] + offset, dtype=self._word_type)[part].splat(lanes)
+                    for j, column in enumerate(columns):
+                        self._add(sums[i, j], factor, column)
             if flipped:
                 signs = code.constant(int.from_bytes([SIGN_BIT] * QUAD), self._word_type, lanes)
                 for total, column in zip(excess, columns, strict=True):
@@ -195,16 +229,31 @@ class _Gemm:
         for i, j in places:
             targets[i, j].store(sums[i, j].get() - excess[j].get() if flipped else sums[i, j].get())
 
-    def _columns(self, block: _Block, k: Value) -> list[Value]:
-        """A word of each of the block's columns."""
-        lanes, start = self._code.target.lanes, block.columns + k * block.depth_stride
+    def _row(self, number: Value, start: Value) -> Pointer:
+        """Its bytes."""
+        left = Pointer.to(DType.UINT8, self._left)
+        if self._form.is_indirect:
+            return left + words(self._addresses[_ROW_OFFSETS])[number]
+        return left + (number * self._given.row_bytes + start * (self._parts * WORD_BYTES))
+
+    def _columns(self, block: _Block, k: Value) -> list[list[Value]]:
+        """For each part of a word, that of each of the block's columns."""
+        lanes, parts = self._code.target.lanes, range(self._parts)
+        vectors = range(0, _BLOCK_VECTORS * lanes, lanes)
+        places = [[k * (len(parts) * PANEL) + (n * PANEL + j) for j in vectors] for n in parts]
+        if block.is_widened:
+            return [[(block.columns + each).load(lanes) for each in own] for own in places]
+        stride = PANEL * self._together if self._form.is_indirect else self._given.depth_stride
+        start = block.columns + k * stride
         if self._together > 1:
             start = replace(start, dtype=self._word_type)
-        columns = [(start + j * lanes).load(lanes) for j in range(_BLOCK_VECTORS)]
+        columns = [[(start + j).load(lanes) for j in vectors]]
+        if len(parts) > 1:
+            columns = [[in_pairs(x, self._form.panel_type, n) for x in columns[0]] for n in parts]
         if block.kept:
-            for j, column in enumerate(columns):
-                block.kept[k * PANEL + j * lanes] = column
+            for place, column in zip(chain(*places), chain(*columns), strict=True):
+                block.kept[place] = column
         return columns
 
     def _add(self, total: Variable, row: Value, columns: Value) -> None:
-        total.set(add_products(total.get(), row, self._row_type, columns, self._panel_type))
+        total.set(add_products(total.get(), row, columns, self._form.panel_type))

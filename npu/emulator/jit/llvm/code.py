@@ -100,7 +100,7 @@ class Code:
         self.builder.position_at_end(end)
 
     @contextmanager
-    def count(self, stop: Operand, step: int = 1) -> Iterator["Value"]:
+    def count(self, stop: Operand, step: Operand = 1) -> Iterator["Value"]:
         """`for index in range(0, stop, step)`."""
         counter = self.variable(0)
         with self.repeat() as loop:

@@ -45,6 +45,12 @@ class Pointer:
     def __setitem__(self, index: Operand, value: Value) -> None:
         (self + index).store(value)
 
+    def opaque(self) -> "Pointer":
+        """The same, but LLVM keeps it in a register, and does not derive it again from others."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        raw = self.code.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False)
+        return Pointer(self.code, raw, self.dtype)
+
     def first(self, count: int) -> list[Value]:
         return [self[index] for index in range(count)]
 

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-from npu.emulator.jit.calls.call import Location
 from npu.emulator.jit.calls.vector import copy_work, indexed_work, layout_of, loop_work
 from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.emulator.jit.looped.grids import VectorGrid
-from npu.emulator.jit.looped.jobs import JobBuilder, JobPlan, job_size
+from npu.emulator.jit.looped.jobs import JobBuilder, JobPlan, Part, job_size
 from npu.isa import dims
 from npu.isa.instructions import Vector
 from npu.isa.looped.program import Lookup, TileLoop, Update
 from npu.isa.tile import Shape, Tile, merge_axes
-
-Part = tuple[Tile, Location]
 
 # An axis that is shorter is not worth a copy that makes it contiguous.
 _LEAST_CONTIGUOUS = 4

@@ -1,13 +1,14 @@
 """The jobs of a GEMM: each accumulates some rows by some panels in scratch, then the epilogue."""
 
 import math
+from collections.abc import Sequence
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.calls.call import Location, Predicate, after
-from npu.emulator.jit.calls.gemm import gemm_work, im2col
-from npu.emulator.jit.calls.vector import copy_work
-from npu.emulator.jit.kernels.dot_products import WORD_BYTES
-from npu.emulator.jit.kernels.matmul import Sizes
+from npu.emulator.jit.calls.call import Location, Predicate
+from npu.emulator.jit.calls.products import (
+    gemm_work,
+)
+from npu.emulator.jit.kernels.matmul import EPILOGUE_OPERANDS, Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.looped.expressions import compute, over, strides_of
 from npu.emulator.jit.looped.grids import GemmGrid
@@ -17,17 +18,19 @@ from npu.emulator.jit.looped.jobs import (
     JobBuilder,
     JobPlan,
     Operand,
+    Part,
     job_size,
 )
+from npu.emulator.jit.looped.operands import LeftOperand, Rows, in_panels, is_in_panels
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Matmul
 from npu.isa.looped.program import Product, TileLoop
-from npu.isa.tile import Tile, dense_strides, merge_axes
+from npu.isa.tile import Tile, merge_axes
 
 _LEFT, _RIGHT = range(2)
-# Rows of a right operand that lie further apart evict each other from the cache.
-_MAX_PITCH_IN_PLACE = 128
+# A left operand whose depth is not contiguous is unfolded if it has more columns to meet.
+_MOST_INDIRECT_COLUMNS = 4 * PANEL
 
 
 def gemm_plan(loop: TileLoop, head: Product, cpu: Target) -> JobPlan:
@@ -46,8 +49,7 @@ class _Planner:
         self._outer, merged, flags = merge_axes(tuple(outer), [x[:rank] for x in whole], is_row)
         self._batch_rank = batch_rank = flags.count(False)
         self._depth_shape = head.left.shape[rank:]
-        self._depth = math.prod(self._depth_shape)
-        self._words = (self._depth + head.together - 1) // head.together
+        self._words = (math.prod(self._depth_shape) + head.together - 1) // head.together
         self._left = head.left._replace(
             shape=self._outer + self._depth_shape, strides=merged[_LEFT] + head.left.strides[rank:]
         )
@@ -68,7 +70,7 @@ class _Planner:
         left, source = job.part(_LEFT, self._left, [*cut, None])
         sizes = left.shape[: len(outer)]
         batch, rows = math.prod(sizes[: self._batch_rank]), math.prod(sizes[self._batch_rank :])
-        packs_right = not (head.packed or self._is_in_panels())
+        packs_right = not (head.packed or is_in_panels(self._right))
         right, panels, ahead = (self._packed if packs_right else self._in_place)(cut)
         sums, home = job.dense(head.sum_type, (batch, rows, self._panels * PANEL))
         matmul = Matmul(left, right, sums, False, approximate=head.approximate)
@@ -80,11 +82,12 @@ class _Planner:
             locations = (location, panels, home, ahead)
             calls = winograd.calls(self._cpu, lines, matmul, right, locations, job)
             job.add(calls, Predicate(needs=TRANSFORMED))
-        self._multiply(matmul, source, (panels, home, ahead), packs_right)
+        parts = [job.part(n, x, [*cut, len(outer)]) for n, x in enumerate(self._others, 2)]
+        prepared = self._rows((left, source))
+        self._multiply(matmul, prepared, (panels, home, ahead), packs_right, parts)
 
         shape = (*sizes, job_size(len(cut)))
         result = Tile.dense(sums.space, 0, sums.dtype, (*sizes, sums.shape[2]))
-        parts = [job.part(n, x, [*cut, len(outer)]) for n, x in enumerate(self._others, 2)]
         may_stage = dims.may_reach(self._columns, PANEL // 4)
         first = (result.sliced(-1, 0, shape[-1]), home)
         compute(job, self._cpu, self._expression, shape, (), [first, *parts], may_stage)
@@ -100,13 +103,6 @@ class _Planner:
         is_plain = head.packed and not self._batch_rank and len(self._depth_shape) == 3
         return is_allowed and is_plain and winograd.has_lines(self._left)
 
-    def _is_in_panels(self) -> bool:
-        """Whether a right operand that is not packed can be multiplied where it is."""
-        *_, pitch, step = self._right.strides
-        is_near = isinstance(pitch, int) and 0 <= pitch <= _MAX_PITCH_IN_PLACE
-        is_whole = dims.quotient(self._columns, PANEL) is not None
-        return is_near and is_whole and step == 1 and self._head.together == 1
-
     def _in_place(self, cut: list[int]) -> tuple[Tile, Location, Location]:
         """The right operand as the GEMM takes it, its location, and that of the next job's."""
         right, rank, size = self._right, self._batch_rank, self._right.dtype.size_bytes
@@ -121,43 +117,41 @@ class _Planner:
         return right._replace(shape=shape, strides=strides), here, ahead
 
     def _packed(self, cut: list[int]) -> tuple[Tile, Location, Location]:
-        """The right operand packed into scratch, with the depths of a quad side by side."""
-        job, rank, together = self._job, self._batch_rank, self._head.together
-        axes = [axis if axis < rank else None for axis in cut]
-        source, origin = job.part(_RIGHT, self._right, [*axes, rank + 1])
-        pitch, size = PANEL * together, source.dtype.size_bytes
-        local, home = job.dense(
-            source.dtype, (*source.shape[:-2], self._words, self._panels * pitch)
+        axes = [axis if axis < self._batch_rank else None for axis in cut]
+        part = self._job.part(_RIGHT, self._right, [*axes, self._batch_rank + 1])
+        right, home = in_panels(self._job, self._cpu, part, self._panels)
+        return right, home, home
+
+    def _rows(self, part: Part) -> Rows:
+        left, right = self._left, self._right
+        has_dense_panels = self._head.packed and right.strides[-2] == right.shape[-1]
+        is_narrow = not dims.may_reach(self._columns, _MOST_INDIRECT_COLUMNS + 1)
+        may_be_indirect = has_dense_panels and (left.strides[-1] == 1 or is_narrow)
+        operand = LeftOperand(self._job, self._cpu, left, len(self._outer), right.dtype)
+        return operand.rows(
+            part, Predicate(LEFT_READY | TRANSFORMED, sets=LEFT_READY), may_be_indirect
         )
-        for offset in range(together):
-            count = (self._depth + (together - 1 - offset)) // together
-            rows = source.sliced(-2, 0, count, together)
-            target = local.sliced(-2, 0, count).sliced(-1, 0, source.shape[-1], together)
-            start = after(origin, offset * source.strides[-2] * size)
-            job.call(copy_work(self._cpu, rows, target), start, after(home, offset))
-        shape = (math.prod(source.shape[:-2]), self._panels, self._words, pitch)
-        row = self._panels * pitch
-        return local.viewed(shape, (self._words * row, pitch, row, 1)), home, home
 
     def _multiply(
-        self, matmul: Matmul, source: Location, locations: tuple[Location, ...], packs_right: bool
+        self,
+        matmul: Matmul,
+        rows: Rows,
+        locations: tuple[Location, ...],
+        packs_right: bool,
+        epilogue: Sequence[Part],
     ) -> None:
-        """im2col and the plain GEMM, unless Winograd's method has given the result."""
-        job, left, right, sums = self._job, matmul.left, matmul.right, matmul.target
-        batch, rows, _ = sums.shape
-        if left.dtype is not DType.FP32 or not self._left.is_dense:
-            location = job.private(batch * rows * self._words * WORD_BYTES)
-            pitch = self._words * self._head.together
-            outer = dense_strides((*left.shape[: len(self._outer)], pitch))[:-1]
-            unfolded = left._replace(address=0, strides=outer + dense_strides(self._depth_shape))
-            padded = 0 if pitch == self._depth else batch * rows * pitch
-            *first, last = im2col(self._cpu, left, right.dtype, unfolded, padded, source, location)
-            job.add(first, Predicate(unless=LEFT_READY | TRANSFORMED))
-            job.add([last], Predicate(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY))
-            source = location
-        sizes = Sizes(batch, rows, self._words, self._panels, right.strides[:3], sums.strides[:2])
+        """The plain GEMM, unless Winograd's method has given the result."""
+        job, right, sums = self._job, matmul.right, matmul.target
+        strides = right.strides[:3], sums.strides[:2], rows.row_bytes
+        sizes = Sizes(sums.shape[0], sums.shape[1], self._words, self._panels, *strides)
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
-        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, False, ahead_bytes)
-        widened = job.private(work.scratch_bytes)
-        work = work._replace(scratch_bytes=0)
-        job.call(work, source, *locations, widened, predicate=Predicate(unless=TRANSFORMED))
+        streamed = [(x, at) for x, at in epilogue if x.strides[-1] == 1 and 1 not in x.shape[-2:]]
+        streamed = streamed[-EPILOGUE_OPERANDS:]
+        work = gemm_work(
+            *(self._cpu, matmul.left.dtype, right.dtype, sizes, ahead_bytes),
+            is_indirect=bool(rows.offsets),
+            epilogue=[tile for tile, _ in streamed],
+        )
+        optional = (job.private(work.scratch_bytes), *rows.offsets, *(at for _, at in streamed))
+        operands = (rows.location, *locations, *optional)
+        job.call(work._replace(scratch_bytes=0), *operands, predicate=Predicate(unless=TRANSFORMED))

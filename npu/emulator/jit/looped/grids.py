@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from npu.emulator.jit.kernels.matmul import SLICE_WORDS
 from npu.isa.dims import Dim, Dims
 from npu.isa.instructions import PANEL
 from npu.isa.looped.tiling import box_within, counts_of
@@ -15,7 +16,7 @@ from npu.isa.tile import Shape
 _MOST_JOBS_WANTED = 32
 # Below the first, passing a job to another core costs more than it saves. The rest are in elements.
 _LEAST_MACS, _LEAST_ELEMENTS, _MOST_ELEMENTS = 1 << 19, 1 << 13, 1 << 16
-_LEFT_ELEMENTS, _RIGHT_ELEMENTS, _SUMS = 1 << 17, 1 << 16, 1 << 14
+_LEFT_ELEMENTS, _RIGHT_ELEMENTS, _SUMS = 1 << 17, 1 << 16, 1 << 15
 # With fewer rows than the first, a product would wait for its weights to come from main memory.
 _LEAST_ROWS, _MOST_ROWS = 64, 256
 # Fetching a right operand takes about as long as multiplying it by so many rows.
@@ -76,7 +77,8 @@ class GemmGrid(NamedTuple):
         *outer, columns, depth, pixels = values
         items, rows = math.prod(outer[: self.batch_rank]), math.prod(outer[self.batch_rank :])
         panels = -(-columns // PANEL)
-        most = min(max(_LEFT_ELEMENTS // depth, _LEAST_ROWS), _MOST_ROWS)
+        reused = depth if pixels else min(depth, SLICE_WORDS)
+        most = min(max(_LEFT_ELEMENTS // reused, _LEAST_ROWS), _MOST_ROWS)
         if pixels:
             return (*box_within(outer, max(_WINOGRAD_ROWS * most // pixels, 1)), PANEL)
         macs = items * (rows + _FETCH_ROWS) * depth * panels * PANEL

@@ -16,6 +16,8 @@ from npu.isa.tile import Space, Tile
 LEFT_READY, TRANSFORMED, _ACCEPTED = 1, 2, 4
 _SIZE = "$"  # No model's symbol can start so.
 
+Part = tuple[Tile, Location]  # What a job has of a tile.
+
 
 def job_size(axis: int) -> int:
     """A symbol. The axis after the grid's last has that one's size in panels."""
@@ -73,11 +75,11 @@ class JobBuilder:
         self._area_bytes.append(size_bytes)
         return self.location(Area(len(self._area_bytes) - 1))
 
-    def dense(self, dtype: DType, shape: Sequence[int]) -> tuple[Tile, Location]:
+    def dense(self, dtype: DType, shape: Sequence[int]) -> Part:
         tile = Tile.dense(Space.L1, 0, dtype, tuple(shape))
         return tile, self.private(tile.size_bytes)
 
-    def part(self, number: int, tile: Tile, axes: Sequence[int | None]) -> tuple[Tile, Location]:
+    def part(self, number: int, tile: Tile, axes: Sequence[int | None]) -> Part:
         """A job's part of a tile. `axes` has the tile's axis, if any, for each of the grid's."""
         shape, size = list(tile.shape), tile.dtype.size_bytes
         for position, axis in enumerate(axes):
