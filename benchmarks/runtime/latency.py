@@ -8,7 +8,7 @@ from statistics import geometric_mean, median
 
 from benchmarks.support import peak
 from benchmarks.support.answers import reference
-from benchmarks.support.cases import BERT, RESNET, cases
+from benchmarks.support.cases import BERT, LONG_BERT, RESNET, cases
 from benchmarks.support.contenders import onnx_runtime, open_vino, stream_npu, take_turn
 from benchmarks.support.tables import bar, spread, table
 
@@ -64,7 +64,9 @@ def contenders(case, threads):
 def measure(case, thread_counts, rounds):
     """The numbers of threads take turns too, so that a speed-up compares like with like."""
     expected = reference(case)
-    judges = (EXACT_SUMS,) if case.is_int8 else (ONNX_RUNTIME, OPENVINO)
+    judges = (ONNX_RUNTIME,) if case.is_int8 else (ONNX_RUNTIME, OPENVINO)
+    # The others' INT8 sums saturate on some CPUs.
+    checked = (OURS, EXACT_SUMS) if case.is_int8 else (OURS, FP16, *judges)
     results = [Result(case.name, threads, expected.macs, judges) for threads in thread_counts]
     runs = {threads: contenders(case, threads) for threads in thread_counts}
     for result in results * rounds:
@@ -73,7 +75,7 @@ def measure(case, thread_counts, rounds):
             turn = take_turn(run, case.feeds, result.threads)
             result.times_ms[name] += turn.times_ms
             result.accuracy[name], _ = expected.judge(turn.outputs)
-            if name in (OURS, FP16, *judges):  # The others' INT8 sums saturate on some CPUs.
+            if name in checked:
                 precision = "fp16" if name == FP16 else "fp32"
                 expected.check(turn.outputs, f"{case.name}, {name}", precision)
     return results
@@ -97,11 +99,13 @@ def summary(floats, int8s):
         yield [f"FP32 FMA peak, threads={threads}", f"{2 * most / 1e9:.0f} GFLOP/s", ""]
         mean = geometric_mean(result.ratio for result in alike)
         title = f"Ratio, geometric mean of {len(alike)} float cases, threads={threads}"
-        yield [title, f"{mean:.2f}", bar("At most 1.05", mean <= 1.05)]
+        yield [title, f"{mean:.2f}", bar("At most 0.9", mean <= 0.9)]
         yield ["The same with `fp16`", f"{geometric_mean(x.fp16_ratio for x in alike):.2f}", ""]
-    worst = max(floats + int8s, key=lambda result: result.ratio)
-    title = f"The worst ratio: {worst.name}, threads={worst.threads}"
-    yield [title, f"{worst.ratio:.2f}", bar("At most 1.3", worst.ratio <= 1.3)]
+    long = [result for result in floats if result.name == LONG_BERT.name]
+    for kind, group, most in (("float", floats, 1.05), ("INT8", int8s, 1.1), ("long", long, 0.85)):
+        if worst := max(group, key=lambda result: result.ratio, default=None):
+            title = f"The worst {kind} case: {worst.name}, threads={worst.threads}"
+            yield [title, f"{worst.ratio:.2f}", bar(f"At most {most}", worst.ratio <= most)]
     for case in (RESNET, BERT):
         found = {result.threads: result for result in floats if result.name == case.name}
         if {1, 2} <= found.keys():
@@ -151,7 +155,7 @@ def main():
         [case for case in chosen if case.is_int8],
         (OURS, EXACT_SUMS, ONNX_RUNTIME, OPENVINO),
         int8_row,
-        *("Over exact sums", "Cosines with FP32"),
+        *("Over ONNX Runtime", "Cosines with FP32"),
     )
     table(["Summary", "Measured", "Bar"], summary(floats, int8s))
 

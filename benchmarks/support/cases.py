@@ -47,6 +47,11 @@ def sentence(tokens):
     return published.minilm_inputs(published.SENTENCES[3:4], length=tokens)
 
 
+def passage(tokens):
+    """Without padding, whose keys attention would skip."""
+    return published.minilm_inputs([" ".join(published.SENTENCES * tokens)], length=tokens)
+
+
 def photographs(count):
     return {"pixel_values": np.resize(published.photographs(), (count, 3, 224, 224))}
 
@@ -73,6 +78,7 @@ _photograph, _tokens = partial(photographs, 1), partial(sentence, 128)
 MINILM = Case("MiniLM, 1 x 128 tokens", published.minilm_path, _tokens)
 RESNET = Case("ResNet-50, 1 image", published.resnet50_path, _photograph)
 BERT = Case("BERT-base, 1 x 128 tokens", partial(exported, "bert_base"), _tokens)
+LONG_BERT = Case("BERT-base, 1 x 512 tokens", BERT.make_path, partial(passage, 512))
 
 
 def cases():
@@ -82,6 +88,7 @@ def cases():
         RESNET,
         Case("ResNet-50, 8 images", published.resnet50_path, partial(photographs, 8)),
         BERT,
+        LONG_BERT,
         Case("MiniLM, 1 x 16 tokens", published.minilm_path, partial(sentence, 16)),
         MINILM,
         Case("ViT-base, 1 image", partial(exported, "vit_base"), _photograph),
