@@ -35,7 +35,7 @@ def network():
 
 def interpreted(program, weights, sizes, inputs):
     exact = unrolled(program, sizes)
-    memory = Memory.for_cluster(STCP920, weights, exact.ddr_bytes)
+    memory = Memory.for_cluster(program.spec, weights, exact.ddr_bytes)
     for address, data in exact.literals:
         memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
     outputs = [np.empty(tile.shape, tile.dtype.numpy) for tile in exact.outputs]

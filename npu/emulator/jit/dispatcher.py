@@ -11,8 +11,9 @@ A phase's lists are taken only once all earlier ones are done, so two counters a
 barrier. The leading thread takes them from the front and the others from the back: of two threads,
 each then keeps to the same NPCs, whose memories stay in its core's cache.
 
-A native kernel takes the operands' addresses, its parameters and two words of notes, and returns a
-status. The notes are the detail of a failure, and a running count of the clipped elements.
+A native kernel takes the operands' addresses, its parameters and some notes, and returns a status.
+The notes are the detail of a failure, a running count of the clipped elements and, in a looped
+program, the sizes of the job, which a kernel may shorten for the calls after it.
 
 Calls are predicated. A thread has a word of flags, clear at the start of a phase, that say what its
 scratch holds. It makes a call if none of the first mask's flags are set and all of the second's.
@@ -37,6 +38,7 @@ from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import MAX_VECTOR_INPUTS
 from npu.isa.tile import Space
+from npu.isa.verification.verifier import MAX_RANK
 
 # A call's operands name a memory by number: one of the card's, the list of the kernels' addresses,
 # the thread's own scratch or, from BOUND on, the inputs and outputs that the host has bound.
@@ -45,7 +47,7 @@ KERNELS, SCRATCH, BOUND = range(len(MEMORIES), len(MEMORIES) + 3)
 
 LIST_WORDS, CALL_WORDS = 4, 7
 DECLINED = -1
-NOTE_CLIPPED = 1
+NOTE_CLIPPED, NOTE_SIZES = 1, 2
 
 # The words of one launch's state. The counters have a cache line each.
 _TAKEN, _DONE, FAILED_LABEL, FAILURE_DETAIL, CLIPPED, BASES = 0, 16, 32, 33, 34, 48
@@ -72,8 +74,9 @@ class Caller:
     def __init__(self, state: Pointer, status: Pointer, scratch: Value) -> None:
         self._code, self._state, self._status, self._scratch = state.code, state, status, scratch
         self.flags = self._code.variable(0)
-        self.addresses = words(self._code.local_words(MAX_VECTOR_INPUTS + 2))
-        self._notes = words(self._code.local_words(2))
+        self.addresses = words(self._code.local_words(MAX_VECTOR_INPUTS + 3))
+        self._notes = words(self._code.local_words(NOTE_SIZES + MAX_RANK + 1))
+        self.job_sizes = self._notes + NOTE_SIZES
 
     def base(self, number: Value) -> Value:
         return self._scratch.where(number.equals(SCRATCH), self._state[number + BASES])

@@ -7,6 +7,7 @@ one, so they are an estimate of what `simulation` would find, at a cost that doe
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import repeat
 from operator import mul
 from typing import NamedTuple
@@ -18,9 +19,9 @@ from npu.isa.costs import Engine
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL
-from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update
+from npu.isa.looped.program import Attention, Lookup, LoopedProgram, Product, TileLoop, Update
 from npu.isa.looped.registers import Registers
-from npu.isa.looped.tiling import counts_of, product_cut, vector_box
+from npu.isa.looped.tiling import attention_box, counts_of, product_cut, vector_box
 from npu.isa.program import Totals
 from npu.isa.tile import Shape, Space, Tile
 
@@ -43,6 +44,12 @@ class _Trips(NamedTuple):
     fetches: int = 0
     fetched_bytes: int = 0
     loaded_bytes: int = 0
+    loads: int = 0
+    fp16_macs: int = 0
+    # Attention's work on the VME, between its products.
+    vectors: int = 0
+    vme_cycles: float = 0
+    vme_operations: int = 0
 
 
 class LoopTimer:
@@ -81,12 +88,15 @@ class _Loop:
         self._loop, self._copies, self._spec = loop, copies, spec
         self._rates = costs.vector_rates(expression, spec, _first_input(loop))
         depth = head.left.shape[rank - 1 :] if isinstance(head, Product) else ()
+        if isinstance(head, Attention):
+            depth, softmax = head.keys.shape[-1:], head.softmax
+            scores = Tile(Space.L1, 0, head.score_type, softmax.shape, ())
+            self._softmax_rates = costs.vector_rates(softmax, spec, (scores,))
+            self._masks = [_moved(x.dtype, x.shape, softmax.shape) for x in head.masks]
         self._read = registers.reader((*shape, *depth, times))
         self._latest: tuple[Shape, _Row] = ((), _NOTHING)
 
-        def moved(dtype: DType, lengths: Sequence[int]) -> _Moved:
-            return dtype.size_bytes, tuple(n for n in range(rank) if lengths[n] != shape[n])
-
+        moved = partial(_moved, shape=shape)
         target = expression.target
         self._loads = [moved(tile.dtype, tile.shape) for tile in expression.inputs]
         self._store = moved(target.dtype, shape if isinstance(head, Update) else target.shape)
@@ -109,6 +119,8 @@ class _Loop:
         shape, npcs = lengths[: len(expression.shape)], spec.npcs_per_cluster
         if isinstance(head, Product):
             cut = self._product(head, shape, lengths[len(shape) :])
+        elif isinstance(head, Attention):
+            cut = self._attention(head, shape, lengths[-1])
         else:
             box = vector_box(shape, expression.row_axes, self._loop.capacity, npcs)
             cut = _Trips(counts := counts_of(shape, box), 1, -(-math.prod(counts) // npcs))
@@ -121,12 +133,12 @@ class _Loop:
         listed = _bytes(self._indices, shape, cut.counts, elements)
         loads = boxes * (len(self._loads) + len(self._indices))
         fetches, fetched = cut.fetches + loads, cut.fetched_bytes + read + listed
-        moves = 2 * products + loads + boxes * (1 + len(self._indices))
+        moves = cut.loads + loads + boxes * (1 + len(self._indices))
         moved = cut.loaded_bytes + read + written + 2 * listed
         lookups = boxes * shape[0] // cut.counts[0] if isinstance(head, Lookup | Update) else 0
 
         setup, per_element, per_row = self._rates
-        vme = boxes * setup + elements * per_element + rows * per_row
+        vme = cut.vme_cycles + boxes * setup + elements * per_element + rows * per_row
         mte = moves * costs.mte_cycles(moved / moves, spec, -(-trips // rounds))
         dma_in = fetches * costs.dma_cycles(fetched / fetches, spec) if fetches else 0.0
         dma_in += lookups * isinstance(head, Lookup)
@@ -136,14 +148,14 @@ class _Loop:
         npc = (cut.mme_cycles + vme + mte) * rounds / trips
         overlapped = (dma_in + npc + dma_out + (rounds - 1) * max(npc, dma)) / rounds
 
-        is_fp16 = isinstance(head, Product) and head.left.dtype is head.right.dtype is DType.FP16
         is_bytes = isinstance(head, Product) and head.sum_type is DType.INT32
         stored = rows if self._store[1] else elements
         return (
             trips,
-            fetches + moves + products + 2 * boxes,
-            *(cut.macs, cut.macs * is_fp16, cut.macs * is_bytes),
-            *(fetched + written, moved, elements * max(len(expression.steps), 1)),
+            fetches + moves + products + cut.vectors + 2 * boxes,
+            *(cut.macs, cut.fp16_macs, cut.macs * is_bytes),
+            *(fetched + written, moved),
+            cut.vme_operations + elements * max(len(expression.steps), 1),
             stored * expression.counts_clipping,
             overlapped + (rounds + 2) * spec.barrier_cycles,
             *(cut.mme_cycles / npcs, vme / npcs, mte / npcs, dma_in, dma_out),
@@ -179,12 +191,64 @@ class _Loop:
             fetched_bytes=left_bytes * rounds_across
             + right_bytes * (readers if rank else rounds_down),
             loaded_bytes=left_bytes * across + right_bytes * readers,
+            loads=2 * down * across * steps,
+            fp16_macs=macs * _is_fp16(head),
         )
+
+    def _attention(self, head: Attention, shape: Shape, keys: int) -> _Trips:
+        (*outer, columns), depth = shape, head.queries.shape[-1]
+        spec, capacity = self._spec, self._loop.capacity
+        box = attention_box(tuple(outer), head.batch_rank, keys, capacity, spec.npcs_per_cluster)
+        counts = [*counts_of(outer, box), 1]
+        boxes, rows, blocks = (
+            math.prod(counts),
+            math.prod(outer),
+            -(-keys // (capacity.panels * PANEL)),
+        )
+        scores, panels, width = rows * keys, -(-keys // PANEL), -(-columns // PANEL)
+        macs = rows * depth * panels * PANEL, scores * width * PANEL
+        fp16_macs = macs[0] * _is_fp16(head.first) + macs[1] * _is_fp16(head.second)
+        mme_cycles = 2 * (blocks - 1) * spec.mme_setup_cycles
+        for product, sizes in ((head.first, (depth, panels)), (head.second, (keys, width))):
+            types = product.left.dtype, product.right.dtype
+            mme_cycles += costs.product_cycles(spec, 1, -(-rows // boxes), *sizes, *types)
+
+        moves = boxes * (1 + len(head.masks) + 2 * blocks)
+        key_bytes = depth * head.keys.dtype.size_bytes + columns * head.values.dtype.size_bytes
+        moved = rows * depth * head.queries.dtype.size_bytes + boxes * keys * key_bytes
+        moved += _bytes(self._masks, (*outer, keys), counts, scores)
+        setup, per_score, per_row = self._softmax_rates
+        setup += blocks * spec.vme_setup_cycles
+        per_score += head.score_type.size_bytes / DType.FP16.size_bytes / spec.vme_lanes
+        return _Trips(
+            counts,
+            steps=2 * blocks,
+            rounds=-(-boxes // spec.npcs_per_cluster) * 2 * blocks,
+            macs=sum(macs),
+            mme_cycles=boxes * mme_cycles,
+            fetches=moves,
+            fetched_bytes=moved,
+            loaded_bytes=moved,
+            loads=moves,
+            fp16_macs=fp16_macs,
+            vectors=boxes * (blocks + 1),
+            vme_cycles=boxes * setup + scores * per_score + rows * per_row,
+            vme_operations=scores * (1 + max(len(head.steps), 1)),
+        )
+
+
+def _is_fp16(product: Product) -> bool:
+    return product.left.dtype is product.right.dtype is DType.FP16
+
+
+def _moved(dtype: DType, lengths: Sequence[int], shape: Shape) -> _Moved:
+    return dtype.size_bytes, tuple(n for n, size in enumerate(shape) if lengths[n] != size)
 
 
 def _first_input(loop: TileLoop) -> tuple[Tile, ...]:
     """The result of its head, as the VME finds it."""
     head, shape = loop.head, loop.expression.shape
+    head = head.second if isinstance(head, Attention) else head
     if isinstance(head, Product):
         return (Tile(Space.IM, 0, head.sum_type, shape, ()),)
     return (Tile(Space.L1, 0, head.table.dtype, shape, ()),) if isinstance(head, Lookup) else ()

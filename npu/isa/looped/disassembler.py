@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from npu.isa.disassembler import format_expression
-from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update
+from npu.isa.looped.program import Attention, Lookup, LoopedProgram, Product, TileLoop, Update
 
 
 def disassemble_looped(program: LoopedProgram) -> Iterator[str]:
@@ -21,6 +21,11 @@ def format_loop(loop: TileLoop) -> str:
     match loop.head:
         case Product(left, right):
             first = [f"{left} x {right}{' approximate' if loop.head.approximate else ''}"]
+        case Attention(queries, keys, values) as head:
+            softmax = format_expression(
+                head.softmax, [f"{head.score_type.name}({queries} x {keys})"]
+            )
+            first = [f"{head.weight_type.name} {softmax} x {values}"]
         case Lookup(table, indices):
             first = [f"{table} at {indices}"]
     place = f"{expression.target} "

@@ -13,9 +13,10 @@ from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, QUAD, Vector
+from npu.isa.instructions import BYTE_TYPES, QUAD, Scalar, Step, Vector
 from npu.isa.tile import Shape, Space, Tile
 
+MAX_ATTENTION_RANK = 8
 _BASE = "%"  # No model's symbol can start so.
 
 
@@ -64,6 +65,41 @@ class Product(NamedTuple):
         return QUAD if self.left.dtype in BYTE_TYPES else 1
 
 
+class Attention(NamedTuple):
+    """softmax(queries x keys) x values, whose scores exist only in L1, a block of rows at a time.
+
+    The *softmax* is any expression on the rows of the scores, which come before its `masks`. Its
+    result is the weights. The depth of the queries, and the values' columns, are constants.
+    """
+
+    queries: Tile
+    keys: Tile
+    values: Tile
+    masks: tuple[Tile, ...]
+    scalars: tuple[Scalar, ...]
+    steps: tuple[Step, ...]
+    score_type: DType
+    weight_type: DType
+    batch_rank: int
+    origins: tuple[str, str, str] = ("", "", "")  # Of the two products, and the softmax between.
+
+    @property
+    def first(self) -> Product:
+        return Product(self.queries, self.keys, self.batch_rank, False, False, self.origins[0])
+
+    @property
+    def softmax(self) -> Vector:
+        """Its inputs are the masks, and its target has no address."""
+        shape = (*self.queries.shape[:-1], *self.keys.shape[-1:])
+        weights, row = Tile.dense(Space.L1, 0, self.weight_type, shape), (len(shape) - 1,)
+        return Vector(shape, self.masks, self.scalars, self.steps, row, weights, self.origins[1])
+
+    @property
+    def second(self) -> Product:
+        weights = self.softmax.target
+        return Product(weights, self.values, self.batch_rank, False, False, self.origins[2])
+
+
 class Lookup(NamedTuple):
     """A gather of the rows of `table`."""
 
@@ -80,27 +116,32 @@ class Update(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """The most that one trip takes: elements or, for a product, its rows, panels and depth."""
+    """The most that one trip takes: elements or, for a product, its rows, panels and depth.
+
+    For attention, it is the rows, the panels of keys, and the scores of those rows with all keys.
+    """
 
     elements: int
     panels: int = 0
     depth: int = 0
+    scores: int = 0
 
 
 @dataclass(frozen=True)
 class TileLoop:
     """A hardware loop: one kernel on whole tensors, a tile a trip, shared among the NPCs.
 
-    The result of a product or a lookup comes before the expression's own inputs.
+    The result of a product, attention or a lookup comes before the expression's own inputs.
     """
 
     expression: Vector
-    head: Product | Lookup | Update | None
+    head: Product | Attention | Lookup | Update | None
     capacity: Capacity
 
     @property
     def head_operands(self) -> tuple[Tile, ...]:
-        return tuple(each for each in self.head or () if isinstance(each, Tile))
+        masks = self.head.masks if isinstance(self.head, Attention) else ()
+        return tuple(each for each in (*(self.head or ()), *masks) if isinstance(each, Tile))
 
     @property
     def reads(self) -> tuple[Tile, ...]:
@@ -121,6 +162,7 @@ class TileLoop:
         """Without its addresses and origins. The layers of a network share a few forms."""
         loop = self.with_tiles(lambda tile: tile.at(Space.DDR, 0))
         head = loop.head._replace(origin="") if isinstance(loop.head, Product) else loop.head
+        head = head._replace(origins=("", "", "")) if isinstance(head, Attention) else head
         return TileLoop(replace(loop.expression, origin=""), head, self.capacity)
 
     def with_tiles(self, change: Callable[[Tile], Tile]) -> "TileLoop":
@@ -130,6 +172,8 @@ class TileLoop:
         if head is not None:
             fields: list[Any] = [change(x) if isinstance(x, Tile) else x for x in head]
             head = type(head)(*fields)
+        if isinstance(head, Attention):
+            head = head._replace(masks=tuple(map(change, head.masks)))
         return TileLoop(new, head, self.capacity)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npu.hardware.spec import CardSpec
+from npu.isa.dtypes import DType
 from npu.isa.instructions import MAX_VECTOR_INPUTS, PANEL, QUAD
-from npu.isa.looped.program import Capacity, Lookup, Product, TileLoop, Update
+from npu.isa.looped.program import Attention, Capacity, Lookup, Product, TileLoop, Update
 from npu.isa.memory import ALIGNMENT
 from npu.isa.tile import Shape
 
@@ -30,11 +31,34 @@ def needed_bytes(loop: TileLoop, capacity: Capacity) -> int:
         rows, columns, depth = capacity.elements, capacity.panels * PANEL, capacity.depth
         right_bytes = (depth + _DEPTH_SLACK) * columns * head.right.dtype.size_bytes
         return rows * (depth * head.left.dtype.size_bytes + columns * each) + right_bytes
+    if isinstance(head, Attention):
+        depth, columns = head.queries.shape[-1], head.values.shape[-1]
+        row = depth * head.queries.dtype.size_bytes + columns * each
+        key = max(
+            depth * head.keys.dtype.size_bytes, _padded(columns) * head.values.dtype.size_bytes
+        )
+        types = head.score_type, head.weight_type, *(mask.dtype for mask in head.masks)
+        blocks = (
+            capacity.elements * row + 2 * capacity.panels * PANEL * key
+        )  # As loaded, and packed.
+        return blocks + capacity.scores * sum(x.size_bytes for x in types) + 2 * ALIGNMENT
     if isinstance(head, Lookup):
         each += head.table.dtype.size_bytes
     elif isinstance(head, Update):  # Its indices come in, and go out again.
         each += 2 * head.indices.dtype.size_bytes
     return capacity.elements * each
+
+
+def sums_bytes(loop: TileLoop, capacity: Capacity) -> int:
+    """The most that one trip takes of IM."""
+    columns = capacity.panels * PANEL
+    if isinstance(loop.head, Attention):
+        columns = max(columns, _padded(loop.head.values.shape[-1]))
+    return capacity.elements * columns * DType.FP32.size_bytes
+
+
+def _padded(columns: int) -> int:
+    return -(-columns // PANEL) * PANEL
 
 
 def box_within(lengths: Sequence[int], most: int) -> Shape:
@@ -65,6 +89,13 @@ def vector_box(shape: Shape, row_axes: Sequence[int], capacity: Capacity, npcs: 
     rows = max(most // math.prod([shape[axis] for axis in row_axes]), 1)
     box = box_within([1 if axis in row_axes else size for axis, size in enumerate(shape)], rows)
     return tuple([shape[axis] if axis in row_axes else size for axis, size in enumerate(box)])
+
+
+def attention_box(outer: Shape, batch_rank: int, keys: int, capacity: Capacity, npcs: int) -> Shape:
+    """A block of the rows of one item of the batch."""
+    share = max(-(-math.prod(outer) // npcs), _LEAST_ROWS)
+    rows = min(capacity.elements, capacity.scores // keys, share)
+    return (1,) * batch_rank + box_within(outer[batch_rank:], rows)
 
 
 class ProductCut(NamedTuple):

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
@@ -18,6 +18,7 @@ from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.looped.layout import Layout
 from npu.isa.looped.program import (
+    Attention,
     Lookup,
     LoopedProgram,
     Product,
@@ -27,7 +28,7 @@ from npu.isa.looped.program import (
     buffer_of,
 )
 from npu.isa.looped.registers import Registers
-from npu.isa.looped.tiling import product_cut, vector_box
+from npu.isa.looped.tiling import attention_box, product_cut, vector_box
 from npu.isa.memory import ALIGNMENT, aligned
 from npu.isa.program import Phase, Program
 from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
@@ -119,12 +120,16 @@ class _Round:
         self.issue(Copy(local, staged, origin))
         return staged
 
-    def compute(self, expression: Vector, box: Box, target: Shape, *first: Tile) -> Tile:
-        """The inputs follow `first`. Gives the result, in LLB."""
+    def operands(self, expression: Vector, box: Box) -> list[Tile]:
+        """Its inputs, in L1."""
         origin = expression.origin
-        inputs = [
+        return [
             self.load(self.stage(x.broadcast_part(box), origin), origin) for x in expression.inputs
         ]
+
+    def compute(self, expression: Vector, box: Box, target: Shape, *first: Tile) -> Tile:
+        """The inputs follow `first`. Gives the result, in LLB."""
+        origin, inputs = expression.origin, self.operands(expression, box)
         result = self.in_l1(expression.target.dtype, target)
         self.issue(replace(expression, shape=_sizes(box), inputs=(*first, *inputs), target=result))
         return self.send(result, origin)
@@ -137,7 +142,10 @@ class _Round:
 
 def _phases(loop: TileLoop, spec: CardSpec) -> Iterator[Phase]:
     head, idle = loop.head, [_Round(spec, 0)] * 2
-    busy = _products(loop, head, spec) if isinstance(head, Product) else _vectors(loop, spec)
+    if isinstance(head, Attention):
+        busy = _attention(loop, head, spec)
+    else:
+        busy = _products(loop, head, spec) if isinstance(head, Product) else _vectors(loop, spec)
     rounds = [*idle, *busy, *idle]
     for ending, current, coming in zip(rounds, rounds[1:], rounds[2:], strict=False):
         yield Phase(tuple(coming.dma_in), tuple(ending.dma_out), tuple(map(tuple, current.npcs)))
@@ -208,6 +216,67 @@ def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, dep
     lead = depth.start % together if head.packed else 0
     now.issue(Matmul(left, right, sums, depth.start > 0, origin, lead, head.approximate))
     return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(width))
+
+
+def _attention(loop: TileLoop, head: Attention, spec: CardSpec) -> Iterator[_Round]:
+    """A block of rows stays on one NPC, for a round of each block of keys and then of values."""
+    outer, keys, npcs = loop.expression.shape[:-1], head.keys.shape[-1], spec.npcs_per_cluster
+    size = attention_box(outer, head.batch_rank, keys, loop.capacity, npcs)
+    blocks = [each for (each,) in boxes((keys,), (loop.capacity.panels * PANEL,))]
+    stages = itertools.product(_batched(list(boxes(outer, size)), npcs), (_score, _weigh), blocks)
+    for number, (some, stage, block) in enumerate(stages):
+        now = _Round(spec, number)
+        for box in some:
+            now.start_trip()
+            # They come first, and so have the same addresses in every round.
+            queries = now.in_l1(head.queries.dtype, (*_sizes(box), head.queries.shape[-1]))
+            scores, weights = (
+                now.in_l1(dtype, (*_sizes(box), keys))
+                for dtype in (head.score_type, head.weight_type)
+            )
+            stage(now, loop, head, box, block, _Resident(queries, scores, weights))
+        yield now
+
+
+class _Resident(NamedTuple):
+    """What attention keeps in L1 from round to round."""
+
+    queries: Tile
+    scores: Tile
+    weights: Tile
+
+
+def _score(
+    now: _Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
+) -> None:
+    """The scores of a block of keys and, after the last, the softmax."""
+    origin, depth, softmax = head.origins[0], range(head.queries.shape[-1]), head.softmax
+    if block.start == 0:
+        now.issue(Copy(now.stage(head.queries.part((*box, depth)), origin), own.queries, origin))
+    sums = _item_product(now, head.first, own.queries, box, (depth, block), False)
+    now.issue(Vector(sums.shape, (sums,), (), (), (), own.scores.along(-1, block), origin))
+    if block.stop == softmax.shape[-1]:
+        inputs = (own.scores, *now.operands(softmax, (*box, range(block.stop))))
+        now.issue(replace(softmax, shape=own.scores.shape, inputs=inputs, target=own.weights))
+
+
+def _weigh(
+    now: _Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
+) -> None:
+    """Add the weighted values of a block of keys. After the last comes the epilogue."""
+    weights, columns = own.weights.along(-1, block), range(head.values.shape[-1])
+    sums = _item_product(now, head.second, weights, box, (block, columns), block.start > 0)
+    if block.stop == own.weights.shape[-1]:
+        now.finish(loop.expression, (*box, columns), sums)
+
+
+def _item_product(now: _Round, head: Product, left: Tile, box: Box, part: Box, adds: bool) -> Tile:
+    """`left` is in L1, and is of one item of the batch. Gives the sums, as `_multiply` does."""
+    staged = now.stage(head.right.part((*box[: head.batch_rank], *part)), head.origin)
+    right, sizes = _in_panels(now, staged, head), _sizes(box)
+    sums = Tile.dense(Space.IM, 0, head.sum_type, (1, math.prod(sizes), right.shape[1] * PANEL))
+    now.issue(Matmul(left, right, sums, adds, head.origin))
+    return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(part[1]))
 
 
 def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:

@@ -16,6 +16,8 @@ from npu.isa.instructions import BYTE_TYPES, PANEL
 from npu.isa.looped.disassembler import format_loop
 from npu.isa.looped.initialisation import check_initialisation
 from npu.isa.looped.program import (
+    MAX_ATTENTION_RANK,
+    Attention,
     Condition,
     Conditions,
     Lookup,
@@ -27,7 +29,7 @@ from npu.isa.looped.program import (
     buffer_of,
     buffer_tile,
 )
-from npu.isa.looped.tiling import needed_bytes, room_bytes
+from npu.isa.looped.tiling import needed_bytes, room_bytes, sums_bytes
 from npu.isa.tile import Shape, Space, Tile
 from npu.isa.verification import verifier
 from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_rows, require
@@ -103,6 +105,11 @@ def _check_form(
     for length in (length for tile in loop.tiles for length in tile.shape):
         needs.at_least(length, 1, results)
     require(0 < capacity.elements <= MAX_ELEMENTS, "a wrong capacity")
+    if isinstance(head, Attention):
+        _check_attention(head, shape)
+    if isinstance(head, Product | Attention):
+        require(0 < sums_bytes(loop, capacity) <= spec.im_bytes, "a trip overruns IM")
+        require(capacity.panels > 0, "a wrong capacity")
     require(needed_bytes(loop, capacity) <= room_bytes(spec), "a trip overruns L1 or LLB")
     row = dims.product(shape[axis] for axis in range(len(shape)) if axis in expression.row_axes)
     needs.at_least(row, 1, results)
@@ -112,9 +119,11 @@ def _check_form(
     first: tuple[DType, ...] = ()
     if isinstance(head, Product):
         _check_product(head, shape)
-        sums_bytes = capacity.elements * capacity.panels * PANEL * head.sum_type.size_bytes
-        require(min(capacity) > 0 and sums_bytes <= spec.im_bytes, "a trip overruns IM")
+        require(capacity.depth > 0, "a wrong capacity")
         first = (head.sum_type,)
+    elif isinstance(head, Attention):
+        needs.at_least(capacity.scores, head.keys.shape[-1], results)
+        first = (DType.FP32,)
     elif isinstance(head, Lookup):
         check_rows(head.table, head.indices, shape)
         first = (head.table.dtype,)
@@ -149,6 +158,19 @@ def _reach(tile: Tile, needs: Conditions, results: Dim) -> tuple[Dim, Dim]:
             needs.at_least(stride, 0, results)
             high += (size - 1) * stride
     return low * tile.dtype.size_bytes, high * tile.dtype.size_bytes
+
+
+def _check_attention(head: Attention, shape: Shape) -> None:
+    rank, softmax = len(shape), head.softmax
+    require(
+        head.batch_rank + 1 < rank == len(head.queries.shape) <= MAX_ATTENTION_RANK, "a wrong rank"
+    )
+    require(not dims.symbols(head.queries.shape[-1] * shape[-1]), "a head's size is not constant")
+    types = head.score_type, head.weight_type, head.queries.dtype
+    require(all(each.in_registers is DType.FP32 for each in types), "a wrong type")
+    _check_product(head.first, softmax.shape)
+    verifier.check_expression(softmax, softmax.shape, (head.score_type,))
+    _check_product(head.second, shape)
 
 
 def _check_product(head: Product, shape: Shape) -> None:

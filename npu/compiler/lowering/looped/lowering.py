@@ -24,6 +24,7 @@ from npu.compiler.lowering.expansion.transforms import expand_transforms
 from npu.compiler.lowering.fusion.dataflow import plan_dataflow
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableError
+from npu.compiler.lowering.looped.attention import fuse_attention
 from npu.compiler.lowering.looped.generalise import generalise
 from npu.compiler.lowering.looped.slots import temporaries_of
 from npu.compiler.partition.stages import TRIPS, ScanForm
@@ -45,7 +46,7 @@ from npu.isa.looped.program import (
     buffer_of,
     buffer_tile,
 )
-from npu.isa.looped.tiling import needed_bytes, room_bytes
+from npu.isa.looped.tiling import needed_bytes, room_bytes, sums_bytes
 from npu.isa.tile import Shape, Tile
 from npu.isa.verification.verifier import MAX_ELEMENTS
 
@@ -85,17 +86,19 @@ def lower_looped(
     graph = expand_sorts(graph, assume.close_bound)
     graph = factor_reductions(expand_transforms(graph), longest, assume.estimate)
     dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
-    loops = tuple(_loop_of(kernel, spec) for kernel in dataflow.kernels)
+    loops = [_loop_of(kernel, spec) for kernel in dataflow.kernels]
     for loop in loops:
         if isinstance(loop.head, Product):
             depth = loop.head.left.shape[len(loop.expression.shape) - 1 :]
             assume.at_least(MAX_DEPTH, dims.product(depth))
     literals = tuple(Literal(tile, _values(op)) for tile, op in dataflow.literals)
     others = {*map(buffer_of, dataflow.inputs + dataflow.outputs + [x.tile for x in literals])}
-    temporaries = temporaries_of(loops, [x for x in buffers.tiles if buffer_of(x) not in others])
+    private = [tile for tile in buffers.tiles if buffer_of(tile) not in others]
+    loops = fuse_attention(loops, private, spec, assume.estimate)
+    temporaries = temporaries_of(loops, private)
     ends = tuple(dataflow.inputs), tuple(dataflow.outputs)
     return LoopedProgram(
-        spec, loops, *ends, literals, temporaries, assume.found, weights_bytes=weights_bytes
+        spec, tuple(loops), *ends, literals, temporaries, assume.found, weights_bytes=weights_bytes
     )
 
 
@@ -187,7 +190,7 @@ def _capacity(loop: TileLoop, spec: CardSpec) -> Capacity:
     while True:
         none, one = (needed_bytes(loop, Capacity(rows, panels, depth)) for depth in (0, 1))
         depth = min((room - none) // (one - none), MAX_DEPTH)
-        fits = rows * panels * PANEL * loop.head.sum_type.size_bytes <= spec.im_bytes
+        fits = sums_bytes(loop, Capacity(rows, panels)) <= spec.im_bytes
         if fits and depth >= (_LEAST_DEPTH if rows > 1 else 1):
             return Capacity(rows, panels, depth)
         if rows == 1:

@@ -2,4 +2,5 @@
 
 `call` defines a call, and `scratch` allocates its temporaries. `gemm` and `winograd` make the calls
 for the MME's instructions, from the parts in `products`, and `vector` those for all others.
+`masking` makes the call by which fused attention skips keys.
 """

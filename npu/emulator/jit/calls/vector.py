@@ -77,6 +77,24 @@ def loop_work(
     steps: tuple[Step, ...] = (),
     row_axes: tuple[int, ...] = (),
 ) -> Work:
+    form, sizes, strides = loop_form(shape, layouts, scalars, steps, row_axes)
+    kept_bytes = len(form.kept) * (sizes[-1] + MAX_LANES) * DType.FP32.size_bytes
+    window = window_form(cpu, form, sizes, strides)
+    parameters = loop_parameters(sizes, strides, scalars)
+    if not window:
+        return Work(loop_kernel(cpu, form), parameters, kept_bytes)
+    plain = Work(loop_kernel(cpu, form), parameters) if any(map(dims.symbols, sizes)) else None
+    return Work(window_kernel(cpu, window), parameters, fallback=plain)
+
+
+def loop_form(
+    shape: Shape,
+    layouts: tuple[Layout, ...],
+    scalars: tuple[Scalar, ...],
+    steps: tuple[Step, ...],
+    row_axes: tuple[int, ...],
+) -> tuple[LoopForm, Shape, tuple[Shape, ...]]:
+    """An expression on the fewest axes: its form, their sizes, and each operand's strides."""
     broadcast = [
         [0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
         for _, sizes, strides in layouts
@@ -87,11 +105,11 @@ def loop_work(
     operands = tuple(OperandForm.of(dtype, each, in_row) for (dtype, _, _), each in pairs)
     contiguous = all(each[-1] in (0, 1) for each in strides)
     form = LoopForm(operands, tuple(each.dtype for each in scalars), steps, in_row, contiguous)
+    return form, sizes, strides
+
+
+def loop_parameters(
+    sizes: Shape, strides: tuple[Shape, ...], scalars: tuple[Scalar, ...]
+) -> tuple[int, ...]:
     signed = [each.bits - (each.bits >> 63 << 64) for each in scalars]
-    kept_bytes = len(form.kept) * (sizes[-1] + MAX_LANES) * DType.FP32.size_bytes
-    window = window_form(cpu, form, sizes, strides)
-    parameters = (*sizes, *sum(strides, ()), *signed)
-    if not window:
-        return Work(loop_kernel(cpu, form), parameters, kept_bytes)
-    plain = Work(loop_kernel(cpu, form), parameters) if any(map(dims.symbols, sizes)) else None
-    return Work(window_kernel(cpu, window), parameters, fallback=plain)
+    return (*sizes, *sum(strides, ()), *signed)

@@ -87,6 +87,12 @@ class LoopForm:
         return sorted(kept)
 
 
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of so many."""
+    numbers = count.code.constant(list(range(lanes)), DType.INT32, lanes)
+    return numbers < cast(count, DType.INT32).splat(lanes)
+
+
 class Expression:
     """A native kernel under construction. A subclass adds the loops."""
 
@@ -102,6 +108,7 @@ class Expression:
         self.sizes = parameters.first(rank)
         self.strides = [(parameters + rank * (1 + i)).first(rank) for i in range(count)]
         scalars = parameters + rank * (1 + count)
+        self.other_parameters = scalars + len(form.scalars)
         self.scalars = {
             count - 1 + i: Pointer.to(dtype, (scalars + i).address).load().splat(self.lanes)
             for i, dtype in enumerate(form.scalars)
@@ -167,7 +174,7 @@ class Expression:
     def _count_clipping(self, value: Value, dtype: DType, mask: Value | None) -> None:
         limits = np.iinfo(dtype.numpy)
         if not self.form.operands[-1].varies_along_last_axis:
-            mask = self.code.constant(list(range(self.lanes)), DType.INT32, self.lanes) < 1
+            mask = first_lanes(self.code.word(1), self.lanes)
         is_clipped = (value < limits.min) | (value > limits.max)
         is_clipped = is_clipped if mask is None else is_clipped & mask
         self._clipped.set(self._clipped.get() + cast(is_clipped, DType.INT32))

@@ -7,10 +7,9 @@ Parameters: the size of each axis; each operand's stride on each axis; the scala
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from npu.emulator.jit.kernels.expression import Expression, LoopForm
+from npu.emulator.jit.kernels.expression import Expression, LoopForm, first_lanes
 from npu.emulator.jit.llvm import arithmetic
 from npu.emulator.jit.llvm.code import Value
-from npu.emulator.jit.llvm.conversions import cast
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer
 from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
@@ -60,8 +59,7 @@ class _LoopNest(Expression):
         with code.count(whole, lanes) as index:
             body(_Position(self.along_lanes(at.pointers, index), None, index))
         with code.when(whole < size):
-            left = cast(size - whole, DType.INT32).splat(lanes)
-            mask = code.constant(list(range(lanes)), DType.INT32, lanes) < left
+            mask = first_lanes(size - whole, lanes)
             body(_Position(self.along_lanes(at.pointers, whole), mask, whole))
 
     def _row(self, at: _Position) -> None:

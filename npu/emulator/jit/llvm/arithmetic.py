@@ -38,6 +38,7 @@ _EXPM1 = tuple(1 / math.factorial(n) for n in range(9, 0, -1))
 # 2 (atanh(s) / s - 1) / s^2 in powers of s^2, likewise, for |s| <= 0.172:
 _ATANH = tuple(2 / n for n in (9, 7, 5, 3))
 
+EXP_VANISHES = -104.0  # Below this, an exponential rounds to zero in FP32.
 _SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 355 / 512  # So few bits that its product with an exponent is exact.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in an FP32's low bits.
@@ -92,7 +93,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _exp(x: Value) -> Value:
     """exp(x) = 2^n exp(r), where x = n ln(2) + r."""
     # Results that underflow are slow to compute on many CPUs, and masks ask for a lot of them.
-    vanishes = x < -104.0
+    vanishes = x < EXP_VANISHES
     x = x.matching(0.0).where(vanishes, x.matching(89.0).where(x > 89.0, x))
     rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER

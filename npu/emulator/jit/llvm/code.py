@@ -220,6 +220,11 @@ class Value:
         raw = self.code.builder.extract_element(self.raw, self.code.word(index).raw)
         return Value(self.code, raw, self.dtype)
 
+    def in_all_lanes(self) -> "Value":
+        """Whether every lane of a vector of conditions is true."""
+        name = f"llvm.vector.reduce.and.v{self.lanes}i1"
+        return Value(self.code, self.code.call(name, llvm_type(DType.BOOL), self.raw), DType.BOOL)
+
     def with_lane(self, index: int, scalar: "Value") -> "Value":
         position = self.code.word(index).raw
         return self.holding(self.code.builder.insert_element(self.raw, scalar.raw, position))

@@ -2,6 +2,7 @@
 
 Only DDR can be observed, so the host skips every copy through LLB and L1, and tiles each loop
 again, into *jobs* that suit its own caches and threads. `grids` chooses the jobs of a launch.
-`expressions` and `gemm` give the native kernel calls of one job, in the terms of `jobs`. `table`
-encodes those once, and `dispatcher` walks them.
+`expressions`, `gemm` and `attention` give the native kernel calls of one job, in the terms of
+`jobs`, and `operands` prepares those of products. `table` encodes the calls once, and `dispatcher`
+walks them.
 """

@@ -44,7 +44,7 @@ class _Dispatcher:
         self._role = words(code.arguments[4])
         self._leads = self._role.load_atomic() > HELPER
         self._caller = Caller(self._state, self._status, code.arguments[3])
-        self._starts, self._sizes = (words(code.local_words(MAX_RANK + 1)) for _ in range(2))
+        self._starts, self._sizes = words(code.local_words(MAX_RANK + 1)), self._caller.job_sizes
         self._parameters = words(code.local_words(_MAX_PARAMETERS))
         self._rows, self._waits = code.variable(-1), code.variable(0)
 

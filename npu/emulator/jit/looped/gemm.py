@@ -119,8 +119,10 @@ class _Planner:
     def _packed(self, cut: list[int]) -> tuple[Tile, Location, Location]:
         axes = [axis if axis < self._batch_rank else None for axis in cut]
         part = self._job.part(_RIGHT, self._right, [*axes, self._batch_rank + 1])
-        right, home = in_panels(self._job, self._cpu, part, self._panels)
-        return right, home, home
+        width = PANEL * self._head.together
+        right, home = in_panels(self._job, self._cpu, part, pitch := self._panels * width)
+        shape = (math.prod(right.shape[:-2]), self._panels, self._words, width)
+        return right.viewed(shape, (self._words * pitch, width, pitch, 1)), home, home
 
     def _rows(self, part: Part) -> Rows:
         left, right = self._left, self._right

@@ -23,6 +23,8 @@ _LEAST_ROWS, _MOST_ROWS = 64, 256
 _FETCH_ROWS = 16
 # Winograd's method transforms the weights again for each job.
 _WINOGRAD_ROWS = 4
+# Enough to hide the fetching of keys, and few enough that a causal mask hides many from them all.
+_QUERIES = 48
 
 
 class VectorGrid(NamedTuple):
@@ -36,6 +38,9 @@ class VectorGrid(NamedTuple):
     @property
     def formulas(self) -> Dims:
         return (*self.lengths, self.weight)
+
+    def is_shared(self, values: Sequence[int]) -> bool:
+        return not self.is_ordered
 
     def steps(self, values: Sequence[int]) -> Sequence[int]:
         *lengths, weight = values
@@ -67,11 +72,13 @@ class GemmGrid(NamedTuple):
     single: int
     packs_right: bool
     pixels: Dim = 0
-    is_ordered: bool = False
 
     @property
     def formulas(self) -> Dims:
         return (*self.lengths, self.depth, self.pixels)
+
+    def is_shared(self, values: Sequence[int]) -> bool:
+        return True
 
     def steps(self, values: Sequence[int]) -> Sequence[int]:
         *outer, columns, depth, pixels = values
@@ -94,4 +101,30 @@ class GemmGrid(NamedTuple):
         return (*box, -(-panels // groups) * PANEL)
 
 
-Grid = VectorGrid | GemmGrid
+class AttentionGrid(NamedTuple):
+    """Its axes are the keys and their panels, which stay whole, then the batch's and the rows'."""
+
+    lengths: Dims
+    macs_per_score: int
+    batch_rank: int
+
+    @property
+    def formulas(self) -> Dims:
+        return (*self.lengths, self.macs_per_score)
+
+    def is_shared(self, values: Sequence[int]) -> bool:
+        keys, _, *outer, macs_per_score = values
+        items, rows = math.prod(outer[: self.batch_rank]), math.prod(outer[self.batch_rank :])
+        return items * (rows + _FETCH_ROWS) * keys * macs_per_score >= 2 * _LEAST_MACS
+
+    def steps(self, values: Sequence[int]) -> Sequence[int]:
+        keys, panels, *outer, _ = values
+        return (
+            keys,
+            panels,
+            *[1] * self.batch_rank,
+            *box_within(outer[self.batch_rank :], _QUERIES),
+        )
+
+
+Grid = VectorGrid | GemmGrid | AttentionGrid

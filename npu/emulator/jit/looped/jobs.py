@@ -13,7 +13,7 @@ from npu.isa.dtypes import DType
 from npu.isa.tile import Space, Tile
 
 # A thread's flags, which last while its jobs keep to the same rows. See `dispatcher`.
-LEFT_READY, TRANSFORMED, _ACCEPTED = 1, 2, 4
+LEFT_READY, TRANSFORMED, KEYS_READY, VALUES_READY, _ACCEPTED = (1 << bit for bit in range(5))
 _SIZE = "$"  # No model's symbol can start so.
 
 Part = tuple[Tile, Location]  # What a job has of a tile.

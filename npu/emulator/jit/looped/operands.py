@@ -97,16 +97,16 @@ def is_in_panels(right: Tile) -> bool:
 
 
 def in_panels(
-    job: JobBuilder, cpu: Target, part: Part, panels: int, once: Predicate | None = None
+    job: JobBuilder, cpu: Target, part: Part, pitch: int, once: Predicate | None = None
 ) -> Part:
     """(batch..., depth, columns) copied to scratch, with the depths of a quad side by side.
 
-    Gives it as (batch, panels, words, PANEL * together).
+    Gives it as (batch..., words, pitch).
     """
     (source, origin), once = part, once or Predicate()
     (*batch, depth, columns), together = source.shape, _together(source.dtype)
-    words, width = (depth + together - 1) // together, PANEL * together
-    local, home = job.dense(source.dtype, (*batch, words, panels * width))
+    words = (depth + together - 1) // together
+    local, home = job.dense(source.dtype, (*batch, words, pitch))
     for offset in range(together):
         count = (depth + (together - 1 - offset)) // together
         rows = source.sliced(-2, 0, count, together)
@@ -114,6 +114,4 @@ def in_panels(
         start = after(origin, offset * source.strides[-2] * source.dtype.size_bytes)
         predicate = once if offset == together - 1 else once._replace(sets=0)
         job.call(copy_work(cpu, rows, target), start, after(home, offset), predicate=predicate)
-    pitch = panels * width
-    shape = (math.prod(batch), panels, words, width)
-    return local.viewed(shape, (words * pitch, width, pitch, 1)), home
+    return local, home

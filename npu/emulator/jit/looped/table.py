@@ -11,6 +11,7 @@ import numpy as np
 from npu.emulator.jit.calls.call import Call
 from npu.emulator.jit.dispatcher import BOUND, KERNELS, MEMORIES, SCRATCH
 from npu.emulator.jit.llvm.target import MachineCode, Target
+from npu.emulator.jit.looped.attention import attention_plan
 from npu.emulator.jit.looped.dispatcher import HEADER_WORDS
 from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
 from npu.emulator.jit.looped.gemm import gemm_plan
@@ -22,7 +23,15 @@ from npu.isa.dtypes import DType
 from npu.isa.functions import allowed_indices
 from npu.isa.instructions import PANEL
 from npu.isa.looped.layout import Layout
-from npu.isa.looped.program import Lookup, LoopedProgram, Product, TileLoop, Update, base_and_offset
+from npu.isa.looped.program import (
+    Attention,
+    Lookup,
+    LoopedProgram,
+    Product,
+    TileLoop,
+    Update,
+    base_and_offset,
+)
 from npu.isa.looped.registers import Registers, reader_of
 from npu.isa.looped.tiling import counts_of
 from npu.isa.memory import aligned
@@ -65,13 +74,15 @@ class _Cut:
             (area, factor * math.prod([size for n, size in enumerate(sizes) if mask >> n & 1]))
             for factor, (area, _, mask) in zip(factors, self._areas, strict=True)
         ]
-        return [jobs, jobs > 1 and not self._grid.is_ordered, *steps, *counts], area_bytes
+        return [jobs, jobs > 1 and self._grid.is_shared(given), *steps, *counts], area_bytes
 
 
 @lru_cache(maxsize=1024)
 def _plan(form: TileLoop, cpu: Target) -> JobPlan:
     if isinstance(form.head, Product):
         return gemm_plan(form, form.head, cpu)
+    if isinstance(form.head, Attention):
+        return attention_plan(form, form.head, cpu)
     return indexed_plan(form, form.head, cpu) if form.head else vector_plan(form, cpu)
 
 
