@@ -13,7 +13,7 @@ from daemonkit.metrics_server import Probes, metrics_server
 from npu.cgroups import usable_memory_bytes
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
-from serving.api.kserve.grpc.service import serve_grpc
+from serving.api.kserve.grpc.service import outlast_connections, serve_grpc
 from serving.api.kserve.http.service import serve_http
 from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
@@ -117,6 +117,10 @@ async def run_daemon(
         if member:
             member.withdraw()
         await asyncio.sleep(settings.shutdown_delay_s)
+        if settings.shutdown_delay_s:  # Then a load balancer sends new connections elsewhere.
+            await outlast_connections(
+                grpc, settings.connection_limits, settings.drain_timeout_s / 2
+            )
 
 
 def _probes(local: LocalServer) -> Probes:

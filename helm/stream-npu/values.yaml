@@ -150,7 +150,8 @@ serving:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 4Gi}
   # Clients must reconnect after this long, which rebalances them. 0 disables this.
-  maxConnectionAgeSeconds: 120
+  # A rollout fails no gRPC request if this, plus a tenth, is at most half of `drainSeconds`.
+  maxConnectionAgeSeconds: 20
   # How long a terminating pod keeps accepting requests.
   shutdownDelaySeconds: 5
   # How long it then has to finish them.

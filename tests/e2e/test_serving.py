@@ -53,7 +53,6 @@ def service(any_release, files):
     values = {
         "npuModels": {"allowedSources": sources, "certificateAuthority": files.authority},
         "controller": {"replaceAfterSeconds": 3},
-        "serving": {"maxConnectionAgeSeconds": 10},
     }
     any_release.uninstall()
     any_release.install(values)

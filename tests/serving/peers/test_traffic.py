@@ -144,6 +144,20 @@ def test_callers_who_keep_retrying_while_the_port_closes_see_only_unavailable(tm
     assert capfd.readouterr().err == ""
 
 
+def test_a_stopping_daemon_serves_a_connection_that_will_soon_expire_until_it_closes(tmp_path):
+    flags = ("--shutdown-delay=0.01", "--max-connection-age=100", "--drain-timeout=600")
+    with serve(*flags, *models.save(tmp_path, models.lookup())) as daemon:
+        with under_load(daemon.client) as ends:
+            wait_for_more(ends)
+            daemon.process.terminate()
+            wait_until(lambda: probes(daemon) == [200, 503])
+            for _ in range(20):
+                wait_for_more(ends)
+        daemon.client.close()
+        assert daemon.process.wait(timeout=60) == 0
+    assert ends.keys() == {"ok"}
+
+
 def issue(folder, token):
     """A Secret as cert-manager makes it, from a new authority, and a token."""
     folder.mkdir()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -25,6 +25,7 @@ from serving.api.kserve.grpc.connections import Connections
 from serving.api.kserve.grpc.health import HEALTH_SERVICE
 from serving.api.kserve.grpc.options import server_options
 from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message
+from serving.api.kserve.grpc.sockets import Sockets
 from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
 from serving.api.kserve.responses import Fields
 from serving.core.connection_limits import ConnectionLimits
@@ -61,6 +62,7 @@ _MAX_DETAILS_BYTES = 2000
 _STOP_MARGIN_S = 0.7
 # How long callers have to read the end of their calls, and then of their connections.
 _LINGER_S, _STOP_POLL_S = 0.5, 0.01
+_AGE_JITTER = 1.1  # gRPC lets a connection live up to this much longer than its maximum age.
 
 # Reflection lets grpcurl call without a .proto file. Its two versions differ only in name.
 _REFLECTION = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")
@@ -97,6 +99,20 @@ async def serve_grpc(
             yield Address(address.host, port)
         finally:
             await _stop(server, service)
+
+
+async def outlast_connections(address: Address, limits: ConnectionLimits, most_s: float) -> None:
+    """Return when its callers have left, if all their connections expire within `most_s`.
+
+    Expiry is the one way in which grpcio sends a caller elsewhere without failing a call.
+    """
+    if 0 < (age_s := limits.max_age_s * _AGE_JITTER) <= most_s:
+        sockets = Sockets(address.port)
+        with suppress(TimeoutError, OSError):
+            async with asyncio.timeout(age_s + _LINGER_S):
+                await sockets.identify_new()
+                while sockets.connected():
+                    await asyncio.sleep(_LINGER_S)
 
 
 async def _stop(server: grpc.aio.Server, service: "_Service") -> None:
