@@ -11,6 +11,7 @@ from npu.compiler.ir.primitives import (
     Reduce,
     Reshape,
     Transpose,
+    Window,
 )
 from npu.isa.dims import Dims
 
@@ -23,6 +24,10 @@ def sink_views(graph: Graph) -> Graph:
     reshape sinks only if that lets a contraction or a reduction fuse what follows as its epilogue.
     """
     epilogues: set[Node] = set()
+    paddings: set[Node] = set()  # They stay channels-last, so that a window's rows are contiguous.
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Window) or node in paddings:
+            paddings.update(each for each in node.inputs if isinstance(each.op, Concat))
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         b, op = Builder(node.origin), node.op
@@ -31,7 +36,7 @@ def sink_views(graph: Graph) -> Graph:
         if isinstance(op, Reshape):
             return b.reshape(inputs[0], op.shape)
         position = _leading_operand(node, inputs)
-        if position is None:
+        if position is None or node in paddings:
             return fold(node.with_inputs(inputs))
         lead = inputs[position]
         is_only_use = graph.use_counts[node.inputs[position]] == 1

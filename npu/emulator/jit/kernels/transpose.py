@@ -1,7 +1,8 @@
 """The native kernel for a transpose: a copy whose source and target have different fastest axes.
 
-It transposes blocks of elements in registers: squares, or the pairs that complex numbers are. The
-last block of an axis steps back to end at the edge, so some elements are copied twice.
+It transposes blocks of elements in registers: squares, the pairs that complex numbers are, or the
+triples of an image's colours. The last block of an axis steps back to end at the edge, so some
+elements are copied twice.
 
 Operands: the source, the target.
 Parameters: as the loop kernel's. The block's axes come last. It declines if one is too short.
@@ -20,7 +21,7 @@ from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
 SQUARE = 8
-_PAIR = 2
+_PAIR, _TRIPLE = 2, 3
 
 
 def block_for(
@@ -34,8 +35,8 @@ def block_for(
     widest = target.lanes if dtype.size_bytes == DType.FP32.size_bytes else SQUARE
     for side in (max(widest, SQUARE), SQUARE):
         blocks = [{across: side, last: side}]
-        if sizes[last] == writes[across] == _PAIR:
-            blocks.append({across: side, last: _PAIR})
+        if sizes[last] == writes[across] and sizes[last] in (_PAIR, _TRIPLE):
+            blocks.append({across: side, last: sizes[last]})
         if sizes[across] == reads[last] == _PAIR:
             blocks.append({across: _PAIR, last: side})
         elif sizes[across] == _PAIR and _PAIR in reads:  # A square, whose rows go to two places.
@@ -56,15 +57,17 @@ def transpose_kernel(target: Target, dtype: DType, rank: int, block: Shape) -> M
     for size, step in zip(sizes[-len(block) :], block, strict=True):
         with code.when(size < step):
             code.return_early(DECLINED)
-    # Pairs lie end to end, so two vectors hold a block of them.
+    # Pairs and triples lie end to end, so a few vectors hold a block of them.
     read_pitch = code.word(side) if height == _PAIR else reads[-1]
-    write_pitch = code.word(side) if width == _PAIR else writes[-2]
+    write_pitch = code.word(side) if width in (_PAIR, _TRIPLE) else writes[-2]
 
     def transpose_block(source: Pointer, out: Pointer) -> None:
         vectors = [(source + read_pitch * n).load(side) for n in range(count)]
         if height == _PAIR:
             orders = (range(part, _PAIR * side, _PAIR) for part in range(_PAIR))
             vectors = [vectors[0].shuffled(order, vectors[1]) for order in orders]
+        elif width == _TRIPLE:
+            vectors = _in_triples(*vectors)
         else:
             for _ in range(count.bit_length() - 1):
                 vectors = _interleaved(vectors)
@@ -82,6 +85,14 @@ def transpose_kernel(target: Target, dtype: DType, rank: int, block: Shape) -> M
 
     nest(0, *(Pointer.to(dtype, addresses[n]) for n in range(2)))
     return code.finish(0)
+
+
+def _in_triples(a: Value, b: Value, c: Value) -> list[Value]:
+    """An element of each, in turn."""
+    lanes = a.lanes
+    order = [which * lanes + lane for lane in range(lanes) for which in range(_TRIPLE)]
+    two, third = a.shuffled(range(2 * lanes), b), c.shuffled([*range(lanes)] * 2)
+    return [two.shuffled(order[n : n + lanes], third) for n in range(0, len(order), lanes)]
 
 
 def _interleaved(vectors: list[Value]) -> list[Value]:
