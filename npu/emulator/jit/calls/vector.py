@@ -1,5 +1,6 @@
 """Selects native kernels for the VME's expressions, and for copies, gathers and scatters."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from npu.emulator.jit.calls.call import Work
@@ -8,6 +9,7 @@ from npu.emulator.jit.kernels.gather import GatherForm, gather_kernel
 from npu.emulator.jit.kernels.loop import loop_kernel
 from npu.emulator.jit.kernels.transpose import block_for, transpose_kernel
 from npu.emulator.jit.kernels.window import window_form, window_kernel
+from npu.emulator.jit.llvm.arithmetic import POLYNOMIALS
 from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
 from npu.isa import dims
 from npu.isa.dtypes import DType
@@ -15,6 +17,7 @@ from npu.isa.instructions import Scalar, Step
 from npu.isa.tile import Shape, Tile, merge_axes
 
 _BITS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
+_INTERLEAVED = 2
 
 Layout = tuple[DType, Shape, tuple[int, ...]]
 
@@ -78,13 +81,24 @@ def loop_work(
     row_axes: tuple[int, ...] = (),
 ) -> Work:
     form, sizes, strides = loop_form(shape, layouts, scalars, steps, row_axes)
-    kept_bytes = len(form.kept) * (sizes[-1] + MAX_LANES) * DType.FP32.size_bytes
+    kept_bytes = len(form.kept) * (sizes[-1] + _INTERLEAVED * MAX_LANES) * DType.FP32.size_bytes
     window = window_form(cpu, form, sizes, strides)
     parameters = loop_parameters(sizes, strides, scalars)
     if not window:
+        form = replace(form, interleaved=_interleaving(cpu, form, sizes[-1]))
         return Work(loop_kernel(cpu, form), parameters, kept_bytes)
     plain = Work(loop_kernel(cpu, form), parameters) if any(map(dims.symbols, sizes)) else None
     return Work(window_kernel(cpu, window), parameters, fallback=plain)
+
+
+def _interleaving(cpu: Target, form: LoopForm, length: int) -> int:
+    """A polynomial or a reduction is a long chain of dependent operations, and two can overlap.
+
+    Without AVX, the masked end of a row goes lane by lane, so it is kept short.
+    """
+    has_chain = any(step.reduces or step.function in POLYNOMIALS for step in form.steps)
+    is_long = dims.may_reach(length, 2 * _INTERLEAVED * cpu.lanes)
+    return _INTERLEAVED if has_chain and is_long and "avx" in cpu.features else 1
 
 
 def loop_form(

@@ -47,6 +47,7 @@ class LoopForm:
     steps: tuple[Step, ...]
     in_row: tuple[bool, ...]  # For each axis.
     contiguous: bool  # Every stride on the last axis is zero or one, so vectors can run along it.
+    interleaved: int = 1  # How many vectors it computes side by side, as one.
 
     @property
     def first_step(self) -> int:
@@ -99,7 +100,7 @@ class Expression:
     def __init__(self, target: Target, form: LoopForm, name: str) -> None:
         self.form = form
         self.code = code = Code(target, name, 3)
-        self.lanes = target.lanes if form.contiguous else 1
+        self.lanes = target.lanes * form.interleaved if form.contiguous else 1
         self.addresses, parameters = words(code.arguments[0]), words(code.arguments[1])
         rank, count = len(form.in_row), len(form.operands)
         self.pointers = tuple(

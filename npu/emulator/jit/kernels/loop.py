@@ -12,7 +12,7 @@ from npu.emulator.jit.llvm import arithmetic
 from npu.emulator.jit.llvm.code import Value
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer
-from npu.emulator.jit.llvm.target import MAX_LANES, MachineCode, Target
+from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.functions import reduction_identity
 from npu.isa.instructions import Step
@@ -119,5 +119,5 @@ class _LoopNest(Expression):
     def _kept_row(self, number: int, at: _Position) -> Pointer:
         assert at.column
         rows = Pointer.to(DType.FP32, self.addresses[len(self.pointers)])
-        length = (self.sizes[-1] + (MAX_LANES - 1)) & -MAX_LANES
+        length = (self.sizes[-1] + (self.lanes - 1)) & -self.lanes
         return rows + length * self.form.kept.index(number) + at.column

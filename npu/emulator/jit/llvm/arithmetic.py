@@ -50,8 +50,8 @@ def apply(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
         return cast(x, dtype)
     if function == "bitcast":
         return _bitcast(x, dtype)
-    if x.dtype is DType.FP32 and function in _POLYNOMIALS:
-        return _POLYNOMIALS[function](x)
+    if x.dtype is DType.FP32 and function in POLYNOMIALS:
+        return POLYNOMIALS[function](x)
     if function in _FUNCTIONS:
         return _FUNCTIONS[function](*operands)
     return _c_library(function, operands)
@@ -99,7 +99,7 @@ def _exp(x: Value) -> Value:
     n = rounded - _ROUNDER
     r = n.multiply_add(_LN2_HIGH - math.log(2), n.multiply_add(-_LN2_HIGH, x))
     result = _polynomial(r, (*_EXP, 1.0, 1.0))
-    if x.lanes == 16:
+    if x.code.target.lanes == 16 <= x.lanes:
         return x.matching(0.0).where(vanishes, _scaled(result, n))
     # 2^n may not fit an FP32 though the result does, so it comes in two halves.
     exponent = (rounded.converted("bitcast", DType.INT32) << 10) >> 10
@@ -110,6 +110,9 @@ def _exp(x: Value) -> Value:
 
 def _scaled(x: Value, n: Value) -> Value:
     """x 2^n, by the instruction of AVX-512, which alone has sixteen lanes."""
+    if x.lanes > 16:
+        low, high = map(_scaled, x.halves(), n.halves())
+        return low.shuffled(range(x.lanes), high)
     code = x.code
     all_lanes, usual_rounding = code.constant(-1, DType.INT16), code.constant(4, DType.INT32)
     operands = (each.raw for each in (x, n, x, all_lanes, usual_rounding))
@@ -194,7 +197,7 @@ def _keep_if(a: Value, b: Value, condition: Value) -> Value:
     return chosen.where(a.equals(a), a) if a.dtype.kind == "f" else chosen
 
 
-_POLYNOMIALS = {
+POLYNOMIALS = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,

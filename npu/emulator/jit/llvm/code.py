@@ -210,6 +210,10 @@ class Value:
         raw = self.code.builder.shuffle_vector(self.raw, (other or self).raw, indices.raw)
         return Value(self.code, raw, self.dtype, len(order))
 
+    def halves(self) -> tuple["Value", "Value"]:
+        middle = self.lanes // 2
+        return self.shuffled(range(middle)), self.shuffled(range(middle, self.lanes))
+
     def splat(self, lanes: int) -> "Value":
         """A vector with this scalar in every lane."""
         empty = ir.Constant(llvm_type(self.dtype, 1), None)

@@ -25,7 +25,8 @@ def cast(x: Value, dtype: DType) -> Value:
     if x.dtype.kind == "f" and dtype.size_bytes <= 2:
         # Quantisation is all such casts, and LLVM saturates a vector one lane at a time.
         limits = np.iinfo(dtype.numpy)
-        x = x.where(x.equals(x), 0)
+        if limits.min:  # Otherwise the next comparison makes NaN zero.
+            x = x.where(x.equals(x), 0)
         x = x.where(x > limits.min, limits.min)
         x = x.where(x < limits.max, limits.max)
         return x.converted("fptosi", DType.INT32).converted("trunc", dtype)
