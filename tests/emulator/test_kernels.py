@@ -162,7 +162,7 @@ def test_a_matmul_agrees_for_every_height_of_block(jit, dtype):
 
 
 @pytest.mark.parametrize("dtype", [DType.FP16, DType.FP32])
-def test_a_copy_transposes_squares_and_pairs_with_any_edges(jit, dtype):
+def test_a_copy_transposes_squares_pairs_and_triples_with_any_edges(jit, dtype):
     rng, orders = np.random.default_rng(0), list(permutations(range(3)))
     for shape in [(2, 8, 16), (2, 19, 35), (2, 3, 9), (3, 17, 8)]:
         values = rng.integers(0, 200, shape).astype(dtype.numpy)

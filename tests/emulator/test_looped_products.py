@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu
-from npu.emulator.jit.kernels.matmul import SLICE_WORDS
+from npu.emulator.jit.kernels.blocking import SLICE_WORDS
 from npu.hardware.spec import STCP920
 from tests.emulator.conftest import TARGETS
 from tests.support.guarded_launches import GuardedProgram
@@ -66,3 +66,26 @@ def test_random_convolutions_read_their_windows_in_place(seed, dtype):
         sizes = dict(zip("nhw", rng.integers(1, (4, 20, 20)).tolist(), strict=True))
         x = small_integers(rng, (sizes["n"], channels, sizes["h"], sizes["w"]), dtype)
         np.testing.assert_array_equal(program.run(sizes, [x])[0], *oracle(model, {"x": x}))
+
+
+def rectified_convolution(rng, channels):
+    """Some of its weights are not finite, and must reach the sums even where they meet zeros."""
+    m, size = ModelBuilder(), int(rng.choice([1, 3]))
+    weights = small_integers(rng, (100, channels, size, size), np.float32)
+    weights[40, 5], weights[97, -1] = np.inf, np.nan
+    x = m.Relu(m.Transpose(m.input("x", ["n", "h", "w", channels]), perm=[0, 3, 1, 2]))
+    return m.build(m.Conv(x, weights, pads=[size // 2] * 4, strides=[size // 2 + 1] * 2))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("channels", [64, 2 * SLICE_WORDS + 16])
+@pytest.mark.parametrize("cpu", TARGETS)
+def test_skipping_the_zeros_of_a_relu_changes_no_sum(cpu, channels, precision):
+    rng = np.random.default_rng(len(cpu) + channels + len(precision))
+    model = rectified_convolution(rng, channels)
+    program = guarded(model, cpu, precision)
+    assert any(each.name.startswith("nonzeros") for each in program._table.kernels)
+    for share, shape in [(0.5, (1, 1, 1)), (0, (1, 7, 7)), (0.1, (2, 9, 19)), (1, (1, 3, 11))]:
+        x = np.where(rng.random((*shape, channels)) < share, 1, -1).astype(np.float32)
+        (actual,) = program.run(dict(zip("nhw", shape, strict=True)), [x])
+        np.testing.assert_array_equal(actual, *oracle(model, {"x": x}))

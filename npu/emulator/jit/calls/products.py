@@ -5,14 +5,13 @@ from functools import partial
 
 from npu.emulator.jit.calls.call import Call, Location, Work, after
 from npu.emulator.jit.calls.vector import copy_work, layout_of, loop_work
+from npu.emulator.jit.kernels.blocking import SLICE_WORDS, tallest_block
 from npu.emulator.jit.kernels.dot_products import SIGN_BIT, WORD_BYTES, flips_rows, widens_bytes
 from npu.emulator.jit.kernels.matmul import (
     EPILOGUE_OPERANDS,
-    SLICE_WORDS,
     GemmForm,
     Sizes,
     matmul_kernel,
-    tallest_block,
 )
 from npu.emulator.jit.kernels.offsets import offsets_kernel
 from npu.emulator.jit.llvm.target import Target
@@ -30,6 +29,7 @@ def gemm_work(
     ahead_bytes: int,
     accumulates: bool = False,
     is_indirect: bool = False,
+    skips_zeros: bool = False,
     epilogue: Sequence[Tile] = (),
 ) -> Work:
     """The GEMM for these sizes. Its scratch is for a widened slice of a panel.
@@ -43,7 +43,9 @@ def gemm_work(
     parameters = (*sizes.flat, int(accumulates), ahead_bytes, *prefetched)
 
     def work(keeps: bool) -> Work:
-        return Work(matmul_kernel(cpu, GemmForm(*types, keeps, is_indirect)), parameters)
+        return Work(
+            matmul_kernel(cpu, GemmForm(*types, keeps, is_indirect, skips_zeros)), parameters
+        )
 
     has_blocks = dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1)
     if not (has_blocks and (widens or right is DType.FP16)):

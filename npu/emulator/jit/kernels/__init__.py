@@ -1,7 +1,9 @@
 """Generators of native kernels. Each is compiled once for a form, and takes sizes at run time.
 
-`matmul` is the GEMM, with its inner products in `dot_products` and its indirection in `offsets`.
-`loop` is any VME expression, and `window` a faster case of it; both build on `expression`.
-So does `masking`, which finds the keys that attention may skip. `transpose` and `gather` move data,
-and `winograd` makes Winograd's transforms.
+`matmul` is the GEMM, cut as `blocking` says, with its inner products in `dot_products`. `offsets`
+and `nonzeros` make the tables by which it finds its rows and skips their zeros.
+
+`loop` is any VME expression, `window` a faster case of it, and `masking` finds the keys that
+attention may skip; all three build on `expression`. `transpose` and `gather` move data, and
+`winograd` makes Winograd's transforms.
 """

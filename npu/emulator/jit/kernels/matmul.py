@@ -4,8 +4,12 @@ Each sum runs along the depth in order, whatever block it falls in. A long depth
 so that a slice of the rows stays in the cache while the panels pass. Widening FP16 or bytes in the
 innermost loop is slow, so a panel's first block leaves what it widens for the others.
 
+It can skip the words at which a block's rows are all zero. That changes no sum unless a weight is
+infinite or NaN, which would show in the sums of the panel's first block: that one skips nothing.
+
 Operands: the rows, the panels, the target, what to prefetch last, room for a widened panel; for an
-indirect GEMM, the offset of each row and of each word of the depth; the epilogue's operands.
+indirect GEMM, the offset of each row and of each word of the depth; the lists of `nonzeros`, if it
+skips zeros; the epilogue's operands.
 Parameters: `Sizes`, flattened; whether to accumulate; the bytes to prefetch with each batch item;
 for each of the epilogue's operands, the bytes from row to row and those of a panel.
 """
@@ -15,6 +19,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from npu.emulator.jit.dispatcher import DECLINED
+from npu.emulator.jit.kernels.blocking import SLICE_WORDS, RowBlocks, slice_step, tallest_block
 from npu.emulator.jit.kernels.dot_products import (
     SIGN_BIT,
     WORD_BYTES,
@@ -23,19 +28,19 @@ from npu.emulator.jit.kernels.dot_products import (
     in_pairs,
     widens_bytes,
 )
+from npu.emulator.jit.kernels.nonzeros import Lists
 from npu.emulator.jit.llvm.code import Code, Value, Variable
+from npu.emulator.jit.llvm.conversions import cast
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer, words
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 
-# So many words of 128 rows, and of two panels, fit a second-level cache of 1 MiB.
-SLICE_WORDS = 768
 EPILOGUE_OPERANDS = 2
 _BLOCK_VECTORS = 2
 _LINE_BYTES = 64
-_WIDENED, _ROW_OFFSETS, _WORD_OFFSETS = range(4, 7)  # Among the operands.
+_WIDENED, _ROW_OFFSETS, _WORD_OFFSETS, _LISTS = range(4, 8)  # Among the operands.
 
 
 class GemmForm(NamedTuple):
@@ -47,6 +52,7 @@ class GemmForm(NamedTuple):
     keeps: bool = False
     # It finds its rows' words through offsets, which saves im2col. Its panels are dense.
     is_indirect: bool = False
+    skips_zeros: bool = False  # It is indirect too, and has no batch.
 
 
 class Sizes(NamedTuple):
@@ -61,13 +67,6 @@ class Sizes(NamedTuple):
     @property
     def flat(self) -> tuple[int, ...]:
         return (*self[:4], *self.right_strides, *self.target_strides, self.row_bytes)
-
-
-def tallest_block(target: Target, row_type: DType, panel_type: DType) -> int:
-    """Each row of a block takes two vector registers for its sums, and one for its address."""
-    if target.vector_registers == 32:
-        return 8
-    return 4 if flips_rows(target, row_type, panel_type) else 6
 
 
 @cached_kernel
@@ -97,11 +96,12 @@ class _Block(NamedTuple):
 
     first_row: Value  # Among those of all the batch.
     start: Value
-    depth: Value
+    trips: Value  # One for each word that it multiplies.
     columns: Pointer
     sums: Pointer
     ahead: Pointer  # Of bytes.
     ahead_stride: Value
+    listed: Pointer | None = None  # The numbers of those words, unless they are all of the slice.
     kept: Pointer | None = None  # Where to save the widened columns.
     is_widened: bool = False  # Its columns are those that were saved.
 
@@ -117,10 +117,7 @@ class _Gemm:
         self._left, self._right, self._out, self._last_ahead = self._addresses.first(4)
         self._given = _Parameters(*self._parameters.first(len(_Parameters._fields)))
         self._tallest = tallest_block(target, form.row_type, panel_type)
-        # Blocks differ in height by one at most: a short last block would idle the FMA units.
-        rows = self._given.rows
-        self._blocks = (rows + (self._tallest - 1)) / self._tallest
-        self._shortest, self._taller = rows / self._blocks, rows % self._blocks
+        self._blocks = RowBlocks(self._given.rows, self._tallest)
 
     def compile(self) -> MachineCode:
         code, given, panel_type = self._code, self._given, self._form.panel_type
@@ -128,19 +125,26 @@ class _Gemm:
             with code.when(given.rows <= self._tallest):
                 code.return_early(DECLINED)
         out, right = Pointer.to(self._word_type, self._out), Pointer.to(panel_type, self._right)
-        # A single block reads each word once, and streams whole panels best.
-        most = SLICE_WORDS // self._parts
-        slices = ((given.depth + (most - 1)) / most).where(self._blocks > 1, 1)
-        step = (given.depth + slices - 1) / slices
-        slice_bytes = step * (PANEL * self._together * panel_type.size_bytes)
-        last_bytes = given.last_ahead_bytes.intrinsic("smin", slice_bytes)
-        last_stride, stride = (self._ahead_stride(x, step) for x in (last_bytes, slice_bytes))
+        step = slice_step(given.depth, SLICE_WORDS // self._parts)
+        if (
+            not self._form.skips_zeros
+        ):  # A single block reads each word once, so slices save nothing.
+            step = step.where(self._blocks.count > 1, given.depth)
+        word_bytes = PANEL * self._together * panel_type.size_bytes
         with code.count(given.batch) as item, code.count(given.depth, step) as start:
-            depth = step.intrinsic("smin", given.depth - start)
+            depth, lists = step.intrinsic("smin", given.depth - start), None
+            if self._form.skips_zeros:
+                lists = Lists(self._addresses[_LISTS], self._blocks, start, step)
+            trips, is_last_slice = self._trips(depth, lists), start + step >= given.depth
             first = right + item * given.batch_stride + start * given.depth_stride
-            is_last_slice = start + step >= given.depth
             last_ahead = self._last_ahead + item * given.last_ahead_bytes
             following = last_ahead.where(is_last_slice, (first + step * given.depth_stride).address)
+            last_bytes = given.last_ahead_bytes.intrinsic("smin", step * word_bytes)
+            # Weights come from main memory, so each trip prefetches its share of the next panel.
+            stride, last_stride = (
+                ((size_bytes - 1) / trips + 1).intrinsic("smin", _LINE_BYTES)
+                for size_bytes in (depth * word_bytes, last_bytes)
+            )
             with code.count(given.panels) as panel:
                 columns, is_last = first + panel * given.panel_stride, panel + 1 >= given.panels
                 ahead = following.where(is_last, (columns + given.panel_stride).address)
@@ -150,40 +154,58 @@ class _Gemm:
                     ahead=Pointer.to(DType.UINT8, ahead),
                     ahead_stride=last_stride.where(is_last & is_last_slice, stride),
                 )
-                self._panel(whole, panel, is_last_slice)
+                self._panel(whole, panel, is_last_slice, lists)
         return code.finish(0)
 
-    def _ahead_stride(self, size_bytes: Value, depth: Value) -> Value:
-        """Weights come from main memory, so each block prefetches its share of the next panel."""
-        return ((size_bytes - 1) / (self._blocks * depth) + 1).intrinsic("smin", _LINE_BYTES)
+    def _trips(self, depth: Value, lists: Lists | None) -> Value:
+        """Those of the innermost loop, for all the blocks of a slice."""
+        if lists is None:
+            return self._blocks.count * depth
+        total = self._code.variable(0)
+        with self._code.count(self._blocks.count) as number:
+            total.set(total.get() + lists.count(number))
+        return total.get()
 
-    def _panel(self, whole: _Block, panel: Value, is_last_slice: Value) -> None:
-        code, shortest, taller = self._code, self._shortest, self._taller
-        with code.count(self._blocks) as number:
-            row = number * shortest + number.intrinsic("smin", taller)
-            height = (shortest + 1).where(number < taller, shortest)
-            with code.when(is_last_slice):
+    def _panel(self, whole: _Block, panel: Value, is_last: Value, lists: Lists | None) -> None:
+        code, blocks = self._code, self._blocks
+        trips, is_finite = code.variable(0), code.variable(code.constant(0, DType.BOOL))
+        with code.count(blocks.count) as number:
+            row, height = blocks.first_row(number), blocks.height(number)
+            with code.when(is_last):
                 self._prefetch_for_epilogue(whole.first_row + row, height, panel)
-            with code.count(PANEL, _BLOCK_VECTORS * code.target.lanes) as column:
-                block = whole._replace(
-                    first_row=whole.first_row + row,
-                    columns=whole.columns + column * self._together,
-                    sums=whole.sums + row * self._given.out_row_stride + column,
-                    ahead=whole.ahead + number * whole.depth * whole.ahead_stride,
-                )
-                if not self._form.keeps:
-                    self._of_any_height(height, block)
-                    return
-                kept = Pointer.to(self._word_type, self._addresses[_WIDENED]) + column
+            rows = whole._replace(
+                first_row=whole.first_row + row,
+                sums=whole.sums + row * self._given.out_row_stride,
+                ahead=whole.ahead + trips.get() * whole.ahead_stride,
+            )
+            if lists:
+                chosen = number.where(is_finite.get(), 0)
+                rows = rows._replace(trips=lists.count(chosen), listed=lists.of(chosen) + 1)
+            self._rows(rows, number, height)
+            trips.set(trips.get() + rows.trips)
+            if lists:
                 with code.when(number.equals(0)):
-                    self._of_any_height(height, block._replace(kept=kept), self._tallest // 2 + 1)
-                with code.when(number > 0):
-                    later = block._replace(columns=kept, is_widened=True)
-                    self._of_any_height(height, later, self._tallest // 2)
+                    is_finite.set((whole.sums.load(PANEL) * 0.0).equals(0.0).in_all_lanes())
+
+    def _rows(self, rows: _Block, number: Value, height: Value) -> None:
+        code = self._code
+        with code.count(PANEL, _BLOCK_VECTORS * code.target.lanes) as column:
+            columns = rows.columns + column * self._together
+            block = rows._replace(columns=columns, sums=rows.sums + column)
+            if not self._form.keeps:
+                self._of_any_height(height, block)
+                return
+            kept = Pointer.to(self._word_type, self._addresses[_WIDENED]) + column
+            with code.when(number.equals(0)):
+                self._of_any_height(height, block._replace(kept=kept), self._tallest // 2 + 1)
+            with code.when(number > 0):
+                later = block._replace(columns=kept, is_widened=True)
+                self._of_any_height(height, later, self._tallest // 2)
 
     def _prefetch_for_epilogue(self, first_row: Value, height: Value, panel: Value) -> None:
         """The epilogue does too little arithmetic to hide its own cache misses."""
-        code, first = self._code, _WORD_OFFSETS + 1 if self._form.is_indirect else _WIDENED + 1
+        code, form = self._code, self._form
+        first = _ROW_OFFSETS + 2 * form.is_indirect + form.skips_zeros
         for number in range(EPILOGUE_OPERANDS):
             row_bytes, size = (self._parameters + len(self._given) + 2 * number).first(2)
             with code.when(size > 0):
@@ -214,8 +236,9 @@ class _Gemm:
         offsets = None
         if self._form.is_indirect:
             offsets = (words(self._addresses[_WORD_OFFSETS]) + block.start).opaque()
-        with code.count(block.depth) as k:
-            (block.ahead + k * block.ahead_stride).prefetch()
+        with code.count(block.trips) as trip:
+            (block.ahead + trip * block.ahead_stride).prefetch()
+            k = cast(block.listed[trip], DType.INT64) if block.listed else trip
             offset = offsets[k] if offsets else k * (self._parts * WORD_BYTES)
             for part, columns in enumerate(self._columns(block, k)):
                 for i in range(height):

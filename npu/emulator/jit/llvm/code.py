@@ -224,10 +224,14 @@ class Value:
         raw = self.code.builder.extract_element(self.raw, self.code.word(index).raw)
         return Value(self.code, raw, self.dtype)
 
+    def as_bits(self) -> "Value":
+        """A word with a bit for each lane of a vector of conditions."""
+        builder = self.code.builder
+        bits = builder.bitcast(self.raw, ir.IntType(self.lanes))
+        return Value(self.code, builder.zext(bits, llvm_type(DType.INT64)), DType.INT64)
+
     def in_all_lanes(self) -> "Value":
-        """Whether every lane of a vector of conditions is true."""
-        name = f"llvm.vector.reduce.and.v{self.lanes}i1"
-        return Value(self.code, self.code.call(name, llvm_type(DType.BOOL), self.raw), DType.BOOL)
+        return self.as_bits().equals((1 << self.lanes) - 1)
 
     def with_lane(self, index: int, scalar: "Value") -> "Value":
         position = self.code.word(index).raw

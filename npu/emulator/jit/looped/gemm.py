@@ -31,16 +31,19 @@ from npu.isa.tile import Tile, merge_axes
 _LEFT, _RIGHT = range(2)
 # A left operand whose depth is not contiguous is unfolded if it has more columns to meet.
 _MOST_INDIRECT_COLUMNS = 4 * PANEL
+# With fewer columns, words or rows, looking for zeros costs more than skipping them saves.
+_LEAST_SPARSE, _LEAST_SPARSE_ROWS = 64, 16
 
 
-def gemm_plan(loop: TileLoop, head: Product, cpu: Target) -> JobPlan:
-    return _Planner(loop, head, cpu).plan()
+def gemm_plan(loop: TileLoop, head: Product, cpu: Target, is_rectified: bool) -> JobPlan:
+    """A left operand that `is_rectified` comes from a ReLU, so it should have many zeros."""
+    return _Planner(loop, head, cpu, is_rectified).plan()
 
 
 class _Planner:
-    def __init__(self, loop: TileLoop, head: Product, cpu: Target) -> None:
+    def __init__(self, loop: TileLoop, head: Product, cpu: Target, is_rectified: bool) -> None:
         self._expression, self._head, self._cpu = loop.expression, head, cpu
-        self._job = JobBuilder()
+        self._job, self._is_rectified = JobBuilder(), is_rectified
         *outer, self._columns = loop.expression.shape
         rank, first_row = len(outer), head.batch_rank
         whole = list(map(strides_of, loop.tiles))
@@ -93,9 +96,8 @@ class _Planner:
         compute(job, self._cpu, self._expression, shape, (), [first, *parts], may_stage)
         single = 0 if packs_right else max(self._batch_rank - 1, 0)
         lengths, pixels = (*outer[: len(cut)], self._columns), outer[-1] if in_lines else 0
-        return job.plan(
-            GemmGrid(lengths, self._words, self._batch_rank, single, packs_right, pixels)
-        )
+        form = self._batch_rank, single, packs_right, pixels, prepared.skips_zeros
+        return job.plan(GemmGrid(lengths, self._words, *form))
 
     def _has_lines(self) -> bool:
         head = self._head
@@ -130,9 +132,12 @@ class _Planner:
         is_narrow = not dims.may_reach(self._columns, _MOST_INDIRECT_COLUMNS + 1)
         may_be_indirect = has_dense_panels and (left.strides[-1] == 1 or is_narrow)
         operand = LeftOperand(self._job, self._cpu, left, len(self._outer), right.dtype)
-        return operand.rows(
-            part, Predicate(LEFT_READY | TRANSFORMED, sets=LEFT_READY), may_be_indirect
-        )
+        once = Predicate(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY)
+        is_large = all(dims.may_reach(x, _LEAST_SPARSE) for x in (self._columns, self._words))
+        has_blocks = dims.may_reach(math.prod(self._outer), _LEAST_SPARSE_ROWS)
+        may_skip = self._is_rectified and has_dense_panels and not self._batch_rank
+        sparse = operand.sparse_rows(part, once) if may_skip and is_large and has_blocks else None
+        return sparse or operand.rows(part, once, may_be_indirect)
 
     def _multiply(
         self,
@@ -151,9 +156,10 @@ class _Planner:
         streamed = streamed[-EPILOGUE_OPERANDS:]
         work = gemm_work(
             *(self._cpu, matmul.left.dtype, right.dtype, sizes, ahead_bytes),
-            is_indirect=bool(rows.offsets),
+            is_indirect=bool(rows.tables),
+            skips_zeros=rows.skips_zeros,
             epilogue=[tile for tile, _ in streamed],
         )
-        optional = (job.private(work.scratch_bytes), *rows.offsets, *(at for _, at in streamed))
+        optional = (job.private(work.scratch_bytes), *rows.tables, *(at for _, at in streamed))
         operands = (rows.location, *locations, *optional)
         job.call(work._replace(scratch_bytes=0), *operands, predicate=Predicate(unless=TRANSFORMED))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from npu.emulator.jit.kernels.matmul import SLICE_WORDS
+from npu.emulator.jit.kernels.blocking import SLICE_WORDS
 from npu.isa.dims import Dim, Dims
 from npu.isa.instructions import PANEL
 from npu.isa.looped.tiling import box_within, counts_of
@@ -72,6 +72,7 @@ class GemmGrid(NamedTuple):
     single: int
     packs_right: bool
     pixels: Dim = 0
+    skips_zeros: bool = False
 
     @property
     def formulas(self) -> Dims:
@@ -90,6 +91,8 @@ class GemmGrid(NamedTuple):
             return (*box_within(outer, max(_WINOGRAD_ROWS * most // pixels, 1)), PANEL)
         macs = items * (rows + _FETCH_ROWS) * depth * panels * PANEL
         wanted = min(1 << max((macs // _LEAST_MACS).bit_length() - 1, 0), _MOST_JOBS_WANTED)
+        if self.skips_zeros:  # A job's first block of rows skips nothing, so jobs should be tall.
+            most, wanted = _MOST_ROWS, min(wanted, _MOST_JOBS_WANTED // 2)
         most = min(most, rows * -(-items // wanted), max(items * rows * panels // wanted, 16))
         widest = panels
         if self.packs_right:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from npu.emulator.jit.calls.call import Location, Predicate, after
+from npu.emulator.jit.calls.call import Location, Predicate, Work, after
 from npu.emulator.jit.calls.products import (
     im2col,
     needs_conversion,
@@ -12,23 +12,31 @@ from npu.emulator.jit.calls.products import (
 )
 from npu.emulator.jit.calls.vector import copy_work
 from npu.emulator.jit.kernels.dot_products import WORD_BYTES
-from npu.emulator.jit.llvm.target import Target
+from npu.emulator.jit.kernels.nonzeros import lists_bytes, nonzeros_kernel
+from npu.emulator.jit.llvm.target import MAX_LANES, Target
 from npu.emulator.jit.looped.jobs import JobBuilder, Part
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
-from npu.isa.tile import Shape, Tile, dense_strides, merge_axes
+from npu.isa.tile import Shape, Space, Tile, dense_strides, merge_axes
 
 # Rows of a right operand that lie further apart evict each other from the cache.
 _MAX_PITCH_IN_PLACE = 128
 
 
 class Rows(NamedTuple):
-    """A left operand. For an indirect GEMM, `offsets` lists those of its rows and of its words."""
+    """A left operand. For an indirect GEMM, `tables` has the offsets of its rows and words.
+
+    A third table lists the words that are not zero.
+    """
 
     location: Location
     row_bytes: int
-    offsets: tuple[Location, ...] = ()
+    tables: tuple[Location, ...] = ()
+
+    @property
+    def skips_zeros(self) -> bool:
+        return len(self.tables) > 2
 
 
 def _together(dtype: DType) -> int:
@@ -48,19 +56,41 @@ class LeftOperand:
 
     def rows(self, part: Part, once: Predicate, may_be_indirect: bool = False) -> Rows:
         """`once` is the predicate of the last call that prepares them."""
-        job, whole, rank, (tile, source) = self._job, self._whole, self._rank, part
-        outer = tuple(stride * whole.dtype.size_bytes for stride in whole.strides[:rank])
+        whole, rank = self._whole, self._rank
         if depth := self._words():
-            _, pitches = _merged(whole.shape[:rank], outer)
+            _, pitches = _merged(whole.shape[:rank], whole.strides[:rank])
             if len(pitches) == 1 and depth[1] == (WORD_BYTES,):
-                return Rows(source, pitches[0])
+                return Rows(part[1], pitches[0] * whole.dtype.size_bytes)
             if may_be_indirect:
-                lists = tuple(job.dense(DType.INT64, x)[1] for x in (tile.shape[:rank], depth[0]))
-                work = offsets_work(self._cpu, tile.shape[:rank], outer)
-                job.call(work, lists[0], predicate=once._replace(sets=0))
-                job.call(offsets_work(self._cpu, *depth), lists[1], predicate=once)
-                return Rows(source, 0, lists)
+                return self._indirect(part, depth, once)
         return self._unfolded(part, once)
+
+    def sparse_rows(self, part: Part, once: Predicate) -> Rows | None:
+        """Those of floats, for a GEMM that skips zeros, if their depth comes in whole vectors."""
+        job, first, outer = self._job, once._replace(sets=0), part[0].shape[: self._rank]
+        count, words = math.prod(outer), math.prod(self._whole.shape[self._rank :])
+        depth = self._words()
+        if depth and depth[1][-1] == WORD_BYTES and dims.quotient(depth[0][-1], MAX_LANES):
+            rows = self._indirect(part, depth, first)
+        elif self._whole.dtype is DType.FP16 and dims.quotient(words, MAX_LANES):
+            unfolded = Tile.dense(Space.L1, 0, DType.FP32, (*outer, words))
+            copy = unfolded, self._unfolded(part, first).location
+            rows = self._indirect(copy, ((words,), (WORD_BYTES,)), first)
+        else:
+            return None
+        lists = job.private(lists_bytes(count, words))
+        work = Work(nonzeros_kernel(self._cpu), (count, words))
+        job.call(work, rows.location, *rows.tables, lists, predicate=once)
+        return rows._replace(tables=(*rows.tables, lists))
+
+    def _indirect(self, part: Part, depth: tuple[Shape, Shape], once: Predicate) -> Rows:
+        job, (tile, source), rank = self._job, part, self._rank
+        strides = [stride * tile.dtype.size_bytes for stride in tile.strides[:rank]]
+        rows, words = (job.dense(DType.INT64, shape)[1] for shape in (tile.shape[:rank], depth[0]))
+        work = offsets_work(self._cpu, tile.shape[:rank], strides)
+        job.call(work, rows, predicate=once._replace(sets=0))
+        job.call(offsets_work(self._cpu, *depth), words, predicate=once)
+        return Rows(source, 0, (rows, words))
 
     def _words(self) -> tuple[Shape, Shape] | None:
         """The depth as words, with strides in bytes. None if the GEMM cannot read it as it is."""

@@ -17,6 +17,7 @@ from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
 from npu.emulator.jit.looped.gemm import gemm_plan
 from npu.emulator.jit.looped.grids import Grid
 from npu.emulator.jit.looped.jobs import Area, JobPlan, Operand, Source, factored
+from npu.emulator.jit.looped.sparsity import RectifiedBuffers
 from npu.emulator.jit.table import Label, Table, number_in
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
@@ -78,9 +79,9 @@ class _Cut:
 
 
 @lru_cache(maxsize=1024)
-def _plan(form: TileLoop, cpu: Target) -> JobPlan:
+def _plan(form: TileLoop, cpu: Target, is_rectified: bool) -> JobPlan:
     if isinstance(form.head, Product):
-        return gemm_plan(form, form.head, cpu)
+        return gemm_plan(form, form.head, cpu, is_rectified)
     if isinstance(form.head, Attention):
         return attention_plan(form, form.head, cpu)
     return indexed_plan(form, form.head, cpu) if form.head else vector_plan(form, cpu)
@@ -143,6 +144,7 @@ class _Encoder:
         self._first_blanks: dict[Grid, int] = {}
         self.used: dict[int, int] = {}  # The registers that the table has.
         self.grid_blanks = self.area_count = 0
+        self._rectified = RectifiedBuffers()
         first = BOUND + len(program.inputs) + len(program.outputs)
         items = (base_and_offset(item.address)[0] for item, _ in program.items)
         self._item_bases = {buffer: base for base, buffer in enumerate(items, first)}
@@ -175,7 +177,8 @@ class _Encoder:
         return MEMORIES[Space.DDR], _Blank(_REGION, region), offset
 
     def _add(self, loop: TileLoop) -> None:
-        plan, words, start = _plan(loop.form, self._cpu), self.words, len(self.words)
+        plan = _plan(loop.form, self._cpu, self._rectified.follow(loop))
+        words, start = self.words, len(self.words)
         rank, first = len(plan.grid.lengths), self._first_blank(plan)
         words += (0, _Blank(_GRID, first), _Blank(_GRID, first + 1), rank)
         for axis, length in enumerate(plan.grid.lengths, first + 2):
