@@ -7,6 +7,7 @@
     table        encodes a scheduled program's calls
     rewrites     removes nearly all copies, which are verified and timed but not executed
     calls        selects the native kernels, and their arguments, for each of the `operations`
+    sparsity     guesses which operands have zeros worth skipping
     kernels      generates the native kernels
     dispatcher   the native loop that makes the calls, on any number of threads
     llvm         the typed layer over llvmlite that all native code is written in

@@ -1,19 +1,23 @@
-"""The calls for the MME's instructions: im2col and a GEMM, or Winograd's method."""
+"""The calls for the MME's instructions: a GEMM, or Winograd's method."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from npu.emulator.jit.calls import winograd
-from npu.emulator.jit.calls.call import Call, Location, Predicate, location_of
-from npu.emulator.jit.calls.products import gemm_work, im2col, unfolded_word_bytes
+from npu.emulator.jit.calls.call import Call, Location, Predicate, after, location_of
+from npu.emulator.jit.calls.products import gemm_work
+from npu.emulator.jit.calls.rows import Reading, left_rows
 from npu.emulator.jit.calls.scratch import Scratch
 from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.operations import Operation
-from npu.isa.instructions import BYTE_TYPES, QUAD, Matmul
+from npu.emulator.jit.sparsity import rectifies
+from npu.isa.instructions import Matmul, Vector
+from npu.isa.memory import aligned
 from npu.isa.program import Program
-from npu.isa.tile import SHARED_SPACES, Tile, dense_strides
+from npu.isa.tile import SHARED_SPACES, Space, Tile
 
 
 class GemmCalls:
@@ -23,6 +27,8 @@ class GemmCalls:
         self._program, self._cpu, self._scratch = program, cpu, scratch
         self._readers: defaultdict[tuple[int, Tile], set[int | None]] = defaultdict(set)
         self._following: dict[Operation, Operation] = {}
+        vectors = (x.instruction for x in operations if isinstance(x.instruction, Vector))
+        self._has_relus = any(map(rectifies, vectors))
         latest: dict[int | None, Operation] = {}
         for each in operations:
             if isinstance(each.instruction, Matmul):
@@ -75,25 +81,29 @@ class GemmCalls:
         locations: Sequence[Location],
         may_share: bool = True,
     ) -> Iterator[Call]:
-        """im2col on the left operand, and then the GEMM."""
+        """Whatever prepares the left operand, and then the GEMM."""
         (left, right), target = operation.reads, operation.target
-        (batch, panels, words, _), rows = right.shape, target.shape[1]
-        form = (right.dtype, matmul.depth, matmul.lead)
-        row_bytes = words * unfolded_word_bytes(self._cpu, right.dtype)
-        size_bytes = batch * rows * row_bytes
-        location, _, once = self._packing_buffer(operation, form, size_bytes, may_share)
-        depth, pitch = matmul.depth, words * QUAD if left.dtype in BYTE_TYPES else matmul.depth
-        strides = tuple(n if n < depth else n // depth * pitch for n in dense_strides(left.shape))
-        padded = 0 if pitch == depth else batch * rows * pitch
-        unfolded = left._replace(address=matmul.lead, strides=strides)
-        *first, last = im2col(
-            self._cpu, left, right.dtype, unfolded, padded, locations[0], location
+        (batch, panels, words, _), count = right.shape, target.shape[1]
+        form = (matmul.depth, right.dtype, self._reading(left, right), matmul.lead)
+        rows = left_rows(self._cpu, left.at(Space.L1, 0), left.shape, *form)
+        *starts, size_bytes = accumulate(map(aligned, rows.area_bytes), initial=0)
+        home, _, once = self._packing_buffer(
+            operation, form, size_bytes, may_share and bool(starts)
         )
-        yield from (call._replace(predicate=Predicate(unless=once)) for call in first)
-        yield last._replace(predicate=Predicate(unless=once, sets=once))
-        sizes = Sizes(batch, rows, words, panels, right.strides[:3], target.strides[:2], row_bytes)
-        later = self._next_right(operation)
+        areas = [after(home, start) for start in starts]
+        rows = rows.placed(locations[0], areas, Predicate(unless=once, sets=once))
+        yield from rows.calls
+        strides = right.strides[:3], target.strides[:2], rows.row_bytes
+        sizes, later = Sizes(batch, count, words, panels, *strides), self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
-        work = gemm_work(self._cpu, left.dtype, right.dtype, sizes, ahead_bytes, matmul.accumulate)
+        types = left.dtype, right.dtype
+        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, matmul.accumulate, rows)
         widened = self._scratch.private(work.scratch_bytes)
-        yield Call(work._replace(scratch_bytes=0), (location, *locations[1:], widened))
+        operands = (rows.location, *locations[1:], widened, *rows.tables)
+        yield Call(work._replace(scratch_bytes=0), operands)
+
+    def _reading(self, left: Tile, right: Tile) -> Reading:
+        if right.strides[2] != right.shape[3] or left.strides[-1:] != (1,):
+            return Reading.DIRECT
+        is_layer = right.space is Space.WEIGHTS and right.shape[0] == 1
+        return Reading.SPARSE if is_layer and self._has_relus else Reading.INDIRECT

@@ -3,6 +3,6 @@
 Only DDR can be observed, so the host skips every copy through LLB and L1, and tiles each loop
 again, into *jobs* that suit its own caches and threads. `grids` chooses the jobs of a launch.
 `expressions`, `gemm` and `attention` give the native kernel calls of one job, in the terms of
-`jobs`, and `operands` prepares those of products, as `sparsity` advises. `table` encodes the calls
-once, and `dispatcher` walks them.
+`jobs`, and `panels` packs their right operands. `table` encodes the calls once, and
+`dispatcher` walks them.
 """

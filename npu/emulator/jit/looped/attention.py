@@ -9,6 +9,7 @@ from typing import cast
 from npu.emulator.jit.calls.call import Predicate
 from npu.emulator.jit.calls.masking import masking_work
 from npu.emulator.jit.calls.products import gemm_work
+from npu.emulator.jit.calls.rows import Reading, Rows, left_rows
 from npu.emulator.jit.calls.vector import layout_of, loop_work
 from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.llvm.target import MAX_LANES, Target
@@ -22,7 +23,7 @@ from npu.emulator.jit.looped.jobs import (
     Part,
     job_size,
 )
-from npu.emulator.jit.looped.operands import LeftOperand, Rows, in_panels, is_in_panels
+from npu.emulator.jit.looped.panels import in_panels, is_in_panels
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL
@@ -88,9 +89,10 @@ class _Planner:
         return tile.viewed(tile.shape[rank:], tile.strides[rank:]), location
 
     def _left(self, part: Part) -> Rows:
-        rank = len(self._rows)
-        whole = part[0]._replace(shape=(*self._outer[-rank:], part[0].shape[-1]))
-        return LeftOperand(self._job, self._cpu, whole, rank, DType.FP32).rows(part, Predicate())
+        tile, source = part
+        whole = tile._replace(shape=self._head.queries.shape[self._head.batch_rank :])
+        rows = left_rows(self._cpu, whole, tile.shape, self._depth, DType.FP32, Reading.DIRECT)
+        return self._job.prepare(rows, source, Predicate())
 
     def _right(self, number: int, once: Predicate) -> Part:
         """As (depth, columns), whose rows are contiguous and padded to whole panels."""

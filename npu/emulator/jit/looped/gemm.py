@@ -8,6 +8,7 @@ from npu.emulator.jit.calls.call import Location, Predicate
 from npu.emulator.jit.calls.products import (
     gemm_work,
 )
+from npu.emulator.jit.calls.rows import Reading, Rows, left_rows
 from npu.emulator.jit.kernels.matmul import EPILOGUE_OPERANDS, Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.looped.expressions import compute, over, strides_of
@@ -21,7 +22,7 @@ from npu.emulator.jit.looped.jobs import (
     Part,
     job_size,
 )
-from npu.emulator.jit.looped.operands import LeftOperand, Rows, in_panels, is_in_panels
+from npu.emulator.jit.looped.panels import in_panels, is_in_panels
 from npu.isa import dims
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL, Matmul
@@ -31,8 +32,8 @@ from npu.isa.tile import Tile, merge_axes
 _LEFT, _RIGHT = range(2)
 # A left operand whose depth is not contiguous is unfolded if it has more columns to meet.
 _MOST_INDIRECT_COLUMNS = 4 * PANEL
-# With fewer columns, words or rows, looking for zeros costs more than skipping them saves.
-_LEAST_SPARSE, _LEAST_SPARSE_ROWS = 64, 16
+# With fewer, looking for zeros costs more than skipping them saves.
+_LEAST_SPARSE_COLUMNS = 2 * PANEL
 
 
 def gemm_plan(loop: TileLoop, head: Product, cpu: Target, is_rectified: bool) -> JobPlan:
@@ -128,16 +129,18 @@ class _Planner:
 
     def _rows(self, part: Part) -> Rows:
         left, right = self._left, self._right
-        has_dense_panels = self._head.packed and right.strides[-2] == right.shape[-1]
         is_narrow = not dims.may_reach(self._columns, _MOST_INDIRECT_COLUMNS + 1)
-        may_be_indirect = has_dense_panels and (left.strides[-1] == 1 or is_narrow)
-        operand = LeftOperand(self._job, self._cpu, left, len(self._outer), right.dtype)
+        is_wide = dims.may_reach(self._columns, _LEAST_SPARSE_COLUMNS)
+        reading = Reading.DIRECT
+        if self._head.packed and right.strides[-2] == right.shape[-1]:
+            if self._is_rectified and is_wide and not self._batch_rank and left.strides[-1] == 1:
+                reading = Reading.SPARSE
+            elif left.strides[-1] == 1 or is_narrow:
+                reading = Reading.INDIRECT
+        depth = math.prod(self._depth_shape)
+        rows = left_rows(self._cpu, left, part[0].shape, depth, right.dtype, reading)
         once = Predicate(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY)
-        is_large = all(dims.may_reach(x, _LEAST_SPARSE) for x in (self._columns, self._words))
-        has_blocks = dims.may_reach(math.prod(self._outer), _LEAST_SPARSE_ROWS)
-        may_skip = self._is_rectified and has_dense_panels and not self._batch_rank
-        sparse = operand.sparse_rows(part, once) if may_skip and is_large and has_blocks else None
-        return sparse or operand.rows(part, once, may_be_indirect)
+        return self._job.prepare(rows, part[1], once)
 
     def _multiply(
         self,
@@ -154,12 +157,8 @@ class _Planner:
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
         streamed = [(x, at) for x, at in epilogue if x.strides[-1] == 1 and 1 not in x.shape[-2:]]
         streamed = streamed[-EPILOGUE_OPERANDS:]
-        work = gemm_work(
-            *(self._cpu, matmul.left.dtype, right.dtype, sizes, ahead_bytes),
-            is_indirect=bool(rows.tables),
-            skips_zeros=rows.skips_zeros,
-            epilogue=[tile for tile, _ in streamed],
-        )
+        types, tiles = (matmul.left.dtype, right.dtype), [tile for tile, _ in streamed]
+        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, rows=rows, epilogue=tiles)
         optional = (job.private(work.scratch_bytes), *rows.tables, *(at for _, at in streamed))
         operands = (rows.location, *locations, *optional)
         job.call(work._replace(scratch_bytes=0), *operands, predicate=Predicate(unless=TRANSFORMED))

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple, cast
 
 from npu.emulator.jit.calls.call import Call, Location, Predicate, Work
+from npu.emulator.jit.calls.rows import Rows
 from npu.emulator.jit.llvm.target import MachineCode
 from npu.emulator.jit.looped.grids import Grid
 from npu.isa import dims
@@ -100,6 +101,13 @@ class JobBuilder:
     def add(self, calls: Iterable[Call], predicate: Predicate | None = None) -> None:
         for work, operands, _ in calls:
             self.call(work, *operands, predicate=predicate)
+
+    def prepare(self, rows: Rows, source: Location, once: Predicate) -> Rows:
+        """Give a left operand its scratch, and add its calls."""
+        rows = rows.placed(source, list(map(self.private, rows.area_bytes)), once)
+        for work, operands, predicate in rows.calls:
+            self.call(work, *operands, predicate=predicate)
+        return rows
 
     def plan(self, grid: Grid) -> JobPlan:
         return JobPlan(grid, tuple(self._calls), tuple(self._sources), tuple(self._area_bytes))

@@ -17,7 +17,7 @@ from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
 from npu.emulator.jit.looped.gemm import gemm_plan
 from npu.emulator.jit.looped.grids import Grid
 from npu.emulator.jit.looped.jobs import Area, JobPlan, Operand, Source, factored
-from npu.emulator.jit.looped.sparsity import RectifiedBuffers
+from npu.emulator.jit.sparsity import RectifiedBuffers
 from npu.emulator.jit.table import Label, Table, number_in
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType

@@ -1,5 +1,6 @@
 """Guesses which operands have many zeros. A wrong guess costs only time."""
 
+from npu.isa.instructions import Vector
 from npu.isa.looped.program import Product, TileLoop, buffer_of
 from npu.isa.tile import Space, Tile
 
@@ -14,7 +15,8 @@ class RectifiedBuffers:
         """Take the program's next loop. Gives whether it is a product that reads such a buffer."""
         expression = loop.expression
         only_selects = loop.head is None and all(x.function == "max" for x in expression.steps)
-        if _rectifies(loop) or (only_selects and any(map(self._holds, expression.inputs))):
+        passes_on = only_selects and any(map(self._holds, expression.inputs))
+        if passes_on or rectifies(expression, heads=loop.head is not None):
             self._buffers.add(buffer_of(expression.target))
         return isinstance(loop.head, Product) and self._holds(loop.head.left)
 
@@ -22,10 +24,9 @@ class RectifiedBuffers:
         return tile.space is Space.DDR and buffer_of(tile) in self._buffers
 
 
-def _rectifies(loop: TileLoop) -> bool:
+def rectifies(expression: Vector, heads: int = 0) -> bool:
     """Whether it ends in a maximum with zero, or in that and a minimum, as ReLU6 does."""
-    expression = loop.expression
-    first_scalar = len(expression.inputs) + (loop.head is not None)
+    first_scalar = heads + len(expression.inputs)
     zeros = {n for n, scalar in enumerate(expression.scalars, first_scalar) if scalar.bits == 0}
     last = next((step for step in reversed(expression.steps) if step.function != "min"), None)
     return last is not None and last.function == "max" and not zeros.isdisjoint(last.operands)
