@@ -79,19 +79,15 @@ def start_holder(namespace, name, *device, **fields):
     return Pod(namespace, namespace.get("pod", name))
 
 
-def start_tolerant_holder(namespace):
+def start_holder_of_named_claim(namespace):
     """A 1.34 kubelet reports health only if the claim has the name by which the pod knows it."""
-    toleration = {"key": f"{DRIVER}/unhealthy", "operator": "Exists", "effect": "NoExecute"}
-    request = {
-        "name": "npu",
-        "exactly": {"deviceClassName": NPC_CLUSTER, "tolerations": [toleration]},
-    }
+    request = {"name": "npu", "exactly": {"deviceClassName": CARD}}
     kind = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
     namespace.apply(
         kind | {"metadata": {"name": "npu"}, "spec": {"devices": {"requests": [request]}}}
     )
     claims = [{"name": "npu", "resourceClaimName": "npu"}]
-    return start_holder(namespace, "tolerant", NPC_CLUSTER, resourceClaims=claims)
+    return start_holder(namespace, "named", CARD, resourceClaims=claims)
 
 
 def running(pod):
@@ -170,8 +166,8 @@ def test_a_fault_evicts_the_holder_but_not_a_daemon_with_npc_clusters_left(
     spec = {"selector": {"matchLabels": labels}, "template": template}
     kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
     tenants.apply(kind | {"metadata": {"name": "holder"}, "spec": spec})
-    survivors = [node.pod("serving"), *([start_tolerant_holder(tenants)] if gates else [])]
     holder = ready_pod(tenants, "app=holder")
+    survivors = [node.pod("serving"), *([start_holder_of_named_claim(tenants)] if gates else [])]
     broken = [npc_clusters_of(running(pod))[0] for pod in (*survivors, holder)]
 
     def reasons():
