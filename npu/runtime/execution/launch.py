@@ -1,6 +1,7 @@
 """Runs one program on a leased NPC cluster, and counts its work there."""
 
 import time
+import weakref
 from functools import partial
 
 from npu.hardware.access.holder import HeldCluster
@@ -12,19 +13,23 @@ from npu.runtime.device.background import run_interruptibly
 from npu.runtime.device.clock import card_clock
 from npu.runtime.device.threads import run_on_threads
 from npu.runtime.device.watchdog import watchdog
-from npu.runtime.programs.executables import Executable
+from npu.runtime.programs.executables import Executable, Executor
 
 # Each is some tens of milliseconds on a slow core, so a hand-over between threads adds little.
 _LONG_MACS, _LONG_BYTES = 1_000_000_000, 200_000_000
 _LONG_VME_OPERATIONS, _LONG_INSTRUCTIONS = 30_000_000, 500_000
 _NO_WORK = Counters()
+# A program that those would call long, but whose last launch took less than this, is not.
+_QUICK_NS = 20_000_000
+_were_quick: weakref.WeakSet[Executor] = weakref.WeakSet()
 
 
 def execute(
     executable: Executable, memory: Memory, bound: Bound, cluster: HeldCluster, threads: int
 ) -> LaunchResult:
     """Run a program under the watchdog. Count its host time and, if it succeeds, its work."""
-    is_long = _is_long(executable.totals)
+    may_be_long = _is_long(executable.totals)
+    is_long = may_be_long and executable.executor not in _were_quick
     team = partial(run_on_threads, threads, is_long)
 
     def run(word: StatusWord) -> LaunchResult:
@@ -42,7 +47,11 @@ def execute(
             card_clock.run_program(work.cycles, cluster)
         return outcome
     finally:
-        cluster.record(Counters(time.perf_counter_ns() - start_ns, *work[1:]))
+        elapsed_ns = time.perf_counter_ns() - start_ns
+        cluster.record(Counters(elapsed_ns, *work[1:]))
+        if may_be_long:
+            is_quick = work is not _NO_WORK and elapsed_ns < _QUICK_NS
+            (_were_quick.add if is_quick else _were_quick.discard)(executable.executor)
 
 
 def _is_long(totals: Totals) -> bool:
