@@ -43,12 +43,13 @@ def launches(monkeypatch):
     return found
 
 
-def attention_with_a_cache(width=16):
+def attention_with_a_cache(width=16, stores_scores=False):
     m = ModelBuilder()
     x, past = (m.input(name, ["batch", name + "_length", width]) for name in ("x", "past"))
     keys = m.Concat(past, m.MatMul(x, normal(width, width, scale=0.2)), axis=1)
     scores = m.Softmax(m.MatMul(x, m.Transpose(keys, perm=[0, 2, 1])))
-    return m.build(m.MatMul(scores, keys), keys)
+    second_reader = [m.ReduceMax(scores, axes=[1])] if stores_scores else []
+    return m.build(m.MatMul(scores, keys), keys, *second_reader)
 
 
 def tokens(batch, length, past, width=16):
@@ -190,12 +191,18 @@ def test_a_recurrent_layer_takes_a_launch_for_a_thousand_steps(op, gates, launch
 
 def test_a_batch_whose_tensors_outgrow_ddr_runs_a_few_rows_at_a_time(use_card, launches):
     use_card(CardSpec(ddr_bytes=4 * MIB))
-    session = npu.InferenceSession(model := attention_with_a_cache())
+    session = npu.InferenceSession(model := attention_with_a_cache(stores_scores=True))
     check(session, model, tokens(11, 500, 0))
     assert sorted(len(bound[0]) for bound in launches) == [2, 3, 3, 3]
     for too_large in (tokens(1, 1100, 0), tokens(30_000, 1, 0)):
         with pytest.raises(DeviceMemoryError, match="too large for a cluster's 4 MiB"):
             session.run(None, too_large)
+
+
+def test_the_scores_of_attention_take_no_ddr(use_card):
+    use_card(CardSpec(ddr_bytes=4 * MIB))
+    model = attention_with_a_cache()
+    check(npu.InferenceSession(model), model, tokens(1, 3000, 0))
 
 
 def test_a_large_model_with_fixed_shapes_is_not_scheduled(made, monkeypatch):
