@@ -83,6 +83,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.compiler.graph_sizes
 	$(BIN)/python -m benchmarks.compiler.large_models
 	$(BIN)/python -m benchmarks.compiler.estimates
+	$(BIN)/python -m benchmarks.compiler.schedules
 	$(BIN)/python -m benchmarks.runtime.fft
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving

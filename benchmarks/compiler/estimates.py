@@ -26,6 +26,7 @@ class Published(NamedTuple):
 
 
 BERT = Published("BERT-base, 8 x 128", "bert_base", [f"{x}=8x128" for x in BERT_INPUTS], 4192)
+LONG_BERT = Published("BERT-base, 2 x 384", "bert_base", [f"{x}=2x384" for x in BERT_INPUTS], 822)
 RESNET = Published("ResNet-50, batch 16", "resnet_50", ["pixel_values=16x3x224x224"], 8726)
 
 
@@ -59,7 +60,9 @@ def at_level(case, ours):
 
 
 def main():
-    estimates = [(case, [estimate(case, level) for level in LEVELS]) for case in (BERT, RESNET)]
+    estimates = [
+        (case, [estimate(case, level) for level in LEVELS]) for case in (BERT, LONG_BERT, RESNET)
+    ]
     table(
         ["model", "published, a second", "modelled", "difference", "`stc estimate`, host time"],
         [beside_published(case, levels[-1]) for case, levels in estimates],

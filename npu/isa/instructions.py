@@ -177,6 +177,11 @@ class Vector:
 Instruction = Copy | Gather | Scatter | Matmul | Vector
 
 
+def padded_columns(columns: int) -> int:
+    """In whole panels."""
+    return -(-columns // PANEL) * PANEL
+
+
 def ends_in_saturate(steps: Sequence[Step]) -> bool:
     return bool(steps) and steps[-1].function == "saturate"
 

@@ -10,6 +10,7 @@ import npu
 from npu.compiler.lowering import scheduled as lowering
 from npu.compiler.lowering.grouping import scheduling
 from npu.compiler.lowering.grouping.slices import elements
+from npu.compiler.lowering.host_costs import HOST_COSTS
 from npu.compiler.options import LEVELS
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.instructions import Matmul, Vector
@@ -98,9 +99,10 @@ def scheduled_at_every_level(graph, precision, spec):
     programs = []
     for level in LEVELS:
         compiled = npu.compile(graph.model, precision, level=level)
-        session = npu.InferenceSession(compiled, threads=2)
+        sizes = dict(Signature(compiled.graph).check_shapes(shapes))
+        programs.append(compiled.lower(sizes, spec, host=replace(HOST_COSTS, min_share_rows=1)))
+        session = npu.InferenceSession(replace(compiled, programs=(programs[-1],)), threads=2)
         assert_agree(session.run(None, graph.feeds), expected, precision)
-        programs.append(compiled.lower(dict(Signature(compiled.graph).check_shapes(shapes)), spec))
     return programs
 
 
@@ -187,8 +189,10 @@ def branching_case(seed):
     return BranchingGraph(seed, shape, 7, 2 * np.prod(shape or 3000), kinds), spec
 
 
-def run_by_name(graph, precision, **options):
-    outputs = npu.InferenceSession(graph.model, precision, **options).run(None, graph.feeds)
+def run_by_name(graph, precision, compiled=None, **options):
+    outputs = npu.InferenceSession(compiled or graph.model, precision, **options).run(
+        None, graph.feeds
+    )
     return dict(zip(graph.outputs, outputs, strict=True))
 
 
@@ -198,8 +202,8 @@ def assert_decisions_follow_their_operands(graph, outputs):
         np.testing.assert_array_equal(outputs[name], expected, name, strict=True)
 
 
-def check_branching(graph, **options):
-    outputs = run_by_name(graph, "fp32", **options)
+def check_branching(graph, compiled=None, **options):
+    outputs = run_by_name(graph, "fp32", compiled, **options)
     for name, expected in zip(graph.outputs, oracle(graph.model, graph.feeds), strict=True):
         if name not in graph.decisions:
             assert_each_element_close(outputs[name], expected, name)
@@ -223,27 +227,33 @@ def test_in_fp16_a_tensor_has_one_value_for_all_its_readers(seed, use_card):
     assert_decisions_follow_their_operands(graph, run_by_name(graph, "fp16"))
 
 
+@pytest.mark.parametrize("seed", BRANCHING_SEEDS)
+def test_a_program_that_is_made_for_the_card_alone_is_right_too(seed, use_card):
+    graph, spec = branching_case(seed)
+    use_card(spec := replace(spec, npcs_per_cluster=(2, 3, 8)[seed // 6 % 3]))
+    shapes = {name: value.shape for name, value in graph.feeds.items()}
+    compiled = npu.compile(graph.model, "fp32")
+    program = compiled.lower(dict(Signature(compiled.graph).check_shapes(shapes)), spec, host=None)
+    check_branching(graph, replace(compiled, programs=(program,)))
+
+
 def count_slicings(monkeypatch):
     """Gives a counter of the kinds of slicing that the compiler makes from now on."""
-    found, cut, factor = Counter(), scheduling._Slicer.tasks, lowering.factor_reductions
+    found, cut, factor = Counter(), scheduling._slices, lowering.factor_reductions
 
-    def tasks(self, choice, how, group):
-        if made := cut(self, choice, how, group):
-            whole = scheduling._kernels(self._operators, choice)
-            parts = [kernel for task in made for kernel in task.kernels]
-            whole_sums, part_sums = (sum(elements(x) for x in y if x.head) for y in (whole, parts))
-            npcs = self._spec.npcs_per_cluster
-            targets = (x.expression.target for x in whole)
-            kinds = {
-                "per-NPC slices": how.per_npc,
-                "per-NPC slices in several rounds": how.per_npc and how.factor > npcs,
-                "shared slices": not how.per_npc,
-                "uneven slices": how.length % how.step,
-                "two axes": how.outer > 1,
-                "halos": part_sums > whole_sums,
-                "a scalar output": any(not x.shape and self._buffers.of(x).in_ddr for x in targets),
-            }
-            found.update({kind: int(bool(is_so)) for kind, is_so in kinds.items()})
+    def slices(group, slicing, operators, buffers, live_ranges):
+        made = list(cut(group, slicing, operators, buffers, live_ranges))
+        whole = [kernel for number in group for kernel in operators[number]]
+        parts = [kernel for kernels in made for kernel in kernels]
+        whole_sums, part_sums = (sum(elements(x) for x in y if x.head) for y in (whole, parts))
+        targets = (x.expression.target for x in whole)
+        kinds = {
+            "even slices": len(set(slicing.sizes)) == 1,
+            "uneven slices": len(set(slicing.sizes)) > 1,
+            "halos": part_sums > whole_sums,
+            "a scalar output": any(not x.shape and buffers.of(x).in_ddr for x in targets),
+        }
+        found.update({kind: int(is_so) for kind, is_so in kinds.items()})
         return made
 
     def factor_reductions(graph, row_bytes):
@@ -251,7 +261,7 @@ def count_slicings(monkeypatch):
         found["factored reductions"] += len(result.nodes) > len(graph.nodes)
         return result
 
-    monkeypatch.setattr(scheduling._Slicer, "tasks", tasks)
+    monkeypatch.setattr(scheduling, "_slices", slices)
     monkeypatch.setattr(lowering, "factor_reductions", factor_reductions)
     return found
 

@@ -4,7 +4,7 @@
 
     expansion   fixes the shapes, and rewrites scans, sorts and Fourier transforms as simpler nodes
     fusion      fuses nodes into kernels, and gives their tensors buffers
-    grouping    tile and fuse: groups kernels, slices each group, and allocates memory
+    grouping    tile and fuse: groups kernels, slices each group, and places tensors
     tiling      cuts each kernel into tiles that fit in an NPC's L1 and IM
     phasing     software pipelining, DMA staging, prefetch and barriers
 

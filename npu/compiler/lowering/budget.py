@@ -4,7 +4,8 @@
 
 Weights and tensors that live in DDR pass through LLB. Loads and stores have two staging buffers
 each (double buffering), so that sysDMA works on one while the NPCs work on the other. The staging
-buffers take whatever the live tensors leave.
+buffers take whatever the live tensors leave, and tensors may take all of it from a task that
+stages nothing.
 """
 
 from dataclasses import dataclass
@@ -33,6 +34,11 @@ def tensor_area(spec: CardSpec) -> range:
     """All of LLB but the weights' quarter, and an eighth that is reserved for staging."""
     eighths = divide(range(spec.llb_bytes), 8)
     return range(eighths[2].start, eighths[7].start)
+
+
+def l1_tensor_bytes(spec: CardSpec) -> int:
+    """What tensors may take of an NPC's data buffer. The rest is for double-buffered tiles."""
+    return spec.l1_data_bytes * 13 // 16 // ALIGNMENT * ALIGNMENT
 
 
 def row_bytes(spec: CardSpec) -> int:

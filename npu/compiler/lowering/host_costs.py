@@ -18,9 +18,9 @@ class HostCosts:
     winograd_saving: float = 0.1
     # Slicing a group adds instructions and passes over the weights, so it must gain this factor.
     slicing_penalty: float = 1.05
-    # A batch that fills no more than this fraction of the NPCs is sliced only if tensors spill.
-    # The card would gain little, and the host would read all the weights once for each NPC.
-    small_batch_fraction: float = 0.5
+    # NPCs divide a kernel's rows only if each gets this many: the host reads all the weights for
+    # each NPC, and fewer rows would leave its multipliers waiting for memory.
+    min_share_rows: int = 64
 
 
 HOST_COSTS = HostCosts()

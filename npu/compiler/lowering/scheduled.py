@@ -14,6 +14,7 @@ from npu.compiler.lowering.expansion.scans import expand_scans
 from npu.compiler.lowering.expansion.sorts import expand_sorts
 from npu.compiler.lowering.expansion.specialise import specialise
 from npu.compiler.lowering.expansion.transforms import expand_transforms
+from npu.compiler.lowering.fusion.attention import fuse_attention
 from npu.compiler.lowering.fusion.buffers import Buffers
 from npu.compiler.lowering.fusion.dataflow import Dataflow, plan_dataflow
 from npu.compiler.lowering.grouping.scheduling import schedule
@@ -46,7 +47,11 @@ def lower(
         )
     buffers = Buffers()
     dataflow = _dataflow(graph, sizes, spec, buffers, half)
-    check_fits(spec, weights_bytes, max((each.size_bytes for each in buffers.all), default=0))
+    if level > 1:
+        dataflow = fuse_attention(dataflow, buffers, spec)
+    tiles = (tile for kernel in dataflow.kernels for tile in kernel.tiles)
+    stored = [buffer for buffer, _ in buffers.among((*dataflow.inputs, *tiles))]
+    check_fits(spec, weights_bytes, max((each.size_bytes for each in stored), default=0))
     placement, groups = schedule(dataflow, buffers, spec, level, host)
     check_fits(spec, weights_bytes, placement.ddr_bytes)
     literals = [(placement.tile(tile), cast(Constant, op).data) for tile, op in dataflow.literals]

@@ -1,5 +1,6 @@
 """Virtual buffers: the tensors that kernels store, before memory is allocated for them."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,7 +22,6 @@ class Buffer:
     for_host: bool = False
     in_ddr: bool = False
     whole: "Buffer | None" = None
-    owners: int = 0  # The NPCs that each have a copy of their own. With none, all share one.
 
 
 class Buffers:
@@ -34,8 +34,8 @@ class Buffers:
         self.all.append(Buffer(tile.address, max(tile.size_bytes, 1), for_host, for_host))
         return tile
 
-    def slice_buffer(self, whole: Buffer, size_bytes: int, owners: int) -> Buffer:
-        self.all.append(Buffer(len(self.all) * _SPACING, size_bytes, whole=whole, owners=owners))
+    def slice_buffer(self, whole: Buffer, size_bytes: int) -> Buffer:
+        self.all.append(Buffer(len(self.all) * _SPACING, size_bytes, whole=whole))
         return self.all[-1]
 
     def keep_in_ddr(self, tile: Tile) -> None:
@@ -46,8 +46,8 @@ class Buffers:
         return self.all[tile.address // _SPACING]
 
     def among(self, tiles: Iterable[Tile]) -> list[tuple[Buffer, Tile]]:
-        """The tiles that are not weights, each with its buffer."""
-        return [(self.of(tile), tile) for tile in tiles if tile.space is not Space.WEIGHTS]
+        """Those of the tiles that have a buffer, each with it."""
+        return [(self.of(tile), tile) for tile in tiles if tile.space is Space.DDR]
 
     def live_ranges(self, kernels: Iterable[tuple[int, Kernel]]) -> dict[Buffer, range]:
         """Liveness: from first to last use of each buffer, given each kernel's time, in order."""
@@ -59,15 +59,19 @@ class Buffers:
         return live_ranges
 
     def overwritable(self, kernel: Kernel) -> list[Buffer]:
-        """The operands that the kernel could overwrite in place: it reads them elementwise."""
+        """The operands that the kernel could overwrite in place.
+
+        It reads them elementwise or, for attention's queries, before it writes the same rows.
+        """
         target = kernel.expression.target
         result = self.of(target)
 
         def layout(buffer: Buffer, tile: Tile) -> tuple[object, ...]:
             place = tile.address - buffer.address, tile.dtype, tile.shape, tile.strides
-            return buffer.size_bytes, buffer.owners, buffer.in_ddr, *place
+            return buffer.size_bytes, buffer.in_ddr, *place
 
-        inputs, own = self.among(kernel.expression.inputs), layout(result, target)
-        others = {buffer for buffer, _ in self.among(kernel.head_operands)}
-        others.update(buffer for buffer, tile in inputs if layout(buffer, tile) != own)
-        return [] if result.in_ddr else [buffer for buffer, _ in inputs if buffer not in others]
+        queries = kernel.prologue[0].head_operands[:1] if kernel.prologue else ()
+        inputs, own = self.among((*kernel.expression.inputs, *queries)), layout(result, target)
+        alike = Counter(buffer for buffer, tile in inputs if layout(buffer, tile) == own)
+        reads = Counter(buffer for buffer, _ in self.among(kernel.reads))
+        return [] if result.in_ddr else [x for x, count in alike.items() if count == reads[x]]

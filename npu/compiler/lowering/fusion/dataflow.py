@@ -48,6 +48,7 @@ class Dataflow:
     inputs: list[Tile]
     outputs: list[Tile]
     literals: list[tuple[Tile, ConstantLike]]  # Only constants, once shapes are fixed.
+    roots: dict[Tile, Node]  # The node that a fusion stores in each target.
 
 
 def plan_dataflow(
@@ -67,6 +68,7 @@ class _Planner:
         self._deferred: dict[Node, int] = {}  # With the length of the chain that each one ends.
         self._kernels: list[Kernel] = []
         self._literals: list[tuple[Tile, ConstantLike]] = []
+        self._roots: dict[Tile, Node] = {}
 
     def plan(self) -> Dataflow:
         inputs = list(map(self._for_host, self._graph.inputs))
@@ -78,7 +80,7 @@ class _Planner:
         for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
             if self._tiles.get(node) is not tile:
                 self._write(node, tile)
-        return Dataflow(self._kernels, inputs, outputs, self._literals)
+        return Dataflow(self._kernels, inputs, outputs, self._literals, self._roots)
 
     def _for_host(self, node: Node) -> Tile:
         return self._buffers.new(node.stored_type(self._half), fixed(node.shape), for_host=True)
@@ -191,7 +193,7 @@ class _Planner:
         self._kernels.append(Kernel(expression))
 
     def _compute(self, fusion: Fusion, target: Tile) -> None:
-        head = fusion.contraction
+        head, self._roots[target] = fusion.contraction, fusion.root
         values = {each: scalar_value(each) for each in fusion.operands}
         tiles = {each: self._tile(each) for each, value in values.items() if value is None}
         scalars = {each: Scalar.of(value) for each, value in values.items() if value is not None}

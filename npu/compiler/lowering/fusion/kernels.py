@@ -1,7 +1,7 @@
 """A kernel: one fused computation on whole tensors, before it is cut into tiles."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from npu.compiler.ir.primitives import Contract, Gather, Scatter
 from npu.isa.instructions import Vector
@@ -15,20 +15,26 @@ class Kernel:
     With a `head`, the expression is the epilogue of that contraction or gather on `head_operands`,
     whose result is its first input. The expression's origin is that of the tensor that it stores.
     For a scatter, the head's operand is the indices, and the expression's one input is the updates.
+
+    Fused attention is the second product, with a `prologue` of kernels that compute its left
+    operand. What these pass to each other has no buffer, and is marked as being in L1.
     """
 
     expression: Vector
     head: Contract | Gather | Scatter | None = None
     head_operands: tuple[Tile, ...] = ()
     head_origin: str = ""
+    prologue: tuple["Kernel", ...] = ()
+    visible_keys: tuple[int, ...] = ()  # For each query: the keys from this one on are masked.
 
     @property
     def reads(self) -> tuple[Tile, ...]:
-        return (*self.head_operands, *self.expression.inputs)
+        earlier = (tile for stage in self.prologue for tile in stage.reads)
+        return (*earlier, *self.head_operands, *self.expression.inputs)
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
-        return (*self.head_operands, *self.expression.inputs, self.expression.target)
+        return (*self.reads, self.expression.target)
 
     @property
     def needs_staging(self) -> bool:
@@ -36,10 +42,12 @@ class Kernel:
         return isinstance(self.head, Gather) or any(t.space is Space.DDR for t in self.tiles)
 
     def with_tiles(self, change: Callable[[Tile], Tile]) -> "Kernel":
-        inputs, target = tuple(map(change, self.expression.inputs)), change(self.expression.target)
-        expression = replace(self.expression, inputs=inputs, target=target)
+        old = self.expression
+        inputs, target = tuple(map(change, old.inputs)), change(old.target)
+        new = Vector(old.shape, inputs, old.scalars, old.steps, old.row_axes, target, old.origin)
         operands = tuple(map(change, self.head_operands))
-        return replace(self, expression=expression, head_operands=operands)
+        prologue = tuple(stage.with_tiles(change) for stage in self.prologue)
+        return Kernel(new, self.head, operands, self.head_origin, prologue, self.visible_keys)
 
     def part(self, box: Box) -> "Kernel":
         """The kernel restricted to a box with whole rows, or whole columns of a contraction."""
@@ -48,11 +56,16 @@ class Kernel:
         shape, target = tuple(map(len, box)), _cut(whole.target, box)
         scalars, steps, origin = whole.scalars, whole.steps, whole.origin
         expression = Vector(shape, inputs, scalars, steps, whole.row_axes, target, origin)
-        if not isinstance(self.head, Contract):
+        if self.head is None:
             return Kernel(expression)
         left, right = self.head_operands
+        if not isinstance(self.head, Contract):
+            operands = _cut(left, (range(left.shape[0]), *box[1:])), _cut(right, box[:1])
+            return Kernel(expression, self.head, operands)
         operands = _cut(left, box[:-1]), _cut(right, box[: self.head.batch_rank])
-        return Kernel(expression, self.head, operands, self.head_origin)
+        prologue = tuple(x.part((*box[:-1], range(left.shape[-1]))) for x in self.prologue)
+        visible = self.visible_keys and self.visible_keys[box[-2].start : box[-2].stop]
+        return Kernel(expression, self.head, operands, self.head_origin, prologue, visible)
 
 
 def _cut(tile: Tile, box: Box) -> Tile:

@@ -1,63 +1,70 @@
-"""A rough cost model for kernels that are not tiled yet: enough to compare groupings."""
+"""Prices one slice of every operator, by placing its tensors and choosing its tiles."""
 
-import math
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-from npu.compiler.ir.primitives import Contract
-from npu.compiler.lowering.fusion.kernels import Kernel
+import numpy as np
+
+from npu.compiler.lowering.budget import STAGING_BUFFERS, tensor_area, weight_ring
+from npu.compiler.lowering.fusion.buffers import Buffers
+from npu.compiler.lowering.grouping.operators import Operator
+from npu.compiler.lowering.grouping.placement import Placement, Scheduled
+from npu.compiler.lowering.grouping.slices import (
+    Portion,
+    can_slice,
+    in_slice_buffers,
+    portion_of,
+)
+from npu.compiler.lowering.host_costs import HostCosts
+from npu.compiler.lowering.phasing.waves import tile_tasks
 from npu.hardware.spec import CardSpec
-from npu.isa.costs import product_cycles, vector_cycles
-from npu.isa.instructions import PANEL
-from npu.isa.tile import Space, Tile
-
-# How much of a transfer's time is not hidden behind the engines' work. Weights are fetched far
-# ahead, while a tensor in DDR must wait for the kernel that writes it.
-_EXPOSED = {Space.WEIGHTS: 0.7, Space.DDR: 1.0, Space.LLB: 0.5, Space.L1: 0.0}
-# Besides the barrier, a task waits for its first loads and its last stores.
-_EXPOSED_COPIES_PER_TASK = 8
+from npu.isa.dtypes import Array
+from npu.isa.tile import Space
 
 
-def task_cycles(kernel: Kernel, spec: CardSpec, per_npc: bool) -> float:
-    """The engines' time for a kernel tiled across all NPCs or, if `per_npc`, on one NPC."""
-    npcs = 1 if per_npc else spec.npcs_per_cluster
-    expression, busy = kernel.expression, 0.0
-    if isinstance(kernel.head, Contract):
-        busy = _contraction_cycles(kernel, kernel.head.batch_rank, spec, npcs)
-    if kernel.head:  # Its result is the first input.
-        expression = replace(expression, inputs=(expression.target, *expression.inputs))
-    busy = max(busy, vector_cycles(expression, spec) / npcs)
-    return busy + spec.barrier_cycles + _EXPOSED_COPIES_PER_TASK * spec.mte_setup_cycles
+class SliceCosts(NamedTuple):
+    """For each operator: its cycles, and the LLB that the slice's tensors leave free."""
+
+    cycles: Array
+    free_llb_bytes: Array
+    spilt_bytes: Array  # Of the tensors that are live before it, or after the last.
 
 
-def traffic_cycles(size_bytes: float, home: Space, spec: CardSpec) -> float:
-    """The cycles that it adds to read or write this many bytes in that memory."""
-    rate = spec.llb_bytes_per_cycle if home is Space.LLB else spec.ddr_bytes_per_cycle
-    return _EXPOSED[home] * size_bytes / rate
+def place_slice(
+    operators: Sequence[Operator],
+    portion: Portion,
+    buffers: Buffers,
+    spec: CardSpec,
+    host: HostCosts | None,
+) -> Placement:
+    """As if the whole graph were one group, and no operator had a halo."""
+    kernels = [kernel for operator in operators for kernel in operator]
+    if portion.whole > 1:
+        parts = [portion_of(each, portion) if can_slice(each) else each for each in kernels]
+        kernels = in_slice_buffers(parts, buffers, lambda buffer: not buffer.in_ddr)
+    return Placement(list(map(Scheduled, kernels)), buffers, spec, 2, host)
 
 
-def touched_bytes(tile: Tile) -> int:
-    """The distinct bytes: sliding windows and broadcasts repeat elements, which move once."""
-    start, end = tile.extent
-    return min(tile.size_bytes, end - start)
+def price(
+    placement: Placement, spec: CardSpec, host: HostCosts | None, lengths: Iterable[int]
+) -> SliceCosts:
+    """`lengths` are the operators' numbers of kernels."""
+    *starts, end = accumulate(lengths, initial=0)
+    cycles = np.add.reduceat(task_cycles(placement, spec, host), starts)
+    tops = np.maximum.reduceat(placement.tops[Space.LLB], starts)
+    return SliceCosts(cycles, tensor_area(spec).stop - tops, placement.spilt_bytes[[*starts, end]])
 
 
-def weight_bytes(kernel: Kernel) -> int:
-    return sum(touched_bytes(tile) for tile in kernel.reads if tile.space is Space.WEIGHTS)
-
-
-def _contraction_cycles(kernel: Kernel, batch_rank: int, spec: CardSpec, npcs: int) -> float:
-    """The slower of the MME and the loads, with the NPCs in the best grid of rows by columns."""
-    left, right = kernel.head_operands
-    *outer, columns = kernel.expression.shape
-    batch, rows, panels = math.prod(outer[:batch_rank]), math.prod(outer), -(-columns // PANEL)
-    depth = math.prod(left.shape[len(outer) :])
-    left_bytes, right_bytes = touched_bytes(left), touched_bytes(right)
-
-    def cycles(across: int) -> float:
-        down = npcs // across
-        portion = -(-rows // down), depth, -(-panels // across)
-        loaded_bytes = left_bytes / down + right_bytes / across / min(batch, down)
-        multiplying = product_cycles(spec, 1, *portion, left.dtype, right.dtype)
-        return max(multiplying, loaded_bytes / spec.mte_bytes_per_cycle)
-
-    return min(cycles(1 << power) for power in range(npcs.bit_length()))
+def task_cycles(placement: Placement, spec: CardSpec, host: HostCosts | None) -> list[float]:
+    """While the NPCs work, sysDMA gets ahead with weights, as far as their ring buffer allows."""
+    ring_cycles = len(weight_ring(spec)) / spec.ddr_bytes_per_cycle
+    cycles, ahead = [], 0.0
+    for tiles, staging, _ in tile_tasks(placement.tasks(), spec, host):
+        npc, weights, staged = tiles.cost
+        busy = max(npc, staged + max(weights - ahead, 0))
+        # Nothing overlaps the first load of a tensor from DDR, or the last store.
+        buffer_cycles = len(staging or ()) / STAGING_BUFFERS / spec.ddr_bytes_per_cycle
+        cycles.append(busy + min(npc, staged, buffer_cycles) + spec.barrier_cycles)
+        ahead = min(ahead + cycles[-1] - weights - staged, ring_cycles)
+    return cycles

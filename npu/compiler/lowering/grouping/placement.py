@@ -1,78 +1,52 @@
-"""Static memory allocation: each buffer goes to the nearest memory with room for its live range."""
+"""Static memory allocation: gives every buffer an address, and every kernel its task."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from npu.compiler.lowering.budget import tensor_area
+from npu.compiler.ir.primitives import Gather
+from npu.compiler.lowering.budget import l1_tensor_bytes, tensor_area
+from npu.compiler.lowering.fusion.attention import least_block_bytes
 from npu.compiler.lowering.fusion.buffers import Buffer, Buffers
+from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.grouping.allocation import Block, allocate, allocate_ddr
+from npu.compiler.lowering.grouping.distribution import Distribution, distribute
+from npu.compiler.lowering.grouping.scopes import Request, Room
+from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.phasing.tasks import Task
 from npu.hardware.spec import CardSpec
-from npu.isa.memory import ALIGNMENT, aligned
+from npu.isa.instructions import PANEL
+from npu.isa.memory import aligned
 from npu.isa.schedule import Occupancy
 from npu.isa.tile import Space, Tile
 
 SCOPES = (Space.L1, Space.LLB, Space.DDR)  # Nearest first.
 
 
-def l1_tensor_bytes(spec: CardSpec) -> int:
-    """What tensors may take of an NPC's data buffer. The rest is for double-buffered tiles."""
-    return spec.l1_data_bytes * 13 // 16 // ALIGNMENT * ALIGNMENT
+class Scheduled(NamedTuple):
+    """A kernel in its turn. Those of one slice, or of one unsliced stretch, share a `region`."""
 
-
-@dataclass
-class _Allocation:
-    """Buffers at one address, each of which overwrites the one before in place."""
-
-    buffers: list[Buffer]
-    live_range: range
-    uses: int
-
-    @property
-    def priority(self) -> tuple[bool, int, int]:
-        """Slice buffers first, as they were sized to fit; then densely used; then large ones."""
-        first = self.buffers[0]
-        idleness = (len(self.live_range) // (4 * self.uses)).bit_length()
-        return first.whole is None, idleness, -first.size_bytes
-
-
-class _Memory:
-    """A first-fit allocator. A block conflicts with those whose live ranges overlap its own."""
-
-    def __init__(self, area: range, tasks: int, most_blocks: int) -> None:
-        self._area = area
-        self._blocks = np.empty((4, most_blocks), np.int64)
-        self._count = 0
-        self.tops = np.full(tasks, area.start)
-        self.used_bytes = np.zeros(tasks, np.int64)
-
-    def take(self, size_bytes: int, live_range: range) -> int | None:
-        starts, ends, first_times, end_times = self._blocks[:, : self._count]
-        meet = np.flatnonzero((first_times < live_range.stop) & (end_times > live_range.start))
-        meet = meet[np.argsort(starts[meet], kind="stable")]
-        free_from = np.maximum.accumulate(np.append(self._area.start, ends[meet]))
-        gaps = np.flatnonzero(starts[meet] - free_from[:-1] >= size_bytes)
-        address = int(free_from[gaps[0] if len(gaps) else -1])
-        if (end := address + size_bytes) > self._area.stop:
-            return None
-        self._blocks[:, self._count] = address, end, live_range.start, live_range.stop
-        self._count += 1
-        during = slice(live_range.start, live_range.stop)
-        self.tops[during] = np.maximum(self.tops[during], end)
-        self.used_bytes[during] += size_bytes
-        return address
+    kernel: Kernel
+    group: int = 0
+    region: int = 0
 
 
 class Placement:
-    """The addresses of the buffers that `tasks` use. Without `on_chip`, all are in DDR."""
+    """Level 0 has all tensors in DDR, level 1 uses LLB too, and the higher ones L1."""
 
     def __init__(
-        self, tasks: Sequence[Task], buffers: Buffers, spec: CardSpec, on_chip: bool = True
+        self,
+        order: Sequence[Scheduled],
+        buffers: Buffers,
+        spec: CardSpec,
+        level: int,
+        host: HostCosts | None,
     ) -> None:
-        self._tasks, self._buffers, self._spec = tasks, buffers, spec
+        self._order, self._buffers, self._spec = order, buffers, spec
         self._locations: dict[Buffer, tuple[Space, int]] = {}
         self._host_bytes = 0
         for buffer in buffers.all:
@@ -80,83 +54,138 @@ class Placement:
                 self._locations[buffer] = Space.DDR, self._host_bytes
                 self._host_bytes += aligned(buffer.size_bytes)
 
-        allocations = sorted(self._allocations(), key=lambda each: each.priority)
-        areas = range(l1_tensor_bytes(spec)), tensor_area(spec), range(self._host_bytes, 1 << 62)
-        self._memories = {
-            scope: _Memory(area, len(tasks), len(allocations))
-            for scope, area in zip(SCOPES, areas, strict=True)
-        }
-        for allocation in allocations:
-            self._allocate(allocation, on_chip)
+        kernels = [each.kernel for each in order]
+        self._distribution = Distribution([0] * len(kernels), {})
+        if level > 1:
+            least_rows = host.min_share_rows if host else 1
+            self._distribution = distribute(kernels, buffers, spec.npcs_per_cluster, least_rows)
+        floors = 0, tensor_area(spec).start, self._host_bytes
+        # For each memory, during each task: the end of its highest tensor, and the bytes of all.
+        self.tops = {x: np.full(len(order), n) for x, n in zip(SCOPES, floors, strict=True)}
+        self._used_bytes = {scope: np.zeros(len(order), np.int64) for scope in SCOPES}
+        self._live_ranges = buffers.live_ranges(enumerate(kernels))
+        for tensors, times in self._regions() if level else ():
+            requests, rooms = self._problem(tensors, times)
+            self._put(tensors, requests, allocate(requests, rooms, spec), times)
+        self.spilt_bytes = np.zeros(len(order) + 1, np.int64)  # Before each task, and after all.
+        self._put_in_ddr([x for x in self._live_ranges if x not in self._locations])
 
     @property
     def ddr_bytes(self) -> int:
-        return int(self._memories[Space.DDR].tops.max(initial=self._host_bytes))
+        return int(self.tops[Space.DDR].max(initial=self._host_bytes))
 
     def scope(self, buffer: Buffer) -> Space:
         return self._locations[buffer][0]
 
-    def tile(self, tile: Tile, npc: int = 0) -> Tile:
-        if tile.space is Space.WEIGHTS:
+    def tile(self, tile: Tile) -> Tile:
+        if tile.space is not Space.DDR:
             return tile
         buffer = self._buffers.of(tile)
         scope, address = self._locations[buffer]
-        if buffer.owners and scope is not Space.L1:
-            address += npc * aligned(buffer.size_bytes)
         return tile.at(scope, address + tile.address - buffer.address)
 
     def tasks(self) -> list[Task]:
-        """The tasks with real addresses, and with the memory that is free during each."""
-        l1, llb, ddr = (self._memories[scope] for scope in SCOPES)
-        return [
-            Task(
-                tuple(x.with_tiles(partial(self.tile, npc=n)) for n, x in enumerate(task.kernels)),
-                task.per_npc,
-                free_llb=range(llb.tops[time], self._spec.llb_bytes),
-                free_l1=range(l1.tops[time], self._spec.l1_data_bytes) if task.per_npc else None,
-                group=task.group,
-                occupancy=Occupancy(
-                    self._host_bytes + int(ddr.used_bytes[time]),
-                    int(llb.used_bytes[time]),
-                    int(l1.used_bytes[time]),
-                ),
+        """With real addresses, and with the memory that is free during each."""
+        tasks = []
+        for time, (kernel, group, _) in enumerate(self._order):
+            scopes = {self.scope(buffer) for buffer, _ in self._buffers.among(kernel.tiles)}
+            l1, llb, ddr = (int(self._used_bytes[scope][time]) for scope in SCOPES)
+            tasks.append(
+                Task(
+                    kernel.with_tiles(self.tile),
+                    self._distribution.units[time] if Space.L1 in scopes else 0,
+                    free_llb=range(self.tops[Space.LLB][time], self._spec.llb_bytes),
+                    free_l1=range(self.tops[Space.L1][time], self._spec.l1_data_bytes),
+                    group=group,
+                    occupancy=Occupancy(self._host_bytes + ddr, llb, l1),
+                )
             )
-            for time, task in enumerate(self._tasks)
-        ]
+        return tasks
 
-    def _allocations(self) -> list[_Allocation]:
-        buffers, tasks = self._buffers, self._tasks
-        firsts = [task.kernels[0] for task in tasks]  # The others use the same buffers.
-        live_ranges = buffers.live_ranges(enumerate(firsts))
-        uses = Counter(buffer for kernel in firsts for buffer, _ in buffers.among(kernel.tiles))
-        writes = Counter(buffers.of(kernel.expression.target) for kernel in firsts)
-        allocations: dict[Buffer, _Allocation] = {}  # By the last of their buffers.
-        for buffer, live_range in live_ranges.items():
-            if buffer.for_host:
-                continue
-            allocation = _Allocation([buffer], live_range, uses[buffer])
-            old = writes[buffer] == 1 and self._replaced(live_range.start, live_ranges)
-            if old:
-                before = allocations.pop(old)
-                allocation.buffers[:0] = before.buffers
-                allocation.live_range = range(before.live_range.start, live_range.stop)
-                allocation.uses += before.uses
-            allocations[buffer] = allocation
-        return list(allocations.values())
+    def _regions(self) -> Iterator[tuple[list[Buffer], range]]:
+        """Each region's own tensors and its tasks, as slices are sized for them; then the rest."""
+        regions = [each.region for each in self._order]
+        local: dict[int | None, list[Buffer]] = defaultdict(list)
+        for buffer, live_range in self._live_ranges.items():
+            first, last = regions[live_range[0]], regions[live_range[-1]]
+            if not buffer.in_ddr:
+                local[first if first == last else None].append(buffer)
+        start = 0
+        for region, members in groupby(regions):
+            yield local[region], range(start, start := start + len(list(members)))
+        if local[None]:
+            yield local[None], range(len(regions))
 
-    def _replaced(self, time: int, live_ranges: dict[Buffer, range]) -> Buffer | None:
-        """An operand whose last use is the task at `time`, and that its result can overwrite."""
-        first, *others = map(self._buffers.overwritable, self._tasks[time].kernels)
-        dying = (each for each in first if live_ranges[each].stop == time + 1)
-        return next((each for each in dying if all(each in some for some in others)), None)
+    def _problem(
+        self, tensors: Sequence[Buffer], times: range
+    ) -> tuple[tuple[Request, ...], tuple[Room, ...]]:
+        """For tensors that only those tasks use, which they count from zero."""
+        buffers, kernels = self._buffers, [self._order[time].kernel for time in times]
+        numbers = {buffer: number for number, buffer in enumerate(tensors)}
+        uses: dict[Buffer, dict[int, None]] = defaultdict(dict)
+        moved: Counter[Buffer] = Counter()
+        rooms, area = [], tensor_area(self._spec)
+        for time, kernel in enumerate(kernels):
+            may_stage = isinstance(kernel.head, Gather)
+            for buffer, tile in buffers.among(kernel.tiles):
+                uses[buffer][time] = None
+                moved[buffer] += _touched_bytes(tile)
+                may_stage |= buffer not in numbers
+            l1, llb = (int(self.tops[scope][times[time]]) for scope in SCOPES[:2])
+            spare_bytes = 0 if may_stage else self._spec.llb_bytes - area.stop
+            l1_area = range(l1, _l1_limit(kernel, self._spec))
+            rooms.append(Room(l1_area, range(llb, area.stop), spare_bytes))
 
-    def _allocate(self, allocation: _Allocation, on_chip: bool) -> None:
-        first = allocation.buffers[0]
-        nearest = Space.DDR if first.in_ddr or not on_chip else SCOPES[0 if first.owners else 1]
-        for scope in SCOPES[SCOPES.index(nearest) :]:
-            copies = 1 if scope is Space.L1 else max(first.owners, 1)
-            size_bytes = copies * aligned(first.size_bytes)
-            address = self._memories[scope].take(size_bytes, allocation.live_range)
-            if address is not None:
-                self._locations.update(dict.fromkeys(allocation.buffers, (scope, address)))
-                return
+        writes = Counter(buffers.of(kernel.expression.target) for kernel in kernels)
+        requests = []
+        for buffer in tensors:
+            first, *_ = own = tuple(uses[buffer])
+            operands = buffers.overwritable(kernels[first]) if writes[buffer] == 1 else []
+            dying = (numbers[x] for x in operands if x in numbers and max(uses[x]) == first)
+            sizes = buffer.size_bytes, self._distribution.share_bytes.get(buffer, 0)
+            size_bytes, share_bytes = map(aligned, sizes)
+            requests.append(Request(size_bytes, share_bytes, own, moved[buffer], next(dying, None)))
+        return tuple(requests), tuple(rooms)
+
+    def _put_in_ddr(self, tensors: list[Buffer]) -> None:
+        times = range(len(self._order))
+        requests = self._problem(tensors, times)[0] if tensors else ()
+        self._put(tensors, requests, allocate_ddr(requests, self._host_bytes, len(times)), times)
+        for buffer, live in zip(tensors, (each.live_range for each in requests), strict=True):
+            if not buffer.in_ddr:
+                self.spilt_bytes[live.start + 1 : live.stop] += buffer.size_bytes
+
+    def _put(
+        self,
+        tensors: Sequence[Buffer],
+        requests: Sequence[Request],
+        blocks: Sequence[Block | None],
+        times: range,
+    ) -> None:
+        for buffer, request, block in zip(tensors, requests, blocks, strict=True):
+            if block:
+                scope, address, own = block
+                during = slice(times.start + own.start, times.start + own.stop)
+                tops, size_bytes = self.tops[scope], request.bytes_in(scope)
+                tops[during] = np.maximum(tops[during], address + size_bytes)
+                self._used_bytes[scope][during] += size_bytes
+                self._locations[buffer] = scope, address
+
+
+def _touched_bytes(tile: Tile) -> int:
+    """The distinct bytes: sliding windows and broadcasts repeat elements, which move once."""
+    start, end = tile.extent
+    return min(tile.size_bytes, end - start)
+
+
+def _l1_limit(kernel: Kernel, spec: CardSpec) -> int:
+    """What tensors may take of L1 while it runs. It needs two rows, or a head's keys and values."""
+    most_bytes, expression = l1_tensor_bytes(spec), kernel.expression
+    if kernel.prologue:
+        matrices = (stage.head_operands[1] for stage in (kernel.prologue[0], kernel))
+        head_bytes = sum(math.prod(x.shape[-2:]) * x.dtype.size_bytes for x in matrices)
+        most_bytes -= head_bytes if head_bytes <= most_bytes else 0
+        return min(most_bytes, spec.l1_data_bytes - least_block_bytes(kernel))
+    row = max(math.prod(expression.shape[axis] for axis in expression.row_axes), PANEL)
+    row_bytes = sum(aligned(row * tile.dtype.size_bytes) for tile in kernel.tiles)
+    return min(most_bytes, spec.l1_data_bytes - 2 * row_bytes)

@@ -1,11 +1,12 @@
 """Graph scheduling: from kernels on whole tensors to tasks with addresses, and a summary."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from itertools import count
 
 from npu.compiler.lowering.fusion.buffers import Buffer, Buffers
 from npu.compiler.lowering.fusion.dataflow import Dataflow
 from npu.compiler.lowering.fusion.kernels import Kernel
+from npu.compiler.lowering.grouping.cost_model import task_cycles
 from npu.compiler.lowering.grouping.groups import GroupChoice, choose_groups, main_kernel
 from npu.compiler.lowering.grouping.operators import (
     Operator,
@@ -13,13 +14,12 @@ from npu.compiler.lowering.grouping.operators import (
     live_ranges_of,
     reordered,
 )
-from npu.compiler.lowering.grouping.placement import SCOPES, Placement
-from npu.compiler.lowering.grouping.slices import GroupSlice, Slicing, elements, slice_axes
+from npu.compiler.lowering.grouping.placement import SCOPES, Placement, Scheduled
+from npu.compiler.lowering.grouping.slices import GroupSlice, Slicing, in_slice_buffers, slice_axes
 from npu.compiler.lowering.host_costs import HostCosts
-from npu.compiler.lowering.phasing.tasks import Task
 from npu.hardware.spec import CardSpec
 from npu.isa.schedule import Group, StoredTensor
-from npu.isa.tile import Space, Tile
+from npu.isa.tile import Space
 
 
 def schedule(
@@ -29,17 +29,17 @@ def schedule(
     if level > 2:
         operators = reordered(operators, buffers)
     batch = next((tile.shape[0] for tile in dataflow.inputs if tile.shape), 1)
-    slicer = _Slicer(operators, buffers, spec)
-    choices, tasks = [], []
-    for number, choice in enumerate(choose_groups(operators, buffers, spec, level, batch, host)):
-        slices = slicer.tasks(choice, choice.slicing, number) if choice.slicing else None
-        choices.append(choice if slices else GroupChoice(choice.operators))
-        tasks += slices or [Task((kernel,), group=number) for kernel in _kernels(operators, choice)]
-    placement = Placement(tasks, buffers, spec, on_chip=level > 0)
+    placed = []
+    for choices in choose_groups(operators, buffers, spec, level, batch, host):
+        order = list(_in_order(choices, operators, buffers))
+        placed.append((Placement(order, buffers, spec, level, host), choices, order))
+    if len(placed) > 1:
+        placed.sort(key=lambda each: sum(task_cycles(each[0], spec, host)))
+    placement, choices, order = placed[0]
 
     scopes: dict[Buffer, Space] = {}  # A tensor's is the furthest of any of its slice buffers.
-    for task in tasks:
-        buffer = buffers.of(task.kernels[0].expression.target)
+    for each in order:
+        buffer = buffers.of(each.kernel.expression.target)
         whole, scope = buffer.whole or buffer, placement.scope(buffer)
         scopes[whole] = max(scope, scopes.get(whole, scope), key=SCOPES.index)
     return placement, tuple(_summaries(choices, operators, buffers, scopes, batch))
@@ -49,71 +49,39 @@ def _kernels(operators: Sequence[Operator], choice: GroupChoice) -> list[Kernel]
     return [kernel for number in choice.operators for kernel in operators[number]]
 
 
-def _are_disjoint(kernel: Kernel, parts: Sequence[Kernel]) -> bool:
-    """They cover the kernel's result, so they overlap if together they are any larger."""
-    return sum(map(elements, parts)) == elements(kernel)
+def _in_order(
+    choices: Sequence[GroupChoice], operators: Sequence[Operator], buffers: Buffers
+) -> Iterator[Scheduled]:
+    live_ranges, regions = live_ranges_of(operators, buffers), count()
+    region = next(regions)
+    for group, choice in enumerate(choices):
+        if choice.slicing is None:
+            yield from (Scheduled(each, group, region) for each in _kernels(operators, choice))
+            continue
+        for kernels in _slices(choice.operators, choice.slicing, operators, buffers, live_ranges):
+            region = next(regions)
+            yield from (Scheduled(each, group, region) for each in kernels)
+        region = next(regions)
 
 
-class _Slicer:
-    def __init__(self, operators: Sequence[Operator], buffers: Buffers, spec: CardSpec) -> None:
-        self._operators, self._buffers, self._spec = operators, buffers, spec
-        self._live_ranges = live_ranges_of(operators, buffers)
+def _slices(
+    group: range,
+    slicing: Slicing,
+    operators: Sequence[Operator],
+    buffers: Buffers,
+    live_ranges: dict[Buffer, range],
+) -> Iterator[list[Kernel]]:
+    def is_live_out(buffer: Buffer) -> bool:
+        return buffer.in_ddr or live_ranges[buffer].stop > group.stop
 
-    def tasks(self, choice: GroupChoice, slicing: Slicing, group: int) -> list[Task] | None:
-        """The group's tasks, a slice at a time or, if per-NPC, a slice for every NPC at a time.
+    def is_local(buffer: Buffer) -> bool:
+        return live_ranges[buffer].start in group and not is_live_out(buffer)
 
-        The search priced one slice only. Gives None if the others cannot each go to one NPC.
-        """
-        kernels = _kernels(self._operators, choice)
-        is_live_out = partial(self._is_live_out, choice)
-        slices = [
-            GroupSlice(slicing.portion(n), self._buffers, is_live_out)
-            for n in range(slicing.factor)
-        ]
-        parts: list[list[Kernel | None]] = [[] for _ in slices]
-        for number in reversed(choice.operators):
-            for group_slice, own in zip(slices, parts, strict=True):
-                own[:0] = group_slice.parts_of(self._operators[number], slicing.per_npc)
-        if slicing.per_npc:
-            for kernel, cuts in zip(kernels, zip(*parts, strict=True), strict=True):
-                shared = is_live_out(self._buffers.of(kernel.expression.target))
-                if not all(cuts) or (shared and not _are_disjoint(kernel, cuts)):
-                    return None
-
-        tasks = []
-        together = self._spec.npcs_per_cluster if slicing.per_npc else 1
-        for first in range(0, slicing.factor, together):
-            some = slice(first, first + together)
-            moved = self._in_slice_buffers(choice, slices[some], parts[some], slicing.per_npc)
-            tasks += [Task(each, slicing.per_npc, group=group) for each in zip(*moved, strict=True)]
-        return tasks
-
-    def _is_live_out(self, choice: GroupChoice, buffer: Buffer) -> bool:
-        return buffer.in_ddr or self._live_ranges[buffer].stop > choice.operators.stop
-
-    def _in_slice_buffers(
-        self,
-        choice: GroupChoice,
-        slices: list[GroupSlice],
-        parts: list[list[Kernel | None]],
-        per_npc: bool,
-    ) -> Iterator[list[Kernel]]:
-        """The slices' kernels, with a slice buffer for each tensor that is local to the group."""
-        local, owners = {}, len(slices) * per_npc
-        for buffer in slices[0].spans:
-            is_made_here = self._live_ranges[buffer].start in choice.operators
-            if is_made_here and not self._is_live_out(choice, buffer):
-                size_bytes = max(each.spans[buffer][1] - each.spans[buffer][0] for each in slices)
-                local[buffer] = self._buffers.slice_buffer(buffer, size_bytes, owners)
-
-        def moved(group_slice: GroupSlice, tile: Tile) -> Tile:
-            if tile.space is Space.WEIGHTS or (buffer := self._buffers.of(tile)) not in local:
-                return tile
-            offset = tile.address - group_slice.spans[buffer][0]
-            return tile.at(tile.space, local[buffer].address + offset)
-
-        for group_slice, kernels in zip(slices, parts, strict=True):
-            yield [kernel.with_tiles(partial(moved, group_slice)) for kernel in kernels if kernel]
+    for portion in slicing.portions():
+        group_slice = GroupSlice(portion, buffers, is_live_out)
+        backwards = [group_slice.parts_of(operators[number]) for number in reversed(group)]
+        parts = [part for each in reversed(backwards) for part in each]
+        yield in_slice_buffers(parts, buffers, is_local)
 
 
 def _summaries(
@@ -142,11 +110,11 @@ def _summaries(
             yield Group(tensors, sources=sources)
         else:
             axis = _axis_name(choice.slicing, main_kernel(operators[choice.operators[-1]]), batch)
-            yield Group(tensors, axis, choice.slicing.factor, sources)
+            yield Group(tensors, axis, len(choice.slicing.sizes), sources)
 
 
 def _axis_name(slicing: Slicing, last: Kernel, batch: int) -> str:
-    """The batch is a first axis as long as the first input's. Any other counts as rows."""
-    if slice_axes(last)[0] != 0 or last.expression.shape[0] != batch:
+    """The batch is the first input's first axis, perhaps merged with others."""
+    if batch == 1 or slice_axes(last)[:1] != [0] or last.expression.shape[0] % batch:
         return "rows"
-    return "batch" if slicing.outer == 1 else "batch and rows"
+    return "batch" if slicing.whole == batch else "batch and rows"

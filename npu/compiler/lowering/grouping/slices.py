@@ -7,15 +7,17 @@ all of its operand, which makes the slicing too expensive.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from npu.compiler.ir.primitives import Contract
+from npu.compiler.ir.primitives import Contract, Scatter
 from npu.compiler.lowering.fusion.buffers import Buffer, Buffers
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.grouping.operators import Operator
-from npu.isa.tile import Tile
+from npu.isa.tile import Space, Tile
 
 Span = tuple[int, int]  # The address of a first byte, and that after the last.
 
@@ -30,33 +32,17 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True)
 class Slicing:
-    """Slices of `step` along an axis of `length`, for each of the `outer` indices before it."""
+    """Slices that run in turn, in these proportions."""
 
-    outer: int
-    length: int
-    step: int
-    per_npc: bool = False  # Each slice is one NPC's, instead of being tiled across all of them.
+    sizes: tuple[int, ...]
 
-    @property
-    def factor(self) -> int:
-        return self.outer * -(-self.length // self.step)
+    @cached_property
+    def whole(self) -> int:
+        return sum(self.sizes)
 
-    def portion(self, group_slice: int) -> Portion:
-        outer, inner = divmod(group_slice, self.factor // self.outer)
-        start, stop = inner * self.step, min((inner + 1) * self.step, self.length)
-        offset = outer * self.length
-        return Portion(offset + start, offset + stop, self.outer * self.length)
-
-
-def slicings_of(kernel: Kernel) -> Iterator[Slicing]:
-    """From coarse to fine: repeated halves of the first slice axis, and then of the next."""
-    outer = 1
-    for axis in slice_axes(kernel)[:2]:
-        step = length = kernel.expression.shape[axis]
-        while step > 1:
-            step = -(-step // 2)
-            yield Slicing(outer, length, step)
-        outer = length
+    def portions(self) -> Iterator[Portion]:
+        ends = pairwise(accumulate(self.sizes, initial=0))
+        return (Portion(start, stop, self.whole) for start, stop in ends)
 
 
 def slice_axes(kernel: Kernel) -> list[int]:
@@ -77,9 +63,8 @@ def _axes_in_memory(kernel: Kernel, tile: Tile) -> list[int]:
 
 
 def can_slice(kernel: Kernel) -> bool:
-    """A gather or a scatter cannot be sliced: the rows that it touches depend on data."""
-    is_direct = kernel.head is None or isinstance(kernel.head, Contract)
-    return is_direct and all(tile.size for tile in kernel.reads)
+    """A scatter cannot be sliced: the rows that it writes depend on data."""
+    return not isinstance(kernel.head, Scatter) and all(tile.size for tile in kernel.reads)
 
 
 class GroupSlice:
@@ -90,27 +75,13 @@ class GroupSlice:
     ) -> None:
         self._portion, self._buffers, self._is_live_out = portion, buffers, is_live_out
         self._needs: dict[Buffer, Span] = {}
-        self.spans: dict[Buffer, Span] = {}  # All that it reads or writes.
 
-    def parts_of(self, operator: Operator, per_npc: bool) -> list[Kernel | None]:
-        """Each kernel restricted to this slice, or None if the slice needs nothing of it.
-
-        A per-NPC task needs a kernel for every NPC. So a slice that does not reach one side of some
-        padding fills another side twice.
-        """
-        parts = [self._part_of(kernel) for kernel in reversed(operator)][::-1]
-        fills = {self._result(x): x for x in parts if per_npc and x and not x.reads}
-        fills = {result: x for result, x in fills.items() if not self._is_live_out(result)}
-        return [
-            part or (None if kernel.reads else fills.get(self._result(kernel)))
-            for kernel, part in zip(operator, parts, strict=True)
-        ]
-
-    def _result(self, kernel: Kernel) -> Buffer:
-        return self._buffers.of(kernel.expression.target)
+    def parts_of(self, operator: Operator) -> list[Kernel]:
+        """Its kernels restricted to this slice, without those that the slice needs nothing of."""
+        return [part for kernel in reversed(operator) if (part := self._part_of(kernel))][::-1]
 
     def _part_of(self, kernel: Kernel) -> Kernel | None:
-        result = self._result(kernel)
+        result = self._buffers.of(kernel.expression.target)
         box = _box_over(kernel, self._needs[result]) if result in self._needs else None
         # The box of a scalar is an empty list, so only None means that there is nothing to do.
         if self._is_live_out(result) and (required := _box_of(kernel, self._portion)) is not None:
@@ -121,9 +92,33 @@ class GroupSlice:
         part = kernel.part(box)
         for buffer, tile in self._buffers.among(part.reads):
             self._needs[buffer] = _hull(tile.extent, self._needs.get(buffer))
-            self.spans[buffer] = _hull(self._needs[buffer], self.spans.get(buffer))
-        self.spans[result] = _hull(part.expression.target.extent, self.spans.get(result))
         return part
+
+
+def portion_of(kernel: Kernel, portion: Portion) -> Kernel:
+    """The kernel restricted to that portion of its result, with no halo."""
+    box = _box_of(kernel, portion)
+    return kernel if box is None else kernel.part(box)
+
+
+def in_slice_buffers(
+    parts: Sequence[Kernel], buffers: Buffers, is_local: Callable[[Buffer], bool]
+) -> list[Kernel]:
+    """A slice's kernels, with a buffer of its own for what it touches of each local tensor."""
+    spans: dict[Buffer, Span] = {}
+    for buffer, tile in buffers.among(tile for part in parts for tile in part.tiles):
+        if buffer in spans or is_local(buffer):
+            spans[buffer] = _hull(tile.extent, spans.get(buffer))
+    shifts = {
+        buffer: buffers.slice_buffer(buffer, end - start).address - start
+        for buffer, (start, end) in spans.items()
+    }
+
+    def moved(tile: Tile) -> Tile:
+        shift = shifts.get(buffers.of(tile)) if tile.space is Space.DDR else None
+        return tile.at(tile.space, tile.address + shift) if shift else tile
+
+    return [part.with_tiles(moved) for part in parts]
 
 
 def elements(kernel: Kernel) -> int:

@@ -5,9 +5,9 @@ during phase p - 1. If it writes one, sysDMA stores it during phase p + 1. A bar
 where one NPC needs another's results, or sysDMA's. L1 and IM keep their contents across it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from itertools import zip_longest
+from itertools import chain, pairwise, zip_longest
 
 from npu.compiler.lowering.budget import STAGING_BUFFERS, divide, weight_ring
 from npu.compiler.lowering.fusion.kernels import Kernel
@@ -254,14 +254,29 @@ def _issues(rounds: Sequence[Round]) -> list[_Issue]:
     if any(isinstance(each, Scatter) for npc in npcs for each in rounds[npc]):
         return [(each, (npc,)) for npc in npcs for each in rounds[npc]]  # Their order matters.
     issues: list[_Issue] = []
-    for column in zip_longest(*(rounds[npc] for npc in npcs)):
+    for column in _columns([rounds[npc] for npc in npcs]):
         first = column[0]
-        is_local = first and first.target.space in NPC_SPACES
-        if is_local and column.count(first) == len(npcs):
+        if first and first.target.space in NPC_SPACES and column.count(first) == len(npcs):
             issues.append((first, npcs))
         else:
             issues += ((each, (npc,)) for each, npc in zip(column, npcs, strict=True) if each)
     return issues
+
+
+def _columns(rounds: Sequence[Round]) -> Iterator[tuple[Instruction | None, ...]]:
+    """The rounds side by side. Where their lengths differ, they meet at each load of weights."""
+    starts = [
+        [n for n, x in enumerate(each) if type(x) is Copy and x.source.space is Space.WEIGHTS]
+        for each in rounds
+    ]
+    if all(each == starts[0] for each in starts):
+        return zip_longest(*rounds)
+    shared = set.intersection(*({x[n] for n in own} for x, own in zip(rounds, starts, strict=True)))
+    runs = (
+        [x[a:b] for a, b in pairwise([0, *(n for n in own if x[n] in shared), len(x)])]
+        for x, own in zip(rounds, starts, strict=True)
+    )
+    return chain.from_iterable(zip_longest(*each) for each in zip_longest(*runs, fillvalue=()))
 
 
 def _dma_cycles(transfers: list[Instruction], spec: CardSpec) -> float:

@@ -16,10 +16,31 @@ from npu.isa.instructions import Instruction
 Round = list[Instruction]
 
 
-def rounds_of(iterations: Sequence[Iteration]) -> list[Round]:
+def rounds_of(iterations: Sequence[Iteration], stages: int) -> list[Round]:
+    if stages > 1:
+        return list(_attention([iterations[stage::stages] for stage in range(stages)]))
     if all(iteration.buffers.is_double for iteration in iterations):
         return list(_overlapped(iterations))
-    return [[*s.operands, *s.product, *s.inputs, *s.expression, *s.stores] for s in iterations]
+    return [iteration.instructions for iteration in iterations]
+
+
+def _attention(stages: Sequence[Sequence[Iteration]]) -> Iterator[Round]:
+    """Under block n's softmax, the MME has the second product of n - 1 and the scores of n + 1."""
+    if not stages[0]:
+        return
+    blocks, nothing = range(len(stages[0])), Iteration(stages[0][0].buffers)
+
+    def at(stage: int, block: int) -> Iteration:
+        return stages[stage][block] if block in blocks else nothing
+
+    for n in range(-2, len(blocks) + 1):
+        before, after = at(2, n - 1), at(0, n + 1)
+        yield [
+            *(*at(1, n).expression, *before.product, *after.product),
+            *(*before.inputs, *after.inputs, *at(1, n + 1).inputs),
+            *(*at(2, n).operands, *at(0, n + 2).operands),
+            *(*before.expression, *after.expression, *before.stores),
+        ]
 
 
 def _overlapped(iterations: Sequence[Iteration]) -> Iterator[Round]:

@@ -10,10 +10,13 @@ _EMPTY = Occupancy()
 
 @dataclass(frozen=True)
 class Task:
-    """One kernel tiled across all NPCs or, if `per_npc`, one kernel for each of the first NPCs."""
+    """A kernel whose tiles go to any NPC or, with `units`, whose rows the NPCs divide.
 
-    kernels: tuple[Kernel, ...]
-    per_npc: bool = False
+    The rows are then that many equal units. A tensor in L1 has every share at the same address.
+    """
+
+    kernel: Kernel
+    units: int = 0
     free_llb: range = range(0)  # Available for staging buffers.
     free_l1: range | None = None  # Of each data buffer, available for tiles. None is all of it.
     group: int = 0

@@ -1,7 +1,7 @@
 """From tasks to phases: tiles each task's kernels, pipelines the tiles and emits them."""
 
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Sequence
+from itertools import count, zip_longest
 from typing import NamedTuple
 
 from npu.compiler.ir.primitives import Contract, Scatter
@@ -11,9 +11,11 @@ from npu.compiler.lowering.host_costs import HostCosts
 from npu.compiler.lowering.phasing.phases import PhaseBuilder
 from npu.compiler.lowering.phasing.pipeline import Round, rounds_of
 from npu.compiler.lowering.phasing.tasks import Task
+from npu.compiler.lowering.tiling.attention import tile_attention
 from npu.compiler.lowering.tiling.gemm import tile_gemm
 from npu.compiler.lowering.tiling.geometry import common
 from npu.compiler.lowering.tiling.iterations import Iteration, TiledKernel
+from npu.compiler.lowering.tiling.shares import Shares
 from npu.compiler.lowering.tiling.vector import tile_scatter, tile_vector
 from npu.errors import ModelError
 from npu.hardware.spec import CardSpec
@@ -24,59 +26,67 @@ from npu.isa.tile import Space
 MAX_TILES = 500_000
 
 
-class _TiledTask(NamedTuple):
-    """None in `work` repeats the previous NPC's: its kernel is the same, as all of it is in L1."""
+class TiledTask(NamedTuple):
+    """With `shares`, the tiles are those of the first NPC's, and the others follow them."""
 
+    tiles: TiledKernel
     staging: range | None
-    npcs: int
-    work: list[TiledKernel | None]
+    shares: Shares | None
 
 
 def phases_of(tasks: Sequence[Task], spec: CardSpec, host: HostCosts | None) -> tuple[Phase, ...]:
-    tiled_tasks = [
-        _tile_task(x, tasks[max(n - 1, 0) : n + 2], spec, host) for n, x in enumerate(tasks)
-    ]
-    if sum(work.iterations for tiled in tiled_tasks for work in tiled.work if work) > MAX_TILES:
+    tiled_tasks, npcs = tile_tasks(tasks, spec, host), spec.npcs_per_cluster
+    if sum(x.tiles.iterations * (npcs if x.shares else 1) for x in tiled_tasks) > MAX_TILES:
         raise ModelError(f"the program would have over {MAX_TILES} tiles; use a smaller batch")
-    targets = (kernel.expression.target for task in tasks for kernel in task.kernels)
+    targets = (task.kernel.expression.target for task in tasks)
     written = (tile.extent[0] for tile in targets if tile.space is Space.DDR)
     builder = PhaseBuilder(spec, min(written, default=0))
-    for task, tiled in zip(tasks, tiled_tasks, strict=True):
-        rounds: list[list[Round]] = []
-        for work in tiled.work:
-            rounds += _rounds(work, tiled.npcs) if work else rounds[-1:]
-        is_shared = not task.per_npc and any(rounds[1:])
-        owners = [(each, None if is_shared else npc) for npc, each in enumerate(task.kernels)]
-        builder.start_task(owners, task.free_llb, tiled.staging, task.group, task.occupancy)
+    for task, (tiles, staging, shares) in zip(tasks, tiled_tasks, strict=True):
+        owners: list[tuple[Kernel, int | None]]
+        if shares:
+            parts = list(map(shares.part, range(npcs)))
+            rounds = _shares_rounds(tiles, shares, parts)
+            owners = [(task.kernel, None)] if shares.ragged else [*zip(parts, count())]
+        else:
+            rounds = _rounds(tiles, task.kernel, npcs)
+            owners = [(task.kernel, None if any(rounds[1:]) else 0)]
+        builder.start_task(owners, task.free_llb, staging, task.group, task.occupancy)
         for together in zip_longest(*rounds):
             builder.add_rounds([each or [] for each in together])
     return builder.phases()
 
 
-def _tile_task(
-    task: Task, neighbours: Sequence[Task], spec: CardSpec, host: HostCosts | None
-) -> _TiledTask:
-    staging = _staging(task, neighbours, spec)
-    l1 = range(spec.l1_data_bytes) if task.free_l1 is None else task.free_l1
-    budget = Budget.for_kernel(spec, 1 if task.per_npc else spec.npcs_per_cluster, l1, staging)
-    pairs = zip(task.kernels, (None, *task.kernels), strict=False)
-    work = [
-        None if kernel == before else _tile_kernel(kernel, budget, l1, host)
-        for kernel, before in pairs
-    ]
-    return _TiledTask(staging, budget.npcs, work)
+def tile_tasks(tasks: Sequence[Task], spec: CardSpec, host: HostCosts | None) -> list[TiledTask]:
+    tiled = []
+    for number, task in enumerate(tasks):
+        staging = _staging(task, tasks[max(number - 1, 0) : number + 2], spec)
+        l1 = range(spec.l1_data_bytes) if task.free_l1 is None else task.free_l1
+        kernel, npcs = task.kernel, spec.npcs_per_cluster
+        shares = Shares(kernel, task.units, npcs) if task.units else None
+        budget = Budget.for_kernel(spec, 1 if shares else npcs, l1, staging)
+        tiles = _tile_kernel(shares.part(0) if shares else kernel, budget, l1, host)
+        tiled.append(TiledTask(tiles, staging, shares))
+    return tiled
 
 
-def _rounds(work: TiledKernel, npcs: int) -> Iterator[list[Round]]:
+def _rounds(tiles: TiledKernel, kernel: Kernel, npcs: int) -> list[list[Round]]:
     queues: list[list[Iteration]] = [[] for _ in range(npcs)]
-    for npc, iterations in work.each:
+    for npc, iterations in tiles.work(kernel):
         queues[npc] += iterations
-    return map(rounds_of, queues)
+    return [rounds_of(queue, tiles.stages) for queue in queues]
+
+
+def _shares_rounds(tiles: TiledKernel, shares: Shares, parts: list[Kernel]) -> list[list[Round]]:
+    rounds: list[list[Round]] = []
+    for part, before in zip(parts, (None, *parts), strict=False):
+        own = rounds[-1] if part == before else _rounds(tiles, part, 1)[0]  # All of it is in L1.
+        rounds.append(list(map(shares.real, own)) if shares.ragged else own)
+    return rounds
 
 
 def _staging(task: Task, neighbours: Sequence[Task], spec: CardSpec) -> range | None:
     """The LLB for staging. If the neighbours leave it free too, sysDMA can overlap with them."""
-    if not any(kernel.needs_staging for kernel in task.kernels):
+    if not task.kernel.needs_staging:
         return None
     shared = common(*(each.free_llb for each in neighbours))
     least_bytes = max(len(task.free_llb) // 2, spec.llb_bytes - tensor_area(spec).stop)
@@ -84,8 +94,10 @@ def _staging(task: Task, neighbours: Sequence[Task], spec: CardSpec) -> range | 
 
 
 def _tile_kernel(kernel: Kernel, budget: Budget, l1: range, host: HostCosts | None) -> TiledKernel:
+    if kernel.prologue:
+        return tile_attention(kernel, budget, l1, host)
     if isinstance(kernel.head, Contract):
-        return tile_gemm(kernel, kernel.head, budget, l1, host)
+        return tile_gemm(kernel, budget, l1, host)
     if isinstance(kernel.head, Scatter):
         return tile_scatter(kernel, kernel.head.reduction, budget, l1)
     return tile_vector(kernel, budget, l1)

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from npu.compiler.ir.primitives import Contract
 from npu.compiler.lowering.budget import Budget
 from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.host_costs import HostCosts
-from npu.compiler.lowering.tiling.gemm_search import Gemm, choose_tiling
+from npu.compiler.lowering.tiling.gemm_search import Gemm, Tiling, choose_tiling
 from npu.compiler.lowering.tiling.geometry import box_count
 from npu.compiler.lowering.tiling.iterations import (
     BoxWork,
@@ -27,17 +28,24 @@ from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
 _LEFT, _RIGHT, _EPILOGUE = range(3)
 
 
-def tile_gemm(
-    kernel: Kernel, contract: Contract, budget: Budget, l1: range, host: HostCosts | None
-) -> TiledKernel:
-    tiler = _Tiler(_with_flat_rows(kernel, contract), contract, budget, host)
-    return TiledKernel(tiler.iteration_count(), tiler.work(l1))
+def tile_gemm(kernel: Kernel, budget: Budget, l1: range, host: HostCosts | None) -> TiledKernel:
+    flat = _with_flat_rows(kernel)
+    gemm = _described(flat, budget)
+    tiling, cost = choose_tiling(gemm, host)
+
+    def work(share: Kernel) -> Iterator[BoxWork]:
+        return _Tiler(share if flat is kernel else _with_flat_rows(share), gemm, tiling).work(l1)
+
+    whole, box = ((*x.outer, x.panels, *x.depth) for x in (gemm, tiling))
+    return TiledKernel(box_count(whole, box), cost, work)
 
 
-def _with_flat_rows(kernel: Kernel, contract: Contract) -> Kernel:
+def _with_flat_rows(kernel: Kernel) -> Kernel:
     """One axis of rows can be cut more evenly than several, if every operand allows it."""
     expression, (left, right) = kernel.expression, kernel.head_operands
-    rows = slice(contract.batch_rank, len(expression.shape) - 1)
+    rows = slice(cast(Contract, kernel.head).batch_rank, len(expression.shape) - 1)
+    if rows.stop - rows.start == 1:
+        return kernel
 
     def flat(shape: Shape) -> Shape:
         return (*shape[: rows.start], math.prod(shape[rows]), *shape[rows.stop :])
@@ -53,47 +61,52 @@ def _with_flat_rows(kernel: Kernel, contract: Contract) -> Kernel:
     return replace(kernel, expression=expression, head_operands=(left, right))
 
 
-class _Tiler:
-    def __init__(
-        self, kernel: Kernel, contract: Contract, budget: Budget, host: HostCosts | None
-    ) -> None:
-        self._expression, self._budget = kernel.expression, budget
-        self._left, self._right = kernel.head_operands
-        self._origin, self._approximate = kernel.head_origin, contract.approximate
-        self._batch_rank, self._packed = contract.batch_rank, contract.packed_columns is not None
-        expression, left, right = self._expression, self._left, self._right
-        self._columns = expression.shape[-1]
-        self._sum_type = DType.INT32 if left.dtype in BYTE_TYPES else DType.FP32
-        in_panels = not self._packed and self._columns % PANEL == 0 and right.strides[-1] == 1
-        in_place = right.space is Space.L1 and in_panels and self._sum_type is DType.FP32
-        in_place &= right.reshaped((math.prod(right.shape[:-2]), *right.shape[-2:])) is not None
-        sums = Tile.dense(Space.IM, 0, self._sum_type, expression.shape)
-        self._gemm = Gemm(
-            expression.shape,
-            contract.batch_rank,
-            left.at(left.space, 0),
-            right.at(right.space, 0),
-            not in_place,
-            copied_tiles(expression),
-            vector_cycles(replace(expression, inputs=(sums, *expression.inputs)), budget.spec),
-            budget,
-            contract.approximate,
-        )
-        self._tiling = choose_tiling(self._gemm, host)
+def _sum_type(left: Tile) -> DType:
+    return DType.INT32 if left.dtype in BYTE_TYPES else DType.FP32
 
-    def iteration_count(self) -> int:
-        whole, box = ((*x.outer, x.panels, *x.depth) for x in (self._gemm, self._tiling))
-        return box_count(whole, box)
+
+def _described(kernel: Kernel, budget: Budget) -> Gemm:
+    expression, (left, right) = kernel.expression, kernel.head_operands
+    contract = cast(Contract, kernel.head)
+    in_panels = expression.shape[-1] % PANEL == 0 and right.strides[-1] == 1
+    in_place = right.space is Space.L1 and in_panels and _sum_type(left) is DType.FP32
+    in_place = in_place and contract.packed_columns is None
+    in_place &= right.reshaped((math.prod(right.shape[:-2]), *right.shape[-2:])) is not None
+    sums = Tile.dense(Space.IM, 0, _sum_type(left), expression.shape)
+    inputs = (sums, *(tile.at(Space.L1, 0) for tile in expression.inputs))
+    return Gemm(
+        expression.shape,
+        contract.batch_rank,
+        left.at(left.space, 0),
+        right.at(right.space, 0),
+        not in_place,
+        copied_tiles(expression),
+        vector_cycles(replace(expression, inputs=inputs), budget.spec),
+        budget,
+        contract.approximate,
+    )
+
+
+class _Tiler:
+    """The kernel may have fewer rows than `gemm`."""
+
+    def __init__(self, kernel: Kernel, gemm: Gemm, tiling: Tiling) -> None:
+        self._expression, self._gemm, self._tiling = kernel.expression, gemm, tiling
+        self._left, self._right = kernel.head_operands
+        self._origin, self._approximate = kernel.head_origin, gemm.approximate
+        self._batch_rank = gemm.batch_rank
+        self._packed = cast(Contract, kernel.head).packed_columns is not None
+        self._columns, self._sum_type = gemm.shape[-1], _sum_type(gemm.left)
 
     def work(self, l1: range) -> Iterator[BoxWork]:
-        gemm, tiling, budget = self._gemm, self._tiling, self._budget
+        gemm, tiling, budget = self._gemm, self._tiling, self._gemm.budget
         needs = self._needs()
         buffers = [DoubleBuffers(budget, l1, needs) for _ in range(budget.npcs)]
-        outers = boxes(gemm.outer, tiling.outer)
+        outers = list(boxes(self._expression.shape[:-1], tiling.outer))
         widths = [panels for (panels,) in boxes((gemm.panels,), (tiling.panels,))]
         pairs = ((outer, panels) for outer in outers for panels in widths)
         if tiling.rows_first:
-            pairs = ((o, panels) for panels in widths for o in boxes(gemm.outer, tiling.outer))
+            pairs = ((o, panels) for panels in widths for o in outers)
         for number, (outer, panels) in enumerate(pairs):
             turn, npc = divmod(number, budget.npcs)
             yield npc, self._box_work(buffers[npc], turn % 2 * budget.sums_bytes, outer, panels)
@@ -101,7 +114,7 @@ class _Tiler:
     def _needs(self) -> list[L1Need]:
         """The most L1 that any iteration needs. At an edge, sliding windows may overlap less."""
         gemm, tiling, rank = self._gemm, self._tiling, len(self._tiling.outer)
-        axes = zip(self._left.shape, tiling.outer + tiling.depth, strict=True)
+        axes = zip(gemm.left.shape, tiling.outer + tiling.depth, strict=True)
         sizes = itertools.product(*({step, size % step or step} for size, step in axes))
         every = (gemm.needs(size[:rank], tiling.panels, size[rank:]) for size in sizes)
         return [max(each) for each in zip(*every, strict=True)]

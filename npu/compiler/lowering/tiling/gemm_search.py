@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache, partial
 
 from npu.compiler.lowering.budget import Budget, weight_ring
 from npu.compiler.lowering.host_costs import HostCosts
-from npu.compiler.lowering.tiling.geometry import box_count, largest_box
-from npu.compiler.lowering.tiling.iterations import L1Need, box_needs, fits, loaded_elements
+from npu.compiler.lowering.tiling.geometry import box_count, box_of_at_most, largest_box
+from npu.compiler.lowering.tiling.iterations import Cost, L1Need, box_needs, fits, loaded_elements
 from npu.isa import costs
 from npu.isa.dtypes import DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
@@ -19,8 +19,6 @@ from npu.isa.tile import Shape, Space, Tile
 
 # A box must leave room for this much depth, or an iteration would mostly load and store IM.
 _MIN_DEPTH = 128
-# What the less busy of sysDMA and the NPCs still counts for: neighbouring kernels can use its time.
-_SLACK_WORTH = 0.25
 
 
 @dataclass(frozen=True)
@@ -80,20 +78,21 @@ class Gemm:
 
 
 @lru_cache(maxsize=1024)
-def choose_tiling(gemm: Gemm, host: HostCosts | None) -> Tiling:
-    cycles = {tiling: _card_cycles(gemm, tiling) for tiling in _candidates(gemm)}
-    if host is None:
-        return min(cycles, key=cycles.__getitem__)
-    limit = min(cycles.values()) * host.tiling_tolerance
-    close = [tiling for tiling in cycles if cycles[tiling] <= limit]
-    return min(close, key=lambda tiling: (_host_cost(gemm, tiling, host), cycles[tiling]))
+def choose_tiling(gemm: Gemm, host: HostCosts | None) -> tuple[Tiling, Cost]:
+    found = {tiling: _card_cost(gemm, tiling) for tiling in _candidates(gemm)}
+    best = min(found, key=lambda tiling: found[tiling].cycles)
+    if host:
+        limit = found[best].cycles * host.tiling_tolerance
+        close = (tiling for tiling in found if found[tiling].cycles <= limit)
+        best = min(close, key=lambda tiling: (_host_cost(gemm, tiling, host), found[tiling].cycles))
+    return best, found[best]
 
 
 def _candidates(gemm: Gemm) -> Iterator[Tiling]:
     """Columns cut into powers of two, and rows so that they fit and every NPC has its share."""
     npcs, rows = gemm.budget.npcs, math.prod(gemm.outer)
     powers = [2**n for n in range(gemm.panels.bit_length() + 1)]
-    least_depth = _cut(gemm.depth, _MIN_DEPTH)
+    least_depth = box_of_at_most(gemm.depth, _MIN_DEPTH)
     for panels in sorted({math.ceil(gemm.panels / n) for n in powers}, reverse=True):
         if panels > 1 and not _fits(gemm, (1,) * len(gemm.outer), panels, least_depth):
             continue
@@ -103,15 +102,13 @@ def _candidates(gemm: Gemm) -> Iterator[Tiling]:
         largest = largest_box(gemm.outer, range(len(gemm.outer)), has_room)
         fewest = box_count(gemm.outer, largest)
         counts = {max(fewest, math.ceil(npcs / column_tiles)), math.ceil(fewest / even) * even}
+        # A second turn lets an NPC load one box under the other's product.
+        counts |= {2 * count for count in counts if count * column_tiles <= npcs}
         sizes = {min(math.ceil(rows / count), math.prod(largest)) for count in counts - {fewest}}
-        outers = {_cut(gemm.outer, size) for size in sizes}
+        outers = {box_of_at_most(gemm.outer, size) for size in sizes}
         for outer in sorted(outers | ({largest} if fewest in counts else set())):
             depth = _depth_box(gemm, outer, panels)
             yield from (Tiling(outer, panels, depth, rows_first) for rows_first in (False, True))
-
-
-def _cut(shape: Shape, most: int) -> Shape:
-    return largest_box(shape, range(len(shape)), lambda box: math.prod(box) <= most)
 
 
 def _fits(gemm: Gemm, outer: Shape, panels: int, depth: Shape) -> bool:
@@ -138,8 +135,8 @@ def _tile_counts(gemm: Gemm, tiling: Tiling) -> tuple[int, int, int]:
     return box_count(gemm.outer, tiling.outer), columns, box_count(gemm.depth, tiling.depth)
 
 
-def _card_cycles(gemm: Gemm, tiling: Tiling) -> float:
-    """The cycles of the busiest engine, plus those in which the pipeline fills and drains."""
+def _card_cost(gemm: Gemm, tiling: Tiling) -> Cost:
+    """An NPC takes the cycles of its busiest engine, plus those that fill and drain them."""
     spec, npcs = gemm.budget.spec, gemm.budget.npcs
     rows, columns, iterations = _tile_counts(gemm, tiling)
     turns, share = math.ceil(rows * columns / npcs), math.prod(tiling.outer) * tiling.panels
@@ -157,7 +154,9 @@ def _card_cycles(gemm: Gemm, tiling: Tiling) -> float:
     inner = rows if tiling.rows_first else columns
     everyone = spec.npcs_per_cluster
     ends = sum(costs.mte_cycles(n.size_bytes, spec, everyone) for n in rest if n.size_bytes)
-    mte, dma, first = turns * ends, 0.0, 0.0
+    mte, first = turns * ends, 0.0
+    staged = (costs.dma_cycles(n.size_bytes, spec) for n in rest if n.home is Space.DDR)
+    dma = {Space.WEIGHTS: 0.0, Space.DDR: rows * columns * sum(staged)}
     for tile, need, count, is_stationary in operands:
         if not need.size_bytes:
             continue
@@ -175,9 +174,10 @@ def _card_cycles(gemm: Gemm, tiling: Tiling) -> float:
             stays = tile.space is Space.WEIGHTS and between_bytes <= len(weight_ring(spec)) // 2
             at_once = math.ceil(npcs / inner) if is_stationary else npcs
             fetches = count if stays else max(count, loads * min(at_once, count))
-            dma += fetches * iterations * costs.dma_cycles(need.size_bytes, spec)
+            dma[tile.space] += fetches * iterations * costs.dma_cycles(need.size_bytes, spec)
     npc = max(turns * mme + vme, mme + turns * vme, mte) + first + ends
-    return max(npc, dma) + _SLACK_WORTH * min(npc, dma)
+    # NPCs with a share each have the same weights, and other tensors of their own.
+    return Cost(npc, dma[Space.WEIGHTS], dma[Space.DDR] * everyone / npcs)
 
 
 def _host_cost(gemm: Gemm, tiling: Tiling, host: HostCosts) -> float:

@@ -28,6 +28,10 @@ def largest_box(shape: Shape, axes: Sequence[int], fits: Callable[[Shape], bool]
     return box
 
 
+def box_of_at_most(shape: Shape, elements: int) -> Shape:
+    return largest_box(shape, range(len(shape)), lambda box: math.prod(box) <= elements)
+
+
 def box_count(shape: Shape, box: Shape) -> int:
     return math.prod(-(-size // step) for size, step in zip(shape, box, strict=True))
 

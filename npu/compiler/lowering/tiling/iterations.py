@@ -1,18 +1,22 @@
 """An iteration of a tile loop: what one NPC holds in L1 at a time, with its loads and stores."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from npu.compiler.lowering.budget import Budget
+from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.tiling.geometry import overlap
+from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
 from npu.isa.instructions import Copy, Instruction, Step, Vector
 from npu.isa.memory import aligned
 from npu.isa.tile import Box, Shape, Space, Tile, dense_strides
 
 _HOMES = tuple(Space)
+# What the less busy of sysDMA and the NPCs still counts for: neighbouring kernels can use its time.
+_SLACK_WORTH = 0.25
 
 
 class L1Need(NamedTuple):
@@ -30,18 +34,21 @@ class DoubleBuffers:
     """One NPC's L1 during a kernel: two slots for each operand, by its number in `needs`.
 
     Iterations alternate between them, so that one is filled while the other is read. If there is no
-    room for two, each operand has a single slot.
+    room for two, each operand has a single slot. `counts` sets the number for each instead.
     """
 
-    def __init__(self, budget: Budget, l1: range, needs: Sequence[L1Need]) -> None:
+    def __init__(
+        self, budget: Budget, l1: range, needs: Sequence[L1Need], counts: Sequence[int] = ()
+    ) -> None:
         spec, (data_bytes, weight_bytes, _) = budget.spec, _totals(needs)
         self.is_double = 2 * data_bytes <= len(l1) and 2 * weight_bytes <= spec.l1_weight_bytes
         free = {False: l1.start, True: spec.l1_data_bytes}
         self._slots: list[list[tuple[int, Tile | None]]] = []  # The last used comes last.
-        for size_bytes, home in needs:
+        counts = counts or [1 + self.is_double] * len(needs)
+        for (size_bytes, home), count in zip(needs, counts, strict=True):
             for_weights = home is Space.WEIGHTS
             self._slots.append([])
-            for _ in range(1 + self.is_double):
+            for _ in range(count):
                 self._slots[-1].append((free[for_weights], None))
                 free[for_weights] += size_bytes
 
@@ -65,6 +72,10 @@ class Iteration:
         self.inputs: list[Instruction] = []  # Loads for the expression.
         self.expression: list[Instruction] = []
         self.stores: list[Instruction] = []
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [*self.operands, *self.product, *self.inputs, *self.expression, *self.stores]
 
     def room(self, operand: int, dtype: DType, shape: Shape) -> Tile:
         return Tile.dense(Space.L1, self.buffers.slot(operand, None)[0], dtype, shape)
@@ -116,11 +127,38 @@ class Iteration:
 BoxWork = tuple[int, list[Iteration]]
 
 
+class Cost(NamedTuple):
+    """Estimated cycles: of the busiest NPC, and of sysDMA for weights and for other tensors."""
+
+    npc: float
+    weights: float = 0
+    staging: float = 0
+
+    @property
+    def cycles(self) -> float:
+        """For comparing the tilings of one kernel."""
+        both = self.npc, self.weights + self.staging
+        return max(both) + _SLACK_WORTH * min(both)
+
+
+def ddr_cost(npc: float, moved_bytes: Iterable[tuple[Space, float]], spec: CardSpec) -> Cost:
+    """Takes the bytes that are moved to or from each memory."""
+    cycles = dict.fromkeys(_HOMES, 0.0)
+    for home, size_bytes in moved_bytes:
+        cycles[home] += size_bytes / spec.ddr_bytes_per_cycle
+    return Cost(npc, cycles[Space.WEIGHTS], cycles[Space.DDR])
+
+
 class TiledKernel(NamedTuple):
-    """The work is made lazily, so that a kernel with too many iterations is refused at once."""
+    """A choice of tiles. Instructions are made on demand, so that a choice is cheap to price.
+
+    `work` takes the kernel, or another NPC's share of it. It gives `stages` iterations for a tile.
+    """
 
     iterations: int
-    each: Iterator[BoxWork]
+    cost: Cost
+    work: Callable[[Kernel], Iterator[BoxWork]]
+    stages: int = 1
 
 
 def fits(budget: Budget, needs: Iterable[L1Need]) -> bool:

@@ -10,14 +10,17 @@ from npu.compiler.lowering.fusion.kernels import Kernel
 from npu.compiler.lowering.tiling.geometry import box_count, largest_box
 from npu.compiler.lowering.tiling.iterations import (
     BoxWork,
+    Cost,
     DoubleBuffers,
     Iteration,
     L1Need,
     TiledKernel,
     box_needs,
     copied_tiles,
+    ddr_cost,
     fits,
 )
+from npu.isa.costs import mte_cycles, vector_cycles
 from npu.isa.instructions import Gather, Scatter, Vector
 from npu.isa.memory import aligned
 from npu.isa.tile import Shape, Space, boxes
@@ -43,9 +46,10 @@ def tile_vector(kernel: Kernel, budget: Budget, l1: range) -> TiledKernel:
     outer_axes = [axis for axis in range(len(shape)) if axis not in expression.row_axes]
     size = largest_box(shape, outer_axes, has_room)
 
-    def work() -> Iterator[BoxWork]:
+    def work(kernel: Kernel) -> Iterator[BoxWork]:
         buffers = [DoubleBuffers(budget, l1, needs(size)) for _ in range(budget.npcs)]
-        for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
+        expression = kernel.expression
+        for npc, box in zip(cycle(range(budget.npcs)), boxes(expression.shape, size)):
             iteration = Iteration(buffers[npc])
             if not isinstance(kernel.head, primitives.Gather):
                 iteration.finish(expression, box, 1)
@@ -58,7 +62,20 @@ def tile_vector(kernel: Kernel, budget: Budget, l1: range) -> TiledKernel:
                 iteration.finish(expression, box, 1, rows)
             yield npc, [iteration]
 
-    return TiledKernel(box_count(shape, size), work())
+    count, part = box_count(shape, size), Kernel(expression).part([*map(range, size)])
+    local = part.with_tiles(lambda tile: tile.at(Space.L1, 0)).expression
+    vme = vector_cycles(local, budget.spec)
+    return TiledKernel(count, _cost(count, vme, needs(size), budget), work)
+
+
+def _cost(count: int, vme: float, needs: list[L1Need], budget: Budget) -> Cost:
+    """Of so many iterations, each of which moves what it `needs`."""
+    spec, turns = budget.spec, math.ceil(count / budget.npcs)
+    kernels = spec.npcs_per_cluster // budget.npcs
+    sharers = min(count * kernels, spec.npcs_per_cluster)
+    mte = sum(mte_cycles(x.size_bytes, spec, sharers) for x in needs if x.size_bytes)
+    moved = ((home, size * (count * kernels if home is Space.DDR else 1)) for size, home in needs)
+    return ddr_cost(turns * max(vme, mte) + min(vme, mte), moved, spec)
 
 
 def tile_scatter(kernel: Kernel, reduction: str | None, budget: Budget, l1: range) -> TiledKernel:
@@ -75,7 +92,7 @@ def tile_scatter(kernel: Kernel, reduction: str | None, budget: Budget, l1: rang
     shape = updates.shape
     size = largest_box(shape, range(len(shape)), lambda box: fits(budget, needs(box)))
 
-    def work() -> Iterator[BoxWork]:
+    def work(_: Kernel) -> Iterator[BoxWork]:
         buffers = [DoubleBuffers(budget, l1, needs(size)) for _ in range(budget.npcs)]
         for npc, box in zip(cycle(range(budget.npcs)), boxes(shape, size)):
             iteration = Iteration(buffers[npc])
@@ -88,4 +105,5 @@ def tile_scatter(kernel: Kernel, reduction: str | None, budget: Budget, l1: rang
             iteration.stores.append(Scatter(rows, listed, columns, reduction, origin))
             yield npc, [iteration]
 
-    return TiledKernel(box_count(shape, size), work())
+    count = box_count(shape, size)
+    return TiledKernel(count, _cost(count, 0, needs(size), budget), work)

@@ -1,15 +1,18 @@
 """Graph scheduling on graphs small enough to reason about."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
 
 import npu
+from npu.emulator.timing.simulation import simulate
 from npu.hardware.spec import KIB, STCP920
 from npu.isa.tile import Space
 from npu.runtime.programs.weightless import WeightlessModel
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
+from tests.support.optimal_scopes import traffic_beside_the_optimum
 
 
 def lowered(model, level, spec=STCP920, precision=None):
@@ -87,11 +90,58 @@ def test_an_unknown_level_is_refused(level):
         npu.compile(convolutions([1, 2, 8, 8]), level=level)
 
 
-def test_each_npc_keeps_its_rows_and_their_halos_in_l1(use_card):
-    spec = replace(STCP920, llb_bytes_per_cycle=1, ddr_gb_per_s=1)
-    use_card(spec)
-    model, feeds = convolutions([1, 2, 256, 192]), {"x": normal(1, 2, 256, 192)}
-    last = lowered(model, 3, spec).groups[-1]
-    assert last.split_axis == "rows"
-    assert [tensor.scope for tensor in last.tensors] == [Space.L1, Space.L1, Space.DDR]
+def transformer(width=256, layers=2):
+    m = ModelBuilder()
+    x = m.input("x", ["batch", "tokens", width])
+
+    def dense(x, depth, columns):
+        return m.MatMul(x, normal(depth, columns, seed=len(m._nodes), scale=depth**-0.5))
+
+    for _ in range(layers):
+        heads = (m.Reshape(dense(x, width, width), [0, 0, -1, 32]) for _ in range(3))
+        orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+        q, k, v = (m.Transpose(h, perm=order) for h, order in zip(heads, orders, strict=True))
+        mixed = m.Transpose(m.MatMul(m.Softmax(m.MatMul(q, k)), v), perm=[0, 2, 1, 3])
+        x = m.Add(x, dense(m.Reshape(mixed, [0, 0, width]), width, width))
+        x = m.LayerNormalization(x, np.ones(width, np.float32))
+        x = m.Add(x, dense(m.Relu(dense(x, width, 4 * width)), 4 * width, width))
+    return m.build(x)
+
+
+# The STCP920 at a quarter of its memory, so that a small model spills as a large one would.
+QUARTER_CARD = replace(
+    STCP920, llb_bytes=2048 * KIB, l1_data_bytes=256 * KIB, l1_weight_bytes=64 * KIB
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [100, 256])
+def test_no_batch_takes_longer_than_a_larger_one_or_than_its_parts(tokens):
+    compiled, cycles = npu.compile(transformer(), "fp16"), {}
+    for batch in range(1, 11):
+        program = compiled.lower({"batch": batch, "tokens": tokens}, QUARTER_CARD, host=None)
+        cycles[batch] = simulate(program).cycles
+    assert max(group.split_factor for group in program.groups) > 1
+    for smaller, larger in combinations(cycles, 2):
+        assert cycles[smaller] <= 1.05 * cycles[larger]
+        assert cycles[larger] <= 1.05 * (cycles[smaller] + cycles[larger - smaller])
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(3, 256), (9, 100), (16, 128)])
+def test_memory_scopes_are_close_to_the_optimum(batch, tokens):
+    compiled, sizes = npu.compile(transformer(), "fp16"), {"batch": batch, "tokens": tokens}
+    pairs = list(traffic_beside_the_optimum(lambda: compiled.lower(sizes, QUARTER_CARD, host=None)))
+    assert pairs
+    for ours, least in pairs:
+        assert least * (1 - 1e-6) <= ours <= 1.05 * least
+
+
+@pytest.mark.usefixtures("scheduled")
+def test_a_batch_that_spills_runs_in_uneven_slices_with_its_tensors_on_the_chip(use_card):
+    use_card(QUARTER_CARD)
+    model, feeds = transformer(), {"x": normal(7, 128, 256)}
+    program = npu.compile(model).lower({"batch": 7, "tokens": 128}, QUARTER_CARD)
+    (group,) = program.groups
+    assert (group.split_axis, bool(7 % group.split_factor)) == ("batch", True)
+    assert [tensor.scope for tensor in group.tensors].count(Space.DDR) == 1
     assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))

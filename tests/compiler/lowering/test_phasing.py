@@ -49,33 +49,32 @@ def adding(left, right, target):
     return Kernel(Vector(target.shape, (left, right), (), (step,), (), target))
 
 
-def per_npc(kernel_of):
-    kernels = tuple(map(kernel_of, range(NPCS)))
-    return Task(kernels, per_npc=True, free_l1=range(4096, STCP920.l1_data_bytes))
+def by_shares(kernel):
+    return Task(kernel, units=4 * NPCS, free_l1=range(4096, STCP920.l1_data_bytes))
 
 
-def slice_of(npc, start=0):
-    return tile("llb", TENSORS + start + 128 * npc, 4, 8)
+def rows_in(space, address):
+    return tile(space, address, 4 * NPCS, 8)
 
 
 @pytest.mark.usefixtures("preloaded")
-def test_per_npc_tasks_work_in_place_with_one_broadcast_and_no_barrier():
-    kept, weights = tile("l1", 0, 4, 8), tile("weights", 0, 4, 8)
-    first = per_npc(lambda npc: adding(slice_of(npc), weights, kept))
-    second = per_npc(lambda npc: adding(kept, kept, slice_of(npc)))
+def test_shares_work_in_place_with_one_broadcast_and_no_barrier():
+    kept, weights = rows_in("l1", 0), tile("weights", 0, 1, 8)
+    first = by_shares(adding(rows_in("llb", TENSORS), weights, kept))
+    second = by_shares(adding(kept, kept, rows_in("llb", TENSORS)))
     fetch, work = phases_of([first, second], STCP920, None)
     verify(program(fetch, work))
     assert [each.source.space for each in fetch.dma_in] == [Space.WEIGHTS]
     for own in work.npcs:
         assert [type(each) for each in own] == [Copy, Copy, Vector, Vector, Copy]
         assert [each.broadcast for each in own[:2]] == [False, True]
-        assert own[2].target == own[3].inputs[0] == kept
+        assert own[2].target == own[3].inputs[0] == tile("l1", 0, 4, 8)
 
 
 def test_a_barrier_comes_before_an_npc_reads_another_s_result():
-    kept = tile("l1", 0, 4, 8)
-    first = per_npc(lambda npc: adding(kept, kept, slice_of(npc)))
-    second = per_npc(lambda npc: adding(slice_of((npc + 1) % NPCS), kept, slice_of(npc, 4096)))
+    kept = rows_in("l1", 0)
+    first = by_shares(adding(kept, kept, rows_in("llb", TENSORS)))
+    second = by_shares(adding(rows_in("llb", TENSORS + 32), kept, rows_in("llb", TENSORS + 4096)))
     assert len(phases_of([first, second], STCP920, None)) == 2
 
 
