@@ -20,6 +20,7 @@ from npu.emulator.jit.llvm.code import Value
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa import dims
+from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
 _PIXELS, _HEIGHT, _WIDTH = -4, -3, -2
@@ -99,6 +100,9 @@ class _Windows(Expression):
         place, reduction = next(x for x in enumerate(form.steps, form.first_step) if x[1].reduces)
         (operand,), last = reduction.operands, len(form.varies) - 1
         totals: dict[int, Value] = {}
+        term, factors = form.step(operand), None  # A sum of products is fused, as in the GEMM.
+        if term and (reduction.function, term.function, term.dtype) == ("add", "mul", DType.FP32):
+            factors = term.operands
 
         @cache
         def loaded(number: int, pixel: int, line: int, column: int) -> Value:
@@ -118,11 +122,13 @@ class _Windows(Expression):
         for line, pixel, column in product(
             *map(range, (window.height, window.pixels, window.width))
         ):
-            value = self.evaluate(operand, partial(find, pixel, line, column))[operand]
-            if pixel in totals:
-                value = arithmetic.apply(
-                    reduction.function, reduction.dtype, [value, totals[pixel]]
-                )
+            values = self.evaluate(operand, partial(find, pixel, line, column))
+            value = values[operand]
+            if pixel in totals and factors:
+                value = values[factors[0]].multiply_add(values[factors[1]], totals[pixel])
+            elif pixel in totals:
+                pair = [value, totals[pixel]]
+                value = arithmetic.apply(reduction.function, reduction.dtype, pair)
             totals[pixel] = value
         for pixel in range(window.pixels):
             result = self.evaluate(last, partial(find, pixel, 0, 0))[last]
