@@ -75,9 +75,9 @@ def test_a_job_is_shortened_to_the_keys_that_its_rows_see():
     operands = [0, mask.ctypes.data, *[ones.ctypes.data] * 3]
     scale = int(np.float32(3).view(np.int32))
     parameters = [rows, keys, *[keys, 1] * 3, scale, depth, depth, depth, keys, depth]
-    arguments = [np.array(each, np.int64) for each in (operands, parameters, [0, 0, keys, 6])]
+    arguments = [np.array(each, np.int64) for each in (operands, parameters, [0, 0, keys])]
     ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(load(kernel))(*(x.ctypes.data for x in arguments))
-    assert arguments[-1][2:].tolist() == [80, 3]
+    assert arguments[-1][-1] == 80
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from npu.emulator.jit.kernels.matmul import Sizes
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.operations import Operation
 from npu.emulator.jit.sparsity import rectifies
-from npu.isa.instructions import Matmul, Vector
+from npu.isa.instructions import PANEL, Matmul, Vector
 from npu.isa.memory import aligned
 from npu.isa.program import Program
 from npu.isa.tile import SHARED_SPACES, Space, Tile
@@ -94,7 +94,8 @@ class GemmCalls:
         rows = rows.placed(locations[0], areas, Predicate(unless=once, sets=once))
         yield from rows.calls
         strides = right.strides[:3], target.strides[:2], rows.row_bytes
-        sizes, later = Sizes(batch, count, words, panels, *strides), self._next_right(operation)
+        sizes = Sizes(batch, count, words, panels * PANEL, *strides)
+        later = self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
         types = left.dtype, right.dtype
         work = gemm_work(self._cpu, *types, sizes, ahead_bytes, matmul.accumulate, rows)

@@ -143,7 +143,7 @@ def calls(
     prepare = Work(kernel, (lines.height, channels, PANEL, *source, *target))
 
     strides = (point, 0, PANEL), (rows * PANEL, PANEL)
-    sizes = Sizes(_POINTS, rows, depth, 1, *strides, depth * _FLOAT_BYTES)
+    sizes = Sizes(_POINTS, rows, depth, PANEL, *strides, depth * _FLOAT_BYTES)
     ahead_bytes = TAPS * point * DType.FP16.size_bytes // _POINTS
     multiply = gemm_work(cpu, DType.FP32, DType.FP32, sizes, ahead_bytes)
 

@@ -69,8 +69,7 @@ class _Masking(Expression):
             self.pointers,
             lambda row: visible.set(self._visible(row, bound.splat(self.lanes), visible.get())),
         )
-        sizes = words(code.arguments[2]) + NOTE_SIZES
-        sizes[0], sizes[1] = visible.get(), (visible.get() + (PANEL - 1)) / PANEL
+        words(code.arguments[2])[NOTE_SIZES] = visible.get()
         return code.finish(0)
 
     def _each_row(self, axis: int, pointers: Pointers, body: Callable[[Pointers], None]) -> None:

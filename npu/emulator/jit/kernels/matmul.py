@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
     batch: int
     rows: int
     words: int  # The depth, in FP32 values or quads of bytes.
-    panels: int
+    columns: int  # Any others of the last panel may be computed too.
     right_strides: tuple[int, ...]  # Of the batch, the panels and the depth.
     target_strides: tuple[int, ...]  # Of the batch and the rows.
     row_bytes: int  # From one row to the next.
@@ -80,7 +80,7 @@ class _Parameters(NamedTuple):
     batch: Value
     rows: Value
     depth: Value  # In words.
-    panels: Value
+    columns: Value
     batch_stride: Value
     panel_stride: Value
     depth_stride: Value
@@ -98,6 +98,7 @@ class _Block(NamedTuple):
     start: Value
     trips: Value  # One for each word that it multiplies.
     columns: Pointer
+    width: Value  # How many of its panel's columns are wanted.
     sums: Pointer
     ahead: Pointer  # Of bytes.
     ahead_stride: Value
@@ -145,11 +146,12 @@ class _Gemm:
                 ((size_bytes - 1) / trips + 1).intrinsic("smin", _LINE_BYTES)
                 for size_bytes in (depth * word_bytes, last_bytes)
             )
-            with code.count(given.panels) as panel:
-                columns, is_last = first + panel * given.panel_stride, panel + 1 >= given.panels
+            with code.count((given.columns + (PANEL - 1)) / PANEL) as panel:
+                columns, left = first + panel * given.panel_stride, given.columns - panel * PANEL
+                is_last, width = left <= PANEL, left.intrinsic("smin", PANEL)
                 ahead = following.where(is_last, (columns + given.panel_stride).address)
                 whole = _Block(
-                    *(item * given.rows, start, depth, columns),
+                    *(item * given.rows, start, depth, columns, width),
                     sums=out + item * given.out_batch_stride + panel * PANEL,
                     ahead=Pointer.to(DType.UINT8, ahead),
                     ahead_stride=last_stride.where(is_last & is_last_slice, stride),
@@ -189,7 +191,10 @@ class _Gemm:
 
     def _rows(self, rows: _Block, number: Value, height: Value) -> None:
         code = self._code
-        with code.count(PANEL, _BLOCK_VECTORS * code.target.lanes) as column:
+        step = _BLOCK_VECTORS * code.target.lanes
+        # The test for finite weights reads the sums of a whole panel.
+        width = PANEL if step == PANEL or self._form.skips_zeros else rows.width
+        with code.count(width, step) as column:
             columns = rows.columns + column * self._together
             block = rows._replace(columns=columns, sums=rows.sums + column)
             if not self._form.keeps:

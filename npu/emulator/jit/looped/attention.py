@@ -30,8 +30,8 @@ from npu.isa.instructions import PANEL
 from npu.isa.looped.program import Attention, TileLoop
 
 _QUERIES, _KEYS, _VALUES, _MASKS = range(4)
-# The first two axes of the grid, which are never cut. A job that skips masked keys shortens them.
-_KEY_COUNT, _KEY_PANELS = map(job_size, range(2))
+# The first axis of the grid, which is never cut. A job that skips masked keys shortens it.
+_KEY_COUNT = job_size(0)
 
 
 def attention_plan(loop: TileLoop, head: Attention, cpu: Target) -> JobPlan:
@@ -69,21 +69,20 @@ class _Planner:
             values[0],
         ):
             job.call(work, sums[1], *(at for _, at in masks), queries.location, keys[1], values[1])
-        self._multiply(queries, keys, sums, self._depth, _KEY_PANELS)
+        self._multiply(queries, keys, sums, self._depth, _KEY_COUNT)
         weights = self._softmax(sums, masks)
 
-        panels = -(-self._columns // PANEL)
-        result, home = job.dense(DType.FP32, (*self._rows, panels * PANEL))
-        self._multiply(weights, values, (result, home), _KEY_COUNT, panels)
+        result, home = job.dense(DType.FP32, (*self._rows, _pitch(self._columns)))
+        self._multiply(weights, values, (result, home), _KEY_COUNT, self._columns)
         parts = [(result.sliced(-1, 0, self._columns), home), *epilogue]
         shape, may_stage = (*self._rows, self._columns), self._columns >= PANEL // 4
         compute(job, self._cpu, self._loop.expression, shape, (), parts, may_stage)
-        lengths = (self._keys, dims.ceil_div(self._keys, PANEL), *self._outer)
+        lengths = (self._keys, *self._outer)
         return job.plan(AttentionGrid(lengths, self._depth + self._columns, head.batch_rank))
 
     def _part(self, number: int, cut: int) -> Part:
         """A job's part of a tile whose first `cut` axes are the grid's, without the batch's."""
-        axes = [None, None, *(n if n < cut else None for n in range(len(self._outer)))]
+        axes = [None, *(n if n < cut else None for n in range(len(self._outer)))]
         tile, location = self._job.part(number, self._loop.tiles[number], axes)
         rank = self._head.batch_rank
         return tile.viewed(tile.shape[rank:], tile.strides[rank:]), location
@@ -107,10 +106,10 @@ class _Planner:
         tile, location = self._job.dense(dtype, (*self._rows, _pitch(self._keys)))
         return tile.sliced(-1, 0, _KEY_COUNT), location
 
-    def _multiply(self, left: Rows, right: Part, sums: Part, depth: int, panels: int) -> None:
+    def _multiply(self, left: Rows, right: Part, sums: Part, depth: int, columns: int) -> None:
         job, (tile, at) = self._job, right
         strides = (0, PANEL, tile.strides[0]), (0, sums[0].strides[-2]), left.row_bytes
-        sizes = Sizes(1, math.prod(self._rows), depth, panels, *strides)
+        sizes = Sizes(1, math.prod(self._rows), depth, columns, *strides)
         work = gemm_work(self._cpu, DType.FP32, tile.dtype, sizes, ahead_bytes=1)
         widened = job.private(work.scratch_bytes)
         job.call(work._replace(scratch_bytes=0), left.location, at, sums[1], at, widened)

@@ -70,6 +70,7 @@ class _Planner:
         job, outer, head = self._job, self._outer, self._head
         in_lines = self._has_lines()
         cut = list(range(len(outer) - in_lines))
+        self._width = job_size(len(cut))
         self._panels = 1 if in_lines else job_size(len(cut) + 1)
         left, source = job.part(_LEFT, self._left, [*cut, None])
         sizes = left.shape[: len(outer)]
@@ -90,7 +91,7 @@ class _Planner:
         prepared = self._rows((left, source))
         self._multiply(matmul, prepared, (panels, home, ahead), packs_right, parts)
 
-        shape = (*sizes, job_size(len(cut)))
+        shape = (*sizes, self._width)
         result = Tile.dense(sums.space, 0, sums.dtype, (*sizes, sums.shape[2]))
         may_stage = dims.may_reach(self._columns, PANEL // 4)
         first = (result.sliced(-1, 0, shape[-1]), home)
@@ -153,7 +154,7 @@ class _Planner:
         """The plain GEMM, unless Winograd's method has given the result."""
         job, right, sums = self._job, matmul.right, matmul.target
         strides = right.strides[:3], sums.strides[:2], rows.row_bytes
-        sizes = Sizes(sums.shape[0], sums.shape[1], self._words, self._panels, *strides)
+        sizes = Sizes(sums.shape[0], sums.shape[1], self._words, self._width, *strides)
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
         streamed = [(x, at) for x, at in epilogue if x.strides[-1] == 1 and 1 not in x.shape[-2:]]
         streamed = streamed[-EPILOGUE_OPERANDS:]

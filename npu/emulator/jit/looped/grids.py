@@ -105,7 +105,7 @@ class GemmGrid(NamedTuple):
 
 
 class AttentionGrid(NamedTuple):
-    """Its axes are the keys and their panels, which stay whole, then the batch's and the rows'."""
+    """Its axes are the keys, which stay whole, then the batch's and the rows'."""
 
     lengths: Dims
     macs_per_score: int
@@ -116,18 +116,14 @@ class AttentionGrid(NamedTuple):
         return (*self.lengths, self.macs_per_score)
 
     def is_shared(self, values: Sequence[int]) -> bool:
-        keys, _, *outer, macs_per_score = values
+        keys, *outer, macs_per_score = values
         items, rows = math.prod(outer[: self.batch_rank]), math.prod(outer[self.batch_rank :])
         return items * (rows + _FETCH_ROWS) * keys * macs_per_score >= 2 * _LEAST_MACS
 
     def steps(self, values: Sequence[int]) -> Sequence[int]:
-        keys, panels, *outer, _ = values
-        return (
-            keys,
-            panels,
-            *[1] * self.batch_rank,
-            *box_within(outer[self.batch_rank :], _QUERIES),
-        )
+        keys, *outer, _ = values
+        rank = self.batch_rank
+        return (keys, *[1] * rank, *box_within(outer[rank:], _QUERIES))
 
 
 Grid = VectorGrid | GemmGrid | AttentionGrid
