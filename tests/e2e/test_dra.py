@@ -167,8 +167,8 @@ def test_a_fault_evicts_the_holder_but_not_a_daemon_with_npc_clusters_left(
     kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
     tenants.apply(kind | {"metadata": {"name": "holder"}, "spec": spec})
     holder = ready_pod(tenants, "app=holder")
-    survivors = [node.pod("serving"), *([start_holder_of_named_claim(tenants)] if gates else [])]
-    broken = [npc_clusters_of(running(pod))[0] for pod in (*survivors, holder)]
+    daemon = node.pod("serving")
+    broken = [npc_clusters_of(running(pod))[0] for pod in (daemon, holder)]
 
     def reasons():
         events = tenants.get("events", f"--field-selector=involvedObject.name={holder.name}")
@@ -184,12 +184,10 @@ def test_a_fault_evicts_the_holder_but_not_a_daemon_with_npc_clusters_left(
         if gates:
             taints = devices(node)[f"cluster-{broken[-1]}"]["taints"]
             assert [each["effect"] for each in taints] == ["NoSchedule", "NoExecute"]
-            wait_for("its status", lambda: '"Unhealthy"' in json.dumps(survivors[-1].status()))
         else:
             assert f"cluster-{broken[-1]}" not in devices(node)
-        for pod in survivors:
-            assert "deletionTimestamp" not in pod.namespace.get("pod", pod.name)["metadata"]
-            assert pod.is_ready()
+        assert "deletionTimestamp" not in daemon.namespace.get("pod", daemon.name)["metadata"]
+        assert daemon.is_ready()
     finally:
         for number in broken:
             node.stc("smi", "-r", "-i", number // 4)
@@ -262,6 +260,21 @@ def test_a_nodes_credentials_write_no_slice_of_another_node(node, tmp_path):
     publish_for(node.name)
     with pytest.raises(CommandError, match="only its own slices"):
         publish_for("another-node")
+
+
+def test_a_fault_shows_in_the_status_of_a_pod_that_is_not_evicted(node, tenants, gates):
+    if not gates:
+        pytest.skip("needs the kubelet's gate ResourceHealthStatus")
+    node.release.upgrade({"plugin": {"health": {"evictAfterSeconds": 0}}})
+    node.release.wait_until_ready()
+    pod = running(start_holder_of_named_claim(tenants))
+    card = card_of(pod)
+    node.stc("fault", "inject", "overheat", "--card", card)
+    try:
+        wait_for("its status", lambda: '"Unhealthy"' in json.dumps(pod.status()))
+    finally:
+        node.stc("fault", "clear", "--card", card)
+    wait_for("its recovery", lambda: '"Unhealthy"' not in json.dumps(pod.status()))
 
 
 def test_an_uninstall_ends_the_daemon_and_leaves_nothing(node, tenants, on_node):
