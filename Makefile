@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-all lowest-test large-test fuzz soak cluster-images cluster-test lint \
-	bench cluster-bench docs protos dashboards
+.PHONY: demo test test-all lowest-test large-test fuzz soak cluster-images cluster-test \
+	quick-cluster-test lint bench cluster-bench docs protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -64,6 +64,9 @@ E2E := $(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
 cluster-test: cluster-images
 	$(E2E) tests/e2e $(ARGS)
 	CLUSTER_DRA_GATES=true $(E2E) tests/e2e/test_dra.py $(ARGS) || [ $$? = 5 ]
+
+quick-cluster-test: cluster-images
+	$(E2E) tests/e2e -m 'not long' $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check --no-cache .

@@ -1,5 +1,7 @@
 """How the cluster reacts to a broken card, and to its recovery."""
 
+import pytest
+
 from tests.e2e.examples import card_of, wait_for_report, wait_for_right_answers
 from tests.e2e.kubectl import wait_for
 from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, SHARED_CARD, Node
@@ -64,6 +66,7 @@ def test_the_daemon_is_unready_while_its_card_is_dead(release, break_card):
     assert daemon.container_id() == container
 
 
+@pytest.mark.long
 def test_a_deployment_is_told_of_its_dead_card_and_moves_and_blocks_no_upgrade(
     release, workloads, drill, break_card, stopwatch
 ):

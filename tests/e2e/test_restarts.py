@@ -56,6 +56,7 @@ def test_cards_outlast_a_killed_plugin(on_node, drill_node, check_aftermath, sto
     check_aftermath()
 
 
+@pytest.mark.long
 def test_cards_outlast_an_upgrade(release, check_aftermath, stopwatch):
     waiting = {node: (node.pod("plugin").name, node.registrations()) for node in release.nodes()}
 

@@ -258,6 +258,7 @@ def source_down(files):
         files.files = served
 
 
+@pytest.mark.long
 def test_an_upgrade_loses_nothing_with_the_source_down_and_halts_with_no_cache_either(
     service, files, sentences, digits, queue_of_jobs, on_node, stopwatch
 ):
