@@ -25,6 +25,8 @@ from npu.isa.tile import Space
 # Over a hundred times what ResNet-50 needs for one image.
 MAX_TILES = 500_000
 
+_Owners = list[tuple[Kernel, int | None]]  # Kernels, each with its NPC, or None for all.
+
 
 class TiledTask(NamedTuple):
     """With `shares`, the tiles are those of the first NPC's, and the others follow them."""
@@ -41,16 +43,11 @@ def phases_of(tasks: Sequence[Task], spec: CardSpec, host: HostCosts | None) -> 
     targets = (task.kernel.expression.target for task in tasks)
     written = (tile.extent[0] for tile in targets if tile.space is Space.DDR)
     builder = PhaseBuilder(spec, min(written, default=0))
-    for task, (tiles, staging, shares) in zip(tasks, tiled_tasks, strict=True):
-        owners: list[tuple[Kernel, int | None]]
-        if shares:
-            parts = list(map(shares.part, range(npcs)))
-            rounds = _shares_rounds(tiles, shares, parts)
-            owners = [(task.kernel, None)] if shares.ragged else [*zip(parts, count())]
-        else:
-            rounds = _rounds(tiles, task.kernel, npcs)
-            owners = [(task.kernel, None if any(rounds[1:]) else 0)]
-        builder.start_task(owners, task.free_llb, staging, task.group, task.occupancy)
+    made: dict[object, tuple[list[list[Round]], _Owners]] = {}  # Equal slices have equal tasks.
+    for task, tiled in zip(tasks, tiled_tasks, strict=True):
+        key = task.kernel, task.units, task.free_l1, tiled.staging
+        rounds, owners = made.get(key) or made.setdefault(key, _work(task.kernel, tiled, npcs))
+        builder.start_task(owners, task.free_llb, tiled.staging, task.group, task.occupancy)
         for together in zip_longest(*rounds):
             builder.add_rounds([each or [] for each in together])
     return builder.phases()
@@ -76,12 +73,17 @@ def _rounds(tiles: TiledKernel, kernel: Kernel, npcs: int) -> list[list[Round]]:
     return [rounds_of(queue, tiles.stages) for queue in queues]
 
 
-def _shares_rounds(tiles: TiledKernel, shares: Shares, parts: list[Kernel]) -> list[list[Round]]:
-    rounds: list[list[Round]] = []
+def _work(kernel: Kernel, tiled: TiledTask, npcs: int) -> tuple[list[list[Round]], _Owners]:
+    """Each NPC's rounds, and who touches what."""
+    tiles, _, shares = tiled
+    if shares is None:
+        rounds = _rounds(tiles, kernel, npcs)
+        return rounds, [(kernel, None if any(rounds[1:]) else 0)]
+    parts, rounds = list(map(shares.part, range(npcs))), []
     for part, before in zip(parts, (None, *parts), strict=False):
         own = rounds[-1] if part == before else _rounds(tiles, part, 1)[0]  # All of it is in L1.
         rounds.append(list(map(shares.real, own)) if shares.ragged else own)
-    return rounds
+    return rounds, [(kernel, None)] if shares.ragged else [*zip(parts, count())]
 
 
 def _staging(task: Task, neighbours: Sequence[Task], spec: CardSpec) -> range | None:
