@@ -17,6 +17,8 @@ _MOST_JOBS_WANTED = 32
 # Below the first, passing a job to another core costs more than it saves. The rest are in elements.
 _LEAST_MACS, _LEAST_ELEMENTS, _MOST_ELEMENTS = 1 << 19, 1 << 13, 1 << 16
 _LEFT_ELEMENTS, _RIGHT_ELEMENTS, _SUMS = 1 << 17, 1 << 16, 1 << 15
+# The scratch for im2col has the whole depth of each row.
+_UNFOLDED_ELEMENTS = 1 << 21
 # With fewer rows than the first, a product would wait for its weights to come from main memory.
 _LEAST_ROWS, _MOST_ROWS = 64, 256
 # Fetching a right operand takes about as long as multiplying it by so many rows.
@@ -93,6 +95,7 @@ class GemmGrid(NamedTuple):
         wanted = min(1 << max((macs // _LEAST_MACS).bit_length() - 1, 0), _MOST_JOBS_WANTED)
         if self.skips_zeros:  # A job's first block of rows skips nothing, so jobs should be tall.
             most, wanted = _MOST_ROWS, min(wanted, _MOST_JOBS_WANTED // 2)
+        most = min(most, max(_UNFOLDED_ELEMENTS // depth, _LEAST_ROWS))
         most = min(most, rows * -(-items // wanted), max(items * rows * panels // wanted, 16))
         widest = panels
         if self.packs_right:
