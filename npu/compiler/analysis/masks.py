@@ -13,7 +13,8 @@ from npu.isa.dtypes import Array
 # A score with this added to it is masked: its exponential is zero, beside any that is not.
 _MASKED = -1e38
 _MAX_ELEMENTS = 1 << 26
-_MAX_DEPTH = 24
+# How far back to look: for the constants, and through sums and selections, which can branch.
+_MAX_DEPTH, _MAX_TERM_DEPTH = 24, 6
 
 
 class _Bias(NamedTuple):
@@ -36,7 +37,7 @@ class Masks:
             return ()
         *_, queries, keys = fixed(logits.shape)
         with np.errstate(all="ignore"):
-            most, is_exact = self._bias(logits, _MAX_DEPTH)
+            most, is_exact = self._bias(logits, _MAX_TERM_DEPTH)
         # If data masks a row's other keys with a finite number, all keys get the same weight.
         hidden = np.atleast_2d(most <= (_MASKED if is_exact else -np.inf))
         if hidden.shape[-1] != keys:

@@ -80,6 +80,16 @@ def test_online_softmax_takes_rows_that_start_masked_or_are_all_masked(spelling,
     check(attention_model(spelling), feeds)
 
 
+def test_a_mask_that_doubles_many_times_is_not_explored_along_every_path():
+    def write(m, q, k, v, mask):
+        for _ in range(60):
+            mask = m.Add(mask, mask)
+        return SPELLINGS["added"](m, q, k, v, mask)
+
+    feeds = attention_feeds(np.random.default_rng(0), 1, 5, 9, hidden=-1e-17)
+    check(attention_model(write), feeds)
+
+
 def causal(hidden, padding=None):
     """The graph makes its causal mask from the lengths. `mask` then only marks the padding."""
 
