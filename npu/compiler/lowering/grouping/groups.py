@@ -97,12 +97,15 @@ def _later_reads(operators: Sequence[Operator], buffers: Buffers) -> Array:
     return np.cumsum(changes[:-1])
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Walk:
-    """From a group's end backwards to `start`: each operator's work, over that of its portion."""
+    """For each operator from `start` to a group's end: its work, over that of its portion."""
 
     start: int
     redundancies: Array
+
+    def before(self, end: int) -> Array:
+        return self.redundancies[: end - self.start]
 
 
 class _Search:
@@ -141,7 +144,7 @@ class _Search:
                     portion = self._typical(option[0].sizes[0], option[0].whole)
                     walk = walks.get(portion)
                     # Up to its first halo, a walk from a later end is the same as one from here.
-                    if not walk or walk.start >= end or walk.redundancies[end - 1] > 1:
+                    if not walk or walk.start >= end or walk.before(end)[-1] > 1:
                         walk = self._walks.get((end, portion)) or self._walk(end, portion)
                         walks[portion] = self._walks[end, portion] = walk
                     start, cycles = walk.start, self._sliced_cycles(walk, end, option[1], uses_llb)
@@ -170,7 +173,7 @@ class _Search:
     def _sliced_cycles(self, walk: _Walk, end: int, costs: SliceCosts, uses_llb: bool) -> Array:
         """Likewise, for the groups that end at `end` and start at each operator of the walk."""
         span, penalty = slice(walk.start, end), self._host.slicing_penalty if self._host else 1.0
-        cycles = penalty * np.cumsum((costs.cycles[span] * walk.redundancies[span])[::-1])[::-1]
+        cycles = penalty * np.cumsum((costs.cycles[span] * walk.before(end))[::-1])[::-1]
         loads, stores = self._load_cycles[span], self._store_cycles[end]
         # In LLB, they stay from the first slice to the last, beside the slices' own tensors.
         room = np.minimum.accumulate(costs.free_llb_bytes[span][::-1])[::-1].clip(0)
@@ -190,21 +193,21 @@ class _Search:
         """It stops where halos have doubled the work, since they only grow."""
         group_slice = GroupSlice(portion, self._buffers, partial(self._is_live_out, end))
         cycles = self._tables[portion].cycles
-        walk = _Walk(end, np.ones(end))
+        redundancies: list[float] = []
         useful = extra = 0.0
         with_halos = 0
-        while walk.start and extra <= useful and with_halos < _MAX_OPERATORS_WITH_HALOS:
-            operator = self._operators[walk.start - 1]
-            if not all(map(can_slice, operator)):
+        for number in reversed(range(end)):
+            operator = self._operators[number]
+            is_costly = extra > useful or with_halos >= _MAX_OPERATORS_WITH_HALOS
+            if is_costly or not all(map(can_slice, operator)):
                 break
-            walk.start -= 1
             work = sum(map(elements, group_slice.parts_of(operator)))
-            redundancy = work / sum(elements(portion_of(each, portion)) for each in operator)
-            walk.redundancies[walk.start] = redundancy = max(redundancy, 1)
-            useful += cycles[walk.start]
-            extra += cycles[walk.start] * (redundancy - 1)
+            least = sum(elements(portion_of(each, portion)) for each in operator)
+            redundancies.append(redundancy := max(work / least, 1))
+            useful += cycles[number]
+            extra += cycles[number] * (redundancy - 1)
             with_halos += redundancy > 1
-        return walk
+        return _Walk(end - len(redundancies), np.array(redundancies[::-1]))
 
     def _is_live_out(self, end: int, buffer: Buffer) -> bool:
         return buffer.in_ddr or self._live_ranges[buffer].stop > end
