@@ -117,7 +117,8 @@ class DriverService:
             changed = self._inventory.next_change()
             yield self._health()
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _REPEAT_HEALTH_S)
+                async with asyncio.timeout(_REPEAT_HEALTH_S):
+                    await changed.wait()
 
     def _health(self) -> Any:
         now_s = int(time.time())

@@ -111,7 +111,8 @@ class Inventory:
 
         try:
             # The kubelet admits no other pod meanwhile, and would wait for ever.
-            await asyncio.wait_for(asyncio.to_thread(clean), _HAND_OVER_TIMEOUT_S)
+            async with asyncio.timeout(_HAND_OVER_TIMEOUT_S):
+                await asyncio.to_thread(clean)
         except TimeoutError as error:
             raise DeviceError(f"the disk that holds {self.state_dir} does not answer") from error
 

@@ -11,6 +11,8 @@ from tests.e2e.release import NAME, samples
 from tests.support.commands import CommandError
 from tests.support.paths import EXAMPLES
 
+pytestmark = pytest.mark.long
+
 DRIVER = CARD = "npu.stream.com"
 NPC_CLUSTER = "npu-cluster.stream.com"
 CDI_DIR = "/var/run/cdi"

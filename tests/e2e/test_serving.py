@@ -178,6 +178,7 @@ def prometheus(cluster, tmp_path):
         yield started
 
 
+@pytest.mark.long
 def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
     service, files, sentences, digits, prometheus, restart_api_server, stopwatch
 ):

@@ -10,6 +10,8 @@ from tests.e2e.release import NAME
 from tests.support.commands import CommandError, run
 from tests.support.paths import CHART
 
+pytestmark = pytest.mark.long
+
 KINDS = (
     "all,configmaps,secrets,serviceaccounts,resourcequotas,priorityclasses,"
     "roles,rolebindings,clusterroles,clusterrolebindings,"
@@ -48,7 +50,6 @@ def test_with_default_values(release):
     check_test_and_uninstall(release, "stream.com")
 
 
-@pytest.mark.long
 def test_with_another_prefix_folder_and_mode_and_cards_by_label(any_release, cluster):
     release = any_release
     release.uninstall()
@@ -80,7 +81,6 @@ def test_with_another_prefix_folder_and_mode_and_cards_by_label(any_release, clu
         cluster.kubectl("label", "node", first, "example.org/card-config-")
 
 
-@pytest.mark.long
 def test_helm_3_waits_for_the_only_daemon(any_release, cluster):
     def helm_3(timeout_s, **serving):
         node = cluster.get("nodes")[0]["metadata"]["name"]

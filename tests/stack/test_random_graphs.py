@@ -130,7 +130,7 @@ def test_all_levels_agree(batch, use_card):
     ("seed", "shape", "kinds", "spec"),
     [
         (400, [8, 5, 7, 6], IMAGE_LAYERS, SLOW_LLB_CARD),
-        (405, [13, 11, 33], TOKEN_LAYERS, SLOW_LLB_CARD),
+        (411, [13, 11, 33], TOKEN_LAYERS, SLOW_LLB_CARD),
         (402, [8, 300, 131], TOKEN_LAYERS, STCP920),
     ],
 )
