@@ -50,4 +50,5 @@ async def publish_reports(
                     await urgent.wait()
     finally:
         with suppress(TimeoutError):
-            await asyncio.wait_for(write(), _LAST_REPORT_S)
+            async with asyncio.timeout(_LAST_REPORT_S):
+                await write()

@@ -32,7 +32,8 @@ async def keep_token(api: Api, namespace: str, secret: str) -> None:
             if version := empty.objects.get(secret):
                 await _write_token(api, f"{path}/{secret}", version)
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _RETRY_S if version else None)
+                async with asyncio.timeout(_RETRY_S if version else None):
+                    await changed.wait()
 
 
 def _version_if_empty(manifest: Json) -> str | None:
