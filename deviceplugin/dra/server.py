@@ -12,6 +12,10 @@ from npu.errors import NpuError
 
 logger = logging.getLogger(__name__)
 
+# After an uninstall, the last unprepare is what stops the driver. If its reply were cut off, the
+# kubelet would try again with no driver to answer, and the pod would never end.
+_GRACE_S = 2.0
+
 
 async def serve(
     handlers: Sequence[grpc.GenericRpcHandler], registry_dir: Path, poll_s: float
@@ -34,5 +38,5 @@ async def serve(
                 await asyncio.sleep(poll_s)
         finally:
             # gRPC removes the socket, which the kubelet would otherwise go on dialling.
-            await server.stop(grace=None)
+            await server.stop(_GRACE_S)
         logger.warning("%s was deleted; making it again", socket)
