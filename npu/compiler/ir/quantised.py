@@ -32,7 +32,10 @@ MAX_SCALED_DEPTH = (2**31 - 1) // 255**2
 
 
 class Quantised(NamedTuple):
-    """(values - zero) * scale. All have one rank. `zero` is INT32, as the result is if unscaled."""
+    """(values - zero) * scale. All have one rank.
+
+    For integer values `zero` is INT32, as the result is if unscaled. For FP8 and FP4 both are FP32.
+    """
 
     values: Node
     zero: Node
@@ -169,6 +172,6 @@ def integer_product(
 
 
 def centred(b: Builder, x: Quantised) -> Node:
-    """Its values less its zero point, in INT32."""
-    values = b.cast(x.values, DType.INT32)
+    """Its values less its zero point, in that one's type."""
+    values = b.cast(x.values, x.zero.dtype)
     return values if is_zero(x.zero) else b.sub(values, x.zero)
