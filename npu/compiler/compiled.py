@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from npu.compiler import general
+from npu.compiler.description import Description
+from npu.compiler.ir import edge as edges
 from npu.compiler.ir import named_axes, operators
 from npu.compiler.ir.graph import Graph
 from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
@@ -26,7 +28,7 @@ from npu.isa.tile import Shape
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
-_PROGRAMS_SECTION = "programs.6"
+_PROGRAMS_SECTION = "programs.7"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,8 @@ class CompiledModel:
     declared: named_axes.Declared | None = None  # The inputs' axes, as the ONNX file has them.
     make_general: general.MakeGeneral | None = None  # If the graph has tied axes.
     node_operators: operators.Operators = field(default_factory=dict)
+    edge: edges.Edge = edges.NO_EDGE
+    description: Description = field(default_factory=Description)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
@@ -51,6 +55,7 @@ class CompiledModel:
             "level": b"%d" % self.level,
             "graph": graph_format.encode(self.graph),
             "weights": self.weights,
+            "description": self.description.encode(),
             _PROGRAMS_SECTION: program_format.encode(programs or self.programs),
         }
         if kernels:
@@ -59,6 +64,8 @@ class CompiledModel:
             sections["axes"] = named_axes.encode(self.declared)
         if self.node_operators:
             sections["operators"] = operators.encode(self.node_operators)
+        if self.edge:
+            sections["edge"] = edges.encode(self.edge)
         if self.make_general:
             sections |= general.sections_of(self.make_general)
         stcm.write(Path(path), sections)
@@ -140,10 +147,22 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     weights, make_general = general.from_sections(sections, graph)
     declared = named_axes.decode(sections["axes"].tobytes(), graph) if "axes" in sections else None
     by_origin = operators.decode(sections["operators"].tobytes()) if "operators" in sections else {}
+    edge = edges.decode(sections["edge"].tobytes(), graph) if "edge" in sections else edges.NO_EDGE
+    described = sections.get("description")
+    description = Description() if described is None else Description.decode(described.tobytes())
     stored = sections[_PROGRAMS_SECTION].tobytes() if _PROGRAMS_SECTION in sections else b"[]"
     programs = (x for x in program_format.decode(stored) if _is_for(x, graph, len(weights)))
     return CompiledModel(
-        graph, weights, precision, tuple(programs), int(level), declared, make_general, by_origin
+        graph,
+        weights,
+        precision,
+        tuple(programs),
+        int(level),
+        declared,
+        make_general,
+        by_origin,
+        edge,
+        description,
     )
 
 

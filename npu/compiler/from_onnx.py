@@ -8,7 +8,8 @@ from functools import partial
 import onnx
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.frontend.importer import import_model
+from npu.compiler.description import Description
+from npu.compiler.frontend.importer import Imported, import_model
 from npu.compiler.frontend.inputs import declared_axes
 from npu.compiler.frontend.tensors import OnnxModel, is_external
 from npu.compiler.general import General, unavailable
@@ -32,19 +33,21 @@ from npu.files import SourceReadError
 
 
 def compile_onnx(model: OnnxModel, options: CompileOptions) -> CompiledModel:
-    graph = _usual_graph(model, options)
+    graph, edge = _usual_graph(model, options)
     return CompiledModel(
         *pool_constants(graph),
         options.chosen_precision,
         level=options.chosen_level,
         declared={**declared_by(graph), **declared_axes(model.proto.graph)},
         node_operators=node_operators(model.proto, graph),
+        edge=edge,
+        description=Description.of(model.proto),
     )
 
 
 def compiles_to(model: OnnxModel, options: CompileOptions, compiled: CompiledModel) -> bool:
     """Whether `compile_onnx` would give this graph and these weights. It makes no copy of them."""
-    graph = _usual_graph(model, options)
+    graph = _usual_graph(model, options).graph
     own, pooled = constants_of(graph), constants_of(compiled.graph).values()
     pairs = list(zip(own, pooled, strict=False))
     if len(own) != len(pooled) or not all(same_bits(own[x].value, y.value) for x, y in pairs):
@@ -53,7 +56,7 @@ def compiles_to(model: OnnxModel, options: CompileOptions, compiled: CompiledMod
     return graph_format.encode(placed) == graph_format.encode(compiled.graph)
 
 
-def _usual_graph(model: OnnxModel, options: CompileOptions) -> Graph:
+def _usual_graph(model: OnnxModel, options: CompileOptions) -> Imported:
     """Axes with one name are tied (see `general`), unless the model or its samples forbid that."""
     declared = declared_axes(model.proto.graph)
     options = replace(options, shapes=known_shapes(declared, options.shapes, options.lengths))
@@ -74,7 +77,9 @@ def _usual_graph(model: OnnxModel, options: CompileOptions) -> Graph:
 def compile_general(model: OnnxModel, options: CompileOptions, tied: CompiledModel) -> General:
     """Compile with no axes tied. `tied` is what `compile_onnx` gave for the same arguments."""
     try:
-        graph = _packed_graph(model, replace(options, tie_axes=False))
+        graph, edge = _packed_graph(model, replace(options, tie_axes=False))
+        if edge != tied.edge:
+            raise ModelError("its strings or labels would be others")
     except SourceReadError:
         raise
     except (ModelError, InputError) as error:
@@ -98,7 +103,7 @@ def with_general(model: OnnxModel, options: CompileOptions, tied: CompiledModel)
     return replace(tied, graph=graph, weights=shared, make_general=partial(General, *general))
 
 
-def _packed_graph(model: OnnxModel, options: CompileOptions) -> Graph:
+def _packed_graph(model: OnnxModel, options: CompileOptions) -> Imported:
     precision = options.chosen_precision
     if precision == "int8" and not options.calibration:
         raise InputError(
@@ -106,30 +111,34 @@ def _packed_graph(model: OnnxModel, options: CompileOptions) -> Graph:
             "--calibration samples.npz`, and use that. An ONNX file that is quantised already "
             "runs in INT8 as it is: leave the precision out"
         )
-    graph = optimised_graph(model, options, results_of(model.proto, set(options.keep_fp32)))
+    graph, edge = optimised(model, options, results_of(model.proto, set(options.keep_fp32)))
     if options.calibration:
         not_quantised = kept_in_fp32(model.proto, graph, replace(options, watch=()))
         graph = quantise_products(graph, product_ranges(graph, options.calibration, not_quantised))
     kept = kept_in_fp32(model.proto, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
-    return pack_panels(graph)
+    return Imported(pack_panels(graph), edge)
 
 
 def optimised_graph(
     model: OnnxModel, options: CompileOptions, tracked: Sequence[str] = ()
 ) -> Graph:
+    return optimised(model, options, tracked).graph
+
+
+def optimised(model: OnnxModel, options: CompileOptions, tracked: Sequence[str] = ()) -> Imported:
     """The graph before its precision is chosen, with the `tracked` tensors in `Graph.tensors`.
 
     Its weights are lazy, so it is of use only while the model's files are open.
     """
     check_tensors(model.proto, options.watch)
     with folding_limited(_weights_in(model.proto.graph)):
-        graph = import_model(
+        graph, edge = import_model(
             *model, options.shapes, options.watch, tracked, options.kernels, options.tie_axes
         )
         graph = merge_common_subexpressions(expand_dequantisations(graph))
-        return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
+        return Imported(merge_common_subexpressions(fold_batch_norms(sink_views(graph))), edge)
 
 
 def _weights_in(graph: onnx.GraphProto) -> int:

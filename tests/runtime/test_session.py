@@ -81,7 +81,7 @@ def test_a_strided_input_is_read_as_it_looks(session):
         (None, {"x": IMAGES.astype(np.float64)}, "expected FP32 [batch,3,8,8], got FP64 [2,3,8,8]"),
         (None, {"x": IMAGES[:, :2]}, "expected FP32 [batch,3,8,8], got FP32 [2,2,8,8]"),
         (None, {"x": IMAGES[0]}, "expected FP32 [batch,3,8,8], got FP32 [3,8,8]"),
-        (None, {"x": "picture"}, "expected FP32 [batch,3,8,8], got <U7 []"),
+        (None, {"x": "picture"}, "expected FP32 [batch,3,8,8], got STRING []"),
     ],
 )
 def test_a_wrong_request_says_what_was_expected(session, outputs, feeds, message):

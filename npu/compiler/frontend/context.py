@@ -1,17 +1,21 @@
 """The table of converters, and the `Context` in which a converter turns a node into primitives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from npu.compiler.frontend.topology import Consumers
+from npu.compiler.frontend.vocabulary import Vocabulary
+from npu.compiler.ir.edge import Labels
+from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Node
-from npu.isa.dtypes import DType
+from npu.isa.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
@@ -28,18 +32,40 @@ class ShapeOnly:
     shape: Node
 
 
-Value = Node | TensorList | ShapeOnly
-Converter = Callable[..., Value | Sequence[Value]]
+@dataclass(frozen=True)
+class LabelledScores:
+    """An ONNX sequence of maps: a row of `scores` for each map. It can only be a model's output."""
+
+    scores: Node
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Strings:
+    """What a converter returns for an output of strings: their indices in the vocabulary."""
+
+    indices: Node
+
+
+Value = Node | TensorList | ShapeOnly | LabelledScores
+# For each of a list of values, the type that the model gives it, if the registers have another.
+Types = Sequence[EmulatedType | None]
+Converter = Callable[..., Value | Strings | Sequence[Value | Strings]]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
+TAKE_STRINGS: set[str] = set()
 
 
-def operator(*names: str) -> Callable[[_C], _C]:
-    """Register the decorated function as the converter of these operators."""
+def operator(*names: str, strings: bool = False) -> Callable[[_C], _C]:
+    """Register the decorated function as the converter of these operators.
+
+    With `strings`, its inputs may be strings, which it gets as their indices in the vocabulary.
+    """
 
     def register(converter: _C) -> _C:
         OPERATORS.update(dict.fromkeys(names, converter))
+        TAKE_STRINGS.update(names if strings else ())
         return converter
 
     return register
@@ -52,6 +78,8 @@ class Importer(ABC):
     partial_graph: PartialGraph
     opset: int
     consumers: Consumers
+    domain_opsets: Mapping[str, int]
+    vocabulary: Vocabulary
 
     @abstractmethod
     def constant(self, proto: onnx.TensorProto, origin: str) -> Node: ...
@@ -61,37 +89,56 @@ class Importer(ABC):
 
     @abstractmethod
     def subgraph(
-        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], fp16: Sequence[bool]
-    ) -> tuple[list[Node], list[bool]]: ...
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], types: Types
+    ) -> tuple[list[Node], Types]: ...
 
 
 class Context(FlowBuilder):
-    """A builder for one ONNX node, with its attributes. `fp16` says which inputs are FP16."""
+    """A builder for one ONNX node, with its attributes. `types` are those of its inputs.
 
-    def __init__(
-        self, node: onnx.NodeProto, origin: str, importer: Importer, fp16: Sequence[bool]
-    ) -> None:
+    `opset` is the version of the default domain, and `domain_opset` that of the node's own.
+    """
+
+    def __init__(self, node: onnx.NodeProto, origin: str, importer: Importer, types: Types) -> None:
         super().__init__(origin, importer.partial_graph)
         self.op_type: str = node.op_type
         self.opset = importer.opset
+        self.domain_opset = (
+            importer.domain_opsets.get(node.domain, 1) if node.domain else self.opset
+        )
         self.output_count = len(node.output)
-        self.subgraph_fp16: list[bool] | None = None  # Which outputs of its subgraph are FP16.
-        self._importer, self._fp16, self._output_names = importer, fp16, node.output
+        self.subgraph_types: Types | None = None  # Those of its subgraph's outputs.
+        self._importer, self._types, self._output_names = importer, types, node.output
         self._attributes = {each.name: each for each in node.attribute}
         self.unread_attributes = set(self._attributes)
 
     def import_graph(self, graph: onnx.GraphProto, *arguments: Node) -> list[Node]:
         """Convert a subgraph that is one of the node's attributes, and return its outputs."""
         # A body's last inputs have the types of the node's last inputs.
-        fp16 = [*[False] * len(arguments), *self._fp16][len(self._fp16) :]
-        outputs, fp16_outputs = self._importer.subgraph(self.origin, graph, arguments, fp16)
-        if self.subgraph_fp16 is None:  # As in `branch`, the first arm that converts decides.
-            self.subgraph_fp16 = fp16_outputs
+        types = [*[None] * len(arguments), *self._types][len(self._types) :]
+        outputs, output_types = self._importer.subgraph(self.origin, graph, arguments, types)
+        if self.subgraph_types is None:  # As in `branch`, the first arm that converts decides.
+            self.subgraph_types = output_types
         return outputs
 
     def import_tensor(self, proto: onnx.TensorProto) -> Node:
-        """Convert a tensor that is one of the node's attributes."""
+        """Convert a tensor that is one of the node's attributes. Strings become their indices."""
         return self._importer.constant(proto, self.origin)
+
+    def string_indices(self, values: ArrayLike) -> Array:
+        """Their indices in the vocabulary. An input string that it lacks gets a negative index."""
+        return self._importer.vocabulary.indices(values)
+
+    def strings(self, values: ArrayLike) -> Node:
+        """A constant of their `string_indices`."""
+        return self.constant(self.string_indices(values), DType.INT64)
+
+    def emulated_type(self, position: int) -> EmulatedType | None:
+        """The type that the model gives the input at `position`, if the registers have another."""
+        return self._types[position] if position < len(self._types) else None
+
+    def is_string(self, position: int) -> bool:
+        return self.emulated_type(position) is EmulatedType.STRING
 
     def needs_elements(self, position: int) -> bool:
         """Whether the model reads more of this output than its shape."""
@@ -100,7 +147,8 @@ class Context(FlowBuilder):
 
     def model_type(self, x: Node, position: int) -> DType:
         """The type that the model gives `x`, which is the input at `position`."""
-        return DType.FP16 if x.dtype is DType.FP32 and self._fp16[position] else x.dtype
+        is_fp16 = x.dtype is DType.FP32 and self.emulated_type(position) is EmulatedType.FP16
+        return DType.FP16 if is_fp16 else x.dtype
 
     def call(self, op_type: str, *operands: Node | None, **attributes: Any) -> Node:
         """Convert another ONNX operator, in the newest opset, and return its first output."""

@@ -2,34 +2,49 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat
 from typing import NamedTuple
 
 import onnx
-from onnx import TensorProto
 
-from npu.compiler.frontend import catalogue, functions, limits
-from npu.compiler.frontend.context import OPERATORS, Context, Importer, Value
+from npu.compiler.frontend import catalogue, functions, limits, type_inference
+from npu.compiler.frontend.context import (
+    OPERATORS,
+    Context,
+    Importer,
+    LabelledScores,
+    Strings,
+    Types,
+    Value,
+)
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
+from npu.compiler.frontend.outputs import Output, model_output
 from npu.compiler.frontend.tensors import (
     ExternalData,
     element_type,
+    emulated_type,
     is_external,
     no_external_data,
     tensor_data,
 )
 from npu.compiler.frontend.topology import Consumers, NodeSorter
+from npu.compiler.frontend.vocabulary import Vocabulary
 from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
+from npu.compiler.ir.edge import Edge
+from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import whole
 from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+class Imported(NamedTuple):
+    graph: Graph
+    edge: Edge
 
 
 def import_model(
@@ -40,7 +55,7 @@ def import_model(
     tracked: Sequence[str] = (),
     kernels: Sequence[CustomOperator] = (),
     tie_axes: bool = True,
-) -> Graph:
+) -> Imported:
     """`shapes` and `tie_axes` are as for `model_inputs`.
 
     The `watched` tensors become extra outputs, and those `tracked` go in `Graph.tensors`.
@@ -52,23 +67,40 @@ def import_model(
     if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
         raise ModelError("the name of an input or output is not UTF-8")
     partial_graph = PartialGraph()
-    opset = catalogue.opset_of(model.opset_import)
+    opset, opsets = catalogue.opset_of(model.opset_import), _domain_opsets(model.opset_import)
     local = functions.local_functions(model)
-    scope = Scope(partial_graph, opset, Consumers(), local, custom, external)
+    scope = Scope(partial_graph, opset, Consumers(), opsets, Vocabulary(), local, custom, external)
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
+        types = {x.name: emulated_type(x.type.tensor_type.elem_type) for x in fed_inputs(graph)}
         for name, node in inputs.items():
             builder = FlowBuilder(name, partial_graph)
-            scope.values[name] = builder.cast(node, node.dtype.in_registers)
-            scope.fp16[name] = node.dtype is DType.FP16
+            scope.define(name, builder.cast(node, node.dtype.in_registers), types[name])
         scope.convert_graph(graph)
         outputs = scope.outputs(graph.output)
         for name in watched:
-            outputs.setdefault(name, scope.tensor(name))
+            if name not in outputs:
+                outputs[name] = scope.watched(name)
     except ValueError as error:
         raise ModelError(str(error)) from error
     tensors = {name: x for name in tracked if isinstance(x := scope.values.get(name), Node)}
-    return replace(partial_graph.finish(list(inputs.values()), outputs), tensors=tensors)
+    result = partial_graph.finish(list(inputs.values()), {k: x.node for k, x in outputs.items()})
+    return Imported(replace(result, tensors=tensors), _edge(types, outputs, scope.vocabulary))
+
+
+def _domain_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return dict(
+        sorted((each.domain, each.version) for each in imports if isinstance(each.domain, str))
+    )
+
+
+def _edge(
+    inputs: Mapping[str, EmulatedType | None], outputs: Mapping[str, Output], known: Vocabulary
+) -> Edge:
+    every = {**inputs, **{name: each.type for name, each in outputs.items()}}
+    types = {name: x for name, x in every.items() if x and x is not EmulatedType.FP16}
+    vocabulary = known.strings if EmulatedType.STRING in types.values() else ()
+    return Edge(types, vocabulary, {name: x.labels for name, x in outputs.items() if x.labels})
 
 
 @contextmanager
@@ -83,10 +115,10 @@ def _error_context(culprit: str) -> Iterator[None]:
 
 
 class Results(NamedTuple):
-    """A node's outputs, and whether the model makes each FP16."""
+    """A node's outputs, and their emulated types."""
 
     values: Sequence[Value | None]
-    fp16: Iterable[bool]
+    types: Iterable[EmulatedType | None]
 
 
 @dataclass(frozen=True)
@@ -106,7 +138,7 @@ class Scope(Importer):
     origin: str = ""
     depth: int = 0
     is_inlined: bool = False
-    fp16: "ChainMap[str, bool]" = field(default_factory=ChainMap)  # Whether each value is FP16.
+    types: "ChainMap[str, EmulatedType | None]" = field(default_factory=ChainMap)
     sorter: NodeSorter = field(default_factory=NodeSorter)
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
@@ -114,45 +146,45 @@ class Scope(Importer):
             raise ValueError("sparse initializers are not supported")
         for tensor in graph.initializer:
             with _error_context(f"initializer {quoted(tensor.name)}"):
-                self.values[tensor.name] = self.constant(tensor, "")
-            self.fp16[tensor.name] = tensor.data_type == onnx.TensorProto.FLOAT16
+                self.define(tensor.name, self.constant(tensor, ""), emulated_type(tensor.data_type))
         consumers = Consumers(graph.node, [each.name for each in graph.output])
         replace(self, consumers=consumers)._convert_nodes(graph.node)
+
+    def define(self, name: str, value: Value | None, emulated: EmulatedType | None) -> None:
+        is_other = isinstance(value, Node) and emulated and value.dtype is not emulated.in_registers
+        self.values[name], self.types[name] = value, None if is_other else emulated
 
     def constant(self, proto: onnx.TensorProto, origin: str) -> Node:
         value = tensor_data(proto, self.external)
         if self.is_inlined and is_external(proto):
             self.counter.count_bytes(value.nbytes)
+        if emulated_type(proto.data_type) is EmulatedType.STRING:
+            return literal(self.vocabulary.indices(whole(value)), DType.INT64, origin)
         return literal(value, element_type(proto.data_type).in_registers, origin)
 
-    def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Node]:
-        """The model's outputs, cast to their declared types."""
-        builder = FlowBuilder("", self.partial_graph)
-        tensors = builder.after_checks([self.tensor(info.name) for info in infos])
-        pairs = zip(infos, tensors, strict=True)
-        return {info.name: builder.cast(x, self._output_type(info, x)) for info, x in pairs}
+    def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Output]:
+        """The model's outputs, in their declared types."""
+        builder, outputs = FlowBuilder("", self.partial_graph), {}
+        found = [self._output(info.name) for info in infos]
+        tensors = builder.after_checks([each.node for each in found])
+        for info, output, x in zip(infos, found, tensors, strict=True):
+            with _error_context(f"output {quoted(info.name)}"):
+                checked = output._replace(node=x)
+                outputs[info.name] = model_output(builder, info, checked, bool(self.kernels))
+        return outputs
 
-    def tensor(self, name: str) -> Node:
+    def watched(self, name: str) -> Output:
+        """Numbers stay as the registers have them."""
+        output = self._output(name)
+        return output if output.type is EmulatedType.STRING else output._replace(type=None)
+
+    def _output(self, name: str) -> Output:
         with _error_context(f"output {quoted(name)}"):
-            if not isinstance(value := self._value(name), Node):
+            if isinstance(value := self._value(name), LabelledScores):
+                return Output(value.scores, None, value.labels)
+            if not isinstance(value, Node):
                 raise ValueError("only tensors are supported")
-            return value
-
-    def _output_type(self, info: onnx.ValueInfoProto, x: Node) -> DType:
-        is_fp16 = self.fp16.get(info.name, False)
-        computed = DType.FP16 if x.dtype is DType.FP32 and is_fp16 else x.dtype
-        with _error_context(f"output {quoted(info.name)}"):
-            code = info.type.tensor_type.elem_type
-            declared = element_type(code) if code else computed
-            # FP32 holds any FP16. A kernel gets FP16 as FP32, so its FP32 may stand for either.
-            is_widened = computed.in_registers is declared
-            is_from_kernel = bool(self.kernels) and computed is declared.in_registers
-            if not (declared is computed or is_widened or is_from_kernel):
-                raise ValueError(
-                    f"it is declared {declared.name} but computed as {computed.name}; "
-                    "correct its declared type, or add a Cast"
-                )
-            return declared
+            return Output(value, self.types.get(name))
 
     def _value(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
@@ -166,14 +198,14 @@ class Scope(Importer):
             origin = self.origin or self.prefix + local_name
             culprit = f"its {node.op_type}" if self.origin else f"node {quoted(origin)}"
             with _error_context(culprit if self.origin else f"{culprit} ({node.op_type})"):
-                fp16 = [self.fp16.get(name, False) for name in node.input]
-                results, fp16_results = self._convert(node, origin, self._operands(node), fp16)
+                types = [self.types.get(name) for name in node.input]
+                results, result_types = self._convert(node, origin, self._operands(node), types)
                 for position, name in enumerate(node.output):
                     if name and (position >= len(results) or results[position] is None):
                         raise ValueError(f"its output {quoted(name)} is not supported")
+                for name, value, emulated in zip(node.output, results, result_types, strict=False):
                     if name:
-                        self.values[name] = results[position]
-                self.fp16.update(x for x in zip(node.output, fp16_results, strict=False) if x[0])
+                        self.define(name, value, emulated)
 
     def _operands(self, node: onnx.NodeProto) -> list[Value | None]:
         """An omitted input is None, as is a function's parameter that the caller omitted."""
@@ -188,7 +220,7 @@ class Scope(Importer):
     def call(self, node: onnx.NodeProto, origin: str, operands: Sequence[Node | None]) -> Node:
         """The first output of a node that a converter made, which is in the newest opset."""
         newest = replace(self, opset=catalogue.NEWEST_OPSET, functions={})
-        result = newest._convert(node, origin, operands, [False] * len(operands)).values[0]
+        result = newest._convert(node, origin, operands, [None] * len(operands)).values[0]
         assert isinstance(result, Node)
         return result
 
@@ -197,39 +229,57 @@ class Scope(Importer):
         node: onnx.NodeProto,
         origin: str,
         given: Sequence[Value | None],
-        fp16: Sequence[bool],
+        types: Types,
     ) -> Results:
-        """`fp16` says which of the node's inputs are FP16."""
-        if kernel := self.kernels.get(catalogue.operator_name(node)):
+        """`types` are those of the node's inputs."""
+        name = catalogue.operator_name(node)
+        if name != "Identity" and any(isinstance(each, LabelledScores) for each in given):
+            raise ValueError("what ZipMap gives can only be an output of the model")
+        if kernel := self.kernels.get(name):
+            if EmulatedType.STRING in types:
+                raise ValueError("a kernel cannot take strings")
             outputs = _call_kernel(kernel, node, origin, given)
             builder = FlowBuilder(origin, self.partial_graph)
             widened = [builder.cast(each, each.dtype.in_registers) for each in outputs]
-            return Results(widened, [x.dtype is DType.FP16 for x in outputs])
+            halves = [EmulatedType.FP16 if x.dtype is DType.FP16 else None for x in outputs]
+            return Results(widened, halves)
         if local := self.functions.get(functions.key_of(node)):
-            return replace(self, prefix=f"{origin}/")._inline(local, node, given, fp16)
-        schema = None
-        if (name := catalogue.operator_name(node)) == node.op_type:  # Other domains have no schema.
-            schema = catalogue.checked_schema(node, self.opset)
+            return replace(self, prefix=f"{origin}/")._inline(local, node, given, types)
+        if schema := self._schema(name, node):
             catalogue.check_operands(schema, given)
-            if name not in OPERATORS:  # Like any operator, its body computes FP16 in FP32.
-                body = functions.standard_body(schema, self.opset, node, given)
-                values = replace(self, origin=origin)._inline(body, node, given, ()).values
-                return Results(values, _fp16_outputs(node, schema, fp16))
-        context = Context(node, origin, self, fp16)
+        type_inference.check_inputs(name, node, schema, types)
+        inferred = type_inference.output_types(node, schema, types)
+        if schema and name not in OPERATORS:  # Like any operator, its body computes FP16 in FP32.
+            body = functions.standard_body(schema, self.opset, node, given)
+            return Results(replace(self, origin=origin)._inline(body, node, given, ())[0], inferred)
+        context = Context(node, origin, self, types)
         result = OPERATORS[name](context, *given)
         if unread := context.unread_attributes:
             raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
-        values = [result] if isinstance(result, Value) else result
-        if (from_body := context.subgraph_fp16) is not None:
-            return Results(values, from_body[len(from_body) - len(values) :])
-        return Results(values, _fp16_outputs(node, schema, fp16))
+        results = [result] if isinstance(result, Value | Strings) else result
+        if (from_body := context.subgraph_types) is not None:
+            inferred = from_body[len(from_body) - len(results) :]
+        pairs = zip(results, inferred, strict=False)
+        return Results(
+            [x.indices if isinstance(x, Strings) else x for x in results],
+            [EmulatedType.STRING if isinstance(x, Strings) else usual for x, usual in pairs],
+        )
+
+    def _schema(self, name: str, node: onnx.NodeProto) -> onnx.defs.OpSchema | None:
+        """Of the other domains, ONNX knows only a few, such as ai.onnx.ml."""
+        if name == node.op_type:
+            return catalogue.checked_schema(node, self.opset)
+        version = min(max(self.domain_opsets.get(node.domain, 1), 1), catalogue.NEWEST_OPSET)
+        with suppress(onnx.defs.SchemaError):
+            return onnx.defs.get_schema(node.op_type, version, node.domain)
+        return None
 
     def _inline(
         self,
         function: onnx.FunctionProto,
         call: onnx.NodeProto,
         operands: Sequence[Value | None],
-        fp16: Sequence[bool],
+        types: Types,
     ) -> Results:
         if len(operands) > len(function.input):
             raise ValueError(f"it takes {len(function.input)} inputs, not {len(operands)}")
@@ -240,7 +290,8 @@ class Scope(Importer):
             self,
             opset=catalogue.opset_of(function.opset_import, self.opset),
             values=ChainMap(values),
-            fp16=ChainMap(dict(zip(function.input, fp16, strict=False))),
+            domain_opsets={**self.domain_opsets, **_domain_opsets(function.opset_import)},
+            types=ChainMap(dict(zip(function.input, types, strict=False))),
             consumers=Consumers(nodes, function.output),
             sorter=NodeSorter(),  # Its cache must not keep this copy of the body alive.
             depth=self.depth + 1,
@@ -249,20 +300,20 @@ class Scope(Importer):
         inner._convert_nodes(nodes)
         return Results(
             [inner.values.get(name) for name in function.output],
-            [inner.fp16.get(name, False) for name in function.output],
+            [inner.types.get(name) for name in function.output],
         )
 
     def subgraph(
-        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], fp16: Sequence[bool]
-    ) -> tuple[list[Node], list[bool]]:
-        """Its outputs, and which of them are FP16. `fp16` says which arguments are."""
+        self, origin: str, graph: onnx.GraphProto, arguments: Sequence[Node], types: Types
+    ) -> tuple[list[Node], Types]:
+        """Its outputs and their types, given the arguments and theirs."""
         names = [info.name for info in fed_inputs(graph)]
         if len(names) != len(arguments):
             raise ValueError(f"its graph takes {len(names)} inputs, not {len(arguments)}")
         inner = replace(
             self,
             values=self.values.new_child(dict(zip(names, arguments, strict=True))),
-            fp16=self.fp16.new_child(dict(zip(names, fp16, strict=True))),
+            types=self.types.new_child(dict(zip(names, types, strict=True))),
             prefix=f"{origin}/",
             depth=self.depth + 1,
         )
@@ -270,33 +321,7 @@ class Scope(Importer):
         outputs = [inner._value(info.name) for info in graph.output]
         if len(tensors := [x for x in outputs if isinstance(x, Node)]) < len(outputs):
             raise ValueError("a sequence as an output of a branch or a loop is not supported")
-        return tensors, [inner.fp16.get(info.name, False) for info in graph.output]
-
-
-def _fp16_outputs(
-    node: onnx.NodeProto, schema: onnx.defs.OpSchema | None, fp16_inputs: Sequence[bool]
-) -> Iterable[bool]:
-    """For each output, whether it is FP16 if a float. `fp16_inputs` has that for each input.
-
-    An attribute may give the type. If none does, an output has the type of the inputs that share
-    its type parameter, or else of any input.
-    """
-    defaults = [each.default_value for each in schema.attributes.values()] if schema else []
-    for each in (*node.attribute, *defaults):
-        if each.name in _TYPE_ATTRIBUTES and each.i:
-            return repeat(each.i == TensorProto.FLOAT16)
-        if each.HasField("t"):
-            return repeat(each.t.data_type == TensorProto.FLOAT16)
-    if schema is None:
-        return repeat(any(fp16_inputs))
-    operands = zip(schema.inputs, fp16_inputs, node.input, strict=False)
-    inputs = [(formal.type_str, is_fp16) for formal, is_fp16, is_named in operands if is_named]
-    otherwise = any(fp16_inputs) and "stash_type" not in schema.attributes  # Statistics are FP32.
-    found = [
-        any([is_fp16 for kind, is_fp16 in inputs if kind == output.type_str] or [otherwise])
-        for output in schema.outputs
-    ]
-    return chain(found, repeat(found[-1]))  # The last output may be variadic.
+        return tensors, [inner.types.get(info.name) for info in graph.output]
 
 
 def _call_kernel(

@@ -7,7 +7,7 @@ from itertools import count
 
 import onnx
 
-from npu.compiler.frontend.tensors import element_type
+from npu.compiler.frontend.tensors import stored_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.named_axes import Axes, means_unknown
 from npu.compiler.ir.primitives import Input
@@ -52,7 +52,7 @@ def model_inputs(
             if not info.type.HasField("tensor_type"):
                 raise ValueError("only tensors are supported")
             shape = symbols.shape(declared.get(info.name), shapes.get(info.name))
-            op = Input(info.name, element_type(info.type.tensor_type.elem_type), shape)
+            op = Input(info.name, stored_type(info.type.tensor_type.elem_type), shape)
             inputs[info.name] = Node.make(op, origin=info.name)
         except ValueError as error:
             raise ValueError(f"input {quoted(info.name)}: {error}") from error

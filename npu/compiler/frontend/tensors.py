@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
+from npu.compiler.frontend.vocabulary import text_of
 from npu.compiler.ir import lazy_ops
+from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.lazy import Box, Lazy, Tensor
 from npu.compiler.ir.primitives import MAX_RANK
@@ -15,6 +18,11 @@ from npu.isa.dtypes import Array, DType, tensor_type
 # Made from our types, since some releases of onnx map BF16 and FP8 to other NumPy types.
 _ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType
+}
+_EMULATED_TYPES: dict[int, EmulatedType] = {
+    code: each
+    for each in EmulatedType
+    if (code := getattr(onnx.TensorProto, each.onnx_name, None)) and each.name in ("FP16", "STRING")
 }
 
 
@@ -49,11 +57,22 @@ def element_type(code: int) -> DType:
     return _ELEMENT_TYPES[code]
 
 
+def emulated_type(code: int) -> EmulatedType | None:
+    return _EMULATED_TYPES.get(code)
+
+
+def stored_type(code: int) -> DType:
+    """The type of a graph's input or output that has this code in the model."""
+    return emulated.stored if (emulated := emulated_type(code)) else element_type(code)
+
+
 def is_external(proto: onnx.TensorProto) -> bool:
     return proto.data_location == onnx.TensorProto.EXTERNAL
 
 
 def tensor_data(proto: onnx.TensorProto, external: ExternalData) -> Tensor:
+    if proto.data_type == onnx.TensorProto.STRING:
+        return np.array(list(map(text_of, proto.string_data)), object).reshape(proto.dims)
     dtype = element_type(proto.data_type)
     if is_external(proto):
         return _from_file(external(proto), dtype, tuple(proto.dims))

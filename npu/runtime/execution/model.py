@@ -52,7 +52,7 @@ class LoadedModel:
         budget: MemoryBudget | None = None,
         shared_bytes: int = 0,
     ) -> None:
-        self.signature = Signature(compiled.graph)
+        self.signature = Signature(compiled.graph, compiled.edge)
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self._output_positions = {info.name: n for n, info in enumerate(self.outputs)}
         self.precision = compiled.precision
@@ -141,6 +141,8 @@ class LoadedModel:
         clusters = self._clusters if cluster is None else self._only(cluster)
         wanted = self.signature.check_outputs(output_names)
         sizes = self.signature.check_tensors(feeds)
+        if codec := self.signature.codec:
+            feeds, unknown = codec.encode(feeds)
         inputs = [feeds[info.name] for info in self.inputs]
 
         def attempt(half: bool) -> dict[str, Array]:
@@ -155,7 +157,8 @@ class LoadedModel:
             outputs = flow.run(self._graph, self._stages.main, inputs)
             return {name: outputs[name] for name in wanted}
 
-        return self.guard.run(attempt, retry_in_fp32)
+        results = self.guard.run(attempt, retry_in_fp32)
+        return codec.decode(results, unknown) if codec else results
 
     def run_on_device(
         self,
@@ -167,6 +170,7 @@ class LoadedModel:
 
         With only host arrays, use `cluster`, or else the first healthy one.
         """
+        self.signature.check_device_outputs(output_names)
         cluster = output_cluster(feeds.values(), cluster, self._clusters)
         outputs = self.run({k: contents(v) for k, v in feeds.items()}, output_names, cluster)
         return {k: DeviceTensor(cluster, DType.of(v), v.shape, v) for k, v in outputs.items()}

@@ -138,6 +138,7 @@ class SplitModel(ABC):
         cluster: HeldCluster | None = None,
     ) -> dict[str, DeviceTensor]:
         """The outputs are gathered where LoadedModel would leave them."""
+        self.signature.check_device_outputs(output_names)
         destination = output_cluster(feeds.values(), cluster, self._clusters)
         outputs = self._run(feeds, output_names, destination)
         return {k: DeviceTensor(destination, DType.of(v), v.shape, v) for k, v in outputs.items()}
@@ -156,7 +157,9 @@ class SplitModel(ABC):
         wanted = list(dict.fromkeys(self.signature.check_outputs(output_names)))
         arrays = {name: contents(value) for name, value in feeds.items()}
         sizes = self.signature.check_tensors(arrays)
+        if codec := self.signature.codec:
+            arrays, unknown = codec.encode(arrays)
         inputs = [PlacedTensor(arrays[x.name], cluster_of([feeds[x.name]])) for x in self.inputs]
         run = SplitRun(inputs, sizes, wanted, destination)
-
-        return self.guard.run(partial(self._attempt, run), retry_in_fp32)
+        results = self.guard.run(partial(self._attempt, run), retry_in_fp32)
+        return codec.decode(results, unknown) if codec else results

@@ -1,54 +1,71 @@
 """A model's inputs and outputs, and the checks of a caller's tensors against them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from npu.compiler.ir.edge import NO_EDGE, Edge, Labels
+from npu.compiler.ir.element_types import EmulatedType, type_name, type_of
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import Input
 from npu.errors import InputError, TiedAxesError, quoted
 from npu.isa import dims
-from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.dtypes import Array
 from npu.isa.program import Program
 from npu.isa.tile import Shape
+from npu.runtime.programs.edge_codec import EdgeCodec
 
 Sizes = tuple[tuple[str, int], ...]  # Each symbol, with its value.
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
-_TYPE_NAMES = {dtype.numpy: dtype.name for dtype in DType}
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. A dynamic axis is given by its name or formula, or as None."""
+    """An input or output. A dynamic axis is given by its name or formula, or as None.
+
+    Strings have the dtype `object`. An output of ZipMap is its scores, with `labels` for columns.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: list[int | str | None]
+    labels: Labels = ()
 
     @property
     def type(self) -> str:
         """As ONNX Runtime spells it, such as `tensor(float)`."""
+        if self.labels:
+            key = "string" if isinstance(self.labels[0], str) else "int64"
+            return f"seq(map({key},tensor(float)))"
+        if isinstance(emulated := type_of(self.dtype), EmulatedType):
+            return f"tensor({emulated.onnx_name.lower()})"
         return f"tensor({_ONNX_NAMES.get(self.dtype.name, self.dtype.name)})"
 
+    def as_maps(self, scores: Array) -> list[dict[int | str, float]]:
+        """An output with `labels`, as ONNX Runtime gives it."""
+        return [dict(zip(self.labels, row, strict=True)) for row in scores.tolist()]
+
     def __str__(self) -> str:
-        shape = tuple("?" if size is None else size for size in self.shape)
-        return tensor_type(DType(self.dtype.name), shape)
+        return _described(self.dtype, ("?" if size is None else size for size in self.shape))
 
 
-def _info(name: str, node: Node) -> TensorInfo:
+def _info(name: str, node: Node, edge: Edge) -> TensorInfo:
     shape = [n if isinstance(n, int) else dims.public_text(n) for n in node.shape]
-    return TensorInfo(name, node.dtype.numpy, shape)
+    return TensorInfo(name, edge.types.get(name, node.dtype).numpy, shape, edge.maps.get(name, ()))
 
 
 class Signature:
-    def __init__(self, graph: Graph) -> None:
+    """With an `edge`, its types are those that callers see, and `codec` converts to the graph's."""
+
+    def __init__(self, graph: Graph, edge: Edge = NO_EDGE) -> None:
         self._nodes = {node.op.name: node for node in graph.inputs if isinstance(node.op, Input)}
-        self.inputs = tuple(_info(name, node) for name, node in self._nodes.items())
-        self.outputs = tuple(_info(name, node) for name, node in graph.outputs.items())
+        self.inputs = tuple(_info(name, node, edge) for name, node in self._nodes.items())
+        self.outputs = tuple(_info(name, node, edge) for name, node in graph.outputs.items())
+        self._edge, self.codec = edge, EdgeCodec(edge) if edge.types else None
         self._output_names = list(graph.outputs)
         self._bind = lru_cache(maxsize=256)(partial(_bind, self.inputs, graph.inputs))
 
@@ -71,13 +88,21 @@ class Signature:
                 )
         return names or self._output_names
 
+    def check_device_outputs(self, names: Sequence[str] | None) -> None:
+        for name in self.check_outputs(names):
+            if emulated := self._edge.types.get(name):
+                raise InputError(
+                    f"output {quoted(name)} is {emulated.name}, which a tensor on the card cannot "
+                    "be; use `run`"
+                )
+
     def check_tensors(self, feeds: Mapping[str, Array]) -> Sizes:
         """Check names, types and shapes, and return the value that they give each symbol."""
         self._check_names(feeds)
         for info in self.inputs:
-            if (tensor := feeds[info.name]).dtype != info.dtype:
-                kind = _TYPE_NAMES.get(tensor.dtype, tensor.dtype)
-                raise _mismatch(info, f"{kind} [{','.join(map(str, tensor.shape))}]")
+            tensor = feeds[info.name]
+            if tensor.dtype != info.dtype and type_of(tensor.dtype) is not type_of(info.dtype):
+                raise _mismatch(info, tensor.dtype, tensor.shape)
         return self.bind({name: tensor.shape for name, tensor in feeds.items()})
 
     def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Sizes:
@@ -108,7 +133,7 @@ def _bind(infos: Sequence[TensorInfo], nodes: Sequence[Node], *shapes: Shape) ->
     """TiedAxesError means that nothing else is wrong with the shapes."""
     for info, node, shape in zip(infos, nodes, shapes, strict=True):
         if len(shape) != node.rank or any(map(dims.differ, shape, node.shape)):
-            raise _mismatch(info, tensor_type(node.dtype, shape))
+            raise _mismatch(info, info.dtype, shape)
     sizes: dict[str, int] = {}
     for info, node, shape in zip(infos, nodes, shapes, strict=True):
         for size, dim in zip(shape, node.shape, strict=True):
@@ -126,5 +151,10 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(map(quoted, names))
 
 
-def _mismatch(info: TensorInfo, got: str) -> InputError:
+def _described(dtype: np.dtype[Any], shape: Iterable[object]) -> str:
+    return f"{type_name(dtype)} [{','.join(map(str, shape))}]"
+
+
+def _mismatch(info: TensorInfo, dtype: np.dtype[Any], shape: Shape) -> InputError:
+    got = _described(dtype, shape)
     return InputError(f"input {quoted(info.name)}: expected {info}, got {got}")

@@ -42,7 +42,7 @@ def test_an_undeclared_output_has_the_type_that_onnx_infers(body):
     """)
     (inferred,) = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
     expected = onnx.helper.tensor_dtype_to_np_dtype(inferred.type.tensor_type.elem_type)
-    assert import_model(model).outputs["y"].dtype.numpy == expected
+    assert import_model(model).graph.outputs["y"].dtype.numpy == expected
 
 
 @pytest.mark.parametrize(
@@ -55,4 +55,4 @@ def test_an_arm_that_is_rejected_does_not_decide_the_type_of_an_output(other_arm
             y = If (c) <then_branch = t () => (p) {{ p = Neg (h) }}, else_branch = e {other_arm}>
         }}
     """)
-    assert import_model(model).outputs["y"].dtype is DType.FP16
+    assert import_model(model).graph.outputs["y"].dtype is DType.FP16

@@ -42,7 +42,7 @@ def test_all_unsupported_operators_are_listed_at_once_with_their_nodes():
         (lambda m, x: m.Gelu(x, name="n"), "opset 17 does not have this operator"),
         (lambda m, x: m.Constant(value_int=1, value_string="a", name="n"), "is not supported"),
         (lambda m, x: m.Relu("ghost", name="n"), 'no input, initializer or node defines "ghost"'),
-        (lambda m, x: m.Cast(x, to=8, name="n"), "the element type STRING is not supported"),
+        (lambda m, x: m.Cast(x, to=8, name="n"), "a cast between strings and numbers"),
         (lambda m, x: m.Expand(x, x, name="n"), "the shape must be integers"),
         (lambda m, x: m.Conv(x, name="n"), "its input W is missing"),
     ],

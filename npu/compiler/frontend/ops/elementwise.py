@@ -61,9 +61,13 @@ def dropout(
     return x, b.broadcast(b.constant(1, DType.BOOL if b.opset >= 10 else x.dtype), x.shape)
 
 
-@operator("Cast")
+@operator("Cast", strings=True)
 def cast(b: Context, x: Node) -> Node:
     b.ignore("saturate", "round_mode")  # They are for 8-bit floats.
+    if b.is_string(0) != (b.required("to") == 8):
+        raise ValueError("a cast between strings and numbers is not supported")
+    if b.is_string(0):
+        return x
     return b.convert(x, element_type(b.required("to")))
 
 

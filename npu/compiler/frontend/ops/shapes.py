@@ -9,7 +9,7 @@ from npu.compiler.frontend.common.dynamic_axes import (
     without_flagged,
 )
 from npu.compiler.frontend.common.indices import counting
-from npu.compiler.frontend.context import Context, ShapeOnly, operator
+from npu.compiler.frontend.context import Context, ShapeOnly, Strings, operator
 from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.folding import known_value
 from npu.compiler.ir.graph import Node
@@ -20,7 +20,9 @@ from npu.isa.dtypes import DType
 
 
 @operator("Constant")
-def constant(b: Context) -> Node:
+def constant(b: Context) -> Node | Strings:
+    if (text := b.attribute("value_string", b.attribute("value_strings"))) is not None:
+        return Strings(b.strings(text))
     for name, dtype in (("value_float", DType.FP32), ("value_int", DType.INT64)):
         if (value := b.attribute(name, b.attribute(f"{name}s"))) is not None:
             return b.constant(value, dtype)

@@ -12,10 +12,11 @@ _MAX_COLUMNS = 1 << 24
 _MAX_SKIPS = 256
 
 
-@operator("TfIdfVectorizer")
+@operator("TfIdfVectorizer", strings=True)
 def term_frequencies(b: Context, x: Node) -> Node:
     mode = b.choice("mode", "TF", "IDF", "TFIDF")
-    pool, starts = b.required("pool_int64s"), b.required("ngram_counts")
+    pool = b.required("pool_strings" if b.is_string(0) else "pool_int64s")
+    pool, starts = b.string_indices(pool) if b.is_string(0) else pool, b.required("ngram_counts")
     columns, skips = b.required("ngram_indexes"), b.required("max_skip_count")
     lengths = range(b.required("min_gram_length"), b.required("max_gram_length") + 1)
     if max(columns) >= _MAX_COLUMNS or skips > _MAX_SKIPS:
