@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-all lowest-test large-test fuzz soak cluster-images cluster-test \
-	quick-cluster-test lint bench cluster-bench docs protos dashboards
+.PHONY: demo test test-all lowest-test large-test libraries-test fuzz soak cluster-images \
+	cluster-test quick-cluster-test lint bench cluster-bench docs protos dashboards
 
 demo: $(VENV)/.installed
 	$(BIN)/stc demo
@@ -38,8 +38,12 @@ lowest-test: $(VENV)-lowest/.installed
 
 # BERT, ViT, GPT-2, Whisper and Kokoro: 3 GB in the cache. Whisper's speech needs espeak-ng.
 # Also all the JIT's tests on three Arm CPUs: see tests/emulator/test_aarch64.py.
-large-test: $(VENV)/.installed-exports
-	$(BIN)/pytest -m large $(ARGS)
+large-test: $(VENV)/.installed-boosting
+	$(BIN)/pytest -m large --ignore=tests/libraries $(ARGS)
+
+# optimum, fastembed, rapidocr, magika and piper on the card. Whisper's speech needs espeak-ng.
+libraries-test: $(VENV)/.installed-dev $(VENV)-libraries/.installed
+	$(BIN)/pytest -m large tests/libraries $(ARGS)
 
 # Ten minutes for each fuzzer. A failure prints its FUZZ_SEED, with which it happens again.
 FUZZ_SECONDS ?= 600
@@ -76,18 +80,20 @@ lint: $(VENV)/.installed-dev
 
 # The streams' speech needs espeak-ng.
 bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.installed \
-		$(VENV)-optimum/.installed
+		$(VENV)-optimum/.installed $(VENV)-libraries/.installed
 	$(BIN)/python -m benchmarks.runtime.latency
 	$(BIN)/python -m benchmarks.runtime.loading
 	$(BIN)/python -m benchmarks.runtime.overheads
 	$(BIN)/python -m benchmarks.runtime.interrupts
 	$(BIN)/python -m benchmarks.serving.loadgen
 	$(BIN)/python -m benchmarks.runtime.streams
+	$(BIN)/python -m benchmarks.runtime.libraries
 	$(BIN)/python -m benchmarks.compiler.graph_sizes
 	$(BIN)/python -m benchmarks.compiler.large_models
 	$(BIN)/python -m benchmarks.compiler.estimates
 	$(BIN)/python -m benchmarks.compiler.schedules
 	$(BIN)/python -m benchmarks.runtime.fft
+	$(BIN)/python -m benchmarks.runtime.forests
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving.misuse
@@ -126,6 +132,10 @@ $(VENV)/.installed-exports: $(VENV)/.installed-dev
 	$(PIP_INSTALL) '.[exports]' --no-compile
 	touch $@
 
+$(VENV)/.installed-boosting: $(VENV)/.installed-exports
+	$(PIP_INSTALL) '.[boosting]' --no-compile
+	touch $@
+
 $(VENV)/.installed-bench: benchmarks/requirements/bench.txt $(VENV)/.installed-exports
 	$(BIN)/pip install --quiet --no-deps --requirement $<
 	touch $@
@@ -136,6 +146,12 @@ $(VENV)-lowest/.installed: pyproject.toml constraints.txt scripts/lowest_constra
 	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
 		--editable '.[s3]' hypothesis onnxruntime pillow pytest pytest-timeout pytest-xdist \
 		scikit-image tokenizers 'tritonclient[grpc,http]'
+	touch $@
+
+# One command installs the package and the libraries, so it fails if their requirements conflict.
+$(VENV)-libraries/.installed: pyproject.toml $(addprefix benchmarks/requirements/,libraries.txt optimum.txt)
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --editable . --requirement benchmarks/requirements/libraries.txt
 	touch $@
 
 # KServe and MLServer each need an environment of their own: their protobuf names collide with

@@ -3,5 +3,6 @@
 Each layer imports only those before it: `device/` (memory, leases, threads, watchdog), `programs/`
 (executables and their cache), `execution/` (a model on one cluster), `user_files/`, `loading/`
 (opening models), `multicluster/` (split models), `dispatch`, `load` (from a source to a runnable
-model), `eager/` (tensors and single operators), and `session`, the public entry point.
+model), `deferred` (models that are compiled for a run's inputs), `eager/` (tensors and single
+operators), `ort/` (ONNX Runtime's options, values and bindings), and `session`, the entry point.
 """

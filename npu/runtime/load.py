@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 RunnableModel = PlacedModel | DispatchingModel
 # The plan of a model's split, and what compiles its programs under that plan.
 Planned = tuple[SplitPlan, ProgramFactory]
+Loader = Callable[[CompiledModel], RunnableModel]
 
 
 def load_model(
@@ -40,6 +41,11 @@ def load_model(
     strict_fp16: bool = False,
 ) -> RunnableModel:
     """Open a model and load it on every visible cluster. Each run takes `clusters` of them."""
+    return loader(clusters, threads, executor, strict_fp16)(open_model(model, options))
+
+
+def loader(clusters: int, threads: int | None, executor: str, strict_fp16: bool) -> Loader:
+    """What loads a compiled model so. The arguments are checked now, before any compilation."""
     check_threads(threads)
     check_executor(executor)
     held = held_clusters(os.environ)
@@ -49,8 +55,8 @@ def load_model(
         plan = plan_split(compiled, count, spec)
         return plan, partial(make_program, plan.applied_to(compiled), executor)
 
-    compiled = open_model(model, options)
-    return place_model(compiled, planner, int(clusters), LoadTarget(held, threads, strict_fp16))
+    target = LoadTarget(held, threads, strict_fp16)
+    return partial(place_model, planner=planner, count=int(clusters), target=target)
 
 
 def spec_to_plan_for(count: int, held: Sequence[HeldCluster]) -> CardSpec:

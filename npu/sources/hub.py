@@ -2,13 +2,14 @@
 
 import errno
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple
 from urllib.parse import quote
 
 from npu.errors import ModelError, NpuError, StorageError
@@ -26,6 +27,7 @@ from npu.sources.transfers import (
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
+_COMMIT = re.compile("[0-9a-f]{40}")
 _XET_VARIABLE = "HF_XET_CACHE"
 _ENVIRONMENT_LOCK = fork_safe(threading.Lock())
 
@@ -36,6 +38,11 @@ class _NotFoundError(SourceDownError):
 
 class _NotCachedError(SourceDownError):
     """The Hub cannot be reached, and the cache has no such file."""
+
+
+class _Plan(NamedTuple):
+    download_bytes: int | None  # None if the cache has the file.
+    offline: bool
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ def _download(
     use_read_only: bool = True,
 ) -> Path:
     """One file of a repository. The Hub's client retries, resumes, and falls back on its cache."""
-    from huggingface_hub import DryRunFileInfo, constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     revision, cache = commit or file.revision, Path(constants.HF_HUB_CACHE)
     try:
@@ -118,19 +125,18 @@ def _download(
             if use_read_only and isinstance(found, str):
                 return Path(found)
             cache = private_temporary_dir("downloaded") / "hub"
-        get = partial(
-            hf_hub_download,
-            file.repository,
-            file.name,
-            revision=revision,
-            cache_dir=cache,
-            local_files_only=offline,
-        )
-        if (planned := cast(DryRunFileInfo, get(dry_run=True))).will_download:
-            allowance.check(planned.file_size or 0)
-            allowance.spent_bytes += planned.file_size or 0
+        plan = _planned(file, revision, cache, offline)
+        if plan.download_bytes is not None:
+            allowance.check(plan.download_bytes)
+            allowance.spent_bytes += plan.download_bytes
         with _writable_xet_cache():
-            path = get()
+            path = hf_hub_download(
+                file.repository,
+                file.name,
+                revision=revision,
+                cache_dir=cache,
+                local_files_only=plan.offline,
+            )
     except ModelError as error:
         raise type(error)(f"{file}: {error}") from error
     except Exception as error:  # Its errors and those of its transports have no common base.
@@ -139,13 +145,54 @@ def _download(
     return Path(path)
 
 
-def _ask_hub(file: HubFile, revision: str, timeout_s: float) -> None:
-    """One request. A download would retry for minutes, and hide a refusal behind its cache."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+def _planned(file: HubFile, revision: str, cache: Path, offline: bool) -> _Plan:
+    from huggingface_hub import __version__, constants, hf_hub_download
+
+    if __version__.startswith("0."):
+        return _planned_by_asking(file, revision, cache, offline or constants.HF_HUB_OFFLINE)
+    found = hf_hub_download(
+        file.repository,
+        file.name,
+        revision=revision,
+        cache_dir=cache,
+        local_files_only=offline,
+        dry_run=True,
+    )
+    return _Plan((found.file_size or 0) if found.will_download else None, offline)
+
+
+def _planned_by_asking(file: HubFile, revision: str, cache: Path, offline: bool) -> _Plan:
+    """The client has no dry run before its version 1, and optimum-onnx needs such a client."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    def is_cached(at: str | None) -> bool:
+        return isinstance(try_to_load_from_cache(file.repository, file.name, cache, at), str)
+
+    if offline or (_COMMIT.fullmatch(revision) and is_cached(revision)):
+        return _Plan(None, offline=True)
+    try:
+        commit, size_bytes = _ask_hub(file, revision)
+    except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
+        raise
+    except OSError as error:  # The base of all its transport's errors.
+        if not is_cached(revision):
+            raise errors.LocalEntryNotFoundError(str(error)) from error
+        return _Plan(None, offline=True)  # If it asked again, a download could escape the limits.
+    return _Plan(None if is_cached(commit) else size_bytes, offline=False)
+
+
+def _ask_hub(file: HubFile, revision: str, timeout_s: float | None = None) -> tuple[str, int]:
+    """The file's commit and size, by one request.
+
+    A download would retry for minutes, and hide a refusal behind its cache.
+    """
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
     address = hf_hub_url(file.repository, file.name, revision=revision)
-    if get_hf_file_metadata(address, timeout=timeout_s).commit_hash is None:
+    found = get_hf_file_metadata(address, timeout=timeout_s or constants.HF_HUB_ETAG_TIMEOUT)
+    if found.commit_hash is None:
         raise errors.FileMetadataError(address)
+    return found.commit_hash, found.size or 0
 
 
 @contextmanager
@@ -180,8 +227,8 @@ def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
         return ModelError, "it is gated; ask for access on its page, and put your token in HF_TOKEN"
     if isinstance(cause, errors.RevisionNotFoundError):
         return SourceDownError, "the repository has no such branch, tag or commit"
-    if isinstance(cause, errors.HfHubHTTPError):
-        status = cause.response.status_code
+    # After its retries, an older client raises its transport's error and not its own.
+    if status := getattr(getattr(cause, "response", None), "status_code", None):
         # The Hub says of a private repository that it does not exist.
         if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
             return ModelError, "no such repository, or it needs a token in HF_TOKEN"

@@ -67,7 +67,7 @@ def hub_server(cache_dir, monkeypatch):
 
     `references` has the commits of tags, and of branches other than `main`.
     """
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download, hf_hub_url
 
     with _serving(monkeypatch, handler=HubHandler) as server:
         server.commits = commits = {"0" * 40: {}}
@@ -86,6 +86,9 @@ def hub_server(cache_dir, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Before its version 1, the client has a copy of this constant.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url("owner/repo", "file").startswith(endpoint)
         yield server
 
 

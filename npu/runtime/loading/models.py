@@ -5,7 +5,7 @@ onnx and the frontend are imported only for an ONNX model: a .stcm file starts s
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -63,8 +63,18 @@ def open_model(
     reading `model` again. It is compiled now if the result must be `self_contained`, as for saving,
     or if the model is likely to need it.
     """
-    naming = naming_source(model) if isinstance(model, str | os.PathLike) else nullcontext()
-    with parsed_model(model) as parsed, naming:
+    with parsed_model(model) as parsed:
+        return compile_parsed(model, parsed, options, self_contained)
+
+
+def compile_parsed(
+    source: "ModelSource | OnnxModel",
+    parsed: ParsedModel,
+    options: CompileOptions,
+    self_contained: bool = False,
+) -> CompiledModel:
+    """The rest of `open_model`, given what `parsed_model` makes of the source."""
+    with naming(source):
         if isinstance(parsed, CompiledModel):
             return _adjusted(parsed, options)
 
@@ -76,9 +86,14 @@ def open_model(
                 return usual
             if self_contained or may_ignore_inputs(usual.graph):
                 return with_general(parsed, options, usual)
-    if isinstance(model, str | os.PathLike) and not is_remote(os.fspath(model)):
-        model = Path(model).absolute()
-    return replace(usual, make_general=partial(_general_from_source, model, options, usual))
+    if isinstance(source, str | os.PathLike) and not is_remote(os.fspath(source)):
+        source = Path(source).absolute()
+    return replace(usual, make_general=partial(_general_from_source, source, options, usual))
+
+
+def naming(source: object) -> AbstractContextManager[None]:
+    """Errors in this block name the source, if it is a path or an address."""
+    return naming_source(source) if isinstance(source, str | os.PathLike) else nullcontext()
 
 
 @contextmanager

@@ -1,0 +1,209 @@
+"""ONNX Runtime's ways to make, describe and run a session, beside ONNX Runtime itself."""
+
+import subprocess
+import sys
+import threading
+from queue import SimpleQueue
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper
+
+import npu
+from npu.cancellation import Cancellation, current_cancellation
+from npu.errors import RunCancelledError
+from npu.runtime import session as session_module
+from npu.runtime.execution import model as execution
+from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle_session
+
+CPU = "CPUExecutionProvider"
+FEEDS = {"x": normal(2, 3, 4)}
+
+
+def options(**settings):
+    made = onnxruntime.SessionOptions()
+    for name, value in settings.items():
+        setattr(made, name, value)
+    return made
+
+
+def doubling():
+    m = ModelBuilder()
+    x = m.input("x", ["batch size", "past + 1", None])
+    model = m.build(m.Concat(x, x, axis=1, name="y"))
+    declared = helper.make_tensor_value_info("y:0", TensorProto.FLOAT, ["batch size", "2n", None])
+    model.graph.output[0].CopyFrom(declared)
+    model.producer_name, model.domain, model.model_version = "maker", "com.example", 7
+    model.doc_string, model.graph.doc_string = "of the model", "of the graph"
+    helper.set_model_props(model, {"character": "a\nb\n字"})
+    return model
+
+
+MODEL = doubling().SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def session():
+    return npu.InferenceSession(MODEL)
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return onnxruntime.InferenceSession(MODEL)
+
+
+def described(arguments):
+    return [(each.name, each.type, each.shape) for each in arguments]
+
+
+@pytest.mark.parametrize(
+    ("positional", "named"),
+    [
+        ((MODEL, options(), [CPU], [{}]), {}),
+        ((MODEL, None, [(CPU, {"arena": 1})]), {}),
+        ((), {"path_or_bytes": MODEL, "sess_options": None, "providers": (CPU,)}),
+        ((MODEL,), {"providers": [], "disabled_optimizers": ["GeluFusion"], "enable_fallback": 0}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_session_is_made_with_onnxruntimes_arguments(positional, named):
+    ours, theirs = (x.InferenceSession(*positional, **named) for x in (npu, onnxruntime))
+    assert_close(ours.run(None, FEEDS), theirs.run(None, FEEDS))
+
+
+@pytest.mark.parametrize(
+    ("positional", "named", "expected"),
+    [
+        ((options(intra_op_num_threads=3),), {}, ("fp32", 3, "jit")),
+        ((options(intra_op_num_threads=3),), {"threads": 2}, ("fp32", 2, "jit")),
+        ((options(), ["CUDAExecutionProvider"]), {"precision": "fp16"}, ("fp16", None, "jit")),
+        (("fp16", 1, "reference"), {}, ("fp16", 1, "reference")),
+        ((None, np.int64(2)), {}, ("fp32", 2, "jit")),
+        ((None, None, "reference"), {}, ("fp32", None, "reference")),
+    ],
+)
+def test_both_kinds_of_argument_take_effect(positional, named, expected, monkeypatch):
+    asked, loader = [], session_module.loader
+    monkeypatch.setattr(session_module, "loader", lambda *x: asked.extend(x[1:3]) or loader(*x))
+    session = npu.InferenceSession(MODEL, *positional, **named)
+    assert (session._model.precision, *asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("positional", "message"),
+    [
+        ((options(optimized_model_filepath="o.onnx"),), "clear optimized_model_filepath"),
+        (([CPU],), "expected onnxruntime.SessionOptions or a precision after the model, not list"),
+        ((None, {CPU}), "providers must be a list, not set"),
+        ((None, 0), "threads must be a positive number"),
+    ],
+)
+def test_what_cannot_be_honoured_is_rejected(positional, message):
+    with pytest.raises(npu.NpuError, match=message):
+        npu.InferenceSession(MODEL, *positional)
+
+
+def test_an_argument_is_given_once():
+    with pytest.raises(TypeError, match="multiple values for argument 'precision'"):
+        npu.InferenceSession(MODEL, "fp16", precision="fp32")
+
+
+def test_what_is_ignored_gives_a_warning_at_the_callers_line():
+    with pytest.warns(UserWarning, match="enable_profiling|precison") as caught:
+        npu.InferenceSession(MODEL, options(enable_profiling=True), precison="fp16")
+    assert [each.filename for each in caught] == [__file__] * 2
+
+
+def test_axes_have_the_files_names(session, theirs):
+    assert described(session.get_inputs()) == described(theirs.get_inputs())
+    assert described(session.get_outputs()) == described(theirs.get_outputs())
+    assert session.get_outputs()[0].shape == ["batch size", "2n", None]
+
+
+@pytest.mark.parametrize("has_version", [True, False])
+def test_the_metadata_is_the_files(has_version):
+    model = doubling()
+    if not has_version:
+        model.ClearField("model_version")
+    ours, theirs = (x(model).get_modelmeta() for x in (npu.InferenceSession, oracle_session))
+    for name in (each for each in dir(theirs) if not each.startswith("_")):
+        assert getattr(ours, name) == getattr(theirs, name)
+
+
+def test_a_compiled_file_keeps_the_metadata_and_the_axes_names(session, tmp_path):
+    npu.compile(MODEL).save(tmp_path / "m.stcm")
+    stored = npu.InferenceSession(tmp_path / "m.stcm")
+    for name in ("get_modelmeta", "get_inputs", "get_outputs"):
+        assert getattr(stored, name)() == getattr(session, name)()
+
+
+def test_the_getters_answer_as_on_a_cpu(session, theirs, tmp_path):
+    session.set_providers(["CUDAExecutionProvider"], [{"device_id": 1}])
+    for name in ("get_providers", "get_provider_options", "get_overridable_initializers"):
+        assert getattr(session, name)() == getattr(theirs, name)()
+    assert session.end_profiling() == theirs.end_profiling()
+    assert session.get_session_options().intra_op_num_threads == 0
+    onnx.save(doubling(), path := tmp_path / "m.onnx")
+    from_file = npu.InferenceSession(path, given := options())
+    assert (from_file.get_session_options(), from_file._model_path) == (given, str(path))
+
+
+def test_a_run_takes_onnxruntimes_keywords_and_values(session, theirs):
+    feeds = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(FEEDS["x"])}
+    named = {"output_names": [], "input_feed": feeds, "run_options": onnxruntime.RunOptions()}
+    assert_close(session.run(**named), theirs.run(**named))
+    (ours,), (expected,) = (x.run_with_ort_values(["y:0"], feeds) for x in (session, theirs))
+    methods = "shape data_type element_type device_name tensor_size_in_bytes has_value is_tensor"
+    for name in (*methods.split(), "is_sparse_tensor", "is_tensor_sequence"):
+        assert getattr(ours, name)() == getattr(expected, name)()
+    assert_close(session.run(None, {"x": ours}), theirs.run(None, {"x": expected}))
+
+
+def test_terminate_refuses_runs_until_it_is_cleared(session):
+    run_options = onnxruntime.RunOptions()
+    run_options.terminate = True
+    with pytest.raises(RunCancelledError, match="terminate is set"):
+        session.run(None, FEEDS, run_options)
+    run_options.terminate = False
+    assert session.run(None, FEEDS, run_options)[0].shape == (2, 6, 4)
+    with pytest.raises(npu.NpuError, match=r"expected onnxruntime\.RunOptions, not dict"):
+        session.run(None, FEEDS, {})
+
+
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_a_run_in_progress_is_cancelled(by_flag, session, monkeypatch):
+    run_options, outer, execute = onnxruntime.RunOptions(), Cancellation(), execution.execute
+
+    def cancelled_meanwhile(*arguments):
+        with current_cancellation().calling((noticed := threading.Event()).set):
+            setattr(run_options, "terminate", True) if by_flag else outer.cancel()
+            assert noticed.wait(60)
+        return execute(*arguments)
+
+    with monkeypatch.context() as patch, outer.scope():
+        patch.setattr(execution, "execute", cancelled_meanwhile)
+        with pytest.raises(RunCancelledError):
+            session.run(None, FEEDS, run_options)
+    assert session.run(None, FEEDS)[0].shape == (2, 6, 4)
+
+
+def test_an_asynchronous_run_reports_its_outputs_or_its_error(session, theirs):
+    reports = SimpleQueue()
+    session.run_async(["y:0"], FEEDS, lambda *report: reports.put(report), "mine")
+    outputs, *rest = reports.get(timeout=60)
+    assert_close(outputs, theirs.run(None, FEEDS))
+    assert rest == ["mine", ""]
+    session.run_async(None, {}, lambda *report: reports.put(report), None)
+    assert reports.get(timeout=60) == ([], None, 'missing input "x": the model takes "x"')
+
+
+def test_a_session_does_not_load_onnxruntime():
+    script = f"""
+import sys, npu
+session = npu.InferenceSession({MODEL!r}, None, ["{CPU}"], executor="reference")
+session.run_with_ort_values(None, {{"x": [[[1.0]]]}})
+assert not hasattr(session, "_sess") and "onnxruntime" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
