@@ -16,11 +16,14 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import npu
+from npu.compiler.ir.element_types import EmulatedType, type_of
 from npu.isa.dtypes import DType
 
-PLAIN_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+NOT_TENSORS = onnx.TensorProto.UNDEFINED  # What a sequence or an optional has for a tensor type.
 # How far rounding alone can take an output, as a share of its largest element.
-ROUNDING, FP16_ROUNDING = 1e-5, 1e-2
+ROUNDING, HALF_ROUNDING = 1e-5, 1e-2
+HALVES = (EmulatedType.FP16, EmulatedType.BF16)
+BF16_RTOL = 2**-6  # What ONNX's own runner allows for that type.
 
 
 class Verdict(StrEnum):
@@ -31,19 +34,19 @@ class Verdict(StrEnum):
     WRONG = auto()
 
 
-def _is_plain(case):
+def _is_counted(case):
     graph = case.model.graph
     types = {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
     default_domain = all(node.domain in ("", "ai.onnx") for node in graph.node)
-    return types <= PLAIN_TYPES and default_domain and "training" not in case.name
+    return NOT_TENSORS not in types and default_domain and "training" not in case.name
 
 
 @cache
 def cases():
-    """Those of the default domain whose inputs and outputs are plain tensors, training aside."""
+    """Those of the default domain whose inputs and outputs are tensors, training aside."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return {case.name: case for case in collect_testcases(None) if _is_plain(case)}
+        return {case.name: case for case in collect_testcases(None) if _is_counted(case)}
 
 
 def as_arrays(values):
@@ -65,25 +68,32 @@ def judge(case, run=npu.onnx_backend.run_model, refusal=npu.NpuError):
                     Verdict.WRONG,
                     f"{actual.dtype}{actual.shape}, not {wanted.dtype}{wanted.shape}",
                 )
-            if _agree(actual, wanted, case.rtol, case.atol):
+            is_bf16 = type_of(wanted.dtype) is EmulatedType.BF16
+            if _agree(actual, wanted, max(case.rtol, BF16_RTOL * is_bf16), case.atol):
                 continue
             if any(
                 node.op_type.startswith(("Random", "Bernoulli")) for node in case.model.graph.node
             ):
                 return Verdict.RANDOM, ""
-            share = FP16_ROUNDING if wanted.dtype == np.float16 else ROUNDING
-            scale = float(np.abs(wanted).max(initial=0, where=np.isfinite(wanted)))
+            share = HALF_ROUNDING if type_of(wanted.dtype) in HALVES else ROUNDING
+            wide = wanted.astype(np.float64) if _is_rounded(wanted) else np.zeros(0)
+            scale = float(np.abs(wide).max(initial=0, where=np.isfinite(wide)))
             if not _agree(actual, wanted, 0, share * scale):
                 return Verdict.WRONG, f"{actual.ravel()[:6]}, not {wanted.ravel()[:6]}"
             verdict = Verdict.ROUNDING, ""
     return verdict
 
 
+def _is_rounded(tensor):
+    return type_of(tensor.dtype) in (DType.FP32, DType.FP64, *HALVES)
+
+
 def _agree(actual, wanted, rtol, atol):
-    if wanted.dtype.kind != "f":
+    """Floats of 8 bits or fewer must be equal."""
+    if type_of(wanted.dtype).in_registers.kind != "f":
         return np.array_equal(actual, wanted)
     wide = (each.astype(np.float64) for each in (actual, wanted))
-    return np.allclose(*wide, rtol, atol, equal_nan=True)
+    return np.allclose(*wide, *((rtol, atol) if _is_rounded(wanted) else (0, 0)), equal_nan=True)
 
 
 def _run_peer(model, inputs):

@@ -8,7 +8,9 @@ one of these:
 - a call of a local function, or an operator that ONNX defines by a function body (`functions`);
 - a call of a user's custom kernel.
 
-FP16 tensors are computed in FP32, so the importer tracks which ones the model declares FP16.
+The registers lack some of ONNX's types: FP16, BF16 and FP8 are held as FP32, 4-bit integers as
+bytes, and strings as indices in a `vocabulary`. So the importer tracks the type that the model
+gives each tensor (`type_inference`), and `conversions` rounds to it at casts and at the `outputs`.
 
 To add an operator, write a converter in the file of its family in `ops/`:
 

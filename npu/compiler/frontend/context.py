@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from npu.compiler.frontend.conversions import converted
 from npu.compiler.frontend.topology import Consumers
 from npu.compiler.frontend.vocabulary import Vocabulary
 from npu.compiler.ir.edge import Labels
-from npu.compiler.ir.element_types import EmulatedType
+from npu.compiler.ir.element_types import ElementType, EmulatedType
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.graph import Node
 from npu.isa.dtypes import Array, DType
@@ -145,10 +146,10 @@ class Context(FlowBuilder):
         names = self._output_names[position : position + 1]
         return any(map(self._importer.consumers.need_elements, names))
 
-    def model_type(self, x: Node, position: int) -> DType:
+    def model_type(self, x: Node, position: int) -> ElementType:
         """The type that the model gives `x`, which is the input at `position`."""
-        is_fp16 = x.dtype is DType.FP32 and self.emulated_type(position) is EmulatedType.FP16
-        return DType.FP16 if is_fp16 else x.dtype
+        emulated = self.emulated_type(position)
+        return emulated if emulated and x.dtype is emulated.in_registers else x.dtype
 
     def call(self, op_type: str, *operands: Node | None, **attributes: Any) -> Node:
         """Convert another ONNX operator, in the newest opset, and return its first output."""
@@ -177,9 +178,9 @@ class Context(FlowBuilder):
         """Mark attributes that cannot change an inference's result. Any other must be read."""
         self.unread_attributes.difference_update(names)
 
-    def convert(self, x: Node, dtype: DType) -> Node:
-        """A cast. A model's own FP16 tensors are rounded, then held as FP32 like any float."""
-        return self.cast(self.cast(x, dtype), dtype.in_registers)
+    def convert(self, x: Node, to: ElementType) -> Node:
+        """A cast. To FP16 or another emulated type, it rounds and gives that type's registers."""
+        return converted(self, x, to)
 
     def integers(self, x: Node, role: str) -> list[int]:
         if 0 in x.shape:

@@ -18,6 +18,7 @@ from npu.compiler.frontend.context import (
     Types,
     Value,
 )
+from npu.compiler.frontend.conversions import from_bits
 from npu.compiler.frontend.inputs import fed_inputs, model_inputs
 from npu.compiler.frontend.outputs import Output, model_output
 from npu.compiler.frontend.tensors import (
@@ -37,6 +38,7 @@ from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.lazy import whole
+from npu.compiler.ir.narrow import narrow_floats
 from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape
@@ -75,7 +77,8 @@ def import_model(
         types = {x.name: emulated_type(x.type.tensor_type.elem_type) for x in fed_inputs(graph)}
         for name, node in inputs.items():
             builder = FlowBuilder(name, partial_graph)
-            scope.define(name, builder.cast(node, node.dtype.in_registers), types[name])
+            emulated = types[name]
+            scope.define(name, from_bits(builder, node, emulated) if emulated else node, emulated)
         scope.convert_graph(graph)
         outputs = scope.outputs(graph.output)
         for name in watched:
@@ -158,9 +161,11 @@ class Scope(Importer):
         value = tensor_data(proto, self.external)
         if self.is_inlined and is_external(proto):
             self.counter.count_bytes(value.nbytes)
-        if emulated_type(proto.data_type) is EmulatedType.STRING:
-            return literal(self.vocabulary.indices(whole(value)), DType.INT64, origin)
-        return literal(value, element_type(proto.data_type).in_registers, origin)
+        if (kind := element_type(proto.data_type)) is EmulatedType.STRING:
+            value = self.vocabulary.indices(whole(value))
+        elif kind.in_registers is DType.FP32 and kind not in (DType.FP32, EmulatedType.FP16):
+            value = narrow_floats(value)
+        return literal(value, kind.in_registers, origin)
 
     def outputs(self, infos: Sequence[onnx.ValueInfoProto]) -> dict[str, Output]:
         """The model's outputs, in their declared types."""

@@ -7,7 +7,8 @@ from itertools import count
 
 import onnx
 
-from npu.compiler.frontend.tensors import stored_type
+from npu.compiler.frontend.tensors import element_type
+from npu.compiler.ir.element_types import stored_type
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.named_axes import Axes, means_unknown
 from npu.compiler.ir.primitives import Input
@@ -52,7 +53,8 @@ def model_inputs(
             if not info.type.HasField("tensor_type"):
                 raise ValueError("only tensors are supported")
             shape = symbols.shape(declared.get(info.name), shapes.get(info.name))
-            op = Input(info.name, stored_type(info.type.tensor_type.elem_type), shape)
+            dtype = stored_type(element_type(info.type.tensor_type.elem_type))
+            op = Input(info.name, dtype, shape)
             inputs[info.name] = Node.make(op, origin=info.name)
         except ValueError as error:
             raise ValueError(f"input {quoted(info.name)}: {error}") from error

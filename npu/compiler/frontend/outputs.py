@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import onnx
 
-from npu.compiler.frontend.tensors import element_type, emulated_type
+from npu.compiler.frontend.conversions import to_bits
+from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.edge import Labels
 from npu.compiler.ir.element_types import EmulatedType
@@ -26,7 +27,7 @@ def model_output(b: Builder, info: onnx.ValueInfoProto, found: Output, has_kerne
     if found.labels:
         return found
     computed = found.type or x.dtype
-    declared = (emulated_type(code) or element_type(code)) if code else computed
+    declared = element_type(code) if code else computed
     # FP32 holds any 16-bit float. A kernel gets them as FP32, so its FP32 may stand for them.
     is_widened = declared is DType.FP32 and found.type and found.type.has_arithmetic
     is_half = isinstance(declared, EmulatedType) and declared.has_arithmetic
@@ -39,4 +40,4 @@ def model_output(b: Builder, info: onnx.ValueInfoProto, found: Output, has_kerne
         )
     if isinstance(declared, DType):
         return Output(x, None)
-    return Output(b.cast(x, declared.stored), declared)
+    return Output(to_bits(b, x, declared), declared)

@@ -9,20 +9,18 @@ import onnx
 
 from npu.compiler.frontend.vocabulary import text_of
 from npu.compiler.ir import lazy_ops
-from npu.compiler.ir.element_types import EmulatedType
+from npu.compiler.ir.element_types import ElementType, EmulatedType, bits_of
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.lazy import Box, Lazy, Tensor
 from npu.compiler.ir.primitives import MAX_RANK
-from npu.isa.dtypes import Array, DType, tensor_type
+from npu.isa.dtypes import Array, DType
 
 # Made from our types, since some releases of onnx map BF16 and FP8 to other NumPy types.
 _ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType
 }
 _EMULATED_TYPES: dict[int, EmulatedType] = {
-    code: each
-    for each in EmulatedType
-    if (code := getattr(onnx.TensorProto, each.onnx_name, None)) and each.name in ("FP16", "STRING")
+    code: each for each in EmulatedType if (code := getattr(onnx.TensorProto, each.onnx_name, None))
 }
 
 
@@ -48,22 +46,17 @@ class OnnxModel(NamedTuple):
     external: ExternalData = no_external_data
 
 
-def element_type(code: int) -> DType:
+def element_type(code: int) -> ElementType:
     """The type for one of ONNX's TensorProto codes."""
-    if code not in _ELEMENT_TYPES:
+    if (found := emulated_type(code) or _ELEMENT_TYPES.get(code)) is None:
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code) if known else code
         raise ValueError(f"the element type {name} is not supported")
-    return _ELEMENT_TYPES[code]
+    return found
 
 
 def emulated_type(code: int) -> EmulatedType | None:
     return _EMULATED_TYPES.get(code)
-
-
-def stored_type(code: int) -> DType:
-    """The type of a graph's input or output that has this code in the model."""
-    return emulated.stored if (emulated := emulated_type(code)) else element_type(code)
 
 
 def is_external(proto: onnx.TensorProto) -> bool:
@@ -71,27 +64,46 @@ def is_external(proto: onnx.TensorProto) -> bool:
 
 
 def tensor_data(proto: onnx.TensorProto, external: ExternalData) -> Tensor:
-    if proto.data_type == onnx.TensorProto.STRING:
-        return np.array(list(map(text_of, proto.string_data)), object).reshape(proto.dims)
-    dtype = element_type(proto.data_type)
+    """In the NumPy type that a caller would give it in."""
+    kind, shape = element_type(proto.data_type), tuple(proto.dims)
+    if kind is EmulatedType.STRING:
+        return np.array(list(map(text_of, proto.string_data)), object).reshape(shape)
     if is_external(proto):
-        return _from_file(external(proto), dtype, tuple(proto.dims))
+        return _from_bytes(external(proto), kind, shape)
+    if isinstance(kind, EmulatedType) and kind is not EmulatedType.FP16:
+        # What `to_array` makes of these types depends on the release of onnx.
+        listed = np.array(proto.int32_data, np.int32).astype(kind.stored.numpy)
+        data = np.frombuffer(proto.raw_data or listed.tobytes(), np.uint8)
+        return _from_bytes(
+            StoredBytes(len(data), lambda start, stop: data[start:stop]), kind, shape
+        )
     array = onnx.numpy_helper.to_array(proto)
     return Lazy.of(array) if array.size > MAX_GROWTH_ELEMENTS else array
 
 
-def _from_file(stored: StoredBytes, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+def _from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -> Tensor:
     if len(shape) > MAX_RANK:
         raise ValueError(f"it has {len(shape)} axes, and the limit is {MAX_RANK}")
-    size, width = math.prod(shape), dtype.size_bytes
-    if min(shape, default=0) < 0 or size * width != stored.size_bytes:
-        raise ValueError(
-            f"its {stored.size_bytes} bytes of data are no {tensor_type(dtype, shape)}"
-        )
+    size, bits = math.prod(shape), bits_of(kind)
+    if min(shape, default=0) < 0 or -(-size * bits // 8) != stored.size_bytes:
+        described = f"{kind.name} [{','.join(map(str, shape))}]"
+        raise ValueError(f"its {stored.size_bytes} bytes of data are no {described}")
 
     def read(box: Box) -> Array:
-        return stored.read(box[0].start * width, box[0].stop * width).view(dtype.numpy)
+        start, stop = box[0].start, box[0].stop
+        data = stored.read(start * bits // 8, -(-stop * bits // 8))
+        if bits < 8:
+            data = _unpacked(data, bits)[start % (8 // bits) :][: stop - start]
+        return data.view(kind.numpy)
 
     if size <= MAX_GROWTH_ELEMENTS:
         return read((slice(0, size),)).reshape(shape).copy()  # The copy holds no larger buffer.
-    return lazy_ops.reshaped(Lazy((size,), dtype.numpy, (width,), read), shape)
+    return lazy_ops.reshaped(Lazy((size,), kind.numpy, (kind.numpy.itemsize,), read), shape)
+
+
+def _unpacked(data: Array, bits: int) -> Array:
+    """A byte for each element. The first of those that share a byte is in its lowest bits."""
+    result = np.empty((len(data), 8 // bits), np.uint8)
+    for position in range(8 // bits):
+        np.bitwise_and(data >> position * bits, 2**bits - 1, out=result[:, position])
+    return result.ravel()

@@ -49,6 +49,15 @@ ElementType = DType | EmulatedType
 _BY_NUMPY: dict[np.dtype[Any], ElementType] = {x.numpy: x for x in (*DType, *EmulatedType)}
 
 
+def bits_of(kind: ElementType) -> int:
+    """The width of an element in an ONNX file."""
+    return kind.bits if isinstance(kind, EmulatedType) else 8 * kind.size_bytes
+
+
+def stored_type(kind: ElementType) -> DType:
+    return kind.stored if isinstance(kind, EmulatedType) else kind
+
+
 def type_of(dtype: np.dtype[Any]) -> ElementType | None:
     """NumPy's fixed-width text counts as strings."""
     return EmulatedType.STRING if dtype.kind in "SU" else _BY_NUMPY.get(dtype)

@@ -4,7 +4,9 @@ import math
 from functools import partial, reduce
 
 from npu.compiler.frontend.context import Context, operator
+from npu.compiler.frontend.conversions import ROUND_MODES, converted, from_bits, to_bits
 from npu.compiler.frontend.tensors import element_type
+from npu.compiler.ir.element_types import EmulatedType, bits_of, stored_type
 from npu.compiler.ir.graph import Node, under_views
 from npu.compiler.ir.lazy import whole
 from npu.isa.dtypes import DType
@@ -61,20 +63,18 @@ def dropout(
     return x, b.broadcast(b.constant(1, DType.BOOL if b.opset >= 10 else x.dtype), x.shape)
 
 
-@operator("Cast", strings=True)
-def cast(b: Context, x: Node) -> Node:
-    b.ignore("saturate", "round_mode")  # They are for 8-bit floats.
-    if b.is_string(0) != (b.required("to") == 8):
-        raise ValueError("a cast between strings and numbers is not supported")
-    if b.is_string(0):
+@operator("Cast", "CastLike", strings=True)
+def cast(b: Context, x: Node, like: Node | None = None) -> Node:
+    to = b.model_type(like, 1) if like else element_type(b.required("to"))
+    saturate, round_mode = b.attribute("saturate", 1), b.choice("round_mode", *ROUND_MODES)
+    own = b.model_type(x, 0)
+    # A tensor that was computed as a 16-bit float has not been rounded yet.
+    is_exact = x.value is not None or not (isinstance(own, EmulatedType) and own.has_arithmetic)
+    if own is to and is_exact:
         return x
-    return b.convert(x, element_type(b.required("to")))
-
-
-@operator("CastLike")
-def cast_like(b: Context, x: Node, like: Node) -> Node:
-    b.ignore("saturate", "round_mode")
-    return b.convert(x, b.model_type(like, 1))
+    if own is EmulatedType.STRING:
+        raise ValueError("a cast between strings and numbers is not supported")
+    return converted(b, x, to, bool(saturate), round_mode)
 
 
 @operator("Pow")
@@ -130,18 +130,19 @@ def bit_shift(b: Context, x: Node, distance: Node) -> Node:
 
 @operator("BitCast")
 def bit_cast(b: Context, x: Node) -> Node:
-    to = element_type(b.required("to"))
-    x = b.cast(x, b.model_type(x, 0))
-    if x.dtype is to:
-        return b.cast(x, to.in_registers)
-    if DType.BOOL in (x.dtype, to) and x.dtype.size_bytes == to.size_bytes:
-        return b.cast(x, to)
-    return b.cast(b.bitcast(x, to), to.in_registers)
+    own, to = b.model_type(x, 0), element_type(b.required("to"))
+    if bits_of(own) != bits_of(to) or to is EmulatedType.STRING:
+        raise ValueError(f"cannot read the bits of {own.name} as {to.name}")
+    x, stored = to_bits(b, x, own) if isinstance(own, EmulatedType) else x, stored_type(to)
+    is_cast = x.dtype is stored or DType.BOOL in (x.dtype, stored)
+    x = b.cast(x, stored) if is_cast else b.bitcast(x, stored)
+    return from_bits(b, x, to) if isinstance(to, EmulatedType) else x
 
 
 @operator("IsInf")
 def is_infinite(b: Context, x: Node) -> Node:
-    x = b.convert(x, b.model_type(x, 0))  # An FP16 model uses this to find its own overflows.
+    # An FP16 model uses this to find its own overflows.
+    x = converted(b, x, b.model_type(x, 0), saturate=False)
     above, below = (
         b.apply("and", b.apply("eq", x, infinity), bool(b.attribute(name, 1)))
         for name, infinity in (("detect_positive", math.inf), ("detect_negative", -math.inf))

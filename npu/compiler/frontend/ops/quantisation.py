@@ -8,32 +8,40 @@ DynamicQuantizeLinear is expanded from ONNX's own function body.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from npu.compiler.frontend.context import Context, normal_axis, operator
+from npu.compiler.frontend.conversions import converted, saturated
 from npu.compiler.frontend.ops.recurrent import lstm
 from npu.compiler.frontend.tensors import element_type
+from npu.compiler.ir.element_types import ElementType, EmulatedType
 from npu.compiler.ir.graph import Node
+from npu.compiler.ir.lazy import chunks, sample
 from npu.compiler.ir.primitives import Dequantize
-from npu.compiler.ir.quantised import rounded_steps
+from npu.compiler.ir.quantised import is_zero, rounded_steps
 from npu.isa import dims
 from npu.isa.dtypes import DType
+
+_HALVES = (EmulatedType.FP16, EmulatedType.BF16)
 
 
 def dequantised(b: Context, x: Node, scale: Node | None, zero: Node | None) -> Node:
     """The parameters broadcast to `x`. With no scale, the result is INT32."""
-    if x.dtype.kind not in "iu" or (zero and zero.dtype is not x.dtype):
+    is_float = x.dtype is DType.FP32 and scale is not None  # FP8 or FP4.
+    if not (x.dtype.kind in "iu" or is_float) or (zero and zero.dtype is not x.dtype):
         raise ValueError(f"{x.type} must be integers, of the type of its zero point")
-    zero = b.cast(zero, DType.INT32) if zero else b.constant(0, DType.INT32)
+    wide = DType.FP32 if is_float else DType.INT32
+    zero = b.cast(zero, wide) if zero else b.constant(0, wide)
     parameters = [zero, b.cast(scale, DType.FP32)] if scale else [zero]
     return b.emit(Dequantize(), x, *(_collapsed(b, b.with_rank(p, x.rank)) for p in parameters))
 
 
 def _collapsed(b: Context, parameter: Node) -> Node:
     """A scalar in place of a constant whose elements are all equal, as most zero points are."""
-    if (data := parameter.data) is None or len(np.unique(data)) != 1:
+    if (value := parameter.value) is None or not value.size:
         return parameter
-    return b.with_rank(b.constant(data.flat[0], parameter.dtype), parameter.rank)
+    first = sample(value).flat[0]
+    if not all((each == first).all() for each in chunks(value)):
+        return parameter
+    return b.with_rank(b.constant(first, parameter.dtype), parameter.rank)
 
 
 def per_axis(b: Context, parameter: Node | None, x: Node, axis: int) -> Node | None:
@@ -47,17 +55,23 @@ def per_axis(b: Context, parameter: Node | None, x: Node, axis: int) -> Node | N
 
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) -> Node:
-    b.ignore("saturate")  # It is for 8-bit floats.
     declared, precision = b.attribute("output_dtype"), b.attribute("precision")
-    dtype = element_type(declared) if declared else zero.dtype if zero else DType.UINT8
-    if dtype.kind not in "iu" or (zero and zero.dtype is not dtype):
-        raise ValueError("the result must be integers, of the type of the zero point")
+    saturate, of_zero = bool(b.attribute("saturate", 1)), b.model_type(zero, 2) if zero else None
+    to = element_type(declared) if declared else of_zero or DType.UINT8
+    if not _is_quantised(to) or of_zero not in (None, to):
+        raise ValueError("the result must be integers, FP8 or FP4, of the type of the zero point")
     divided_in = element_type(precision) if precision else DType.FP32
 
     def convert(x: Node, scale: Node | None, zero: Node | None) -> Node:
         assert scale is not None
         steps = b.convert(b.div(b.convert(x, divided_in), b.convert(scale, divided_in)), divided_in)
-        result = b.cast(rounded_steps(b, steps, zero or b.constant(0, dtype)), dtype)  # Saturates.
+        zero = zero or b.constant(0, to.in_registers)
+        if to.in_registers.kind == "f":
+            result = converted(b, steps if is_zero(zero) else b.add(steps, zero), to, saturate)
+        elif isinstance(to, EmulatedType):
+            result = saturated(b, rounded_steps(b, steps, zero), to)
+        else:
+            result = b.cast(rounded_steps(b, steps, zero), to)  # Saturates.
         if result.rank != x.rank or any(map(dims.differ, result.shape, x.shape)):
             raise ValueError(f"the scale or the zero point does not suit {x.type}")
         return result
@@ -67,9 +81,20 @@ def quantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) 
 
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(b: Context, x: Node, scale: Node, zero: Node | None = None) -> Node:
+    if not _is_quantised(own := b.model_type(x, 0)):
+        raise ValueError(f"it takes integers, FP8 or FP4, not {own.name}")
     y = _at_granularity(b, x, scale, zero, lambda *operands: dequantised(b, *operands))
     declared = b.attribute("output_dtype")
-    return b.convert(y, element_type(declared) if declared else b.model_type(scale, 1))
+    to = element_type(declared) if declared else b.model_type(scale, 1)
+    if to is EmulatedType.FP8E8M0:
+        return y
+    # Rounding a weight to 16 bits would make it take 16 bits.
+    is_weight = all(each is None or each.value is not None for each in (x, scale, zero))
+    return y if is_weight and to in _HALVES else b.convert(y, to)
+
+
+def _is_quantised(kind: ElementType) -> bool:
+    return kind.bits <= 8 if isinstance(kind, EmulatedType) else kind.kind in "iu"
 
 
 def _at_granularity(

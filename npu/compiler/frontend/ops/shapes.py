@@ -74,8 +74,8 @@ def eye_like(b: Context, x: Node) -> Node:
     rows, columns = x.shape
     diagonal = b.add(counting(b, rows, DType.INT64, 1), b.attribute("k", 0))
     code = b.attribute("dtype")
-    dtype = x.dtype if code is None else element_type(code).in_registers
-    return b.cast(b.apply("eq", diagonal, b.emit(Iota(columns))), dtype)
+    ones = b.apply("eq", diagonal, b.emit(Iota(columns)))
+    return b.convert(ones, x.dtype if code is None else element_type(code))
 
 
 @operator("Reshape")
