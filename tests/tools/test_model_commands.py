@@ -112,8 +112,8 @@ def test_unsupported_operators(folder):
     onnx.save(
         m.build(m.ImageDecoder(m.Multinomial(m.input("x", [2, 2]), name="a"), name="b")), "odd.onnx"
     )
-    assert refusal(folder, "compile", "odd.onnx", "-o", "out.stcm") == (
-        'error: odd.onnx: unsupported operators: Multinomial at "a"; ImageDecoder at "b"'
+    assert refusal(folder, "compile", "odd.onnx", "-o", "out.stcm").startswith(
+        'error: odd.onnx: unsupported operators: Multinomial at "a"; ImageDecoder at "b"; export'
     )
 
 

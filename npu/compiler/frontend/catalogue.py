@@ -8,6 +8,7 @@ import onnx
 
 from npu.compiler.frontend import functions, ops  # noqa: F401 (importing `ops` fills OPERATORS)
 from npu.compiler.frontend.context import OPERATORS
+from npu.compiler.frontend.remedies import remedy_for
 from npu.compiler.frontend.topology import node_name, subgraphs
 from npu.errors import ModelError, quoted
 
@@ -15,6 +16,9 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _NAMES_SHOWN = 5
+# ONNX Runtime's tools write these in the default domain of any opset. Both have the attributes and
+# the types of the LayerNormalization of this opset.
+_LAYER_NORMS, _LAYER_NORM_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization"), 17
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
@@ -56,9 +60,7 @@ def check_supported(model: onnx.ModelProto, custom: Collection[str] = ()) -> Non
     for kind, names in unsupported.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         entries.append(f"{quoted(kind)[1:-1]} at {', '.join(names[:_NAMES_SHOWN])}{more}")
-    if any("." in kind for kind in unsupported):
-        given = f"the kernels given are for {', '.join(custom)}"
-        entries.append(given if custom else "a custom one needs `stc compile --kernels FILE.py`")
+    entries += dict.fromkeys(remedy_for(kind, custom) for kind in unsupported)
     if entries:
         raise ModelError(f"unsupported operators: {'; '.join(entries)}")
 
@@ -82,11 +84,14 @@ def _operator_nodes(
 
 def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
     """An opset below OLDEST_OPSET is accepted for an operator that has not changed up to it."""
+    kind = node.op_type
+    if kind in _LAYER_NORMS:
+        kind, opset = _LAYER_NORMS[0], max(opset, _LAYER_NORM_OPSET)
     try:
-        schema = onnx.defs.get_schema(node.op_type, opset)
+        schema = onnx.defs.get_schema(kind, opset)
     except onnx.defs.SchemaError:
         raise ValueError(f"opset {opset} does not have this operator") from None
-    if onnx.defs.get_schema(node.op_type, max(opset, OLDEST_OPSET)).since_version > opset:
+    if onnx.defs.get_schema(kind, max(opset, OLDEST_OPSET)).since_version > opset:
         raise _wrong_opset(opset)
     declared = schema.attributes
     for each in node.attribute:

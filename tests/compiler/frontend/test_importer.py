@@ -21,7 +21,10 @@ def test_all_unsupported_operators_are_listed_at_once_with_their_nodes():
     assert refusal(model) == (
         'unsupported operators: ImageDecoder at "first", "second\\u001b[2J"; '
         'Multinomial at "coin"; '
-        'com.example.Relu at "custom"; a custom one needs `stc compile --kernels FILE.py`'
+        'com.example.Relu at "custom"; '
+        "decode the image before the model, and export it with pixels as its input; "
+        "export the network without its sampling or search, and choose from its logits; "
+        "a custom one needs `stc compile --kernels FILE.py`"
     )
 
 

@@ -21,22 +21,36 @@ def _per_channel(b: Context, values: Node, x: Node) -> Node:
     return b.reshape(b.cast(values, x.dtype), (*values.shape, *(1,) * (x.rank - 1 - values.rank)))
 
 
-@operator("LayerNormalization")
-def layer_norm(b: Context, x: Node, scale: Node, bias: Node | None = None) -> tuple[Node, ...]:
-    b.ignore("stash_type")
-    axes = range(b.axis(-1, x.rank), x.rank)
-    mean, centred, deviation = _moments(b, x, axes, b.attribute("epsilon", 1e-5))
+def layer_normalised(
+    b: Context, x: Node, scale: Node, bias: Node | None, axes: Sequence[int], epsilon: float
+) -> tuple[Node, ...]:
+    """The result, the mean and the inverse of the standard deviation."""
+    mean, centred, deviation = _moments(b, x, axes, epsilon)
     y = b.mul(b.div(centred, deviation), scale)
     statistics = (b.cast(each, DType.FP32) for each in (mean, b.div(1, deviation)))
     return (b.add(y, bias) if bias else y, *statistics)
 
 
-@operator("RMSNormalization")
-def rms_norm(b: Context, x: Node, scale: Node) -> Node:
+def rms_normalised(
+    b: Context, x: Node, scale: Node, axes: Sequence[int], epsilon: float
+) -> tuple[Node, Node]:
+    """The result, and the inverse of the root mean square."""
+    root = b.apply("sqrt", b.add(b.mean(b.mul(x, x), axes), epsilon))
+    return b.mul(b.cast(b.div(x, root), scale.dtype), scale), b.cast(b.div(1, root), DType.FP32)
+
+
+@operator("LayerNormalization")
+def layer_norm(b: Context, x: Node, scale: Node, bias: Node | None = None) -> tuple[Node, ...]:
     b.ignore("stash_type")
-    power = b.mean(b.mul(x, x), range(b.axis(-1, x.rank), x.rank))
-    y = b.div(x, b.apply("sqrt", b.add(power, b.attribute("epsilon", 1e-5))))
-    return b.mul(b.cast(y, scale.dtype), scale)
+    axes = range(b.axis(-1, x.rank), x.rank)
+    return layer_normalised(b, x, scale, bias, axes, b.attribute("epsilon", 1e-5))
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(b: Context, x: Node, scale: Node) -> tuple[Node, Node]:
+    b.ignore("stash_type")
+    axes = range(b.axis(-1, x.rank), x.rank)
+    return rms_normalised(b, x, scale, axes, b.attribute("epsilon", 1e-5))
 
 
 @operator("InstanceNormalization")
