@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npu.isa.dtypes import Array, DType
+from npu.isa.encodings import PANEL as PANEL
 from npu.isa.functions import allowed_indices
 from npu.isa.tile import Shape, Tile
 
-PANEL = 32  # The MME gives this many columns at a time.
-QUAD = 4  # It takes this many depths of 8-bit operands at a time.
+QUAD = 4  # The MME takes this many depths of 8-bit operands at a time.
 BYTE_TYPES = (DType.INT8, DType.UINT8)
 MAX_VECTOR_INPUTS = 15
 MAX_VECTOR_STEPS = 128

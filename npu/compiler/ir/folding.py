@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops
+from npu.compiler.ir import lazy_ops, narrow
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.lazy import Lazy, Tensor, chunks, whole
 from npu.compiler.ir.primitives import (
@@ -161,6 +161,8 @@ def _evaluate_lazily(node: Node, values: Sequence[Tensor]) -> Tensor | None:
     if 0 in node.shape or not any(isinstance(each, Lazy) for each in values):
         return None
     x = values[0]
+    if isinstance(x, narrow.Narrow) and (viewed := _narrow_view(node.op, x.coded)):
+        return viewed
     match node.op:
         case Elementwise(function):
             dtype = node.dtype
@@ -181,6 +183,17 @@ def _evaluate_lazily(node: Node, values: Sequence[Tensor]) -> Tensor | None:
             return lazy_ops.transposed(x, order)
         case Slice(axis, int(start), int(size), int(step)):
             return lazy_ops.sliced(x, axis, range(start, start + size * step, step))
+    return None
+
+
+def _narrow_view(op: object, x: narrow.Coded) -> Lazy | None:
+    match op:
+        case Reshape(shape):
+            return narrow.reshaped(x, fixed(shape))
+        case Transpose(order):
+            return narrow.transposed(x, order)
+        case Slice(axis, int(start), int(size), int(step)):
+            return narrow.sliced(x, axis, range(start, start + size * step, step))
     return None
 
 

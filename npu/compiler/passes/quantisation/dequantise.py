@@ -1,52 +1,38 @@
-"""Expands into arithmetic the `Dequantize` nodes that no integer GEMM has absorbed."""
+"""Expands the `Dequantize` nodes that no integer GEMM has absorbed."""
 
 from npu.compiler.ir.builder import Builder
-from npu.compiler.ir.folding import fold
+from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS, fold, literal
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Dequantize, Gather, Reshape, Slice
-from npu.compiler.ir.quantised import Quantised, as_quantised, centred
+from npu.compiler.ir.narrow import coded_values, scaled
+from npu.compiler.ir.primitives import Dequantize
+from npu.compiler.ir.quantised import Quantised, centred
+from npu.compiler.passes.quantisation.narrow_tables import gather_codes
 from npu.isa.dtypes import DType
 
 
 def expand_dequantisations(graph: Graph) -> Graph:
-    """gather(dequantize(table, zero, scale), ids)  ->  mul(sub(gather(table, ids), zero), scale)
+    """dequantize(x, zero, scale)  ->  mul(sub(x, zero), scale)
 
-    Constants fold to floats here, so gathers move first: an embedding table keeps its 8 bits.
+    One of large constants becomes a narrow constant instead, which keeps its codes.
     """
-    if not graph.has(Dequantize):
-        return graph
-    return graph.rewrite(_gather_first).rewrite(_expand)
-
-
-def _gather_first(node: Node, inputs: tuple[Node, ...]) -> Node:
-    node = node.with_inputs(inputs)
-    if not isinstance(node.op, Gather):
-        return node
-    b, (table, indices) = Builder(node.origin), inputs
-    within_rows: list[Node] = []  # Views within a row, as blockwise quantisation leaves.
-    while _keeps_rows(table):
-        within_rows.append(table)
-        table = table.inputs[0]
-    if (found := as_quantised(b, table)) is None:
-        return node
-
-    values = b.emit(node.op, found.values, indices)
-    rows = [x if x.shape[0] == 1 else b.emit(node.op, x, indices) for x in found.parameters]
-    result = b.emit(Dequantize(), values, *rows)
-    for view in reversed(within_rows):
-        op = Reshape(indices.shape + view.shape[1:]) if isinstance(view.op, Reshape) else view.op
-        result = b.emit(op, result)
-    return result
-
-
-def _keeps_rows(node: Node) -> bool:
-    if isinstance(node.op, Reshape):
-        return node.shape[:1] == node.inputs[0].shape[:1]
-    return isinstance(node.op, Slice) and node.op.axis > 0
+    return gather_codes(graph.rewrite(_expand) if graph.has(Dequantize) else graph)
 
 
 def _expand(node: Node, inputs: tuple[Node, ...]) -> Node:
     if (x := Quantised.of(node.with_inputs(inputs))) is None:
         return node if inputs == node.inputs else fold(node.with_inputs(inputs))
     b = Builder(node.origin)
-    return b.mul(b.cast(centred(b, x), DType.FP32), x.scale) if x.scale else centred(b, x)
+    if x.scale is None:
+        return centred(b, x)
+    return _narrow(x, node.origin) or b.mul(b.cast(centred(b, x), DType.FP32), x.scale)
+
+
+def _narrow(x: Quantised, origin: str) -> Node | None:
+    values, zero, scale = (each and each.value for each in x)
+    if values is None or zero is None or scale is None or values.size <= MAX_GROWTH_ELEMENTS:
+        return None
+    if (coded := coded_values(values)) is None:
+        return None
+    axes = zip(values.shape, zero.shape, scale.shape, strict=True)
+    blocks = tuple(size if max(lengths) == 1 else 1 for size, *lengths in axes)
+    return literal(scaled(coded, blocks, scale, zero), DType.FP32, origin)
