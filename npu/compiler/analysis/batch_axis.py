@@ -1,10 +1,11 @@
 """Whether the rows of a batch are independent, as dynamic batching and data parallelism need."""
 
+import math
 import re
 
 from npu.compiler.custom.rows import batch_symbols
 from npu.compiler.ir.custom_primitive import Custom
-from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.ir.primitives import (
     Concat,
     Fourier,
@@ -20,6 +21,10 @@ from npu.compiler.ir.primitives import (
 from npu.errors import quoted
 from npu.isa import dims
 from npu.isa.dims import Dim
+from npu.isa.dtypes import DType
+
+_INDEX_TYPES = (DType.INT32, DType.INT64)
+_MAX_BOUND_DEPTH = 4
 
 
 def keeps_rows_independent(graph: Graph) -> bool:
@@ -59,6 +64,7 @@ def _first_row_mixing_node(graph: Graph, batch: Dim) -> Node | None:
         return not uses_batch(dim // batch) and dim // batch * batch == dim
 
     axis_of: dict[Node, int] = {}
+    lookups = _lookups_within_rows(graph, batch)
     for node in graph.nodes:
         axes = [axis for axis, size in enumerate(node.shape) if uses_batch(size)]
         if len(axes) > 1 or not all(is_whole_rows(node.shape[axis]) for axis in axes):
@@ -72,7 +78,7 @@ def _first_row_mixing_node(graph: Graph, batch: Dim) -> Node | None:
                 return node
             case Slice(_, start, _, step) if uses_batch(start) or uses_batch(step):
                 return node
-        if axes and _moves_rows(node, axis_of, batch):
+        if axes and node not in lookups and _moves_rows(node, axis_of, batch):
             return node
     return None
 
@@ -100,3 +106,61 @@ def _moves_rows(node: Node, axis_of: dict[Node, int], batch: Dim) -> bool:
             before = x in axis_of and dims.product(x.shape[: axis_of[x]])
             return before != dims.product(node.shape[: axis_of[node]])
     return False
+
+
+def _lookups_within_rows(graph: Graph, batch: Dim) -> set[Node]:
+    """The gathers `flat[row * width + column]`, with `0 <= column < width`, and their row numbers.
+
+    Each row reads only its own elements, as in the traversal of a tree. The set is empty if the
+    row numbers have any other use.
+    """
+    gathers: set[Node] = set()
+    positions: set[Node] = set()  # What depends on where a row is in its batch.
+    for node in graph.nodes:
+        if isinstance(node.op, Gather) and (steps := _own_row_addressing(node, batch)):
+            gathers.add(node)
+            positions.update(steps)
+    allowed = gathers | positions
+    escapes = any(x in positions for n in graph.nodes if n not in allowed for x in n.inputs)
+    escapes = escapes or any(under_views(node.inputs[0]) in positions for node in gathers)
+    return set() if escapes or positions.intersection(graph.outputs.values()) else allowed
+
+
+def _own_row_addressing(gather: Node, batch: Dim) -> list[Node]:
+    """The nodes from the row numbers to its indices, if they keep within each row."""
+    table, indices = gather.inputs
+    width, steps = table.shape[0] // batch, [indices]
+    while isinstance(steps[-1].op, Reshape):
+        steps.append(steps[-1].inputs[0])
+    if not isinstance(width, int) or steps[-1].function != "add" or steps[-1].shape[:1] != (batch,):
+        return []
+    starts, columns = steps[-1].inputs
+    if starts.function != "mul" or starts.shape[:1] != (batch,) or _largest(columns) >= width:
+        return []
+    if not _smallest_constant(starts.inputs[1]) == _largest(starts.inputs[1]) == width:
+        return []
+    steps += starts, starts.inputs[0]
+    while isinstance(steps[-1].op, Reshape) or steps[-1].function == "cast":
+        if steps[-1].dtype not in _INDEX_TYPES:
+            return []
+        steps.append(steps[-1].inputs[0])
+    return steps if steps[-1].op == Iota(batch) else []
+
+
+def _smallest_constant(node: Node) -> float:
+    data = under_views(node).data
+    return -math.inf if data is None or not data.size else float(data.min())
+
+
+def _largest(node: Node, depth: int = 0) -> float:
+    """An upper bound on integers that are never negative, or infinity if they may be."""
+    node = under_views(node)
+    if node.dtype not in _INDEX_TYPES or depth > _MAX_BOUND_DEPTH:
+        return math.inf
+    if (data := node.data) is not None:
+        return float(data.max(initial=0)) if data.min(initial=0) >= 0 else math.inf
+    if node.function not in ("and", "min", "cast"):
+        return math.inf
+    bounds = [_largest(each, depth + 1) for each in node.inputs]
+    is_safe = node.function == "and" or max(bounds) < 1 << 31
+    return min(bounds) if is_safe else math.inf

@@ -2,6 +2,12 @@ import pytest
 
 import npu
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
+from npu.compiler.frontend.common.indices import counting, flattened, rows_at
+from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Input
+from npu.isa import dims
+from npu.isa.dtypes import DType
 from tests.support import published
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
 
@@ -61,3 +67,17 @@ def test_a_fixed_batch_cannot_be_joined():
 @pytest.mark.parametrize("path", [published.minilm_path, published.resnet50_path])
 def test_published_models_can_be_batched(path):
     assert keeps_rows_independent(npu.compile(path()).graph)
+
+
+@pytest.mark.parametrize(
+    ("stride", "last_column", "is_output", "expected"),
+    [(4, 3, False, True), (4, 4, False, False), (3, 3, False, False), (4, 3, True, False)],
+)
+def test_a_lookup_in_the_flattened_batch(stride, last_column, is_output, expected):
+    """It must keep within each row, and the rows' numbers must have no other use."""
+    b, rows = Builder("lookup"), dims.symbol("n")
+    x = b.emit(Input("x", DType.INT32, (rows, 4)))
+    starts = b.mul(counting(b, rows, DType.INT32, 1), stride)
+    places = b.add(starts, b.apply("min", b.apply("and", x, 7), last_column))
+    outputs = {"y": rows_at(b, flattened(b, x), places)} | ({"z": starts} if is_output else {})
+    assert keeps_rows_independent(Graph((x,), outputs)) is expected
