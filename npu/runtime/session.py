@@ -51,6 +51,7 @@ from npu.runtime.ort.placeholder import native_placeholder
 from npu.runtime.ort.termination import terminable
 from npu.runtime.ort.values import Value, unwrapped
 from npu.runtime.programs.cache import is_too_large_to_schedule
+from npu.runtime.programs.executables import gc_paused
 from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.kernel_lists import KernelList
 from npu.runtime.user_files.node_lists import NodeList
@@ -283,7 +284,8 @@ def _opened(
             deferred = DeferredModel(source, parsed, files, options, load)
             with naming(source):
                 return deferred, Interface.declared(parsed.proto, deferred.usual, options.watch)
-        compiled = compile_parsed(source, parsed, options)
+        with gc_paused():  # A library has often loaded a large heap, which collections would walk.
+            compiled = compile_parsed(source, parsed, options)
     del parsed
     model = load(compiled)
     model.warm()

@@ -62,11 +62,11 @@ class Interface:
 
 
 def _named(info: TensorInfo, declared: Axes | None) -> NodeArg:
-    """A length that the compiler knows comes first, then the file's word, then our formula."""
+    """Axes that are not fixed get the file's names. Its lengths may be wrong, so ours stay."""
     shape = [] if info.labels else list(info.shape)
     if declared is not None and len(declared) == len(shape):
         pairs = zip(shape, declared, strict=True)
-        shape = [own if isinstance(own, int) or said is None else said for own, said in pairs]
+        shape = [x if isinstance(x, str) and not isinstance(own, int) else own for own, x in pairs]
     return NodeArg(info.name, info.type, shape, info.dtype)
 
 

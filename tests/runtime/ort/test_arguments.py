@@ -122,6 +122,12 @@ def test_axes_have_the_files_names(session, theirs):
     assert session.get_outputs()[0].shape == ["batch size", "2n", None]
 
 
+def test_an_outputs_length_is_not_believed_where_the_file_has_it_wrong():
+    model = doubling()
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
+    assert npu.InferenceSession(model).get_outputs()[0].shape == [None, "2n", None]
+
+
 @pytest.mark.parametrize("has_version", [True, False])
 def test_the_metadata_is_the_files(has_version):
     model = doubling()

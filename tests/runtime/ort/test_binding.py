@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import onnxruntime
 import pytest
@@ -161,7 +162,7 @@ def test_zipmaps_dicts_come_back_however_the_input_is_given(shape):
 
 @pytest.mark.parametrize(
     ("dtype", "values"),
-    [(object, ["a", "字"])],
+    [(object, ["a", "字"]), (ml_dtypes.bfloat16, [1.5, 2]), (ml_dtypes.int4, [-8, 7])],
 )
 def test_a_list_is_converted_to_a_type_that_the_card_lacks(dtype, values):
     m = ModelBuilder(opset=21)
@@ -178,3 +179,10 @@ def test_the_manuals_loop_keeps_its_state_on_the_card():
     exec(code_blocks("models/onnxruntime.md")[-1][1], names)
     assert_close([names["state"]], [X + 1 + 1 + 1])
     assert names["binding"].get_outputs()[0].device_name() == "npu"
+
+
+def test_a_list_is_not_wrapped_round_to_fit_four_bits():
+    m = ModelBuilder(opset=21)
+    session = npu.InferenceSession(m.build(m.Identity(m.input("x", [2], ml_dtypes.int4))))
+    with pytest.raises(npu.NpuError, match='input "x": a value is out of range for int4'):
+        session.run(None, {"x": [7, 8]})
