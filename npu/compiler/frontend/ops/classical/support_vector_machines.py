@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu.compiler.frontend.common.algebra import contract
 from npu.compiler.frontend.common.indices import counting
 from npu.compiler.frontend.context import Context, Strings, operator
 from npu.compiler.frontend.ops.classical import scores
@@ -63,6 +62,13 @@ def _kernel_values(b: Context, x: Node, count: int) -> Node:
     return b.call("Pow", shifted, b.constant(degree, DType.FP32))
 
 
+def _weighted_sums(b: Context, kernels: Node, coefficients: Array) -> Node:
+    """(rows, vectors), (sums, vectors) -> (rows, sums), in FP64: the terms nearly cancel."""
+    rows = b.reshape(kernels, (kernels.shape[0], 1, kernels.shape[1]))
+    terms = b.cast(b.mul(rows, b.constant(coefficients, DType.FP32)), DType.FP64)
+    return b.squeeze(b.reduce("add", terms, [2]), [2])
+
+
 def _linear_scores(b: Context, x: Node, count: int) -> Node:
     """Without support vectors, the coefficients are those of a linear model."""
     b.ignore("kernel_type", "kernel_params", "support_vectors", "prob_a", "prob_b")
@@ -74,8 +80,8 @@ def _linear_scores(b: Context, x: Node, count: int) -> Node:
 @operator("ai.onnx.ml.SVMRegressor")
 def svm_regressor(b: Context, x: Node) -> Node:
     if count := b.attribute("n_supports", 0):
-        y = dot_products(b, _kernel_values(b, x, count), floats(b, "coefficients", count)[None])
-        y = b.add(y, floats(b, "rho", 1)[0])
+        y = _weighted_sums(b, _kernel_values(b, x, count), floats(b, "coefficients", count)[None])
+        y = b.cast(b.add(y, floats(b, "rho", 1)[0]), DType.FP32)
     else:
         y = _linear_scores(b, x, 1)
     if b.attribute("one_class", 0):
@@ -132,14 +138,14 @@ def _pair_margins(b: Context, x: Node, counts: Array) -> Node:
     coefficients = floats(b, "coefficients", others * total).reshape(others, total)
     halves = []
     for end, count in zip(np.cumsum(counts).tolist(), counts.tolist(), strict=True):
-        weights = b.constant(coefficients[:, end - count : end].T, DType.FP32)
-        halves.append(contract(b, b.slice(kernels, 1, end - count, count), weights, 0))
+        own = b.slice(kernels, 1, end - count, count)
+        halves.append(_weighted_sums(b, own, coefficients[:, end - count : end]))
     joined, (first, second) = b.concat(halves, 1), np.triu_indices(len(counts), 1)
     sums = b.add(
         _columns(b, joined, first * others + second - 1),
         _columns(b, joined, second * others + first),
     )
-    return b.add(sums, b.constant(floats(b, "rho", len(first)), DType.FP32))
+    return b.cast(b.add(sums, b.constant(floats(b, "rho", len(first)), DType.FP64)), DType.FP32)
 
 
 def _against_each(b: Context, of_first: Node, classes: int) -> Node:
