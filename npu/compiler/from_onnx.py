@@ -13,6 +13,7 @@ from npu.compiler.frontend.importer import Imported, import_model
 from npu.compiler.frontend.inputs import declared_axes
 from npu.compiler.frontend.tensors import OnnxModel, is_external
 from npu.compiler.general import General, unavailable
+from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.folding import folding_limited
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.lazy import same_bits
@@ -28,7 +29,7 @@ from npu.compiler.passes.quantisation.dequantise import expand_dequantisations
 from npu.compiler.passes.quantisation.quantise import product_ranges, quantise_products
 from npu.compiler.passes.sink_views import sink_views
 from npu.compiler.storage import graph_format
-from npu.errors import InputError, ModelError, TiedAxesError
+from npu.errors import InputError, ModelError, TiedAxesError, quoted
 from npu.files import SourceReadError
 
 
@@ -114,7 +115,8 @@ def _packed_graph(model: OnnxModel, options: CompileOptions) -> Imported:
     graph, edge = optimised(model, options, results_of(model.proto, set(options.keep_fp32)))
     if options.calibration:
         not_quantised = kept_in_fp32(model.proto, graph, replace(options, watch=()))
-        graph = quantise_products(graph, product_ranges(graph, options.calibration, not_quantised))
+        observe = partial(options.calibration, edge=edge.of_inputs(graph))
+        graph = quantise_products(graph, product_ranges(graph, observe, not_quantised))
     kept = kept_in_fp32(model.proto, graph, options)
     graph = replace(graph, tensors={})
     graph = narrow_exact_weights(graph) if precision == "fp32" else round_to_fp16(graph, kept)
@@ -124,7 +126,15 @@ def _packed_graph(model: OnnxModel, options: CompileOptions) -> Imported:
 def optimised_graph(
     model: OnnxModel, options: CompileOptions, tracked: Sequence[str] = ()
 ) -> Graph:
-    return optimised(model, options, tracked).graph
+    """As `optimised`, for tools that feed the graph directly and compare its outputs as numbers."""
+    graph, edge = optimised(model, options, tracked)
+    for name, kind in edge.types.items():
+        if name in graph.named_inputs or kind is not EmulatedType.STRING:
+            raise ModelError(
+                f"{quoted(name)} is {kind.name}, which cannot be analysed as an input or output; "
+                "export the model with FP32 or integers there"
+            )
+    return graph
 
 
 def optimised(model: OnnxModel, options: CompileOptions, tracked: Sequence[str] = ()) -> Imported:

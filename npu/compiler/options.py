@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from npu.compiler.ir.custom_primitive import CustomOperator
-from npu.compiler.passes.quantisation.quantise import Calibration
+from npu.compiler.ir.edge import Edge
+from npu.compiler.ir.graph import Graph
 from npu.errors import InputError, quoted
 from npu.isa.tile import Shape
 
@@ -14,6 +16,12 @@ DEFAULT_PRECISION = "fp32"  # The model's own: nothing is converted.
 CARD_PRECISION = "fp16"  # What the real card runs a float model in.
 LEVELS = (0, 1, 2, 3)
 DEFAULT_LEVEL = 3
+
+
+class RangeObserver(Protocol):
+    """Runs a graph, whose inputs are a model's, on samples. Gives the range of each output."""
+
+    def __call__(self, graph: Graph, *, edge: Edge) -> Mapping[str, tuple[float, float]]: ...
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class CompileOptions:
     keep_fp32: tuple[str, ...] = ()  # Nodes whose results and weights are never stored as FP16.
     watch: tuple[str, ...] = ()  # Tensors that become extra outputs.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # Examples that the graph must take.
-    calibration: Calibration | None = None
+    calibration: RangeObserver | None = None
     level: int | None = None  # The optimisation level, -O0 to -O3.
     kernels: tuple[CustomOperator, ...] = ()
     lengths: Mapping[str, int] = field(default_factory=dict)  # By axis name (`--dim`).

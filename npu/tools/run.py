@@ -36,7 +36,7 @@ def run(
         executor=executor,
         strict_fp16=strict_fp16,
     )
-    feeds = tensor_files.read_inputs(inputs or [], [info.name for info in loaded.inputs])
+    feeds = tensor_files.read_typed_inputs(inputs or [], {x.name: x.dtype for x in loaded.inputs})
     if output is not None:  # Now, or the run's results would be lost.
         tensor_files.check_writable(output, len(loaded.outputs))
     with working_on("Running"):

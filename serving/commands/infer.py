@@ -25,13 +25,14 @@ def infer(
     as_json: OutputsAsJson = False,
 ) -> None:
     """Send one request to a running daemon."""
-    from npu.runtime.user_files.tensor_files import describe, read_inputs, to_json, write_outputs
+    from npu.runtime.user_files import tensor_files
     from serving.api.kserve.grpc.client import Client
     from serving.security.tokens import read_tokens
 
     token = read_tokens(token_file)[0] if token_file else None
     with closing(Client(server, token, tls_ca)) as client:
-        outputs = client.infer(model, read_inputs(inputs or [], client.input_names(model)))
+        feeds = tensor_files.read_typed_inputs(inputs or [], client.input_types(model))
+        outputs = client.infer(model, feeds)
     if output is not None:
-        write_outputs(output, outputs)
-    print(to_json(outputs) if as_json else describe(outputs))
+        tensor_files.write_outputs(output, outputs)
+    print(tensor_files.to_json(outputs) if as_json else tensor_files.describe(outputs))

@@ -1,7 +1,7 @@
 """A model as its callers see it: its graph's tensors, reshaped and selected by its config."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,8 @@ from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
 from npu.runtime.programs.signature import Signature, TensorInfo
 from serving.core.config import Batching, ModelConfig, TensorConfig
-from serving.core.tensors import DATATYPES, Tensors
+from serving.core.request_limits import check_string_count
+from serving.core.tensors import BYTES, DATATYPES, Tensors, as_bytes
 
 # For a model with no configuration. A single request may be larger.
 _INFERRED_MAX_BATCH = 8
@@ -51,6 +52,7 @@ class ModelInterface:
         self._batch_axis = (-1,) if self.max_batch_size else ()
         self.inputs = self._views(signature.inputs, config.inputs, "input")
         self.outputs = self._views(signature.outputs, config.outputs, "output")
+        self.gives_strings = any(each.datatype == BYTES for each in self.outputs.values())
         for each in config.inputs:
             if each.optional:
                 _check_default(self.inputs[each.name], self._defaults.get(each.name))
@@ -88,7 +90,13 @@ class ModelInterface:
         return {name: self._view(by_name[name], by_config.get(name), role) for name in names}
 
     def _view(self, info: TensorInfo, config: TensorConfig | None, role: str) -> TensorMetadata:
+        if info.dtype not in DATATYPES:
+            raise ModelError(
+                f"the {role} {quoted(info.name)} is {info}, a type that the protocol lacks; "
+                "give the model a Cast there"
+            )
         batch, datatype = self._batch_axis, DATATYPES[info.dtype]
+        labels = tuple(map(str, info.labels))
         shape = tuple(size if isinstance(size, int) else -1 for size in info.shape)
         if batch and not (shape[:1] == (-1,) or shape[:1] == (self.max_batch_size,) == (1,)):
             raise ModelError(
@@ -97,7 +105,7 @@ class ModelInterface:
             )
         shape = batch + shape[len(batch) :]
         if config is None:  # Triton's configuration cannot say "no dims", so a scalar is [1].
-            return TensorMetadata(info.name, datatype, shape or (1,), shape)
+            return TensorMetadata(info.name, datatype, shape or (1,), shape, labels)
         outer = batch + config.dims
         inner = outer if config.reshape is None else batch + config.reshape
         if shape == batch and set(inner[len(batch) :]) == {1}:
@@ -107,14 +115,16 @@ class ModelInterface:
                 f"{role} {quoted(info.name)}: the model has {datatype} {list(shape)}, "
                 f"but its configuration says {config.datatype} {list(inner)}"
             )
-        return TensorMetadata(info.name, datatype, outer, inner, config.labels)
+        return TensorMetadata(info.name, datatype, outer, inner, config.labels or labels)
 
-    def output_names(self, requested: Collection[str]) -> list[str]:
+    def output_names(self, requested: Mapping[str, int]) -> list[str]:
         """The outputs that a request gets, in order: all, if it names none."""
-        for name in requested:
+        for name, classes in requested.items():
             if name not in self.outputs:
                 known = ", ".join(map(quoted, self.outputs))
                 raise InputError(f"unknown output {quoted(name)}: the model gives {known}")
+            if classes and self.outputs[name].datatype == BYTES:
+                raise InputError(f"output {quoted(name)} is BYTES, and has no scores to classify")
         return list(requested or self.outputs)
 
     def model_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -153,8 +163,12 @@ class ModelInterface:
 
     def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
         result = {}
+        if self.gives_strings:
+            check_string_count(sum(x.size for x in outputs.values() if x.dtype.hasobject))
         for name, tensor in outputs.items():
             view = self.outputs[name]
+            if view.datatype == BYTES:
+                tensor = as_bytes(tensor)
             if view.shape != view.model_shape:
                 tensor = tensor.reshape(_reshaped(tensor.shape, view.model_shape, view.shape))
             count = classes.get(name)
@@ -169,9 +183,11 @@ class ModelInterface:
         if len(rows) * count > _MAX_CLASSES:
             raise InputError(f"expected at most {_MAX_CLASSES} classes, got {len(rows) * count}")
         # In the output's own type: FP64 cannot tell large integers apart.
-        descending = -rows if rows.dtype.kind == "f" else ~rows
+        is_float = rows.dtype.kind not in "biu"
+        rows = rows.astype(np.float32) if DATATYPES[rows.dtype] == "BF16" else rows
+        descending = -rows if is_float else ~rows
         best = np.argsort(descending, axis=1, kind="stable")[:, :count]
-        style = "f" if scores.dtype.kind == "f" else "d"
+        style = "f" if is_float else "d"
         texts = [
             ":".join([format(row[i].item(), style), str(i), *labels[i : i + 1]]).encode()
             for row, indices in zip(rows, best, strict=True)

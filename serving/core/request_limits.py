@@ -14,6 +14,8 @@ from serving.errors import TooLargeError
 MAX_DESCRIPTION_BYTES = MIB
 # Elements that are written one by one, in JSON or in gRPC's typed contents.
 MAX_LISTED_VALUES = 2**24
+# Elements of BYTES tensors, in any encoding: each is a Python object.
+MAX_STRINGS = 2**18
 MAX_TENSORS = 4096
 MAX_PARAMETERS = 128
 
@@ -30,12 +32,12 @@ class SizeLimit:
         return TooLargeError(message)
 
 
-def check_description(size_bytes: int) -> None:
+def check_description(size_bytes: int, remedy: str = "") -> None:
     """`size_bytes` may be what has been counted so far."""
     if size_bytes > MAX_DESCRIPTION_BYTES:
         raise TooLargeError(
             f"expected at most {MAX_DESCRIPTION_BYTES} bytes of names, shapes and parameters, "
-            "got more"
+            f"got more{remedy and '; '}{remedy}"
         )
 
 
@@ -43,6 +45,14 @@ def check_listed_values(count: int, remedy: str) -> None:
     if count > MAX_LISTED_VALUES:
         raise TooLargeError(
             f"expected at most {MAX_LISTED_VALUES} values written one by one, got {count}; {remedy}"
+        )
+
+
+def check_string_count(count: int) -> None:
+    if count > MAX_STRINGS:
+        raise TooLargeError(
+            f"expected at most {MAX_STRINGS} elements of BYTES tensors, got {count}; "
+            "send a smaller batch"
         )
 
 

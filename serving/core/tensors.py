@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,16 +29,17 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype(np.float32),
     "FP64": np.dtype(np.float64),
 }
-DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-
-# An array of `bytes` objects. The card has no strings, so only a classification is one.
 BYTES = "BYTES"
+# NumPy has no types of its own for these. A BYTES tensor is an array of `bytes` objects.
+ALL_DTYPES = DTYPES | {"BF16": np.dtype(ml_dtypes.bfloat16), BYTES: np.dtype(object)}
+DATATYPES = {dtype: datatype for datatype, dtype in ALL_DTYPES.items()}
 
 MAX_RANK = 64  # NumPy's own limit.
 # More than any request can hold. A size of 0 counts as 1, so that it hides no huge size beside it.
 MAX_ELEMENTS = 2**31
 
 _QUICKER_TO_COPY_BYTES = 16 * 1024
+_BYTES_OBJECT_BYTES = 48  # What a `bytes` takes beside its content, as it is allocated.
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class TensorHeader:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if self.datatype not in DTYPES and self.datatype != BYTES:
-            raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(self.datatype)}")
+        if self.datatype not in ALL_DTYPES:
+            known = ", ".join(ALL_DTYPES)
+            raise self.error(f"expected one of {known}, got {quoted(self.datatype)}")
         if len(self.shape) > MAX_RANK:
             raise self.error(f"expected at most {MAX_RANK} dimensions, got {len(self.shape)}")
         if self.shape and min(self.shape) < 0:
@@ -65,15 +68,12 @@ class TensorHeader:
 
     @classmethod
     def of_layout(cls, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Self:
-        datatype = BYTES if dtype.hasobject else DATATYPES.get(dtype)
-        return cls(name, datatype or str(dtype), shape)
+        return cls(name, DATATYPES.get(dtype) or str(dtype), shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type that an input with this header is read as."""
-        if self.datatype == BYTES:
-            raise self.error(f"expected one of {', '.join(DTYPES)}, got {quoted(BYTES)}")
-        return DTYPES[self.datatype]
+        return ALL_DTYPES[self.datatype]
 
     @property
     def size(self) -> int:
@@ -84,14 +84,14 @@ class TensorHeader:
         return size
 
     def read_bytes(self, data: Buffer) -> NDArray[Any]:
-        """The tensor held, row-major and unpadded, in `data`, which is not copied."""
+        """The numbers held, row-major and unpadded, in `data`, which is not copied."""
         dtype = self.dtype
         self.expect(self.size * dtype.itemsize, len(data), "bytes")
         if dtype == np.bool_:  # Any byte but 0 means true, and the card takes only 1.
             return np.frombuffer(data, np.uint8).astype(np.bool_).reshape(self.shape)
         return np.frombuffer(data, dtype).reshape(self.shape)
 
-    def read_values(self, values: Sequence[float]) -> NDArray[Any]:
+    def read_values(self, values: Sequence[Any]) -> NDArray[Any]:
         """The tensor whose elements, in row-major order, are `values`."""
         self.expect(self.size, len(values), "values")
         try:
@@ -115,7 +115,7 @@ def raw_bytes(tensor: NDArray[Any]) -> Buffer:
     A large tensor is not copied.
     """
     if tensor.dtype.hasobject:
-        return b"".join(len(each).to_bytes(4, "little") + each for each in tensor.flat)
+        return b"".join(x for each in tensor.flat for x in (len(each).to_bytes(4, "little"), each))
     if tensor.nbytes <= _QUICKER_TO_COPY_BYTES:
         return tensor.tobytes()
     return tensor.ravel().view(np.uint8).data
@@ -123,7 +123,24 @@ def raw_bytes(tensor: NDArray[Any]) -> Buffer:
 
 def copied_bytes(tensors: Tensors) -> int:
     """What a request's tensors take beside its body. Views of the body are read-only."""
-    return sum(each.nbytes for each in tensors.values() if each.flags.writeable)
+    return sum(x.nbytes + string_bytes(x) for x in tensors.values() if x.flags.writeable)
+
+
+def string_bytes(tensor: NDArray[Any]) -> int:
+    """What the elements of a BYTES tensor take beside the array, which only points to them."""
+    if not tensor.dtype.hasobject:
+        return 0
+    return sum(map(len, tensor.flat)) + _BYTES_OBJECT_BYTES * tensor.size
+
+
+def as_bytes(strings: NDArray[Any]) -> NDArray[Any]:
+    """A BYTES tensor for an array of text. Equal elements share one object, as they may be long."""
+    flat = strings.ravel().tolist()
+    encoded = {
+        each: each.encode(errors="surrogateescape") if isinstance(each, str) else each
+        for each in set(flat)
+    }
+    return np.fromiter(map(encoded.__getitem__, flat), object, len(flat)).reshape(strings.shape)
 
 
 def slices(parts: Iterable[Buffer], max_bytes: int) -> Iterator[Buffer]:

@@ -28,6 +28,8 @@ from serving.telemetry.statistics import RunTiming
 _ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
 # A retry, in FP32 or on another NPC cluster, may compile or wait, so it is never on the loop.
 _RETRIED_ERRORS = (Fp16OverflowError, DeviceFullError, CardFaultError)
+# The host looks strings up one by one. This many take about a millisecond.
+_QUICK_STRING_BYTES = 256 * 1024
 
 
 class Batch(Step):
@@ -57,7 +59,8 @@ class Batch(Step):
     def run_if_quick(self, npc_cluster: HeldCluster) -> bool:
         first, rows = self.jobs[0], sum(job.rows for job in self.jobs)
         shapes = first.shapes_at(rows) if len(self.jobs) > 1 else first.shapes
-        if not self._model.is_quick(shapes, npc_cluster):
+        has_many_strings = sum(job.string_bytes for job in self.jobs) > _QUICK_STRING_BYTES
+        if has_many_strings or not self._model.is_quick(shapes, npc_cluster):
             return False
         self.results = self._results(self.jobs, npc_cluster, may_retry=False)
         return not any(isinstance(each, _RETRIED_ERRORS) for each in self.results)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from npu.isa.tile import Shape
-from serving.core.tensors import Tensors
+from serving.core.tensors import Tensors, string_bytes
 from serving.engines.engine import InferResult
 
 
@@ -25,7 +25,8 @@ class Job:
     queued_ns: int = field(default_factory=time.monotonic_ns)
 
     def __post_init__(self) -> None:
-        self.size_bytes = sum(tensor.nbytes for tensor in self.inputs.values())
+        self.string_bytes = sum(map(string_bytes, self.inputs.values()))
+        self.size_bytes = self.string_bytes + sum(each.nbytes for each in self.inputs.values())
         self.shapes = {name: tensor.shape for name, tensor in self.inputs.items()}
         self.row_shapes = {name: shape[1:] for name, shape in self.shapes.items()}
         self.expires_ns = self.queued_ns + self.timeout_s * 1e9

@@ -21,8 +21,8 @@ from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming, Statistics
 
-# Classifying more scores than this would hold up the event loop.
-_QUICK_SCORES = 10_000
+# Classifying more scores than this, or encoding more strings, would hold up the event loop.
+_QUICK_ELEMENTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,12 @@ class ServedModel:
         self._series.queue_seconds.observe(result.queue_ns / 1e9)
         self._series.compute_seconds.observe(result.run.total_ns / 1e9)
         answer = partial(self.interface.for_caller, result.outputs, request.outputs)
-        classified = (name for name, classes in request.outputs.items() if classes)
-        if request.outputs and sum(result.outputs[x].size for x in classified) > _QUICK_SCORES:
-            return await asyncio.to_thread(answer)
+        if request.outputs or self.interface.gives_strings:
+            slow = (
+                x for k, x in result.outputs.items() if request.outputs.get(k) or x.dtype.hasobject
+            )
+            if sum(each.size for each in slow) > _QUICK_ELEMENTS:
+                return await asyncio.to_thread(answer)
         return answer()
 
     def _count_run(self, run: RunTiming) -> None:

@@ -10,7 +10,7 @@ from npu.isa.tile import Shape
 from npu.runtime.user_files.node_lists import parse_node_list
 from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
-from serving.core.tensors import DTYPES
+from serving.core.tensors import ALL_DTYPES, BYTES
 from serving.repository.config_file import ConfigFile, Message
 
 # Reported with a max_batch_size that was inferred. It is void once that field has been edited.
@@ -132,8 +132,9 @@ def _datatype(fields: Message) -> str:
         raise ModelError("it has no data_type")
     known = fields.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
     name = str(known[fields.data_type].name if fields.data_type in known else fields.data_type)
-    if (datatype := name.removeprefix("TYPE_")) not in DTYPES:
-        raise ModelError(f"data_type {name} is not supported: the card has no such type")
+    datatype = BYTES if name == "TYPE_STRING" else name.removeprefix("TYPE_")
+    if datatype not in ALL_DTYPES:
+        raise ModelError(f"data_type {name} is not supported: the protocol has no such type")
     return datatype
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from serving.core.interface import ModelInterface, TensorMetadata
+from serving.core.tensors import BYTES
 from serving.repository.config import ENGINE, INFERRED_BATCH_SIZE
 from serving.repository.config_file import OWN_INSTANCE_GROUP, ConfigFile, Message
 from serving.repository.spec import ModelSpec
@@ -50,4 +51,5 @@ def reported_config(spec: ModelSpec, interface: ModelInterface) -> dict[str, Any
 def _add_unlisted(listed: Message, tensors: Iterable[TensorMetadata], first_axis: int) -> None:
     names = {each.name for each in listed}
     for each in (x for x in tensors if x.name not in names):
-        listed.add(name=each.name, data_type=f"TYPE_{each.datatype}", dims=each.shape[first_axis:])
+        data_type = "TYPE_STRING" if each.datatype == BYTES else f"TYPE_{each.datatype}"
+        listed.add(name=each.name, data_type=data_type, dims=each.shape[first_axis:])

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from serving.core.tensors import DATATYPES, DTYPES
+from serving.core.tensors import ALL_DTYPES, DATATYPES, DTYPES
 from tests.support.serving import models
 
 
@@ -31,7 +31,13 @@ def _echo(**feeds):
     return {f"out_{datatype}": feeds[f"in_{datatype}"] for datatype in DTYPES}
 
 
-ORACLES = {"lookup": _lookup, "arithmetic": _arithmetic, "echo": _echo}
+def _rename(old):
+    assert (old.dtype, old.shape) == (object, (len(old), 1))
+    return {"new": np.where(old == "a", "é", old)}
+
+
+ORACLES = {"lookup": _lookup, "arithmetic": _arithmetic, "echo": _echo, "rename": _rename}
+_TEXTS = st.text(max_size=3) | st.sampled_from(["a", "NaN", '"data":[', "],[", "\\", "x" * 40_000])
 _ROWS = st.integers(0, 3)
 _FEEDS = {
     "lookup": st.fixed_dictionaries({"ids": arrays(np.int64, _ROWS, elements=st.integers(-5, 4))}),
@@ -39,13 +45,16 @@ _FEEDS = {
         lambda rows: st.fixed_dictionaries(dict.fromkeys("ab", arrays(np.float32, (rows, 3))))
     ),
     "echo": st.fixed_dictionaries({f"in_{name}": arrays(x, 2) for name, x in DTYPES.items()}),
+    "rename": st.lists(_TEXTS, max_size=3).map(
+        lambda x: {"old": np.array(x, object).reshape(-1, 1)}
+    ),
 }
 _COUNTS = st.integers(0, 5) | st.sampled_from([2**31, 2**63 - 1])
 _ODD_VALUES = [
     *(None, True, -1, 0, 1, 2, 5, 255, 2**31, 2**63 - 1, 2**63, 2**64, -(2**63), 10**400),
     *(0.5, 1.0, -0.0, 65520.0, 1e39, 1e-46, math.nan, -math.inf),
     *("", "NaN", "-Infinity", "1", "[", "a", "ids", "sum", "\0", "\ud800", "é" * 3000),
-    *("BYTES", *DTYPES),
+    *("BYTES", "BF16", *DTYPES),
     *([], [[]], [0], [1], [2], [1, 3], [3, 1], [0, 2**31], [2**62, 2**62, 0], [1] * 65),
     *({}, {"name": "rows"}, {"classification": 2}, {"sequence_id": 1}, {"timeout": 1}),
 ]
@@ -57,10 +66,12 @@ _CHANGE_COUNTS = [(0, 0), (0, 0), (1, 0), (1, 0), (1, 0), (2, 0), (0, 1), (0, 1)
 @st.composite
 def requests(draw):
     """A model, its feeds, the rest of a right request, and changes to its tree and its bytes."""
-    model = draw(st.sampled_from(["lookup", "arithmetic", "lookup", "arithmetic", "echo"]))
+    model = draw(st.sampled_from([*ORACLES, "lookup", "arithmetic"]))
     feeds = draw(_FEEDS[model])
     names = draw(st.lists(st.sampled_from(list(_computed(model, feeds))), unique=True, max_size=3))
-    classes = st.fixed_dictionaries({}, optional={"classification": _COUNTS})
+    classes = st.fixed_dictionaries(
+        {}, optional={} if model == "rename" else {"classification": _COUNTS}
+    )
     rest = {
         "id": draw(st.text(max_size=4) | st.just('"NaN" \\ -Infinity')),
         "parameters": draw(st.fixed_dictionaries({}, optional={"priority": _COUNTS})),
@@ -122,8 +133,16 @@ def changed_bytes(data, changes):
     return data
 
 
+def to_bytes(tensor):
+    if tensor.dtype != object:
+        return tensor.tobytes()
+    return b"".join(len(x).to_bytes(4, "little") + x for x in map(str.encode, tensor.flat))
+
+
 def from_bytes(datatype, shape, data):
     assert min(shape, default=0) >= 0
+    if datatype == "BYTES":
+        return np.array(_texts_of(data), object).reshape(shape)
     stored = np.frombuffer(data, np.uint8 if datatype == "BOOL" else DTYPES[datatype])
     return stored.astype(DTYPES[datatype]).reshape(shape)
 
@@ -131,8 +150,11 @@ def from_bytes(datatype, shape, data):
 def from_values(datatype, shape, values):
     """No integer may be rounded or wrapped, and no finite number may become infinite."""
     assert min(shape, default=0) >= 0
-    flat, dtype = np.array(values, object).ravel().tolist(), DTYPES[datatype]
-    if dtype.kind == "f":
+    flat, dtype = np.array(values, object).ravel().tolist(), ALL_DTYPES[datatype]
+    if datatype == "BYTES":
+        flat = [_text(each) if isinstance(each, bytes) else each for each in flat]
+        assert {type(each) for each in flat} <= {str}
+    elif dtype.kind == "f":
         flat = [float(each) for each in flat]
     else:
         assert {type(each) for each in flat} <= {bool if dtype.kind == "b" else int}
@@ -146,7 +168,7 @@ def _computed(model, feeds):
 
 
 def assert_right(outputs, model, feeds, wanted):
-    """`wanted` has each named output's count of classes. A BYTES output is a list of texts."""
+    """`wanted` has each named output's count of classes."""
     expected = _computed(model, feeds)
     assert sorted(outputs) == sorted(wanted or expected)
     for name, tensor in outputs.items():
@@ -162,17 +184,22 @@ def _assert_classes(texts, scores, count, batched):
         order = sorted(range(len(row)), key=lambda i: math.inf if row[i] != row[i] else -row[i])
         order.sort(key=lambda i: row[i] != row[i])
         best += [(row[i], i) for i in order[:count]]
-    pairs = [text.split(":") for text in texts]
+    pairs = [text.split(":") for text in texts.flat]
     assert [int(index) for _, index in pairs] == [index for _, index in best]
     values = np.array([[float(text) for text, _ in pairs], [float(value) for value, _ in best]])
     np.testing.assert_allclose(*values, atol=1e-6)  # They are written with six decimals.
 
 
-def texts_of(data):
+def _text(data):
+    return data.decode(errors="surrogateescape")
+
+
+def _texts_of(data):
     """The elements of a BYTES tensor."""
     texts = []
     while data:
         end = 4 + int.from_bytes(data[:4], "little")
-        texts.append(data[4:end].decode())
+        assert end <= len(data)
+        texts.append(_text(data[4:end]))
         data = data[end:]
     return texts

@@ -24,7 +24,7 @@ from tests.fuzz.inference_requests import (
     from_values,
     header,
     requests,
-    texts_of,
+    to_bytes,
 )
 from tests.support.daemons import serve
 from tests.support.serving import models
@@ -39,6 +39,7 @@ DEPTHS = {"answered", "answered, though changed", "refused: a tensor", "refused:
 CODINGS = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}
 CONTENTS = {
     "BOOL": "bool_contents",
+    "BYTES": "bytes_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
     **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
     **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64")},
@@ -49,7 +50,9 @@ CONTENTS = {
 def daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("requests")
     create_cards(folder / "cards", 1)
-    paths = models.save(folder, models.arithmetic(), models.lookup(), models.echo())
+    paths = models.save(
+        folder, models.arithmetic(), models.lookup(), models.echo(), models.rename()
+    )
     with serve(*paths, "--precision", "fp32", STC_STATE_DIR=str(folder / "cards")) as running:
         yield running
         assert running.metric("stc_serving_requests_total", outcome="internal_error") == 0
@@ -80,17 +83,12 @@ def read_body(body, json_bytes, role):
         assert name not in tensors
         size = (entry.get("parameters") or {}).get("binary_data_size")
         if size is None:
-            data = entry["data"]
-            tensors[name] = data if datatype == "BYTES" else from_values(datatype, shape, data)
+            tensors[name] = from_values(datatype, shape, entry["data"])
         else:
             data, rest = rest[:size], rest[size:]
-            tensors[name] = read_raw(datatype, shape, data)
+            tensors[name] = from_bytes(datatype, shape, data)
     assert not rest
     return message, tensors
-
-
-def read_raw(datatype, shape, data):
-    return texts_of(data) if datatype == "BYTES" else from_bytes(datatype, shape, data)
 
 
 def post(daemon, model, body, json_bytes, coding, changed):
@@ -106,6 +104,8 @@ def post(daemon, model, body, json_bytes, coding, changed):
     answer, outputs = read_body(reply, int(response.getheader(JSON_LENGTH, len(reply))), "outputs")
     if json_bytes:
         request, feeds = read_body(body, json_bytes, "inputs")
+    elif model == "rename":
+        request, feeds = {}, {"old": from_values("BYTES", [1, 1], [body])}
     else:
         request, feeds = {}, {"ids": from_bytes("INT64", [len(body) // 8], body)}
     wanted = {
@@ -136,7 +136,7 @@ def test_a_binary_body_is_refused_or_answered_rightly(fuzz, daemon):
     def case(value):
         (model, feeds, rest, tree_changes, byte_changes), coding, binary_output, slip = value
         inputs = [
-            header(name, x) | {"parameters": {"binary_data_size": x.nbytes}}
+            header(name, x) | {"parameters": {"binary_data_size": len(to_bytes(x))}}
             for name, x in feeds.items()
         ]
         parameters = rest["parameters"] | {"binary_data_output": binary_output}
@@ -144,7 +144,7 @@ def test_a_binary_body_is_refused_or_answered_rightly(fuzz, daemon):
         text = b"" if slip == "no JSON" else json.dumps(tree).encode()
         # Each part is changed alone, so that the header still says where the JSON ends.
         text = text and changed_bytes(text, [each for each in byte_changes if each[0] % 3 == 0])
-        blobs = b"".join(x.tobytes() for x in feeds.values())
+        blobs = b"".join(map(to_bytes, feeds.values()))
         body = text + changed_bytes(blobs, [each for each in byte_changes if each[0] % 3])
         json_bytes = 0 if slip == "no JSON" else len(text) + slip
         return post(daemon, model, body, json_bytes, coding, tree_changes or byte_changes or slip)
@@ -159,9 +159,10 @@ def grpc_tree(model, feeds, rest, typed):
         return {key: {"int64_param": value} for key, value in values.items()}
 
     inputs = [header(name, x) for name, x in feeds.items()]
-    raw = [] if typed and model != "echo" else [x.tobytes() for x in feeds.values()]
+    raw = [] if typed and model != "echo" else [to_bytes(x) for x in feeds.values()]
     for entry, x in zip(inputs, feeds.values(), strict=True) if not raw else ():
-        entry["contents"] = {CONTENTS[entry["datatype"]]: x.ravel().tolist()}
+        values = [each.encode() if x.dtype == object else each for each in x.ravel().tolist()]
+        entry["contents"] = {CONTENTS[entry["datatype"]]: values}
     return {
         "id": rest["id"],
         "parameters": parameters(rest["parameters"]),
@@ -183,7 +184,7 @@ def assert_answers(response, data):
             values = list(getattr(x.contents, CONTENTS[x.datatype]))
             feeds[x.name] = from_values(x.datatype, x.shape, values)
     outputs = {
-        x.name: read_raw(x.datatype, x.shape, contents)
+        x.name: from_bytes(x.datatype, x.shape, contents)
         for x, contents in zip(response.outputs, response.raw_output_contents, strict=True)
     }
     counts = {x.name: x.parameters["classification"] for x in request.outputs}

@@ -86,7 +86,8 @@ class _Symbols:
                 return tuple(self.anonymous() for _ in example)
             raise ValueError(
                 "its rank is not declared; compile the model with a shape for it, such as "
-                "`stc compile --shape NAME=1x3x224x224`, and any lengths will then do"
+                "`stc compile --shape NAME=1x3x224x224`, and any lengths will then do; "
+                "in a model repository, give it `dims` in config.pbtxt"
             )
         lengths = example if example and len(example) == len(axes) else [None] * len(axes)
         shape: list[Dim] = []

@@ -30,6 +30,11 @@ class Edge:
     def __bool__(self) -> bool:
         return bool(self.types or self.maps)
 
+    def of_inputs(self, graph: Graph) -> "Edge":
+        """The edge of a graph that has the same inputs, and other outputs."""
+        inputs = graph.named_inputs
+        return Edge({k: v for k, v in self.types.items() if k in inputs}, self.vocabulary)
+
 
 NO_EDGE = Edge()
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.ir.edge import NO_EDGE, Edge
 from npu.compiler.ir.graph import Graph
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.quantisation.quantise import ACTIVATION_STEPS
@@ -22,7 +23,7 @@ from npu.progress import working_on
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.programs.cache import make_program
 from npu.runtime.programs.signature import Signature, TensorInfo
-from npu.runtime.user_files.tensor_files import read_inputs
+from npu.runtime.user_files.tensor_files import read_typed_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +35,18 @@ _BINS = 1 << 16
 _CLIP_FRACTIONS = np.geomspace(1, 1 / 32, 41)
 
 
-def observe_ranges(samples: Samples, graph: Graph) -> dict[str, tuple[float, float]]:
+def observe_ranges(
+    samples: Samples, graph: Graph, *, edge: Edge = NO_EDGE
+) -> dict[str, tuple[float, float]]:
     """For each of the graph's outputs, the range that 8 bits should cover."""
     try:
-        signature = Signature(graph)
+        signature = Signature(graph, edge)
         runs = [run for feeds in _read(samples, signature) for run in sample_runs(feeds, signature)]
         if not runs:
             raise InputError("there are no samples")
         for feeds in runs:
             signature.check_tensors(feeds)
-        counts = _histograms(graph, runs) if graph.outputs else {}
+        counts = _histograms(graph, edge, runs) if graph.outputs else {}
     except InputError as error:
         kind = TiedAxesError if isinstance(error, TiedAxesError) else InputError
         raise kind(f"calibration: {error}") from None
@@ -54,7 +57,9 @@ def observe_ranges(samples: Samples, graph: Graph) -> dict[str, tuple[float, flo
 
 def _read(samples: Samples, signature: Signature) -> list[dict[str, Array]]:
     if isinstance(samples, str | os.PathLike):
-        return [read_inputs([str(Path(samples))], [info.name for info in signature.inputs])]
+        return [
+            read_typed_inputs([str(Path(samples))], {x.name: x.dtype for x in signature.inputs})
+        ]
     batches = [samples] if isinstance(samples, Mapping) else samples
     if not isinstance(batches, Sequence) or not all(isinstance(x, Mapping) for x in batches):
         raise InputError("give a path, a dict of arrays by input name, or a list of such dicts")
@@ -94,9 +99,9 @@ def _batch_size(inputs: Sequence[TensorInfo]) -> int | None:
     return 1 if any(len(info.shape) > 1 for info in inputs) else None
 
 
-def _histograms(graph: Graph, runs: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+def _histograms(graph: Graph, edge: Edge, runs: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     counts = {name: np.zeros(_BINS, np.int64) for name in graph.outputs}
-    compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp32")
+    compiled = CompiledModel(*pool_constants(pack_panels(graph)), "fp32", edge=edge)
     make = partial(make_program, compiled, "jit")
     model = LoadTarget(held_clusters(os.environ)).load(compiled, make, looped=True)
     with closing(model), working_on("Calibrating") as tell:

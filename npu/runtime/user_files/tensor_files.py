@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npu.compiler.ir.element_types import EmulatedType, type_of
 from npu.errors import InputError, plain, quoted
 from npu.files import atomic_write
 
@@ -26,6 +27,42 @@ def read_inputs(arguments: Sequence[str], input_names: Sequence[str]) -> dict[st
                 raise InputError(f"input {quoted(name)} is given twice")
             inputs[name] = tensor
     return inputs
+
+
+def read_typed_inputs(
+    arguments: Sequence[str], dtypes: Mapping[str, np.dtype[Any] | None]
+) -> dict[str, NDArray[Any]]:
+    """As `read_inputs`. NumPy's files have no narrow types, so wider numbers may stand for them."""
+    inputs = read_inputs(arguments, list(dtypes))
+    for name, tensor in inputs.items():
+        dtype = dtypes.get(name)
+        if dtype is not None and (narrow := _narrow_type(dtype)) and tensor.dtype.kind in "iuf":
+            with np.errstate(all="ignore"):
+                inputs[name] = tensor.astype(dtype)
+            if not np.array_equal(_in_numpy_type(inputs[name]), tensor, equal_nan=True):
+                raise InputError(
+                    f"input {quoted(name)}: expected values that {narrow.name} holds exactly; "
+                    f"round them first, with ml_dtypes.{dtype}"
+                )
+    return inputs
+
+
+def _narrow_type(dtype: np.dtype[Any]) -> EmulatedType | None:
+    kind = type_of(dtype)
+    is_narrow = kind not in (EmulatedType.FP16, EmulatedType.STRING)
+    return kind if isinstance(kind, EmulatedType) and is_narrow else None
+
+
+def _in_numpy_type(tensor: NDArray[Any]) -> NDArray[Any]:
+    """The same values, in a type that a file holds without pickling."""
+    if tensor.dtype.hasobject:
+        return np.array(list(map(_as_text, tensor.flat)), str).reshape(tensor.shape)
+    narrow = _narrow_type(tensor.dtype)
+    return tensor.astype(narrow.in_registers.numpy) if narrow else tensor
+
+
+def _as_text(element: str | bytes) -> str:
+    return element.decode(errors="surrogateescape") if isinstance(element, bytes) else element
 
 
 def check_writable(path: Path, count: int) -> None:
@@ -44,11 +81,11 @@ def write_outputs(path: Path, outputs: Mapping[str, NDArray[Any]]) -> None:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, tensor in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, tensor, allow_pickle=False)
+                    np.save(member, _in_numpy_type(tensor), allow_pickle=False)
     else:
         (tensor,) = outputs.values()
         with atomic_write(path) as file:
-            np.save(file, tensor, allow_pickle=False)
+            np.save(file, _in_numpy_type(tensor), allow_pickle=False)
 
 
 def describe(outputs: Mapping[str, NDArray[Any]]) -> str:
@@ -60,7 +97,7 @@ def to_json(outputs: Mapping[str, NDArray[Any]]) -> str:
     """A JSON object with the `dtype`, `shape` and flat `data` of each output, by name."""
     return json.dumps(
         {
-            name: {"dtype": str(tensor.dtype), "shape": tensor.shape, "data": _json_values(tensor)}
+            name: {"dtype": _type_name(tensor), "shape": tensor.shape, "data": _json_values(tensor)}
             for name, tensor in outputs.items()
         }
     )
@@ -68,16 +105,23 @@ def to_json(outputs: Mapping[str, NDArray[Any]]) -> str:
 
 def _json_values(tensor: NDArray[Any]) -> list[object]:
     """JSON has no NaN or infinity, so those are strings, which NumPy and JavaScript both read."""
+    if tensor.dtype.hasobject:
+        return list(map(_as_text, tensor.flat))
     return [x if math.isfinite(x) else json.dumps(x) for x in tensor.ravel().tolist()]
 
 
+def _type_name(tensor: NDArray[Any]) -> str:
+    return "string" if tensor.dtype.hasobject else str(tensor.dtype)
+
+
 def _describe_tensor(name: str, tensor: NDArray[Any]) -> str:
-    style = ".5g" if tensor.dtype.kind == "f" else ""
-    values = [format(value, style) for value in tensor.flat[:_VALUES_SHOWN].tolist()]
+    first = _in_numpy_type(tensor.flat[:_VALUES_SHOWN])
+    style = ".5g" if first.dtype.kind == "f" else ""
+    values = [quoted(x) if isinstance(x, str) else format(x, style) for x in first.tolist()]
     if tensor.size > _VALUES_SHOWN:
         values.append("...")
     shape = ",".join(map(str, tensor.shape))
-    return " ".join([f"{plain(name)}: {tensor.dtype} [{shape}]", *values])
+    return " ".join([f"{plain(name)}: {_type_name(tensor)} [{shape}]", *values])
 
 
 def _read_argument(argument: str, input_names: Sequence[str]) -> dict[str, NDArray[Any]]:
@@ -119,7 +163,7 @@ def _load(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
         return {name.removesuffix(".npy"): _in_native_order(loaded[name]) for name in members}
     except Exception as error:  # NumPy, zipfile and zlib raise a dozen kinds for a bad file.
         raise InputError(
-            f"cannot read {path}: it is not a complete .npy or .npz file of numbers"
+            f"cannot read {path}: it is not a complete .npy or .npz file of numbers or text"
         ) from error
 
 

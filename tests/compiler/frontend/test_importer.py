@@ -74,7 +74,8 @@ def test_unknown_lengths_are_independent_however_they_are_spelt(unknown):
     m = ModelBuilder()
     y = m.Concat(m.input("a", [unknown, unknown]), m.input("b", [unknown, 3]), axis=0)
     session = npu.InferenceSession(m.build(y))
-    assert [each.shape for each in session.get_inputs()] == [[None, None], [None, 3]]
+    name = unknown if isinstance(unknown, str) else None
+    assert [each.shape for each in session.get_inputs()] == [[name, name], [name, 3]]
     assert session.run(None, {"a": normal(2, 3), "b": normal(5, 3)})[0].shape == (7, 3)
 
 

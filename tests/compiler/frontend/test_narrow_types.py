@@ -162,3 +162,11 @@ def test_a_narrow_type_is_never_taken_for_its_registers(body, message):
     inputs = {"q": (TensorProto.INT4, [1]), "f": (TensorProto.FLOAT8E5M2, [1]), "x": (1, [1])}
     with pytest.raises(ModelError, match=message):
         npu.compile(model_of(body, inputs))
+
+
+def test_samples_for_calibration_have_the_models_types():
+    w = onnx.numpy_helper.from_array(np.ones((64, 64), np.float32), "w")
+    model = model_of("f = Cast <to = 1> (x) y = MatMul (f, w)", {"x": (16, ["n", 64])}, "y", [w])
+    x = np.full((4, 64), 3, ml_dtypes.bfloat16)
+    session = npu.InferenceSession(npu.compile(model, "int8", calibration={"x": x}))
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], 192, rtol=0.01)

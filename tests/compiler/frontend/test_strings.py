@@ -102,7 +102,7 @@ def test_n_grams_of_strings_are_counted():
 
 
 def zipped(labels):
-    body = f"z = ai.onnx.ml.ZipMap <{labels}> (x) y = Identity (z) w = Identity (s)"
+    body = f"y = ai.onnx.ml.ZipMap <{labels}> (x) w = Identity (s)"
     key = "string" if "strings" in labels else "int64"
     outputs = f"seq(map({key}, float)) y, string[n] w"
     return parsed(f"(float[n, 2] x, string[n] s) => ({outputs})", body)
@@ -115,3 +115,23 @@ def test_a_file_whose_edge_is_not_its_graphs_is_damaged(tmp_path):
         stcm.write(path, sections | {"edge": sections["edge"].replace(old, new)})
         with pytest.raises(ModelError, match="damaged"):
             npu.InferenceSession(path)
+
+
+@pytest.mark.parametrize("labels", ["int64s = [7, -3]", 'strings = ["no", "sí"]'])
+@pytest.mark.parametrize("clusters", [1, 2])
+def test_a_stored_model_gives_lists_of_dicts_and_its_strings(labels, clusters, tmp_path):
+    model = zipped(f"classlabels_{labels}")
+    npu.compile(model).save(tmp_path / "m.stcm")
+    feeds = {"x": np.float32([[0.1, 0.9], [1, 0], [0, 2]]), "s": strings("a", "", "b")}
+    assert_same(model, feeds, tmp_path / "m.stcm", clusters=clusters)
+
+
+def test_only_an_output_can_be_a_map():
+    body = "z = ai.onnx.ml.ZipMap <classlabels_int64s = [1]> (x) y = Shape (z)"
+    with pytest.raises(ModelError, match="can only be an output"):
+        npu.compile(parsed("(float[n, 1] x) => (y)", body))
+
+
+def test_strings_reach_the_general_graph():
+    feeds = FEEDS | {"b": strings("owl")}
+    assert_same(parsed(SIGNATURE, f"{PETS} y = Concat <axis = 0> (a, k, b)"), feeds)

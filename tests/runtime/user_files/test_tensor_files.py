@@ -1,11 +1,18 @@
 import io
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from npu.errors import InputError, NpuError
-from npu.runtime.user_files.tensor_files import describe, read_inputs, write_outputs
+from npu.runtime.user_files.tensor_files import (
+    describe,
+    read_inputs,
+    read_typed_inputs,
+    to_json,
+    write_outputs,
+)
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 IDS = np.array([7, 8], np.int64)
@@ -118,3 +125,23 @@ def test_each_tensor_is_described_in_one_line():
         '"a\\nb": bool [] True',
         "none: int64 [0]",
     ]
+
+
+def test_text_and_narrow_numbers_go_through_files_unchanged(tmp_path):
+    tensors = {
+        "text": np.array([["é", ""]], object),
+        "half": np.array([1.5, np.nan], ml_dtypes.bfloat16),
+        "nibble": np.array([-8, 7], ml_dtypes.int4),
+    }
+    write_outputs(path := tmp_path / "t.npz", tensors)
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    read = read_typed_inputs([str(path)], dtypes)
+    assert read["text"].tolist() == [["é", ""]]
+    assert describe(read | {"text": tensors["text"]}).splitlines() == [
+        'text: string [1,2] "é" ""',
+        "half: bfloat16 [2] 1.5 nan",
+        "nibble: int4 [2] -8 7",
+    ]
+    assert '"data": [1.5, "NaN"]' in to_json(tensors)
+    with pytest.raises(InputError, match="expected values that UINT4 holds exactly"):
+        read_typed_inputs([str(path)], {"nibble": np.dtype(ml_dtypes.uint4)})

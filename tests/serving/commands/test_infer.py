@@ -71,7 +71,7 @@ def test_a_url_or_a_name_that_is_not_text_is_explained(daemon):
     with pytest.raises(NpuError, match="HOST:PORT"):
         Client(f"http://{daemon.address}")
     with closing(Client(daemon.address)) as client, pytest.raises(NpuError, match="UTF-8"):
-        client.input_names("caf\udce9")
+        client.input_types("caf\udce9")
 
 
 def test_an_absent_daemon_is_reported_with_its_address():

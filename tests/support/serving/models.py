@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from serving.core.tensors import DATATYPES
+from serving.core.tensors import DTYPES
 from tests.support.onnx_models import ModelBuilder
 
 TABLE = np.arange(20, dtype=np.float32).reshape(5, 4)
@@ -29,6 +29,17 @@ def lookup():
     return model(graph, table=TABLE)
 
 
+def rename():
+    """Each "a" becomes "é", and any other string comes back."""
+    return model("""
+        rename (string[n,1] old) => (string[n,1] new) {
+            a = Constant <value_string = "a"> ()
+            e = Constant <value_string = "é"> ()
+            is_a = Equal (old, a)
+            new = Where (is_a, e, old)
+        }""")
+
+
 def wide():
     """A large answer to a small request: 4 KiB for each id."""
     graph = "wide (int64[n] ids) => (int8[n,4096] rows) { rows = Gather (table, ids) }"
@@ -43,7 +54,7 @@ def times(factor, length=1):
 def echo():
     """For each datatype, such as INT8, an input `in_INT8` that comes back as `out_INT8`."""
     nodes, inputs, outputs = [], [], []
-    for dtype, datatype in DATATYPES.items():
+    for datatype, dtype in DTYPES.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         nodes.append(onnx.helper.make_node("Identity", [f"in_{datatype}"], [f"out_{datatype}"]))
         inputs.append(onnx.helper.make_tensor_value_info(f"in_{datatype}", element, [2]))

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from npu.errors import quoted
-from serving.api.converter import INLINE_COPY_BYTES, INLINE_VALUES, joined
+from serving.api.converter import INLINE_COPY_BYTES, INLINE_TEXT_BYTES, joined
 from serving.api.kserve import responses
 from serving.api.kserve.grpc import codec
 from serving.api.kserve.grpc.call import GrpcCall
 from serving.api.kserve.grpc.protocol import Message
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
-from serving.core.tensors import Buffer, copied_bytes
+from serving.core.tensors import BYTES, Buffer, copied_bytes, string_bytes
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.errors import UnsupportedError
@@ -43,15 +43,17 @@ def unary_calls(plane: DataPlane) -> dict[str, Respond]:
 
 async def model_infer(model: ServedModel, call: GrpcCall) -> bytes:
     is_long = call.is_long or len(call.body) > INLINE_COPY_BYTES
+    if len(call.body) > INLINE_TEXT_BYTES:  # Strings are read one by one.
+        is_long |= any(each.datatype == BYTES for each in call.message.inputs)
     request = await call.convert(is_long, codec.decode_request, call.message, call.split)
     if is_long:
         body_bytes = len(call.body) if call.split.raw_contents else 0
         call.hold(body_bytes + copied_bytes(request.inputs))
     call.forget_request()
     outputs = await model.infer(request)
-    # Only a classification has strings, which are encoded one by one.
-    has_strings = any(request.outputs.values())
-    is_long = has_strings and sum(each.size for each in outputs.values()) > INLINE_VALUES
+    text_bytes = sum(map(string_bytes, outputs.values()))
+    if is_long := text_bytes > INLINE_TEXT_BYTES:  # Unlike numbers, strings are copied.
+        call.hold(max(call.held_bytes, text_bytes), what="the answer")
     parts = await call.convert(
         is_long, codec.encode_response, model.name, model.version, call.id, outputs
     )

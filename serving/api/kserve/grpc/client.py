@@ -2,14 +2,16 @@
 
 import ssl
 from pathlib import Path
+from typing import Any
 
 import grpc
+import numpy as np
 
 from npu.errors import NpuError, quoted
 from serving.api.kserve.grpc.codec import decode_tensors, encode_tensors
 from serving.api.kserve.grpc.protocol import METHODS, Message
 from serving.api.kserve.responses import Fields
-from serving.core.tensors import Tensors
+from serving.core.tensors import ALL_DTYPES, Tensors, as_bytes
 from serving.security.tls import trust
 
 _OPTIONS = (
@@ -40,11 +42,12 @@ class Client:
             credentials = grpc.ssl_channel_credentials(authorities)
             self._channel = grpc.secure_channel(server, credentials, _OPTIONS)
 
-    def input_names(self, model: str) -> list[str]:
+    def input_types(self, model: str) -> dict[str, np.dtype[Any] | None]:
         metadata = self._call("ModelMetadata", {"name": model})
-        return [tensor.name for tensor in metadata.inputs]
+        return {tensor.name: ALL_DTYPES.get(tensor.datatype) for tensor in metadata.inputs}
 
     def infer(self, model: str, inputs: Tensors) -> Tensors:
+        inputs = {k: as_bytes(x) if x.dtype.kind in "OSU" else x for k, x in inputs.items()}
         entries, raw_contents = encode_tensors(inputs)
         request = {"model_name": model, "inputs": entries, "raw_input_contents": raw_contents}
         response = self._call("ModelInfer", request)

@@ -14,9 +14,10 @@ from serving.api.kserve.grpc import wire
 from serving.api.kserve.grpc.protocol import INFER, TENSOR_CONTENTS, Message, parse
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
 from serving.api.kserve.responses import Fields
+from serving.api.kserve.strings import check_strings, read_raw
 from serving.core.request import InferRequest
 from serving.core.request_limits import MAX_LISTED_VALUES, check_parameter_count, check_tensor_count
-from serving.core.tensors import DATATYPES, Buffer, TensorHeader, Tensors, raw_bytes
+from serving.core.tensors import BYTES, Buffer, TensorHeader, Tensors, raw_bytes, string_bytes
 from serving.errors import TooLargeError
 
 _CONTENTS_FIELDS = {
@@ -31,6 +32,7 @@ _CONTENTS_FIELDS = {
     "UINT64": "uint64_contents",
     "FP32": "fp32_contents",
     "FP64": "fp64_contents",
+    BYTES: "bytes_contents",
 }
 
 # protobuf cannot write a message of 2 GiB, and the tensors are not all of it.
@@ -93,8 +95,9 @@ def decode_tensors(
             f"expected raw contents for each of {len(entries)} inputs, got {len(raw_contents)}"
         )
     tensors = {}
-    for index, entry in enumerate(entries):
-        header = TensorHeader(entry.name, entry.datatype, tuple(entry.shape))
+    headers = [TensorHeader(entry.name, entry.datatype, tuple(entry.shape)) for entry in entries]
+    check_strings(headers)
+    for index, (entry, header) in enumerate(zip(entries, headers, strict=True)):
         if header.name in tensors:
             raise header.error("expected it once, got it twice")
         typed = split.typed_contents.get(index)
@@ -106,7 +109,7 @@ def decode_tensors(
         elif typed or (entry.HasField("contents") and entry.contents.ListFields()):
             raise header.error("expected raw or typed contents, got both")
         else:
-            tensors[header.name] = header.read_bytes(raw_contents[index])
+            tensors[header.name] = read_raw(header, raw_contents[index])
     return tensors
 
 
@@ -147,7 +150,8 @@ def _output_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], size:
 
 
 def _check_size(tensors: Tensors) -> None:
-    if (size_bytes := sum(each.nbytes for each in tensors.values())) > MAX_CONTENTS_BYTES:
+    size_bytes = sum(each.nbytes + string_bytes(each) for each in tensors.values())
+    if size_bytes > MAX_CONTENTS_BYTES:
         raise TooLargeError(
             f"a gRPC message holds at most {MAX_CONTENTS_BYTES} bytes of tensors, and these have "
             f"{size_bytes}; send a smaller batch, or ask for fewer outputs"
@@ -172,12 +176,12 @@ def _decode_chunks(header: TensorHeader, chunks: Iterable[Message]) -> NDArray[A
     return tensor.reshape(header.shape)
 
 
-def _values(header: TensorHeader, contents: Message) -> Sequence[float]:
-    expected = _CONTENTS_FIELDS.get(DATATYPES[header.dtype])
+def _values(header: TensorHeader, contents: Message) -> Sequence[Any]:
+    expected = _CONTENTS_FIELDS.get(header.datatype)
     if expected is None:
         raise header.error(f"{header.datatype} can only be sent in raw_input_contents")
     for field, _ in contents.ListFields():
         if field.name != expected:
             raise header.error(f"expected {header.datatype} in {expected}, got {field.name}")
-    values: Sequence[float] = getattr(contents, expected)
+    values: Sequence[Any] = getattr(contents, expected)
     return values

@@ -20,6 +20,7 @@ from serving.core.tensors import Buffer, slices
 _INPUTS, _RAW_INPUT_CONTENTS = 5, 7  # Of ModelInferRequest.
 _CONTENTS = 5  # Of InferInputTensor.
 _FLOAT_BYTES = {6: 4, 7: 8}  # By the field of InferTensorContents.
+_BYTES_CONTENTS = 8  # Its one field that is never packed.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # By the wire type.
@@ -75,7 +76,8 @@ def typed_chunks(contents: Iterable[memoryview]) -> Iterator[bytes]:
     """InferTensorContents as several small ones, whose values follow each other."""
     chunk = bytearray()
     for field in (field for each in contents for field in _fields(each)):
-        for piece in _cut(field) if len(field.payload) > _CHUNK_BYTES else (field.whole,):
+        is_long = len(field.payload) > _CHUNK_BYTES and field.number != _BYTES_CONTENTS
+        for piece in _cut(field) if is_long else (field.whole,):
             chunk += piece
             if len(chunk) >= _CHUNK_BYTES:
                 yield bytes(chunk)

@@ -1,6 +1,7 @@
 """Inference requests and responses as bodies: JSON, then the bytes of each binary tensor."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,12 +16,14 @@ from serving.api.kserve.compression import Growth
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
+from serving.api.kserve.strings import check_strings, read_raw
 from serving.core.interface import TensorMetadata
 from serving.core.request import InferRequest
 from serving.core.request_limits import MAX_LISTED_VALUES, check_listed_values, check_tensor_count
-from serving.core.tensors import DTYPES, Buffer, TensorHeader, Tensors, raw_bytes
+from serving.core.tensors import ALL_DTYPES, BYTES, Buffer, TensorHeader, Tensors, raw_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
+_SIGNS_OF_STRINGS = re.compile(rb"BYTES|\\u")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ def decoding_bytes(json_bytes: int) -> int:
     return 3 * json_bytes + min(4 * json_bytes, 8 * MAX_LISTED_VALUES)
 
 
+def may_have_strings(text: Buffer) -> bool:
+    """Whether this JSON may give an input the datatype BYTES, which an escape could spell."""
+    return _SIGNS_OF_STRINGS.search(text) is not None
+
+
 def decode_request(body: Buffer, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
     """Binary tensors are views of the body."""
     message = messages.parse(messages.Infer, body[:json_bytes])
@@ -56,8 +64,9 @@ def decode_request(body: Buffer, json_bytes: int) -> tuple[InferRequest, Respons
     check_tensor_count(len(message.inputs) + len(message.outputs or ()))
     inputs: Tensors = {}
     listed = 0
-    for entry in message.inputs:
-        header = TensorHeader(entry.name, entry.datatype, entry.shape)
+    headers = [TensorHeader(entry.name, entry.datatype, entry.shape) for entry in message.inputs]
+    check_strings(headers)
+    for entry, header in zip(message.inputs, headers, strict=True):
         listed += header.size if entry.has_data else 0
         check_listed_values(listed, "send the tensors as binary data")
         if entry.name in inputs:
@@ -82,12 +91,15 @@ def decode_bare_request(
         raise InputError(f"a body with no JSON needs a model with 1 input, and this has {count}")
     (sole,) = inputs
     shape = list(sole.shape)
+    if sole.datatype == BYTES:  # As in Triton, it is one string, with no length before it.
+        one = TensorHeader(sole.name, BYTES, tuple(map(abs, shape))).read_values([bytes(body)])
+        return InferRequest({sole.name: one}), ResponseFormat(binary_by_default=True)
     if shape.count(-1) > 1 and shape[0] == -1:
         shape[0] = 1  # A batch of one.
     if shape.count(-1) > 1:
         raise InputError(f"a body with no JSON cannot give the sizes of {list(sole.shape)}")
     if -1 in shape:
-        step_bytes = -math.prod(shape) * DTYPES[sole.datatype].itemsize
+        step_bytes = -math.prod(shape) * ALL_DTYPES[sole.datatype].itemsize
         shape[shape.index(-1)] = len(body) // max(step_bytes, 1)
     tensor = TensorHeader(sole.name, sole.datatype, tuple(shape)).read_bytes(body)
     return InferRequest({sole.name: tensor}), ResponseFormat(binary_by_default=True)
@@ -144,7 +156,7 @@ def _read_input(
         raise header.error(f'expected a count as "binary_data_size", got {quoted(size)}')
     if len(blobs) < size:
         raise header.error(f"expected {size} bytes after the JSON, got {len(blobs)}")
-    return header.read_bytes(blobs[:size]), blobs[size:]
+    return read_raw(header, blobs[:size]), blobs[size:]
 
 
 def _flag(parameters: Parameters, key: str, *, default: bool) -> bool:

@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from npu.errors import InputError
 from serving.api.converter import steps
-from serving.core.tensors import TensorHeader
+from serving.core.tensors import BYTES, TensorHeader
 
 _CHUNK_BYTES = 64 * 1024
 _CHUNK_VALUES = 4096
@@ -34,6 +35,10 @@ _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 def read_data(header: TensorHeader, data: bytes) -> NDArray[Any]:
     """The tensor in `data`: well-formed JSON, either a flat array or nested as the shape is."""
+    if header.datatype == BYTES:
+        return _read_strings(header, data)
+    if header.dtype.kind not in _DECODERS:
+        raise header.error(f"{header.datatype} can only be sent as binary data")
     tensor = np.empty(header.size, header.dtype)
     received, punctuation = 0, bytearray()
     for chunk in steps(chunks(data, 0, len(data))):
@@ -66,6 +71,24 @@ def chunks(text: bytes, start: int, end: int) -> Iterator[bytes]:
         cut = text.find(b",", start + _CHUNK_BYTES, end) + 1 or end
         yield text[start:cut]
         start = cut
+
+
+def _read_strings(header: TensorHeader, data: bytes) -> NDArray[Any]:
+    """In one piece: strings count towards the limit on a request's description."""
+    try:
+        items = [msgspec.json.decode(data)]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        items = [None]
+    is_flat = isinstance(items[0], list) and not (items[0] and isinstance(items[0][0], list))
+    for size in [len(items[0])] if is_flat else header.shape or [1]:
+        if not all(isinstance(each, list) and len(each) == size for each in items):
+            raise header.error(
+                f"expected data that is flat or nested as {header}, got {_shown(data)}"
+            )
+        items = [x for each in items for x in each]
+    if not all(isinstance(each, str) for each in items):
+        raise header.error(f"expected {BYTES} values, which are strings, got {_shown(data)}")
+    return header.read_values([each.encode() for each in items])
 
 
 def _read_values(header: TensorHeader, chunk: bytes) -> NDArray[Any]:
@@ -114,7 +137,12 @@ def _shown(text: bytes) -> str:
 
 def _write_values(values: NDArray[Any]) -> bytes:
     if values.dtype == object:
-        return msgspec.json.encode([text.decode(errors="replace") for text in values])
+        try:
+            return msgspec.json.encode([text.decode() for text in values])
+        except UnicodeDecodeError:
+            raise InputError(
+                'an output is not UTF-8, which JSON needs; ask for it with "binary_data"'
+            ) from None
     if np.isfinite(values).all():
         return msgspec.json.encode(values.tolist())
     # JSON has no NaN or Infinity, and msgspec would write null. Python's clients read the words.

@@ -68,6 +68,8 @@ _TOKEN = re.compile(
 )
 _DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
 _ELEMENTS = re.compile(rb'(?:[^"{}]{1,4096}+|"(?:NaN|-?Infinity)"){1,32}')
+_STRING_ARRAY = re.compile(rb'(?:[\[\],\s]++|"(?:NaN|-?Infinity)")*+"')
+_FOR_STRINGS = "JSON strings count too, so send long BYTES tensors as binary data"
 
 
 def parse(kind: type[_Message], body: Buffer) -> _Message:
@@ -90,21 +92,23 @@ def parse(kind: type[_Message], body: Buffer) -> _Message:
 
 
 def _take_out_arrays(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
-    """The text with a placeholder for each long array of data, and the arrays by placeholder.
+    """The text with a placeholder for each array of numbers, and the arrays by placeholder.
 
     Merely to skip them, msgspec would hold the GIL for as long as a probe may take.
     """
     rest, arrays, position = bytearray(), {}, 0
     while key := _DATA_KEY.search(text, position, position + MAX_DESCRIPTION_BYTES):
-        check_description(len(rest) + key.end() - position)
+        check_description(len(rest) + key.end() - position, _FOR_STRINGS)
         rest += text[position : key.end()]
         position = key.end()
+        if _STRING_ARRAY.match(text, position, position + MAX_DESCRIPTION_BYTES):
+            continue
         if end := text.rfind(b"]", position, max(steps(_element_ends(text, position)))) + 1:
             rest += (placeholder := b'"%b"' % secrets.token_hex(8).encode())
             arrays[placeholder], position = _checked_array(text, position, end), end
         else:
             break
-    check_description(len(rest) + len(text) - position)
+    check_description(len(rest) + len(text) - position, _FOR_STRINGS)
     return bytes(rest) + text[position:], arrays
 
 

@@ -16,13 +16,14 @@ from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
 from serving.core.request_limits import check_listed_values
-from serving.core.tensors import Buffer, Tensors, copied_bytes
+from serving.core.tensors import Buffer, Tensors, copied_bytes, string_bytes
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.models.model_control import ModelControl
 from serving.models.served import ServedModel
 from serving.peers.links import PeerReply
 
+_JSON_GROWTH = 6  # A control character in a string is written as `\u0001`.
 # The headers that come back with a peer's reply.
 _PASSED_BACK = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, codec.JSON_LENGTH_HEADER)
 
@@ -109,6 +110,8 @@ async def _decode(model: ServedModel, call: HttpCall) -> tuple[InferRequest, cod
     body, call.body = call.body, b""
     json_bytes = codec.json_length(call.header(codec.JSON_LENGTH_HEADER), body)
     is_long = json_bytes > INLINE_TEXT_BYTES or len(body) > INLINE_COPY_BYTES
+    if not is_long and len(body) > INLINE_TEXT_BYTES:  # Strings are read one by one.
+        is_long = codec.may_have_strings(body[:json_bytes])
     call.hold(len(body) + codec.decoding_bytes(json_bytes))
     if body and not json_bytes:
         inputs = model.interface.inputs.values()
@@ -123,22 +126,22 @@ async def _decode(model: ServedModel, call: HttpCall) -> tuple[InferRequest, cod
 async def _encode(
     model: ServedModel, call: HttpCall, outputs: Tensors, form: codec.ResponseFormat
 ) -> web.StreamResponse:
-    listed = output_bytes = binary_bytes = 0
-    is_long = False
+    listed = output_bytes = binary_bytes = copy_bytes = 0
     for name, tensor in outputs.items():
         output_bytes += tensor.nbytes
         if form.is_binary(name):
             binary_bytes += tensor.nbytes
-            is_long |= tensor.dtype.hasobject and tensor.size > INLINE_VALUES
+            copy_bytes += string_bytes(tensor)
         else:
             listed += tensor.size
+            copy_bytes += _JSON_GROWTH * string_bytes(tensor)
     check_listed_values(listed, 'ask for the outputs with "binary_data_output"')
 
     def hold(text_bytes: int) -> None:
-        call.hold(output_bytes + text_bytes, output_bytes, "the answer")
+        call.hold(output_bytes + copy_bytes + text_bytes, output_bytes, "the answer")
 
     hold(0)
-    is_long |= listed > INLINE_VALUES
+    is_long = listed > INLINE_VALUES or copy_bytes > _JSON_GROWTH * INLINE_TEXT_BYTES
     parts, headers = await call.convert(
         is_long, codec.encode_response, model.name, model.version, outputs, form, hold
     )

@@ -56,8 +56,14 @@ def test_any_byte_but_zero_becomes_a_proper_true():
 @pytest.mark.parametrize(
     ("inputs", "raw", "message"),
     [
-        ([entry("BYTES", [1])], [b"a"], 'FP32, FP64, got "BYTES"'),
-        ([entry("BYTES", [1], bytes_contents=[b"a"])], [], 'FP32, FP64, got "BYTES"'),
+        ([entry("BYTES", [1])], [b"a"], "the data ends in string 1"),
+        ([entry("BYTES", [2])], [b"\0\0\0\0\2\0\0\0a"], "the data ends in string 2"),
+        ([entry("BYTES", [1])], [b"\1\0\0\0ab"], "expected 5 bytes for BYTES [1], got 6"),
+        (
+            [entry("BYTES", [2], bytes_contents=[b"a"])],
+            [],
+            "expected 2 values for BYTES [2], got 1",
+        ),
         ([entry("INT8", [-1])], [b"a"], "expected no negative size, got INT8 [-1]"),
         ([entry("INT8", [1] * 65)], [b"a"], "expected at most 64 dimensions, got 65"),
         ([entry("INT8", [2**32, 2**32])], [b""], f"product is at most {2**31}"),

@@ -15,7 +15,7 @@ from serving.api.kserve.http.codec import decode_bare_request, decode_request
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.http.service import STATUS_CODES
 from serving.core.interface import TensorMetadata
-from serving.core.tensors import DATATYPES, TensorHeader
+from serving.core.tensors import DATATYPES, DTYPES, TensorHeader
 from serving.errors import Outcome
 
 
@@ -30,7 +30,9 @@ def test_every_outcome_has_a_status_code():
 
 
 @settings(deadline=None)
-@given(arrays(sampled_from(list(DATATYPES)), array_shapes(min_dims=0, min_side=0, max_side=3)))
+@given(
+    arrays(sampled_from(list(DTYPES.values())), array_shapes(min_dims=0, min_side=0, max_side=3))
+)
 def test_any_tensor_survives_json_flat_or_nested(tensor):
     for data in (b"".join(write_data(tensor)).decode(), json.dumps(tensor.tolist(), indent=1)):
         request, _ = decode(DATATYPES[tensor.dtype], list(tensor.shape), data)
@@ -122,7 +124,10 @@ def test_the_word_nan_is_a_number_only_outside_strings():
         ("FP32", [1], "[[[1]]]", "nested as FP32 [1], got [[[1]]]"),
         pytest.param("FP32", [1], "[" * 100_000 + "]" * 100_000, "too deeply", id="deep"),
         ("FP32", [1.5], "[1]", "Expected `int`, got `float` - at `$.inputs[0].shape[0]`"),
-        ("BYTES", [1], '["a"]', 'got "BYTES"'),
+        ("BYTES", [1], "[1]", "expected BYTES values, which are strings, got [1]"),
+        ("BYTES", [2], '["a"]', "expected 2 values for BYTES [2], got 1"),
+        ("BYTES", [2, 2], '[["a"], ["b", "c", "d"]]', "flat or nested as BYTES [2,2]"),
+        ("BF16", [1], "[1]", "BF16 can only be sent as binary data"),
     ],
 )
 def test_json_data_is_refused_with_what_was_expected_and_what_came(datatype, shape, data, problem):

@@ -14,7 +14,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from npu.hardware.state.node import create_cards
-from serving.core.tensors import DATATYPES
+from serving.core.tensors import DTYPES
 from tests.support.daemons import serve, wait_until
 from tests.support.manuals import code_blocks
 from tests.support.serving import models
@@ -113,8 +113,8 @@ def test_statistics_count_in_numbers_and_keep_their_zeros(client):
 
 @pytest.mark.parametrize("binary", [True, False])
 def test_every_datatype_comes_back_as_it_went(client, binary):
-    feeds = {f"in_{datatype}": np.array([0, 100]).astype(x) for x, datatype in DATATYPES.items()}
-    outputs = [triton.InferRequestedOutput(f"out_{each}", binary) for each in DATATYPES.values()]
+    feeds = {f"in_{datatype}": np.array([0, 100]).astype(x) for datatype, x in DTYPES.items()}
+    outputs = [triton.InferRequestedOutput(f"out_{each}", binary) for each in DTYPES]
     result = client.infer("echo", inputs(binary, **feeds), outputs=outputs)
     for name, tensor in feeds.items():
         np.testing.assert_array_equal(result.as_numpy(f"out{name[2:]}"), tensor, strict=True)
@@ -196,7 +196,7 @@ def test_classification_gives_the_best_classes_as_text(client, binary):
 
 
 def test_classes_are_compared_in_the_outputs_own_type(client):
-    feeds = {f"in_{datatype}": np.zeros(2, x) for x, datatype in DATATYPES.items()}
+    feeds = {f"in_{datatype}": np.zeros(2, x) for datatype, x in DTYPES.items()}
     feeds["in_INT64"] = np.array([2**62, 2**62 + 1])
     output = triton.InferRequestedOutput("out_INT64", class_count=1)
     result = client.infer("echo", inputs(**feeds), outputs=[output])
