@@ -28,7 +28,7 @@ def _expand(node: Node, inputs: tuple[Node, ...]) -> Node:
 
 
 def _narrow(x: Quantised, origin: str) -> Node | None:
-    values, zero, scale = (each and each.value for each in x)
+    values, zero, scale = (None if each is None else each.value for each in x)
     if values is None or zero is None or scale is None or values.size <= MAX_GROWTH_ELEMENTS:
         return None
     if (coded := coded_values(values)) is None:
