@@ -175,6 +175,7 @@ def quotient(a: Dim, b: Dim) -> Dim | None:
     return found
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def never_negative(dim: Dim) -> bool:
     return all(c >= 0 and all(atom.never_negative for atom in atoms) for atoms, c in _terms(dim))
 
@@ -323,6 +324,7 @@ def _is_clamp_of(dim: Dim, others: set[Dim]) -> bool:
     return bool(atom and atom.function == "min" and others.intersection(atom.operands))
 
 
+@lru_cache(maxsize=_REMEMBERED, typed=True)
 def _floordiv(a: Dim, b: Dim) -> Dim:
     if b == 0:
         raise ValueError("a length is divided by zero")

@@ -1,6 +1,7 @@
 """The element types of tensors."""
 
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,18 @@ class DType(StrEnum):
 
     @classmethod
     def of(cls, array: Array) -> "DType":
-        return cls(array.dtype.name)
+        return from_numpy(array.dtype)
 
     @property
     def in_registers(self) -> "DType":
         """The type that the engines compute in: FP16 is a format for storage only."""
         return DType.FP32 if self is DType.FP16 else self
+
+
+@cache
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Ours for NumPy's, which takes microseconds to give its name."""
+    return DType(dtype.name)
 
 
 def tensor_type(dtype: DType, shape: tuple[object, ...]) -> str:

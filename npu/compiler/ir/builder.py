@@ -117,6 +117,8 @@ class Builder:
 
     def pad_axis(self, x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
         """Extend one axis of `x` with the scalar `value`."""
+        if before == after == 0:
+            return x
         first, last = (
             self.broadcast(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
             for size in (before, after)

@@ -56,7 +56,12 @@ class Node:
         return cls(op, inputs, dtype, shape, origin, half and dtype is DType.FP32)
 
     def with_inputs(self, inputs: tuple["Node", ...]) -> "Node":
-        return self if inputs == self.inputs else Node.make(self.op, inputs, self.origin, self.half)
+        if inputs == self.inputs:
+            return self
+        # Most rewrites keep the operands' types, and inference is much of a pass's time.
+        if [(x.dtype, x.shape) for x in inputs] == [(x.dtype, x.shape) for x in self.inputs]:
+            return Node(self.op, inputs, self.dtype, self.shape, self.origin, self.half)
+        return Node.make(self.op, inputs, self.origin, self.half)
 
     @property
     def type(self) -> Type:
