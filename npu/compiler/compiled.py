@@ -28,7 +28,7 @@ from npu.isa.tile import Shape
 
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
-_PROGRAMS_SECTION = "programs.7"
+_PROGRAMS_SECTION = "programs.8"
 
 
 @dataclass(frozen=True, eq=False)

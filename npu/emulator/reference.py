@@ -6,6 +6,7 @@ import numpy as np
 
 from npu.isa import functions
 from npu.isa.dtypes import Array, DType
+from npu.isa.encodings import quantised_rows
 from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
 from npu.isa.memory import Bound, Memory
 from npu.isa.program import InstructionList, Program
@@ -121,9 +122,16 @@ def _execute(instruction: Instruction, memory: Memory, npc: int | None) -> Launc
 
 def _matmul(matmul: Matmul, left: Array, right: Array) -> Array:
     batch, panels, words, _ = right.shape
+    if encoding := matmul.encoding:
+        right = encoding.widened(right).swapaxes(-1, -2)
     by_depth = right.reshape(batch, panels, words, PANEL, -1).transpose(0, 2, 4, 1, 3)
     columns = by_depth.reshape(batch, -1, panels * PANEL)[:, matmul.lead :][:, : matmul.depth]
     rows = left.reshape(batch, -1, matmul.depth)
+    if encoding and encoding.quantises_rows:
+        blocks = np.zeros((*rows.shape[:2], words * encoding.depth), np.float32)
+        inside = np.s_[..., matmul.lead : matmul.lead + matmul.depth]
+        blocks[inside] = rows
+        rows = quantised_rows(blocks.reshape(-1, encoding.depth)).reshape(blocks.shape)[inside]
     if matmul.target.dtype is DType.FP32:
         return rows.astype(np.float32) @ columns.astype(np.float32)
     # Doubles hold these sums exactly, and NumPy multiplies them far faster than integers.

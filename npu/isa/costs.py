@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
+from npu.isa.encodings import Encoding
 from npu.isa.instructions import (
     PANEL,
     Copy,
@@ -47,22 +48,40 @@ class Engine(StrEnum):
 
 
 def product_cycles(
-    spec: CardSpec, batch: int, rows: int, depth: int, panels: int, left: DType, right: DType
+    spec: CardSpec,
+    batch: int,
+    rows: int,
+    depth: int,
+    panels: int,
+    left: DType,
+    right: DType,
+    encoding: Encoding | None = None,
 ) -> int:
-    """A GEMM's cycles. In each, the MME takes one row through one padded block of weights."""
+    """A GEMM's cycles. In each, the MME takes one row through one padded block of weights.
+
+    Encoded weights are assumed to widen as they are read, and to multiply as 16-bit ones do.
+    """
     block_depth = max(spec.mme_macs_per_cycle // PANEL, 1)
-    if left.size_bytes == right.size_bytes == 1:
+    if left.size_bytes == right.size_bytes == 1 or (encoding and encoding.quantises_rows):
         passes = -(-depth // (block_depth * INT8_SPEEDUP))
     else:  # Wider operands are multiplied 16 bits by 16 bits.
         passes = -(-depth // block_depth) * _halves(left) * _halves(right)
-    read_bytes = batch * depth * (rows * left.size_bytes + panels * PANEL * right.size_bytes)
+    read_bytes = batch * (
+        depth * rows * left.size_bytes + panels * panel_bytes(depth, right, encoding)
+    )
     reading = -(-read_bytes // spec.l1_bytes_per_cycle)
     return spec.mme_setup_cycles + max(batch * rows * panels * passes, reading)
 
 
+def panel_bytes(depth: int, right: DType, encoding: Encoding | None) -> int:
+    if encoding:
+        return -(-depth // encoding.depth) * encoding.word_bytes
+    return depth * PANEL * right.size_bytes
+
+
 def matmul_cycles(matmul: Matmul, spec: CardSpec) -> int:
     batch, rows, columns = matmul.target.shape
-    types = matmul.left.dtype, matmul.right.dtype
+    types = matmul.left.dtype, matmul.right.dtype, matmul.encoding
     return product_cycles(spec, batch, rows, matmul.depth, columns // PANEL, *types)
 
 

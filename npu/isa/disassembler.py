@@ -26,6 +26,7 @@ def format_instruction(instruction: Instruction) -> str:
             text = f"scatter {target} at {indices} {reduction or ''}= {updates}"
         case Matmul(left, right, target, accumulate):
             text = f"matmul {target} {'+=' if accumulate else '='} {left} x {right}"
+            text += f" as {instruction.encoding}" if instruction.encoding else ""
             text += f" from {instruction.lead}" if instruction.lead else ""
             text += " approximate" if instruction.approximate else ""
         case Vector():

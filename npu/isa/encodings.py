@@ -9,9 +9,9 @@ A *word* of an encoded panel is one block of the depth for all the panel's colum
 The real card has no such operands.
 """
 
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -93,7 +93,8 @@ def levels_of(codes: CodeType) -> Array:
     return levels.astype(np.float32)
 
 
-class Encoding(NamedTuple):
+@dataclass(frozen=True)
+class Encoding:
     """The form of an encoded word. `zero` is every column's zero point if there are no `zeros`.
 
     With `quantises_rows`, the MME first rounds the left operand too: see `quantised_rows`.

@@ -11,6 +11,7 @@ import numpy as np
 
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import PANEL as PANEL
+from npu.isa.encodings import Encoding
 from npu.isa.functions import allowed_indices
 from npu.isa.tile import Shape, Tile
 
@@ -18,6 +19,30 @@ QUAD = 4  # The MME takes this many depths of 8-bit operands at a time.
 BYTE_TYPES = (DType.INT8, DType.UINT8)
 MAX_VECTOR_INPUTS = 15
 MAX_VECTOR_STEPS = 128
+
+
+class Word(NamedTuple):
+    """The unit of a packed panel: so many depths of all its columns, in `size` elements."""
+
+    depth: int
+    size: int
+
+    @classmethod
+    def of(cls, left: DType, encoding: Encoding | None = None) -> "Word":
+        if encoding:
+            return cls(encoding.depth, encoding.word_bytes)
+        return cls(QUAD, PANEL * QUAD) if left in BYTE_TYPES else cls(1, PANEL)
+
+    def holding(self, depths: range) -> range:
+        """The words that have these depths."""
+        return range(depths.start // self.depth, -(-depths.stop // self.depth))
+
+
+def can_multiply(left: DType, right: DType, encoding: Encoding | None) -> bool:
+    if encoding:
+        return encoding.is_valid and (left.in_registers, right) == (DType.FP32, DType.UINT8)
+    of_floats = left.in_registers is right.in_registers is DType.FP32
+    return of_floats or (left in BYTE_TYPES and right in BYTE_TYPES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +120,9 @@ class Matmul:
     side. The depth of `left` starts `lead` places into the first quad and ends in the last; the
     other places of those two count for nothing.
 
+    With an `encoding`, `left` is floats and `right` is the bytes of narrow weights, which the MME
+    widens: (1, panels, words, bytes of a word). `lead` counts places of a word, as of a quad.
+
     One that is `approximate` allows a fast algorithm, Winograd's, whose rounding errors are larger
     and come from neighbouring windows too: a sum that should be exactly zero may not be.
     """
@@ -106,6 +134,7 @@ class Matmul:
     origin: str = ""
     lead: int = 0
     approximate: bool = False
+    encoding: Encoding | None = None
 
     @property
     def reads(self) -> tuple[Tile, ...]:

@@ -54,10 +54,10 @@ def test_the_casts_of_a_calibrated_model_saturate_and_count_what_they_clip():
 
 
 @each_file
-def test_saving_it_again_gives_format_2_with_the_same_graph_and_answers(path, tmp_path):
+def test_saving_it_again_gives_the_newest_format_with_the_same_graph_and_answers(path, tmp_path):
     old, again = npu.compile(path), tmp_path / "again.stcm"
     old.save(again)
-    assert (format_of(path), format_of(again)) == (1, 2)
+    assert (format_of(path), format_of(again)) == (1, stcm.FORMAT_VERSION)
     assert json.loads(sections_of(again)["graph"])["version"] == 2
     assert sections_of(again)["weights"] == sections_of(path)["weights"]
     new = npu.compile(again)

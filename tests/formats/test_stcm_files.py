@@ -3,12 +3,14 @@
 import json
 import struct
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import npu
 from npu.compiler.storage import graph_format
 from npu.isa.storage import stcm
-from tests.formats.stcm_files import FILES, WITH_KERNELS, sections_of, tensors_of
+from tests.formats.stcm_files import FILES, WITH_EDGE, WITH_KERNELS, sections_of, tensors_of
 from tests.support.onnx_models import TOLERANCE, assert_close, relative_error
 
 # The int8 file's answer is that of its source in FP32. Quantising it cost 0.7e-2.
@@ -33,13 +35,22 @@ def test_an_old_file_gives_its_answers_with_or_without_its_programs(path, tmp_pa
     check_answers(tmp_path / "m.stcm", path, "reference")
 
 
+def test_an_old_file_keeps_its_strings_labels_and_bf16_input():
+    session = npu.InferenceSession(WITH_EDGE)
+    x = np.array([[0.25, 0.75], [3e38, -1]], ml_dtypes.bfloat16)
+    scores, labels = session.run(None, {"x": x, "s": np.array(["a", "other"], object)})
+    assert scores == [dict(zip(("cat", "dog"), row, strict=True)) for row in x.tolist()]
+    assert labels.tolist() == ["dog", "none"]
+    assert session.get_modelmeta().producer_name == "fixture"
+
+
 def test_the_old_files_have_all_that_this_release_writes(tmp_path):
     """Something new needs a new version of the format, and a file that has it."""
-    files = [sections_of(path) for path in (*FILES, WITH_KERNELS)]
+    files = [sections_of(path) for path in (*FILES, WITH_KERNELS, WITH_EDGE)]
     nodes = [node for each in files for node in json.loads(each["graph"])["nodes"]]
     assert {node["op"] for node in nodes} == graph_format._CLASSES.keys()
     attributes = {(node["op"], name) for node in nodes for name in node["attributes"]}
-    for path in (*FILES, WITH_KERNELS):
+    for path in (*FILES, WITH_KERNELS, WITH_EDGE):
         npu.compile(path).save(tmp_path / "again.stcm")
         again = sections_of(tmp_path / "again.stcm")
         assert {x for x in again if not x.startswith("programs.")} <= set().union(*files)

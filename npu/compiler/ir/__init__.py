@@ -6,5 +6,6 @@
 - `builder` makes nodes, with constant `folding`. `flow_builder` adds branches, loops and
   data-dependent shapes, and `quantised` adds matrix products of quantised tensors.
 - `lazy`: large constants, which are read only as they are packed. `lazy_ops` folds them.
+  A `narrow` one remembers the codes that it is made of.
 - `named_axes`: the names that the model gives its inputs' axes.
 """

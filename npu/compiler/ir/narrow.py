@@ -98,7 +98,8 @@ def narrow_floats(x: Tensor) -> Tensor:
     codes = lazy_ops.mapped(lambda each: each.view(carrier), carrier, x)
     if kind.bits == 8:  # The formats disagree on which codes are NaN or infinite.
         values = np.arange(256, dtype=carrier).view(x.dtype).astype(_FP32)
-        differs = values != levels_of(kind) * scale
+        with np.errstate(invalid="ignore"):
+            differs = values != levels_of(kind) * scale
         if any(differs[each].any() for each in chunks(codes)):
             return lazy_ops.converted(x, _FP32)
     return narrow(Coded(kind, codes, x.shape, scale))
@@ -107,7 +108,7 @@ def narrow_floats(x: Tensor) -> Tensor:
 def coded_values(values: Tensor) -> Coded | None:
     """Bytes in the fewest bits that hold them, or the codes of narrow floats that have no scale."""
     if isinstance(values, Narrow):
-        is_plain = isinstance(values.coded.scale, int | float) and values.coded.zero == 0
+        is_plain = all(isinstance(each, int | float) for each in values.coded[3:5])
         return values.coded if is_plain else None
     if values.dtype.kind not in "iu" or values.dtype.itemsize > 1 or not values.size:
         return None

@@ -11,8 +11,9 @@ from typing import NamedTuple, cast
 from npu.compiler.ir.lazy import Tensor, whole
 from npu.isa import dims, functions
 from npu.isa.dims import Dim, Dims, differ
-from npu.isa.dtypes import Array, DType, tensor_type
-from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
+from npu.isa.dtypes import Array, DType, from_numpy, tensor_type
+from npu.isa.encodings import Encoding
+from npu.isa.instructions import BYTE_TYPES, PANEL, Word, can_multiply
 from npu.isa.tile import Shape, Space, Tile
 
 MAX_RANK = 24
@@ -81,7 +82,7 @@ class Constant:
 
     @property
     def stored_type(self) -> DType:
-        return DType(self.value.dtype.name)
+        return from_numpy(self.value.dtype)
 
     @property
     def tile(self) -> Tile:
@@ -157,6 +158,7 @@ class Contract:
 
     With `packed_columns`, the right operand is prepacked as (batch..., panels, depth, PANEL).
     8-bit operands give INT32, and are packed as (batch..., panels, depth / QUAD, PANEL * QUAD).
+    With an `encoding`, it is narrow weights as bytes: (panels, words, bytes of a word).
     `approximate` allows Winograd's algorithm: see the `Matmul` instruction.
     """
 
@@ -164,20 +166,22 @@ class Contract:
     depth_rank: int = 1
     packed_columns: int | None = None
     approximate: bool = False
+    encoding: Encoding | None = None
 
     def infer(self, left: Type, right: Type) -> Type:
         batch, first_depth = self.batch_rank, len(left.shape) - self.depth_rank
         problem = ("cannot multiply {} by {}", left, right)
-        of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
-        require(of_bytes or left.dtype is right.dtype is DType.FP32, *problem)
-        dtype, depth_per_word = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
+        require(can_multiply(left.dtype, right.dtype, self.encoding), *problem)
+        require(DType.FP16 not in (left.dtype, right.dtype), *problem)
+        require(not self.encoding or (self.packed_columns is not None and not batch), *problem)
+        dtype = DType.INT32 if left.dtype in BYTE_TYPES else DType.FP32
         require(0 <= batch <= first_depth < len(left.shape) and right.shape, *problem)
         depth = dims.product(left.shape[first_depth:])
         columns = right.shape[-1] if self.packed_columns is None else self.packed_columns
         matrix: Dims = (depth, columns)
         if self.packed_columns is not None:
-            words = dims.ceil_div(depth, depth_per_word)
-            matrix = (dims.ceil_div(columns, PANEL), words, PANEL * depth_per_word)
+            word = Word.of(left.dtype, self.encoding)
+            matrix = (dims.ceil_div(columns, PANEL), dims.ceil_div(depth, word.depth), word.size)
         require(_agree(right.shape, left.shape[:batch] + matrix), *problem)
         return Type(dtype, (*left.shape[:first_depth], columns))
 

@@ -3,6 +3,7 @@
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.lazy import is_finite
+from npu.compiler.ir.narrow import Narrow
 from npu.compiler.ir.primitives import Contract
 
 
@@ -31,6 +32,8 @@ def fold_batch_norms(graph: Graph) -> Graph:
         if node.function == "add":
             return b.add(product, b.add(bias, operand)) if bias else node
         left, weights = product.inputs
+        if isinstance(weights.value, Narrow):  # They would become floats.
+            return node
         weights = b.mul(weights, b.reshape(operand, operand.shape[-1:]))
         product = Builder(product.origin).emit(product.op, left, weights)
         return b.add(product, b.mul(bias, operand)) if bias else product

@@ -10,6 +10,11 @@ from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.lazy import Box, Lazy, Tensor, copy_to, same_bits, sample, whole
 from npu.compiler.ir.primitives import Constant, Contract
+from npu.compiler.passes.quantisation.narrow_weights import (
+    encoded_panels,
+    encoding_for,
+    narrow_weights,
+)
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.memory import aligned, allocate
@@ -23,16 +28,22 @@ def pack_panels(graph: Graph) -> Graph:
     """contract(x, w: [depth, 70])  ->  contract(x, w: [3, depth, 32], packed_columns=70)
 
     8-bit weights also interleave K by 4, as VNNI and NEON's sdot take them: [3, depth / 4, 32 * 4].
+    Narrow weights become the bytes of an encoding: [3, words, bytes of a word].
     """
     packed: dict[Node, Node] = {}
+    narrow = narrow_weights(graph)
+    encodings = {node: encoding_for(coded) for node, coded in narrow.items()}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Contract) or (data := inputs[1].value) is None:
             return node.with_inputs(inputs)
         left, right = inputs
+        encoding = encodings.get(right)
         if right not in packed:
-            packed[right] = Node.make(Constant(_panels(data), right.dtype), (), right.origin)
-        op = replace(node.op, packed_columns=data.shape[-1])
+            panels = encoded_panels(narrow[right], encoding) if encoding else _panels(data)
+            dtype = DType.UINT8 if encoding else right.dtype
+            packed[right] = Node.make(Constant(panels, dtype), (), right.origin)
+        op = replace(node.op, packed_columns=data.shape[-1], encoding=encoding)
         return Node.make(op, (left, packed[right]), node.origin, node.half)
 
     return graph.rewrite(rule)

@@ -25,6 +25,7 @@ from npu.compiler.ir.graph import Graph, Node, under_views
 from npu.compiler.ir.lazy import chunks, sample
 from npu.compiler.ir.lazy_ops import converted
 from npu.compiler.ir.primitives import Constant, Contract, Gather
+from npu.compiler.passes.quantisation.narrow_weights import narrow_weights
 from npu.isa.dtypes import Array, DType
 
 _FP16 = np.finfo(np.float16)
@@ -38,7 +39,7 @@ def narrow_exact_weights(graph: Graph) -> Graph:
     """contract(x, w: FP32 [0.5, 3])  ->  contract(x, w: FP16 [0.5, 3]), which loses nothing"""
     of_kernels = {x for node in graph.nodes if isinstance(node.op, Custom) for x in node.inputs}
     weights = (_product_operands(graph) | _embeddings(graph)) - of_kernels
-    exact = set(filter(is_exact_in_fp16, weights))
+    exact = set(filter(is_exact_in_fp16, weights.difference(narrow_weights(graph))))
     return graph.rewrite(lambda x, inputs: _narrowed(x) if x in exact else x.with_inputs(inputs))
 
 
@@ -53,6 +54,7 @@ def round_to_fp16(graph: Graph, kept: Collection[Node]) -> Graph:
     no_winograd = sensitivity.must_avoid_winograd().union(kept)
     product_operands, before_products = _product_operands(graph), sensitivity.before_products()
     weights = product_operands | (_embeddings(graph) & before_products)
+    weights -= narrow_weights(graph).keys()
     magnitude, is_exact = cache(_magnitude), cache(is_exact_in_fp16)
     rounded = {x for x in weights - exact if _survives_rounding(x, magnitude)}
 

@@ -11,7 +11,7 @@ among the file's kernels.
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -26,6 +26,7 @@ from npu.compiler.storage.migration import from_version_1
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import Array, DType
+from npu.isa.encodings import Encoding
 from npu.isa.storage import stcm
 from npu.isa.tile import Space, Tile
 
@@ -94,7 +95,8 @@ def _attributes(op: Op, kernels: Sequence[Definition]) -> dict[str, object]:
     if isinstance(op, Constant):
         stored, shape = DType.of(op.data), op.data.shape
         return {"dtype": op.dtype, "stored": stored, "shape": shape, "address": op.address}
-    return {field.name: getattr(op, field.name) for field in fields(op)}
+    attributes = {field.name: getattr(op, field.name) for field in fields(op)}
+    return {k: asdict(v) if isinstance(v, Encoding) else v for k, v in attributes.items()}
 
 
 def decode(

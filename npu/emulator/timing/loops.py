@@ -164,7 +164,7 @@ class _Loop:
     def _product(self, head: Product, shape: Shape, depths: Shape) -> _Trips:
         outer, columns, rank, spec = shape[:-1], shape[-1], head.batch_rank, self._spec
         panels, depth = -(-columns // PANEL), math.prod(depths)
-        cut = product_cut(outer, rank, panels, depths, self._loop.capacity, spec.npcs_per_cluster)
+        cut = product_cut(head, outer, panels, depths, self._loop.capacity, spec.npcs_per_cluster)
         counts = counts_of((*outer, panels), (*cut.outer, cut.panels))
         down, across = math.prod(counts[:-1]), counts[-1]
         steps = math.prod(counts_of(depths, cut.depth))
@@ -172,14 +172,15 @@ class _Loop:
 
         batch, rows = math.prod(outer[:rank]), math.prod(outer[rank:])
         left_bytes = batch * rows * depth * head.left.dtype.size_bytes
-        width = panels * PANEL if head.packed else columns
-        right_bytes = batch * depth * width * head.right.dtype.size_bytes
+        right_bytes = batch * depth * columns * head.right.dtype.size_bytes
+        if head.packed:
+            right_bytes = batch * panels * costs.panel_bytes(depth, head.right.dtype, head.encoding)
         readers = math.prod(counts[rank:-1])  # The boxes that need each element of the right.
 
         macs = batch * rows * depth * panels * PANEL
         items, height = math.prod(cut.outer[:rank]), math.prod(cut.outer[rank:])
         sizes = items, height, math.prod(cut.depth), cut.panels
-        full = costs.product_cycles(spec, *sizes, head.left.dtype, head.right.dtype)
+        full = costs.product_cycles(spec, *sizes, head.left.dtype, head.right.dtype, head.encoding)
         busy = (full - spec.mme_setup_cycles) * macs / (math.prod(sizes) * PANEL)
         return _Trips(
             counts,

@@ -20,7 +20,8 @@ def format_loop(loop: TileLoop) -> str:
     expression, first = loop.expression, []
     match loop.head:
         case Product(left, right):
-            first = [f"{left} x {right}{' approximate' if loop.head.approximate else ''}"]
+            encoding = f" as {loop.head.encoding}" if loop.head.encoding else ""
+            first = [f"{left} x {right}{encoding}{' approximate' if loop.head.approximate else ''}"]
         case Attention(queries, keys, values) as head:
             softmax = format_expression(
                 head.softmax, [f"{head.score_type.name}({queries} x {keys})"]

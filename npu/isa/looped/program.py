@@ -13,7 +13,8 @@ from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, QUAD, Scalar, Step, Vector
+from npu.isa.encodings import Encoding
+from npu.isa.instructions import BYTE_TYPES, Scalar, Step, Vector, Word
 from npu.isa.tile import Shape, Space, Tile
 
 MAX_ATTENTION_RANK = 8
@@ -45,7 +46,7 @@ def base_and_offset(address: Dim) -> tuple[int, Dim]:
 class Product(NamedTuple):
     """(batch..., rows..., depth...) x (batch..., depth, columns), on the MME.
 
-    A `packed` right operand is (batch..., panels, words, PANEL * together), as `Matmul` takes it.
+    A `packed` right operand is (batch..., panels, words, size of a word), as `Matmul` takes it.
     """
 
     left: Tile
@@ -54,15 +55,15 @@ class Product(NamedTuple):
     packed: bool
     approximate: bool
     origin: str
+    encoding: Encoding | None = None
 
     @property
     def sum_type(self) -> DType:
         return DType.INT32 if self.left.dtype in BYTE_TYPES else DType.FP32
 
     @property
-    def together(self) -> int:
-        """How many depths a word of a panel has."""
-        return QUAD if self.left.dtype in BYTE_TYPES else 1
+    def word(self) -> Word:
+        return Word.of(self.left.dtype, self.encoding)
 
 
 class Attention(NamedTuple):

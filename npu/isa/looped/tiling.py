@@ -30,6 +30,9 @@ def needed_bytes(loop: TileLoop, capacity: Capacity) -> int:
     if isinstance(head, Product):
         rows, columns, depth = capacity.elements, capacity.panels * PANEL, capacity.depth
         right_bytes = (depth + _DEPTH_SLACK) * columns * head.right.dtype.size_bytes
+        if head.encoding:  # A trip's depth may start and end inside a word.
+            together, word_bytes = head.word
+            right_bytes = (depth + 2 * together) * capacity.panels * -(-word_bytes // together)
         return rows * (depth * head.left.dtype.size_bytes + columns * each) + right_bytes
     if isinstance(head, Attention):
         depth, columns = head.queries.shape[-1], head.values.shape[-1]
@@ -109,10 +112,14 @@ class ProductCut(NamedTuple):
 
 
 def product_cut(
-    outer: Shape, batch_rank: int, panels: int, depth: Shape, capacity: Capacity, npcs: int
+    head: Product, outer: Shape, panels: int, depth: Shape, capacity: Capacity, npcs: int
 ) -> ProductCut:
     """Several items of a batch share a trip if their right operands fit together."""
-    depth_box = box_within(depth, capacity.depth)
+    batch_rank, depth_box = head.batch_rank, box_within(depth, capacity.depth)
+    if head.encoding and len(depth) == 1 and depth[0] > capacity.depth >= head.word.depth:
+        together = head.word.depth  # Rows are quantised a word at a time, so none is cut.
+        (words,) = box_within([-(-depth[0] // together)], capacity.depth // together)
+        depth_box = (words * together,)
     item = min(panels, capacity.panels) * (math.prod(depth_box) + _DEPTH_SLACK)
     items = capacity.panels * (capacity.depth + _DEPTH_SLACK) // item
     rows = min(capacity.elements, items * math.prod(outer[batch_rank:]))

@@ -179,7 +179,7 @@ def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]
     expression, numbers = loop.expression, itertools.count()
     outer, columns = expression.shape[:-1], expression.shape[-1]
     depth, panels = head.left.shape[len(outer) :], -(-columns // PANEL)
-    cut = product_cut(outer, head.batch_rank, panels, depth, loop.capacity, spec.npcs_per_cluster)
+    cut = product_cut(head, outer, panels, depth, loop.capacity, spec.npcs_per_cluster)
     widths = [each for (each,) in boxes((columns,), (cut.panels * PANEL,))]
     for down, across in itertools.product(
         _batched(list(boxes(outer, cut.outer)), cut.down), _batched(widths, cut.across)
@@ -198,14 +198,13 @@ def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]
 
 def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, depth: range) -> Tile:
     """Gives the sums, in the shape of the result's box."""
-    origin, sizes, together = head.origin, _sizes(box), head.together
+    origin, sizes, word = head.origin, _sizes(box), head.word
     batch, rows = box[: head.batch_rank], math.prod(sizes[head.batch_rank :])
     panels = range(width.start // PANEL, -(-width.stop // PANEL))
     left = now.load(now.stage(head.left.part((*box, *part)), origin, box), origin)
     key = None if head.batch_rank else width
     if head.packed:
-        words = range(depth.start // together, -(-depth.stop // together))
-        source = head.right.part((*batch, panels, words, range(PANEL * together)))
+        source = head.right.part((*batch, panels, word.holding(depth), range(word.size)))
         shape = (math.prod(_sizes(batch)), *source.shape[-3:])
         right = now.load(now.stage(source, origin, key), origin).viewed(shape, dense_strides(shape))
     else:
@@ -213,8 +212,9 @@ def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, dep
             now, now.stage(head.right.part((*batch, depth, width)), origin, key), head
         )
     sums = Tile.dense(Space.IM, 0, head.sum_type, (right.shape[0], rows, len(panels) * PANEL))
-    lead = depth.start % together if head.packed else 0
-    now.issue(Matmul(left, right, sums, depth.start > 0, origin, lead, head.approximate))
+    lead = depth.start % word.depth if head.packed else 0
+    form = lead, head.approximate, head.encoding
+    now.issue(Matmul(left, right, sums, depth.start > 0, origin, *form))
     return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(width))
 
 
@@ -281,7 +281,7 @@ def _item_product(now: _Round, head: Product, left: Tile, box: Box, part: Box, a
 
 def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:
     """The MTE pads the columns to whole panels, and interleaves the depths of a quad."""
-    (*batch, depth, columns), together = staged.shape, head.together
+    (*batch, depth, columns), together = staged.shape, head.word.depth
     words, panels, pitch = -(-depth // together), -(-columns // PANEL), PANEL * together
     local = now.in_l1(staged.dtype, (*batch, words, panels * pitch))
     for place in range(min(together, depth)):

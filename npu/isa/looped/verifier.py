@@ -12,7 +12,7 @@ from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, PANEL
+from npu.isa.instructions import PANEL, can_multiply
 from npu.isa.looped.disassembler import format_loop
 from npu.isa.looped.initialisation import check_initialisation
 from npu.isa.looped.program import (
@@ -175,15 +175,15 @@ def _check_attention(head: Attention, shape: Shape) -> None:
 
 def _check_product(head: Product, shape: Shape) -> None:
     left, right, outer = head.left, head.right, shape[:-1]
-    of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
-    of_floats = left.dtype.in_registers is right.dtype.in_registers is DType.FP32
-    require(of_bytes or of_floats, "a wrong type")
+    require(can_multiply(left.dtype, right.dtype, head.encoding), "a wrong type")
+    is_matrix = head.packed and not head.batch_rank
+    require(is_matrix or not head.encoding, "encoded weights are not one packed matrix")
     require(0 <= head.batch_rank < len(shape) <= len(left.shape), "a wrong rank")
     depth = dims.product(left.shape[len(outer) :])
     matrix: tuple[Dim, ...] = (depth, shape[-1])
     if head.packed:
-        words, width = dims.ceil_div(depth, head.together), PANEL * head.together
-        matrix = (dims.ceil_div(shape[-1], PANEL), words, width)
+        words = dims.ceil_div(depth, head.word.depth)
+        matrix = (dims.ceil_div(shape[-1], PANEL), words, head.word.size)
         is_whole = (
             right.strides[-1:] == (1,) and dims.quotient(right.strides[-3], PANEL) is not None
         )

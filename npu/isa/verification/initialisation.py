@@ -82,6 +82,8 @@ def _follow_matmul(matmul: Matmul, memories: _Memories) -> Tile | None:
     if not _is_initialised(matmul.left, memories):
         return matmul.left
     is_whole = _is_initialised(right, memories)
+    if matmul.encoding and not is_whole:
+        return right
     if is_whole and (not matmul.accumulate or results.covers(sums)):
         results.add(sums)
         return None

@@ -19,7 +19,6 @@ from npu.isa.instructions import (
     MAX_VECTOR_INPUTS,
     MAX_VECTOR_STEPS,
     PANEL,
-    QUAD,
     Copy,
     Gather,
     Instruction,
@@ -28,6 +27,8 @@ from npu.isa.instructions import (
     Scatter,
     Step,
     Vector,
+    Word,
+    can_multiply,
     varies_along_row,
 )
 from npu.isa.program import DMA_IN, DMA_OUT, InstructionList, Program
@@ -202,20 +203,20 @@ def _is_one_to_one(shape: Shape, strides: tuple[int, ...]) -> bool:
 def _check_matmul(matmul: Matmul) -> None:
     left, right, target = matmul.left, matmul.right, matmul.target
     require(left.space is right.space is Space.L1, "the MME reads L1")
-    of_bytes = left.dtype in BYTE_TYPES and right.dtype in BYTE_TYPES
-    of_floats = left.dtype.in_registers is right.dtype.in_registers is DType.FP32
-    require(of_bytes or of_floats, "a wrong type")
-    sums, together = (DType.INT32, QUAD) if of_bytes else (DType.FP32, 1)
+    require(can_multiply(left.dtype, right.dtype, matmul.encoding), "a wrong type")
+    of_floats, word = left.dtype not in BYTE_TYPES, Word.of(left.dtype, matmul.encoding)
+    sums = DType.FP32 if of_floats else DType.INT32
     require(target.space is Space.IM and target.dtype is sums, f"the MME writes {sums.name} to IM")
     require(len(right.shape) == 4 and len(target.shape) == 3, "a wrong rank")
     batch, panels, words, width = right.shape
     rows, depth = target.shape[1], matmul.depth
-    whole = width == PANEL * together and right.strides[3] == target.strides[2] == 1
+    whole = width == word.size and right.strides[3] == target.strides[2] == 1
     require(whole, "a broken panel")
     require(target.shape == (batch, rows, panels * PANEL), "the shapes differ")
     require(left.size == batch * rows * depth, "the shapes differ")
-    require(0 <= matmul.lead < together, "a wrong lead")
-    require(words == -(-(matmul.lead + depth) // together), "the shapes differ")
+    require(batch == 1 or not matmul.encoding, "encoded weights have a batch")
+    require(0 <= matmul.lead < word.depth, "a wrong lead")
+    require(words == -(-(matmul.lead + depth) // word.depth), "the shapes differ")
     tails = (math.prod(left.shape[axis:]) for axis in range(len(left.shape) + 1))
     require(of_floats or depth in tails, "an axis is part rows and part depth")
     require(max(left.size, right.size) <= MAX_ELEMENTS, "too many elements")

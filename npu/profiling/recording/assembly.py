@@ -143,7 +143,9 @@ def _describe(instruction: Instruction) -> str:
     if isinstance(instruction, Matmul):
         batch, rows, columns = instruction.target.shape
         depth, each = instruction.depth, f"{batch} of " if batch > 1 else ""
-        return f"matmul {each}{rows}x{depth} by {depth}x{columns}, {instruction.left.dtype.name}"
+        types = instruction.left.dtype.name
+        types += f" by {instruction.encoding.codes.name}" if instruction.encoding else ""
+        return f"matmul {each}{rows}x{depth} by {depth}x{columns}, {types}"
     if isinstance(instruction, Vector):
         functions = " ".join(dict.fromkeys(step.function for step in instruction.steps))
         return f"vector {'x'.join(map(str, instruction.shape)) or 1}: {functions or 'move'}"

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes, fixed_shapes, means_unknown
+from npu.compiler.ir.primitives import Contract
 from npu.compiler.multicluster.plan import UNSPLIT, SplitPlan
 from npu.emulator.timing.pmu import is_extrapolated
 from npu.emulator.timing.timeline import Event
@@ -48,6 +49,7 @@ class Estimate:
     latency_ms: float
     throughput_per_s: float | None
     extrapolated: bool
+    narrow_weights: list[str]  # The types of codes that the MME widens, as the real card's cannot.
     bound_by: str | None
     cycles: int
     busy_cycles: dict[str, int]
@@ -81,6 +83,7 @@ def estimate(
     between = max(times) / (clusters // len(times)) if plan.parts else sum(times) / clusters
     memories = list(map(_memory_bytes, works))
     is_fp32 = compiled.precision == "fp32"
+    encodings = (x.op.encoding for x in compiled.graph.nodes if isinstance(x.op, Contract))
     return Estimate(
         card=spec.product,
         precision=compiled.precision,
@@ -96,6 +99,7 @@ def estimate(
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
         extrapolated=any(is_extrapolated(x.program.totals, is_fp32) for x in launches),
+        narrow_weights=sorted({x.codes.name for x in encodings if x}),
         bound_by=max(busy, key=busy.__getitem__).value if cycles else None,
         cycles=round(cycles),
         busy_cycles={engine.value: count for engine, count in busy.items()},

@@ -72,6 +72,9 @@ def _heading(estimates: Sequence[Estimate]) -> Iterator[str]:
         yield f"Split by {first.split} across clusters."
     if any(each.extrapolated for each in estimates):
         yield "Extrapolated: the vendor gives no rates for FP32 arithmetic."
+    if first.narrow_weights:
+        kinds = ", ".join(first.narrow_weights)
+        yield f"Hypothetical: the real card cannot multiply floats by narrow weights ({kinds})."
 
 
 def _throughput(estimate: Estimate) -> str:

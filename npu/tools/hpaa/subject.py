@@ -7,6 +7,7 @@ from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.frontend.tensors import OnnxModel
 from npu.compiler.ir.custom_primitive import CustomOperator
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.narrow import Narrow
 from npu.compiler.ir.primitives import Constant
 from npu.compiler.names import kept_in_fp32, node_operators
 from npu.compiler.options import CompileOptions
@@ -63,7 +64,7 @@ def subject_of(
 
 
 def _in_memory(node: Node, inputs: tuple[Node, ...]) -> Node:
-    """Every replay reads its weights, so lazy ones are computed once."""
-    if isinstance(node.op, Constant):
+    """Every replay reads its weights, so lazy ones are computed once, unless they are narrow."""
+    if isinstance(node.op, Constant) and not isinstance(node.value, Narrow):
         return replace(node, op=replace(node.op, value=node.op.data))
     return node.with_inputs(inputs)

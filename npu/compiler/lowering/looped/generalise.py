@@ -32,7 +32,7 @@ from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableErr
 from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
-from npu.isa.instructions import PANEL
+from npu.isa.instructions import Word
 
 
 def generalise(graph: Graph, assume: Assumptions, exact: bool = False) -> Graph:
@@ -131,10 +131,12 @@ def _require_valid(node: Node, assume: Assumptions) -> None:
         case Elementwise() | Broadcast():
             for own in operands:
                 agree(own, [1 if a == 1 else b for a, b in zip(own, shape, strict=True)])
-        case Contract(batch_rank, _, packed_columns):
+        case Contract(batch_rank, _, packed_columns, _, encoding):
             left, right = operands
             agree(left[:batch_rank], right[:batch_rank])
-            together = right[-1] // PANEL if packed_columns is not None else 1
+            together = (
+                1 if packed_columns is None else Word.of(node.inputs[0].dtype, encoding).depth
+            )
             assume.equal((_depth(node) + together - 1) // together, right[-2])
         case Scatter():
             table, indices, updates = operands

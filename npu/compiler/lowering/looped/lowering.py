@@ -173,10 +173,10 @@ def _shaped(tile: Tile, shape: Sequence[int]) -> Tile:
 def _product(op: Contract, left: Tile, right: Tile, shape: Shape, origin: str) -> Product:
     depth, packed = left.shape[len(shape) - 1 :], op.packed_columns is not None
     left = _shaped(left, shape[:-1] + depth)
-    head = Product(left, right, op.batch_rank, packed, op.approximate, origin)
+    head = Product(left, right, op.batch_rank, packed, op.approximate, origin, op.encoding)
     matrix: dims.Dims = (dims.product(depth), shape[-1])
     if packed:
-        words = dims.ceil_div(matrix[0], head.together)
+        words = dims.ceil_div(matrix[0], head.word.depth)
         matrix = (dims.ceil_div(shape[-1], PANEL), words, right.shape[-1])
     return head._replace(right=_shaped(right, shape[: op.batch_rank] + fixed(matrix)))
 
@@ -191,7 +191,8 @@ def _capacity(loop: TileLoop, spec: CardSpec) -> Capacity:
         none, one = (needed_bytes(loop, Capacity(rows, panels, depth)) for depth in (0, 1))
         depth = min((room - none) // (one - none), MAX_DEPTH)
         fits = sums_bytes(loop, Capacity(rows, panels)) <= spec.im_bytes
-        if fits and depth >= (_LEAST_DEPTH if rows > 1 else 1):
+        least = loop.head.word.depth if loop.head.encoding else 1
+        if fits and depth >= max(_LEAST_DEPTH if rows > 1 else 1, least):
             return Capacity(rows, panels, depth)
         if rows == 1:
             raise NotLoopableError

@@ -84,6 +84,7 @@ def _described(kernel: Kernel, budget: Budget) -> Gemm:
         vector_cycles(replace(expression, inputs=inputs), budget.spec),
         budget,
         contract.approximate,
+        contract.encoding,
     )
 
 
@@ -93,7 +94,7 @@ class _Tiler:
     def __init__(self, kernel: Kernel, gemm: Gemm, tiling: Tiling) -> None:
         self._expression, self._gemm, self._tiling = kernel.expression, gemm, tiling
         self._left, self._right = kernel.head_operands
-        self._origin, self._approximate = kernel.head_origin, gemm.approximate
+        self._origin, self._form = kernel.head_origin, (gemm.approximate, gemm.encoding)
         self._batch_rank = gemm.batch_rank
         self._packed = cast(Contract, kernel.head).packed_columns is not None
         self._columns, self._sum_type = gemm.shape[-1], _sum_type(gemm.left)
@@ -134,9 +135,9 @@ class _Tiler:
             source = self._left.part((*outer, *part))
             left = iteration.load(_LEFT, source, iteration.operands, self._origin)
             right = self._load_right(iteration, outer[: self._batch_rank], depth, panels, columns)
-            lead = depth.start % self._gemm.together if self._packed else 0
+            lead = depth.start % self._gemm.word.depth if self._packed else 0
             iteration.product.append(
-                Matmul(left, right, sums, depth.start > 0, self._origin, lead, self._approximate)
+                Matmul(left, right, sums, depth.start > 0, self._origin, lead, *self._form)
             )
             iterations.append(iteration)
         padded = Tile.dense(Space.IM, im, sums.dtype, (*sizes, width))
@@ -148,17 +149,16 @@ class _Tiler:
         self, iteration: Iteration, batch: Box, depth: range, panels: range, columns: range
     ) -> Tile:
         """Load part of the right operand, and give it in the panels that the MME takes."""
-        right, sizes, together = self._right, tuple(map(len, batch)), self._gemm.together
+        right, sizes, word = self._right, tuple(map(len, batch)), self._gemm.word
         if self._packed:
-            words = range(depth.start // together, math.ceil(depth.stop / together))
-            source = right.part((*batch, panels, words, range(PANEL * together)))
+            source = right.part((*batch, panels, word.holding(depth), range(word.size)))
             address, is_there = iteration.buffers.slot(_RIGHT, source)
             local = Tile.dense(Space.L1, address, right.dtype, source.shape)
             if not is_there:
                 iteration.operands.append(Copy(source, local, self._origin))
             shape = (math.prod(sizes), *source.shape[-3:])
             return local.viewed(shape, dense_strides(shape))
-        source = right.part((*batch, depth, columns))
+        source, together = right.part((*batch, depth, columns)), word.depth
         count, width = math.ceil(len(depth) / together), len(panels) * PANEL * together
         shape = (math.prod(sizes), len(panels), count, PANEL * together)
         if not self._gemm.copies_right:

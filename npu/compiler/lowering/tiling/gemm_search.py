@@ -14,7 +14,8 @@ from npu.compiler.lowering.tiling.geometry import box_count, box_of_at_most, lar
 from npu.compiler.lowering.tiling.iterations import Cost, L1Need, box_needs, fits, loaded_elements
 from npu.isa import costs
 from npu.isa.dtypes import DType
-from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
+from npu.isa.encodings import Encoding
+from npu.isa.instructions import PANEL, Word
 from npu.isa.tile import Shape, Space, Tile
 
 # A box must leave room for this much depth, or an iteration would mostly load and store IM.
@@ -42,6 +43,7 @@ class Gemm:
     epilogue_cycles: int
     budget: Budget
     approximate: bool
+    encoding: Encoding | None = None
 
     @cached_property
     def outer(self) -> Shape:
@@ -56,8 +58,8 @@ class Gemm:
         return math.ceil(self.shape[-1] / PANEL)
 
     @cached_property
-    def together(self) -> int:
-        return QUAD if self.left.dtype in BYTE_TYPES else 1
+    def word(self) -> Word:
+        return Word.of(self.left.dtype, self.encoding)
 
     @cached_property
     def has_winograd_lines(self) -> bool:
@@ -70,9 +72,15 @@ class Gemm:
     def needs(self, outer: Shape, panels: int, depth: Shape) -> list[L1Need]:
         """The L1 for one iteration: the left operand, the right, then the epilogue's operands."""
         columns = math.prod(outer[: self.batch_rank]) * panels * PANEL
-        slack = 2 * (self.together - 1)  # An iteration may start and end inside a quad.
+        slack = 2 * (self.word.depth - 1)  # An iteration may start and end inside a quad.
         left = loaded_elements(self.left, outer + depth)
         right = columns * (math.prod(depth) + slack) if self.copies_right else 0
+        if self.encoding:
+            count, (together, word_bytes) = math.prod(depth), self.word
+            is_aligned = count == math.prod(self.depth) or (
+                len(depth) == 1 and not count % together
+            )
+            right = panels * (math.ceil(count / together) + (not is_aligned)) * word_bytes
         rest = box_needs(self.epilogue, (*outer, panels * PANEL))
         return [L1Need.of(self.left, left), L1Need.of(self.right, right), *rest]
 
@@ -122,7 +130,16 @@ def _depth_box(gemm: Gemm, outer: Shape, panels: int) -> Shape:
     depth = gemm.depth
     box = largest_box(depth, range(len(depth)), lambda each: _fits(gemm, outer, panels, each))
     block = gemm.budget.spec.mme_macs_per_cycle // PANEL
-    if box and block < box[-1] < depth[-1]:
+    if gemm.encoding and len(depth) == 1:  # Rows are quantised a word at a time, so none is cut.
+        together = gemm.word.depth
+        words = (math.ceil(depth[0] / together),)
+
+        def whole(count: Shape) -> Shape:
+            return (min(count[0] * together, depth[0]),)
+
+        if _fits(gemm, outer, panels, whole((1,))):
+            return whole(largest_box(words, [0], lambda x: _fits(gemm, outer, panels, whole(x))))
+    elif box and block < box[-1] < depth[-1]:
         longer = (*box[:-1], min(math.ceil(box[-1] / block) * block, depth[-1]))
         shorter = (*box[:-1], box[-1] // block * block)
         return longer if _fits(gemm, outer, panels, longer) else shorter
@@ -142,7 +159,8 @@ def _card_cost(gemm: Gemm, tiling: Tiling) -> Cost:
     turns, share = math.ceil(rows * columns / npcs), math.prod(tiling.outer) * tiling.panels
     batch = math.prod(tiling.outer[: gemm.batch_rank])
     sizes = (batch, math.prod(tiling.outer) // batch, math.prod(tiling.depth), tiling.panels)
-    mme = iterations * costs.product_cycles(spec, *sizes, gemm.left.dtype, gemm.right.dtype)
+    types = gemm.left.dtype, gemm.right.dtype, gemm.encoding
+    mme = iterations * costs.product_cycles(spec, *sizes, *types)
     vme = gemm.epilogue_cycles * share / (math.prod(gemm.outer) * gemm.panels)
 
     left, right, *rest = gemm.needs(tiling.outer, tiling.panels, tiling.depth)

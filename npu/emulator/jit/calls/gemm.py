@@ -7,13 +7,17 @@ from itertools import accumulate
 
 from npu.emulator.jit.calls import winograd
 from npu.emulator.jit.calls.call import Call, Location, Predicate, after, location_of
+from npu.emulator.jit.calls.narrow import narrow_work, records_work
 from npu.emulator.jit.calls.products import gemm_work
 from npu.emulator.jit.calls.rows import Reading, left_rows
 from npu.emulator.jit.calls.scratch import Scratch
 from npu.emulator.jit.kernels.matmul import Sizes
+from npu.emulator.jit.kernels.narrow_rows import FEW_ROWS
 from npu.emulator.jit.llvm.target import Target
 from npu.emulator.jit.operations import Operation
 from npu.emulator.jit.sparsity import rectifies
+from npu.isa.dtypes import DType
+from npu.isa.encodings import Encoding
 from npu.isa.instructions import PANEL, Matmul, Vector
 from npu.isa.memory import aligned
 from npu.isa.program import Program
@@ -85,6 +89,8 @@ class GemmCalls:
         (left, right), target = operation.reads, operation.target
         (batch, panels, words, _), count = right.shape, target.shape[1]
         form = (matmul.depth, right.dtype, self._reading(left, right), matmul.lead)
+        if encoding := matmul.encoding:
+            form, words = (matmul.depth, DType.FP32, Reading.DIRECT, 0), matmul.depth
         rows = left_rows(self._cpu, left.at(Space.L1, 0), left.shape, *form)
         *starts, size_bytes = accumulate(map(aligned, rows.area_bytes), initial=0)
         home, _, once = self._packing_buffer(
@@ -95,13 +101,36 @@ class GemmCalls:
         yield from rows.calls
         strides = right.strides[:3], target.strides[:2], rows.row_bytes
         sizes = Sizes(batch, count, words, panels * PANEL, *strides)
+        unless = 0
+        if encoding and (encoding.quantises_rows or count <= FEW_ROWS):
+            operands = rows.location, *locations[1:3]
+            prepare, multiply = self._narrow(operation, encoding, sizes, operands)
+            yield from (prepare, multiply)
+            if encoding.quantises_rows:
+                return
+            unless = prepare.predicate.sets
         later = self._next_right(operation)
         ahead_bytes = later.size_bytes // math.prod(later.shape[:2])
         types = left.dtype, right.dtype
-        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, matmul.accumulate, rows)
+        adds, lead = matmul.accumulate, matmul.lead
+        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, adds, rows, (), encoding, lead)
         widened = self._scratch.private(work.scratch_bytes)
         operands = (rows.location, *locations[1:], widened, *rows.tables)
-        yield Call(work._replace(scratch_bytes=0), operands)
+        yield Call(work._replace(scratch_bytes=0), operands, Predicate(unless=unless))
+
+    def _narrow(
+        self, operation: Operation, encoding: Encoding, sizes: Sizes, locations: Sequence[Location]
+    ) -> tuple[Call, Call]:
+        """The call that makes the rows' records, and the GEMM that needs them."""
+        matmul, (rows, *others) = operation.instruction, locations
+        assert isinstance(matmul, Matmul)
+        prepare = records_work(self._cpu, encoding, sizes, matmul.lead)
+        records, flag, once = self._packing_buffer(operation, prepare, prepare.scratch_bytes)
+        multiply = narrow_work(self._cpu, encoding, sizes, matmul.accumulate, matmul.lead)
+        return (
+            Call(prepare._replace(scratch_bytes=0), (rows, records), Predicate(once, 0, flag)),
+            Call(multiply, (records, *others), Predicate(needs=flag)),
+        )
 
     def _reading(self, left: Tile, right: Tile) -> Reading:
         if right.strides[2] != right.shape[3] or left.strides[-1:] != (1,):

@@ -15,6 +15,7 @@ from npu.emulator.jit.kernels.matmul import (
 from npu.emulator.jit.llvm.target import Target
 from npu.isa import dims
 from npu.isa.dtypes import DType
+from npu.isa.encodings import Encoding
 from npu.isa.instructions import PANEL
 from npu.isa.tile import Tile
 
@@ -28,21 +29,28 @@ def gemm_work(
     accumulates: bool = False,
     rows: Rows | None = None,
     epilogue: Sequence[Tile] = (),
+    encoding: Encoding | None = None,
+    lead: int = 0,
 ) -> Work:
     """The GEMM for these sizes. Its scratch is for a widened slice of a panel.
 
     It prefetches the operands of its `epilogue`, as if all their rows were equally far apart.
+    `lead` is for encoded panels alone: rows of bytes have theirs already.
     """
+    right = DType.FP32 if encoding else right
     widens = widens_bytes(cpu, right)
     types = DType.INT16 if widens else left.in_registers, right
     prefetched = [n * x.dtype.size_bytes for x in epilogue for n in (x.strides[-2], PANEL)]
     prefetched += [0, 0] * (EPILOGUE_OPERANDS - len(epilogue))
-    parameters = (*sizes.flat, int(accumulates), ahead_bytes, *prefetched)
-    reading = (bool(rows.tables), rows.skips_zeros) if rows else ()
+    parameters = (*sizes.flat, int(accumulates), ahead_bytes, *prefetched, lead)
+    reading = (bool(rows.tables), rows.skips_zeros) if rows else (False, False)
 
     def work(keeps: bool) -> Work:
-        return Work(matmul_kernel(cpu, GemmForm(*types, keeps, *reading)), parameters)
+        return Work(matmul_kernel(cpu, GemmForm(*types, keeps, *reading, encoding)), parameters)
 
+    if encoding:  # A slice may start and end inside a word.
+        depth = SLICE_WORDS + 2 * encoding.depth
+        return work(False)._replace(scratch_bytes=depth * PANEL * WORD_BYTES)
     has_blocks = dims.may_reach(sizes.rows, tallest_block(cpu, *types) + 1)
     if not (has_blocks and (widens or right is DType.FP16)):
         return work(False)

@@ -16,6 +16,11 @@ _PAIR_INSTRUCTIONS = (
     ("avx2", 8, "llvm.x86.avx2.pmadd.wd"),
     ("avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
 )
+_BYTE_PAIR_INSTRUCTIONS = (
+    ("ssse3", 4, "llvm.x86.ssse3.pmadd.ub.sw.128"),
+    ("avx2", 8, "llvm.x86.avx2.pmadd.ub.sw"),
+    ("avx512bw", 16, "llvm.x86.avx512.pmaddubs.w.512"),
+)
 
 
 def has_vnni(target: Target) -> bool:
@@ -51,6 +56,42 @@ def add_products(sums: Value, row: Value, columns: Value, panel_type: DType) -> 
         quads = (code.builder.bitcast(x.raw, llvm_type(panel_type, 16)) for x in (columns, row))
         return sums.holding(code.call(name, sums.raw.type, sums.raw, *quads))
     return sums + _pair_sums(_as_lanes(row, DType.INT16), _as_lanes(columns, DType.INT16))
+
+
+class SmallProducts:
+    """Adds to INT32 sums up to eight products of quads: signed bytes by unsigned codes below 16.
+
+    So few and so small, they can be summed in 16 bits, and pmaddubsw cannot saturate.
+    """
+
+    def __init__(self, sums: Value) -> None:
+        self._sums = sums
+        self._pairs: Value | None = None
+
+    def add(self, row: Value, columns: Value) -> None:
+        target = row.code.target
+        if widens_bytes(target, DType.INT8):
+            pairs = _byte_pair_sums(columns, row)
+            self._pairs = self._pairs + pairs if self._pairs else pairs
+        else:
+            kind = DType.UINT8 if has_vnni(target) else DType.INT8
+            self._sums = add_products(self._sums, row, columns, kind)
+
+    def total(self) -> Value:
+        pairs = self._pairs
+        return self._sums + _pair_sums(pairs, pairs.matching(1)) if pairs else self._sums
+
+
+def _byte_pair_sums(unsigned: Value, signed: Value) -> Value:
+    """The products of the bytes of two vectors of words, added two by two in 16 bits."""
+    code, lanes = signed.code, signed.lanes
+    for feature, width, name in _BYTE_PAIR_INSTRUCTIONS:
+        if width == lanes and feature in code.target.features:
+            octets = (_as_lanes(each, DType.INT8).raw for each in (unsigned, signed))
+            raw = code.call(name, llvm_type(DType.INT16, 2 * lanes), *octets)
+            return Value(code, raw, DType.INT16, 2 * lanes)
+    a, b = _as_lanes(unsigned, DType.INT16), _as_lanes(signed, DType.INT16)
+    return (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
 
 
 def in_pairs(quads: Value, dtype: DType, part: int) -> Value:

@@ -3,6 +3,7 @@
 Each sum runs along the depth in order, whatever block it falls in. A long depth goes in slices,
 so that a slice of the rows stays in the cache while the panels pass. Widening FP16 or bytes in the
 innermost loop is slow, so a panel's first block leaves what it widens for the others.
+A slice of an encoded panel is widened before its first block.
 
 It can skip the words at which a block's rows are all zero. That changes no sum unless a weight is
 infinite or NaN, which would show in the sums of the panel's first block: that one skips nothing.
@@ -11,7 +12,7 @@ Operands: the rows, the panels, the target, what to prefetch last, room for a wi
 indirect GEMM, the offset of each row and of each word of the depth; the lists of `nonzeros`, if it
 skips zeros; the epilogue's operands.
 Parameters: `Sizes`, flattened; whether to accumulate; the bytes to prefetch with each batch item;
-for each of the epilogue's operands, the bytes from row to row and those of a panel.
+for each of the epilogue's operands, the bytes from row to row and those of a panel; the lead.
 """
 
 from dataclasses import replace
@@ -29,12 +30,14 @@ from npu.emulator.jit.kernels.dot_products import (
     widens_bytes,
 )
 from npu.emulator.jit.kernels.nonzeros import Lists
+from npu.emulator.jit.kernels.widening import widen_word
 from npu.emulator.jit.llvm.code import Code, Value, Variable
 from npu.emulator.jit.llvm.conversions import cast
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
 from npu.emulator.jit.llvm.pointers import Pointer, words
 from npu.emulator.jit.llvm.target import MachineCode, Target
 from npu.isa.dtypes import DType
+from npu.isa.encodings import Encoding
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 
 EPILOGUE_OPERANDS = 2
@@ -53,6 +56,7 @@ class GemmForm(NamedTuple):
     # It finds its rows' words through offsets, which saves im2col. Its panels are dense.
     is_indirect: bool = False
     skips_zeros: bool = False  # It is indirect too, and has no batch.
+    encoding: Encoding | None = None  # Of its panels, whose type is then the FP32 that they become.
 
 
 class Sizes(NamedTuple):
@@ -127,19 +131,26 @@ class _Gemm:
                 code.return_early(DECLINED)
         out, right = Pointer.to(self._word_type, self._out), Pointer.to(panel_type, self._right)
         step = slice_step(given.depth, SLICE_WORDS // self._parts)
-        if (
-            not self._form.skips_zeros
-        ):  # A single block reads each word once, so slices save nothing.
+        encoding, word_bytes = self._form.encoding, PANEL * self._together * panel_type.size_bytes
+        if encoding:
+            right, word_bytes = (
+                replace(right, dtype=DType.UINT8),
+                -(-encoding.word_bytes // encoding.depth),
+            )
+        elif not self._form.skips_zeros:
+            # A single block reads each word once, so slices save nothing.
             step = step.where(self._blocks.count > 1, given.depth)
-        word_bytes = PANEL * self._together * panel_type.size_bytes
         with code.count(given.batch) as item, code.count(given.depth, step) as start:
             depth, lists = step.intrinsic("smin", given.depth - start), None
             if self._form.skips_zeros:
                 lists = Lists(self._addresses[_LISTS], self._blocks, start, step)
             trips, is_last_slice = self._trips(depth, lists), start + step >= given.depth
-            first = right + item * given.batch_stride + start * given.depth_stride
+            matrix = right + item * given.batch_stride
+            first, second = (
+                matrix + self._word_at(x) * given.depth_stride for x in (start, start + step)
+            )
             last_ahead = self._last_ahead + item * given.last_ahead_bytes
-            following = last_ahead.where(is_last_slice, (first + step * given.depth_stride).address)
+            following = last_ahead.where(is_last_slice, second.address)
             last_bytes = given.last_ahead_bytes.intrinsic("smin", step * word_bytes)
             # Weights come from main memory, so each trip prefetches its share of the next panel.
             stride, last_stride = (
@@ -150,6 +161,8 @@ class _Gemm:
                 columns, left = first + panel * given.panel_stride, given.columns - panel * PANEL
                 is_last, width = left <= PANEL, left.intrinsic("smin", PANEL)
                 ahead = following.where(is_last, (columns + given.panel_stride).address)
+                if encoding:
+                    columns = self._widened(encoding, columns, start, depth)
                 whole = _Block(
                     *(item * given.rows, start, depth, columns, width),
                     sums=out + item * given.out_batch_stride + panel * PANEL,
@@ -158,6 +171,26 @@ class _Gemm:
                 )
                 self._panel(whole, panel, is_last_slice, lists)
         return code.finish(0)
+
+    def _word_at(self, depth: Value) -> Value:
+        """The number of the panel's word that has this word of the rows."""
+        encoding = self._form.encoding
+        return (depth + self._lead) / encoding.depth if encoding else depth
+
+    @property
+    def _lead(self) -> Value:
+        return self._parameters[len(self._given) + 2 * EPILOGUE_OPERANDS]
+
+    def _widened(self, encoding: Encoding, first: Pointer, start: Value, depth: Value) -> Pointer:
+        """Widen a slice of a panel, in whole words from the `first`. Gives the slice's start."""
+        room, skipped = (
+            Pointer.to(DType.FP32, self._addresses[_WIDENED]),
+            (start + self._lead) % encoding.depth,
+        )
+        with self._code.count((skipped + depth + (encoding.depth - 1)) / encoding.depth) as word:
+            source = first + word * self._given.depth_stride
+            widen_word(encoding, source, room + word * (encoding.depth * PANEL))
+        return room + skipped * PANEL
 
     def _trips(self, depth: Value, lists: Lists | None) -> Value:
         """Those of the innermost loop, for all the blocks of a slice."""
@@ -271,7 +304,8 @@ class _Gemm:
         places = [[k * (len(parts) * PANEL) + (n * PANEL + j) for j in vectors] for n in parts]
         if block.is_widened:
             return [[(block.columns + each).load(lanes) for each in own] for own in places]
-        stride = PANEL * self._together if self._form.is_indirect else self._given.depth_stride
+        is_dense = self._form.is_indirect or self._form.encoding
+        stride = PANEL * self._together if is_dense else self._given.depth_stride
         start = block.columns + k * stride
         if self._together > 1:
             start = replace(start, dtype=self._word_type)

@@ -47,7 +47,7 @@ class Code:
         self._variables.branch(self._body)
         return compile_function(self._function, self.target)
 
-    def constant(self, value: float | Sequence[int], dtype: DType, lanes: int = 0) -> "Value":
+    def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 0) -> "Value":
         if lanes and not isinstance(value, Sequence):
             return self.constant(value, dtype).splat(lanes)
         return Value(self, ir.Constant(llvm_type(dtype, lanes), value), dtype, lanes)

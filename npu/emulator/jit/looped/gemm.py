@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from npu.emulator.jit.calls import winograd
 from npu.emulator.jit.calls.call import Location, Predicate
+from npu.emulator.jit.calls.narrow import narrow_work, records_work
 from npu.emulator.jit.calls.products import (
     gemm_work,
 )
@@ -53,7 +54,8 @@ class _Planner:
         self._outer, merged, flags = merge_axes(tuple(outer), [x[:rank] for x in whole], is_row)
         self._batch_rank = batch_rank = flags.count(False)
         self._depth_shape = head.left.shape[rank:]
-        self._words = (math.prod(self._depth_shape) + head.together - 1) // head.together
+        together = 1 if head.encoding else head.word.depth  # In a word of the rows.
+        self._words = (math.prod(self._depth_shape) + together - 1) // together
         self._left = head.left._replace(
             shape=self._outer + self._depth_shape, strides=merged[_LEFT] + head.left.strides[rank:]
         )
@@ -99,7 +101,8 @@ class _Planner:
         single = 0 if packs_right else max(self._batch_rank - 1, 0)
         lengths, pixels = (*outer[: len(cut)], self._columns), outer[-1] if in_lines else 0
         form = self._batch_rank, single, packs_right, pixels, prepared.skips_zeros
-        return job.plan(GemmGrid(lengths, self._words, *form))
+        bits = head.encoding.codes.bits if head.encoding else 32
+        return job.plan(GemmGrid(lengths, self._words, *form, bits))
 
     def _has_lines(self) -> bool:
         head = self._head
@@ -114,7 +117,8 @@ class _Planner:
         column = panel_stride // PANEL * size
         outer = [stride * size for stride in right.strides[:rank]] + [0] * (len(cut) - rank)
         batch = math.prod(1 if self._outer[n] == 1 else job_size(n) for n in range(rank))
-        shape = (batch, self._panels, self._words, PANEL * self._head.together)
+        words = right.shape[-2] if self._head.encoding else self._words
+        shape = (batch, self._panels, words, self._head.word.size)
         strides = (right.strides[rank - 1] if rank else 0, panel_stride, right.strides[-2], 1)
         here = self._job.location(Operand(_RIGHT, (*outer, column, 0)))
         ahead = self._job.location(Operand(_RIGHT, (*outer, 0, column)))
@@ -123,7 +127,7 @@ class _Planner:
     def _packed(self, cut: list[int]) -> tuple[Tile, Location, Location]:
         axes = [axis if axis < self._batch_rank else None for axis in cut]
         part = self._job.part(_RIGHT, self._right, [*axes, self._batch_rank + 1])
-        width = PANEL * self._head.together
+        width = self._head.word.size
         right, home = in_panels(self._job, self._cpu, part, pitch := self._panels * width)
         shape = (math.prod(right.shape[:-2]), self._panels, self._words, width)
         return right.viewed(shape, (self._words * pitch, width, pitch, 1)), home, home
@@ -133,13 +137,14 @@ class _Planner:
         is_narrow = not dims.may_reach(self._columns, _MOST_INDIRECT_COLUMNS + 1)
         is_wide = dims.may_reach(self._columns, _LEAST_SPARSE_COLUMNS)
         reading = Reading.DIRECT
-        if self._head.packed and right.strides[-2] == right.shape[-1]:
+        dtype = DType.FP32 if self._head.encoding else right.dtype
+        if self._head.packed and not self._head.encoding and right.strides[-2] == right.shape[-1]:
             if self._is_rectified and is_wide and not self._batch_rank and left.strides[-1] == 1:
                 reading = Reading.SPARSE
             elif left.strides[-1] == 1 or is_narrow:
                 reading = Reading.INDIRECT
         depth = math.prod(self._depth_shape)
-        rows = left_rows(self._cpu, left, part[0].shape, depth, right.dtype, reading)
+        rows = left_rows(self._cpu, left, part[0].shape, depth, dtype, reading)
         once = Predicate(unless=LEFT_READY | TRANSFORMED, sets=LEFT_READY)
         return self._job.prepare(rows, part[1], once)
 
@@ -151,15 +156,26 @@ class _Planner:
         packs_right: bool,
         epilogue: Sequence[Part],
     ) -> None:
-        """The plain GEMM, unless Winograd's method has given the result."""
+        """The plain GEMM, unless Winograd's method or the narrow GEMM has given the result."""
         job, right, sums = self._job, matmul.right, matmul.target
         strides = right.strides[:3], sums.strides[:2], rows.row_bytes
         sizes = Sizes(sums.shape[0], sums.shape[1], self._words, self._width, *strides)
+        if encoding := self._head.encoding:
+            prepare = records_work(self._cpu, encoding, sizes)
+            records, once = (
+                job.private(prepare.scratch_bytes),
+                Predicate(TRANSFORMED, 0, TRANSFORMED),
+            )
+            job.call(prepare._replace(scratch_bytes=0), rows.location, records, predicate=once)
+            multiply = narrow_work(self._cpu, encoding, sizes)
+            job.call(multiply, records, *locations[:2], predicate=Predicate(needs=TRANSFORMED))
+            if encoding.quantises_rows:
+                return
         ahead_bytes = 1 if packs_right else math.prod(right.shape[2:]) * right.dtype.size_bytes
         streamed = [(x, at) for x, at in epilogue if x.strides[-1] == 1 and 1 not in x.shape[-2:]]
         streamed = streamed[-EPILOGUE_OPERANDS:]
         types, tiles = (matmul.left.dtype, right.dtype), [tile for tile, _ in streamed]
-        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, rows=rows, epilogue=tiles)
+        work = gemm_work(self._cpu, *types, sizes, ahead_bytes, False, rows, tiles, encoding)
         optional = (job.private(work.scratch_bytes), *rows.tables, *(at for _, at in streamed))
         operands = (rows.location, *locations, *optional)
         job.call(work._replace(scratch_bytes=0), *operands, predicate=Predicate(unless=TRANSFORMED))

@@ -22,7 +22,7 @@ _UNFOLDED_ELEMENTS = 1 << 21
 # With fewer rows than the first, a product would wait for its weights to come from main memory.
 _LEAST_ROWS, _MOST_ROWS = 64, 256
 # Fetching a right operand takes about as long as multiplying it by so many rows.
-_FETCH_ROWS = 16
+_FETCH_ROWS, _LEAST_FETCH_ROWS = 16, 4
 # Winograd's method transforms the weights again for each job.
 _WINOGRAD_ROWS = 4
 # Enough to hide the fetching of keys, and few enough that a causal mask hides many from them all.
@@ -75,6 +75,7 @@ class GemmGrid(NamedTuple):
     packs_right: bool
     pixels: Dim = 0
     skips_zeros: bool = False
+    bits: int = 32  # Of a weight. Narrow ones are quicker to fetch.
 
     @property
     def formulas(self) -> Dims:
@@ -91,7 +92,8 @@ class GemmGrid(NamedTuple):
         most = min(max(_LEFT_ELEMENTS // reused, _LEAST_ROWS), _MOST_ROWS)
         if pixels:
             return (*box_within(outer, max(_WINOGRAD_ROWS * most // pixels, 1)), PANEL)
-        macs = items * (rows + _FETCH_ROWS) * depth * panels * PANEL
+        fetch_rows = max(_FETCH_ROWS * self.bits // 32, _LEAST_FETCH_ROWS)
+        macs = items * (rows + fetch_rows) * depth * panels * PANEL
         wanted = min(1 << max((macs // _LEAST_MACS).bit_length() - 1, 0), _MOST_JOBS_WANTED)
         if self.skips_zeros:  # A job's first block of rows skips nothing, so jobs should be tall.
             most, wanted = _MOST_ROWS, min(wanted, _MOST_JOBS_WANTED // 2)

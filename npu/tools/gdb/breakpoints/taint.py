@@ -36,6 +36,8 @@ def propagate(instruction: Instruction, operands: Sequence[Array], target: Array
             left, right = operands
             batch, panels, words, _ = right.shape
             rows = left.reshape(batch, -1, instruction.depth).max(2, keepdims=True)
+            if instruction.encoding:
+                right = right[..., np.argsort(instruction.encoding.byte_columns)]
             columns = right.reshape(batch, panels, words, PANEL, -1).max((2, 4))
             product: Array = np.maximum(rows, columns.reshape(batch, 1, -1))
             return np.maximum(product, target) if instruction.accumulate else product
