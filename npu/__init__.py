@@ -8,7 +8,8 @@ from npu.errors import CardFaultError, NpuError
 if TYPE_CHECKING:
     from npu import fft, host, kernels, onnx_backend
     from npu.profiling.profile import profile
-    from npu.runtime.session import InferenceSession, compile
+    from npu.runtime.ahead_of_time import compile
+    from npu.runtime.session import InferenceSession
 
 __all__ = [
     "CardFaultError",
@@ -29,8 +30,10 @@ def __getattr__(name: str) -> object:
         return import_module(f"npu.{name}")
     if name == "profile":
         return import_module("npu.profiling.profile").profile
-    if name in __all__:
-        return getattr(import_module("npu.runtime.session"), name)
+    if name == "compile":
+        return import_module("npu.runtime.ahead_of_time").compile
+    if name == "InferenceSession":
+        return import_module("npu.runtime.session").InferenceSession
     raise AttributeError(f"module 'npu' has no attribute {name!r}")
 
 

@@ -18,6 +18,7 @@ from npu.errors import InputError, quoted
 from npu.forks import fork_safe
 from npu.runtime.load import Loader, RunnableModel
 from npu.runtime.loading.models import ModelSource, naming, open_model
+from npu.runtime.programs.executables import gc_paused
 
 if TYPE_CHECKING:
     import onnx
@@ -34,6 +35,10 @@ class _Choice(NamedTuple):
     overridden: frozenset[str]
 
 
+def is_deferred(model: "onnx.ModelProto") -> bool:
+    return bool(_unranked_inputs(model) or overridable_inputs(model))
+
+
 def overridable_inputs(model: "onnx.ModelProto") -> list["onnx.ValueInfoProto"]:
     if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
         return []
@@ -41,7 +46,7 @@ def overridable_inputs(model: "onnx.ModelProto") -> list["onnx.ValueInfoProto"]:
     return [info for info in model.graph.input if info.name in constants]
 
 
-def unranked_inputs(model: "onnx.ModelProto") -> list[str]:
+def _unranked_inputs(model: "onnx.ModelProto") -> list[str]:
     """Those that every run must feed."""
     constants = {tensor.name for tensor in model.graph.initializer}
     return [x.name for x in model.graph.input if _is_unranked(x) and x.name not in constants]
@@ -67,7 +72,7 @@ class DeferredModel:
     ) -> None:
         from npu.compiler.frontend.catalogue import check_supported
 
-        self._required = unranked_inputs(model.proto)
+        self._required = _unranked_inputs(model.proto)
         self._overridable = frozenset(x.name for x in overridable_inputs(model.proto))
         self._unranked = [x.name for x in model.proto.graph.input if _is_unranked(x)]
         self._compile = lru_cache(MAX_COMPILATIONS)(partial(_loaded, source, model, options, load))
@@ -96,7 +101,7 @@ def _loaded(
     if choice.overridden:
         model = model._replace(proto=_without_initializers(model.proto, choice.overridden))
     shapes = {name: (1,) * rank for name, rank in choice.ranks}  # Only the ranks are read.
-    with naming(source):
+    with naming(source), gc_paused():
         compiled = open_model(model, replace(options, shapes=shapes))
     loaded = load(compiled)
     loaded.warm()

@@ -1,10 +1,9 @@
-"""The public way to compile and run models."""
+"""The public way to run models."""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -12,32 +11,29 @@ import numpy as np
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.description import ModelMetadata
-from npu.compiler.ir.element_types import type_of
-from npu.compiler.ir.named_axes import all_shapes
-from npu.compiler.multicluster.cuts import FILLS
 from npu.compiler.options import CompileOptions
-from npu.errors import DeviceMemoryError, InputError, quoted
-from npu.hardware.spec import STCP920
-from npu.isa.dtypes import Array, DType
-from npu.isa.verification.verifier import verify
-from npu.progress import working_on
-from npu.runtime.deferred import DeferredModel, overridable_inputs, unranked_inputs
+from npu.errors import InputError
+from npu.isa.dtypes import DType
+from npu.runtime.deferred import DeferredModel, is_deferred
 from npu.runtime.device.devices import chosen_cluster
 from npu.runtime.eager.handle import ready_feeds
 from npu.runtime.eager.tensor import Tensor
 from npu.runtime.load import Loader, RunnableModel, loader
-from npu.runtime.loading.calibration import Samples, observe_ranges
 from npu.runtime.loading.models import (
     ModelSource,
     compile_parsed,
     naming,
-    open_model,
     parsed_model,
     user_options,
 )
 from npu.runtime.ort.asynchronous import Callback, submit
 from npu.runtime.ort.binding import IOBinding
+from npu.runtime.ort.feeds import as_input
 from npu.runtime.ort.interface import Interface, NodeArg
+from npu.runtime.ort.native import (
+    check_no_added_initializers,
+    placeholder_handle,
+)
 from npu.runtime.ort.options import (
     PROVIDER,
     DefaultOptions,
@@ -47,19 +43,14 @@ from npu.runtime.ort.options import (
     thread_count,
     warn_of_unknown,
 )
-from npu.runtime.ort.placeholder import native_placeholder
 from npu.runtime.ort.termination import terminable
-from npu.runtime.ort.values import Value, unwrapped
-from npu.runtime.programs.cache import is_too_large_to_schedule
+from npu.runtime.ort.values import Value
 from npu.runtime.programs.executables import gc_paused
-from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.kernel_lists import KernelList
 from npu.runtime.user_files.node_lists import NodeList
 
 Feeds = Mapping[str, Any]  # Arrays, lists, OrtValues, or tensors of `npu.host`.
 _CARD_TYPES = {each.numpy for each in DType}
-# For each kind of input but the floats, the kinds of Python value that it takes.
-_FITS = {"b": "b", "i": "biu", "u": "biu", "O": "OSU"}
 
 
 class InferenceSession:
@@ -120,7 +111,7 @@ class InferenceSession:
         threads = thread_count(self._sess_options) if threads is None else threads
         options = user_options(precision, level, keep_fp32, kernels, watch)
         load = loader(clusters, threads, "jit" if executor is None else executor, strict_fp16)
-        self._model, self._interface = _opened(source, options, load)
+        self._model, self._interface = _opened(source, options, load, self._sess_options)
         fed = (*self._interface.inputs, *self._interface.overridable)
         self._input_types = {each.name: each.dtype for each in fed}
         # The model itself, if a run needs neither a choice of compilation nor ZipMap's dicts.
@@ -180,7 +171,7 @@ class InferenceSession:
         feeds = {}
         for name, value in input_feed.items():
             if type(value) is not np.ndarray:  # The usual case is inline, for tiny models' sake.
-                value = self._as_input(name, value)
+                value = as_input(name, value, self._input_types.get(name))
                 if isinstance(value, Tensor):
                     results = self._run_in_place(output_names, input_feed)
                     return [x.numpy() if isinstance(x, Tensor) else x for x in results]
@@ -197,7 +188,7 @@ class InferenceSession:
 
         It runs on the device of the tensors among the inputs or, if there are none, this thread's.
         """
-        feeds = ready_feeds({name: self._as_input(name, x) for name, x in input_feed.items()})
+        feeds = ready_feeds(self._as_inputs(input_feed))
         stored = self._model_for(feeds).run_on_device(feeds, output_names, chosen_cluster())
         outputs = {name: Tensor(each) for name, each in stored.items()}
         return [outputs[name] for name in output_names or outputs]
@@ -237,9 +228,9 @@ class InferenceSession:
         with nullcontext() if run_options is None else terminable(run_options):
             iobinding._run(self._run_in_place)
 
-    @cached_property
+    @property
     def _sess(self) -> object:
-        return native_placeholder()
+        return placeholder_handle()
 
     def _model_for(self, feeds: Feeds) -> RunnableModel:
         model = self._model
@@ -247,7 +238,7 @@ class InferenceSession:
 
     def _run_in_place(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
         """If any input is on the card, so are the outputs, unless it lacks one of their types."""
-        feeds = {name: self._as_input(name, value) for name, value in input_feed.items()}
+        feeds = self._as_inputs(input_feed)
         if any(isinstance(each, Tensor) for each in feeds.values()):
             outputs = self._model_for(feeds).outputs
             wanted = [x for x in outputs if not output_names or x.name in output_names]
@@ -256,15 +247,8 @@ class InferenceSession:
         on_host = {name: np.asarray(value) for name, value in feeds.items()}
         return InferenceSession.run(self, output_names, on_host)
 
-    def _as_input(self, name: str, value: Any) -> Any:
-        """An array must already have the input's type. Python's numbers are converted to it."""
-        try:
-            if isinstance(value := unwrapped(value), Tensor):
-                return value
-            dtype = None if hasattr(value, "dtype") else self._input_types.get(name)
-            return np.asarray(value) if dtype is None else _converted(value, dtype)
-        except (ValueError, OverflowError, InputError) as error:
-            raise InputError(f"input {quoted(name)}: {error}") from None
+    def _as_inputs(self, input_feed: Feeds) -> dict[str, Any]:
+        return {x: as_input(x, value, self._input_types.get(x)) for x, value in input_feed.items()}
 
 
 def _one_of(name: str, first: Any, second: Any) -> Any:
@@ -274,81 +258,19 @@ def _one_of(name: str, first: Any, second: Any) -> Any:
 
 
 def _opened(
-    source: ModelSource, options: CompileOptions, load: Loader
+    source: ModelSource, options: CompileOptions, load: Loader, sess_options: object
 ) -> tuple[RunnableModel | DeferredModel, Interface]:
     with ExitStack() as files:
         parsed = files.enter_context(parsed_model(source))
-        if not isinstance(parsed, CompiledModel) and (
-            unranked_inputs(parsed.proto) or overridable_inputs(parsed.proto)
-        ):
-            deferred = DeferredModel(source, parsed, files, options, load)
-            with naming(source):
-                return deferred, Interface.declared(parsed.proto, deferred.usual, options.watch)
+        if not isinstance(parsed, CompiledModel):
+            check_no_added_initializers(sess_options, parsed.proto)
+            if is_deferred(parsed.proto):
+                later = DeferredModel(source, parsed, files, options, load)
+                with naming(source):
+                    return later, Interface.declared(parsed.proto, later.usual, options.watch)
         with gc_paused():  # A library has often loaded a large heap, which collections would walk.
             compiled = compile_parsed(source, parsed, options)
     del parsed
     model = load(compiled)
     model.warm()
     return model, Interface.compiled(model, compiled.axes, compiled.description)
-
-
-def _converted(value: Any, dtype: np.dtype[Any]) -> Array:
-    """Python values of the wrong kind keep their own type, so that the run rejects them."""
-    found, known = np.asarray(value), type_of(dtype)
-    kind = known.in_registers.numpy.kind if known and dtype.kind == "V" else dtype.kind
-    if found.size and found.dtype.kind not in _FITS.get(kind, "biuf"):
-        return found
-    converted = np.asarray(value, dtype)
-    # NumPy checks the range of its own integers, but those of 4 and 2 bits wrap round.
-    if dtype.kind == "V" and kind in "iu" and (converted.astype(found.dtype) != found).any():
-        raise OverflowError(f"a value is out of range for {dtype}")
-    return converted
-
-
-def compile(
-    model: ModelSource,
-    precision: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    *,
-    dims: Mapping[str, int] | None = None,
-    keep_fp32: NodeList | None = None,
-    watch: Sequence[str] = (),
-    calibration: Samples | None = None,
-    level: int | None = None,
-    kernels: KernelList | None = None,
-) -> CompiledModel:
-    """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
-
-    The result takes every shape that the model does. It includes a scheduled program for `shapes`,
-    or for the model's own if those are static. `dims` sets named axes in the inputs that `shapes`
-    leaves out. The precision "int8" needs `calibration`: sample inputs, as an .npz file, a dict of
-    arrays or a list of such dicts. `level` is the optimisation level, 0 to 3. `kernels` are the
-    custom kernels for its custom operators, and are stored in it as data.
-    """
-    observe = None if calibration is None else partial(observe_ranges, calibration)
-    options = user_options(precision, level, keep_fp32, kernels, watch, shapes, dims)
-    options = replace(options, calibration=observe)
-    return with_program(open_model(model, options, self_contained=True), options)
-
-
-def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledModel:
-    """Add a scheduled program for the options' shapes, or the model's own if those are static."""
-    examples = all_shapes(compiled.axes, options.shapes, options.lengths)
-    signature = Signature(compiled.graph)
-    if not examples and len(signature.fixed_shapes()) < len(signature.inputs):
-        return compiled
-    sizes = signature.check_shapes(examples)
-    if not compiled.graph.is_straight_line:  # Its data decides which programs it needs.
-        return compiled
-    if not examples and is_too_large_to_schedule(compiled.graph):
-        return compiled
-    try:
-        with working_on("Compiling the program for these shapes"):
-            program = compiled.lower(dict(sizes), STCP920)
-    except DeviceMemoryError:
-        if len(compiled.weights) > FILLS[0] * STCP920.ddr_bytes:
-            return compiled  # It is for `clusters=N`, which makes a program for each part.
-        raise
-    verify(program)
-    others = (each for each in compiled.programs if each.inputs != program.inputs)
-    return replace(compiled, programs=(*others, program))

@@ -49,8 +49,8 @@ def inspect(
             print(hashed.sha256())
         return
 
+    from npu.runtime.ahead_of_time import with_program
     from npu.runtime.loading.models import open_model, user_options
-    from npu.runtime.session import with_program
 
     shapes, lengths = options.parse_shapes(shape), options.parse_lengths(dim)
     chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)

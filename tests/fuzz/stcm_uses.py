@@ -35,7 +35,7 @@ def use(path, feeds, rng):
     with (
         patch.dict(executables.EXECUTORS, jit=GuardedExecutor),
         patch("npu.tools.inspect.STCP920", SMALL_CARD),
-        patch("npu.runtime.session.STCP920", SMALL_CARD),
+        patch("npu.runtime.ahead_of_time.STCP920", SMALL_CARD),
         patch.object(flow, "MAX_TRIPS", 50),  # A loop without end is stopped too slowly.
     ):
         with suppress(NpuError), redirect_stdout(StringIO()):

@@ -1,4 +1,4 @@
-"""Cancels a run when the `terminate` flag of its RunOptions is set.
+"""Checks a run's RunOptions, and cancels the run when their `terminate` flag is set.
 
 Setting the flag notifies nobody, so one thread polls the options of all the runs in progress.
 """
@@ -13,6 +13,7 @@ from typing import Any
 from npu.cancellation import POLL_S, Cancellation, on_cancel
 from npu.errors import InputError, RunCancelledError
 from npu.runtime.device.background import Workers
+from npu.runtime.ort.native import check_no_active_adapter
 
 
 class _Poller:
@@ -28,6 +29,7 @@ class _Poller:
             raise InputError(f"expected onnxruntime.RunOptions, not {type(run_options).__name__}")
         if run_options.terminate:
             raise RunCancelledError("the run was not started, because run_options.terminate is set")
+        check_no_active_adapter(run_options)
         token = Cancellation()
         try:
             self._watch(token, run_options)

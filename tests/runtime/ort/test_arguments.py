@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import npu
 from npu.cancellation import Cancellation, current_cancellation
@@ -103,6 +103,54 @@ def test_both_kinds_of_argument_take_effect(positional, named, expected, monkeyp
 def test_what_cannot_be_honoured_is_rejected(positional, message):
     with pytest.raises(npu.NpuError, match=message):
         npu.InferenceSession(MODEL, *positional)
+
+
+def weighted(has_default=False):
+    weight = numpy_helper.from_array(np.ones(2, np.float32), "w")
+    x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xwy")
+    nodes = [helper.make_node("Mul", ["x", "w"], ["y"])]
+    graph = helper.make_graph(nodes, "weighted", [x, w] if has_default else [x], [y], [weight])
+    opsets = [helper.make_opsetid("", 13)]
+    return helper.make_model(graph, ir_version=7, opset_imports=opsets).SerializeToString()
+
+
+OTHER_WEIGHT = onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 7]))
+
+
+def test_options_that_replace_a_weight_are_rejected():
+    added, external, unrelated = options(), options(), options()
+    added.add_initializer("w", OTHER_WEIGHT)
+    with pytest.raises(npu.NpuError, match='replaces the initializer "w"'):
+        npu.InferenceSession(weighted(), added)
+    external.add_external_initializers(["w"], [OTHER_WEIGHT])
+    with pytest.raises(npu.NpuError, match="if it has external initializers, save the model"):
+        npu.InferenceSession(weighted(), external)
+    unrelated.add_initializer("of another model", OTHER_WEIGHT)
+    assert list(npu.InferenceSession(weighted(), unrelated).run(None, {"x": [2, 3]})[0]) == [2, 3]
+
+
+def test_looking_for_replaced_weights_leaves_no_profile_and_prints_nothing(tmp_path, capfd):
+    profiled = options(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"))
+    with pytest.warns(UserWarning, match="enable_profiling"):
+        npu.InferenceSession(weighted(), profiled)
+    assert (list(tmp_path.glob("profile*")), *capfd.readouterr()) == ([], "", "")
+
+
+def test_a_run_with_an_active_adapter_is_refused(tmp_path):
+    file, adapter = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    file.set_parameters({"w": OTHER_WEIGHT})
+    file.export_adapter(path := str(tmp_path / "w.onnx_adapter"))
+    adapter.Load(path)
+    session = npu.InferenceSession(weighted(has_default=True))
+    run_options = onnxruntime.RunOptions()
+    assert list(session.run(None, {"x": [2, 3]}, run_options)[0]) == [2, 3]
+    run_options.terminate = True
+    with pytest.raises(RunCancelledError):
+        session.run(None, {"x": [2, 3]}, run_options)
+    run_options.terminate = False
+    run_options.add_active_adapter(adapter)
+    with pytest.raises(npu.NpuError, match="has an active adapter"):
+        session.run(None, {"x": [2, 3]}, run_options)
 
 
 def test_an_argument_is_given_once():

@@ -1,0 +1,104 @@
+"""What only a native session can do, done by sessions of models that have no operators.
+
+They are made by the caller's copy of ONNX Runtime, and never see the real model's nodes or weights.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npu.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    import onnx
+
+# Where the real class still is, once `onnxruntime.InferenceSession` has been replaced.
+_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
+_PROBE_SHAPE = (1, 0, 7)  # Empty, and unlike any weight.
+_NEW_WEIGHTS = "save the model with the new weights, or list them among its inputs and feed them"
+
+
+def placeholder_handle() -> object:
+    """The handle that ONNX Runtime's own IOBinding class demands of any session.
+
+    optimum calls `onnxruntime.IOBinding(session)` for every session, though it uses the result only
+    on a GPU, and that constructor accepts nothing but a native session.
+    """
+    if _MODULE not in sys.modules:
+        raise AttributeError("this session runs on the card, and has no native handle")
+    return _placeholder()._sess
+
+
+def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> None:
+    """SessionOptions has no getter for them, but they replace a probe's tensors of those names."""
+    if not _is_native(options, "SessionOptions"):
+        return
+    if not (names := list(dict.fromkeys(_initializer_names(model.graph)))):
+        return
+    try:
+        probe = _probe(names, options)
+        try:
+            found = probe.run(names, {})
+        finally:
+            if profile := probe.end_profiling():
+                Path(profile).unlink(missing_ok=True)
+    except Exception as error:  # Its errors have no common base.
+        raise InputError(
+            f"cannot honour sess_options ({error}); if it has external initializers, {_NEW_WEIGHTS}"
+        ) from None
+    for name, value in zip(names, found, strict=True):
+        if value.shape != _PROBE_SHAPE:
+            raise InputError(
+                f"sess_options replaces the initializer {quoted(name)}, which only ONNX Runtime "
+                f"can do; {_NEW_WEIGHTS}"
+            )
+
+
+def check_no_active_adapter(run_options: object) -> None:
+    """RunOptions has no getter for one, but its tensors are fed, and a probe takes no inputs."""
+    if not _is_native(run_options, "RunOptions"):
+        return
+    try:
+        _placeholder().run(None, {}, run_options)
+    except sys.modules[_MODULE].C.InvalidArgument:
+        raise InputError(
+            "run_options has an active adapter, which only ONNX Runtime can read; "
+            "feed the adapter's tensors as inputs"
+        ) from None
+    except sys.modules[_MODULE].C.Fail:
+        if not getattr(run_options, "terminate", False):  # The run itself reports that.
+            raise
+
+
+def _is_native(value: object, class_name: str) -> bool:
+    module = sys.modules.get(_MODULE)
+    return module is not None and isinstance(value, getattr(module.C, class_name))
+
+
+def _initializer_names(graph: "onnx.GraphProto") -> Iterator[str]:
+    from npu.compiler.frontend.topology import subgraphs
+
+    yield from (each.name for each in graph.initializer if each.name)
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _initializer_names(inner)
+
+
+@cache
+def _placeholder() -> Any:
+    options = sys.modules[_MODULE].C.SessionOptions()
+    options.intra_op_num_threads = 1  # So it starts no threads.
+    return _probe(["unused"], options)
+
+
+def _probe(names: Sequence[str], options: object) -> Any:
+    """A native session whose outputs are empty initializers of these names."""
+    from onnx import TensorProto, helper
+
+    outputs = [helper.make_tensor_value_info(name, TensorProto.UINT8, None) for name in names]
+    tensors = [helper.make_tensor(name, TensorProto.UINT8, _PROBE_SHAPE, []) for name in names]
+    graph = helper.make_graph([], "probe", [], outputs, tensors)
+    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    return sys.modules[_MODULE].InferenceSession(model.SerializeToString(), options)
