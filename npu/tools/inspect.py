@@ -117,14 +117,15 @@ def _schedule(program: "Program") -> Iterator[str]:
 
 def _summary(compiled: "CompiledModel") -> dict[str, Any]:
     from npu.runtime.programs.signature import Signature
+    from npu.runtime.user_files.tensor_files import dtype_name
 
-    signature = Signature(compiled.graph)
+    signature = Signature(compiled.graph, compiled.edge)
     tensors = {"inputs": signature.inputs, "outputs": signature.outputs}
     return {
         "precision": compiled.precision,
         "level": compiled.level,
         **{
-            role: [{"name": x.name, "type": x.dtype.name, "shape": x.shape} for x in infos]
+            role: [{"name": x.name, "type": dtype_name(x.dtype), "shape": x.shape} for x in infos]
             for role, infos in tensors.items()
         },
         "primitives": len(compiled.graph.nodes),

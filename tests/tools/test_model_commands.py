@@ -162,3 +162,12 @@ def test_a_write_that_fails_half_way_keeps_the_old_file(folder):
 
     line = refusal(folder, "compile", "m.onnx", "-o", "out.stcm", preexec_fn=limit_file_size)
     assert "cannot write out.stcm" in line
+
+
+def test_the_commands_see_strings_and_not_their_indices():
+    text = '<ir_version: 9, opset_import: ["" : 20]> g (string[n] x) => (string[n] y)'
+    onnx.save(onnx.parser.parse_model(text + "{ y = Identity (x) }"), "m.onnx")
+    np.save("x.npy", ["cat", "émeu"])
+    assert '"y": string [n]' in printed("inspect", "m.onnx")
+    for command in (["run"], ["gdb", "--batch", "-ex", "run"]):
+        assert 'y: string [2] "cat" "émeu"' in printed(*command, "m.onnx", "-i", "x.npy")

@@ -97,7 +97,11 @@ def to_json(outputs: Mapping[str, NDArray[Any]]) -> str:
     """A JSON object with the `dtype`, `shape` and flat `data` of each output, by name."""
     return json.dumps(
         {
-            name: {"dtype": _type_name(tensor), "shape": tensor.shape, "data": _json_values(tensor)}
+            name: {
+                "dtype": dtype_name(tensor.dtype),
+                "shape": tensor.shape,
+                "data": _json_values(tensor),
+            }
             for name, tensor in outputs.items()
         }
     )
@@ -110,8 +114,8 @@ def _json_values(tensor: NDArray[Any]) -> list[object]:
     return [x if math.isfinite(x) else json.dumps(x) for x in tensor.ravel().tolist()]
 
 
-def _type_name(tensor: NDArray[Any]) -> str:
-    return "string" if tensor.dtype.hasobject else str(tensor.dtype)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.hasobject else dtype.name
 
 
 def _describe_tensor(name: str, tensor: NDArray[Any]) -> str:
@@ -121,7 +125,7 @@ def _describe_tensor(name: str, tensor: NDArray[Any]) -> str:
     if tensor.size > _VALUES_SHOWN:
         values.append("...")
     shape = ",".join(map(str, tensor.shape))
-    return " ".join([f"{plain(name)}: {_type_name(tensor)} [{shape}]", *values])
+    return " ".join([f"{plain(name)}: {dtype_name(tensor.dtype)} [{shape}]", *values])
 
 
 def _read_argument(argument: str, input_names: Sequence[str]) -> dict[str, NDArray[Any]]:

@@ -22,7 +22,12 @@ from npu.runtime.execution.model import LoadedModel
 from npu.runtime.load import load_model
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.signature import Signature
-from npu.runtime.user_files.tensor_files import check_writable, describe, read_inputs, write_outputs
+from npu.runtime.user_files.tensor_files import (
+    check_writable,
+    describe,
+    read_typed_inputs,
+    write_outputs,
+)
 
 
 class ModelTarget:
@@ -37,11 +42,11 @@ class ModelTarget:
         self._compiled, self._clusters, self._output = open_model(model, options), clusters, output
         self.path: str | None = None
         self.folder = Path(model).parent
-        signature = Signature(self._compiled.graph)
-        self._feeds = read_inputs(inputs, [info.name for info in signature.inputs])
+        signature = Signature(self._compiled.graph, self._compiled.edge)
+        self._feeds = read_typed_inputs(inputs, {x.name: x.dtype for x in signature.inputs})
         shapes = {name: tensor.shape for name, tensor in self._feeds.items()}
         self._compiled = replace(self._compiled.taking(shapes), make_general=None)
-        Signature(self._compiled.graph).check_tensors(self._feeds)
+        Signature(self._compiled.graph, self._compiled.edge).check_tensors(self._feeds)
         if output is not None:
             check_writable(output, len(signature.outputs))
         self.nodes = list(dict.fromkeys(x.origin for x in self._compiled.graph.nodes if x.origin))
