@@ -36,9 +36,9 @@ LOWEST_TESTS := \
 lowest-test: $(VENV)-lowest/.installed
 	$(VENV)-lowest/bin/$(PYTEST) -m 'not model' $(LOWEST_TESTS) $(ARGS)
 
-# BERT, ViT, GPT-2, Whisper and Kokoro: 3 GB in the cache. Whisper's speech needs espeak-ng.
+# BERT, ViT, GPT-2, SmolLM2, Whisper and Kokoro: 5 GB in the cache. Whisper's speech needs espeak-ng.
 # Also all the JIT's tests on three Arm CPUs: see tests/emulator/test_aarch64.py.
-large-test: $(VENV)/.installed-boosting
+large-test: $(VENV)/.installed-boosting $(VENV)-genai/.installed
 	$(BIN)/pytest -m large --ignore=tests/libraries $(ARGS)
 
 # optimum, fastembed, rapidocr, magika and piper on the card. Whisper's speech needs espeak-ng.

@@ -6,6 +6,10 @@ from onnxruntime import quantization
 
 import npu
 
+# With dynamic quantisation, a value that rounds the other way changes all that follow. So two
+# runtimes' errors against FP32 are two samples of one noise, and may differ by this factor.
+INT8_MARGIN = 1.05
+
 
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, runs):
@@ -21,12 +25,16 @@ def quantise_statically(source, target, runs, **settings):
 
 
 def int8_oracle(model, feeds):
+    return int8_oracle_session(model).run(None, feeds)
+
+
+def int8_oracle_session(model):
     """With sums that do not saturate, as they would by default on AVX2."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
 
 
 def int8_share(model, feeds):

@@ -10,8 +10,11 @@ from huggingface_hub import hf_hub_download
 import npu
 from tests.support import published
 from tests.support.onnx_models import assert_close, normal, oracle, oracle_session, relative_error
+from tests.support.quantisers import INT8_MARGIN, int8_oracle_session
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
+
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 
 
 def test_piper_with_its_noise_off_gives_onnx_runtimes_samples():
@@ -29,17 +32,23 @@ def test_piper_with_its_noise_off_gives_onnx_runtimes_samples():
     np.testing.assert_allclose(audio, expected, atol=1e-4, strict=True)
 
 
+def _kokoro_phases(nodes):
+    """The name of the phases of its source signal, and the node that reads them."""
+    (angle,) = (x.output[0] for x in nodes if x.op_type == "Atan")
+    (phase,) = (x.output[0] for x in nodes if x.op_type == "Where" and angle in x.input)
+    (join,) = (x for x in nodes if phase in x.input)
+    return phase, join
+
+
 def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
     """It takes the phase of a spectrum's empty bins, which is rounding noise in any runtime.
 
     ONNX Runtime's own audio changes by half its norm when the style moves by a millionth. So the
     model is compared in two parts: up to that spectrum's signal, and from its phases onwards.
     """
-    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
     nodes = model.graph.node
-    (angle,) = (x.output[0] for x in nodes if x.op_type == "Atan")
-    (phase,) = (x.output[0] for x in nodes if x.op_type == "Where" and angle in x.input)
-    (join,) = (x for x in nodes if phase in x.input)
+    phase, join = _kokoro_phases(nodes)
     (signal,) = (x.input[0] for x in nodes if x.op_type == "STFT")
     model.graph.output.extend(onnx.ValueInfoProto(name=x) for x in (signal, join.output[0]))
     ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
@@ -54,6 +63,42 @@ def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
     np.testing.assert_allclose(source, expected_source, atol=2e-3, strict=True)
     print(f"kokoro {audio.shape}: {relative_error(audio, expected_audio):.1e}")
     assert_close([audio], [expected_audio], "fp32")
+
+
+def _steady_kokoro(file, gives_phases=False):
+    """Without the two steps that turn rounding into noise: its durations and phases are inputs.
+
+    It also returns the durations that it predicts, and its audio's log-magnitude spectrum.
+    """
+    model = onnx.load(hf_hub_download(KOKORO, file))
+    graph = model.graph
+    (rounding,) = (x for x in graph.node if x.op_type == "Round" and "/encoder/" in x.name)
+    (magnitudes,) = (x for x in graph.node if x.op_type == "Exp")
+    phase, join = _kokoro_phases(graph.node)
+    outputs = [rounding.input[0], magnitudes.input[0], *[phase] * gives_phases]
+    graph.output.extend(onnx.ValueInfoProto(name=x) for x in outputs)
+    graph.input.append(onnx.helper.make_tensor_value_info("durations", 1, [1, "sequence_length"]))
+    rounding.input[0] = "durations"
+    if not gives_phases:
+        graph.input.append(onnx.helper.make_tensor_value_info("phases", 1, [1, 11, "frames"]))
+        join.input[list(join.input).index(phase)] = "phases"
+    return model
+
+
+def test_quantised_kokoro_is_as_near_to_fp32_as_in_onnx_runtime():
+    exact = oracle_session(_steady_kokoro("onnx/model.onnx", gives_phases=True))
+    model = _steady_kokoro("onnx/model_quantized.onnx")
+    sessions, errors = (npu.InferenceSession(model), int8_oracle_session(model)), []
+    for seed in range(16):
+        ids = np.pad(np.random.default_rng(seed).integers(43, 160, (1, 14)), [(0, 0), (1, 1)])
+        feeds = {"input_ids": ids, "style": normal(1, 256, seed=seed, scale=0.1)}
+        feeds |= {"speed": np.float32([1]), "durations": np.full(ids.shape, 2, np.float32)}
+        _, *wanted, phases = exact.run(None, feeds)
+        results = (session.run(None, feeds | {"phases": phases}) for session in sessions)
+        errors.append([list(map(relative_error, each[1:], wanted)) for each in results])
+    ours, theirs = np.mean(errors, 0)
+    print(f"kokoro int8, durations and spectra: {ours.round(4)}; ONNX Runtime {theirs.round(4)}")
+    assert (ours <= INT8_MARGIN * theirs).all()
 
 
 def test_whispers_merged_decoder_writes_onnx_runtimes_tokens():
