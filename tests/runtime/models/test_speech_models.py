@@ -48,7 +48,7 @@ def test_kokoro_gives_onnx_runtimes_audio_for_the_same_phases():
     """
     model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
     nodes = model.graph.node
-    phase, join = _kokoro_phases(nodes)
+    _, join = _kokoro_phases(nodes)
     (signal,) = (x.input[0] for x in nodes if x.op_type == "STFT")
     model.graph.output.extend(onnx.ValueInfoProto(name=x) for x in (signal, join.output[0]))
     ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
