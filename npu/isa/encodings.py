@@ -20,6 +20,7 @@ from npu.isa.dtypes import Array, DType
 
 PANEL = 32  # The MME gives this many columns at a time.
 BLOCK_DEPTHS = (16, 32, 64, 128)
+CONSTANT_ZEROS = range(-256, 256)
 ROW_STEPS = 127  # A quantised row's largest magnitude in a block.
 # FP16's exponent is biased by so much more than E4M3's.
 E4M3_FACTOR = 2.0**8
@@ -113,7 +114,7 @@ class Encoding:
             self.depth in BLOCK_DEPTHS
             and self.scales in (None, DType.FP16, DType.FP32)
             and self.zeros in (None, DType.INT8, DType.FP16, DType.FP32)
-            and self.zero in (range(1) if self.zeros else range(-256, 256))
+            and self.zero in (range(1) if self.zeros else CONSTANT_ZEROS)
             and (self.codes.is_small_integer or not self.quantises_rows)
         )
 
@@ -136,7 +137,7 @@ class Encoding:
         types = filter(None, (*lines, self.scales, self.zeros))
         return np.concatenate([np.arange(PANEL).repeat(each.size_bytes) for each in types])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         parts = [f"{self.codes.name} by {self.depth}"]
         parts += [f"less {self.zeros.name if self.zeros else self.zero}"] * self._has_zero
         parts += [f"times {self.scales.name}"] if self.scales else []

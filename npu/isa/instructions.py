@@ -45,6 +45,13 @@ def can_multiply(left: DType, right: DType, encoding: Encoding | None) -> bool:
     return of_floats or (left in BYTE_TYPES and right in BYTE_TYPES)
 
 
+def multiplied_in(left: DType, right: DType, encoding: Encoding | None) -> DType:
+    """The precision that a product's multiply-adds are counted in: INT8, FP16 or FP32."""
+    if left in BYTE_TYPES or (encoding and encoding.quantises_rows):
+        return DType.INT8
+    return DType.FP16 if left is DType.FP16 and (encoding or right is left) else DType.FP32
+
+
 @dataclass(frozen=True, slots=True)
 class Copy:
     """sysDMA or MTE: a strided copy between tiles of one shape and type.

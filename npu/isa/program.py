@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from npu.hardware.spec import CardSpec
 from npu.isa.costs import moved_bytes
 from npu.isa.dtypes import DType
-from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.instructions import Copy, Gather, Instruction, Matmul, Scatter, Vector, multiplied_in
 from npu.isa.schedule import Group, Occupancy
 from npu.isa.tile import Space, Tile
 
@@ -107,17 +107,17 @@ class Program:
         kinds: defaultdict[type, list[Any]] = defaultdict(list)
         for instruction in self.instructions():
             kinds[type(instruction)].append(instruction)
-        macs: Counter[tuple[DType, DType, DType]] = Counter()
+        macs: Counter[DType] = Counter()
         for each in kinds[Matmul]:
-            macs[each.left.dtype, each.right.dtype, each.target.dtype] += each.macs
+            macs[multiplied_in(each.left.dtype, each.right.dtype, each.encoding)] += each.macs
         transfers: list[Any] = [x for phase in self.phases for x in phase.dma_in + phase.dma_out]
         dma_bytes = sum(map(moved_bytes, transfers))
         moves = kinds[Copy] + kinds[Gather] + kinds[Scatter]
         return Totals(
             instructions=sum(map(len, kinds.values())),
             macs=macs.total(),
-            fp16_macs=macs[DType.FP16, DType.FP16, DType.FP32],
-            int8_macs=sum(count for (_, _, sums), count in macs.items() if sums is DType.INT32),
+            fp16_macs=macs[DType.FP16],
+            int8_macs=macs[DType.INT8],
             dma_bytes=dma_bytes,
             mte_bytes=sum(map(moved_bytes, moves)) - dma_bytes,
             vme_operations=sum(math.prod(v.shape) * max(len(v.steps), 1) for v in kinds[Vector]),

@@ -20,6 +20,7 @@ from npu.isa.dtypes import DType
 from npu.isa.looped.unrolling import unrolled
 from npu.isa.memory import Memory
 from npu.isa.status import Status, StatusWord
+from npu.runtime.programs.looped import LoopedExecutable
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.narrow_models import (
     PRODUCTS,
@@ -27,6 +28,7 @@ from tests.support.narrow_models import (
     built,
     dequantised,
     n_bits,
+    narrow_tower,
     product_model,
     random_codes,
 )
@@ -104,6 +106,37 @@ def test_a_convolution_keeps_its_8_bits_through_a_batch_norm(batch, precision):
     assert [each.codes for each in encodings_in(compiled)] == ["int8"]
     actual = npu.InferenceSession(compiled).run(None, feeds)
     assert_near(*actual, *oracle(model, feeds), 1e-5 if precision == "fp32" else 2e-3)
+
+
+def test_multiply_adds_are_counted_in_the_precision_of_the_activations():
+    compiled, sizes, layer = npu.compile(narrow_tower(), "fp16"), {"rows": 3}, 3 * 128 * 128
+    looped = LoopedExecutable(compiled.lower_looped(None, STCP920), "jit", in_fp32=False).at(sizes)
+    for totals in (looped.totals, compiled.lower(sizes, STCP920).totals):
+        assert (totals.macs, totals.fp16_macs, totals.int8_macs) == (4 * layer, 2 * layer, layer)
+
+
+def test_a_profile_names_the_codes(tmp_path):
+    npu.profile(narrow_tower(), {"x": normal(2, 128)}, runs=1).dump(tmp_path / "trace.json")
+    assert "FP16 by NF4" in (tmp_path / "trace.json").read_text()
+
+
+def test_weights_that_a_branch_or_a_loop_captures_are_stored_once():
+    m = ModelBuilder(21)
+    x, weights = m.input("x", ["t", 2, 64]), dequantised(m, (1, 256, 64), np.int8, 1)
+    matrix = dequantised(m, (64, 256), np.int8, 1)
+    arms = m.subgraph(lambda a: [a.MatMul(x, matrix)]), m.subgraph(lambda a: [a.Neg(x)])
+    chosen = m.If(m.input("c", [], np.bool_), then_branch=arms[0], else_branch=arms[1])
+    model = built(m, chosen, m.LSTM(x, weights, weights, hidden_size=64))
+    compiled, feeds = npu.compile(model), {"x": normal(3, 2, 64), "c": np.array(True)}
+    assert compiled.weights.nbytes < 4 * 256 * 64  # One matrix of floats.
+    for pair in zip(
+        npu.InferenceSession(compiled).run(None, feeds), oracle(model, feeds), strict=True
+    ):
+        assert_near(*pair)
+
+
+def test_a_shallow_matrix_is_no_larger_than_its_floats():
+    assert npu.compile(product_model(PRODUCTS["INT8"], 3, 3200)).weights.nbytes <= 4 * 3 * 3200
 
 
 def test_a_block_of_zero_weights_gives_exactly_zero():

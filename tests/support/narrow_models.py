@@ -100,6 +100,14 @@ def product_model(write, depth, columns, rows="rows", dtype=np.float32):
     return built(m, write(m, m.input("x", [rows, depth], dtype), depth, columns))
 
 
+def narrow_tower(width=128):
+    """`x` [rows,width] through four narrow layers. The second quantises its activations."""
+    m, shape = ModelBuilder(21), (width, width)
+    x = m.Relu(n_bits(m, m.input("x", ["rows", width]), *shape, zeros="packed"))
+    x = m.Tanh(n_bits(m, x, *shape, accuracy_level=4, name="rounds"))
+    return built(m, PRODUCTS["INT8"](m, m.Tanh(bnb4(m, x, *shape, name="nf4")), *shape))
+
+
 def assert_near(actual, expected, tolerance=1e-5):
     """Element by element, relative to the largest."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

@@ -20,6 +20,7 @@ from npu.runtime.device.clock import card_clock
 from npu.tools.estimate import runs
 from npu.tools.estimate.command import estimate
 from tests.support.daemons import stc
+from tests.support.narrow_models import narrow_tower
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier, two_convolutions
 from tests.support.paths import REPOSITORY
 from tests.support.small_ddr import rows, tower, usages
@@ -256,3 +257,14 @@ def test_a_split_is_estimated_at_what_a_real_run_is_charged(
 
     estimate("m.onnx", **options | {"batch": None, "shape": ["x=7x384"]})
     assert re.search(rf"on {count} clusters .*\nby {split} +cluster 0", capsys.readouterr().out)
+
+
+def test_narrow_weights_are_fetched_as_they_are_stored_and_marked_as_hypothetical(figures, capsys):
+    onnx.save(narrow_tower(), "narrow.onnx")
+    found = figures("narrow.onnx", shape=["x=1x128"])
+    assert found["narrow_weights"] == ["INT8", "NF4", "UINT4"]
+    bits = 5.25, 5, 4.5, 8.25  # Of each layer's weights, with their scales and zero points.
+    assert found["link_bytes"]["weights_from_ddr"] == 128 * 128 * sum(bits) / 8
+    assert figures(shape=SHAPE)["narrow_weights"] == []
+    estimate("narrow.onnx", shape=["x=1x128"])
+    assert "the real card cannot multiply floats by narrow weights" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from npu.tools.hpaa.fix import find_fix
 from npu.tools.hpaa.report import distance
 from tests.support import flan_t5, published
 from tests.support.daemons import only_error, stc
+from tests.support.narrow_models import narrow_tower
 from tests.support.onnx_models import (
     ModelBuilder,
     assert_close,
@@ -251,3 +252,12 @@ def test_flan_t5_is_right_by_default_and_its_fix_holds_on_other_sentences(tmp_pa
     fixed = npu.InferenceSession(path, "fp16", keep_fp32=fix, strict_fp16=True)
     check(fixed, published.SENTENCES[2:])
     check(fixed, ["Translate to German: 12 + 30 = 42!!! " * 12, "", "Wie spät ist es?"])
+
+
+def test_narrow_weights_and_their_int8_activations_are_not_errors_of_fp16():
+    report = report_on(narrow_tower(), {"x": normal(4, 128)})
+    *_, last = figures_of(report).values()
+    (output,) = report.outputs.values()
+    assert 0 < output.relative < 1e-3
+    assert output.relative == pytest.approx(last.error.relative, rel=0.05)
+    assert report.fp16_share == 0.75  # The first layer reads the FP32 input.

@@ -224,5 +224,6 @@ def _call_text(node: Node, names: Mapping[Node, str]) -> str:
     elif node.function is None:
         values = {each.name: getattr(node.op, each.name) for each in fields(node.op)}
         # The result's type already shows a `shape` or a `dtype`.
-        arguments += [f"{k}={v!r}" for k, v in values.items() if k not in ("shape", "dtype")]
+        hidden = {"shape", "dtype"} | (set() if values.get("encoding") else {"encoding"})
+        arguments += [f"{k}={v!r}" for k, v in values.items() if k not in hidden]
     return f"{node.function or type(node.op).__name__.lower()}({', '.join(arguments)})"

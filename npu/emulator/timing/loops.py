@@ -148,7 +148,7 @@ class _Loop:
         npc = (cut.mme_cycles + vme + mte) * rounds / trips
         overlapped = (dma_in + npc + dma_out + (rounds - 1) * max(npc, dma)) / rounds
 
-        is_bytes = isinstance(head, Product) and head.sum_type is DType.INT32
+        is_bytes = isinstance(head, Product) and head.precision is DType.INT8
         stored = rows if self._store[1] else elements
         return (
             trips,
@@ -239,7 +239,7 @@ class _Loop:
 
 
 def _is_fp16(product: Product) -> bool:
-    return product.left.dtype is product.right.dtype is DType.FP16
+    return product.precision is DType.FP16
 
 
 def _moved(dtype: DType, lengths: Sequence[int], shape: Shape) -> _Moved:

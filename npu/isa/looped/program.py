@@ -14,7 +14,7 @@ from npu.isa import dims
 from npu.isa.dims import Dim, Dims
 from npu.isa.dtypes import DType
 from npu.isa.encodings import Encoding
-from npu.isa.instructions import BYTE_TYPES, Scalar, Step, Vector, Word
+from npu.isa.instructions import BYTE_TYPES, Scalar, Step, Vector, Word, multiplied_in
 from npu.isa.tile import Shape, Space, Tile
 
 MAX_ATTENTION_RANK = 8
@@ -60,6 +60,10 @@ class Product(NamedTuple):
     @property
     def sum_type(self) -> DType:
         return DType.INT32 if self.left.dtype in BYTE_TYPES else DType.FP32
+
+    @property
+    def precision(self) -> DType:
+        return multiplied_in(self.left.dtype, self.right.dtype, self.encoding)
 
     @property
     def word(self) -> Word:

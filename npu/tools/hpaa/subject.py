@@ -7,7 +7,7 @@ from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.frontend.tensors import OnnxModel
 from npu.compiler.ir.custom_primitive import CustomOperator
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.narrow import Narrow
+from npu.compiler.ir.narrow import Narrow, narrow
 from npu.compiler.ir.primitives import Constant
 from npu.compiler.names import kept_in_fp32, node_operators
 from npu.compiler.options import CompileOptions
@@ -51,6 +51,8 @@ def subject_of(
     model = source.proto
     graph = optimised_graph(source, options, [x for n in model.graph.node for x in n.output if x])
     graph = graph.rewrite(_in_memory)
+    if not (method.int8 or method.reference):
+        graph = graph.rewrite(_with_float_rows)
     kept = kept_in_fp32(model, graph, options)
     if not method.int8:
         return Subject(round_to_fp16(replace(graph, tensors={}), kept), graph, frozenset(kept))
@@ -67,4 +69,12 @@ def _in_memory(node: Node, inputs: tuple[Node, ...]) -> Node:
     """Every replay reads its weights, so lazy ones are computed once, unless they are narrow."""
     if isinstance(node.op, Constant) and not isinstance(node.value, Narrow):
         return replace(node, op=replace(node.op, value=node.op.data))
+    return node.with_inputs(inputs)
+
+
+def _with_float_rows(node: Node, inputs: tuple[Node, ...]) -> Node:
+    """The error of a model's own INT8 activations is not FP16's, and no kept node would mend it."""
+    if isinstance(node.op, Constant) and isinstance(node.value, Narrow):
+        weights = narrow(node.value.coded._replace(quantises_rows=False))
+        return replace(node, op=replace(node.op, value=weights))
     return node.with_inputs(inputs)

@@ -16,6 +16,7 @@ from tests.kernels.test_operators import KERNELS, mixed
 from tests.support import published
 from tests.support.daemons import only_error, stc
 from tests.support.manuals import run_manual
+from tests.support.narrow_models import narrow_tower
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle, relative_error
 from tests.support.random_graphs import RandomGraph
 from tests.support.small_ddr import SMALL_DDR, WIDTH, have_run, reserved_bytes, rows, tower, usages
@@ -193,3 +194,10 @@ def test_the_manual_runs(tmp_path, monkeypatch, node):
     assert "split the model by layers" in names["refusal"]
     assert_close(names["by_batch"], oracle(tower(2), names["feeds"]))
     assert_close(names["by_layers"], oracle(tower(), names["feeds"]))
+
+
+def test_narrow_weights_are_split_as_they_are_stored(use_card):
+    compiled, feeds = npu.compile(narrow_tower(WIDTH)), rows(3)
+    expected = npu.InferenceSession(compiled).run(None, feeds)
+    session = split_on_small_card(use_card, len(compiled.weights) * 2 // 3, compiled)
+    assert_same(session.run(None, feeds), expected)

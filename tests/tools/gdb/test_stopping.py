@@ -11,6 +11,7 @@ from npu.hardware.spec import STCP920
 from npu.isa.origins import node_of
 from tests.host.test_tensors import kill
 from tests.support.daemons import wait_until
+from tests.support.narrow_models import narrow_tower
 from tests.support.onnx_models import ModelBuilder, embedding, normal, small_classifier
 from tests.support.overflowing import LARGE, residual_network
 from tests.support.random_graphs import RandomGraph
@@ -206,3 +207,13 @@ def test_no_order_of_steps_and_npcs_changes_the_answer(debug, seed):
     while gdb.debugger.is_running:
         gdb(f"focus npc {random.integers(8)}", f"stepi {random.integers(1, 9)}")
     assert_as_undebugged(gdb, graph.model, graph.feeds)
+
+
+def test_a_nan_is_followed_through_narrow_weights(debug):
+    model, feeds = narrow_tower(), {"x": normal(2, 128)}
+    feeds["x"][1, 5] = np.nan
+    gdb = debug(model, feeds)
+    assert re.search(r"from \$in0\[.*5\] = nan", gdb("tbreak nan", "run"))
+    assert "as NF4 by 64 times FP32" in gdb("break nf4", "continue")
+    gdb("delete", "continue")
+    assert_as_undebugged(gdb, model, feeds)

@@ -134,9 +134,8 @@ def _require_valid(node: Node, assume: Assumptions) -> None:
         case Contract(batch_rank, _, packed_columns, _, encoding):
             left, right = operands
             agree(left[:batch_rank], right[:batch_rank])
-            together = (
-                1 if packed_columns is None else Word.of(node.inputs[0].dtype, encoding).depth
-            )
+            word = Word.of(node.inputs[0].dtype, encoding)
+            together = 1 if packed_columns is None else word.depth
             assume.equal((_depth(node) + together - 1) // together, right[-2])
         case Scatter():
             table, indices, updates = operands

@@ -1,1 +1,4 @@
-"""`quantise` turns a float model's GEMMs into INT8. `dequantise` expands leftover `Dequantize`s."""
+"""`quantise` turns a float model's GEMMs into INT8. `dequantise` expands leftover `Dequantize`s.
+
+Narrow constants keep their codes: `narrow_weights` packs a GEMM's, and `narrow_tables` a gather's.
+"""

@@ -1,6 +1,7 @@
 """Expands the `Dequantize` nodes that no integer GEMM has absorbed."""
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.control import Branch, Loop
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS, fold, literal
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.narrow import coded_values, scaled
@@ -19,6 +20,10 @@ def expand_dequantisations(graph: Graph) -> Graph:
 
 
 def _expand(node: Node, inputs: tuple[Node, ...]) -> Node:
+    if isinstance(node.op, Branch | Loop):
+        # A body needs no constant captured, and that use would have it stored as floats too.
+        start = len(inputs) - len(node.op.parts(inputs).captured)
+        inputs = (*inputs[:start], *(each for each in inputs[start:] if each.value is None))
     if (x := Quantised.of(node.with_inputs(inputs))) is None:
         return node if inputs == node.inputs else fold(node.with_inputs(inputs))
     b = Builder(node.origin)

@@ -10,9 +10,9 @@ from npu.compiler.ir.lazy import Box, Lazy, Tensor
 from npu.compiler.ir.narrow import Coded, Narrow, narrowest
 from npu.compiler.ir.primitives import Contract
 from npu.isa.dtypes import Array, DType
-from npu.isa.encodings import BLOCK_DEPTHS, PANEL, Encoding
+from npu.isa.encodings import BLOCK_DEPTHS, CONSTANT_ZEROS, PANEL, Encoding
 
-_CONSTANT_ZEROS = range(-256, 256)
+_SHALLOW = range(BLOCK_DEPTHS[0] // 2)  # Padded to a word, these may be larger than floats.
 
 
 def narrow_weights(graph: Graph) -> dict[Node, Coded]:
@@ -21,7 +21,7 @@ def narrow_weights(graph: Graph) -> dict[Node, Coded]:
         x.inputs[1] for x in graph.nodes if isinstance(x.op, Contract) and not x.op.batch_rank
     )
     found = {node: node.value.coded for node in rights if isinstance(node.value, Narrow)}
-    return {node: x for node, x in found.items() if _depths(x)}
+    return {node: x for node, x in found.items() if _depths(x) and node.shape[0] not in _SHALLOW}
 
 
 def _depths(x: Coded) -> list[int]:
@@ -34,7 +34,7 @@ def encoding_for(x: Coded) -> Encoding:
     scales = None if is_unscaled and not x.kind.is_small_integer else narrowest(x.scale, DType.FP16)
     rounds = x.quantises_rows and x.kind.is_small_integer
     form = Encoding(x.kind, 0, scales, quantises_rows=rounds)
-    if isinstance(x.zero, int | float) and x.zero in _CONSTANT_ZEROS:
+    if isinstance(x.zero, int | float) and x.zero in CONSTANT_ZEROS:
         form = replace(form, zero=int(x.zero))
     else:
         form = replace(form, zeros=narrowest(x.zero, DType.INT8, DType.FP16))

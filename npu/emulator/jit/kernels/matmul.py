@@ -133,10 +133,8 @@ class _Gemm:
         step = slice_step(given.depth, SLICE_WORDS // self._parts)
         encoding, word_bytes = self._form.encoding, PANEL * self._together * panel_type.size_bytes
         if encoding:
-            right, word_bytes = (
-                replace(right, dtype=DType.UINT8),
-                -(-encoding.word_bytes // encoding.depth),
-            )
+            right = replace(right, dtype=DType.UINT8)
+            word_bytes = -(-encoding.word_bytes // encoding.depth)
         elif not self._form.skips_zeros:
             # A single block reads each word once, so slices save nothing.
             step = step.where(self._blocks.count > 1, given.depth)
@@ -183,10 +181,8 @@ class _Gemm:
 
     def _widened(self, encoding: Encoding, first: Pointer, start: Value, depth: Value) -> Pointer:
         """Widen a slice of a panel, in whole words from the `first`. Gives the slice's start."""
-        room, skipped = (
-            Pointer.to(DType.FP32, self._addresses[_WIDENED]),
-            (start + self._lead) % encoding.depth,
-        )
+        room = Pointer.to(DType.FP32, self._addresses[_WIDENED])
+        skipped = (start + self._lead) % encoding.depth
         with self._code.count((skipped + depth + (encoding.depth - 1)) / encoding.depth) as word:
             source = first + word * self._given.depth_stride
             widen_word(encoding, source, room + word * (encoding.depth * PANEL))

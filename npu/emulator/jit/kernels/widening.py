@@ -68,9 +68,8 @@ def level(kind: CodeType, line: Value, shift: int) -> Value:
         case CodeType.E5M2:
             return from_fp16_bits(line.converted("zext", DType.UINT16) << 8)
         case CodeType.E4M3:
-            return (
-                from_fp16_bits((line.converted("sext", DType.UINT16) << 7) & 0xBF80) * E4M3_FACTOR
-            )
+            bits = (line.converted("sext", DType.UINT16) << 7) & 0xBF80
+            return from_fp16_bits(bits) * E4M3_FACTOR
     if kind.is_small_integer:
         return ((line >> shift) & (1 << kind.bits) - 1).converted("sitofp", DType.FP32)
     return _looked_up(levels_of(kind).tolist(), line, shift)

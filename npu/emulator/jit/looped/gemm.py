@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from npu.emulator.jit.calls import winograd
 from npu.emulator.jit.calls.call import Location, Predicate
 from npu.emulator.jit.calls.narrow import narrow_work, records_work
-from npu.emulator.jit.calls.products import (
-    gemm_work,
-)
+from npu.emulator.jit.calls.products import gemm_work
 from npu.emulator.jit.calls.rows import Reading, Rows, left_rows
 from npu.emulator.jit.kernels.matmul import EPILOGUE_OPERANDS, Sizes
 from npu.emulator.jit.llvm.target import Target
@@ -162,10 +160,8 @@ class _Planner:
         sizes = Sizes(sums.shape[0], sums.shape[1], self._words, self._width, *strides)
         if encoding := self._head.encoding:
             prepare = records_work(self._cpu, encoding, sizes)
-            records, once = (
-                job.private(prepare.scratch_bytes),
-                Predicate(TRANSFORMED, 0, TRANSFORMED),
-            )
+            records = job.private(prepare.scratch_bytes)
+            once = Predicate(unless=TRANSFORMED, sets=TRANSFORMED)
             job.call(prepare._replace(scratch_bytes=0), rows.location, records, predicate=once)
             multiply = narrow_work(self._cpu, encoding, sizes)
             job.call(multiply, records, *locations[:2], predicate=Predicate(needs=TRANSFORMED))
