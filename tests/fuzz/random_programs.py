@@ -6,9 +6,13 @@ copies. Values are small whole numbers, so both executors must give the same one
 
 import math
 from collections import Counter
+from dataclasses import replace
+
+import numpy as np
 
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import DType
+from npu.isa.encodings import BLOCK_DEPTHS, ROW_STEPS, CodeType, Encoding, levels_of
 from npu.isa.instructions import (
     BYTE_TYPES,
     PANEL,
@@ -27,7 +31,7 @@ from npu.isa.tile import Space, Tile
 _SIZES = (1, 1, 2, 2, 3, 7, 8, 9, 15, 16, 17, 33)
 _TYPES = (DType.FP16, DType.FP16, DType.FP32, DType.FP32, DType.INT64, DType.INT16, DType.UINT8)
 _FLOATS = (DType.FP16, DType.FP32)
-KINDS = ("copy", "gather", "scatter", "product", "convolution", "expression", "window")
+KINDS = ("copy", "gather", "scatter", "product", "narrow", "convolution", "expression", "window")
 
 
 class RandomProgram:
@@ -73,11 +77,14 @@ class RandomProgram:
         tile = Tile(Space.L1, 0, dtype, shape, tuple(strides))
         return tile._replace(address=-tile.extent[0]), covered
 
-    def _input(self, dtype, shape, free_axes=9, values=range(3), space=Space.L1):
+    def _input(self, dtype, shape, free_axes=9, values=range(3), space=Space.L1, data=None):
         tile, size = self._layout(dtype, shape, free_axes)
         home = self._rng.choice([Space.DDR, Space.WEIGHTS])
         far, staged, near = (self._place(x, dtype, size) for x in (home, Space.LLB, Space.L1))
-        self._values.append((far, self._rng.choices(values, k=size)))
+        contents = np.array(self._rng.choices(values, k=size)).astype(dtype.numpy)
+        if data is not None:
+            tile.array(contents.view(np.uint8))[...] = data
+        self._values.append((far, contents))
         self._dma_in.append(Copy(far, staged))
         self._loads.append(Copy(staged, near))
         return tile.at(space, (near if space is Space.L1 else staged).address + tile.address)
@@ -126,6 +133,25 @@ class RandomProgram:
         batch, (rows, depth) = self._rng.randint(1, 2), self._shape(2)
         return self._multiplied(self._input(types[0], (batch, rows, depth)), types[1], batch, depth)
 
+    def _narrow(self):
+        rng, (rows, *depths) = self._rng, self._shape(3)
+        kind = rng.choice([*CodeType, CodeType.UINT4, CodeType.UINT4])
+        scales, zeros = rng.choice([None, *_FLOATS]), rng.choice([None, None, DType.INT8, *_FLOATS])
+        zero, quantises = 0 if zeros else rng.choice([0, 2]), rng.random() < 0.5
+        form = scales, zeros, zero, quantises and kind.is_small_integer
+        encoding = Encoding(kind, rng.choice(BLOCK_DEPTHS), *form)
+        # These values are the same after they are quantised.
+        left = self._input(rng.choice(_FLOATS), (rows, *depths), values=(0, ROW_STEPS, -ROW_STEPS))
+        lead, panels = rng.randrange(encoding.depth), rng.randint(1, 2)
+        outer = (1, panels, -(-(lead + math.prod(depths)) // encoding.depth))
+        numbers = np.random.default_rng(rng.getrandbits(32))
+        usable = np.flatnonzero(np.isin(levels_of(kind), range(-8, 16))).astype(kind.carrier.numpy)
+        codes = numbers.choice(usable, (*outer, encoding.depth, PANEL))
+        words = encoding.packed(codes, *numbers.integers(0, 3, (2, *outer, PANEL)))
+        right = self._input(DType.UINT8, words.shape, 3, data=words)
+        sums = self._laid_out(Space.IM, DType.FP32, (1, rows, panels * PANEL), 2)
+        return self._summed(Matmul(left, right, sums, False, "", lead, encoding=encoding))
+
     def _convolution(self):
         height, channels = self._rng.choice([1, 3]), self._rng.choice([3, 16, 16, 32])
         left = self._windows(DType.FP16, height, 3, channels, 1)
@@ -139,11 +165,13 @@ class RandomProgram:
         right = self._input(right_type, (batch, panels, words, PANEL * together), 3)
         shape = (batch, left.size // (batch * depth), panels * PANEL)
         sums = self._laid_out(Space.IM, dtype, shape, 2)
-        products = [
-            Matmul(left, right, sums, n > 0, "", lead, approximate)
-            for n in range(rng.randint(1, 2))
-        ]
-        return [*products, Vector(shape, (sums,), (), (), (), self._output(dtype, shape))]
+        return self._summed(Matmul(left, right, sums, False, "", lead, approximate))
+
+    def _summed(self, matmul):
+        """Once or twice, and then moved out of IM."""
+        again, sums = [replace(matmul, accumulate=True)] * self._rng.randint(0, 1), matmul.target
+        output = self._output(sums.dtype, sums.shape)
+        return [matmul, *again, Vector(sums.shape, (sums,), (), (), (), output)]
 
     def _windows(self, dtype, height, width, channels, step):
         lines, pixels = self._rng.randint(1, 6), self._rng.choice(_SIZES)

@@ -6,6 +6,7 @@ import json
 import struct
 
 from npu.isa.dtypes import DType
+from npu.isa.encodings import CodeType
 from npu.isa.functions import FUNCTIONS
 from npu.isa.storage import stcm
 from npu.isa.tile import Space
@@ -17,7 +18,7 @@ _POWERS = [sign * 2**n for n in (8, 16, 20, 24, 31, 32, 40, 47, 62, 63, 64) for 
 _NUMBERS = [*[-2, -1, 0, 0, 1, 1, 2, 3, 4, 31, 32, 33] * 3, *_POWERS, 2**63 - 1, 10**400]
 _FORMULAS = ["{0} - 1", "{0} - 99", "2*{0}", "{0}*{0}", "floordiv(6, {0} - 2)", "min({0}, 1)"]
 _FORMULAS += ["broadcast({0}, 7)", "max({0})", "-" * 3000 + "{0}", "{0}*" + "9" * 30, "{0}*0"]
-_KINDS = [[*DType], [*Space], [*FUNCTIONS, "select", "cast", "bitcast"]]
+_KINDS = [[*DType], [*Space], [*CodeType], [*FUNCTIONS, "select", "cast", "bitcast"]]
 _ODD = [None, True, False, 0.5, "", "\ud800", "\x1b[2J", "a\nb.py:1", [], [[]], {}, [1] * 70, 0]
 
 
@@ -27,7 +28,7 @@ def mutated(sections, rng):
     (programs,) = (name for name in sections if name.startswith("programs."))
     documents = ["graph", programs] if sections[programs] != b"[]" else ["graph"]
     documents += ["kernels"] * 2 * ("kernels" in sections)
-    documents += [name for name in ("axes", "general.graph") if name in sections]
+    documents += [name for name in ("axes", "general.graph", "edge") if name in sections]
     aim = rng.choice([*documents * 8, *["graft"] * 6, "weights", "sections", "index", "bytes"])
     if aim in documents:
         sections[aim] = _edited(sections[aim], rng)

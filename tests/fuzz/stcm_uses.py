@@ -50,6 +50,9 @@ def use(path, feeds, rng):
             return "refused by the verifier" if type(error) is ProgramError else "refused later"
     is_general = breaks_ties(model.graph, {name: x.shape for name, x in feeds.items()})
     for output, info in zip(outputs, session.get_outputs(), strict=True):
+        if info.name in model.edge.maps:
+            assert all(row.keys() == set(model.edge.maps[info.name]) for row in output)
+            continue
         assert output.dtype == info.dtype
         assert is_general or output.ndim == len(info.shape)
     return "ran"
@@ -57,7 +60,8 @@ def use(path, feeds, rng):
 
 def _suited(tensor, info):
     """Of the type and the fixed lengths that the file now asks for, unless that is too much."""
-    tensor = np.ones(2) if tensor is None else tensor
+    if tensor is None or (tensor.dtype.kind == "U" and np.dtype(info.dtype).kind != "O"):
+        tensor = np.ones(2)
     lengths = zip(info.shape, (*tensor.shape, *[2] * len(info.shape)), strict=False)
     shape = [asked if isinstance(asked, int) else own for asked, own in lengths]
     if np.prod([size or 1 for size in shape], dtype=object) > _MAX_INPUT_ELEMENTS:

@@ -34,7 +34,7 @@ def test_random_programs_and_graphs_stay_inside_their_buffers(fuzz, call):
         assert_close(outputs, oracle(graph.model, graph.feeds), precision)
         return kind
 
-    assert fuzz(case, st.binary(min_size=8, max_size=8), quick=30).keys() == {*KINDS, "graph"}
+    assert fuzz(case, st.binary(min_size=8, max_size=8), quick=40).keys() == {*KINDS, "graph"}
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
