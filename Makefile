@@ -94,6 +94,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.compiler.schedules
 	$(BIN)/python -m benchmarks.runtime.fft
 	$(BIN)/python -m benchmarks.runtime.forests
+	$(BIN)/python -m benchmarks.runtime.narrow_weights
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving.misuse
