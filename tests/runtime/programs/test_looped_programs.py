@@ -88,6 +88,15 @@ def test_after_2000_shapes_memory_is_flat_and_nothing_has_been_compiled(made):
     assert len(made) == 1
 
 
+def test_the_program_made_at_load_pools_an_image_of_any_usual_size(made):
+    m = ModelBuilder()
+    x = m.input("x", ["batch", 2, "height", "width"])
+    session = npu.InferenceSession(model := m.build(m.GlobalAveragePool(x), m.GlobalMaxPool(x)))
+    for shape in [(2, 2, 1, 1), (1, 2, 7, 5), (1, 2, 480, 640)]:
+        check(session, model, {"x": normal(*shape) + 1})
+    assert len(made) == 1
+
+
 def test_an_axis_of_one_that_must_broadcast_gets_one_more_program(made):
     m = ModelBuilder()
     model = m.build(m.Add(m.input("x", ["n", 8]), m.input("y", ["m", 8])))

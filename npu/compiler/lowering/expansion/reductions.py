@@ -21,7 +21,10 @@ def factor_reductions(graph: Graph, row_bytes: int, estimate: Estimate = dims.ty
             return node
         x = inputs[0]
         longest = max(2, row_bytes // (_ROWS_IN_L1 * node.dtype.size_bytes))
-        if math.prod(estimate(x.shape[axis]) for axis in node.op.axes) <= longest:
+        lengths = [x.shape[axis] for axis in node.op.axes]
+        # An image's area outgrows a row at common sizes, which would need another program.
+        is_area = sum(isinstance(each, dims.Symbolic) for each in lengths) > 1
+        if not is_area and math.prod(map(estimate, lengths)) <= longest:
             return node
         for axis in reversed(node.op.axes):
             x = _reduce_axis(x, axis, node.op.function, longest, node.origin, estimate)
