@@ -34,6 +34,11 @@ class _Pool:
         self._launches: dict[_Launch, None] = {}
         self._workers = Workers("npu-worker")
 
+    def start(self, threads: int) -> None:
+        """Start the workers for a launch on this many threads, which then need not wait for it."""
+        with self._lock:
+            self._workers.start(min(threads, _MAX_THREADS) - 1)
+
     def run(self, threads: int, is_long: bool, work: Work) -> None:
         """Call `work` here as the leader, and on up to `threads - 1` workers at a time."""
         launch = _Launch(min(threads, _MAX_THREADS), work)
@@ -68,5 +73,5 @@ class _Pool:
 
 
 _pool = _Pool()
-run_on_threads = _pool.run
+run_on_threads, start_threads = _pool.run, _pool.start
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

@@ -42,7 +42,8 @@ class _Watchdog:
         word = self._launches[cluster] = StatusWord()
         try:
             if not self._awake.is_set():
-                self._wake()
+                self.start()
+                self._awake.set()
             if token := current_cancellation():
                 with token.calling(word.cancel):
                     outcome = program(word)
@@ -59,10 +60,9 @@ class _Watchdog:
         """The cluster of the launch that has this status word."""
         return next(cluster for cluster, own in self._launches.copy().items() if own is word)
 
-    def _wake(self) -> None:
+    def start(self) -> None:
         if self._start_lock.acquire(blocking=False):  # Never released: there is one thread.
             threading.Thread(target=self._watch, name="npu-watchdog", daemon=True).start()
-        self._awake.set()
 
     def _watch(self) -> None:
         while self._awake.wait():

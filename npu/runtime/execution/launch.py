@@ -11,7 +11,7 @@ from npu.isa.program import Totals
 from npu.isa.status import LaunchResult, Status, StatusWord
 from npu.runtime.device.background import run_interruptibly
 from npu.runtime.device.clock import card_clock
-from npu.runtime.device.threads import run_on_threads
+from npu.runtime.device.threads import run_on_threads, start_threads
 from npu.runtime.device.watchdog import watchdog
 from npu.runtime.programs.executables import Executable, Executor
 
@@ -22,6 +22,12 @@ _NO_WORK = Counters()
 # A program that those would call long, but whose last launch took less than this, is not.
 _QUICK_NS = 20_000_000
 _were_quick: weakref.WeakSet[Executor] = weakref.WeakSet()
+
+
+def prepare_threads(threads: int) -> None:
+    """Start now what the first launch would: on a busy host, each thread takes milliseconds."""
+    watchdog.start()
+    start_threads(threads)
 
 
 def execute(

@@ -23,7 +23,7 @@ from npu.runtime.device.clusters import first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.execution.flow import ControlFlowRun
 from npu.runtime.execution.host_memory import arena_bytes, batch_outputs, launch_outputs
-from npu.runtime.execution.launch import execute
+from npu.runtime.execution.launch import execute, prepare_threads
 from npu.runtime.execution.outcomes import RangeGuard, failure
 from npu.runtime.programs.cache import ProgramCache, ProgramFactory
 from npu.runtime.programs.executables import Executable, Variant
@@ -118,6 +118,7 @@ class LoadedModel:
 
     def warm(self) -> None:
         """Compile all the programs that do not depend on a run's own shapes or data."""
+        prepare_threads(self._threads)
         for shapes in self.expected_shapes:
             self.prepare(shapes)
         for segment in self._stages.segments:
