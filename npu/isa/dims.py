@@ -11,8 +11,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 
 _MAX_TEXT = 20_000
 _LONG_TEXT = 1000  # A few more operators could take such a formula past the limit.
@@ -26,14 +26,15 @@ class TooComplexError(ValueError):
     pass
 
 
-@dataclass(frozen=True, order=True)
-class _Atom:
-    """A symbol, or a function of dims that has no simpler form."""
+class _Atom(str):
+    """A symbol, or a function of dims that has no simpler form.
 
-    text: str
-    function: str = field(default="", compare=False)
-    operands: tuple["Dim", ...] = field(default=(), compare=False)
-    never_negative: bool = field(default=True, compare=False)
+    It is its own text, because atoms are hashed and sorted so often that compile time shows it.
+    """
+
+    function = ""
+    operands: tuple["Dim", ...] = ()
+    never_negative = True
 
 
 _Product = tuple[_Atom, ...]
@@ -44,6 +45,7 @@ class Symbolic:
     """A sum of products of atoms, each with its coefficient."""
 
     terms: tuple[tuple[_Product, int], ...]
+    _text: str
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbolic) and self._text == other._text
@@ -78,15 +80,6 @@ class Symbolic:
     def __repr__(self) -> str:
         return self._text
 
-    @cached_property
-    def _text(self) -> str:
-        parts = []
-        for atoms, coefficient in self.terms:
-            factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not atoms else []
-            factors += [atom.text for atom in atoms]
-            parts.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
-        return " ".join(parts).removeprefix("+ ")
-
 
 Dim = int | Symbolic
 Dims = tuple[Dim, ...]
@@ -95,7 +88,9 @@ Estimate = Callable[[Dim], int]  # The value to plan for, where that of a formul
 
 def symbol(name: str) -> Dim:
     """`name` must be a Python identifier."""
-    return Symbolic((((_Atom(name, never_negative=not name.startswith(_SIGNED)),), 1),))
+    atom = _Atom(name)
+    atom.never_negative = not name.startswith(_SIGNED)
+    return Symbolic((((atom,), 1),), str(atom))
 
 
 def private_name(number: int, signed: bool) -> str:
@@ -108,7 +103,7 @@ def symbols(dim: Dim) -> frozenset[str]:
     found: set[str] = set()
     for atoms, _ in _terms(dim):
         for atom in atoms:
-            found.update(*map(symbols, atom.operands) if atom.function else [[atom.text]])
+            found.update(*map(symbols, atom.operands) if atom.function else [[str(atom)]])
     return frozenset(found)
 
 
@@ -119,7 +114,7 @@ def may_be_anything(dim: Dim) -> bool:
 
 def symbol_name(dim: Dim) -> str | None:
     atom = _as_atom(dim)
-    return atom.text if atom and not atom.function else None
+    return str(atom) if atom and not atom.function else None
 
 
 def public_text(dim: Dim) -> str | None:
@@ -223,7 +218,7 @@ def broadcast(*dims: Dim) -> Dim:
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     def value(atom: _Atom) -> int:
         if not atom.function:
-            return sizes[atom.text]
+            return sizes[atom]
         return evaluate(_FUNCTIONS[atom.function](*(evaluate(x, sizes) for x in atom.operands)), {})
 
     if not isinstance(dim, Symbolic):
@@ -235,8 +230,8 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """A key is a symbol's name, or the text of a call such as `min(n, 8)`. Others stay."""
 
     def value(atom: _Atom) -> Dim:
-        if atom.text in values or not atom.function:
-            return values[atom.text] if atom.text in values else symbol(atom.text)
+        if atom in values or not atom.function:
+            return values[atom] if atom in values else symbol(atom)
         return _FUNCTIONS[atom.function](*(substitute(x, values) for x in atom.operands))
 
     if not isinstance(dim, Symbolic) or not any(key in repr(dim) for key in values):
@@ -288,16 +283,21 @@ def _multiply(a: Symbolic, b: Dim) -> Dim:
 
 
 def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
-    total: Counter[_Product] = Counter()
+    total: dict[_Product, int] = {}
     for atoms, coefficient in terms:
-        total[atoms] += coefficient
-    kept = sorted(((atoms, c) for atoms, c in total.items() if c), key=lambda t: (not t[0], t))
-    if not any(atoms for atoms, _ in kept):
-        return total[()]
-    result = Symbolic(tuple(kept))
-    if len(repr(result)) > _MAX_TEXT:
+        total[atoms] = total.get(atoms, 0) + coefficient
+    constant = total.pop((), 0)
+    if not (kept := sorted(term for term in total.items() if term[1])):
+        return constant
+    if constant:
+        kept.append(((), constant))
+    parts = []
+    for atoms, coefficient in kept:
+        factors = (str(abs(coefficient)),) if abs(coefficient) != 1 or not atoms else ()
+        parts.append(("- " if coefficient < 0 else "+ ") + "*".join(factors + atoms))
+    if len(text := " ".join(parts).removeprefix("+ ")) > _MAX_TEXT:
         raise TooComplexError("a length depends on the input shapes in too complex a way")
-    return result
+    return Symbolic(tuple(kept), text)
 
 
 def _as_atom(dim: Dim) -> _Atom | None:
@@ -308,8 +308,9 @@ def _as_atom(dim: Dim) -> _Atom | None:
 
 
 def _call(function: str, operands: list[Dim], is_never_negative: bool) -> Dim:
-    text = f"{function}({', '.join(map(repr, operands))})"
-    return _sum([((_Atom(text, function, tuple(operands), is_never_negative),), 1)])
+    atom = _Atom(f"{function}({', '.join(map(repr, operands))})")
+    atom.function, atom.operands, atom.never_negative = function, tuple(operands), is_never_negative
+    return _sum([((atom,), 1)])
 
 
 def _at_most(a: Dim, b: Dim) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import onnx
 
@@ -84,7 +84,18 @@ def _operator_nodes(
 
 def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
     """An opset below OLDEST_OPSET is accepted for an operator that has not changed up to it."""
-    kind = node.op_type
+    schema, types = _schema(node.op_type, opset)
+    for each in node.attribute:
+        if each.name not in types:
+            raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
+        if onnx.AttributeProto.AttributeType.Name(each.type) != types[each.name]:
+            raise ValueError(f"the attribute {quoted(each.name)} must be {types[each.name]}")
+    return schema
+
+
+@lru_cache(maxsize=1024)
+def _schema(kind: str, opset: int) -> tuple[onnx.defs.OpSchema, dict[str, str]]:
+    """Also the type of each attribute. onnx copies all of that whenever it is asked."""
     if kind in _LAYER_NORMS:
         kind, opset = _LAYER_NORMS[0], max(opset, _LAYER_NORM_OPSET)
     try:
@@ -93,14 +104,8 @@ def checked_schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
         raise ValueError(f"opset {opset} does not have this operator") from None
     if onnx.defs.get_schema(kind, max(opset, OLDEST_OPSET)).since_version > opset:
         raise _wrong_opset(opset)
-    declared = schema.attributes
-    for each in node.attribute:
-        if each.name not in declared:
-            raise ValueError(f"opset {opset} does not have the attribute {quoted(each.name)}")
-        expected = str(declared[each.name].type).removeprefix("AttrType.")
-        if onnx.AttributeProto.AttributeType.Name(each.type) != expected:
-            raise ValueError(f"the attribute {quoted(each.name)} must be {expected}")
-    return schema
+    declared = schema.attributes.items()
+    return schema, {name: str(each.type).removeprefix("AttrType.") for name, each in declared}
 
 
 def check_operands(schema: onnx.defs.OpSchema, given: Sequence[object]) -> None:

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from dataclasses import Field, dataclass, field, fields
+from functools import cache, cached_property
 
 from npu.compiler.ir.control import Control
 from npu.compiler.ir.custom_primitive import Custom
@@ -24,6 +24,7 @@ from npu.isa.dims import Dims, Symbolic
 from npu.isa.dtypes import Array, DType
 
 Op = Primitive | Control | Custom
+_fields: Callable[[type], tuple[Field[object], ...]] = cache(fields)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -97,7 +98,7 @@ class Node:
     @property
     def symbols(self) -> set[str]:
         """The symbols in its primitive's attributes. Its operands' shapes may have others."""
-        values = (getattr(self.op, each.name) for each in fields(self.op))
+        values = (getattr(self.op, each.name) for each in _fields(type(self.op)))
         flat = (x for value in values for x in (value if isinstance(value, tuple) else [value]))
         return {name for each in flat if isinstance(each, Symbolic) for name in dims.symbols(each)}
 

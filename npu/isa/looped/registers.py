@@ -77,7 +77,7 @@ class Registers:
             factors = [
                 self._fold(_FUNCTIONS[atom.function], self.numbers(atom.operands))
                 if atom.function
-                else self._symbol(atom.text)
+                else self._symbol(str(atom))
                 for atom in atoms
             ]
             if coefficient != 1 or not atoms:
