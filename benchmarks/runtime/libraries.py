@@ -1,7 +1,8 @@
 """Libraries after `onnxruntime.InferenceSession = npu.InferenceSession`, beside their usual time.
 
-Each figure is from a new process, with the library's own default threads. "All calls" is one call
-on each input, from the very first. Imports are not timed. Name workloads to run only those.
+Each figure is the median of three new processes, with the library's own default threads. "All
+calls" is one call on each input, from the very first. The libraries' imports are not timed. Name
+workloads to run only those.
 """
 
 import os
@@ -13,7 +14,7 @@ import numpy as np
 from benchmarks.support.tables import bar, table
 from tests.support.libraries.launch import PYTHON, WORKLOADS, launch
 
-ROUNDS = 3
+PROCESSES, ROUNDS = 3, 3
 MOST_OVER_USUAL = 1.5
 
 
@@ -25,12 +26,12 @@ def figures_ms(workload, on_card, rounds=ROUNDS):
 
 
 def row(workload):
-    usual = figures_ms(workload, on_card=False)
     with TemporaryDirectory() as kernels:
         os.environ["STC_KERNEL_CACHE"] = kernels
         cold = figures_ms(workload, on_card=True, rounds=1)
-        ours = figures_ms(workload, on_card=True)
-    cells = [f"{x:.0f} / {y:.0f} = {x / y:.2f}" for x, y in zip(ours, usual, strict=True)]
+        pairs = [[figures_ms(workload, x) for x in (True, False)] for _ in range(PROCESSES)]
+    ours, usual = np.median(pairs, axis=0)
+    cells = [f"{x:.1f} / {y:.1f} = {x / y:.2f}" for x, y in zip(ours, usual, strict=True)]
     is_met = (ours[1:] <= MOST_OVER_USUAL * usual[1:]).all()
     return workload, *cells, f"{cold[0]:.0f}, {cold[1]:.0f}", bar(f"{MOST_OVER_USUAL}", is_met)
 

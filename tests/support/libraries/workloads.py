@@ -54,8 +54,9 @@ def optimum_encoder(**options):
 
 def optimum_whisper(**options):
     from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
-    from transformers import WhisperProcessor
+    from transformers import WhisperProcessor, logging
 
+    logging.set_verbosity_error()
     folder = _whisper_export()
     processor = WhisperProcessor.from_pretrained(WHISPER)
 
