@@ -5,6 +5,7 @@ import queue
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,11 @@ DEADLINE = "--drain-timeout=3"
 
 
 def children(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return [int(each) for task in tasks for each in (task / "children").read_text().split()]
+    found = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            found += map(int, (task / "children").read_text().split())
+    return found
 
 
 def stop(daemon):
