@@ -161,6 +161,10 @@ class InferenceSession:
         """Returns no file's name, as for a session that is not profiled. See `npu.profile`."""
         return ""
 
+    def get_profiling_start_time_ns(self) -> int:
+        """Zero, as for a session that is not profiled."""
+        return 0
+
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:

@@ -197,6 +197,7 @@ def test_the_getters_answer_as_on_a_cpu(session, theirs, tmp_path):
     session.set_providers(["CUDAExecutionProvider"], [{"device_id": 1}])
     for name in ("get_providers", "get_provider_options", "get_overridable_initializers"):
         assert getattr(session, name)() == getattr(theirs, name)()
+    assert session.get_profiling_start_time_ns() == theirs.get_profiling_start_time_ns()
     assert session.end_profiling() == theirs.end_profiling()
     assert session.get_session_options().intra_op_num_threads == 0
     onnx.save(doubling(), path := tmp_path / "m.onnx")
