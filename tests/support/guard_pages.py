@@ -10,7 +10,7 @@ import numpy as np
 from npu.emulator.jit import executor
 from npu.emulator.jit.dispatcher import MEMORIES
 from npu.emulator.jit.table import encode
-from npu.isa.status import StatusWord
+from npu.isa.status import Status, StatusWord
 from npu.isa.tile import NPC_SPACES, Space
 from tests.support.poison import BYTES, ON_CHIP
 
@@ -68,7 +68,8 @@ class GuardedExecutor(executor.JitExecutor):
         _, first = self._run_against(memory, StatusWord(), at_end=False)
         outcome, second = self._run_against(memory, word, at_end=True)
         if Space.DDR in self.used:
-            assert np.array_equal(first[Space.DDR], second[Space.DDR])
+            if outcome.status is not Status.CANCELLED:  # Only the second run can be cut short.
+                assert np.array_equal(first[Space.DDR], second[Space.DDR])
             memory.ddr[slice(*self.used[Space.DDR])] = second[Space.DDR][0]
         return outcome
 
