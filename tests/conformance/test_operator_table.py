@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from npu.compiler.frontend import ops
@@ -5,6 +6,11 @@ from npu.compiler.frontend.context import OPERATORS
 
 
 def test_every_family_of_operators_is_registered():
-    files = {each.stem for each in Path(ops.__file__).parent.glob("[!_]*.py")}
-    registered = {each.__module__.rpartition(".")[2] for each in OPERATORS.values()}
-    assert files == registered
+    """Only in a domain's own folder may a file have helpers alone."""
+    folder = Path(ops.__file__).parent
+    files = {
+        ".".join([ops.__name__, *each.relative_to(folder).with_suffix("").parts])
+        for each in folder.rglob("[!_]*.py")
+        if each.parent == folder or re.search(r"^@(operator|contrib)\(", each.read_text(), re.M)
+    }
+    assert files == {each.__module__ for each in OPERATORS.values()}
