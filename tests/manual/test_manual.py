@@ -191,7 +191,7 @@ def test_the_first_servers_commands_run(tmp_path):
 
 @pytest.mark.large
 def test_the_readme_serves_and_runs_minilm():
-    [(_, source)], names = stc_commands(README), {}
+    [(_, source)], names = [x for x in stc_commands(README) if x[0] == "serve"], {}
     with serve(source) as daemon:
         for _, code in code_blocks(README):
             exec(code.replace("127.0.0.1:8001", daemon.address), names)
