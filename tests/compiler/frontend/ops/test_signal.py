@@ -129,3 +129,10 @@ def test_a_wrong_node_is_refused(write, message):
     m = ModelBuilder()
     with pytest.raises(npu.NpuError, match=message):
         npu.compile(m.build(write(m)))
+
+
+@pytest.mark.usefixtures("either_program")
+def test_a_step_far_past_the_signal_gives_one_frame():
+    m, feeds = ModelBuilder(17), {"x": normal(1, 32, 1)}
+    model = m.build(m.STFT(m.input("x", ["batch", "samples", 1]), np.int64(2**56), normal(16)))
+    assert_close([run(model, feeds)], oracle(model, feeds), "fp32")
