@@ -82,10 +82,15 @@ def _spoiled(array, rng):
         if how == "shape" or not array.size:
             shape = list(array.shape)
             _edit(shape, rng.choice([0, 1, 1, 2, 3, 33]), rng)
+            if array.dtype.hasobject and not array.size:  # NumPy would fill it with numbers.
+                return np.full(shape, "", object)
             return np.resize(array, shape) if math.prod(shape) < 10**5 else array
-        value = np.array(rng.choice(_FLOATS) if array.dtype.kind == "f" else _integer(rng))
+        choices = {"f": _FLOATS, "O": _WORDS}.get(array.dtype.kind)
+        value = np.array(rng.choice(choices) if choices else _integer(rng))
         array = array.copy()
-        array.flat[rng.choice([rng.randrange(array.size), slice(None)])] = value.astype(array.dtype)
+        array.flat[rng.choice([rng.randrange(array.size), slice(None)])] = value.astype(
+            array.dtype
+        )[()]
         return array
 
 

@@ -42,6 +42,9 @@ def use(path, feeds, rng):
     except NpuError:
         return "refused for its inputs"
     for output, info in zip(outputs, session.get_outputs(), strict=True):
+        if isinstance(output, list):
+            assert info.type.startswith("seq(map(")
+            continue
         assert (output.dtype, output.ndim) == (info.dtype, len(info.shape))
         assert all(a == b for a, b in zip(output.shape, info.shape, strict=True) if type(b) is int)
     return "ran"

@@ -1,4 +1,4 @@
-"""Spoils ONNX's own node tests and random graphs. Those that still compile are run."""
+"""Spoils ONNX's node tests, random graphs and other domains' operators, and runs what compiles."""
 
 import random
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections import defaultdict
 from hypothesis import strategies as st
 
 from tests.conformance.node_cases import as_arrays, cases
+from tests.fuzz import other_domains
 from tests.fuzz.child import child_process
 from tests.fuzz.onnx_mutations import WEIGHTS_FILE, mutated
 from tests.fuzz.onnx_uses import SMALL_CARD, use
@@ -25,6 +26,9 @@ def originals():
     for seed in range(30):
         graph = RandomGraph(seed, layers=3, max_elements=_MAX_ELEMENTS)
         kinds[seed].append((graph.model.SerializeToString(), graph.feeds))
+    for family in other_domains.families():
+        for model, feeds in family:
+            kinds[model.graph.node[-1].op_type].append((model.SerializeToString(), feeds))
     # The more attributes and operands, the more there is to get wrong.
     return [each for each in kinds.values() for _ in range(1 + min(len(each), 20) // 5)]
 
