@@ -12,6 +12,8 @@ import numpy as np
 from npu.isa import dims
 from npu.isa.dtypes import Array, DType, tensor_type
 
+STRIDE_LIMIT = 1 << 48  # An instruction's strides are shorter than this.
+
 Shape = tuple[int, ...]
 Box = Sequence[range]
 

@@ -382,11 +382,10 @@ class Window:
 
     def view(self, tile: Tile) -> Tile:
         batch, *space, channel = tile.strides
+        between = [stride * step for stride, step in zip(space, self.steps, strict=True)]
+        within = [stride * dilation for stride, dilation in zip(space, self.dilations, strict=True)]
         shape = fixed(self.infer(Type(tile.dtype, tile.shape)).shape)
-        axes = zip(space * 2, self.steps + self.dilations, shape[1:-1], strict=True)
-        # A step that is never taken may be too long for an instruction.
-        strides = (x if size == 1 else x * step for x, step, size in axes)
-        return tile.viewed(shape, (batch, *strides, channel))
+        return tile.viewed(shape, (batch, *between, *within, channel))
 
 
 View = Reshape | Transpose | Broadcast | Slice | Window

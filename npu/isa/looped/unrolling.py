@@ -31,7 +31,7 @@ from npu.isa.looped.registers import Registers
 from npu.isa.looped.tiling import attention_box, product_cut, vector_box
 from npu.isa.memory import ALIGNMENT, aligned
 from npu.isa.program import Phase, Program
-from npu.isa.tile import Box, Shape, Space, Tile, boxes, dense_strides
+from npu.isa.tile import STRIDE_LIMIT, Box, Shape, Space, Tile, boxes, dense_strides
 
 _T = TypeVar("_T")
 
@@ -65,8 +65,11 @@ def _at(loop: TileLoop, known: Mapping[str, int]) -> TileLoop:
         return tuple(dims.evaluate(each, known) for each in formulas)
 
     def fixed(x: Tile) -> Tile:
-        address = dims.evaluate(x.address, known)
-        return Tile(x.space, address, x.dtype, numbers(x.shape), numbers(x.strides))
+        address, shape = dims.evaluate(x.address, known), numbers(x.shape)
+        # An axis of length one takes no step, so its stride may be of any size.
+        axes = zip(shape, numbers(x.strides), strict=True)
+        strides = tuple(0 if n == 1 and abs(step) >= STRIDE_LIMIT else step for n, step in axes)
+        return Tile(x.space, address, x.dtype, shape, strides)
 
     loop = loop.with_tiles(fixed)
     return replace(loop, expression=replace(loop.expression, shape=numbers(loop.expression.shape)))

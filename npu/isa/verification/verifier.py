@@ -32,7 +32,7 @@ from npu.isa.instructions import (
     varies_along_row,
 )
 from npu.isa.program import DMA_IN, DMA_OUT, InstructionList, Program
-from npu.isa.tile import NPC_SPACES, Shape, Space, Tile
+from npu.isa.tile import NPC_SPACES, STRIDE_LIMIT, Shape, Space, Tile
 from npu.isa.verification.initialisation import find_uninitialised_use
 from npu.isa.verification.races import find_race
 
@@ -186,7 +186,7 @@ def _check_tile(tile: Tile, sizes: dict[Space, int]) -> tuple[int, int]:
 def _check_layout(shape: Shape, strides: tuple[int, ...]) -> None:
     require(len(shape) == len(strides) <= MAX_RANK, "a wrong rank")
     require(all(size > 0 for size in shape), "an empty tile")
-    require(all(abs(stride) < 1 << 48 for stride in strides), "an oversized stride")
+    require(all(abs(stride) < STRIDE_LIMIT for stride in strides), "an oversized stride")
 
 
 @lru_cache(maxsize=4096)

@@ -132,7 +132,8 @@ def test_a_wrong_node_is_refused(write, message):
 
 
 @pytest.mark.usefixtures("either_program")
-def test_a_step_far_past_the_signal_gives_one_frame():
+@pytest.mark.parametrize("executor", ["jit", "reference"])
+def test_a_step_far_past_the_signal_gives_one_frame(executor):
     m, feeds = ModelBuilder(17), {"x": normal(1, 32, 1)}
     model = m.build(m.STFT(m.input("x", ["batch", "samples", 1]), np.int64(2**56), normal(16)))
-    assert_close([run(model, feeds)], oracle(model, feeds), "fp32")
+    assert_close([run(model, feeds, executor=executor)], oracle(model, feeds), "fp32")
