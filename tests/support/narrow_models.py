@@ -2,16 +2,16 @@
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
+from tests.support import contrib_operators
 from tests.support.onnx_models import ModelBuilder, normal
 
 MICROSOFT = {"domain": "com.microsoft"}
 
 
 def built(m, *outputs):
-    model = m.build(*outputs)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model = contrib_operators.built(m, *outputs)
     model.ir_version = 11
     return model
 

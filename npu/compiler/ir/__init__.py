@@ -8,4 +8,6 @@
 - `lazy`: large constants, which are read only as they are packed. `lazy_ops` folds them.
   A `narrow` one remembers the codes that it is made of.
 - `named_axes`: the names that the model gives its inputs' axes.
+- `element_types`: the types of models that the registers lack. `edge` says which inputs and
+  outputs have them.
 """

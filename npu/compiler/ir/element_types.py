@@ -1,5 +1,6 @@
 """The element types of models that the card's registers lack, and the types that stand for them."""
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
@@ -67,3 +68,13 @@ def type_name(dtype: np.dtype[Any]) -> str:
     """As messages show it."""
     known = type_of(dtype)
     return known.name if known else str(dtype)
+
+
+def described(dtype: np.dtype[Any], shape: Iterable[object]) -> str:
+    """A caller's tensor, as messages show it."""
+    return f"{type_name(dtype)} [{','.join(map(str, shape))}]"
+
+
+def as_text(element: object) -> str:
+    """Bytes that are not UTF-8 survive. As in ONNX Runtime, any other object is printed."""
+    return element.decode(errors="surrogateescape") if isinstance(element, bytes) else str(element)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from npu.compiler.ir.element_types import type_name
+from npu.compiler.ir.element_types import described
 from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.runtime.device.tensor import transfer
@@ -96,7 +96,8 @@ def overwrite(target: Any, source: Tensor | Array) -> None:
     if not isinstance(source, Tensor | np.ndarray):
         raise InputError(f"a {type(source).__name__} cannot be copied into a buffer")
     if (held.dtype, held.shape) != (source.dtype, source.shape):
-        raise InputError(f"the buffer is {_type_of(held)}, but its value is {_type_of(source)}")
+        wanted, got = (described(x.dtype, x.shape) for x in (held, source))
+        raise InputError(f"the buffer is {wanted}, but its value is {got}")
     if isinstance(held, np.ndarray) and not held.flags.writeable:
         raise InputError("the buffer is a read-only array")
     if is_ort_value(target) and not isinstance(target, Value):
@@ -105,7 +106,3 @@ def overwrite(target: Any, source: Tensor | Array) -> None:
         transfer(*ready_feeds({"target": held, "source": source}).values())
     else:
         held[...] = source
-
-
-def _type_of(value: Tensor | Array) -> str:
-    return f"{type_name(value.dtype)} [{','.join(map(str, value.shape))}]"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu.compiler.ir.edge import Edge
-from npu.compiler.ir.element_types import EmulatedType
+from npu.compiler.ir.element_types import EmulatedType, as_text
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array
 
@@ -37,7 +37,7 @@ class EdgeCodec:
             if (kind := self._types.get(name)) is EmulatedType.STRING:
                 indices = (
                     known[text] if text in known else unknown.setdefault(text, -1 - len(unknown))
-                    for text in map(_text, tensor.flat)
+                    for text in map(as_text, tensor.flat)
                 )
                 encoded[name] = np.fromiter(indices, np.int64, tensor.size).reshape(tensor.shape)
             elif kind:
@@ -62,8 +62,3 @@ class EdgeCodec:
             )
         table = np.concatenate([known, np.array(unknown[::-1], object)]) if unknown else known
         return table[indices.ravel()].reshape(indices.shape)
-
-
-def _text(element: object) -> str:
-    """Bytes that are not UTF-8 survive. As in ONNX Runtime, any other object is printed."""
-    return element.decode(errors="surrogateescape") if isinstance(element, bytes) else str(element)

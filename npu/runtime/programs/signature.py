@@ -1,6 +1,6 @@
 """A model's inputs and outputs, and the checks of a caller's tensors against them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu.compiler.ir.edge import NO_EDGE, Edge, Labels
-from npu.compiler.ir.element_types import EmulatedType, type_name, type_of
+from npu.compiler.ir.element_types import EmulatedType, described, type_of
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import Input
 from npu.errors import InputError, TiedAxesError, quoted
@@ -50,7 +50,7 @@ class TensorInfo:
         return [dict(zip(self.labels, row, strict=True)) for row in scores.tolist()]
 
     def __str__(self) -> str:
-        return _described(self.dtype, ("?" if size is None else size for size in self.shape))
+        return described(self.dtype, ("?" if size is None else size for size in self.shape))
 
 
 def _info(name: str, node: Node, edge: Edge) -> TensorInfo:
@@ -151,10 +151,6 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(map(quoted, names))
 
 
-def _described(dtype: np.dtype[Any], shape: Iterable[object]) -> str:
-    return f"{type_name(dtype)} [{','.join(map(str, shape))}]"
-
-
 def _mismatch(info: TensorInfo, dtype: np.dtype[Any], shape: Shape) -> InputError:
-    got = _described(dtype, shape)
+    got = described(dtype, shape)
     return InputError(f"input {quoted(info.name)}: expected {info}, got {got}")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from npu.compiler.ir.element_types import EmulatedType, type_of
+from npu.compiler.ir.element_types import EmulatedType, as_text, type_of
 from npu.errors import InputError, plain, quoted
 from npu.files import atomic_write
 
@@ -56,13 +56,9 @@ def _narrow_type(dtype: np.dtype[Any]) -> EmulatedType | None:
 def _in_numpy_type(tensor: NDArray[Any]) -> NDArray[Any]:
     """The same values, in a type that a file holds without pickling."""
     if tensor.dtype.hasobject:
-        return np.array(list(map(_as_text, tensor.flat)), str).reshape(tensor.shape)
+        return np.array(list(map(as_text, tensor.flat)), str).reshape(tensor.shape)
     narrow = _narrow_type(tensor.dtype)
     return tensor.astype(narrow.in_registers.numpy) if narrow else tensor
-
-
-def _as_text(element: str | bytes) -> str:
-    return element.decode(errors="surrogateescape") if isinstance(element, bytes) else element
 
 
 def check_writable(path: Path, count: int) -> None:
@@ -110,7 +106,7 @@ def to_json(outputs: Mapping[str, NDArray[Any]]) -> str:
 def _json_values(tensor: NDArray[Any]) -> list[object]:
     """JSON has no NaN or infinity, so those are strings, which NumPy and JavaScript both read."""
     if tensor.dtype.hasobject:
-        return list(map(_as_text, tensor.flat))
+        return list(map(as_text, tensor.flat))
     return [x if math.isfinite(x) else json.dumps(x) for x in tensor.ravel().tolist()]
 
 
