@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from npu.compiler import general
+from npu.compiler.decoding.step import Decoder
 from npu.compiler.description import Description
 from npu.compiler.ir import edge as edges
 from npu.compiler.ir import named_axes, operators
@@ -45,6 +46,8 @@ class CompiledModel:
     node_operators: operators.Operators = field(default_factory=dict)
     edge: edges.Edge = edges.NO_EDGE
     description: Description = field(default_factory=Description)
+    decoder: Decoder | None = None  # If the graph is a language model's step.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # Its tokeniser and settings, by name.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""

@@ -1,0 +1,1 @@
+"""Text generation. `requests.py` has what callers exchange with the engine."""

@@ -1,0 +1,55 @@
+"""Runs a decoder's steps on a KV cache in one NPC cluster's DDR."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from npu.compiler.decoding import step
+from npu.compiler.decoding.step import Decoder
+from npu.hardware.access.holder import HeldCluster
+from npu.isa.dtypes import Array, DType
+from npu.runtime.device.tensor import DeviceTensor
+from npu.runtime.load import RunnableModel
+
+
+class Chunk(NamedTuple):
+    """New tokens of one sequence, after the `start` tokens that its `blocks` hold already.
+
+    The last `logit_count` of them get logits. `blocks` must have room for them all.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    logit_count: int
+
+
+def allocate_cache(cluster: HeldCluster, decoder: Decoder, blocks: int) -> DeviceTensor:
+    """All of it is charged to the cluster's DDR. The host gives a block memory at its first use."""
+    return DeviceTensor(cluster, DType.FP32, (blocks, decoder.block_elements))
+
+
+def step_feeds(chunks: Sequence[Chunk]) -> dict[str, Array]:
+    """A step's inputs, apart from the cache. The chunks must be of one length."""
+    length = len(chunks[0].tokens)
+    used = [-(-(each.start + length) // step.BLOCK_TOKENS) for each in chunks]
+    table = np.zeros((len(chunks), max(used)), np.int32)
+    rows: list[int] = []
+    for number, (chunk, count) in enumerate(zip(chunks, used, strict=True)):
+        table[number, :count] = chunk.blocks[:count]
+        rows += range((number + 1) * length - chunk.logit_count, (number + 1) * length)
+    return {
+        step.TOKENS: np.array([each.tokens for each in chunks], np.int32),
+        step.STARTS: np.array([each.start for each in chunks], np.int32),
+        step.BLOCK_TABLE: table,
+        step.LOGIT_ROWS: np.array(rows, np.int32),
+    }
+
+
+def run_step(model: RunnableModel, cache: DeviceTensor, chunks: Sequence[Chunk]) -> Array:
+    """The logits that the chunks ask for, in order. A failure spoils no earlier token."""
+    feeds = {**step_feeds(chunks), step.KV_CACHE: cache.data}
+    outputs = model.run(feeds, cluster=cache.cluster)
+    cache.data[...] = outputs[step.KV_CACHE]
+    return outputs[step.LOGITS]
