@@ -14,6 +14,8 @@ PRECISIONS = ("fp16", "fp32", "int8")
 ANY_PRECISION = f"{', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}"
 DEFAULT_PRECISION = "fp32"  # The model's own: nothing is converted.
 CARD_PRECISION = "fp16"  # What the real card runs a float model in.
+WEIGHT_FORMATS = ("int8", "int4")
+ANY_WEIGHT_FORMAT = " or ".join(WEIGHT_FORMATS)
 LEVELS = (0, 1, 2, 3)
 DEFAULT_LEVEL = 3
 
@@ -40,11 +42,14 @@ class CompileOptions:
     kernels: tuple[CustomOperator, ...] = ()
     lengths: Mapping[str, int] = field(default_factory=dict)  # By axis name (`--dim`).
     tie_axes: bool = True  # Whether axes with one name share a symbol.
+    weights: str | None = None  # What a language model's weights are quantised to.
     default_precision: str = field(default=DEFAULT_PRECISION, repr=False)
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise InputError(f"precision must be {ANY_PRECISION}, not {quoted(self.precision)}")
+        if self.weights not in (None, *WEIGHT_FORMATS):
+            raise InputError(f"weights must be {ANY_WEIGHT_FORMAT}, not {quoted(self.weights)}")
         if self.level is not None and (type(self.level) is not int or self.level not in LEVELS):
             raise InputError(f"the level must be 0, 1, 2 or 3, not {self.level!r}")
         if self.calibration and self.precision != "int8":

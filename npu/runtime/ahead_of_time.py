@@ -31,6 +31,7 @@ def compile(
     calibration: Samples | None = None,
     level: int | None = None,
     kernels: KernelList | None = None,
+    weights: str | None = None,
 ) -> CompiledModel:
     """Compile a model, to `save` as a .stcm file. Only calibration needs a card.
 
@@ -38,10 +39,11 @@ def compile(
     or for the model's own if those are static. `dims` sets named axes in the inputs that `shapes`
     leaves out. The precision "int8" needs `calibration`: sample inputs, as an .npz file, a dict of
     arrays or a list of such dicts. `level` is the optimisation level, 0 to 3. `kernels` are the
-    custom kernels for its custom operators, and are stored in it as data.
+    custom kernels for its custom operators, and are stored in it as data. `weights` quantises a
+    language model's weights to "int8" or "int4".
     """
     observe = None if calibration is None else partial(observe_ranges, calibration)
-    options = user_options(precision, level, keep_fp32, kernels, watch, shapes, dims)
+    options = user_options(precision, level, keep_fp32, kernels, watch, shapes, dims, weights)
     options = replace(options, calibration=observe)
     return with_program(open_model(model, options, self_contained=True), options)
 

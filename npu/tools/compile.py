@@ -14,6 +14,7 @@ def compile_model(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .stcm file to write.")],
     precision: options.Precision = None,
+    weights: options.Weights = None,
     shape: options.Shapes = None,
     dim: options.Lengths = None,
     level: options.Level = None,
@@ -34,6 +35,7 @@ def compile_model(
         watch=watch or (),
         calibration=calibration,
         level=level,
+        weights=weights,
     )
     compiled.save(output)
     print(f"wrote {output}: {compiled.precision}, {format_size(output.stat().st_size)}")

@@ -29,6 +29,14 @@ CardPrecision = Annotated[
         show_default=False,
     ),
 ]
+Weights = Annotated[
+    str | None,
+    typer.Option(
+        metavar="int8|int4",
+        help="Quantise a language model's weights, which is lossy. By default they stay as stored.",
+        show_default=False,
+    ),
+]
 Level = Annotated[
     int | None,
     typer.Option(

@@ -10,10 +10,17 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from npu.compiler.options import ANY_PRECISION, PRECISIONS, CompileOptions
+from npu.compiler.options import (
+    ANY_PRECISION,
+    ANY_WEIGHT_FORMAT,
+    PRECISIONS,
+    WEIGHT_FORMATS,
+    CompileOptions,
+)
 from npu.errors import InputError, quoted
 
 _PRECISION = rf"^({'|'.join(PRECISIONS)})\Z"
+_WEIGHTS = rf"^({'|'.join(WEIGHT_FORMATS)})\Z"
 
 
 def _option(expected: str, *, per_model: bool = True) -> Any:
@@ -28,6 +35,7 @@ class ModelOptions:
     keep_fp32: tuple[str, ...] | None = _option("a list of node names")
     strict_fp16: bool | None = _option("true or false")
     clusters: Annotated[int, Meta(ge=1, le=9999)] | None = _option("a number from 1 to 9999")
+    weights: Annotated[str, Meta(pattern=_WEIGHTS)] | None = _option(ANY_WEIGHT_FORMAT)
     level: int | None = _option("an optimisation level", per_model=False)
 
     @classmethod
@@ -48,7 +56,8 @@ class ModelOptions:
         return replace(defaults, **own)
 
     def for_compiler(self) -> CompileOptions:
-        return CompileOptions(self.precision, self.keep_fp32 or (), level=self.level)
+        kept = self.keep_fp32 or ()
+        return CompileOptions(self.precision, kept, level=self.level, weights=self.weights)
 
 
 class OptionError(InputError):

@@ -55,6 +55,10 @@ spec:
                   description: By default fp32, which converts nothing, or a .stcm file's own. fp16 converts to half precision. int8 is for a .stcm file that was compiled so.
                   type: string
                   enum: [fp16, fp32, int8]
+                weights:
+                  description: Quantise a language model's weights, which is lossy. By default they stay as stored.
+                  type: string
+                  enum: [int8, int4]
                 keepFp32:
                   description: Names of nodes to keep in FP32, as `stc hpaa --fix` lists them.
                   type: array

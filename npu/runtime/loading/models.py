@@ -42,13 +42,14 @@ def user_options(
     watch: Sequence[str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
+    weights: str | None = None,
 ) -> CompileOptions:
     """Options from a public function's or a command's arguments, reading any files they name."""
     kept, custom, lengths = node_names(keep_fp32), kernels_of(kernels), dict(dims or {})
     watched = (watch,) if isinstance(watch, str) else tuple(map(str, watch or ()))
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     return CompileOptions(
-        precision, kept, watched, examples, level=level, kernels=custom, lengths=lengths
+        precision, kept, watched, examples, None, level, custom, lengths, weights=weights
     )
 
 
@@ -77,6 +78,12 @@ def compile_parsed(
     with naming(source):
         if isinstance(parsed, CompiledModel):
             return _adjusted(parsed, options)
+
+        if options.weights:
+            raise InputError(
+                "only a language model's weights can be quantised: give its folder or "
+                "repository, or leave the weights option out"
+            )
 
         from npu.compiler.from_onnx import compile_onnx, with_general
 
@@ -177,6 +184,10 @@ def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
         raise InputError(
             "the model is compiled already; to keep nodes in FP32 or watch tensors, "
             "give its ONNX file"
+        )
+    if options.weights:
+        raise InputError(
+            "the model is compiled already, and has its weights; leave the weights option out"
         )
     if options.kernels:
         raise InputError("the model is compiled already, and has its kernels; leave them out")
