@@ -69,19 +69,17 @@ def tensor_data(proto: onnx.TensorProto, external: ExternalData) -> Tensor:
     if kind is EmulatedType.STRING:
         return np.array(list(map(text_of, proto.string_data)), object).reshape(shape)
     if is_external(proto):
-        return _from_bytes(external(proto), kind, shape)
+        return from_bytes(external(proto), kind, shape)
     if isinstance(kind, EmulatedType) and kind is not EmulatedType.FP16:
         # What `to_array` makes of these types depends on the release of onnx.
         listed = np.array(proto.int32_data, np.int32).astype(kind.stored.numpy)
         data = np.frombuffer(proto.raw_data or listed.tobytes(), np.uint8)
-        return _from_bytes(
-            StoredBytes(len(data), lambda start, stop: data[start:stop]), kind, shape
-        )
+        return from_bytes(StoredBytes(len(data), lambda start, stop: data[start:stop]), kind, shape)
     array = onnx.numpy_helper.to_array(proto)
     return Lazy.of(array) if array.size > MAX_GROWTH_ELEMENTS else array
 
 
-def _from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -> Tensor:
+def from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -> Tensor:
     if len(shape) > MAX_RANK:
         raise ValueError(f"it has {len(shape)} axes, and the limit is {MAX_RANK}")
     size, bits = math.prod(shape), bits_of(kind)

@@ -4,6 +4,7 @@ import math
 
 from npu.compiler.frontend.common.indices import counting
 from npu.compiler.frontend.context import Context, operator
+from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node
 from npu.isa import dims
 from npu.isa.dtypes import DType
@@ -49,7 +50,11 @@ def _ramp(b: Context, x: Node, slope: float, offset: float) -> Node:
 
 @operator("Gelu")
 def gelu(b: Context, x: Node) -> Node:
-    if b.choice("approximate", "none", "tanh") == "tanh":
+    return gelu_of(b, x, b.choice("approximate", "none", "tanh") == "tanh")
+
+
+def gelu_of(b: Builder, x: Node, with_tanh: bool) -> Node:
+    if with_tanh:
         inner = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715), 1))
         gate = b.apply("tanh", b.mul(inner, math.sqrt(2 / math.pi)))
     else:

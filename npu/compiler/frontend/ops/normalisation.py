@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from npu.compiler.frontend.common.algebra import norm
 from npu.compiler.frontend.context import Context, operator
+from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Window
 from npu.isa import dims
 from npu.isa.dtypes import DType
 
 
-def _moments(b: Context, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
+def _moments(b: Builder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
     """The mean, `x` less the mean, and the standard deviation."""
     mean = b.mean(x, axes)
     centred = b.sub(x, mean)
@@ -22,7 +23,7 @@ def _per_channel(b: Context, values: Node, x: Node) -> Node:
 
 
 def layer_normalised(
-    b: Context, x: Node, scale: Node, bias: Node | None, axes: Sequence[int], epsilon: float
+    b: Builder, x: Node, scale: Node, bias: Node | None, axes: Sequence[int], epsilon: float
 ) -> tuple[Node, ...]:
     """The result, the mean and the inverse of the standard deviation."""
     mean, centred, deviation = _moments(b, x, axes, epsilon)
@@ -32,7 +33,7 @@ def layer_normalised(
 
 
 def rms_normalised(
-    b: Context, x: Node, scale: Node, axes: Sequence[int], epsilon: float
+    b: Builder, x: Node, scale: Node, axes: Sequence[int], epsilon: float
 ) -> tuple[Node, Node]:
     """The result, and the inverse of the root mean square."""
     root = b.apply("sqrt", b.add(b.mean(b.mul(x, x), axes), epsilon))

@@ -1,0 +1,1 @@
+"""One file for each `model_type`. Mistral and the Qwens are variants of `llama.py`'s decoder."""
