@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
@@ -13,8 +14,9 @@ from daemonkit.metrics_server import Probes, metrics_server
 from npu.cgroups import usable_memory_bytes
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
+from serving.api.http.service import serve_http
 from serving.api.kserve.grpc.service import outlast_connections, serve_grpc
-from serving.api.kserve.http.service import serve_http
+from serving.api.kserve.http import routes as kserve
 from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
@@ -30,6 +32,8 @@ from serving.telemetry.metrics import Metrics
 from serving.workers.pool import Workers
 
 _PROBE_TIMEOUT_S = 30
+
+_serve_http = partial(serve_http, [kserve.ADAPTER])
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ async def run_daemon(
             await stack.enter_async_context(
                 serve(plane, free_address(host, port), credentials, settings.connection_limits)
             )
-            for serve, port in ((serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
+            for serve, port in ((_serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
         if forwarder:
             stack.push_async_callback(forwarder.drain, lambda: local.time_left_s)

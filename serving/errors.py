@@ -14,6 +14,7 @@ from npu.errors import (
     RunCancelledError,
     StorageError,
     WorkerError,
+    quoted,
 )
 
 
@@ -31,6 +32,14 @@ class UnknownModelError(NpuError):
 
 class UnsupportedError(NpuError):
     """The request uses an extension of the protocol that the daemon lacks."""
+
+
+class ParameterError(InputError):
+    """A request's field, `param`, is wrong or not supported. `code` is for programs to match."""
+
+    def __init__(self, param: str, problem: str, code: str | None = None) -> None:
+        super().__init__(f"parameter {quoted(param)}: {problem}")
+        self.param, self.code = param, code
 
 
 class QueueFullError(NpuError):
@@ -87,9 +96,11 @@ class Outcome(StrEnum):
 class RelayedError(NpuError):
     """A peer's refusal of a forwarded request, to be passed on as it came."""
 
-    def __init__(self, outcome: Outcome, message: str) -> None:
+    def __init__(
+        self, outcome: Outcome, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.outcome = outcome
+        self.outcome, self.param, self.code = outcome, param, code
 
 
 _OUTCOMES: dict[type[BaseException], Outcome] = {

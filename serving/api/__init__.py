@@ -1,6 +1,7 @@
 """The adapters, one folder a protocol. They only translate.
 
 An adapter turns what it receives into a call for the data plane, and the result or the error into
-its own messages and status codes. All of them convert large bodies with `converter.py`, and tell a
-stalled caller from a slow one with `progress.py`.
+its own messages and status codes. Those on HTTP share the server in `http/`. All of them convert
+large bodies with `converter.py`, inflate them with `compression.py`, and tell a stalled caller from
+a slow one with `progress.py`.
 """

@@ -4,14 +4,18 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from npu.errors import RunCancelledError
+from npu.hardware.spec import MIB
 from npu.memory_budget import SMALL_BYTES, MemoryBudget, Reservation
 from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
+from serving.errors import TooLargeError
 from serving.peers.links import Link
 
 # Memory is held in whole units. Less than one is bounded by the count of connections or calls, so
 # a probe or a small request neither pays for the budget nor is refused by it.
 UNIT_BYTES = 32 * 1024
+# Of an answer that is made part by part, and is either kept until it is whole or not being read.
+MAX_UNSENT_BYTES = 64 * MIB
 
 
 class Call(ABC):
@@ -24,8 +28,11 @@ class Call(ABC):
     version = ""
     body: Buffer = b""
     may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
+    may_stream = False  # Whether gRPC must forward it as a stream. HTTP can tell from the reply.
+    has_sent = False  # Whether its answer has begun, so that it is too late for a status.
 
     held_bytes = 0
+    _request_bytes: int | None = None
     # One for all of the call, so that a call which is too large is not kept out by itself.
     _reservation: Reservation | None = None
     _has_ended = False
@@ -52,6 +59,17 @@ class Call(ABC):
             reservation.resize(size_bytes, min(output_bytes, size_bytes))
             self.held_bytes = size_bytes
 
+    def hold_answer(self, size_bytes: int) -> None:
+        """Hold this much of a growing answer, beside what the call held when that began."""
+        if size_bytes > MAX_UNSENT_BYTES:
+            raise TooLargeError(
+                f"expected at most {MAX_UNSENT_BYTES} bytes of an answer to be unsent, got more; "
+                "ask for less, or stream the answer and keep reading it"
+            )
+        if self._request_bytes is None:
+            self._request_bytes = self.held_bytes
+        self.hold(self._request_bytes + size_bytes, what="the answer")
+
     def release(self) -> None:
         """The adapter calls this when the answer has left, or the call has failed."""
         self._has_ended, self.body = True, b""
@@ -70,3 +88,11 @@ class Call(ABC):
     @abstractmethod
     async def read(self, limit: SizeLimit) -> None:
         """Receive the body, and parse as much of it as it takes to know the model."""
+
+    @abstractmethod
+    async def send(self, part: bytes) -> None:
+        """Send a part of a streamed answer.
+
+        It does not wait for the caller, or tokens would pile up in the engine, uncounted. What is
+        unread is held, until the write timeout ends the call.
+        """

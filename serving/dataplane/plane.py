@@ -135,7 +135,16 @@ class DataPlane:
             return None
         names = (_AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
         headers = {name: value for name in names if (value := call.header(name)) is not None}
-        request = PeerRequest(call.model, call.path, call.body, headers, is_inference, call.hold)
+        request = PeerRequest(
+            call.model,
+            call.path,
+            call.body,
+            headers,
+            is_inference,
+            call.hold,
+            call.send,
+            call.may_stream,
+        )
         return await self._forwarder.forward(
             call.link, request, lambda: may_wait and self._local.awaits_peer(call.model)
         )

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from npu.errors import quoted
@@ -83,6 +83,11 @@ class _Attempt:
     request: PeerRequest
     refusals: int = 0
     is_counted: bool = True
+    has_relayed: bool = False  # Then another peer's answer would not be the rest of this one.
+
+    async def relay(self, part: bytes) -> None:
+        self.has_relayed = True
+        await self.request.relay(part)
 
 
 class Forwarder:
@@ -238,17 +243,24 @@ class Forwarder:
             opened = self._links[transport, peer, tls] = _OpenLink(transport(peer, tls))
         opened.requests += 1
         try:
-            reply = await opened.link.send(request)
+            reply = await opened.link.send(replace(request, relay=attempt.relay))
         except RelayedError as error:
             if error.outcome not in _TRY_ANOTHER:
                 raise
             attempt.refusals += error.outcome is not Outcome.SHUTTING_DOWN
             self._failed_s[peer, request.model] = time.monotonic()
+            if attempt.has_relayed:
+                raise
             return None
         except UnreachableError as error:
             if not self._last_failure_s(peer, _ANY_MODEL):
                 _log.warning("cannot reach the daemon at %s: %s", peer.host, error)
             self._failed_s[peer, _ANY_MODEL] = time.monotonic()
+            if attempt.has_relayed:
+                raise UnavailableModelError(
+                    f"the daemon that ran model {quoted(request.model)} was lost in mid-stream; "
+                    "send the request again"
+                ) from None
             return None
         finally:
             opened.requests -= 1

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -24,6 +24,11 @@ FORWARDED_HEADER = "stc-forwarded"
 OUTCOME_HEADER = "stc-outcome"
 # gRPC's Content-Length: a large answer's size, sent ahead so that its memory can be reserved.
 SIZE_HEADER = "stc-size"
+
+EVENT_STREAM = "text/event-stream"
+# gRPC's sign that the messages after it are the parts of one answer.
+STREAM_START = b""
+_REFUSAL_FIELD = f"{OUTCOME_HEADER}: ".encode()
 
 # gRPC has a message that it receives in its own buffers, then in pieces, and then joined.
 _RECEIVED_COPIES = 3
@@ -63,6 +68,8 @@ class PeerRequest:
     """Headers are named in lower case. It has no deadline: the caller's cancels it.
 
     `hold` is told how much memory the request and its reply take, and raises if there is no room.
+    `relay` is given each part of a streamed answer as it comes, and then the reply is empty. On
+    gRPC only a request that `may_stream` can get one, and its path is that of a stream.
     """
 
     model: str
@@ -71,6 +78,8 @@ class PeerRequest:
     headers: Mapping[str, str]
     is_inference: bool
     hold: Callable[[int], None]
+    relay: Callable[[bytes], Awaitable[None]]
+    may_stream: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,12 +115,19 @@ class GrpcLink:
     async def send(self, request: PeerRequest) -> PeerReply:
         request.hold(sent_bytes := 2 * len(request.body))  # gRPC sends a copy.
         metadata = tuple(_forwarded_headers(request).items())
-        start: Any = self._channel.unary_unary(request.path)
-        call = start(request.body, metadata=metadata)
+        channel: Any = self._channel
+        method = channel.unary_stream if request.may_stream else channel.unary_unary
+        call = method(request.path)(request.body, metadata=metadata)
         try:
             size_bytes = int((await call.initial_metadata()).get(SIZE_HEADER, 0))
             request.hold(sent_bytes + _RECEIVED_COPIES * size_bytes)
-            return PeerReply(await call)
+            if not request.may_stream:
+                return PeerReply(await call)
+            if (message := await call.read()) != STREAM_START:
+                return PeerReply(message)
+            while (message := await call.read()) is not grpc.aio.EOF:
+                await request.relay(message)
+            return PeerReply(b"")
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
             if outcome := error.trailing_metadata().get(OUTCOME_HEADER):
@@ -147,6 +163,9 @@ class HttpLink:
                 allow_redirects=False,
                 server_hostname=self._name,
             ) as response:
+                if response.content_type == EVENT_STREAM:
+                    await _relay_events(response.content, request)
+                    return PeerReply(b"")
                 request.hold(len(request.body) + (response.content_length or 0))
                 with io.BytesIO() as received:
                     while chunk := await response.content.readany():
@@ -155,11 +174,32 @@ class HttpLink:
         except (aiohttp.ClientError, OSError) as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
         if outcome := response.headers.get(OUTCOME_HEADER):
-            raise _relayed(outcome, json.loads(body)["error"])
+            raise _relayed_json(outcome, body)
         return PeerReply(body, response.status, response.headers)
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def refusal_event(outcome: Outcome, body: bytes) -> bytes:
+    """Ends a forwarded stream with what would have been its outcome header and its body."""
+    return b"%b%b %b\n\n" % (_REFUSAL_FIELD, outcome.encode(), body)
+
+
+async def _relay_events(content: aiohttp.StreamReader, request: PeerRequest) -> None:
+    """Only whole events go on, so that an error can follow them if the peer is lost."""
+    pending = bytearray()
+    while chunk := await content.readany():
+        pending += chunk
+        if (end := pending.rfind(b"\n\n", max(len(pending) - len(chunk) - 1, 0))) < 0:
+            continue
+        events, _, refusal = (b"\n" + pending[: end + 2]).partition(b"\n" + _REFUSAL_FIELD)
+        del pending[: end + 2]
+        if events:
+            await request.relay(events[1:] + b"\n" if refusal else events[1:])
+        if refusal:
+            outcome, _, body = refusal.partition(b" ")
+            raise _relayed_json(outcome.decode(), body)
 
 
 async def _in_slices(body: Buffer) -> AsyncIterator[Buffer]:
@@ -175,10 +215,15 @@ def _forwarded_headers(request: PeerRequest) -> dict[str, str]:
     return headers | {FORWARDED_HEADER: "1"}
 
 
-def _relayed(outcome: str, message: str) -> RelayedError:
+def _relayed_json(outcome: str, body: bytes) -> RelayedError:
+    fields = json.loads(body)
+    return _relayed(outcome, fields["error"], fields.get("param"), fields.get("code"))
+
+
+def _relayed(outcome: str, message: str, *details: str | None) -> RelayedError:
     """During an upgrade, the peer may know outcomes that this daemon does not."""
     known = outcome in set(Outcome)
-    return RelayedError(Outcome(outcome) if known else Outcome.INTERNAL_ERROR, message)
+    return RelayedError(Outcome(outcome) if known else Outcome.INTERNAL_ERROR, message, *details)
 
 
 def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:

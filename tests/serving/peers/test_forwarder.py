@@ -24,6 +24,7 @@ class Rig:
         self.listing, self.registry = Listing(folder / "peers.json"), CollectorRegistry()
         metrics, limits = Metrics(self.registry), QueueLimits(4, timeout_s=timeout_s)
         self.forwarder = Forwarder(self.listing, metrics, Credentials(), limits)
+        self.relayed = asyncio.Queue()
         self.asked, self.closed = asked, closed = [], []
 
         class Link:
@@ -49,7 +50,9 @@ class Rig:
         self.listing.declare(names, *([Peer(x, 1, 2) for x in each.split()] for each in lists))
 
     def forward(self, model="m", may_wait=lambda: True):
-        request = PeerRequest(model, "/", b"", {}, is_inference=True, hold=lambda _: None)
+        request = PeerRequest(
+            model, "/", b"", {}, is_inference=True, hold=lambda _: None, relay=self.relayed.put
+        )
         return self.forwarder.forward(self._link, request, may_wait)
 
 

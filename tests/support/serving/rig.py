@@ -62,6 +62,9 @@ class DirectCall(Call):
     async def read(self, limit):
         """It has no body."""
 
+    async def send(self, part):
+        raise AssertionError("a direct call has no stream")
+
 
 class Rig:
     def __init__(self, root, mode, clusters, limits, cache_dir, settle_s):

@@ -1,19 +1,20 @@
 """A gRPC call, or one message of a stream, as the data plane sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from daemonkit.descriptors import Method
 from npu.errors import RunCancelledError
 from npu.memory_budget import MemoryBudget
+from serving.api.compression import inflate_body
 from serving.api.converter import Converter
-from serving.api.kserve.compression import inflate_body
 from serving.api.kserve.grpc import codec, wire
 from serving.api.kserve.grpc.connections import Connection
-from serving.api.kserve.grpc.protocol import INFER, Message, parse
+from serving.api.kserve.grpc.protocol import INFER, STREAM_INFER, Message, parse
 from serving.core.request_limits import SizeLimit
 from serving.dataplane.call import Call
-from serving.peers.links import GrpcLink
+from serving.peers.links import FORWARDED_HEADER, STREAM_START, GrpcLink
 
 
 @dataclass(slots=True)
@@ -47,6 +48,8 @@ class GrpcCall(Call):
     is_long = False  # To decode.
     id = ""
     least_bytes = 0  # To hold, however small it is.
+    unsent_bytes = 0
+    enqueue: Callable[["GrpcCall", bytes], None]  # Its stream sets this.
 
     def __init__(self, rpc: Rpc, method: Method | None = None, body: bytes | None = None) -> None:
         super().__init__(rpc.transfers)
@@ -55,6 +58,8 @@ class GrpcCall(Call):
 
     @property
     def path(self) -> str:
+        if self.may_stream:
+            return STREAM_INFER.path
         return self._method.path if self._method else ""
 
     def header(self, name: str) -> str | None:
@@ -81,6 +86,15 @@ class GrpcCall(Call):
             self.message = message = parse(self._method.request, self.body)
             self.model = getattr(message, "name", "") or getattr(message, "model_name", "")
             self.version = getattr(message, "version", "")
+
+    async def send(self, part: bytes) -> None:
+        """`part` is a message of the call's stream."""
+        self.hold_answer(self.unsent_bytes + len(part))
+        self.unsent_bytes += len(part)
+        if not self.has_sent and self.header(FORWARDED_HEADER):
+            self.enqueue(self, STREAM_START)
+        self.has_sent = True
+        self.enqueue(self, part)
 
     def forget_request(self) -> None:
         self.body, self.message, self.split = b"", None, GrpcCall.split

@@ -30,5 +30,5 @@ POOL = _SCHEMA.pool
 POOL.AddSerializedFile(health_pb2.DESCRIPTOR.serialized_pb)  # For reflection to describe.
 SERVICE = _SCHEMA.file.services_by_name["GRPCInferenceService"]
 METHODS = _SCHEMA.methods(SERVICE.name)
-INFER = METHODS["ModelInfer"]
+INFER, STREAM_INFER = METHODS["ModelInfer"], METHODS["ModelStreamInfer"]
 TENSOR_CONTENTS = _SCHEMA.message("InferTensorContents")

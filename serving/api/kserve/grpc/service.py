@@ -24,13 +24,13 @@ from serving.api.kserve.grpc.calls import Respond, as_message, model_infer, unar
 from serving.api.kserve.grpc.connections import Connections
 from serving.api.kserve.grpc.health import HEALTH_SERVICE
 from serving.api.kserve.grpc.options import server_options
-from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, Message
+from serving.api.kserve.grpc.protocol import INFER, METHODS, POOL, SERVICE, STREAM_INFER, Message
 from serving.api.kserve.grpc.sockets import Sockets
 from serving.api.kserve.grpc.stream import MAX_UNANSWERED, answer_stream
 from serving.api.kserve.responses import Fields
 from serving.core.connection_limits import ConnectionLimits
 from serving.dataplane.plane import DataPlane
-from serving.errors import Outcome, ShuttingDownError, outcome_of
+from serving.errors import Outcome, RelayedError, ShuttingDownError, outcome_of
 from serving.peers.links import FORWARDED_HEADER, OUTCOME_HEADER, SIZE_HEADER, PeerReply
 from serving.security.credentials import Credentials
 from serving.security.tls import Tls
@@ -195,8 +195,7 @@ class _Service:
                 message = await respond(call)
                 if not isinstance(message, bytes):
                     message = await _message(call, method, message)
-                if len(message) > SMALL_BYTES and call.header(FORWARDED_HEADER):
-                    await context.send_initial_metadata(((SIZE_HEADER, str(len(message))),))
+                await _announce_size(call, context, message)
             except Exception as error:
                 call.release()
                 _fail(context, error)
@@ -233,23 +232,34 @@ class _Service:
 
     async def _stream_inferences(self, rpc: Rpc) -> None:
         infer = self.plane.open_stream(model_infer, GrpcCall(rpc))
-        await answer_stream(rpc, INFER, partial(_infer_in_stream, infer), self.closing)
+        await answer_stream(rpc, INFER, partial(_infer_in_stream, infer, rpc.context), self.closing)
 
 
 async def _message(call: GrpcCall, method: Method, result: Fields | bytes | PeerReply) -> bytes:
     if isinstance(result, PeerReply):
         call.forget_request()
-        return await as_message(call, [result.body]) if call.is_streamed else result.body
+        was_unary = call.is_streamed and not call.may_stream
+        return await as_message(call, [result.body]) if was_unary else result.body
     return result if isinstance(result, bytes) else _serialized(method.response(**result))
 
 
-async def _infer_in_stream(infer: Respond, call: GrpcCall) -> bytes:
-    """An error answers its own request, and the stream goes on."""
+async def _announce_size(call: GrpcCall, context: _Context, message: bytes) -> None:
+    if len(message) > SMALL_BYTES and call.header(FORWARDED_HEADER):
+        await context.send_initial_metadata(((SIZE_HEADER, str(len(message))),))
+
+
+async def _infer_in_stream(infer: Respond, context: _Context, call: GrpcCall) -> bytes:
+    """An error answers its own request, and the stream goes on. A peer's has only one request."""
     try:
-        return await _message(call, INFER, await infer(call))
+        message = await _message(call, INFER, await infer(call))
+        await _announce_size(call, context, message)
+        return message
     except Exception as error:
-        call.release()
-        failure = METHODS["ModelStreamInfer"].response(error_message=_explain(error))
+        if not call.has_sent:  # Or its parts may be waiting still.
+            call.release()
+        if call.header(FORWARDED_HEADER):
+            raise RelayedError(outcome_of(error), _explain(error)) from None
+        failure = STREAM_INFER.response(error_message=_explain(error))
         response = _serialized(INFER.response(id=call.id))
         return b"".join([_serialized(failure), *codec.in_stream([response])])
 

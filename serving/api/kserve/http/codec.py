@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu.errors import InputError, quoted
-from serving.api.kserve.compression import Growth
+from serving.api.compression import Growth
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.parameters import Parameters, check_parameters, infer_request

@@ -1,17 +1,17 @@
 """Each route: the data plane's method that it goes through, and its translation."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 
 from aiohttp import hdrs, web
-from aiohttp.typedefs import Handler
 
-from serving.api.converter import INLINE_COPY_BYTES, INLINE_TEXT_BYTES, INLINE_VALUES, Converter
-from serving.api.kserve import compression, responses
+from serving.api import compression
+from serving.api.converter import INLINE_COPY_BYTES, INLINE_TEXT_BYTES, INLINE_VALUES
+from serving.api.http.adapter import Adapter, Respond, Route
+from serving.api.http.call import HttpCall
+from serving.api.http.response import respond
+from serving.api.kserve import responses
 from serving.api.kserve.http import codec, messages
-from serving.api.kserve.http.call import HttpCall
-from serving.api.kserve.http.response import respond
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
@@ -21,26 +21,25 @@ from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.models.model_control import ModelControl
 from serving.models.served import ServedModel
-from serving.peers.links import PeerReply
 
 _JSON_GROWTH = 6  # A control character in a string is written as `\u0001`.
-# The headers that come back with a peer's reply.
-_PASSED_BACK = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, codec.JSON_LENGTH_HEADER)
-
-# Fields are sent as JSON.
-_Respond = Callable[[HttpCall], Awaitable[web.StreamResponse | Fields | PeerReply]]
 
 
-def routes(plane: DataPlane, converter: Converter) -> list[web.RouteDef]:
+class _Call(HttpCall):
+    protocol_headers = (hdrs.ACCEPT_ENCODING.lower(), codec.JSON_LENGTH_HEADER.lower())
+    reply_headers = (codec.JSON_LENGTH_HEADER,)
+
+
+def _routes(plane: DataPlane) -> list[Route]:
     name = "{name:[^/]+}"  # aiohttp's own pattern leaves out braces, which a name may have.
-    get: dict[str, _Respond] = {
+    get: dict[str, Respond] = {
         "/v2": partial(plane.query, responses.server_metadata),
         "/v2/": partial(plane.query, responses.server_metadata),  # As the OpenAPI file spells it.
         "/v2/health/live": partial(plane.probe, responses.server_live),
         "/v2/health/ready": partial(plane.probe, _server_ready),
         "/v2/models/stats": partial(plane.query, responses.model_statistics),
     }
-    post: dict[str, _Respond] = {
+    post: dict[str, Respond] = {
         "/v2/repository/index": partial(plane.query, _index),
         f"/v2/repository/models/{name}/load": partial(plane.control, _load),
         f"/v2/repository/models/{name}/unload": partial(plane.control, _unload),
@@ -52,26 +51,13 @@ def routes(plane: DataPlane, converter: Converter) -> list[web.RouteDef]:
         get[f"{model}/config"] = partial(plane.query, responses.model_config)
         get[f"{model}/stats"] = partial(plane.query, responses.model_statistics)
     return [
-        route(path, _handler(each, plane, converter))
-        for route, table in ((web.post, post), (web.get, get))  # Inference is matched first.
+        Route(method, path, each, _Call)
+        for method, table in ((web.post, post), (web.get, get))  # Inference is matched first.
         for path, each in table.items()
     ]
 
 
-def _handler(answer: _Respond, plane: DataPlane, converter: Converter) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        call = HttpCall(request, plane.transfers, converter)
-        try:
-            result = await answer(call)
-        except BaseException:
-            call.release()
-            raise
-        if isinstance(result, PeerReply):
-            headers = {x: result.headers[x] for x in _PASSED_BACK if x in result.headers}
-            return respond(call, [result.body], headers, result.status)
-        return result if isinstance(result, web.StreamResponse) else web.json_response(result)
-
-    return handle
+ADAPTER = Adapter("", _routes, lambda failure: (failure.status, {"error": failure.message}))
 
 
 async def _server_ready(server: LocalServer, _: HttpCall) -> web.Response:

@@ -9,9 +9,9 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
+from serving.api.http.errors import STATUS_CODES as HTTP_CODES
 from serving.api.kserve.grpc import protocol
 from serving.api.kserve.grpc.service import STATUS_CODES as GRPC_CODES
-from serving.api.kserve.http.service import STATUS_CODES as HTTP_CODES
 from serving.errors import Outcome
 from tests.support.paths import REPOSITORY
 

@@ -10,10 +10,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from hypothesis.strategies import sampled_from
 
 from npu.errors import InputError
-from serving.api.kserve.compression import inflate
+from serving.api.compression import inflate
+from serving.api.http.errors import STATUS_CODES
 from serving.api.kserve.http.codec import decode_bare_request, decode_request
 from serving.api.kserve.http.json_data import read_data, write_data
-from serving.api.kserve.http.service import STATUS_CODES
 from serving.core.interface import TensorMetadata
 from serving.core.tensors import DATATYPES, DTYPES, TensorHeader
 from serving.errors import Outcome

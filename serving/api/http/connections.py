@@ -50,7 +50,7 @@ class Connection(web.RequestHandler):
         self.answered, self.quiet_since_s = 0, time.monotonic()
         # Connections that were made together should not all come back together.
         age_s = limits.max_age_s * random.uniform(0.9, 1.1)
-        self.ends_s = self.quiet_since_s + age_s if age_s else None
+        self._ends_s = self.quiet_since_s + age_s if age_s else None
         self._body: StreamReader = EMPTY_PAYLOAD
         self._is_reading_head = self._is_handling = self._is_throttled = False
         self._transfer: tuple[int, bool] | None = None
@@ -87,6 +87,11 @@ class Connection(web.RequestHandler):
 
     def begin(self, request: web.BaseRequest) -> None:
         self._body, self._is_reading_head, self._is_handling = request.content, False, True
+
+    def close_if_expired(self, response: web.StreamResponse, is_stopping: bool) -> None:
+        """By `Connection: close`, as closing when idle would race with the next request."""
+        if self._ends_s and (is_stopping or time.monotonic() >= self._ends_s):
+            response.force_close()
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
         try:

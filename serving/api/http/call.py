@@ -1,16 +1,21 @@
 """An HTTP request as the data plane sees it."""
 
 import ctypes
+from functools import cached_property
+from typing import ClassVar, cast
 
 from aiohttp import hdrs, web
 
-from npu.memory_budget import SMALL_BYTES, MemoryBudget
+from npu.errors import RunCancelledError
+from npu.memory_budget import SMALL_BYTES
+from serving.api.compression import inflate_body
 from serving.api.converter import Converter
-from serving.api.kserve.compression import inflate_body
-from serving.api.kserve.http.codec import JSON_LENGTH_HEADER
+from serving.api.http.connections import Connection
+from serving.api.http.response import EventStream
 from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.dataplane.call import Call
+from serving.dataplane.plane import DataPlane
 from serving.peers.links import HttpLink
 
 # With no source it is a plain `malloc`, which takes memory only as it is written. A buffer that
@@ -22,11 +27,11 @@ _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_s
 
 class HttpCall(Call):
     link = HttpLink
-    protocol_headers = (hdrs.ACCEPT_ENCODING.lower(), JSON_LENGTH_HEADER.lower())
+    reply_headers: ClassVar[tuple[str, ...]] = ()  # The protocol's own, in a peer's reply.
 
-    def __init__(self, request: web.Request, transfers: MemoryBudget, converter: Converter) -> None:
-        super().__init__(transfers)
-        self._request, self.convert = request, converter.run
+    def __init__(self, request: web.Request, plane: DataPlane, converter: Converter) -> None:
+        super().__init__(plane.transfers)
+        self._request, self._plane, self.convert = request, plane, converter.run
         self.model = request.match_info.get("name", "")
         self.version = request.match_info.get("version", "")
 
@@ -50,6 +55,22 @@ class HttpCall(Call):
         coding = request.headers.get(hdrs.CONTENT_ENCODING, "").lower()
         if coding not in ("", "identity"):
             await self.convert(True, inflate_body, self, coding, limit)
+
+    @cached_property
+    def events(self) -> EventStream:
+        """The response, if the call is answered with `send`."""
+        return EventStream(self.release)
+
+    async def send(self, part: bytes) -> None:
+        """`part` is whole server-sent events."""
+        request = self._request
+        if (transport := request.transport) is None or transport.is_closing():
+            raise RunCancelledError("the caller has left")
+        self.hold_answer(transport.get_write_buffer_size() + len(part))
+        if not self.has_sent:
+            cast(Connection, request.protocol).close_if_expired(self.events, self._plane.stopping)
+            self.has_sent = True
+        await self.events.send(request, part)
 
     async def _receive(self, max_bytes: int, limit: SizeLimit) -> Buffer:
         content, size_bytes = self._request.content, 0
