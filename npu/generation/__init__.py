@@ -1,1 +1,6 @@
-"""Text generation. `requests.py` has what callers exchange with the engine."""
+"""Text generation: the engine that turns a decoder's steps into streams of text.
+
+`requests.py` has what callers exchange with the engine, and `tokeniser.py` makes their prompts.
+`core.py` is the engine, with no threads or transport. It batches sequences with `scheduling/`,
+chooses their tokens with `sampler.py` and `settings.py`, and makes text of those with `text/`.
+"""

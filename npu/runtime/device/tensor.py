@@ -12,7 +12,7 @@ from npu.errors import DeviceError, DeviceFullError, DeviceMemoryError, InputErr
 from npu.hardware.access.holder import HeldCluster, Reservation
 from npu.hardware.state.slots import Counters
 from npu.isa.dtypes import Array, DType, tensor_type
-from npu.isa.memory import aligned
+from npu.isa.memory import aligned, allocate
 from npu.isa.tile import Shape
 from npu.runtime.device.arenas import reserve_ddr
 from npu.runtime.device.clock import card_clock
@@ -60,6 +60,11 @@ class DeviceTensor:
     def check_open(self) -> None:
         if self.is_closed:
             raise self._closed_error()
+
+    def clear(self) -> None:
+        """Make it zeros again, which take no host memory until they are written."""
+        self.check_open()
+        self._data = allocate(self.size_bytes).view(self.dtype.numpy).reshape(self.shape)
 
     def close(self) -> None:
         self._data = None
