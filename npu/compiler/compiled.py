@@ -7,22 +7,28 @@ from functools import cached_property
 from pathlib import Path
 
 from npu.compiler import general
+from npu.compiler.analysis.states import find_states
 from npu.compiler.decoding.step import Decoder
 from npu.compiler.description import Description
 from npu.compiler.ir import edge as edges
 from npu.compiler.ir import named_axes, operators
 from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import PagedAttention
+from npu.compiler.lowering.expansion.specialise import specialise
 from npu.compiler.lowering.host_costs import HOST_COSTS, HostCosts
+from npu.compiler.lowering.looped.assumptions import NotLoopableError
 from npu.compiler.lowering.looped.lowering import lower_looped, repeated
 from npu.compiler.lowering.scheduled import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
 from npu.compiler.partition.stages import Segment, Stages, find_stages
 from npu.compiler.storage import graph_format, kernel_format
-from npu.errors import DeviceMemoryError, InputError, ModelError
+from npu.errors import DeviceMemoryError, InputError, ModelError, ProgramError
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dtypes import Array
 from npu.isa.looped.program import LoopedProgram
+from npu.isa.looped.unrolling import unrolled
+from npu.isa.looped.verifier import verify_looped
 from npu.isa.program import Program
 from npu.isa.storage import program_format, stcm
 from npu.isa.tile import Shape
@@ -105,6 +111,8 @@ class CompiledModel:
     ) -> Program:
         """The scheduled program for these sizes. With `host` None, it is for the card alone."""
         part, all_bytes = self.segment(segment), len(self.weights)
+        if part.graph.has(PagedAttention) or find_states(part.graph).inputs:
+            return self._unrolled(sizes, spec, half, segment)
         held_bytes = all_bytes - part.foreign_bytes
         try:
             program = lower(part.graph, sizes, spec, held_bytes, half, self.level, host)
@@ -125,6 +133,20 @@ class CompiledModel:
         program = lower_looped(part.graph, spec, len(self.weights), half, example, exact)
         program = replace(program, foreign_bytes=part.foreign_bytes)
         return repeated(program, part.scan) if part.scan else program
+
+    def _unrolled(
+        self, sizes: Mapping[str, int], spec: CardSpec, half: bool, segment: int
+    ) -> Program:
+        """Only a looped program has paged attention, and updates state in place."""
+        specialise(self.segment(segment).graph, sizes)
+        try:
+            program = self.lower_looped(sizes, spec, half, segment)
+            for margin, extent in verify_looped(program):
+                if dims.evaluate(extent, sizes) and dims.evaluate(margin, sizes) < 0:
+                    raise NotLoopableError
+        except (NotLoopableError, ProgramError, ValueError, OverflowError) as error:
+            raise ModelError("the card has no program for a step of these sizes") from error
+        return unrolled(program, sizes)
 
     def segment(self, number: int) -> Segment:
         return self.stages.segments[number]

@@ -16,6 +16,7 @@ from npu.isa.functions import allowed_indices
 from npu.isa.tile import Shape, Tile
 
 QUAD = 4  # The MME takes this many depths of 8-bit operands at a time.
+BLOCK_TOKENS = PANEL  # In a block of a KV cache, whose keys are thus one panel.
 BYTE_TYPES = (DType.INT8, DType.UINT8)
 MAX_VECTOR_INPUTS = 15
 MAX_VECTOR_STEPS = 128

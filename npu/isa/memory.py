@@ -107,12 +107,12 @@ class Memory:
         for tile, array in zip(program.outputs, bound[len(program.inputs) :], strict=True):
             array[...] = tile.array(self.ddr)
 
-    def check_holds(self, program: Program) -> None:
+    def check_holds(self, program: Program, ddr_bytes: int | None = None) -> None:
         """The verifier's proof of bounds is about memories of the sizes that the program names."""
         spec = program.spec
         if (
             len(self.weights) < program.weights_bytes
-            or len(self.ddr) < program.ddr_bytes
+            or len(self.ddr) < (program.ddr_bytes if ddr_bytes is None else ddr_bytes)
             or len(self.llb) != spec.llb_bytes
             or self.l1.shape != (spec.npcs_per_cluster, spec.l1_bytes)
             or self.im.shape != (spec.npcs_per_cluster, spec.im_bytes)

@@ -7,9 +7,12 @@ import numpy as np
 
 from npu.compiler.decoding import step
 from npu.compiler.decoding.step import Decoder
+from npu.errors import ModelError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
+from npu.isa.memory import allocate
 from npu.runtime.device.tensor import DeviceTensor
+from npu.runtime.execution.model import LoadedModel
 from npu.runtime.load import RunnableModel
 
 
@@ -27,7 +30,9 @@ class Chunk(NamedTuple):
 
 def allocate_cache(cluster: HeldCluster, decoder: Decoder, blocks: int) -> DeviceTensor:
     """All of it is charged to the cluster's DDR. The host gives a block memory at its first use."""
-    return DeviceTensor(cluster, DType.FP32, (blocks, decoder.block_elements))
+    shape = (blocks, decoder.block_elements)
+    pages = allocate(blocks * decoder.block_bytes).view(np.float32).reshape(shape)
+    return DeviceTensor(cluster, DType.FP32, shape, pages)
 
 
 def step_feeds(chunks: Sequence[Chunk]) -> dict[str, Array]:
@@ -49,7 +54,7 @@ def step_feeds(chunks: Sequence[Chunk]) -> dict[str, Array]:
 
 def run_step(model: RunnableModel, cache: DeviceTensor, chunks: Sequence[Chunk]) -> Array:
     """The logits that the chunks ask for, in order. A failure spoils no earlier token."""
-    feeds = {**step_feeds(chunks), step.KV_CACHE: cache.data}
-    outputs = model.run(feeds, cluster=cache.cluster)
-    cache.data[...] = outputs[step.KV_CACHE]
+    if not isinstance(model, LoadedModel):
+        raise ModelError("a language model cannot be split; leave out `clusters`")
+    outputs = model.run_in_place(step_feeds(chunks), step.KV_CACHE, cache)
     return outputs[step.LOGITS]

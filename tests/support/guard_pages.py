@@ -86,7 +86,7 @@ class GuardedExecutor(executor.JitExecutor):
         stand_in = SimpleNamespace(
             addresses=[*addresses.values()],
             bound_addresses=lambda *_: [],
-            check_holds=lambda _: None,
+            check_holds=lambda *_: None,
         )
         with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
             return executor.TableExecutor.run(self, stand_in, word), buffers

@@ -53,15 +53,17 @@ class GuardedProgram:
         regions += map(poisoned, layout.sizes_bytes(values)[len(regions) : layout.first_bound])
         regions += [buffer(each.tobytes(), mmap.PROT_READ) for each in inputs]
         outputs = [poisoned(tile.size_bytes) for tile in frame.outputs]
+        for output, given in self._program.states.items():
+            outputs[output] = regions[layout.first_bound + given] = buffer(inputs[given].tobytes())
         addresses = [each.ctypes.data for each in regions + outputs]
         table, _ = self._table.at(values, [*addresses, 0])
         weights, scratch = buffer(self._weights, mmap.PROT_READ), poisoned(table.scratch_bytes)
         memory = SimpleNamespace(
             addresses=[weights.ctypes.data, 0, 0, 0, 0],
             bound_addresses=lambda *_: addresses[layout.first_bound :],
-            check_holds=lambda _: None,
+            check_holds=lambda *_: None,
         )
-        runner = executor.TableExecutor(frame, table, self._dispatcher, True)
+        runner = executor.TableExecutor(frame, table, self._dispatcher, True, 0)
         if at_end:
             with patch.object(executor._scratch, "address", lambda _: scratch.ctypes.data):
                 outcome = runner.run(memory, StatusWord())

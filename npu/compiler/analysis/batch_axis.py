@@ -11,6 +11,7 @@ from npu.compiler.ir.primitives import (
     Fourier,
     Gather,
     Iota,
+    PagedAttention,
     Reshape,
     Scan,
     Scatter,
@@ -94,6 +95,8 @@ def _moves_rows(node: Node, axis_of: dict[Node, int], batch: Dim) -> bool:
             return axis_of.get(node.inputs[0]) == 0
         case Scatter():
             return axis_of[node] == 0 or node.inputs[1] in axis_of
+        case PagedAttention():
+            return node.inputs[1] in axis_of
         case Sort():
             return axis_of[node] == node.rank - 1
         case Fourier():

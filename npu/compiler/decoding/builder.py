@@ -1,12 +1,16 @@
-"""Builds the parts of a step that all architectures share: its inputs, and paged attention."""
+"""Builds the parts of a step that all architectures share: its inputs, and paged attention.
 
-import math
+A block of the cache is (layers, heads, key or value, BLOCK_TOKENS, head size). So a new token adds
+whole rows, and all that one head attends to in a block is contiguous.
+"""
+
+import numpy as np
 
 from npu.compiler.decoding import step
 from npu.compiler.decoding.step import BLOCK_TOKENS, Decoder
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.primitives import Contract, Gather, Input, Iota, Scatter
+from npu.compiler.ir.primitives import Gather, Input, Iota, PagedAttention, Scatter
 from npu.isa import dims
 from npu.isa.dtypes import DType
 
@@ -31,6 +35,7 @@ class StepBuilder:
         self.tokens, starts, self._table, self._logit_rows, self._cache = self._inputs
         offsets = b.cast(b.emit(Iota(tokens)), DType.INT32)
         self.positions = b.add(b.reshape(starts, (sequences, 1)), offsets)
+        self._rows = self._rows_to_write(b)
 
     def attend(
         self,
@@ -48,42 +53,36 @@ class StepBuilder:
         a `window`, a token sees only that many, itself included.
         """
         (sequences, tokens, heads, size), kv_heads = query.shape, self._kv_heads
-        blocks, cache_blocks = self._table.shape[1], self._cache.shape[0]
-        per_block, keys = 2 * self._layers * BLOCK_TOKENS, blocks * BLOCK_TOKENS
-        cache = b.reshape(self._cache, (cache_blocks * per_block, kv_heads * size))
-
-        def iota(length: dims.Dim) -> Node:
-            return b.cast(b.emit(Iota(length)), DType.INT32)
-
-        firsts = b.reshape(b.mul(self._table, per_block), (sequences, blocks, 1))
-        slots = b.reshape(b.add(firsts, iota(BLOCK_TOKENS)), (sequences * keys,))
-        length = b.cast(b.sizes(keys), DType.INT32)
-        rows = b.add(b.reshape(b.mul(iota(sequences), length), (sequences, 1)), self.positions)
-        new_slots = b.emit(Gather(), slots, b.reshape(rows, (sequences * tokens,)))
-        last = b.reshape(b.reduce("max", self.positions, [1]), (sequences, 1, 1, 1))
-        is_written = b.apply("le", b.reshape(iota(keys), (keys, 1, 1)), last)
-        stored = []
-        for part, new in enumerate((key, value)):
-            offset = (2 * layer + part) * BLOCK_TOKENS
-            new = b.reshape(new, (sequences * tokens, kv_heads * size))
-            cache = b.emit(Scatter(), cache, b.add(new_slots, offset), new)
-            whole = b.emit(Gather(), cache, b.add(slots, offset))
-            whole = b.reshape(whole, (sequences, keys, kv_heads, size))
-            stored.append(b.apply("select", is_written, whole, 0))
-        self._cache = b.reshape(cache, self._cache.shape)
-        grouped = b.reshape(query, (sequences, tokens, kv_heads, heads // kv_heads, size))
-        scores = b.emit(
-            Contract(2), b.move_axis(grouped, 2, 1), b.transpose(stored[0], (0, 2, 3, 1))
+        count, blocks = sequences * tokens * kv_heads * 2, self._cache.shape[0]
+        parts = [b.reshape(x, (sequences, tokens, kv_heads, 1, size)) for x in (key, value)]
+        self._cache = b.emit(
+            Scatter(),
+            b.reshape(self._cache, (blocks * (self._block_elements // size), size)),
+            b.reshape(b.slice(self._rows, 0, layer, 1), (count,)),
+            b.reshape(b.concat(parts, 3), (count, size)),
         )
-        back = b.sub(b.reshape(self.positions, (sequences, 1, tokens, 1, 1)), iota(keys))
-        is_visible = b.apply("le", 0, back)
-        if window:
-            is_visible = b.apply("and", is_visible, b.apply("lt", back, window))
-        scores = b.apply("select", is_visible, b.mul(scores, scale), -math.inf)
-        powers = b.apply("exp", b.sub(scores, b.reduce("max", scores, [4])))
-        weights = b.div(powers, b.reduce("add", powers, [4]))
-        mixed = b.emit(Contract(2), weights, b.move_axis(stored[1], 2, 1))
-        return b.reshape(b.move_axis(mixed, 1, 2), query.shape)
+        all_heads = (blocks, self._layers * kv_heads, 2, BLOCK_TOKENS, size)
+        own = b.slice(b.reshape(self._cache, all_heads), 1, layer * kv_heads, kv_heads)
+        self._cache = b.reshape(self._cache, (blocks, self._block_elements))
+        grouped = b.reshape(query, (sequences, tokens, kv_heads, heads // kv_heads, size))
+        mixed = b.emit(PagedAttention(scale, window), grouped, own, self._table, self.positions)
+        return b.reshape(mixed, query.shape)
+
+    def _rows_to_write(self, b: Builder) -> Node:
+        """For each layer, the row of the cache for each new token's key and value of each head."""
+        (sequences, tokens), blocks = self.tokens.shape, self._table.shape[1]
+        firsts = b.cast(b.mul(b.emit(Iota(sequences)), b.sizes(blocks)), DType.INT32)
+        entries = b.add(b.reshape(firsts, (sequences, 1)), b.div(self.positions, BLOCK_TOKENS))
+        flat = (
+            b.reshape(self._table, (sequences * blocks,)),
+            b.reshape(entries, (sequences * tokens,)),
+        )
+        block = b.reshape(b.emit(Gather(from_end=False), *flat), (sequences, tokens))
+        first_rows = b.mul(block, self._block_elements // self._head_size)
+        rows = b.add(first_rows, b.apply("rem", self.positions, BLOCK_TOKENS))
+        within = np.arange(self._layers * self._kv_heads * 2).reshape(self._layers, 1, -1)
+        offsets = b.constant(within * BLOCK_TOKENS, DType.INT32)
+        return b.add(b.reshape(rows, (1, sequences * tokens, 1)), offsets)
 
     def logit_rows(self, b: Builder, hidden: Node) -> Node:
         """(sequences, tokens, width) -> (rows, width): only the tokens that need logits."""

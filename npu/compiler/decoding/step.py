@@ -7,6 +7,7 @@
     kv_cache     FP32  [cache_blocks, block elements]
 
     logits       FP32  [rows, vocabulary]
+    kv_cache                                 the input, updated
 
 The step writes the new tokens' keys and values into the cache in place. Nothing past a token's own
 position affects its logits, so a block need not be cleared between sequences.
@@ -14,10 +15,10 @@ position affects its logits, so a block need not be cleared between sequences.
 
 from dataclasses import dataclass
 
+from npu.isa.instructions import BLOCK_TOKENS as BLOCK_TOKENS
+
 TOKENS, STARTS, BLOCK_TABLE, LOGIT_ROWS = "tokens", "starts", "block_table", "logit_rows"
 KV_CACHE, LOGITS = "kv_cache", "logits"
-
-BLOCK_TOKENS = 32
 
 
 @dataclass(frozen=True)

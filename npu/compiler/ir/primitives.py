@@ -13,7 +13,7 @@ from npu.isa import dims, functions
 from npu.isa.dims import Dim, Dims, differ
 from npu.isa.dtypes import Array, DType, from_numpy, tensor_type
 from npu.isa.encodings import Encoding
-from npu.isa.instructions import BYTE_TYPES, PANEL, Word, can_multiply
+from npu.isa.instructions import BLOCK_TOKENS, BYTE_TYPES, PANEL, Word, can_multiply
 from npu.isa.tile import Shape, Space, Tile
 
 MAX_RANK = 24
@@ -234,6 +234,33 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class PagedAttention:
+    """Causal attention over a KV cache in blocks, which a table lists for each sequence.
+
+    queries    (sequences, tokens, heads, group, size), and so is the result
+    blocks     (count, heads, 2, BLOCK_TOKENS, size): the keys, and then the values
+    table      (sequences, blocks of each)
+    positions  (sequences, tokens): the last key that each token sees
+
+    With a `window`, a token sees only so many keys, up to that one.
+    """
+
+    scale: float
+    window: int | None = None
+
+    def infer(self, queries: Type, blocks: Type, table: Type, positions: Type) -> Type:
+        problem = ("cannot attend with {} to {} at {} and {}", queries, blocks, table, positions)
+        require(queries.dtype is blocks.dtype is DType.FP32 and len(queries.shape) == 5, *problem)
+        require(table.dtype is positions.dtype is DType.INT32 and len(table.shape) == 2, *problem)
+        sequences, tokens, heads, group, size = queries.shape
+        require(all(isinstance(x, int) and x > 0 for x in (heads, group, size)), *problem)
+        require(blocks.shape[1:] == (heads, 2, BLOCK_TOKENS, size), *problem)
+        require(table.shape[0] == sequences and positions.shape == (sequences, tokens), *problem)
+        require(self.window is None or 0 < self.window < 1 << 31, "a wrong window")
+        return queries
+
+
+@dataclass(frozen=True)
 class Scan:
     """An inclusive prefix scan along `axis`, such as a cumulative sum. It may be reassociated."""
 
@@ -392,7 +419,9 @@ View = Reshape | Transpose | Broadcast | Slice | Window
 Movement = View | Concat | Gather | Scatter
 ConstantLike = Constant | Sizes | Iota  # Their values depend on the inputs' shapes at most.
 Fusable = Elementwise | Reduce | Contract
-Primitive = Input | ConstantLike | Movement | Fusable | Scan | Sort | Fourier | Dequantize
+Primitive = (
+    Input | ConstantLike | Movement | Fusable | Scan | Sort | Fourier | Dequantize | PagedAttention
+)
 
 
 def accumulates(op: object) -> bool:

@@ -53,13 +53,18 @@ _FINISHED = LaunchResult()
 
 
 class TableExecutor:
-    """Until its first launch it is plain data, which one process can make for another."""
+    """Until its first launch it is plain data, which one process can make for another.
+
+    If its inputs and outputs are bound, it uses only the first `private_bytes` of DDR.
+    """
 
     is_zero_copy = True
 
-    def __init__(self, frame: Program, table: Table, code: MachineCode, worth_help: bool) -> None:
+    def __init__(
+        self, frame: Program, table: Table, code: MachineCode, worth_help: bool, private_bytes: int
+    ) -> None:
         self._frame, self._table, self._dispatcher = frame, table, code
-        self._worth_help = worth_help
+        self._worth_help, self._private_bytes = worth_help, private_bytes
 
     @cached_property
     def _loaded(self) -> tuple[Callable[..., int], Array, int]:
@@ -71,7 +76,7 @@ class TableExecutor:
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None
     ) -> LaunchResult:
-        memory.check_holds(self._frame)
+        memory.check_holds(self._frame, None if bound is None else self._private_bytes)
         table, (dispatch, _, kernels) = self._table, self._loaded
         bases = [*memory.addresses, kernels, 0, *memory.bound_addresses(self._frame, bound)]
         state = array("q", _CLEAR_STATE)
@@ -105,7 +110,9 @@ class JitExecutor(TableExecutor):
         binding = Binding(program)
         self.is_zero_copy = binding.is_possible
         table = self._encode(program, target, binding.locate)
-        super().__init__(program.frame, table, dispatcher.dispatcher(target), is_long)
+        super().__init__(
+            program.frame, table, dispatcher.dispatcher(target), is_long, program.ddr_bytes
+        )
 
     def run(
         self, memory: Memory, word: StatusWord, team: Team = alone, bound: Bound | None = None

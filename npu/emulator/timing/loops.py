@@ -12,6 +12,7 @@ from itertools import repeat
 from operator import mul
 from typing import NamedTuple
 
+from npu.emulator.timing.paged_attention import TripForm, paged_work
 from npu.emulator.timing.pmu import Cycles
 from npu.hardware.spec import CardSpec
 from npu.isa import costs
@@ -19,9 +20,17 @@ from npu.isa.costs import Engine
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
 from npu.isa.instructions import PANEL
-from npu.isa.looped.program import Attention, Lookup, LoopedProgram, Product, TileLoop, Update
+from npu.isa.looped.program import (
+    Attention,
+    Lookup,
+    LoopedProgram,
+    PagedAttention,
+    Product,
+    TileLoop,
+    Update,
+)
 from npu.isa.looped.registers import Registers
-from npu.isa.looped.tiling import attention_box, counts_of, product_cut, vector_box
+from npu.isa.looped.tiling import attention_box, counts_of, paged_box, product_cut, vector_box
 from npu.isa.program import Totals
 from npu.isa.tile import Shape, Space, Tile
 
@@ -93,6 +102,8 @@ class _Loop:
             scores = Tile(Space.L1, 0, head.score_type, softmax.shape, ())
             self._softmax_rates = costs.vector_rates(softmax, spec, (scores,))
             self._masks = [_moved(x.dtype, x.shape, softmax.shape) for x in head.masks]
+        elif isinstance(head, PagedAttention):
+            depth = head.table.shape[-1:]
         self._read = registers.reader((*shape, *depth, times))
         self._latest: tuple[Shape, _Row] = ((), _NOTHING)
 
@@ -121,6 +132,8 @@ class _Loop:
             cut = self._product(head, shape, lengths[len(shape) :])
         elif isinstance(head, Attention):
             cut = self._attention(head, shape, lengths[-1])
+        elif isinstance(head, PagedAttention):
+            cut = self._paged_attention(head, shape, lengths[-1])
         else:
             box = vector_box(shape, expression.row_axes, self._loop.capacity, npcs)
             cut = _Trips(counts := counts_of(shape, box), 1, -(-math.prod(counts) // npcs))
@@ -237,6 +250,16 @@ class _Loop:
             vme_operations=scores * (1 + max(len(head.steps), 1)),
         )
 
+    def _paged_attention(self, head: PagedAttention, shape: Shape, blocks: int) -> _Trips:
+        capacity, spec = self._loop.capacity, self._spec
+        counts = counts_of(shape, box := paged_box(shape, capacity))
+        sequences, tokens, heads, group, size = shape
+        form = TripForm(head.queries.dtype, group, size, head.window, capacity.panels, spec)
+        total = paged_work(form, tokens, box[1], blocks, sequences * heads)
+        steps = 2 * -(-blocks // capacity.panels)
+        rounds = -(-math.prod(counts) // spec.npcs_per_cluster) * steps
+        return _Trips(counts, steps, rounds, **total._asdict())
+
 
 def _is_fp16(product: Product) -> bool:
     return product.precision is DType.FP16
@@ -252,6 +275,8 @@ def _first_input(loop: TileLoop) -> tuple[Tile, ...]:
     head = head.second if isinstance(head, Attention) else head
     if isinstance(head, Product):
         return (Tile(Space.IM, 0, head.sum_type, shape, ()),)
+    if isinstance(head, PagedAttention):
+        return (Tile(Space.L1, 0, DType.FP32, shape, ()),)
     return (Tile(Space.L1, 0, head.table.dtype, shape, ()),) if isinstance(head, Lookup) else ()
 
 

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from npu.isa.disassembler import format_expression
-from npu.isa.looped.program import Attention, Lookup, LoopedProgram, Product, TileLoop, Update
+from npu.isa.looped.program import (
+    Attention,
+    Lookup,
+    LoopedProgram,
+    PagedAttention,
+    Product,
+    TileLoop,
+    Update,
+)
 
 
 def disassemble_looped(program: LoopedProgram) -> Iterator[str]:
@@ -27,6 +35,11 @@ def format_loop(loop: TileLoop) -> str:
                 head.softmax, [f"{head.score_type.name}({queries} x {keys})"]
             )
             first = [f"{head.weight_type.name} {softmax} x {values}"]
+        case PagedAttention(queries, blocks, table, positions, scale, window):
+            seen = f"the last {window} " if window else ""
+            first = [
+                f"{queries} x {scale:.6g} attends to {seen}{blocks} at {table} up to {positions}"
+            ]
         case Lookup(table, indices):
             first = [f"{table} at {indices}"]
     place = f"{expression.target} "

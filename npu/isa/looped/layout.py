@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
 
 
 class Layout:
-    """A *region* is the room of one buffer, or of one slot."""
+    """A *region* is the room of one buffer, or of one slot. That of state is its input's."""
 
     def __init__(self, program: LoopedProgram, registers: Registers) -> None:
         slots = defaultdict(list)
@@ -34,7 +34,12 @@ class Layout:
             slots[slot].append(tile)
         regions = [[each.tile] for each in program.literals] + list(slots.values())
         self.first_bound = len(regions)
-        regions += ([tile] for tile in program.inputs + program.outputs)
+        states, count = program.states, len(program.inputs)
+        regions += ([tile] for tile in program.inputs)
+        regions += ([] if n in states else [tile] for n, tile in enumerate(program.outputs))
+        self.region_count = len(regions)
+        homes = (states.get(n, count + n) for n in range(len(program.outputs)))
+        self._homes = reader_of([self.first_bound + n for n in (*range(count), *homes)])
         self.region_of = {buffer_of(x): n for n, tiles in enumerate(regions) for x in tiles}
         # A decoder has dozens of inputs and outputs, but of a few shapes.
         sizes = [frozenset(tile.size_bytes for tile in tiles) for tiles in regions]
@@ -43,7 +48,7 @@ class Layout:
         self._sizes, self._size_of = list(map(registers.reader, kinds)), _positions(sizes, kinds)
         self._forms = [(dtype, registers.reader(shape)) for dtype, shape in forms]
         self._form_of = _positions(ends, forms)
-        self._input_count = len(program.inputs)
+        self._input_count = count
         self._literals: list[tuple[DType, int, bytes | tuple[int, ...] | None]] = [
             (x.dtype, registers.number(x.size), registers.numbers(v) if isinstance(v, tuple) else v)
             for x, v in program.literals
@@ -52,7 +57,7 @@ class Layout:
 
     def sizes_bytes(self, values: Sequence[int]) -> tuple[int, ...]:
         """Of each region."""
-        return self._size_of([max(read(values)) for read in self._sizes])
+        return self._size_of([max(read(values), default=0) for read in self._sizes])
 
     def addresses(self, values: Sequence[int]) -> list[int]:
         """Of each region, and then the end of the last."""
@@ -64,7 +69,7 @@ class Layout:
     def frame(self, values: Sequence[int], addresses: Sequence[int]) -> Program:
         """The program's `frame` at these lengths."""
         forms = [(dtype, x := read(values), dense_strides(x)) for dtype, read in self._forms]
-        places = zip(addresses[self.first_bound :], self._form_of(range(len(forms))), strict=False)
+        places = zip(self._homes(addresses), self._form_of(range(len(forms))), strict=True)
         ends = tuple([Tile(Space.DDR, address, *forms[number]) for address, number in places])
         literals = []
         for (dtype, size, given), address in zip(self._literals, addresses, strict=False):

@@ -105,6 +105,21 @@ class Attention(NamedTuple):
         return Product(weights, self.values, self.batch_rank, False, False, self.origins[2])
 
 
+class PagedAttention(NamedTuple):
+    """Causal attention over the `blocks` of a KV cache that each sequence's row of `table` lists.
+
+    The shapes are those of the primitive. The softmax is online, so there may be any number of
+    keys. Those after all of a sequence's `positions` have no effect, whatever their bits.
+    """
+
+    queries: Tile
+    blocks: Tile
+    table: Tile
+    positions: Tile
+    scale: float
+    window: int | None
+
+
 class Lookup(NamedTuple):
     """A gather of the rows of `table`."""
 
@@ -124,6 +139,7 @@ class Capacity(NamedTuple):
     """The most that one trip takes: elements or, for a product, its rows, panels and depth.
 
     For attention, it is the rows, the panels of keys, and the scores of those rows with all keys.
+    For paged attention, it is the tokens, and the blocks of the cache as panels.
     """
 
     elements: int
@@ -140,7 +156,7 @@ class TileLoop:
     """
 
     expression: Vector
-    head: Product | Attention | Lookup | Update | None
+    head: Product | Attention | PagedAttention | Lookup | Update | None
     capacity: Capacity
 
     @property
@@ -222,6 +238,8 @@ class Condition(NamedTuple):
 class LoopedProgram:
     """The host binds its `inputs` and `outputs` at launch.
 
+    An output that is also an input is *state*, which the program updates in place.
+
     It computes its model only at lengths that meet its `conditions`. The verifier adds its own.
     """
 
@@ -247,7 +265,15 @@ class LoopedProgram:
     @property
     def buffers(self) -> list[Tile]:
         others = (each[0] for each in (*self.literals, *self.temporaries, *self.items))
-        return [*self.inputs, *self.outputs, *others]
+        states = self.states
+        outputs = (tile for n, tile in enumerate(self.outputs) if n not in states)
+        return [*self.inputs, *outputs, *others]
+
+    @property
+    def states(self) -> dict[int, int]:
+        """By the position of each output that is state, its position among the inputs."""
+        positions = {tile: position for position, tile in enumerate(self.inputs)}
+        return {n: positions[tile] for n, tile in enumerate(self.outputs) if tile in positions}
 
     @property
     def repeated_from(self) -> int:

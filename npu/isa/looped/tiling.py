@@ -7,7 +7,15 @@ from typing import NamedTuple
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
 from npu.isa.instructions import MAX_VECTOR_INPUTS, PANEL, QUAD
-from npu.isa.looped.program import Attention, Capacity, Lookup, Product, TileLoop, Update
+from npu.isa.looped.program import (
+    Attention,
+    Capacity,
+    Lookup,
+    PagedAttention,
+    Product,
+    TileLoop,
+    Update,
+)
 from npu.isa.memory import ALIGNMENT
 from npu.isa.tile import Shape
 
@@ -15,6 +23,7 @@ from npu.isa.tile import Shape
 _LEAST_ELEMENTS, _LEAST_ROWS = 4096, 16
 # A trip's depth may start and end inside a quad.
 _DEPTH_SLACK = 2 * (QUAD - 1)
+_PAGED_TILES = 16  # In L1 at once, each of which is aligned.
 
 
 def room_bytes(spec: CardSpec) -> int:
@@ -45,6 +54,11 @@ def needed_bytes(loop: TileLoop, capacity: Capacity) -> int:
             capacity.elements * row + 2 * capacity.panels * PANEL * key
         )  # As loaded, and packed.
         return blocks + capacity.scores * sum(x.size_bytes for x in types) + 2 * ALIGNMENT
+    if isinstance(head, PagedAttention):
+        *_, group, size = expression.shape
+        rows, keys = capacity.elements * group, capacity.panels * PANEL
+        own = rows * (4 * size + 2 * keys + 5) + keys * (2 * _padded(size) + 1) + 1
+        return rows * size * each + own * DType.FP32.size_bytes + _PAGED_TILES * ALIGNMENT
     if isinstance(head, Lookup):
         each += head.table.dtype.size_bytes
     elif isinstance(head, Update):  # Its indices come in, and go out again.
@@ -57,6 +71,9 @@ def sums_bytes(loop: TileLoop, capacity: Capacity) -> int:
     columns = capacity.panels * PANEL
     if isinstance(loop.head, Attention):
         columns = max(columns, _padded(loop.head.values.shape[-1]))
+    if isinstance(loop.head, PagedAttention):
+        *_, group, size = loop.expression.shape
+        columns = group * max(columns, _padded(size))
     return capacity.elements * columns * DType.FP32.size_bytes
 
 
@@ -99,6 +116,11 @@ def attention_box(outer: Shape, batch_rank: int, keys: int, capacity: Capacity, 
     share = max(-(-math.prod(outer) // npcs), _LEAST_ROWS)
     rows = min(capacity.elements, capacity.scores // keys, share)
     return (1,) * batch_rank + box_within(outer[batch_rank:], rows)
+
+
+def paged_box(shape: Shape, capacity: Capacity) -> Shape:
+    """Some tokens of one sequence, with the queries that share one head of keys."""
+    return (1, *box_within(shape[1:2], capacity.elements), 1, *shape[3:])
 
 
 class ProductCut(NamedTuple):

@@ -9,18 +9,19 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dims import Dims
-from npu.isa.dtypes import DType
-from npu.isa.instructions import PANEL, Copy, Gather, Instruction, Matmul, Scatter, Vector
+from npu.isa.instructions import PANEL, Copy, Gather, Matmul, Scatter, Vector
 from npu.isa.looped.layout import Layout
+from npu.isa.looped.paged_attention import paged_rounds
 from npu.isa.looped.program import (
     Attention,
     Lookup,
     LoopedProgram,
+    PagedAttention,
     Product,
     TileLoop,
     Update,
@@ -28,12 +29,10 @@ from npu.isa.looped.program import (
     buffer_of,
 )
 from npu.isa.looped.registers import Registers
+from npu.isa.looped.rounds import Round, batched, sizes_of
 from npu.isa.looped.tiling import attention_box, product_cut, vector_box
-from npu.isa.memory import ALIGNMENT, aligned
 from npu.isa.program import Phase, Program
 from npu.isa.tile import STRIDE_LIMIT, Box, Shape, Space, Tile, boxes, dense_strides
-
-_T = TypeVar("_T")
 
 
 def unrolled(program: LoopedProgram, sizes: Mapping[str, int]) -> Program:
@@ -75,78 +74,12 @@ def _at(loop: TileLoop, known: Mapping[str, int]) -> TileLoop:
     return replace(loop, expression=replace(loop.expression, shape=numbers(loop.expression.shape)))
 
 
-class _Round:
-    """Its operands fill its half of LLB from the bottom, and its results from the top."""
-
-    def __init__(self, spec: CardSpec, number: int) -> None:
-        half_bytes = spec.llb_bytes // 2 // ALIGNMENT * ALIGNMENT
-        self._bottom = number % 2 * half_bytes
-        self._top = self._bottom + half_bytes
-        self._l1 = 0
-        self._shared: dict[object, Tile] = {}
-        self.dma_in: list[Instruction] = []
-        self.dma_out: list[Instruction] = []
-        self.npcs: list[list[Instruction]] = []
-
-    def start_trip(self) -> None:
-        self.npcs.append([])
-        self._l1 = 0
-
-    def issue(self, instruction: Instruction) -> None:
-        self.npcs[-1].append(instruction)
-
-    def in_l1(self, dtype: DType, shape: Shape) -> Tile:
-        tile = Tile.dense(Space.L1, self._l1, dtype, shape)
-        self._l1 += aligned(tile.size_bytes)
-        return tile
-
-    def incoming(self, dtype: DType, shape: Shape) -> Tile:
-        tile = Tile.dense(Space.LLB, self._bottom, dtype, shape)
-        self._bottom += aligned(tile.size_bytes)
-        return tile
-
-    def stage(self, tile: Tile, origin: str, key: object = None) -> Tile:
-        """The trips that give one `key` share a transfer."""
-        if key is None or key not in self._shared:
-            self._shared[key] = self.incoming(tile.dtype, tile.shape)
-            self.dma_in.append(Copy(tile, self._shared[key], origin))
-        return self._shared[key]
-
-    def load(self, staged: Tile, origin: str) -> Tile:
-        local = self.in_l1(staged.dtype, staged.shape)
-        self.issue(Copy(staged, local, origin))
-        return local
-
-    def send(self, local: Tile, origin: str) -> Tile:
-        self._top -= aligned(local.size_bytes)
-        staged = local.at(Space.LLB, self._top)
-        self.issue(Copy(local, staged, origin))
-        return staged
-
-    def operands(self, expression: Vector, box: Box) -> list[Tile]:
-        """Its inputs, in L1."""
-        origin = expression.origin
-        return [
-            self.load(self.stage(x.broadcast_part(box), origin), origin) for x in expression.inputs
-        ]
-
-    def compute(self, expression: Vector, box: Box, target: Shape, *first: Tile) -> Tile:
-        """The inputs follow `first`. Gives the result, in LLB."""
-        origin, inputs = expression.origin, self.operands(expression, box)
-        result = self.in_l1(expression.target.dtype, target)
-        self.issue(replace(expression, shape=_sizes(box), inputs=(*first, *inputs), target=result))
-        return self.send(result, origin)
-
-    def finish(self, expression: Vector, box: Box, *first: Tile) -> None:
-        target = expression.target.broadcast_part(box)
-        result = self.compute(expression, box, target.shape, *first)
-        self.dma_out.append(Copy(result, target, expression.origin))
-
-
 def _phases(loop: TileLoop, spec: CardSpec) -> Iterator[Phase]:
-    head, idle = loop.head, [_Round(spec, 0)] * 2
+    head, idle = loop.head, [Round(spec, 0)] * 2
     if isinstance(head, Attention):
         busy = _attention(loop, head, spec)
+    elif isinstance(head, PagedAttention):
+        busy = paged_rounds(loop, head, spec)
     else:
         busy = _products(loop, head, spec) if isinstance(head, Product) else _vectors(loop, spec)
     rounds = [*idle, *busy, *idle]
@@ -154,21 +87,21 @@ def _phases(loop: TileLoop, spec: CardSpec) -> Iterator[Phase]:
         yield Phase(tuple(coming.dma_in), tuple(ending.dma_out), tuple(map(tuple, current.npcs)))
 
 
-def _vectors(loop: TileLoop, spec: CardSpec) -> Iterator[_Round]:
+def _vectors(loop: TileLoop, spec: CardSpec) -> Iterator[Round]:
     expression, head, npcs = loop.expression, loop.head, spec.npcs_per_cluster
     size = vector_box(expression.shape, expression.row_axes, loop.capacity, npcs)
     origin = expression.origin
-    for number, some in enumerate(_batched(list(boxes(expression.shape, size)), npcs)):
-        now = _Round(spec, number)
+    for number, some in enumerate(batched(list(boxes(expression.shape, size)), npcs)):
+        now = Round(spec, number)
         for box in some:
             now.start_trip()
             if isinstance(head, Lookup):
-                rows = now.incoming(head.table.dtype, _sizes(box))
+                rows = now.incoming(head.table.dtype, sizes_of(box))
                 operands = _columns(head.table, box), head.indices.part(box[:1])
                 now.dma_in.append(Gather(*operands, rows, origin, head.from_end))
                 now.finish(expression, box, now.load(rows, origin))
             elif isinstance(head, Update):
-                rows = now.compute(expression, box, _sizes(box))
+                rows = now.compute(expression, box, sizes_of(box))
                 listed = now.load(now.stage(head.indices.part(box[:1]), origin), origin)
                 operands = now.send(listed, origin), _columns(expression.target, box)
                 now.dma_out.append(Scatter(rows, *operands, head.reduction, origin))
@@ -177,7 +110,7 @@ def _vectors(loop: TileLoop, spec: CardSpec) -> Iterator[_Round]:
         yield now
 
 
-def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]:
+def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[Round]:
     """A box of sums stays in one NPC's IM for a round of each part of the depth."""
     expression, numbers = loop.expression, itertools.count()
     outer, columns = expression.shape[:-1], expression.shape[-1]
@@ -185,12 +118,12 @@ def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]
     cut = product_cut(head, outer, panels, depth, loop.capacity, spec.npcs_per_cluster)
     widths = [each for (each,) in boxes((columns,), (cut.panels * PANEL,))]
     for down, across in itertools.product(
-        _batched(list(boxes(outer, cut.outer)), cut.down), _batched(widths, cut.across)
+        batched(list(boxes(outer, cut.outer)), cut.down), batched(widths, cut.across)
     ):
         done = range(0)
         for part in boxes(depth, cut.depth):
-            now = _Round(spec, next(numbers))
-            done = range(done.stop, done.stop + math.prod(_sizes(part)))
+            now = Round(spec, next(numbers))
+            done = range(done.stop, done.stop + math.prod(sizes_of(part)))
             for box, width in itertools.product(down, across):
                 now.start_trip()
                 sums = _multiply(now, head, box, width, part, done)
@@ -199,16 +132,16 @@ def _products(loop: TileLoop, head: Product, spec: CardSpec) -> Iterator[_Round]
             yield now
 
 
-def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, depth: range) -> Tile:
+def _multiply(now: Round, head: Product, box: Box, width: range, part: Box, depth: range) -> Tile:
     """Gives the sums, in the shape of the result's box."""
-    origin, sizes, word = head.origin, _sizes(box), head.word
+    origin, sizes, word = head.origin, sizes_of(box), head.word
     batch, rows = box[: head.batch_rank], math.prod(sizes[head.batch_rank :])
     panels = range(width.start // PANEL, -(-width.stop // PANEL))
     left = now.load(now.stage(head.left.part((*box, *part)), origin, box), origin)
     key = None if head.batch_rank else width
     if head.packed:
         source = head.right.part((*batch, panels, word.holding(depth), range(word.size)))
-        shape = (math.prod(_sizes(batch)), *source.shape[-3:])
+        shape = (math.prod(sizes_of(batch)), *source.shape[-3:])
         right = now.load(now.stage(source, origin, key), origin).viewed(shape, dense_strides(shape))
     else:
         right = _in_panels(
@@ -221,20 +154,20 @@ def _multiply(now: _Round, head: Product, box: Box, width: range, part: Box, dep
     return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(width))
 
 
-def _attention(loop: TileLoop, head: Attention, spec: CardSpec) -> Iterator[_Round]:
+def _attention(loop: TileLoop, head: Attention, spec: CardSpec) -> Iterator[Round]:
     """A block of rows stays on one NPC, for a round of each block of keys and then of values."""
     outer, keys, npcs = loop.expression.shape[:-1], head.keys.shape[-1], spec.npcs_per_cluster
     size = attention_box(outer, head.batch_rank, keys, loop.capacity, npcs)
     blocks = [each for (each,) in boxes((keys,), (loop.capacity.panels * PANEL,))]
-    stages = itertools.product(_batched(list(boxes(outer, size)), npcs), (_score, _weigh), blocks)
+    stages = itertools.product(batched(list(boxes(outer, size)), npcs), (_score, _weigh), blocks)
     for number, (some, stage, block) in enumerate(stages):
-        now = _Round(spec, number)
+        now = Round(spec, number)
         for box in some:
             now.start_trip()
             # They come first, and so have the same addresses in every round.
-            queries = now.in_l1(head.queries.dtype, (*_sizes(box), head.queries.shape[-1]))
+            queries = now.in_l1(head.queries.dtype, (*sizes_of(box), head.queries.shape[-1]))
             scores, weights = (
-                now.in_l1(dtype, (*_sizes(box), keys))
+                now.in_l1(dtype, (*sizes_of(box), keys))
                 for dtype in (head.score_type, head.weight_type)
             )
             stage(now, loop, head, box, block, _Resident(queries, scores, weights))
@@ -250,7 +183,7 @@ class _Resident(NamedTuple):
 
 
 def _score(
-    now: _Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
+    now: Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
 ) -> None:
     """The scores of a block of keys and, after the last, the softmax."""
     origin, depth, softmax = head.origins[0], range(head.queries.shape[-1]), head.softmax
@@ -264,7 +197,7 @@ def _score(
 
 
 def _weigh(
-    now: _Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
+    now: Round, loop: TileLoop, head: Attention, box: Box, block: range, own: _Resident
 ) -> None:
     """Add the weighted values of a block of keys. After the last comes the epilogue."""
     weights, columns = own.weights.along(-1, block), range(head.values.shape[-1])
@@ -273,16 +206,16 @@ def _weigh(
         now.finish(loop.expression, (*box, columns), sums)
 
 
-def _item_product(now: _Round, head: Product, left: Tile, box: Box, part: Box, adds: bool) -> Tile:
+def _item_product(now: Round, head: Product, left: Tile, box: Box, part: Box, adds: bool) -> Tile:
     """`left` is in L1, and is of one item of the batch. Gives the sums, as `_multiply` does."""
     staged = now.stage(head.right.part((*box[: head.batch_rank], *part)), head.origin)
-    right, sizes = _in_panels(now, staged, head), _sizes(box)
+    right, sizes = _in_panels(now, staged, head), sizes_of(box)
     sums = Tile.dense(Space.IM, 0, head.sum_type, (1, math.prod(sizes), right.shape[1] * PANEL))
     now.issue(Matmul(left, right, sums, adds, head.origin))
     return Tile.dense(Space.IM, 0, sums.dtype, (*sizes, sums.shape[2])).sliced(-1, 0, len(part[1]))
 
 
-def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:
+def _in_panels(now: Round, staged: Tile, head: Product) -> Tile:
     """The MTE pads the columns to whole panels, and interleaves the depths of a quad."""
     (*batch, depth, columns), together = staged.shape, head.word.depth
     words, panels, pitch = -(-depth // together), -(-columns // PANEL), PANEL * together
@@ -297,11 +230,3 @@ def _in_panels(now: _Round, staged: Tile, head: Product) -> Tile:
 
 def _columns(table: Tile, box: Box) -> Tile:
     return table.part((range(table.shape[0]), *box[1:]))
-
-
-def _sizes(box: Box) -> Shape:
-    return tuple(map(len, box))
-
-
-def _batched(items: Sequence[_T], size: int) -> list[Sequence[_T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]

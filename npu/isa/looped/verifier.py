@@ -12,7 +12,7 @@ from npu.hardware.spec import CardSpec
 from npu.isa import dims
 from npu.isa.dims import Dim
 from npu.isa.dtypes import DType
-from npu.isa.instructions import PANEL, can_multiply
+from npu.isa.instructions import BLOCK_TOKENS, PANEL, can_multiply
 from npu.isa.looped.disassembler import format_loop
 from npu.isa.looped.initialisation import check_initialisation
 from npu.isa.looped.program import (
@@ -22,6 +22,7 @@ from npu.isa.looped.program import (
     Conditions,
     Lookup,
     LoopedProgram,
+    PagedAttention,
     Product,
     TileLoop,
     Update,
@@ -34,6 +35,7 @@ from npu.isa.tile import Shape, Space, Tile
 from npu.isa.verification import verifier
 from npu.isa.verification.verifier import MAX_ELEMENTS, MAX_RANK, check_rows, require
 
+_MAX_KEYS = 1 << 30  # Their positions are INT32.
 _OVERRUN = "at any lengths, a tile overruns its buffer, overlaps itself or leaves bytes unwritten"
 
 
@@ -107,7 +109,9 @@ def _check_form(
     require(0 < capacity.elements <= MAX_ELEMENTS, "a wrong capacity")
     if isinstance(head, Attention):
         _check_attention(head, shape)
-    if isinstance(head, Product | Attention):
+    elif isinstance(head, PagedAttention):
+        _check_paged_attention(head, shape)
+    if isinstance(head, Product | Attention | PagedAttention):
         require(0 < sums_bytes(loop, capacity) <= spec.im_bytes, "a trip overruns IM")
         require(capacity.panels > 0, "a wrong capacity")
     require(needed_bytes(loop, capacity) <= room_bytes(spec), "a trip overruns L1 or LLB")
@@ -123,6 +127,9 @@ def _check_form(
         first = (head.sum_type,)
     elif isinstance(head, Attention):
         needs.at_least(capacity.scores, head.keys.shape[-1], results)
+        first = (DType.FP32,)
+    elif isinstance(head, PagedAttention):
+        needs.at_least(_MAX_KEYS, head.table.shape[1] * BLOCK_TOKENS)
         first = (DType.FP32,)
     elif isinstance(head, Lookup):
         check_rows(head.table, head.indices, shape)
@@ -171,6 +178,21 @@ def _check_attention(head: Attention, shape: Shape) -> None:
     _check_product(head.first, softmax.shape)
     verifier.check_expression(softmax, softmax.shape, (head.score_type,))
     _check_product(head.second, shape)
+
+
+def _check_paged_attention(head: PagedAttention, shape: Shape) -> None:
+    queries, blocks, table, positions, _, window = head
+    require(len(shape) == 5 and len(table.shape) == 2, "a wrong rank")
+    sequences, tokens, heads, group, size = shape
+    require(not dims.symbols(heads * group * size), "a head's size is not constant")
+    require(queries.dtype.in_registers is blocks.dtype is DType.FP32, "a wrong type")
+    require(table.dtype is positions.dtype is DType.INT32, "a wrong type")
+    agree = queries.shape == shape and positions.shape == (sequences, tokens)
+    block = (2, BLOCK_TOKENS, size)
+    agree = agree and table.shape[0] == sequences and blocks.shape[1:] == (heads, *block)
+    require(agree, "the shapes differ")
+    require(blocks.viewed(block, blocks.strides[2:]).is_dense, "a block has gaps")
+    require(window is None or 0 < window < 1 << 31, "a wrong window")
 
 
 def _check_product(head: Product, shape: Shape) -> None:

@@ -43,7 +43,14 @@ def arena_bytes(executable: Executable) -> int:
     """How much of its DDR a launch touches. Zero-copy inputs and outputs are not in the arena."""
     frame = executable.frame
     bound = frame.inputs + frame.outputs if executable.executor.is_zero_copy else ()
-    return max(frame.ddr_bytes - sum(tile.size_bytes for tile in bound), 0)
+    twice_bytes = state_bytes(executable) if executable.states else 0
+    return max(frame.ddr_bytes - sum(tile.size_bytes for tile in bound) + twice_bytes, 0)
+
+
+def state_bytes(executable: Executable) -> int:
+    """The size of the state that it updates outside the arena."""
+    outputs, is_outside = executable.frame.outputs, executable.executor.is_zero_copy
+    return sum(outputs[n].size_bytes for n in executable.states) if is_outside else 0
 
 
 def launch_outputs(

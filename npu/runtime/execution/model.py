@@ -11,7 +11,7 @@ from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import share_rows, with_rows
 from npu.compiler.partition.stages import Segment
-from npu.errors import DeviceError, DeviceFullError, InputError
+from npu.errors import DeviceError, DeviceFullError, InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
 from npu.isa.memory import Bound, Memory, empty
@@ -22,7 +22,12 @@ from npu.runtime.device.arenas import ModelMemory
 from npu.runtime.device.clusters import first_working, leases, output_cluster
 from npu.runtime.device.tensor import DeviceTensor, contents
 from npu.runtime.execution.flow import ControlFlowRun
-from npu.runtime.execution.host_memory import arena_bytes, batch_outputs, launch_outputs
+from npu.runtime.execution.host_memory import (
+    arena_bytes,
+    batch_outputs,
+    launch_outputs,
+    state_bytes,
+)
 from npu.runtime.execution.launch import execute, prepare_threads
 from npu.runtime.execution.outcomes import RangeGuard, failure
 from npu.runtime.programs.cache import ProgramCache, ProgramFactory
@@ -176,6 +181,30 @@ class LoadedModel:
         outputs = self.run({k: contents(v) for k, v in feeds.items()}, output_names, cluster)
         return {k: DeviceTensor(cluster, DType.of(v), v.shape, v) for k, v in outputs.items()}
 
+    def run_in_place(
+        self, feeds: Mapping[str, Array], name: str, state: DeviceTensor
+    ) -> dict[str, Array]:
+        """Run with `state` as the input of this name, and let the output of this name overwrite it.
+
+        A run that fails, or is retried in FP32, has done some of its writes.
+        """
+        feeds = {**feeds, name: state.data}
+        sizes, clusters = self.signature.check_tensors(feeds), self._only(state.cluster)
+        inputs = [feeds[info.name] for info in self.inputs]
+        position = self._output_positions[name]
+
+        def attempt(half: bool) -> dict[str, Array]:
+            is_one_program = self._graph.is_straight_line
+            if not (
+                is_one_program and position in self.programs.get(self._variant(sizes, half)).states
+            ):
+                raise ModelError(f"the model cannot update {quoted(name)} in place")
+            segment, into = self._stages.segments[0], {position: feeds[name]}
+            results = self._run_segment(clusters, half, segment, sizes, inputs, None, into)
+            return dict(zip(self._output_positions, results, strict=True))
+
+        return self.guard.run(attempt, True)
+
     def close(self) -> None:
         """Release the model's DDR, as garbage collection also does."""
         self._release()
@@ -281,8 +310,11 @@ class LoadedModel:
             else:
                 host_bytes, outputs = 0, [empty(tile.dtype, tile.shape) for tile in program.outputs]
             bound = [*map(_as_input, inputs, program.inputs), *outputs]
+            ddr_bytes = program.ddr_bytes
+            if executable.states and not _copy_states(executable.states, bound, len(inputs)):
+                ddr_bytes -= state_bytes(executable)  # Its device tensors have reserved that.
             with resident.in_use:
-                memory = resident.memory(program.ddr_bytes, host_bytes)
+                memory = resident.memory(ddr_bytes, host_bytes)
                 for address, data in program.literals:
                     memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
                 outcome = (executing or execute)(executable, memory, bound, cluster, self._threads)
@@ -308,6 +340,16 @@ def _as_input(tensor: Array, tile: Tile) -> Array:
             f"{list(tile.shape)} has {list(tensor.shape)}"
         )
     return np.asarray(tensor, tile.dtype.numpy, order="C")
+
+
+def _copy_states(states: Mapping[int, int], bound: list[Array], first_output: int) -> bool:
+    """Bind a copy of each input that is state, unless its output is that array. Says if any was."""
+    copied = False
+    for output, given in states.items():
+        if (result := bound[first_output + output]) is not bound[given]:
+            result[...] = bound[given]
+            bound[given], copied = result, True
+    return copied
 
 
 def _release(memories: dict[HeldCluster, ModelMemory], on_host: Reservation) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Executable(NamedTuple):
     totals: Totals
     executor: Executor
     work: Counters  # What a launch adds to the cluster's counters, besides host time.
+    states: Mapping[int, int] = {}  # As `LoopedProgram.states`.
 
 
 _gc_pauses: list[None] = []

@@ -34,6 +34,7 @@ class LoopedExecutable:
         self._layout, self._timer = Layout(program, registers), LoopTimer(program, registers)
         self._spec, self._in_fp32, self._executor = program.spec, in_fp32, executor
         self._held_bytes = program.weights_bytes - program.foreign_bytes
+        self._states = program.states
         self._form: LoopedProgram | LoopTable = program
         if EXECUTORS[executor] is JitExecutor:
             self._form = LoopTable(program, host_target(), registers, self._layout)
@@ -72,10 +73,12 @@ class LoopedExecutable:
             runner: Executor
             if isinstance(self._form, LoopTable):
                 table, is_shared = self._form.at(values, addresses)
-                runner = TableExecutor(frame, table, self._dispatcher, is_shared)
+                private_bytes = self._layout.footprint(addresses).private_bytes
+                runner = TableExecutor(frame, table, self._dispatcher, is_shared, private_bytes)
             else:
                 runner = EXECUTORS[self._executor](unrolled(self._form, sizes))
-            return Executable(frame, totals, runner, work_of(totals, cycles, self._in_fp32))
+            work = work_of(totals, cycles, self._in_fp32)
+            return Executable(frame, totals, runner, work, self._states)
         return None
 
     def _values(self, sizes: Mapping[str, int]) -> list[int] | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from npu.compiler.analysis.fusion import Fusion, scalar_value
+from npu.compiler.analysis.states import NO_STATES, States
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import (
     Concat,
@@ -17,6 +18,7 @@ from npu.compiler.ir.primitives import (
     ConstantLike,
     Contract,
     Gather,
+    PagedAttention,
     Reduce,
     Reshape,
     Scatter,
@@ -52,16 +54,26 @@ class Dataflow:
 
 
 def plan_dataflow(
-    graph: Graph, fusions: dict[Node, Fusion], buffers: Buffers, half: bool
+    graph: Graph,
+    fusions: dict[Node, Fusion],
+    buffers: Buffers,
+    half: bool,
+    states: States = NO_STATES,
 ) -> Dataflow:
     """With `half` false, every FP32 tensor that the program computes is stored as FP32."""
-    return _Planner(graph, fusions, buffers, half).plan()
+    return _Planner(graph, fusions, buffers, half, states).plan()
 
 
 class _Planner:
     def __init__(
-        self, graph: Graph, fusions: dict[Node, Fusion], buffers: Buffers, half: bool
+        self,
+        graph: Graph,
+        fusions: dict[Node, Fusion],
+        buffers: Buffers,
+        half: bool,
+        states: States,
     ) -> None:
+        self._states = states
         self._graph, self._fusions, self._buffers, self._half = graph, fusions, buffers, half
         self._tiles: dict[Node, Tile] = {}
         self._output_tiles: dict[Node, Tile] = {}  # An output's other readers use these too.
@@ -73,12 +85,16 @@ class _Planner:
     def plan(self) -> Dataflow:
         inputs = list(map(self._for_host, self._graph.inputs))
         self._tiles.update(zip(self._graph.inputs, inputs, strict=True))
-        outputs = list(map(self._for_host, self._graph.outputs.values()))
+        updated = self._states.inputs
+        outputs = [
+            self._tiles[updated[name]] if name in updated else self._for_host(node)
+            for name, node in self._graph.outputs.items()
+        ]
         self._output_tiles.update(zip(self._graph.outputs.values(), outputs, strict=True))
-        for node in self._graph.nodes:
+        for node in self._states.order or self._graph.nodes:
             self._visit(node)
-        for node, tile in zip(self._graph.outputs.values(), outputs, strict=True):
-            if self._tiles.get(node) is not tile:
+        for (name, node), tile in zip(self._graph.outputs.items(), outputs, strict=True):
+            if name not in updated and self._tiles.get(node) is not tile:
                 self._write(node, tile)
         return Dataflow(self._kernels, inputs, outputs, self._literals, self._roots)
 
@@ -86,7 +102,11 @@ class _Planner:
         return self._buffers.new(node.stored_type(self._half), fixed(node.shape), for_host=True)
 
     def _visit(self, node: Node) -> None:
-        if node in self._fusions or isinstance(node.op, Gather):
+        if node in self._states.writers:
+            self._tiles[node] = self._tile(node.inputs[0])
+            self._scatter(node, self._tiles[node])
+            return
+        if node in self._fusions or isinstance(node.op, Gather | PagedAttention):
             for each in self._operands(node):
                 self._tile(each)
             depth = 1
@@ -104,6 +124,7 @@ class _Planner:
         reorders = isinstance(node.op, Transpose | Reshape) and depth > 1
         can_wait = reorders or not isinstance(node.op, View)
         can_wait = can_wait and not accumulates(node.op)  # Its user may be stored in FP16.
+        can_wait = can_wait and node not in self._states.readers
         if not can_wait or self._graph.use_counts[node] > 1 or depth > _MAX_DEFERRED_DEPTH:
             self._tile(node)
 
@@ -158,19 +179,16 @@ class _Planner:
             self._copy(node, target, concat)
         elif node in self._fusions:
             self._compute(self._fusions[node], target)
-        elif isinstance(op, Gather):
-            table, indices = map(self._tile, node.inputs)
-            for tile in (table, indices):  # The gather is sysDMA's: a table may not fit in LLB.
+        elif isinstance(op, Gather | PagedAttention):
+            operands = tuple(map(self._tile, node.inputs))
+            for tile in operands:  # The gather is sysDMA's: a table may not fit in LLB.
                 self._buffers.keep_in_ddr(tile)
             expression = Vector(target.shape, (), (), (), (), target, node.origin)
-            self._kernels.append(Kernel(expression, op, (table, indices)))
+            self._kernels.append(Kernel(expression, op, operands))
         elif isinstance(op, Scatter):
             self._buffers.keep_in_ddr(target)
             self._write(node.inputs[0], target)
-            indices, updates = map(self._tile, node.inputs[1:])
-            if updates.size:
-                expression = Vector(updates.shape, (updates,), (), (), (), target, node.origin)
-                self._kernels.append(Kernel(expression, op, (indices,)))
+            self._scatter(node, target)
         elif isinstance(op, Concat):
             start = 0
             for part in node.inputs:
@@ -185,6 +203,12 @@ class _Planner:
             self._write(node.inputs[0], reshaped, concat)
         else:
             self._copy(node, target, concat)
+
+    def _scatter(self, node: Node, table: Tile) -> None:
+        indices, updates = map(self._tile, node.inputs[1:])
+        if updates.size and isinstance(node.op, Scatter):
+            expression = Vector(updates.shape, (updates,), (), (), (), table, node.origin)
+            self._kernels.append(Kernel(expression, node.op, (indices,)))
 
     def _copy(self, node: Node, target: Tile, concat: Node | None) -> None:
         value, origin = scalar_value(node), (concat or node).origin

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from npu.compiler.ir.primitives import Contract, Gather, Scatter
+from npu.compiler.ir.primitives import Contract, Gather, PagedAttention, Scatter
 from npu.isa.instructions import Vector
 from npu.isa.tile import Box, Space, Tile
 
@@ -12,8 +12,8 @@ from npu.isa.tile import Box, Space, Tile
 class Kernel:
     """A VME instruction of any size, whose operands may be in any memory.
 
-    With a `head`, the expression is the epilogue of that contraction or gather on `head_operands`,
-    whose result is its first input. The expression's origin is that of the tensor that it stores.
+    With a `head`, the expression is the epilogue of that primitive on `head_operands`, whose result
+    is its first input. The expression's origin is that of the tensor that it stores.
     For a scatter, the head's operand is the indices, and the expression's one input is the updates.
 
     Fused attention is the second product, with a `prologue` of kernels that compute its left
@@ -21,7 +21,7 @@ class Kernel:
     """
 
     expression: Vector
-    head: Contract | Gather | Scatter | None = None
+    head: Contract | Gather | PagedAttention | Scatter | None = None
     head_operands: tuple[Tile, ...] = ()
     head_origin: str = ""
     prologue: tuple["Kernel", ...] = ()

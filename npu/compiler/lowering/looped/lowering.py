@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import count
 
 from npu.compiler.analysis.fusion import find_fusions
+from npu.compiler.analysis.states import find_states
+from npu.compiler.ir import primitives
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.primitives import (
@@ -38,6 +40,7 @@ from npu.isa.looped.program import (
     Literal,
     Lookup,
     LoopedProgram,
+    PagedAttention,
     Product,
     Repeat,
     Temporary,
@@ -53,6 +56,7 @@ from npu.isa.verification.verifier import MAX_ELEMENTS
 # The host multiplies a whole depth at once, and needs a panel of that depth in memory.
 MAX_DEPTH = 1 << 18
 _ROWS, _PANELS, _LEAST_DEPTH = 128, 4, 64
+_PAGED_ROWS, _PAGED_BLOCKS = 96, 8
 
 
 class _Buffers:
@@ -85,7 +89,8 @@ def lower_looped(
     graph = expand_scans(generalise(graph, assume, exact), assume.bound)
     graph = expand_sorts(graph, assume.close_bound)
     graph = factor_reductions(expand_transforms(graph), longest, assume.estimate)
-    dataflow = plan_dataflow(graph, find_fusions(graph, longest, assume.estimate), buffers, half)
+    fusions = find_fusions(graph, longest, assume.estimate)
+    dataflow = plan_dataflow(graph, fusions, buffers, half, find_states(graph))
     loops = [_loop_of(kernel, spec) for kernel in dataflow.kernels]
     for loop in loops:
         if isinstance(loop.head, Product):
@@ -153,9 +158,12 @@ def _loop_of(kernel: Kernel, spec: CardSpec) -> TileLoop:
         for x in old.inputs
     )
     expression = Vector(shape, inputs, old.scalars, old.steps, old.row_axes, target, old.origin)
-    head: Product | Lookup | Update | None = None
+    head: Product | PagedAttention | Lookup | Update | None = None
     if isinstance(op, Contract):
         head = _product(op, operands[0], operands[1], shape, kernel.head_origin)
+    elif isinstance(op, primitives.PagedAttention):
+        queries, blocks, table, positions = operands
+        head = PagedAttention(queries, blocks, table, positions, op.scale, op.window)
     elif isinstance(op, Gather):
         table, indices = operands
         table = _shaped(table, table.shape[:1] + shape[1:])
@@ -184,6 +192,13 @@ def _product(op: Contract, left: Tile, right: Tile, shape: Shape, origin: str) -
 def _capacity(loop: TileLoop, spec: CardSpec) -> Capacity:
     """The largest tile that fits. A GEMM's accumulators shrink until it has a useful depth."""
     room = room_bytes(spec)
+    if isinstance(loop.head, PagedAttention):
+        tokens = max(_PAGED_ROWS // loop.expression.shape[3], 1)
+        for shift in range(_PAGED_ROWS.bit_length()):
+            capacity = Capacity(max(tokens >> shift, 1), max(_PAGED_BLOCKS >> shift, 1))
+            if needed_bytes(loop, capacity) <= room and sums_bytes(loop, capacity) <= spec.im_bytes:
+                return capacity
+        raise NotLoopableError
     if not isinstance(loop.head, Product):
         return Capacity(min(room // needed_bytes(loop, Capacity(1)), MAX_ELEMENTS))
     rows, panels = _ROWS, _PANELS

@@ -27,6 +27,8 @@ _FETCH_ROWS, _LEAST_FETCH_ROWS = 16, 4
 _WINOGRAD_ROWS = 4
 # Enough to hide the fetching of keys, and few enough that a causal mask hides many from them all.
 _QUERIES = 48
+# Whatever the size of their group, the queries of so many tokens fill whole register blocks.
+_PAGED_TOKENS = 32
 
 
 class VectorGrid(NamedTuple):
@@ -131,4 +133,22 @@ class AttentionGrid(NamedTuple):
         return (keys, *[1] * rank, *box_within(outer[rank:], _QUERIES))
 
 
-Grid = VectorGrid | GemmGrid | AttentionGrid
+class PagedGrid(NamedTuple):
+    """Its axes are the sequences, the heads of keys and the tokens."""
+
+    lengths: Dims
+    macs_per_token: Dim  # For one head of keys.
+
+    @property
+    def formulas(self) -> Dims:
+        return (*self.lengths, self.macs_per_token)
+
+    def is_shared(self, values: Sequence[int]) -> bool:
+        sequences, heads, tokens, macs_per_token = values
+        return sequences * heads * (tokens + _FETCH_ROWS) * macs_per_token >= 2 * _LEAST_MACS
+
+    def steps(self, values: Sequence[int]) -> Sequence[int]:
+        return (1, 1, min(values[2], _PAGED_TOKENS))
+
+
+Grid = VectorGrid | GemmGrid | AttentionGrid | PagedGrid

@@ -17,6 +17,7 @@ from npu.emulator.jit.looped.expressions import indexed_plan, vector_plan
 from npu.emulator.jit.looped.gemm import gemm_plan
 from npu.emulator.jit.looped.grids import Grid
 from npu.emulator.jit.looped.jobs import Area, JobPlan, Operand, Source, factored
+from npu.emulator.jit.looped.paged_attention import paged_attention_plan
 from npu.emulator.jit.sparsity import RectifiedBuffers
 from npu.emulator.jit.table import Label, Table, number_in
 from npu.isa.dims import Dim
@@ -28,6 +29,7 @@ from npu.isa.looped.program import (
     Attention,
     Lookup,
     LoopedProgram,
+    PagedAttention,
     Product,
     TileLoop,
     Update,
@@ -84,6 +86,8 @@ def _plan(form: TileLoop, cpu: Target, is_rectified: bool) -> JobPlan:
         return gemm_plan(form, form.head, cpu, is_rectified)
     if isinstance(form.head, Attention):
         return attention_plan(form, form.head, cpu)
+    if isinstance(form.head, PagedAttention):
+        return paged_attention_plan(form, form.head, cpu)
     return indexed_plan(form, form.head, cpu) if form.head else vector_plan(form, cpu)
 
 
@@ -98,7 +102,7 @@ class LoopTable:
         self._labels = tuple(encoder.labels)
         self._cuts = [_Cut(grid, list(areas), registers) for grid, areas in encoder.areas.items()]
         self._read, self._area_count = reader_of(list(encoder.used)), encoder.area_count
-        counts = (len(encoder.used), len(set(layout.region_of.values())), encoder.grid_blanks)
+        counts = (len(encoder.used), layout.region_count, encoder.grid_blanks)
         firsts = list(accumulate(counts, initial=0))
         blanks = {n: x for n, x in enumerate(encoder.words) if isinstance(x, _Blank)}
         self._words = np.array([0 if type(x) is _Blank else x for x in encoder.words], np.int64)
@@ -202,6 +206,8 @@ class _Encoder:
         rows, from_end = 0, True
         if isinstance(loop.head, Lookup):
             rows, from_end = loop.head.table.shape[0], loop.head.from_end
+        elif isinstance(loop.head, PagedAttention):
+            rows, from_end = loop.head.blocks.shape[0], False
         elif isinstance(loop.head, Update):
             rows = loop.expression.target.shape[0]
         label = loop.expression.origin, self._registers.number(rows), from_end
