@@ -68,7 +68,7 @@ async def run_daemon(
             settings.source_credentials,
         )
         await asyncio.to_thread(CacheFolder(settings.cache_dir, settings.cache_limit_bytes).trim)
-        metrics = Metrics(prometheus)
+        metrics = Metrics(prometheus, settings.vllm_metrics)
         registry = ModelRegistry(loader, metrics, settings.queue_limits)
         stack.push_async_callback(registry.close)
         reconciler = Reconciler(registry)

@@ -32,6 +32,7 @@ class Settings:
     max_request_bytes: int = 64 * MIB
     credentials: Credentials = field(default_factory=Credentials)
     triton_metrics: bool = False
+    vllm_metrics: bool = False
     shutdown_delay_s: float = 0.0
     drain_timeout_s: float = 20.0
     connection_limits: ConnectionLimits = field(default_factory=ConnectionLimits)

@@ -15,6 +15,7 @@ from deviceplugin.exporter.attribution import Attribution
 from deviceplugin.exporter.collector import NodeCollector
 from scripts.reference.markdown import document, table
 from serving.k8s.controller.controller import Controller
+from serving.telemetry.generation import GenerationCollector, GenerationStatistics
 
 _MOST_LABELS = 16
 
@@ -29,7 +30,11 @@ def page() -> str:
         _table(exporter),
         "## The daemon",
         "On port 8002. [The daemon's page](../serving/daemon.md#metrics) explains the labels.",
-        _table(daemon),
+        _table(each for each in daemon if each.samples),
+        "## Language models",
+        "On the same port. [Generation on a cluster](../generation/kubernetes.md#metrics) has "
+        "vLLM's names for them.",
+        _table(GenerationCollector(lambda: {("", ""): GenerationStatistics(1)}).collect()),
         "## The controller",
         "On port 8002. See [NPUModels](../kubernetes/npumodels.md#the-controller).",
         _table(_controller_metrics()),

@@ -18,7 +18,7 @@ import typer
 from npu.errors import InputError, check_threads
 from npu.folders import writable_cache_dir
 from npu.hardware.spec import MIB
-from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads
+from npu.tools.options import KeepFp32, Level, Precision, StrictFp16, Threads, Weights
 
 if TYPE_CHECKING:
     from serving.settings import Settings
@@ -43,7 +43,8 @@ def serve(
         list[str] | None,
         typer.Argument(
             metavar="[MODEL]...",
-            help="An .onnx or .stcm file, served under its stem; or hf://, https:// or s3://.",
+            help="An .onnx or .stcm file, served under its stem; a language model's folder; or "
+            "hf://, https:// or s3://.",
         ),
     ] = None,
     model_repository: Annotated[
@@ -83,6 +84,16 @@ def serve(
     level: Level = None,
     keep_fp32: KeepFp32 = None,
     strict_fp16: StrictFp16 = False,
+    weights: Weights = None,
+    kv_cache_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="Tokens in a language model's KV cache, on each NPC cluster. By default, what a "
+            "quarter of the free memory holds.",
+            min=1,
+            max=2**31 - 1,
+        ),
+    ] = None,
     threads: Threads = None,
     host: Annotated[
         str, _option("Listening", "The address to listen on; '*' is all, IPv4 and IPv6.")
@@ -142,11 +153,14 @@ def serve(
     triton_metrics: Annotated[
         bool, typer.Option("--triton-metrics", help="Export Triton's nv_inference_* names too.")
     ] = False,
+    vllm_metrics: Annotated[
+        bool, typer.Option("--vllm-metrics", help="Export vLLM's names for language models too.")
+    ] = False,
     log_level: Annotated[
         Literal["info", "warning", "error"], typer.Option(help="The lowest level that is logged.")
     ] = "warning",
 ) -> None:
-    """Serve models over gRPC and HTTP with the Open Inference Protocol."""
+    """Serve models over gRPC and HTTP with the Open Inference Protocol and OpenAI's API."""
     import uvloop
 
     from daemonkit.logs import log_as_json
@@ -171,6 +185,10 @@ def serve(
         raise InputError("--load-model needs --model-control explicit or on-demand")
     if keep_fp32 and len(sources or ()) != 1:
         raise InputError("--keep-fp32 needs one MODEL; other models' configurations name their own")
+    if (weights or kv_cache_tokens) and not sources:
+        raise InputError(
+            "--weights and --kv-cache-tokens need a MODEL; a configuration sets its own"
+        )
     check_threads(threads)
     if (
         mode is ControlMode.EXPLICIT
@@ -180,7 +198,9 @@ def serve(
         raise InputError("--model-control explicit needs --control-token-file on this daemon")
     log_as_json(log_level)
 
-    fixed = [spec_of_argument(source, node_names(keep_fp32)) for source in sources or ()]
+    own = {"weights": weights, "kv_cache_tokens": kv_cache_tokens}
+    options = ModelOptions.parse({**own, "keep_fp32": node_names(keep_fp32) or None})
+    fixed = [spec_of_argument(source, options) for source in sources or ()]
     repository = Repository(model_repository) if model_repository else None
     allowed = allow_source or ["builtin://"]
     source_credentials = SourceCredentials(os.environ, credentials_dir)
@@ -210,6 +230,7 @@ def serve(
             control_token_file=control_token_file,
         ),
         triton_metrics=triton_metrics,
+        vllm_metrics=vllm_metrics,
         shutdown_delay_s=shutdown_delay,
         drain_timeout_s=drain_timeout,
         connection_limits=ConnectionLimits(
@@ -256,6 +277,7 @@ async def _serve_until_stopped(settings: "Settings") -> None:
     """The first SIGTERM or Ctrl-C drains, or abandons the start. A second ends the process."""
     from npu.hardware.access.holder import held_clusters
     from serving.app import run_daemon
+    from serving.commands.announcement import announcement
     from serving.telemetry.metrics import process_registry
 
     registry = process_registry()
@@ -266,12 +288,7 @@ async def _serve_until_stopped(settings: "Settings") -> None:
 
     async def run() -> None:
         async with run_daemon(settings, npc_clusters, registry) as daemon:
-            for each in daemon.local.served():
-                details = f"{each.model.precision}, NPC clusters: {len(npc_clusters)}"
-                print(f"model    {each.name} ({details})")
-            print(f"metrics  http://{daemon.metrics}/metrics")
-            print(f"HTTP     {daemon.http}")
-            print(f"gRPC     {daemon.grpc}", flush=True)
+            print(announcement(daemon, settings, len(npc_clusters)), flush=True)
             started.set()
             await stopped.wait()
 

@@ -47,6 +47,7 @@ class ModelConfig:
     max_batch_size: int | None = None  # 0 means that the tensors have no batch axis.
     # It was inferred and then reported, so it bounds dynamic batches but not a single request.
     max_batch_size_is_inferred: bool = False
+    is_decoupled: bool = False  # It names the backend of language models.
     inputs: tuple[TensorConfig, ...] = ()
     outputs: tuple[TensorConfig, ...] = ()
     batching: Batching | None = Batching()

@@ -9,7 +9,7 @@ import numpy as np
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape
-from npu.runtime.programs.signature import Signature, TensorInfo
+from npu.runtime.programs.signature import TensorInfo
 from serving.core.config import Batching, ModelConfig, TensorConfig
 from serving.core.request_limits import check_string_count
 from serving.core.tensors import BYTES, DATATYPES, Tensors, as_bytes
@@ -39,19 +39,21 @@ class ModelInterface:
 
     def __init__(
         self,
-        signature: Signature,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
         config: ModelConfig,
         rows_independent: bool,
         defaults: Tensors | None = None,
     ) -> None:
         self._defaults = defaults or {}
+        self.optional_inputs = self._defaults.keys()
         self._max_rows = 0 if config.max_batch_size_is_inferred else config.max_batch_size
         self.max_batch_size = config.max_batch_size or 0
         if config.max_batch_size is None and not config.inputs + config.outputs:
             self.max_batch_size = _INFERRED_MAX_BATCH if rows_independent else 0
         self._batch_axis = (-1,) if self.max_batch_size else ()
-        self.inputs = self._views(signature.inputs, config.inputs, "input")
-        self.outputs = self._views(signature.outputs, config.outputs, "output")
+        self.inputs = self._views(inputs, config.inputs, "input")
+        self.outputs = self._views(outputs, config.outputs, "output")
         self.gives_strings = any(each.datatype == BYTES for each in self.outputs.values())
         for each in config.inputs:
             if each.optional:

@@ -36,6 +36,7 @@ class ModelOptions:
     strict_fp16: bool | None = _option("true or false")
     clusters: Annotated[int, Meta(ge=1, le=9999)] | None = _option("a number from 1 to 9999")
     weights: Annotated[str, Meta(pattern=_WEIGHTS)] | None = _option(ANY_WEIGHT_FORMAT)
+    kv_cache_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = _option("a positive number")
     level: int | None = _option("an optimisation level", per_model=False)
 
     @classmethod

@@ -5,4 +5,6 @@ picks the engine whose step is next, and leases it an NPC cluster.
 
 `batcher.py` is the engine for dynamic batching. Each request is a `job.py` in its `queue.py`,
 `compiling.py` compiles the programs that jobs lack, and `batch.py` is its step.
+
+`generator.py` is the engine for language models. Each sequence's answer is a `token_stream.py`.
 """

@@ -2,13 +2,12 @@
 
 import asyncio
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from npu.cgroups import usable_cores
 from npu.errors import TiedAxesError
+from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from npu.runtime.load import RunnableModel
 from serving.core.config import QueuePolicy
@@ -38,7 +37,7 @@ _SHORT_RATIO = 16
 class Batcher(Engine):
     """A request whose shapes have no compiled program yet waits apart, and blocks no other.
 
-    A model's `policy` can tighten the operator's `limits`, and a caller can shorten the timeout.
+    If the model's `policy` allows it, a caller can shorten the timeout of `limits`.
     """
 
     def __init__(
@@ -55,9 +54,7 @@ class Batcher(Engine):
     ) -> None:
         self._model, self._interface, self._compilations = model, interface, compilations
         self._policy, self._memory, self._wake, self._on_run = policy, memory, wake, on_run
-        requests = min(limits.requests, policy.max_requests or limits.requests)
-        self._queue = JobQueue(replace(limits, requests=requests))
-        self._timeout_s = min(limits.timeout_s or math.inf, policy.timeout_s or math.inf)
+        self._queue, self._timeout_s = JobQueue(limits), limits.timeout_or_inf_s
         self._compiling = CompileQueue(name, model, compilations, self._make_ready)
         self._running: list[Batch] = []
         # More runs of one model than cores would only evict each other from the CPU's caches.
@@ -91,7 +88,7 @@ class Batcher(Engine):
         finally:
             del job  # An error's traceback has this frame, and the cycle would keep the inputs.
 
-    def next_step(self) -> Batch | None:
+    def next_step(self, npc_cluster: HeldCluster) -> Batch | None:
         waiting = self._queue.in_order()
         if len(self._running) >= self._max_running:
             waiting = self._short_ones(waiting)

@@ -1,6 +1,7 @@
 """What stands between a model's requests and the scheduler."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from npu.hardware.access.holder import HeldCluster
@@ -19,9 +20,9 @@ class InferResult:
 class Step(ABC):
     """Work that has one NPC cluster to itself from its start to its end, such as a batch."""
 
-    @abstractmethod
     def run_if_quick(self, npc_cluster: HeldCluster) -> bool:
         """On the event loop: run it if that takes a few milliseconds at most, and say so."""
+        return False
 
     @abstractmethod
     def run(self, npc_cluster: HeldCluster) -> None:
@@ -40,13 +41,23 @@ class Engine(ABC):
     def queued(self) -> int:
         """The number of requests that wait for a step."""
 
+    @property
+    def has_work(self) -> bool:
+        """Whether it may have another step, now that one has finished."""
+        return self.queued > 0
+
+    @property
+    def npc_clusters(self) -> Collection[HeldCluster] | None:
+        """Those that hold the state of its requests, which its steps must lease. None if any do."""
+        return None
+
     @abstractmethod
     async def infer(self, request: InferRequest) -> InferResult:
         """Cancelling the task stops all the work that no other request shares."""
 
     @abstractmethod
-    def next_step(self) -> Step | None:
-        """Called when an NPC cluster is free. None if nothing is due."""
+    def next_step(self, npc_cluster: HeldCluster) -> Step | None:
+        """Called when that NPC cluster is free. None if nothing is due there."""
 
     @abstractmethod
     def abort(self, error: Exception) -> None:

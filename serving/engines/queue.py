@@ -1,10 +1,12 @@
 """One model's bounded priority queue."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from npu.hardware.spec import MIB
+from serving.core.config import QueuePolicy
 from serving.engines.alarm import Alarm
 from serving.engines.job import Job
 from serving.errors import QueueFullError, QueueTimeoutError
@@ -21,6 +23,27 @@ class QueueLimits:
     input_bytes: int = 256 * MIB
     timeout_s: float = 60.0  # 0 is no limit.
 
+    @property
+    def timeout_or_inf_s(self) -> float:
+        return self.timeout_s or math.inf
+
+    def tightened(self, policy: QueuePolicy) -> "QueueLimits":
+        """A model's own policy can lower the operator's limits, and never raise them."""
+        requests = min(self.requests, policy.max_requests or self.requests)
+        timeout_s = min(self.timeout_or_inf_s, policy.timeout_s or math.inf)
+        return QueueLimits(requests, self.input_bytes, timeout_s)
+
+    def check_room(self, queued: int, queued_bytes: int, size_bytes: int) -> None:
+        if queued >= self.requests or (queued and queued_bytes + size_bytes > self.input_bytes):
+            raise QueueFullError(
+                f"the model's queue is full, with {queued} requests and "
+                f"{queued_bytes / MIB:.0f} MiB waiting; try again later"
+            )
+
+
+def timed_out(timeout_s: float) -> QueueTimeoutError:
+    return QueueTimeoutError(f"the request waited for its timeout of {timeout_s:g} s")
+
 
 class JobQueue:
     """Use it from one event loop. A job counts from `add`, but is taken only once it is ready."""
@@ -36,12 +59,7 @@ class JobQueue:
         return len(self._jobs)
 
     def add(self, job: Job) -> None:
-        too_large = self._jobs and self._bytes + job.size_bytes > self._limits.input_bytes
-        if len(self._jobs) >= self._limits.requests or too_large:
-            raise QueueFullError(
-                f"the model's queue is full, with {len(self._jobs)} requests and "
-                f"{self._bytes / MIB:.0f} MiB waiting; try again later"
-            )
+        self._limits.check_room(len(self._jobs), self._bytes, job.size_bytes)
         self._jobs[job] = None
         self._bytes += job.size_bytes
         self._expiry.set(job.expires_ns)
@@ -86,5 +104,4 @@ class JobQueue:
             if job.expires_ns > now_ns:
                 self._expiry.set(job.expires_ns)
             else:
-                message = f"the request waited for its timeout of {job.timeout_s:g} s"
-                job.resolve(QueueTimeoutError(message))
+                job.resolve(timed_out(job.timeout_s))

@@ -25,11 +25,13 @@ class Scheduler:
 
     A free NPC cluster goes to the waiting engine that has the fewest leases, and then to the one
     that has used the least time. So a model with slow requests cannot starve a quick one.
+
+    An engine with state names its NPC clusters and waits for those. Other engines take them last.
     """
 
     def __init__(self, npc_clusters: Sequence[HeldCluster]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._npc_clusters = npc_clusters
+        self.npc_clusters = npc_clusters
         self._leased: set[HeldCluster] = set()
         self._threads = ThreadPoolExecutor(len(npc_clusters), "inference", _yield_to_the_event_loop)
         self._dispatch_is_due = False
@@ -67,11 +69,9 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        while self._waiting and (npc_cluster := self._free_npc_cluster()):
-            engine, account = min(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns))
-            if not (step := engine.next_step()):
-                del self._waiting[engine]
-                continue
+        while turn := self._next_turn():
+            engine, step, npc_cluster = turn
+            account = self._accounts[engine]
             self._leased.add(npc_cluster)
             account.running += 1
             self._floor_ns = max(self._floor_ns, account.used_ns)
@@ -82,19 +82,33 @@ class Scheduler:
                 return
             self._threads.submit(self._run_on_thread, engine, step, npc_cluster, started_ns)
 
+    def _next_turn(self) -> tuple[Engine, Step, HeldCluster] | None:
+        """An engine goes on waiting only if an NPC cluster that it could use is leased."""
+        for engine, _ in sorted(self._waiting.items(), key=lambda x: (x[1].running, x[1].used_ns)):
+            named = engine.npc_clusters
+            wanted = [self._free_npc_cluster()] if named is None else named
+            free = [each for each in wanted if each and each not in self._leased]
+            for npc_cluster in free:
+                if step := engine.next_step(npc_cluster):
+                    return engine, step, npc_cluster
+            if len(free) == len(wanted):
+                del self._waiting[engine]
+        return None
+
     def _free_npc_cluster(self) -> HeldCluster | None:
         """The first that is healthy, so that a single client finds its memory in the CPU's cache.
 
-        A split model's step also launches on NPC clusters beside its own, so those come last. If
-        all are dead, steps take them anyway, and fail at once.
+        A split model's step also launches on NPC clusters beside its own, so those come last, with
+        those that an engine has named. If all are dead, steps take them anyway, and fail at once.
         """
         shared = None
-        for each in self._npc_clusters:
+        named = [each for engine in self._waiting for each in engine.npc_clusters or ()]
+        for each in self.npc_clusters:
             if each not in self._leased and not each.health().problem:
-                if leases.is_free(each):
+                if leases.is_free(each) and each not in named:
                     return each
                 shared = shared or each
-        return shared or (None if self._leased else self._npc_clusters[0])
+        return shared or (None if self._leased else self.npc_clusters[0])
 
     def _run_on_thread(
         self, engine: Engine, step: Step, npc_cluster: HeldCluster, started_ns: int
@@ -113,7 +127,7 @@ class Scheduler:
         self._leased.remove(npc_cluster)
         self._step_ended.set()
         step.finish()
-        if engine.queued:
+        if engine.has_work:
             self._waiting[engine] = account
         else:
             self._waiting.pop(engine, None)

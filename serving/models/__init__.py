@@ -5,5 +5,6 @@ for NPUModels. Both hand their goals to `reconciler.py`, which makes `registry.p
 registry loads each version with `loader.py`, which compiles in a worker and keeps the result in
 `compile_cache.py`, whose files are in `cache/`. A loaded version is a `served.py`, and
 `collectors.py` exports its metrics. `graph_inputs.py` first applies the configuration to the
-graph's inputs, and `shared_loads.py` has the loads that requests demand.
+graph's inputs, and `shared_loads.py` has the loads that requests demand. `language_model.py` gives
+a language model its KV cache.
 """

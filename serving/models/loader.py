@@ -14,6 +14,7 @@ from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import UNSPLIT
 from npu.errors import DeviceMemoryError, InputError, quoted
+from npu.generation.core import GenerationCore
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
 from npu.isa.tile import Shape
@@ -29,6 +30,7 @@ from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
 from serving.models.cache.pins import Pin
 from serving.models.compile_cache import MAX_CACHE_BYTES, CompiledFile, compiled_file
+from serving.models.language_model import check_settings, ready_core, text_interface
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.security.source_credentials import SourceCredentials
@@ -44,6 +46,13 @@ class LoadedVersion:
     interface: ModelInterface
     compilations: Compilations
     pin: Pin | None  # On its entry in the cache.
+    core: GenerationCore | None = None  # Of a language model.
+
+    def close(self) -> None:
+        """Release its DDR."""
+        if self.core:
+            self.core.close()
+        self.model.close()
 
 
 @dataclass(frozen=True)
@@ -104,23 +113,21 @@ class Loader:
             # Once it is placed, the runtime holds a reservation for the weights.
             with self.memory.reserve(file.path.stat().st_size, "the model", lasting=True):
                 compiled = open_model(file.path)
+            check_settings(spec.config, is_language_model=compiled.decoder is not None)
             target = LoadTarget(self.npc_clusters, self.threads, strict, self.memory)
             model = place_model(compiled, planner, count, target)
             on_failure.callback(model.close)
-            rows_independent = keeps_rows_independent(compiled.graph)
-            del compiled  # Its weights are on the card now.
-            interface = ModelInterface(
-                model.signature, spec.config, rows_independent, file.defaults
-            )
-            if interface.wants_batching and not interface.batching:
-                message = "model %s is not batched: its rows may depend on each other"
-                _log.warning(message, quoted(spec.name))
-            configured = map(interface.model_shapes, spec.config.warmup_shapes)
-            _warm_up(model, interface, [*file.shapes, *configured])
+            if compiled.decoder:
+                interface, tokens = text_interface(spec.config), options.kv_cache_tokens
+                core = ready_core(compiled, model, self.npc_clusters, self.memory, tokens)
+            else:
+                rows_independent = keeps_rows_independent(compiled.graph)
+                del compiled  # Its weights are on the card now.
+                interface, core = _ready_interface(model, file, spec, rows_independent), None
             on_failure.pop_all()
         if file.scratch:
             file.scratch.remove()
-        return LoadedVersion(model, interface, compilations, file.pin)
+        return LoadedVersion(model, interface, compilations, file.pin, core)
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int
@@ -129,6 +136,21 @@ class Loader:
         plan = self.workers.call(outline.plan_split, count, spec) if count > 1 else UNSPLIT
         make = partial(self.workers.call, replace(outline, plan=plan).make_program)
         return plan, compilations.counting(make)
+
+
+def _ready_interface(
+    model: RunnableModel, file: CompiledFile, spec: ModelSpec, rows_independent: bool
+) -> ModelInterface:
+    signature = model.signature
+    interface = ModelInterface(
+        signature.inputs, signature.outputs, spec.config, rows_independent, file.defaults
+    )
+    if interface.wants_batching and not interface.batching:
+        message = "model %s is not batched: its rows may depend on each other"
+        _log.warning(message, quoted(spec.name))
+    configured = map(interface.model_shapes, spec.config.warmup_shapes)
+    _warm_up(model, interface, [*file.shapes, *configured])
+    return interface
 
 
 def _warm_up(

@@ -149,7 +149,7 @@ class ModelRegistry:
                             )
         except BaseException:
             for loaded in fresh.values():
-                loaded.model.close()
+                loaded.close()
             for file in files.values():
                 file.release()
             raise

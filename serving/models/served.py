@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from npu.errors import DeviceFullError
+from npu.generation.core import GenerationCore
 from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
 from serving.engines.batcher import Batcher
 from serving.engines.engine import Engine
+from serving.engines.generator import Generator, GeneratorHooks
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.errors import Outcome, UnavailableModelError, outcome_of
@@ -37,7 +39,7 @@ class SharedServices:
 
 
 class ServedModel:
-    """Use it from one event loop."""
+    """Use it from one event loop. Only a language model has a `generator`, which is its engine."""
 
     def __init__(
         self, spec: ModelSpec, version: int, loaded: LoadedVersion, services: SharedServices
@@ -47,22 +49,35 @@ class ServedModel:
         self.compilations, self.pin = loaded.compilations, loaded.pin
         self.statistics = Statistics()
         self.last_used_ns = time.monotonic_ns()
-        self._services = services
-        self.engine: Engine = Batcher(
+        self._services, self._loaded = services, loaded
+        self._series = services.metrics.add_model(self.name, self.version)
+        limits = services.limits.tightened(spec.config.queue)
+        self.generator = self._generator(loaded.core, limits) if loaded.core else None
+        self.engine: Engine = self.generator or Batcher(
             self.name,
             self.model,
             self.interface,
             self.compilations,
             spec.config.queue,
-            services.limits,
+            limits,
             services.memory,
             services.scheduler.wake,
             self._count_run,
         )
-        self._series = services.metrics.add_model(self.name, self.version)
         self._in_flight = 0
         self._idle = asyncio.Event()
         services.scheduler.add(self.engine)
+
+    def _generator(self, core: GenerationCore, limits: QueueLimits) -> Generator:
+        services, scheduler = self._services, self._services.scheduler
+        statistics = services.metrics.generation(self.name, self.version, core.context_length)
+        hooks = GeneratorHooks(
+            scheduler.wake,
+            partial(services.make_room, self),
+            self._series.batch_rows.observe,
+            self._count_sequence,
+        )
+        return Generator(core, scheduler.npc_clusters, limits, services.memory, statistics, hooks)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -95,9 +110,7 @@ class ServedModel:
             except DeviceFullError:
                 if not await self._services.make_room(self):
                     raise
-        self.statistics.count_result(result.queue_ns, result.run)
-        self._series.queue_seconds.observe(result.queue_ns / 1e9)
-        self._series.compute_seconds.observe(result.run.total_ns / 1e9)
+        self._count_result(result.queue_ns, result.run)
         answer = partial(self.interface.for_caller, result.outputs, request.outputs)
         if request.outputs or self.interface.gives_strings:
             slow = (
@@ -106,6 +119,16 @@ class ServedModel:
             if sum(each.size for each in slow) > _QUICK_ELEMENTS:
                 return await asyncio.to_thread(answer)
         return answer()
+
+    def _count_result(self, queue_ns: int, run: RunTiming) -> None:
+        self.statistics.count_result(queue_ns, run)
+        self._series.queue_seconds.observe(queue_ns / 1e9)
+        self._series.compute_seconds.observe(run.total_ns / 1e9)
+
+    def _count_sequence(self, queue_ns: int, run: RunTiming) -> None:
+        """As in Triton's vLLM backend, the statistics take each sequence for a run of one row."""
+        self.statistics.count_run(run)
+        self._count_result(queue_ns, run)
 
     def _count_run(self, run: RunTiming) -> None:
         self.statistics.count_run(run)
@@ -122,6 +145,8 @@ class ServedModel:
         self.engine.abort(UnavailableModelError("the model has been unloaded"))
         await self._services.scheduler.remove(self.engine)
         self._services.metrics.remove_model(self.name, self.version)
-        self.model.close()
+        if self.generator:
+            self.generator.close()
+        self._loaded.close()
         if self.pin:
             self.pin.release()

@@ -13,11 +13,11 @@ from serving.repository.spec import ModelSpec, Source
 _BUILTIN = "builtin://digits"
 
 
-def spec_of_argument(text: str, keep_fp32: tuple[str, ...] = ()) -> ModelSpec:
+def spec_of_argument(text: str, options: ModelOptions | None = None) -> ModelSpec:
     """`SOURCE` or `SOURCE#sha256=HEX`, served as version 1 with all else inferred."""
     location, pinned, sha256 = text.partition("#sha256=")
     source = checked_source(resolve_builtin(location), sha256 if pinned else None)
-    config = ModelConfig(options=ModelOptions(keep_fp32=keep_fp32 or None))
+    config = ModelConfig(options=options or ModelOptions())
     return ModelSpec(model_name(source.location), {1: source}, config)
 
 

@@ -11,13 +11,14 @@ from npu.runtime.user_files.node_lists import parse_node_list
 from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
 from serving.core.tensors import ALL_DTYPES, BYTES
-from serving.repository.config_file import ConfigFile, Message
+from serving.repository.config_file import TEXT_BACKEND, ConfigFile, Message
 
 # Reported with a max_batch_size that was inferred. It is void once that field has been edited.
 INFERRED_BATCH_SIZE = "inferred_max_batch_size"
 PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256", INFERRED_BATCH_SIZE)
 
 ENGINE = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
+TEXT_ENGINE = {"platform": "", "backend": TEXT_BACKEND}
 _RUNTIME = {"runtime": "libtriton_onnxruntime.so"}
 _MICROSECONDS_PER_S = 1e6
 
@@ -33,6 +34,7 @@ def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelCon
     return ModelConfig(
         max_batch_size=max_batch_size,
         max_batch_size_is_inferred=is_inferred,
+        is_decoupled=file.is_for_text,
         inputs=_tensors(file, "input", read_lines),
         outputs=_tensors(file, "output", read_lines),
         batching=_batching(file, chosen),
@@ -63,7 +65,7 @@ def _check_identity(file: ConfigFile, name: str) -> None:
     if file.fields.name not in ("", name):
         cause = f"name: expected {quoted(name)}, like its folder, got {quoted(file.fields.name)}"
         raise file.error(cause, "name")
-    for field, expected in (ENGINE | _RUNTIME).items():
+    for field, expected in (TEXT_ENGINE if file.is_for_text else ENGINE | _RUNTIME).items():
         if (engine := getattr(file.fields, field)) not in ("", expected):
             cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
             raise file.error(cause, field)

@@ -19,11 +19,14 @@ Message: TypeAlias = Any
 _SCHEMA = Descriptors(files(__package__) / "model_config.binpb")
 _MODEL_CONFIG = _SCHEMA.message("ModelConfig")
 
+# What Triton calls the backend of a language model, which alone is decoupled.
+TEXT_BACKEND = "vllm"
+
 # Without these the model would give other answers than its author meant.
 REFUSED_FIELDS = {
     "sequence_batching": "no state is kept between requests",
     "ensemble_scheduling": "serve each step as a model of its own",
-    "decoupled": "each request has exactly one response",
+    "decoupled": f'only a language model, with the backend "{TEXT_BACKEND}", has several responses',
     "batch_input": "a batch holds only requests of equal shapes",
     "batch_output": "a batch holds only requests of equal shapes",
     "allow_ragged_batch": "a batch holds only requests of equal shapes",
@@ -88,6 +91,10 @@ class ConfigFile:
         """The inverse of `as_json`."""
         return cls("", "", _MODEL_CONFIG(**fields))
 
+    @property
+    def is_for_text(self) -> bool:
+        return bool(self.fields.backend == TEXT_BACKEND)
+
     def as_json(self) -> dict[str, Any]:
         """As Triton prints it. Protobuf's own printer would write 64-bit numbers as text."""
         return _json_of_message(self.fields)
@@ -116,7 +123,7 @@ class ConfigFile:
 
     def _check_supported(self) -> None:
         for name in _names_in_use(self.fields):
-            if name in REFUSED_FIELDS:
+            if name in REFUSED_FIELDS and not (name == "decoupled" and self.is_for_text):
                 raise self.error(f"{name} is not supported: {REFUSED_FIELDS[name]}", name)
 
     def _location(self, *words: str) -> str:

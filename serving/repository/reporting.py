@@ -8,7 +8,7 @@ from typing import Any
 
 from serving.core.interface import ModelInterface, TensorMetadata
 from serving.core.tensors import BYTES
-from serving.repository.config import ENGINE, INFERRED_BATCH_SIZE
+from serving.repository.config import ENGINE, INFERRED_BATCH_SIZE, TEXT_ENGINE
 from serving.repository.config_file import OWN_INSTANCE_GROUP, ConfigFile, Message
 from serving.repository.spec import ModelSpec
 from serving.repository.versions import redacted
@@ -25,9 +25,13 @@ def written_fields(file: ConfigFile) -> dict[str, Any]:
     return fields
 
 
-def reported_config(spec: ModelSpec, interface: ModelInterface) -> dict[str, Any]:
+def reported_config(
+    spec: ModelSpec, interface: ModelInterface, is_language_model: bool = False
+) -> dict[str, Any]:
     """Triton's ModelConfig in JSON's form, which protobuf's constructors take too."""
-    file = ConfigFile.of({**spec.written, "name": spec.name, **ENGINE})
+    decoupled = {"model_transaction_policy": {"decoupled": True}}
+    engine = {**TEXT_ENGINE, **decoupled} if is_language_model else ENGINE
+    file = ConfigFile.of({**spec.written, "name": spec.name, **engine})
     fields, config = file.fields, spec.config
     fields.max_batch_size = interface.max_batch_size
     if config.max_batch_size is None or config.max_batch_size_is_inferred:
@@ -36,6 +40,8 @@ def reported_config(spec: ModelSpec, interface: ModelInterface) -> dict[str, Any
         fields.parameters.pop(INFERRED_BATCH_SIZE, None)
     first_axis = 1 if interface.max_batch_size else 0
     _add_unlisted(fields.input, interface.inputs.values(), first_axis)
+    for each in fields.input:
+        each.optional = each.name in interface.optional_inputs
     _add_unlisted(fields.output, interface.outputs.values(), first_axis)
     if interface.batching and config.batching and not fields.HasField("dynamic_batching"):
         batching = fields.dynamic_batching

@@ -1,6 +1,8 @@
 """The daemon's Prometheus metrics. Labels name only known models, never what a caller wrote."""
 
 import collections
+from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -8,9 +10,11 @@ from prometheus_client import (
     Histogram,
     ProcessCollector,
     disable_created_metrics,
+    generate_latest,
 )
 
 from serving.errors import Outcome
+from serving.telemetry.generation import GaugeCollector, GenerationCollector, GenerationStatistics
 
 # From a small model's request to one that waits for the compiler.
 _BUCKETS_S = (
@@ -29,7 +33,15 @@ def process_registry() -> CollectorRegistry:
 
 
 class Metrics:
-    def __init__(self, registry: CollectorRegistry) -> None:
+    """With `as_vllm`, language models have vLLM's names too, and there is a `picker_page`."""
+
+    def __init__(self, registry: CollectorRegistry, as_vllm: bool = False) -> None:
+        self._generations: dict[tuple[str, str], GenerationStatistics] = {}
+        registry.register(GenerationCollector(self._generations.copy))
+        self.picker_page: Callable[[], bytes] | None = None
+        if as_vllm:
+            registry.register(vllm := GenerationCollector(self._generations.copy, as_vllm=True))
+            self.picker_page = partial(generate_latest, GaugeCollector(vllm))
         self.requests = Counter(
             "stc_serving_requests_total",
             "Inference requests that have ended, by outcome.",
@@ -74,9 +86,14 @@ class Metrics:
         self._users[model, version] += 1
         return ModelMetrics(self, model, version)
 
+    def generation(self, model: str, version: str, context_length: int) -> GenerationStatistics:
+        """Of a language model that has been added."""
+        return self._generations.setdefault((model, version), GenerationStatistics(context_length))
+
     def remove_model(self, model: str, version: str) -> None:
         self._users -= collections.Counter([(model, version)])
         if (model, version) not in self._users:
+            self._generations.pop((model, version), None)
             for family in (self.requests, self.host_seconds, self.batch_rows):
                 family.remove_by_labels({"model": model, "version": version})
 

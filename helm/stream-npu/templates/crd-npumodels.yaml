@@ -59,6 +59,11 @@ spec:
                   description: Quantise a language model's weights, which is lossy. By default they stay as stored.
                   type: string
                   enum: [int8, int4]
+                kvCacheTokens:
+                  description: How many tokens a language model's KV cache holds on each NPC cluster, for all its sequences together.
+                  type: integer
+                  minimum: 1
+                  maximum: 2147483647
                 keepFp32:
                   description: Names of nodes to keep in FP32, as `stc hpaa --fix` lists them.
                   type: array

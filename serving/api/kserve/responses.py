@@ -9,6 +9,7 @@ from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
 from serving.models.model_control import IndexEntry
 from serving.models.served import ServedModel
+from serving.repository.config_file import TEXT_BACKEND
 from serving.repository.reporting import reported_config
 from serving.telemetry.statistics import Duration
 
@@ -41,7 +42,7 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
     return {
         "name": model.name,
         "versions": [each.version for each in server.served(call.model, call.version)],
-        "platform": _PLATFORM,
+        "platform": TEXT_BACKEND if model.generator else _PLATFORM,
         "inputs": list(map(_tensor, model.interface.inputs.values())),
         "outputs": list(map(_tensor, model.interface.outputs.values())),
     }
@@ -49,7 +50,7 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
 
 async def model_config(server: LocalServer, call: Call) -> Fields:
     model = await server.find_or_load(call.model, call.version, call.may_load)
-    return reported_config(server.spec(model.name), model.interface)
+    return reported_config(server.spec(model.name), model.interface, bool(model.generator))
 
 
 async def model_statistics(server: LocalServer, call: Call) -> Fields:

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 from serving.models.collectors import TritonCollector
+from serving.telemetry.generation import GenerationCollector, GenerationStatistics
 from tests.support.daemons import STC, announced, scrape
 from tests.support.mock_api_server import MockApiServer
 from tests.support.paths import REPOSITORY
@@ -77,12 +78,14 @@ def test_tritons_names_are_known_to_the_registry_before_there_is_a_model():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
-    served = []
+    served = {}
+    language_models = GenerationCollector(lambda: {("m", "1"): GenerationStatistics(1)})
+    with_series = {family.name: family for family in language_models.collect()}
     for family in text_string_to_metric_families(daemon.scrape()):
         if not family.name.startswith("process_"):
             name = family.name + ("_total" if family.type == "counter" else "")
-            # Those of calibrated models have no series here.
-            found = family.samples[0].labels if family.samples else {"model", "version"}
-            labels = ", ".join(sorted({*found} - {"le"}))
-            served.append(f"| `{name}` | {family.type} | {labels} | {family.documentation} |")
-    assert re.findall(r"^\| `stc_serving_.*", MANUAL.read_text(), re.MULTILINE) == served
+            sample = (family.samples or with_series[family.name].samples)[0]
+            labels = ", ".join(sorted(sample.labels.keys() - {"le"}))
+            served[name] = f"| `{name}` | {family.type} | {labels} | {family.documentation} |"
+    listed = re.findall(r"^\| `stc_serving_.*", MANUAL.read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(served.values())
