@@ -5,16 +5,16 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from helm.dashboards import card, fleet, serving
+from helm.dashboards import card, fleet, generation, serving
 
 FOLDER = Path(__file__).parents[1] / "stream-npu/dashboards"
 
 
 def files() -> dict[Path, str]:
-    dashboards = {"card": card.build(), "fleet": fleet.build(), "serving": serving.build()}
+    pages = {"card": card, "fleet": fleet, "generation": generation, "serving": serving}
     return {
-        FOLDER / f"{name}.json": json.dumps(dashboard, cls=JSONEncoder, indent=2) + "\n"
-        for name, dashboard in dashboards.items()
+        FOLDER / f"{name}.json": json.dumps(page.build(), cls=JSONEncoder, indent=2) + "\n"
+        for name, page in pages.items()
     }
 
 

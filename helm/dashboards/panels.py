@@ -46,6 +46,16 @@ def rate(series: str) -> str:
     return f"rate({series}[$__rate_interval])"
 
 
+def share(part: str, whole: str) -> str:
+    """0 while idle, where division gives NaN, but nothing if there are no metrics at all."""
+    return f"{part} / ({whole} > 0) or 0 * {whole}"
+
+
+def quantile(fraction: float, bucket_rates: str, labels: str) -> str:
+    """The comparison drops the NaN of an idle model, for which 0 would claim great speed."""
+    return f"histogram_quantile({fraction}, sum by ({labels}) ({bucket_rates})) >= 0"
+
+
 def number(figure: Figure, query: str) -> stat.Panel:
     """The present value."""
     return (

@@ -4,7 +4,17 @@ from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models import units
 
 from helm.dashboards.page import Line, choices, page
-from helm.dashboards.panels import Figure, Origin, Panel, graph, number, rate, trouble
+from helm.dashboards.panels import (
+    Figure,
+    Origin,
+    Panel,
+    graph,
+    number,
+    quantile,
+    rate,
+    share,
+    trouble,
+)
 
 # The outcomes that are the service's fault, as in the alert. A draining daemon's is not one.
 FAILURES = (
@@ -61,7 +71,7 @@ def _now() -> Line:
     latency = _duration("Host latency, p99", "The 99th percentile of all answered requests.")
     return [
         number(_RATE, f"sum({_REQUESTS})"),
-        number(_ERRORS, _share(f"sum({_FAILED})", f"sum({_REQUESTS})")),
+        number(_ERRORS, share(f"sum({_FAILED})", f"sum({_REQUESTS})")),
         number(latency, _quantile(0.99, "total", "le")).no_value(_IDLE),
         number(_WAITING, f"sum({_QUEUED})"),
         number(served, f"sum(({_READY}) > bool 0)"),
@@ -90,7 +100,7 @@ def _traffic() -> list[Line]:
     return [
         [
             graph(_RATE, {"{{model}}": requests}),
-            graph(_ERRORS, {"{{model}}": _share(_by_model(_FAILED), requests)}),
+            graph(_ERRORS, {"{{model}}": share(_by_model(_FAILED), requests)}),
             graph(overflows, {"{{model}}": overflowed}),
         ],
         [
@@ -157,7 +167,7 @@ def _compilations() -> Line:
     return [
         graph(programs, {"{{model}}": total("compilations")}),
         graph(spent, {"{{model}}": total("compile_host_seconds")}),
-        graph(wait, {"{{model}}": _share(waited, _by_model(_REQUESTS))}),
+        graph(wait, {"{{model}}": share(waited, _by_model(_REQUESTS))}),
     ]
 
 
@@ -199,12 +209,6 @@ def _by_model(query: str) -> str:
     return f'label_replace(sum by (model) ({query}), "model", "(no model)", "model", "")'
 
 
-def _share(part: str, whole: str) -> str:
-    """0 while idle, where division gives NaN, but nothing if there are no metrics at all."""
-    return f"{part} / ({whole} > 0) or 0 * {whole}"
-
-
-def _quantile(quantile: float, stage: str, labels: str) -> str:
-    """The comparison drops the NaN of an idle model, for which 0 would claim great speed."""
+def _quantile(fraction: float, stage: str, labels: str) -> str:
     buckets = rate(f'stc_serving_request_host_seconds_bucket{{{_MODELS}, stage="{stage}"}}')
-    return f"histogram_quantile({quantile}, sum by ({labels}) ({buckets})) >= 0"
+    return quantile(fraction, buckets, labels)

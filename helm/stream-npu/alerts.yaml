@@ -84,11 +84,13 @@ groups:
             {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }} fail.
           runbook: docs/kubernetes/runbook.md#npuservingerrors
 
+      # A language model's request takes as long as its caller wants text.
       - alert: NPUServingSlow
         expr: |
           histogram_quantile(0.99, sum by (namespace, model, le) (
             rate(stc_serving_request_host_seconds_bucket{stage="total"}[5m])
           )) > 1 # latencySeconds
+          unless on (namespace, model) stc_serving_kv_cache_blocks
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -107,3 +109,27 @@ groups:
             A full queue keeps refusing requests
             {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }}.
           runbook: docs/kubernetes/runbook.md#npuqueuefull
+
+  - name: stream-npu-generation
+    rules:
+      - alert: NPUFirstTokenSlow
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, model, le) (
+            rate(stc_serving_first_token_host_seconds_bucket[5m])
+          )) > 10 # firstTokenSeconds
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The 95th percentile of model {{ $labels.model }}'s time to first token is
+            {{ humanizeDuration $value }} of host time.
+          runbook: docs/kubernetes/runbook.md#npufirsttokenslow
+
+      # A full cache is in good use until sequences have to give up their blocks.
+      - alert: NPUKVCacheFull
+        expr: sum by (namespace, model) (rate(stc_serving_preemptions_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Model {{ $labels.model }} keeps preempting sequences, as its KV cache is full.
+          runbook: docs/kubernetes/runbook.md#npukvcachefull

@@ -208,6 +208,8 @@ serving:
 monitoring:
   # Add the annotations `prometheus.io/scrape` and `prometheus.io/port` to the pods.
   scrapeAnnotations: true
+  # Export language models' metrics under vLLM's names too, for its dashboards and the endpoint picker.
+  vllmMetrics: false
   serviceMonitor:
     # Create a ServiceMonitor for the Prometheus Operator.
     enabled: false
@@ -222,6 +224,8 @@ monitoring:
     errorRatio: 0.05
     # Alert when a model's p99 latency exceeds this. Must be under 60.
     latencySeconds: 1
+    # Alert when a language model's p95 time to first token exceeds this.
+    firstTokenSeconds: 10
   dashboards:
     # Create a ConfigMap for each Grafana dashboard.
     enabled: true

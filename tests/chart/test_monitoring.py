@@ -46,11 +46,12 @@ def test_the_prometheus_rule_is_the_plain_rule_file(manifests):
 
 
 def test_the_thresholds_are_values():
-    limits = {"errorRatio": 0.00001, "latencySeconds": 2.5}
+    limits = {"errorRatio": 0.00001, "latencySeconds": 2.5, "firstTokenSeconds": 3}
     (rule,) = of_kind(render({"monitoring": {"prometheusRule": ON | limits}}), "PrometheusRule")
     alerts = {each["alert"]: each["expr"] for g in rule["spec"]["groups"] for each in g["rules"]}
     assert "> 1e-05 #" in alerts["NPUServingErrors"]
     assert "> 2.5 #" in alerts["NPUServingSlow"]
+    assert "> 3 #" in alerts["NPUFirstTokenSlow"]
 
 
 @pytest.mark.parametrize(("name", "value"), [("errorRatio", 5), ("latencySeconds", 60)])

@@ -212,3 +212,39 @@ tests:
             exp_annotations:
               summary: 100% of the requests that reach no model fail.
               runbook: docs/kubernetes/runbook.md#npuservingerrors
+
+  - name: a language model's long answers are not slow, but its late first tokens are
+    interval: 1m
+    input_series:
+      - {series: 'stc_serving_kv_cache_blocks{model="m"}', values: 64+0x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="1.0"}', values: 0+0x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="25.0"}', values: 0+100x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="+Inf"}', values: 0+100x20}
+      - {series: 'stc_serving_first_token_host_seconds_bucket{model="m", le="10.0"}', values: 0+75x10 850+100x9}
+      - {series: 'stc_serving_first_token_host_seconds_bucket{model="m", le="20.0"}', values: 0+100x20}
+      - {series: 'stc_serving_first_token_host_seconds_bucket{model="m", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NPUServingSlow}
+      - eval_time: 10m
+        alertname: NPUFirstTokenSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations:
+              summary: The 95th percentile of model m's time to first token is 18s of host time.
+              runbook: docs/kubernetes/runbook.md#npufirsttokenslow
+      - {eval_time: 15m, alertname: NPUFirstTokenSlow}
+
+  - name: one KV cache stays too small for a while, and another is so once
+    interval: 1m
+    input_series:
+      - {series: 'stc_serving_preemptions_total{model="m"}', values: 0+5x12 60+0x7}
+      - {series: 'stc_serving_preemptions_total{model="once"}', values: 0 0 0 9+0x17}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: NPUKVCacheFull
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations:
+              summary: Model m keeps preempting sequences, as its KV cache is full.
+              runbook: docs/kubernetes/runbook.md#npukvcachefull
+      - {eval_time: 18m, alertname: NPUKVCacheFull}

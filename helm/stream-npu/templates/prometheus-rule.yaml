@@ -1,7 +1,7 @@
 {{- $values := .Values.monitoring.prometheusRule }}
 {{- if $values.enabled }}
 {{- $rules := .Files.Get "alerts.yaml" }}
-{{- range $name, $number := pick $values "errorRatio" "latencySeconds" }}
+{{- range $name, $number := pick $values "errorRatio" "latencySeconds" "firstTokenSeconds" }}
 {{- $rules = regexReplaceAllLiteral (print "[0-9.]+ # " $name) $rules (print $number " # " $name) }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1

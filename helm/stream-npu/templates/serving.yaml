@@ -78,6 +78,9 @@ spec:
             - --max-connection-age={{ int $settings.maxConnectionAgeSeconds }}
             - --cache-dir=/var/cache/stream-npu
             - --cache-limit={{ mul $settings.cache.limitMiB 1048576 }}
+            {{- if .Values.monitoring.vllmMetrics }}
+            - --vllm-metrics
+            {{- end }}
             {{- if $tls.secret }}
             - --tls-cert=/etc/stream-npu/tls/tls.crt
             - --tls-key=/etc/stream-npu/tls/tls.key
