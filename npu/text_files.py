@@ -18,6 +18,11 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > max_bytes:
         raise InputError(f"{path} is over {max_bytes >> 10:,} KiB, too large for this kind of file")
+    return decoded(data, str(path))
+
+
+def decoded(data: bytes, path: str) -> str:
+    """As `read_text`, for the contents of the file that errors call `path`."""
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:

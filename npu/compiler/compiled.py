@@ -21,7 +21,7 @@ from npu.compiler.lowering.looped.lowering import lower_looped, repeated
 from npu.compiler.lowering.scheduled import lower
 from npu.compiler.options import DEFAULT_LEVEL, LEVELS, PRECISIONS
 from npu.compiler.partition.stages import Segment, Stages, find_stages
-from npu.compiler.storage import graph_format, kernel_format
+from npu.compiler.storage import decoder_format, graph_format, kernel_format
 from npu.errors import DeviceMemoryError, InputError, ModelError, ProgramError
 from npu.hardware.spec import CardSpec
 from npu.isa import dims
@@ -77,7 +77,7 @@ class CompiledModel:
             sections["edge"] = edges.encode(self.edge)
         if self.make_general:
             sections |= general.sections_of(self.make_general)
-        stcm.write(Path(path), sections)
+        stcm.write(Path(path), sections | decoder_format.sections_of(self.decoder, self.files))
 
     @property
     def axes(self) -> named_axes.Declared:
@@ -188,6 +188,8 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
         by_origin,
         edge,
         description,
+        decoder_format.decoder_in(sections, graph),
+        decoder_format.files_in(sections),
     )
 
 

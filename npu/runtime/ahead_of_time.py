@@ -50,6 +50,8 @@ def compile(
 
 def with_program(compiled: CompiledModel, options: CompileOptions) -> CompiledModel:
     """Add a scheduled program for the options' shapes, or the model's own if those are static."""
+    if compiled.decoder:  # One looped program serves all its steps.
+        return compiled
     examples = all_shapes(compiled.axes, options.shapes, options.lengths)
     signature = Signature(compiled.graph)
     if not examples and len(signature.fixed_shapes()) < len(signature.inputs):

@@ -1,6 +1,5 @@
 """ONNX external data: weights in other files, which must lie in the model's own folder."""
 
-import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,13 +10,10 @@ from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import uses_external_data
 
 from npu.errors import ModelError, quoted
-from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
+from npu.sources.bundle_files import MAX_OPEN_FILES, fault_of
 from npu.sources.outline import OWN_FILE, parse_outline
 from npu.sources.paths import is_downward, real_path, stays_inside
 from npu.sources.source_file import SourceFile
-
-# A model may have a file for each tensor, and a process often has only 1,024 descriptors.
-MAX_OPEN_FILES = 64
 
 
 class Place(NamedTuple):
@@ -73,13 +69,10 @@ def open_external_files(
 
 
 def _fault_of(file: SourceFile, least_bytes: int) -> str | None:
-    if not stat.S_ISREG(file.status.st_mode):
-        return "it is not a file"
+    if fault := fault_of(file):
+        return fault
     if file.status.st_nlink > 1:
         return "it has several hard links, and so may be a file from outside its folder; copy it"
-    # Without this check, a small tensor would read a pointer's text as its weights.
-    if is_lfs_pointer(file.read(0, min(HEAD_BYTES, file.size_bytes)).tobytes()):
-        return f"it is {LFS_POINTER}"
     if file.size_bytes < least_bytes:
         return (
             f"it is truncated ({file.size_bytes} of at least {least_bytes} bytes), "

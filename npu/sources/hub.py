@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub. Its client is imported on first use, and shows progress."""
+"""Files on the Hugging Face Hub. Its client is imported on first use, and shows progress."""
 
 import errno
 import os
@@ -6,8 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -15,28 +14,25 @@ from urllib.parse import quote
 from npu.errors import ModelError, NpuError, StorageError
 from npu.folders import can_write, private_temporary_dir
 from npu.forks import fork_safe
-from npu.sources.addresses import DEFAULT_REVISION, naming_source, split_revision
-from npu.sources.policy import SourcePolicy
+from npu.sources.addresses import DEFAULT_REVISION, split_revision
 from npu.sources.transfers import (
     Allowance,
-    Limits,
     SourceDownError,
     is_down_status,
     is_network_failure,
 )
 
 SCHEME = "hf://"
-_USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 _COMMIT = re.compile("[0-9a-f]{40}")
 _XET_VARIABLE = "HF_XET_CACHE"
 _ENVIRONMENT_LOCK = fork_safe(threading.Lock())
 
 
-class _NotFoundError(SourceDownError):
+class NotFoundError(SourceDownError):
     """The Hub says that there is no such file."""
 
 
-class _NotCachedError(SourceDownError):
+class NotCachedError(SourceDownError):
     """The Hub cannot be reached, and the cache has no such file."""
 
 
@@ -47,7 +43,7 @@ class _Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class HubFile:
-    """`revision` is a branch, a tag or a commit. `name` is empty if the source names no file."""
+    """`revision` is a branch, a tag or a commit. `name` is of a file or folder, or is empty."""
 
     repository: str
     revision: str
@@ -67,49 +63,24 @@ class HubFile:
         return f"{SCHEME}{self.repository}{at}/{self.name}"
 
 
-def fetch(source: str, policy: SourcePolicy, limits: Limits) -> Path:
-    """The model's file in the Hub's cache, with its external data beside it.
+def is_offline() -> bool:
+    """Whether the user has told the client to use only its cache."""
+    from huggingface_hub import constants
 
-    What the cache has already does not count towards the limits.
-    """
-    from npu.sources.external_data import external_files
-
-    allowance = Allowance(limits)
-    file, path = _first_of(HubFile.parse(source), allowance)
-    with naming_source(str(file)):
-        locations = external_files(path)
-    # By commit, so that a graph never gets the weights of a later push.
-    commit = path.parents[len(Path(file.name).parts) - 1].name
-    weights = [replace(file, name=(Path(file.name).parent / each).as_posix()) for each in locations]
-    for each in weights:
-        policy.check(str(each))
-    download = partial(_download, allowance=allowance, commit=commit)
-    if list(map(download, weights)) == [path.parent / each for each in locations]:
-        return path
-    # A read-only cache has only some of the files, and they must all be in one folder.
-    return [download(each, use_read_only=False) for each in (*weights, file)][-1]
+    return bool(constants.HF_HUB_OFFLINE)
 
 
-def _first_of(wanted: HubFile, allowance: Allowance) -> tuple[HubFile, Path]:
-    """The second of the usual files may be another model, so only a 404 leads to it."""
-    failures: list[ModelError] = []
-    for name in (wanted.name,) if wanted.name else _USUAL_FILES:
-        file = replace(wanted, name=name)
-        offline = any(isinstance(each, _NotCachedError) for each in failures)
-        try:
-            return file, _download(file, allowance, offline=offline)
-        except (_NotFoundError, _NotCachedError) as failure:
-            if offline:
-                raise SourceDownError(str(failures[0])) from failures[0]
-            failures.append(failure)
-    advice = "" if wanted.name else f"; name another file as {wanted}path/file.onnx"
-    raise SourceDownError("; ".join(map(str, failures)) + advice)
+def is_known_absent(file: HubFile, commit: str) -> bool:
+    """Whether the cache remembers that the Hub said so. A commit never changes."""
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    return try_to_load_from_cache(file.repository, file.name, revision=commit) is _CACHED_NO_EXIST
 
 
-def _download(
+def download(
     file: HubFile,
     allowance: Allowance,
-    commit: str | None = None,
+    commit: str = "",
     offline: bool = False,
     use_read_only: bool = True,
 ) -> Path:
@@ -222,7 +193,7 @@ def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
 
     is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
     cause = error.__cause__ if is_uncached else error
-    down = _NotCachedError if is_uncached else SourceDownError
+    down = NotCachedError if is_uncached else SourceDownError
     if isinstance(cause, errors.GatedRepoError):
         return ModelError, "it is gated; ask for access on its page, and put your token in HF_TOKEN"
     if isinstance(cause, errors.RevisionNotFoundError):
@@ -233,7 +204,7 @@ def _explained(error: Exception, folder: Path) -> tuple[type[NpuError], str]:
         if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
             return ModelError, "no such repository, or it needs a token in HF_TOKEN"
         if status == 404:
-            return _NotFoundError, "not found"
+            return NotFoundError, "not found"
         if status == 429:
             return down, "the Hub limits this caller's rate; try later, or set HF_TOKEN"
         kind = down if is_down_status(status) else ModelError

@@ -1,4 +1,4 @@
-"""Turns a source (a path, or an `hf://`, `https://` or `s3://` address) into a local file.
+"""Turns a source (a path, or an `hf://`, `https://` or `s3://` address) into local files.
 
 Each kind imports its client on first use, so that opening a local file stays quick.
 """
@@ -6,15 +6,17 @@ Each kind imports its client on first use, so that opening a local file stays qu
 import operator
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import unquote
 
 from npu.errors import ModelError, StorageError
 from npu.progress import working_on
-from npu.sources import hub
+from npu.sources import hub, hub_folder
 from npu.sources.addresses import S3_VERSION, naming_source, without_secrets
+from npu.sources.bundle import Bundle, LocalFolder, Selector, select_usual_file
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
 from npu.sources.transfers import DEFAULT_LIMITS, Limits
 
@@ -26,37 +28,49 @@ def fetched(
     source: str | os.PathLike[str],
     scratch_dir: Path | None = None,
     policy: SourcePolicy = UNRESTRICTED,
-    call: Callable[..., Path] = operator.call,
+    call: Callable[..., Any] = operator.call,
     limits: Limits = DEFAULT_LIMITS,
-) -> Iterator[Path]:
-    """A local file that holds the model. An https:// or s3:// download is deleted on exit.
+    select: Selector = select_usual_file,
+) -> Iterator[Bundle]:
+    """The model's files, on disk. An https:// or s3:// download is deleted on exit.
 
-    A download is done by `call(function, *arguments)`, which may use another process.
+    `select` picks them if the source is a folder or a repository. That, and any download, is done
+    by `call(function, *arguments)`, which may use another process.
     """
     text = os.fspath(source)
     policy.check(text)
     if text.startswith(hub.SCHEME):
-        yield call(hub.fetch, text, policy, limits)
+        yield call(hub_folder.fetch, text, policy, limits, select)
     elif text.startswith(_DOWNLOAD_SCHEMES):
         from npu.sources.downloads import download_model
 
         with _scratch_folder(scratch_dir) as folder:
             with naming_source(text), working_on("Downloading the model"):
                 path = call(download_model, text, Path(folder), limits, policy)
-            yield path
+            yield Bundle.of_file(path)
+    elif is_folder(text):
+        yield call(select, LocalFolder(Path(text)))
     else:
-        yield _local_file(text)
+        yield Bundle.of_file(_local_file(text))
 
 
 def is_remote(source: str) -> bool:
     return source.startswith((hub.SCHEME, *_DOWNLOAD_SCHEMES))
 
 
+def is_folder(source: str) -> bool:
+    with suppress(OSError):  # Whoever opens it reports why that cannot be done.
+        return bool(source) and not is_remote(source) and Path(source).is_dir()
+    return False
+
+
 def model_name(source: str | os.PathLike[str]) -> str:
-    """What the model is called: the stem of its file, or the name of its repository."""
+    """What the model is called: the stem of its file, or the name of its folder or repository."""
     text = os.fspath(source)
     if text.startswith(hub.SCHEME):
         return hub.HubFile.parse(text).repository.partition("/")[2]
+    if is_folder(text):
+        return Path(os.path.normpath(Path(text).absolute())).name  # A link keeps its own name.
     if text.startswith("https://"):
         text = unquote(without_secrets(text))
     return PurePosixPath(text.partition(S3_VERSION)[0]).stem
@@ -68,7 +82,7 @@ def _local_file(source: str) -> Path:
     if "://" in source:
         raise ModelError(
             f"{without_secrets(source)}: unknown kind of source; "
-            "give a file, or an hf://, https:// or s3:// address"
+            "give a file, a folder, or an hf://, https:// or s3:// address"
         )
     try:
         Path(source).open("rb").close()

@@ -30,7 +30,7 @@ def inspect(
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Give the summary as JSON.")] = False,
     sha256: Annotated[
-        bool, typer.Option("--sha256", help="Print the checksum, which covers external data.")
+        bool, typer.Option("--sha256", help="Print the checksum, which covers all its files.")
     ] = False,
 ) -> None:
     """Show a model as compiled: its inputs and outputs, its graph, schedule or program."""
@@ -38,13 +38,14 @@ def inspect(
         raise InputError("give only one of --graph, --schedule, --program, --json and --sha256")
     if sha256:
         from npu.runtime.loading.checksum import HashedModel
+        from npu.runtime.loading.selection import select_model
         from npu.sources.addresses import naming_source
         from npu.sources.resolve import fetched
 
         with (
-            fetched(model) as path,
+            fetched(model, select=select_model) as bundle,
             naming_source(model),
-            closing(HashedModel.read(path)) as hashed,
+            closing(HashedModel.read(bundle)) as hashed,
         ):
             print(hashed.sha256())
         return

@@ -11,7 +11,7 @@ from npu.errors import InputError, quoted
 Model = Annotated[
     str,
     typer.Argument(
-        help="An .onnx or .stcm file, or hf://owner/repo[@revision].", show_default=False
+        help="An .onnx or .stcm file, a folder, or hf://owner/repo[@revision].", show_default=False
     ),
 ]
 Precision = Annotated[

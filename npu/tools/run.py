@@ -24,18 +24,12 @@ def run(
     as_json: options.OutputsAsJson = False,
 ) -> None:
     """Run a model once on the card, on tensors from NumPy files."""
-    from npu.runtime.load import load_model
-    from npu.runtime.loading.models import user_options
+    from npu.runtime.load import loader
+    from npu.runtime.loading.models import open_tensor_model, user_options
     from npu.runtime.user_files import tensor_files
 
-    loaded = load_model(
-        model,
-        user_options(precision, level, keep_fp32, kernels, watch),
-        clusters=clusters,
-        threads=threads,
-        executor=executor,
-        strict_fp16=strict_fp16,
-    )
+    chosen = user_options(precision, level, keep_fp32, kernels, watch)
+    loaded = loader(clusters, threads, executor, strict_fp16)(open_tensor_model(model, chosen))
     feeds = tensor_files.read_typed_inputs(inputs or [], {x.name: x.dtype for x in loaded.inputs})
     if output is not None:  # Now, or the run's results would be lost.
         tensor_files.check_writable(output, len(loaded.outputs))

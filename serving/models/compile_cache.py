@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ from npu.errors import ModelError, StorageError
 from npu.files import SourceReadError
 from npu.isa.tile import Shape
 from npu.runtime.loading.checksum import HashedModel
+from npu.runtime.loading.language_models import LanguageModel
 from npu.runtime.loading.models import open_model
+from npu.runtime.loading.selection import select_model
 from npu.runtime.loading.stcm_files import check_intact
 from npu.runtime.programs.signature import Signature
 from npu.sources.addresses import naming_source, without_secrets
+from npu.sources.bundle import Bundle, Folder, Selector
 from npu.sources.resolve import fetched, is_remote
 from npu.sources.source_file import SourceFile
 from npu.sources.transfers import DEFAULT_LIMITS, Limits, SourceDownError
@@ -107,7 +110,7 @@ class _Load:
     scratch: Scratch = field(default_factory=Scratch)
 
     def by_checksum(self) -> CompiledFile | None:
-        """If the model is one ONNX file, its checksum gives the key with no download."""
+        """The checksum of one ONNX file, or of a language model, gives the key with no download."""
         has_optional = any(each.optional for each in self.config.inputs)  # The source has defaults.
         if not self.source.sha256 or not is_remote(self.source.location) or has_optional:
             return None
@@ -125,9 +128,11 @@ class _Load:
         with ExitStack() as pinned, ExitStack() as downloaded:
             if copy:
                 pinned.callback(copy.release)
-            fetch = fetched(location, self.scratch.path, self.source.policy, self.download, limits)
+            call = self.download if is_remote(location) else partial(_selected, self.compute)
+            policy = self.source.policy
+            fetch = fetched(location, self.scratch.path, policy, call, limits, select_model)
             try:
-                path = downloaded.enter_context(fetch)
+                bundle = downloaded.enter_context(fetch)
             except SourceDownError as error:
                 if not (copy and self.compute(_is_usable, copy.path)):
                     raise
@@ -136,11 +141,11 @@ class _Load:
                 return copy
             pinned.close()  # So that its successor may take its room.
             with naming_source(location):
-                return self._compiled(path, [last.entry_key] if last else [])
+                return self._compiled(bundle, [last.entry_key] if last else [])
 
-    def _compiled(self, path: Path, outdated: list[str]) -> CompiledFile:
+    def _compiled(self, bundle: Bundle, outdated: list[str]) -> CompiledFile:
         output = self.scratch.path / "model.stcm"
-        arguments = (path, self.source.sha256, self.options, self.config, self.folder, output)
+        arguments = (bundle, self.source.sha256, self.options, self.config, self.folder, output)
         # Another daemon may evict an entry between the worker's look at it and the pin.
         for _ in range(_PIN_ATTEMPTS):
             record: Record = self.compute(_compile, *arguments)
@@ -185,8 +190,15 @@ class _Load:
         _log.warning("%s: loading it uncached: %s", location, str(error))
 
 
+def _selected(compute: Callable[..., Any], select: Selector, folder: Folder) -> Any:
+    try:
+        return compute(select, folder)
+    except ModelError as error:
+        raise IncompleteModelError(str(error)) from error
+
+
 def _compile(
-    path: Path,
+    bundle: Bundle,
     sha256: str | None,
     options: CompileOptions,
     config: ModelConfig,
@@ -195,7 +207,7 @@ def _compile(
 ) -> Record:
     """It writes `output` only if the cache lacks the entry."""
     try:
-        hashed = HashedModel.read(path)
+        hashed = HashedModel.read(bundle)
     except ModelError as error:
         raise IncompleteModelError(str(error)) from error
     with closing(hashed):
@@ -220,6 +232,8 @@ def _compile_hashed(
         model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
         record = Record(digest(_release(), f"as compiled, at -O{model.level}", *digests), shapes)
+    elif isinstance(model, LanguageModel):
+        record = Record(digest(_release(), options.key, *digests))
     else:
         edits = configure_inputs(model, config)
         key = digest(_release(), options.key, *edits.key, *digests)
@@ -230,7 +244,10 @@ def _compile_hashed(
             return record
         with suppress(OSError):
             entry.unlink()
-    replace(open_model(model, options, self_contained=True), programs=()).save(output)
+    if isinstance(model, LanguageModel):
+        model.compile(options).save(output)
+    else:
+        replace(open_model(model, options, self_contained=True), programs=()).save(output)
     return record
 
 

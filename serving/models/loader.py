@@ -23,14 +23,13 @@ from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.load import Planned, RunnableModel, place_model, spec_to_plan_for
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.weightless import WeightlessModel
-from npu.sources.addresses import naming_source
-from npu.sources.external_data import external_files
-from npu.sources.resolve import fetched, is_remote
+from npu.sources.resolve import is_remote
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
 from serving.models.cache.pins import Pin
 from serving.models.compile_cache import MAX_CACHE_BYTES, CompiledFile, compiled_file
 from serving.models.language_model import check_settings, ready_core, text_interface
+from serving.repository.local_models import snapshot_of_model
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.security.source_credentials import SourceCredentials
@@ -74,9 +73,9 @@ class Loader:
     load_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def snapshot(self, source: Source) -> Snapshot:
-        """The status of a local model's file and of its external data."""
-        with fetched(source.location, policy=source.policy) as path, naming_source(source.location):
-            snapshot: Snapshot = self._call_locked(_snapshot_of_model, path)
+        """The status of a local model's files."""
+        source.policy.check(source.location)
+        snapshot: Snapshot = self._call_locked(snapshot_of_model, source.location)
         return snapshot
 
     def compile(self, source: Source, spec: ModelSpec) -> CompiledFile:
@@ -171,9 +170,3 @@ def _warm_up(
         with suppress(InputError, DeviceMemoryError):  # It will form smaller batches.
             for rows in interface.batching.preferred_sizes if interface.batching else ():
                 model.prepare({name: (rows, *shape[1:]) for name, shape in shapes.items()})
-
-
-def _snapshot_of_model(path: Path) -> Snapshot:
-    before_reading = Snapshot.of([path])
-    external = Snapshot.of(path.parent / location for location in external_files(path))
-    return Snapshot(before_reading.entries + external.entries)

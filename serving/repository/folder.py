@@ -11,6 +11,7 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from npu.errors import InputError, ModelError, quoted
+from npu.runtime.loading.selection import CHECKPOINT, CONFIG, SHARD_INDEX
 from npu.runtime.user_files.node_lists import MAX_LIST_BYTES
 from npu.sources.lfs import LFS_POINTER, is_lfs_pointer
 from npu.sources.paths import real_path, stays_inside
@@ -25,6 +26,7 @@ from serving.repository.spec import ModelSpec, Source
 _CONFIG_FILE = "config.pbtxt"
 _ONNX_FILE = "model.onnx"
 _MODEL_FILES = (_ONNX_FILE, "model.stcm")
+_BUNDLE_FOLDER = "model"
 _VERSION = re.compile("0|[1-9][0-9]{0,17}")  # The protocol's versions are 64-bit numbers.
 _NO_SUCH_FOLDER = (errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -140,13 +142,16 @@ def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
         )
     named = file.fields.default_model_filename
     return {
-        version: _source(_inside(folder, str(version)), (named,) if named else _MODEL_FILES)
+        version: _source(_inside(folder, str(version)), named)
         for version in versions.served(file, available)
     }
 
 
-def _source(version_folder: Path, file_names: tuple[str, ...]) -> Source:
+def _source(version_folder: Path, named: str) -> Source:
+    file_names = (named,) if named else _MODEL_FILES
     present = [name for name in file_names if os.path.lexists(_inside(version_folder, name))]
+    if not (named or present) and (bundle := _bundle_in(version_folder)):
+        return Source(str(bundle), stamp=_stamp(version_folder))
     if len(present) > 1:
         raise ModelError(
             f"{version_folder} has both {' and '.join(map(quoted, present))}; remove one, or "
@@ -160,10 +165,17 @@ def _source(version_folder: Path, file_names: tuple[str, ...]) -> Source:
     raise IncompleteModelError(f"{version_folder} has no file {expected}")
 
 
-def _stamp(version_folder: Path, model_file: Path) -> str:
+def _bundle_in(version_folder: Path) -> Path | None:
+    """Beside a tokeniser, `1/model.onnx` is still served as tensors, but `1/model/` is a bundle."""
+    if any(os.path.lexists(version_folder / name) for name in (CONFIG, CHECKPOINT, SHARD_INDEX)):
+        return version_folder
+    return folder if (folder := _inside(version_folder, _BUNDLE_FOLDER)).is_dir() else None
+
+
+def _stamp(version_folder: Path, *model_files: Path) -> str:
     """Any file may be external data, but hidden ones are a file manager's or a copy in progress."""
     files = {x for x in _tree(version_folder) if not x.name.startswith(".") and x.is_file()}
-    return hashlib.sha256(repr(Snapshot.of(sorted({model_file, *files}))).encode()).hexdigest()
+    return hashlib.sha256(repr(Snapshot.of(sorted({*model_files, *files}))).encode()).hexdigest()
 
 
 def _read_lines(folder: Path, name: str) -> tuple[str, ...]:

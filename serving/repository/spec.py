@@ -11,7 +11,7 @@ from serving.repository.settling import Snapshot
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or an hf://, https:// or s3:// address.
+    """A file, a folder, or an hf://, https:// or s3:// address.
 
     A repository's files have a `stamp`, which changes when they do.
     """

@@ -108,8 +108,8 @@ def test_a_download_from_the_hub_succeeds_once_there_is_room(tmp_path, monkeypat
     disk = Disk(tmp_path, is_mounted=False)  # Its client resolves the link that leads to a mount.
 
     def value():
-        with fetched("hf://acme/m") as path:
-            return value_in(path)
+        with fetched("hf://acme/m") as bundle:
+            return value_in(bundle.graph_path)
 
     with hub_server(disk.path, monkeypatch) as hub:
         hub.publish({"acme/m/model.onnx": table_of(1).SerializeToString()})

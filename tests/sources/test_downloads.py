@@ -49,8 +49,8 @@ def assert_is_lookup(source):
 
 def test_a_download_lasts_as_long_as_it_is_used(store, tmp_path):
     store.files["/models/m.onnx"] = MODEL
-    with fetched(f"{store.url}/models/m.onnx", tmp_path) as path:
-        assert path.read_bytes() == MODEL
+    with fetched(f"{store.url}/models/m.onnx", tmp_path) as bundle:
+        assert bundle.graph_path.read_bytes() == MODEL
     assert not list(tmp_path.iterdir())
 
 

@@ -16,7 +16,8 @@ from npu.compiler.options import CompileOptions
 from npu.errors import ModelError
 from npu.runtime.loading import stcm_files
 from npu.runtime.loading.models import open_model, parse_file
-from npu.sources.external_data import MAX_OPEN_FILES, Place
+from npu.sources.bundle_files import MAX_OPEN_FILES
+from npu.sources.external_data import Place
 from npu.sources.outline import LARGE_BYTES, parse_outline
 from npu.sources.source_file import SourceFile
 from serving.errors import IncompleteModelError

@@ -28,8 +28,8 @@ def allowing(*prefixes, **others):
 
 
 def fetch(address, policy):
-    with fetched(address, policy=policy) as path:
-        return path.read_bytes()
+    with fetched(address, policy=policy) as bundle:
+        return bundle.graph_path.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def refusing(status, code=""):
 
 
 def resolve(source, **options):
-    with fetched(source, **options) as path:
-        return path
+    with fetched(source, **options) as bundle:
+        return bundle.graph_path
 
 
 def model_file(weights_location=None):
@@ -155,8 +155,8 @@ def test_an_allowed_revision_has_its_external_data(hub):
     hub.publish({"acme/big/model.onnx": model_file("w"), "acme/big/w": WEIGHTS.tobytes()})
     hub.references["refs/pr/3"] = f"{1:040}"
     source = "hf://acme/big@refs/pr/3"
-    with fetched(source, policy=SourcePolicy([Prefix.parse(source)])) as path:
-        np.testing.assert_array_equal(weights_of(path), WEIGHTS)
+    path = resolve(source, policy=SourcePolicy([Prefix.parse(source)]))
+    np.testing.assert_array_equal(weights_of(path), WEIGHTS)
 
 
 @pytest.mark.parametrize("location", ["../weights.bin", "/weights.bin"])
@@ -170,7 +170,7 @@ def test_external_data_may_not_leave_the_models_folder(hub, location):
     ("source", "message"),
     [
         ("absent.onnx", "cannot read absent.onnx: No such file"),
-        (".", "Is a directory"),
+        (".", r"not found; name another file as \./path/file.onnx"),
         ("ftp://localhost/m.onnx", "unknown kind of source"),
         ("http://localhost/m.onnx", "use https://"),
         ("hf://tiny", "expected hf://owner/repo"),

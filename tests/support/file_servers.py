@@ -61,6 +61,12 @@ class HubHandler(FileHandler):
             self.wfile.write(self.do_HEAD())
 
 
+def files_of(folder, place):
+    """A folder's files, to `publish` at `owner/repo[/path]`."""
+    files = (each for each in folder.rglob("*") if each.is_file())
+    return {f"{place}/{each.relative_to(folder)}": each.read_bytes() for each in files}
+
+
 @contextmanager
 def hub_server(cache_dir, monkeypatch):
     """A Hub on loopback. `publish` makes a commit of files, by `owner/repo/path`.

@@ -22,7 +22,7 @@ from npu.isa.dtypes import Array
 from npu.isa.memory import ALIGNMENT, aligned
 
 MAGIC = b"\x89STCM\r\n\x1a"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _HEADER = struct.Struct("<8sIIQ")
 _INDEX_START = _HEADER.size + hashlib.sha256().digest_size

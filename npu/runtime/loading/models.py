@@ -19,9 +19,12 @@ from npu.errors import InputError, ModelError, quoted
 from npu.isa.storage import stcm
 from npu.progress import working_on
 from npu.runtime.loading import stcm_files
+from npu.runtime.loading.language_models import LanguageModel
+from npu.runtime.loading.selection import NOT_TENSORS, select_model, select_tensor_model
 from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
 from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.addresses import naming_source
+from npu.sources.bundle import Selector
 from npu.sources.resolve import fetched, is_remote
 from npu.sources.source_file import SourceFile
 
@@ -58,14 +61,26 @@ def open_model(
     options: CompileOptions = DEFAULT_OPTIONS,
     self_contained: bool = False,
 ) -> CompiledModel:
-    """Read a model and, if it is ONNX, compile it.
+    """Read a model and compile it, unless it is compiled already.
+
+    A folder or repository gives its language model, if it has one.
 
     The general graph, for inputs whose axes of one name differ in length, is compiled lazily by
     reading `model` again. It is compiled now if the result must be `self_contained`, as for saving,
     or if the model is likely to need it.
     """
-    with parsed_model(model) as parsed:
+    with ExitStack() as stack:
+        parsed = _parse(model, select_model, stack)
+        if isinstance(parsed, LanguageModel):
+            with naming(model), working_on("Compiling the model"):
+                return parsed.compile(options)
         return compile_parsed(model, parsed, options, self_contained)
+
+
+def open_tensor_model(model: ModelSource, options: CompileOptions) -> CompiledModel:
+    """As `open_model`, for a caller that feeds tensors. See `parsed_model`."""
+    with parsed_model(model) as parsed:
+        return compile_parsed(model, parsed, options)
 
 
 def compile_parsed(
@@ -105,16 +120,28 @@ def naming(source: object) -> AbstractContextManager[None]:
 
 @contextmanager
 def parsed_model(model: "ModelSource | OnnxModel") -> Iterator[ParsedModel]:
-    """The weights of an ONNX file are read lazily, so its files stay open until the block ends."""
+    """For a caller that feeds tensors. So a folder gives its ONNX file, never a language model.
+
+    The weights of an ONNX file are read lazily, so its files stay open until the block ends.
+    """
     with ExitStack() as stack:
-        if isinstance(model, str | os.PathLike):
-            path = stack.enter_context(fetched(model))
-            with naming_source(model):
-                file = stack.enter_context(closing(SourceFile(path)))
-                parsed, _ = parse_file(file, path.parent, stack)
-            yield parsed
-        else:
-            yield _parse_in_memory(model)
+        parsed = _parse(model, select_tensor_model, stack)
+        is_decoder = isinstance(parsed, CompiledModel) and parsed.decoder
+        if is_decoder or isinstance(parsed, LanguageModel):
+            with naming(model):
+                raise InputError(NOT_TENSORS)
+        yield parsed
+
+
+def _parse(model: object, select: Selector, stack: ExitStack) -> "ParsedModel | LanguageModel":
+    if not isinstance(model, str | os.PathLike):
+        return _parse_in_memory(model)
+    bundle = stack.enter_context(fetched(model, select=select))
+    with naming_source(model):
+        if bundle.is_language_model:
+            return LanguageModel.open(bundle, stack)
+        file = stack.enter_context(closing(SourceFile(bundle.graph_path)))
+        return parse_file(file, bundle.graph_path.parent, stack)[0]
 
 
 def parse_file(
@@ -189,6 +216,8 @@ def _adjusted(model: CompiledModel, options: CompileOptions) -> CompiledModel:
         raise InputError(
             "the model is compiled already, and has its weights; leave the weights option out"
         )
+    if model.decoder and (options.shapes or options.lengths):
+        raise InputError("a language model takes text of any length; leave the shapes out")
     if options.kernels:
         raise InputError("the model is compiled already, and has its kernels; leave them out")
     if options.level is not None and options.level != model.level:

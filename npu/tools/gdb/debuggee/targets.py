@@ -20,7 +20,7 @@ from npu.errors import InputError, NpuError, quoted
 from npu.hardware.access.holder import held_clusters
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.load import load_model
-from npu.runtime.loading.models import open_model
+from npu.runtime.loading.models import open_tensor_model
 from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.tensor_files import (
     check_writable,
@@ -39,7 +39,8 @@ class ModelTarget:
         inputs: Sequence[str],
         output: Path | None,
     ) -> None:
-        self._compiled, self._clusters, self._output = open_model(model, options), clusters, output
+        self._compiled = open_tensor_model(model, options)
+        self._clusters, self._output = clusters, output
         self.path: str | None = None
         self.folder = Path(model).parent
         signature = Signature(self._compiled.graph, self._compiled.edge)
