@@ -169,7 +169,9 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     kernels = kernel_format.decode(sections["kernels"].tobytes()) if "kernels" in sections else []
     weights = sections["weights"]
     graph = graph_format.decode(sections["graph"].tobytes(), weights, kernels, precision == "int8")
-    weights, make_general = general.from_sections(sections, graph)
+    make_general = None
+    if not (decoder := decoder_format.decoder_in(sections, graph)):  # A step's axes stay tied.
+        weights, make_general = general.from_sections(sections, graph)
     declared = named_axes.decode(sections["axes"].tobytes(), graph) if "axes" in sections else None
     by_origin = operators.decode(sections["operators"].tobytes()) if "operators" in sections else {}
     edge = edges.decode(sections["edge"].tobytes(), graph) if "edge" in sections else edges.NO_EDGE
@@ -188,7 +190,7 @@ def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
         by_origin,
         edge,
         description,
-        decoder_format.decoder_in(sections, graph),
+        decoder,
         decoder_format.files_in(sections),
     )
 

@@ -32,7 +32,8 @@ def allocate_cache(cluster: HeldCluster, decoder: Decoder, blocks: int) -> Devic
     """All of it is charged to the cluster's DDR. The host gives a block memory at its first use."""
     shape = (blocks, decoder.block_elements)
     pages = allocate(blocks * decoder.block_bytes).view(np.float32).reshape(shape)
-    return DeviceTensor(cluster, DType.FP32, shape, pages)
+    purpose = f"a KV cache of {blocks * step.BLOCK_TOKENS} tokens"
+    return DeviceTensor(cluster, DType.FP32, shape, pages, purpose)
 
 
 def step_feeds(chunks: Sequence[Chunk]) -> dict[str, Array]:

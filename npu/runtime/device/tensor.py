@@ -24,15 +24,21 @@ _ADVICE = "close a tensor, unload a model, or end a process that `stc smi` lists
 class DeviceTensor:
     """A dense tensor, which reserves its cluster's DDR until it is closed or garbage collected.
 
-    It starts as zeros, or takes ownership of `data`, which nothing else may refer to.
+    It starts as zeros, or takes ownership of `data`, which nothing else may refer to. `purpose`
+    names it in the error if DDR is full.
     """
 
     def __init__(
-        self, cluster: HeldCluster, dtype: DType, shape: Shape, data: Array | None = None
+        self,
+        cluster: HeldCluster,
+        dtype: DType,
+        shape: Shape,
+        data: Array | None = None,
+        purpose: str = "",
     ) -> None:
         self._cluster, self.dtype, self.shape = cluster, dtype, shape
         self.size_bytes = math.prod(shape) * dtype.size_bytes
-        self._free = weakref.finalize(self, self._reserve().release)
+        self._free = weakref.finalize(self, self._reserve(purpose).release)
         try:
             self._data: Array | None = np.zeros(shape, dtype.numpy) if data is None else data
         except (MemoryError, ValueError) as error:
@@ -73,8 +79,8 @@ class DeviceTensor:
     def _closed_error(self) -> DeviceError:
         return DeviceError(f"the tensor {self} on {self.cluster.id} is used after it was closed")
 
-    def _reserve(self) -> Reservation:
-        request = aligned(self.size_bytes), f"the tensor {self}", _ADVICE
+    def _reserve(self, purpose: str) -> Reservation:
+        request = aligned(self.size_bytes), purpose or f"the tensor {self}", _ADVICE
         try:
             return reserve_ddr(self.cluster, *request)
         except DeviceFullError:

@@ -15,7 +15,7 @@ from serving.models import shared_loads
 from serving.models.model_control import ControlMode
 from tests.support.serving import models
 from tests.support.serving.models import TABLE
-from tests.support.serving.rig import put_model, running_server
+from tests.support.serving.rig import put_model, running_server, until
 
 pytestmark = pytest.mark.anyio
 
@@ -24,12 +24,6 @@ ENDLESS = {"x": np.ones(1, np.float32)}
 
 def ids(count):
     return {"ids": np.zeros(count, np.int64)}
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.002)
 
 
 @pytest.fixture

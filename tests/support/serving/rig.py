@@ -49,6 +49,12 @@ def put_model(root, name, model, version=1, config=None):
         (root / name / "config.pbtxt").write_text(config)
 
 
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
 class DirectCall(Call):
     path = ""
 
