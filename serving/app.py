@@ -17,6 +17,7 @@ from npu.memory_budget import MemoryBudget
 from serving.api.http.service import serve_http
 from serving.api.kserve.grpc.service import outlast_connections, serve_grpc
 from serving.api.kserve.http import routes as kserve
+from serving.api.openai import routes as openai
 from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
@@ -33,7 +34,7 @@ from serving.workers.pool import Workers
 
 _PROBE_TIMEOUT_S = 30
 
-_serve_http = partial(serve_http, [kserve.ADAPTER])
+_serve_http = partial(serve_http, [openai.ADAPTER, kserve.ADAPTER])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from npu.errors import (
     RunCancelledError,
     StorageError,
     WorkerError,
-    quoted,
 )
 
 
@@ -37,8 +36,8 @@ class UnsupportedError(NpuError):
 class ParameterError(InputError):
     """A request's field, `param`, is wrong or not supported. `code` is for programs to match."""
 
-    def __init__(self, param: str, problem: str, code: str | None = None) -> None:
-        super().__init__(f"parameter {quoted(param)}: {problem}")
+    def __init__(self, message: str, param: str, code: str) -> None:
+        super().__init__(message)
         self.param, self.code = param, code
 
 

@@ -10,12 +10,15 @@ from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.errors import TooLargeError
 from serving.peers.links import Link
+from serving.security.tokens import bearer_digest, digest_of
 
 # Memory is held in whole units. Less than one is bounded by the count of connections or calls, so
 # a probe or a small request neither pays for the budget nor is refused by it.
 UNIT_BYTES = 32 * 1024
 # Of an answer that is made part by part, and is either kept until it is whole or not being read.
-MAX_UNSENT_BYTES = 64 * MIB
+MAX_UNSENT_BYTES = 32 * MIB
+
+AUTHORIZATION = "authorization"
 
 
 class Call(ABC):
@@ -23,6 +26,7 @@ class Call(ABC):
 
     link: ClassVar[type[Link]]  # The connection that takes such a call on to a peer.
     protocol_headers: ClassVar[tuple[str, ...]] = ()  # The headers that must go with it.
+    takes_hub_names: ClassVar[bool] = False  # Whether its `model` may be a Hub repository.
 
     model = ""
     version = ""
@@ -75,6 +79,11 @@ class Call(ABC):
         self._has_ended, self.body = True, b""
         if self._reservation:
             self._reservation.release()
+
+    def cache_scope(self, salt: str) -> bytes:
+        """Or the time to a first token, or the count of cached ones, would give away a prompt."""
+        token = bearer_digest(self.header(AUTHORIZATION)) or b""
+        return digest_of(f"{token.hex()} {salt}")
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.metadata import version as release_of
 
 from npu.errors import quoted
+from npu.sources.addresses import split_revision
 from serving.errors import (
     QueueFullError,
     ShuttingDownError,
@@ -21,6 +22,7 @@ from serving.peers.forwarder import PeerDirectory
 from serving.repository.spec import ModelSpec
 
 _DISTRIBUTION = "stream-npu"
+_HUB = "hf://"
 # Each holds its whole request in memory while its model loads.
 _MAX_WAITING_FOR_LOADS = 256
 # The end of a drain is left for telling callers, and for closing their connections.
@@ -40,6 +42,7 @@ class LocalServer:
         self._may_turn_ready = may_turn_ready
         self._registry, self._control, self._peers = registry, control, peers
         self.name, self.release = _DISTRIBUTION, release_of(_DISTRIBUTION)
+        self.started_s = time.time()
         self.has_model_control = control.mode is ControlMode.EXPLICIT
         self._started = self.stopping = self._draining = False
         self._waiting_for_loads = 0
@@ -96,6 +99,26 @@ class LocalServer:
         spec = self._registry.spec(name)
         assert spec is not None
         return spec
+
+    async def callable_models(self) -> list[str]:
+        """Those that are loaded, that a peer serves, or that a request would load."""
+        names = set(self._sources())
+        if self._control.mode is ControlMode.ON_DEMAND:
+            names.update(each.name for each in await self._control.index())
+        return sorted(names)
+
+    def served_name(self, name: str) -> str:
+        """`owner/repo` stands for the model from that Hub repository, if there is just one."""
+        if "/" not in name:
+            return name
+        found = [k for k, x in self._sources().items() if split_revision(x)[0] == _HUB + name]
+        return found[0] if len(found) == 1 else name
+
+    def _sources(self) -> dict[str, str]:
+        sources = {**self._peers.sources()} if self._peers else {}
+        for model in self._registry.served():
+            sources[model.name] = self.spec(model.name).versions[int(model.version)].location
+        return sources
 
     def model_ready(self, name: str, version: str) -> bool:
         try:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from npu.errors import NpuError
 from npu.memory_budget import MemoryBudget
 from serving.core.request_limits import MAX_DESCRIPTION_BYTES, SizeLimit
-from serving.dataplane.call import Call
+from serving.dataplane.call import AUTHORIZATION, Call
 from serving.dataplane.local import LocalServer
 from serving.errors import outcome_of
 from serving.models.model_control import ModelControl
@@ -23,8 +23,6 @@ _Target = TypeVar("_Target")
 
 # An adapter's translation: it asks its target for what the call wants, and encodes the response.
 Handler = Callable[[_Target, _Call], Awaitable[_Response]]
-
-_AUTHORIZATION = "authorization"
 
 
 class DataPlane:
@@ -67,7 +65,7 @@ class DataPlane:
         self, handler: Handler[LocalServer, _Call, _Response], call: _Call
     ) -> _Response | PeerReply:
         """A health check. It is open to all, since the kubelet has no token to send."""
-        await call.read(self._other_limit)
+        await self._read(call, self._other_limit)
         return await self._forward(call) or await handler(self._local, call)
 
     async def query(
@@ -75,7 +73,7 @@ class DataPlane:
     ) -> _Response | PeerReply:
         """A call that only reads metadata or statistics."""
         self._authorize(call)
-        await call.read(self._other_limit)
+        await self._read(call, self._other_limit)
         return await self._forward(call, may_wait=True) or await handler(self._local, call)
 
     async def control(
@@ -83,7 +81,7 @@ class DataPlane:
     ) -> _Response:
         """A call that loads or unloads a model. It is never forwarded."""
         self._authorize(call, control=True)
-        await call.read(self._other_limit)
+        await self._read(call, self._other_limit)
         self._local.check_open()
         return await handler(self._control, call)
 
@@ -108,7 +106,7 @@ class DataPlane:
         self, handler: Handler[ServedModel, _Call, _Response], may_load: bool, call: _Call
     ) -> _Response | PeerReply:
         try:
-            await call.read(self.inference_limit)
+            await self._read(call, self.inference_limit)
         except NpuError as error:
             self._refusals[outcome_of(error)].inc()
             raise
@@ -124,16 +122,21 @@ class DataPlane:
         with model.in_use():
             return await handler(model, call)
 
+    async def _read(self, call: Call, limit: SizeLimit) -> None:
+        await call.read(limit)
+        if call.takes_hub_names:
+            call.model = self._local.served_name(call.model)
+
     def _authorize(self, call: Call, *, control: bool = False) -> None:
         if self._credentials.has_tokens:  # Reading gRPC's metadata takes time.
-            call.may_load = self._credentials.check(call.header(_AUTHORIZATION), control=control)
+            call.may_load = self._credentials.check(call.header(AUTHORIZATION), control=control)
 
     async def _forward(
         self, call: Call, *, may_wait: bool = False, is_inference: bool = False
     ) -> PeerReply | None:
         if not (self._forwarder and call.model) or self._local.can_run(call.model):
             return None
-        names = (_AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
+        names = (AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
         headers = {name: value for name in names if (value := call.header(name)) is not None}
         request = PeerRequest(
             call.model,

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -56,6 +56,9 @@ class PeerDirectory(Protocol):
 
     def expects(self, model: str) -> bool:
         """Whether it was being served, and so should have a peer again soon. No I/O."""
+
+    def sources(self) -> Mapping[str, str]:
+        """The source of each model that it expects, by name. No I/O."""
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         """A few other daemons that have it ready. Never raises.

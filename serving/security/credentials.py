@@ -10,7 +10,7 @@ from stat import S_ISREG
 from npu.errors import NpuError
 from serving.errors import ForbiddenError, UnauthenticatedError
 from serving.security.tls import Tls
-from serving.security.tokens import digest_of, is_among, read_digests
+from serving.security.tokens import bearer_digest, is_among, read_digests
 
 _RELOAD_INTERVAL_S = 1
 
@@ -91,8 +91,7 @@ class Credentials:
 
         Returns whether the call may cause a load: it has a control token, or there are none.
         """
-        scheme, _, token = (authorization or "").partition(" ")
-        digest = digest_of(token.strip()) if scheme.lower() == "bearer" else None
+        digest = bearer_digest(authorization)
         if digest and is_among(digest, self._control_digests):
             return True
         if self._inference_digests or (control and self._control_digests):

@@ -33,6 +33,12 @@ def digest_of(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 
+def bearer_digest(authorization: str | None) -> bytes | None:
+    """Of the token in an Authorization header, if it has one."""
+    scheme, _, token = (authorization or "").partition(" ")
+    return digest_of(token.strip()) if scheme.lower() == "bearer" else None
+
+
 def is_among(digest: bytes, known: tuple[bytes, ...]) -> bool:
     """In constant time, whichever token matches and however much of it."""
     return sum(hmac.compare_digest(digest, each) for each in known) > 0

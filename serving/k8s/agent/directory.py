@@ -56,9 +56,10 @@ class ReportDirectory:
         declared: Callable[[str], NpuModel | None],
         own_models: Collection[str] = (),
         clock: Callable[[], float] = time.monotonic,
+        all_declared: Callable[[], Iterable[NpuModel]] = tuple,
     ) -> None:
         self._api, self._settings, self._declared = api, settings, declared
-        self._own_models = own_models
+        self._own_models, self._all_declared = own_models, all_declared
         self._clock, self._renewed_s = clock, clock()
         self._entries: dict[str, _Entry] = {}
 
@@ -70,6 +71,10 @@ class ReportDirectory:
         if not declared or declared.unplaced or declared.has_failed or model in self._own_models:
             return False
         return declared.was_served or (entry is not None and entry.had_peer)
+
+    def sources(self) -> dict[str, str]:
+        expected = (each for each in self._all_declared() if self.expects(each.name))
+        return {each.name: str(each.spec.get("source")) for each in expected}
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         if not self.declares(model):

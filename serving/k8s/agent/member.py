@@ -43,7 +43,13 @@ class Member:
         )
         own_node = f"metadata.name={settings.node}"
         self._nodes = Informer(api, NODES_PATH, labels_of, self._on_change, fieldSelector=own_node)
-        self.peers = ReportDirectory(api, settings, self._declared, reserved)
+        self.peers = ReportDirectory(
+            api,
+            settings,
+            self._declared,
+            reserved,
+            all_declared=lambda: self._models.objects.values(),
+        )
         self._placement = Placement(
             registry, reconciler, settings.policy, reserved, self.peers.has_successor
         )

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.anyio
 INFERENCE = "/inference.GRPCInferenceService"
 # The kubelet has no token to send.
 OPEN = {
+    "/health",
     "/v2/health/live",
     "/v2/health/ready",
     "/v2/models/m/ready",
@@ -38,6 +39,13 @@ CONTROL = {
     f"{INFERENCE}/RepositoryModelUnload",
 }
 COUNTED = {
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v2/models/m/generate",
+    "/v2/models/m/generate_stream",
+    "/v2/models/m/versions/1/generate",
+    "/v2/models/m/versions/1/generate_stream",
     "/v2/models/m/infer",
     "/v2/models/m/versions/1/infer",
     f"{INFERENCE}/ModelInfer",

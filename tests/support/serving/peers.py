@@ -33,6 +33,9 @@ class Listing:
     def expects(self, model):
         return self.declares(model) and model.startswith("returning")
 
+    def sources(self):
+        return {model: f"hf://owner/{model}" for model in json.loads(self.path.read_text())}
+
     async def find(self, model, refresh=False):
         lists = json.loads(self.path.read_text()).get(model, [[], []])
         return [Peer(**each) for each in lists[refresh]]

@@ -4,5 +4,5 @@
 does. `protocol.py` loads the messages, `codec.py` converts their tensors and `wire.py` pre-parses
 large ones. `stream.py` and `health.py` are the other kinds of call. `connections.py` bounds what
 gRPC itself does not, by watching its `sockets.py` and pacing each `handover.py`. `client.py` is the
-client of `stc infer`.
+client of `stc infer`. `generate.py` answers a language model's request in a stream.
 """

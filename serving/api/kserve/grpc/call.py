@@ -9,6 +9,7 @@ from npu.errors import RunCancelledError
 from npu.memory_budget import MemoryBudget
 from serving.api.compression import inflate_body
 from serving.api.converter import Converter
+from serving.api.kserve.generation import TEXT_INPUT
 from serving.api.kserve.grpc import codec, wire
 from serving.api.kserve.grpc.connections import Connection
 from serving.api.kserve.grpc.protocol import INFER, STREAM_INFER, Message, parse
@@ -112,6 +113,8 @@ class GrpcCall(Call):
             self.hold(len(self.body) + codec.decoding_bytes(self.split))
         message = self.message
         self.model, self.version, self.id = message.model_name, message.model_version, message.id
+        if self.is_streamed:  # A daemon that forwards it cannot know what kind of model it names.
+            self.may_stream = any(each.name == TEXT_INPUT for each in message.inputs)
 
 
 def _coding_of(message: bytes) -> str | None:

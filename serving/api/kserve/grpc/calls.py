@@ -8,6 +8,7 @@ from serving.api.converter import INLINE_COPY_BYTES, INLINE_TEXT_BYTES, joined
 from serving.api.kserve import responses
 from serving.api.kserve.grpc import codec
 from serving.api.kserve.grpc.call import GrpcCall
+from serving.api.kserve.grpc.generate import generate
 from serving.api.kserve.grpc.protocol import Message
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
@@ -42,6 +43,9 @@ def unary_calls(plane: DataPlane) -> dict[str, Respond]:
 
 
 async def model_infer(model: ServedModel, call: GrpcCall) -> bytes:
+    if model.generator and call.is_streamed:
+        await generate(model, model.generator, call)
+        return b""
     is_long = call.is_long or len(call.body) > INLINE_COPY_BYTES
     if len(call.body) > INLINE_TEXT_BYTES:  # Strings are read one by one.
         is_long |= any(each.datatype == BYTES for each in call.message.inputs)

@@ -41,9 +41,10 @@ MAX_CONTENTS_BYTES = 2000 * MIB
 _RAW_OUTPUT_CONTENTS = 6  # Of ModelInferResponse.
 _INFER_RESPONSE = 2  # Of ModelStreamInferResponse.
 # Clients written for decoupled models, which give several responses, wait for this mark.
-_FINAL_MARK = INFER.response(
-    parameters={"triton_final_response": {"bool_param": True}}
-).SerializeToString()
+_FINAL_MARKS = {
+    x: INFER.response(parameters={"triton_final_response": {"bool_param": x}}).SerializeToString()
+    for x in (False, True)
+}
 
 # An empty message, which is two bytes, takes this many times that once it is parsed.
 _PARSED_GROWTH = 48
@@ -158,10 +159,10 @@ def _check_size(tensors: Tensors) -> None:
         )
 
 
-def in_stream(response: list[Buffer]) -> list[Buffer]:
+def in_stream(response: list[Buffer], is_final: bool = True) -> list[Buffer]:
     """The parts of the ModelStreamInferResponse that holds a ModelInferResponse."""
-    size_bytes = len(_FINAL_MARK) + sum(map(len, response))
-    return [wire.field_header(_INFER_RESPONSE, size_bytes), *response, _FINAL_MARK]
+    parts = [*response, _FINAL_MARKS[is_final]]
+    return [wire.field_header(_INFER_RESPONSE, sum(map(len, parts))), *parts]
 
 
 def _decode_chunks(header: TensorHeader, chunks: Iterable[Message]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from serving.api.http.adapter import Adapter, Respond, Route
 from serving.api.http.call import HttpCall
 from serving.api.http.response import respond
 from serving.api.kserve import responses
-from serving.api.kserve.http import codec, messages
+from serving.api.kserve.http import codec, generate, messages
 from serving.api.kserve.parameters import config_override
 from serving.api.kserve.responses import Fields
 from serving.core.request import InferRequest
@@ -46,6 +46,8 @@ def _routes(plane: DataPlane) -> list[Route]:
     }
     for model in (f"/v2/models/{name}", f"/v2/models/{name}/versions/{{version}}"):
         post[f"{model}/infer"] = partial(plane.infer, _infer)
+        post[f"{model}/generate"] = partial(plane.infer, generate.generate)
+        post[f"{model}/generate_stream"] = partial(plane.infer, generate.generate_stream)
         get[model] = partial(plane.query, responses.model_metadata)
         get[f"{model}/ready"] = partial(plane.probe, _model_ready)
         get[f"{model}/config"] = partial(plane.query, responses.model_config)

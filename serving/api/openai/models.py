@@ -1,0 +1,24 @@
+"""`/v1/models`."""
+
+from serving.api.http.adapter import Json
+from serving.api.http.call import HttpCall
+from serving.dataplane.local import LocalServer
+
+
+async def list_models(server: LocalServer, _: HttpCall) -> Json:
+    """Language models come first, since many tools call the first model unless told otherwise."""
+    models = _described(server, await server.callable_models())
+    return {"object": "list", "data": sorted(models, key=lambda each: not each["max_model_len"])}
+
+
+async def describe_model(server: LocalServer, call: HttpCall) -> Json:
+    if call.model not in await server.callable_models():
+        server.loaded(call.model, "")  # It raises, and says what is served.
+    return _described(server, [call.model])[0]
+
+
+def _described(server: LocalServer, names: list[str]) -> list[Json]:
+    """`max_model_len` is vLLM's. It is known only of a language model that is loaded here."""
+    lengths = {x.name: x.generator and x.generator.context_length for x in server.served()}
+    common = {"object": "model", "created": int(server.started_s), "owned_by": server.name}
+    return [{"id": name, **common, "max_model_len": lengths.get(name)} for name in names]

@@ -1,0 +1,52 @@
+"""Where a model's prompts are tokenised, and which field a refusal is about."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from npu.errors import InputError, quoted
+from npu.generation.settings import SettingError
+from npu.generation.tokeniser import PromptTooLongError
+from serving.api.converter import Converter
+from serving.engines.generator import Generator
+from serving.errors import ParameterError
+from serving.models.served import ServedModel
+
+# Tokenising more than this takes longer than handing it to a thread.
+INLINE_PROMPT_BYTES = 1024
+
+_Result = TypeVar("_Result")
+
+# One for each model, so that a slow chat template delays no other. It ends with its model.
+_threads: WeakKeyDictionary[Generator, Converter] = WeakKeyDictionary()
+
+
+def generator_of(model: ServedModel) -> Generator:
+    if model.generator is None:
+        raise unsuitable(model, "is not a language model; send tensors to /v2/models/NAME/infer")
+    return model.generator
+
+
+def unsuitable(model: ServedModel, problem: str) -> ParameterError:
+    return ParameterError(f"model {quoted(model.name)} {problem}", "model", "model_not_supported")
+
+
+async def tokenising(generator: Generator, is_long: bool, work: Callable[[], _Result]) -> _Result:
+    if generator not in _threads:
+        _threads[generator] = Converter("tokeniser")
+    return await _threads[generator].run(is_long, work)
+
+
+@contextmanager
+def naming_fields(prompt: str, max_tokens: str = "max_tokens") -> Iterator[None]:
+    """Say which field the engine's or the tokeniser's refusal is about, by its name in this API."""
+    try:
+        yield
+    except SettingError as error:
+        param = max_tokens if error.name == "max_tokens" else error.name
+        raise ParameterError(str(error), param, "invalid_value") from None
+    except PromptTooLongError as error:
+        raise ParameterError(str(error), prompt, "context_length_exceeded") from None
+    except InputError as error:
+        raise ParameterError(str(error), prompt, "invalid_value") from None
