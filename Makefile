@@ -28,6 +28,7 @@ LOWEST_TESTS := \
 	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
 	tests/sources/test_sources.py tests/sources/test_downloads.py \
 	tests/serving/api/grpc/test_service.py tests/serving/api/http/test_routes.py \
+	tests/serving/api/text/test_completions.py \
 	tests/serving/api/test_health.py tests/serving/commands/test_demo.py \
 	tests/serving/telemetry/test_metrics.py tests/serving/repository/test_config.py \
 	tests/serving/repository/test_cache.py tests/daemonkit \
