@@ -278,5 +278,5 @@ def test_language_models_are_listed_first_and_answer_to_their_repositorys_name(c
     ]
     assert client.models.retrieve("tiny") == client.models.retrieve("owner/tiny") == listed[0]
     assert client.completions.create(model="owner/tiny", prompt=PROMPT).model == "tiny"
-    with pytest.raises(openai.NotFoundError, match='serves .*"tiny"'):
+    with pytest.raises(openai.NotFoundError, match=r'serves .*"tiny"'):
         client.models.retrieve("stranger/tiny")
