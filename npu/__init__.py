@@ -7,6 +7,7 @@ from npu.errors import CardFaultError, NpuError
 
 if TYPE_CHECKING:
     from npu import fft, host, kernels, onnx_backend
+    from npu.generation.generator import TextGenerator
     from npu.profiling.profile import profile
     from npu.runtime.ahead_of_time import compile
     from npu.runtime.session import InferenceSession
@@ -15,6 +16,7 @@ __all__ = [
     "CardFaultError",
     "InferenceSession",
     "NpuError",
+    "TextGenerator",
     "compile",
     "fft",
     "host",
@@ -34,6 +36,8 @@ def __getattr__(name: str) -> object:
         return import_module("npu.runtime.ahead_of_time").compile
     if name == "InferenceSession":
         return import_module("npu.runtime.session").InferenceSession
+    if name == "TextGenerator":
+        return import_module("npu.generation.generator").TextGenerator
     raise AttributeError(f"module 'npu' has no attribute {name!r}")
 
 

@@ -3,4 +3,5 @@
 `requests.py` has what callers exchange with the engine, and `tokeniser.py` makes their prompts.
 `core.py` is the engine, with no threads or transport. It batches sequences with `scheduling/`,
 chooses their tokens with `sampler.py` and `settings.py`, and makes text of those with `text/`.
+`generator.py` is `npu.TextGenerator`, for which `driver.py` runs the core on threads.
 """

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.decoding.step import BLOCK_TOKENS
+from npu.compiler.decoding.step import BLOCK_TOKENS, Decoder
 from npu.errors import (
     CardFaultError,
     DeviceError,
@@ -50,6 +50,15 @@ class Statistics(NamedTuple):
     moved: int
 
 
+def decoder_of(compiled: CompiledModel) -> Decoder:
+    if compiled.decoder is None:
+        raise ModelError(
+            "this is not a language model, so it cannot generate text; give the folder or "
+            "repository of one, with its config.json and tokenizer.json"
+        )
+    return compiled.decoder
+
+
 class GenerationCore:
     """Use it from one thread at a time, like this. Only `Step.run` is slow, and may overlap.
 
@@ -78,10 +87,8 @@ class GenerationCore:
         cache_tokens: int | None = None,
         max_sequences: int = MAX_SEQUENCES,
     ) -> None:
-        if compiled.decoder is None:
-            raise ModelError("the model is not a language model, so it cannot generate text")
         check_positive("max_sequences", max_sequences)
-        self.decoder = decoder = compiled.decoder
+        self.decoder = decoder = decoder_of(compiled)
         self.tokeniser, self.defaults = Tokeniser(compiled.files), model_defaults(compiled.files)
         self._model, self._npc_clusters, self._max_sequences = model, npc_clusters, max_sequences
         budget = budget or MemoryBudget()

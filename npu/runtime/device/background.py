@@ -16,7 +16,7 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 # A signal that another thread receives does not end the main thread's wait.
-_SIGNAL_POLL_S = 0.05
+SIGNAL_POLL_S = 0.05
 
 
 class Workers:
@@ -52,7 +52,7 @@ def run_interruptibly(work: Callable[[], _Result], stop: Callable[[], object]) -
     _stand_in.start(1)
     try:
         _stand_in.tasks.put(partial(copy_context().run, _complete, future, work))
-        while not wait([future], _SIGNAL_POLL_S).done:
+        while not wait([future], SIGNAL_POLL_S).done:
             pass
         return future.result()
     finally:
