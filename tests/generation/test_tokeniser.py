@@ -1,0 +1,196 @@
+"""Tokenising and detokenising, against the tokenizers library."""
+
+import json
+import os
+import random
+import threading
+import warnings
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from npu.errors import InputError, ModelError
+from npu.generation.text.detokeniser import Detokeniser
+from npu.generation.tokeniser import PromptTooLongError, Tokeniser
+from tests.support.checkpoints import BOS, EOS, VOCABULARY
+from tests.support.generation_cores import tiny_model
+
+TEXT = "Hello there, 你好 é 🙂\n\t the  end\x00"
+
+
+def byte_level():
+    return Tokenizer.from_buffer(tiny_model().files["tokenizer.json"])
+
+
+def sentencepiece():
+    """As Llama 2's and Mistral's."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *"▁the", "▁t", "he"]
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    found = Tokenizer(models.BPE(vocabulary, [("▁", "t"), ("h", "e")], byte_fallback=True))
+    found.add_special_tokens(pieces[:3])
+    found.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    found.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    parts = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    found.decoder = decoders.Sequence([*parts, decoders.Strip(" ", 1)])
+    return found
+
+
+def wrapped(library, **files):
+    encoded = {f"{name}.json": json.dumps(each).encode() for name, each in files.items()}
+    return Tokeniser({"tokenizer.json": library.to_str().encode(), **encoded})
+
+
+@pytest.mark.parametrize("make", [byte_level, sentencepiece])
+def test_text_comes_back_and_tokens_have_their_exact_bytes(make):
+    library = make()
+    tokeniser = wrapped(library)
+    tokens = tokeniser.encode(TEXT)
+    assert list(tokens) == library.encode(TEXT).ids
+    assert tokeniser.decode(tokens) == TEXT
+    assert b"".join(map(tokeniser.token_bytes, tokens)).endswith(TEXT.encode())
+    assert b"\xf0" in map(tokeniser.token_bytes, tokens)
+    assert tokeniser.token_bytes(10_000) == b""
+
+
+def test_any_tokens_decode_one_by_one_as_the_library_decodes_them_at_once():
+    library, draw = byte_level(), random.Random(0)
+    tokeniser = wrapped(library)
+    for _ in range(300):
+        tokens = draw.choices(range(VOCABULARY), k=20)
+        stream = tokeniser.detokeniser()
+        pieces = [stream.add(tokeniser.text_bytes(each)) for each in tokens]
+        assert "".join(pieces) + stream.add(b"", is_last=True) == library.decode(tokens)
+        whole = library.decode(tokens, skip_special_tokens=False)
+        assert tokeniser.decode(tokens, skip_special_tokens=False) == whole
+
+
+def test_a_continuation_keeps_its_first_space_unless_it_starts_the_text():
+    tokeniser = wrapped(sentencepiece())
+    bos, space_t, *_ = prompt = tokeniser.encode("the")
+    texts = [tokeniser.detokeniser(x).add(tokeniser.text_bytes(space_t)) for x in (prompt, [bos])]
+    assert texts == [" t", "t"]
+
+
+def test_an_added_token_stands_for_its_own_text():
+    library = byte_level()
+    library.add_tokens(["<é>"])
+    assert wrapped(library).decode([library.token_to_id("<é>")]) == "<é>"
+
+
+words = st.text("ab😀", min_size=1, max_size=4)
+
+
+@given(st.text("ab😀", max_size=20), st.lists(words, max_size=3), st.integers(1, 7))
+def test_text_ends_before_the_first_stop_and_is_held_back_only_while_in_doubt(text, stop, size):
+    ends = [(text.find(each) + len(each), text.find(each)) for each in stop if each in text]
+    stream, data, given = Detokeniser(stop), text.encode(), ""
+    for start in range(0, len(data), size):
+        given += stream.add(data[start : start + size])
+        if stream.has_stopped:
+            break
+        held = data[: start + size].decode(errors="ignore").removeprefix(given)
+        assert not held or any(each.startswith(held) for each in stop)
+    else:
+        given += stream.add(b"", is_last=True)
+    assert (given, stream.has_stopped) == (text[: min(ends)[1]] if ends else text, bool(ends))
+
+
+def test_bos_is_added_to_a_plain_prompt_and_not_again_after_a_template():
+    config = {"bos_token": {"content": "<s>"}, "chat_template": "{{ bos_token }}the"}
+    tokeniser = wrapped(sentencepiece(), tokenizer_config=config)
+    assert tokeniser.encode("the").count(1) == 1
+    assert tokeniser.encode_chat([{"role": "user"}]).count(1) == 1
+    assert BOS not in Tokeniser(tiny_model().files).encode("the")
+
+
+def test_the_files_own_padding_and_truncation_are_ignored():
+    library = byte_level()
+    expected = tuple(library.encode(TEXT).ids)
+    library.enable_truncation(4)
+    library.enable_padding(length=128)
+    assert wrapped(library).encode(TEXT) == expected
+
+
+def test_every_file_can_name_an_eos_token():
+    tokeniser = wrapped(
+        byte_level(),
+        config={"eos_token_id": 5},
+        generation_config={"eos_token_id": [6, 7]},
+        genai_config={"model": {"eos_token_id": 8}},
+        special_tokens_map={"eos_token": "<|im_end|>"},
+    )
+    assert tokeniser.eos_ids == {EOS, 5, 6, 7, 8}
+
+
+def test_files_with_a_byte_order_mark_and_crlf_read_the_same():
+    files = tiny_model().files | {"chat_template.jinja": b"{% if true %}\na\n{% endif %}\nb\n"}
+    saved = {name: b"\xef\xbb\xbf" + x.replace(b"\n", b"\r\n") for name, x in files.items()}
+    tokeniser = Tokeniser(saved)
+    assert tokeniser.decode(tokeniser.encode_chat([{"role": "user"}])) == "a\nb"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", b"{}", "tokenizer.json is not valid"),
+        ("tokenizer.json", b"\xff", "not UTF-8"),
+        ("tokenizer_config.json", b"[" * 100_000, "not valid JSON"),
+        ("tokenizer_config.json", b"[]", "must hold a JSON object"),
+        ("tokenizer_config.json", b'{"chat_template": [1]}', "must be a template"),
+        ("generation_config.json", b'{"eos_token_id": "2"}', "must be an id or a list"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named(name, content, message):
+    files = {key: x for key, x in (tiny_model().files | {name: content}).items() if x}
+    with pytest.raises(ModelError, match=message):
+        Tokeniser(files)
+
+
+def test_an_unsupported_decoder_is_named():
+    library = byte_level()
+    library.decoder = decoders.WordPiece()
+    with pytest.raises(ModelError, match='"WordPiece"'):
+        wrapped(library)
+
+
+def test_a_lone_surrogate_is_refused():
+    tokeniser = Tokeniser(tiny_model().files)
+    with pytest.raises(InputError, match=r"lone surrogate U\+D83D"):
+        tokeniser.encode("a\ud83d")
+    with pytest.raises(InputError, match=r"lone surrogate U\+DC00"):
+        tokeniser.encode_chat([{"role": "user", "content": "\udc00"}])
+
+
+@pytest.mark.parametrize("characters", [2_000_000, 50_000_000])
+def test_a_vast_prompt_is_refused_after_little_of_it_is_read(characters, monkeypatch):
+    tokeniser, read = Tokeniser(tiny_model().files), []
+    real = tokeniser._ids
+    monkeypatch.setattr(tokeniser, "_ids", lambda text, x: read.append(len(text)) or real(text, x))
+    with pytest.raises(PromptTooLongError, match="context of 40000 tokens"):
+        tokeniser.encode("x" * characters, 40_000)
+    assert sum(read) < 100_000
+
+
+def test_a_long_prompt_that_just_fits_is_tokenised_whole():
+    text = "the assistant answers " * 5000
+    expected = tuple(byte_level().encode(text).ids)
+    assert Tokeniser(tiny_model().files).encode(text, len(expected)) == expected
+
+
+def test_a_forked_child_tokenises_and_leaves_its_parent_able_to():
+    tokeniser, messages = Tokeniser(tiny_model().files), [{"role": "user", "content": TEXT * 500}]
+    expected = tokeniser.encode_chat(messages)
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        threading.Timer(60, os._exit, [2]).start()
+        try:
+            os._exit(tokeniser.encode_chat(messages) != expected)
+        finally:
+            os._exit(3)
+    assert os.waitpid(child, 0)[1] == 0
+    assert tokeniser.encode_chat(messages) == expected
