@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.decoding.chunks import blocks_for
 from npu.compiler.decoding.step import BLOCK_TOKENS, Decoder
 from npu.errors import (
     CardFaultError,
@@ -20,7 +21,6 @@ from npu.errors import (
 )
 from npu.generation.requests import Delta, GenerationRequest
 from npu.generation.scheduling.batch import Batch, by_arrival
-from npu.generation.scheduling.blocks import blocks_for
 from npu.generation.scheduling.caches import HostShare, KvCache, default_blocks
 from npu.generation.scheduling.sequence import Emit, TokenSequence
 from npu.generation.scheduling.step import Step

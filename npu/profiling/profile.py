@@ -23,6 +23,7 @@ from npu.isa.tile import Shape
 from npu.profiling.record import Input, Record, write_record
 from npu.profiling.recording.assembly import assemble
 from npu.profiling.recording.recorder import Recorder
+from npu.profiling.steps import example_feeds
 from npu.profiling.views import figures, report, tables, trace
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import ModelSource, open_model, user_options
@@ -76,6 +77,10 @@ def profile(
     level: int | None = None,
     keep_fp32: NodeList | None = None,
     kernels: KernelList | None = None,
+    weights: str | None = None,
+    step: str | None = None,
+    prompt_tokens: int | None = None,
+    batch: int | None = None,
     threads: int | None = None,
     runs: int = _RUNS,
 ) -> Profile:
@@ -85,14 +90,33 @@ def profile(
     lengths that `dims` gives its named axes. After a run to warm up there are `runs` more, and the
     profile is of the one with the median time. The other arguments are those of
     `InferenceSession`, but the default precision is the real card's: "fp16".
+
+    Of a language model it runs one `step` for `batch` sequences: "decode", the default, after a
+    prompt of `prompt_tokens`, or the last "prefill" step of that prompt.
     """
     check_positive("runs", runs)
     check_threads(threads)
     given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
     examples = {name: tuple(shape) for name, shape in (shapes or {}).items()}
     known = examples | {name: tensor.shape for name, tensor in given.items()}
-    options = user_options(precision, level, keep_fp32, kernels, shapes=known, dims=dims)
+    options = user_options(
+        precision, level, keep_fp32, kernels, shapes=known, dims=dims, weights=weights
+    )
     compiled = open_model(model, replace(options, default_precision=CARD_PRECISION))
+    if compiled.decoder:
+        if known or dims:
+            raise InputError(
+                "a language model's inputs are made up: give its step, prompt length and batch, "
+                "and no tensors, shapes or lengths"
+            )
+        spec, count = held_clusters(os.environ)[0].spec, 1 if batch is None else batch
+        feeds = example_feeds(compiled, spec, step or "decode", prompt_tokens, count)
+        return named_profile(_name(model), compiled, feeds, None, threads, runs, is_made_up=True)
+    if (step, prompt_tokens, batch) != (None, None, None):
+        raise InputError(
+            "a step, a prompt length and a batch are for language models; give this one its "
+            "inputs or their shapes"
+        )
     complete = all_shapes(compiled.axes, known, options.lengths)
     examples |= {name: shape for name, shape in complete.items() if name not in known}
     return named_profile(_name(model), compiled, given, examples, threads, runs)
@@ -105,6 +129,7 @@ def named_profile(
     examples: Mapping[str, Shape] | None = None,
     threads: int | None = None,
     runs: int = _RUNS,
+    is_made_up: bool = False,
 ) -> Profile:
     clusters = held_clusters(os.environ)
     recorder, spec = Recorder(compiled), clusters[0].spec
@@ -119,7 +144,8 @@ def named_profile(
                 raise
             names = ", ".join(map(quoted, made_up))
             raise InputError(f"{error}; give real values in place of the made-up {names}") from None
-    fed = [Input(x.name, list(feeds[x.name].shape), x.name in made_up) for x in loaded.inputs]
+    names_in_order = (each.name for each in loaded.inputs)
+    fed = [Input(x, list(feeds[x].shape), is_made_up or x in made_up) for x in names_in_order]
     return Profile(assemble(name, compiled, fed, spec, run))
 
 

@@ -37,6 +37,15 @@ Weights = Annotated[
         show_default=False,
     ),
 ]
+PromptTokens = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="The length of a language model's prompt. By default 256, or half a shorter context.",
+        show_default=False,
+    ),
+]
 Level = Annotated[
     int | None,
     typer.Option(

@@ -34,6 +34,15 @@ def record(
     level: options.Level = None,
     keep_fp32: options.KeepFp32 = None,
     kernels: options.Kernels = None,
+    weights: options.Weights = None,
+    step: Annotated[
+        Literal["decode", "prefill"] | None,
+        typer.Option(help="Which step of a language model. By default decode.", show_default=False),
+    ] = None,
+    prompt_tokens: options.PromptTokens = None,
+    batch: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Sequences in a language model's step.")
+    ] = None,
     threads: options.Threads = None,
     runs: Annotated[int, typer.Option(help="Timed runs, of which the median is kept.")] = 3,
 ) -> None:
@@ -64,6 +73,10 @@ def record(
             level=level,
             keep_fp32=keep_fp32,
             kernels=kernels,
+            weights=weights,
+            step=step,
+            prompt_tokens=prompt_tokens,
+            batch=batch,
             threads=threads,
             runs=runs,
         )

@@ -82,7 +82,9 @@ def test_logprobs_are_the_models_own_and_their_rows_are_bounded(max_tokens, monk
     core = new_core(cache_tokens=CONTEXT)
     finished(core, request(prompt(100)))  # A cached prefix has no logits to give.
     settings = {"temperature": 3, "seed": 1, "logit_bias": {7: 5}}
-    caller = Caller(core, request(prompt(100), max_tokens, logprobs=3, prompt_logprobs=3, **settings))
+    caller = Caller(
+        core, request(prompt(100), max_tokens, logprobs=3, prompt_logprobs=3, **settings)
+    )
     assert max(x.logit_count for each in drain(core) for x in each.chunks) == 30
     tokens = [*prompt(100), *caller.tokens]
     found = [x for each in caller.deltas for x in (*each.prompt_logprobs, *each.logprobs)]

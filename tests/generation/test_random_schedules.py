@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from npu.compiler.decoding import chunks
 from npu.generation.scheduling import batch
 from npu.hardware.faults.injection import reset_card
 from npu.hardware.spec import STCP920
@@ -79,7 +80,7 @@ def test_every_sequence_is_as_it_is_alone_and_all_blocks_return(seed, use_card, 
     draw = random.Random(seed)
     node, blocks = use_card(STCP920), draw.randint(3, 8)
     with monkeypatch.context() as patch:
-        patch.setattr(batch, "PREFILL_TOKENS", draw.choice([8, 32, 256]))
+        patch.setattr(chunks, "PREFILL_TOKENS", draw.choice([8, 32, 256]))
         patch.setattr(batch, "MAX_LOGIT_BYTES", draw.choice([5, 50]) * 4 * VOCABULARY)
         budget = MemoryBudget(draw.choice([1.5, 3, 100]) * blocks * 16384)
         core = new_core(budget, cache_tokens=32 * blocks, max_sequences=draw.choice([2, 32]))

@@ -3,23 +3,17 @@
 from bisect import insort
 from operator import attrgetter
 
+from npu.compiler.decoding.chunks import PREFILL_TOKENS, blocks_for, chunk_length
 from npu.compiler.decoding.step import BLOCK_TOKENS
 from npu.generation.requests import Delta
-from npu.generation.scheduling.blocks import blocks_for
 from npu.generation.scheduling.caches import KvCache
 from npu.generation.scheduling.sequence import Reading, TokenSequence
 from npu.generation.scheduling.step import Step
 
-PREFILL_TOKENS = 256
 # Of the logits that one prefill step returns, when a prompt's log probabilities are asked for.
 MAX_LOGIT_BYTES = 16 << 20
 
 by_arrival = attrgetter("number")
-
-
-def chunk_length(pending: int) -> int:
-    """A short remainder joins the last chunk, since each step reads all the weights."""
-    return pending if pending <= PREFILL_TOKENS + BLOCK_TOKENS else PREFILL_TOKENS
 
 
 class Batch:

@@ -3,12 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from npu.compiler.decoding.step import BLOCK_TOKENS
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
 
 class BlockPool:
     """A full block has a key, which stands for all the tokens up to its end.

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from npu.cgroups import usable_memory_bytes
+from npu.compiler.decoding.chunks import blocks_for
 from npu.compiler.decoding.step import BLOCK_TOKENS, Decoder
 from npu.errors import DeviceFullError, HostMemoryError
-from npu.generation.scheduling.blocks import BlockPool, blocks_for
+from npu.generation.scheduling.blocks import BlockPool
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import format_size
 from npu.memory_budget import MemoryBudget

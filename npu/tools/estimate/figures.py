@@ -83,7 +83,6 @@ def estimate(
     between = max(times) / (clusters // len(times)) if plan.parts else sum(times) / clusters
     memories = list(map(_memory_bytes, works))
     is_fp32 = compiled.precision == "fp32"
-    encodings = (x.op.encoding for x in compiled.graph.nodes if isinstance(x.op, Contract))
     return Estimate(
         card=spec.product,
         precision=compiled.precision,
@@ -99,13 +98,18 @@ def estimate(
         latency_ms=1000 * cycles / hertz,
         throughput_per_s=items * hertz / between if cycles else None,
         extrapolated=any(is_extrapolated(x.program.totals, is_fp32) for x in launches),
-        narrow_weights=sorted({x.codes.name for x in encodings if x}),
+        narrow_weights=narrow_weights(compiled),
         bound_by=max(busy, key=busy.__getitem__).value if cycles else None,
         cycles=round(cycles),
         busy_cycles={engine.value: count for engine, count in busy.items()},
         memory_bytes={scope: max(each[scope] for each in memories) for scope in memories[0]},
         link_bytes=_summed(LINKS, launches, link_bytes),
     )
+
+
+def narrow_weights(compiled: CompiledModel) -> list[str]:
+    encodings = (x.op.encoding for x in compiled.graph.nodes if isinstance(x.op, Contract))
+    return sorted({x.codes.name for x in encodings if x})
 
 
 def _summed(
