@@ -128,7 +128,8 @@ def _best(scores: Array) -> int:
 
 
 def _relative_weights(scores: Array, highest: float, temperature: float) -> Array:
-    exponents: Array = scores - highest
+    with np.errstate(over="ignore"):
+        exponents: Array = scores - highest
     is_negligible = None
     if exponents.min() < (lowest := _LOWEST_EXPONENT * temperature):
         is_negligible = exponents < lowest

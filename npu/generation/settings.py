@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from npu.errors import InputError, ModelError
 from npu.generation.requests import Sampling
 from npu.generation.text.model_files import Files, json_object
-from npu.generation.tokeniser import check_unicode
+from npu.generation.tokeniser import unicode_problem
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
@@ -116,7 +116,8 @@ def _check_stop(stop: object) -> None:
         if not isinstance(each, str) or not 0 < len(each) <= MAX_STOP_CHARACTERS:
             problem = f"a stop string must have 1 to {MAX_STOP_CHARACTERS} characters"
             raise SettingError(f"{problem}, not {reprlib.repr(each)}", "stop")
-        check_unicode("a stop string", each)
+        if reason := unicode_problem(each):
+            raise SettingError(f"a stop string {reason}", "stop")
 
 
 def _out_of_range(name: str, allowed: _Range, value: object) -> str:

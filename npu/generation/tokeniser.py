@@ -107,7 +107,8 @@ class Tokeniser:
         return False
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        check_unicode("the prompt", text)
+        if reason := unicode_problem(text):
+            raise InputError(f"the prompt {reason}")
         try:
             if len(text) <= _SHORT_CHARACTERS:
                 found = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -120,13 +121,12 @@ class Tokeniser:
         return list(found.ids)
 
 
-def check_unicode(what: str, text: str) -> None:
+def unicode_problem(text: str) -> str | None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(
-            f"{what} is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):X}"
-        ) from None
+        return f"is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):X}"
+    return None
 
 
 def _max_characters(context_length: int | None) -> int:

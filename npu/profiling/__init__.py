@@ -2,4 +2,5 @@
 
 There are two clocks. Cycles are always the card's, and modelled. Nanoseconds are always the host's,
 and measured. `profile` is the entry point: `recording/` makes a `record`, which `views/` show.
+`steps` makes up the inputs of a language model.
 """

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npu.errors import InputError, quoted
+from npu.errors import InputError, plain, quoted
 from npu.hardware.spec import STCP920, format_size
 from npu.tools import options
 
@@ -25,6 +25,7 @@ def inspect(
     level: options.Level = None,
     keep_fp32: options.KeepFp32 = None,
     kernels: options.Kernels = None,
+    weights: options.Weights = None,
     graph: Annotated[bool, typer.Option("--graph", help="List the primitives.")] = False,
     schedule: Annotated[bool, typer.Option("--schedule", help="List the groups.")] = False,
     program: Annotated[bool, typer.Option("--program", help="List the instructions.")] = False,
@@ -54,7 +55,9 @@ def inspect(
     from npu.runtime.loading.models import open_model, user_options
 
     shapes, lengths = options.parse_shapes(shape), options.parse_lengths(dim)
-    chosen = user_options(precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths)
+    chosen = user_options(
+        precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths, weights=weights
+    )
     compiled = _with_verified_programs(with_program(open_model(model, chosen), chosen))
     lines: Iterable[str]
     if graph:
@@ -98,6 +101,10 @@ def _program(compiled: "CompiledModel") -> "Program":
             "this model's data decides which programs it runs, so shapes are not enough to make "
             "one; run it on real inputs with `stc prof record` or `stc gdb`"
         )
+    if compiled.decoder:
+        raise InputError(
+            "a language model has one looped program, and no groups; list it with --program"
+        )
     if not compiled.programs:
         raise InputError(
             "a scheduled program is for fixed shapes: give them with --shape NAME=1x3x224x224 "
@@ -131,7 +138,21 @@ def _summary(compiled: "CompiledModel") -> dict[str, Any]:
         },
         "primitives": len(compiled.graph.nodes),
         "weights_bytes": len(compiled.weights),
+        "language_model": _decoder_summary(compiled),
         "programs": [_program_summary(each) for each in compiled.programs],
+    }
+
+
+def _decoder_summary(compiled: "CompiledModel") -> dict[str, Any] | None:
+    from npu.compiler.decoding.step import BLOCK_TOKENS
+
+    if (decoder := compiled.decoder) is None:
+        return None
+    return {
+        "context_length": decoder.context_length,
+        "vocabulary": decoder.vocabulary,
+        "kv_cache_bytes_per_token": decoder.block_bytes // BLOCK_TOKENS,
+        "files": sorted(compiled.files),
     }
 
 
@@ -168,6 +189,11 @@ def _text(summary: dict[str, Any]) -> Iterator[str]:
             yield f"{role:12}{quoted(each['name'])}: {each['type']} [{shape}]"
     yield f"graph       {summary['primitives']:,} primitives"
     yield f"weights     {format_size(summary['weights_bytes'])}"
+    if language := summary["language_model"]:
+        yield f"context     {language['context_length']:,} tokens"
+        yield f"vocabulary  {language['vocabulary']:,} tokens"
+        yield f"KV cache    {format_size(language['kv_cache_bytes_per_token'])} a token"
+        yield f"files       {', '.join(map(plain, language['files']))}"
     for each in summary["programs"]:
         share = f", {each['fp16_macs'] / each['macs']:.1%} in FP16" if each["macs"] else ""
         share += f", {each['int8_macs'] / each['macs']:.1%} in INT8" if each["int8_macs"] else ""

@@ -25,8 +25,8 @@ def one_estimate(estimate: Estimate, spec: CardSpec) -> Iterator[str]:
         "latency": [f"{estimate.latency_ms:.4g} ms on {where} ({estimate.cycles:,} cycles)"],
         f"by {estimate.split}": list(_clusters(estimate)) if estimate.split else [],
         "throughput": [
-            f"{_rate(estimate.throughput_per_s)} items a second on {estimate.cards * spec.clusters} clusters, "
-            f"at {estimate.items:,} a run"
+            f"{_rate(estimate.throughput_per_s)} items a second on "
+            f"{estimate.cards * spec.clusters} clusters, at {estimate.items:,} a run"
         ],
         "bound by": [_bound_by(estimate)],
         "busy": [
