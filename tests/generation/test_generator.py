@@ -151,7 +151,7 @@ def test_npc_clusters_run_at_once_and_a_dying_one_loses_no_token(use_card, gate)
         gate.open()
         assert ["".join(x) for x in streams] == [alone(prompt(9, n)).text for n in range(2)]
         assert own._driver.core.statistics().moved == 1
-    assert usages(node)[2].counters.macs > 0
+    assert usages(node)[1].counters.macs > 0
 
 
 def test_closing_stops_a_hung_step_fails_its_stream_and_releases_the_card(use_card, gate):
@@ -197,7 +197,7 @@ def test_a_forked_child_generates_while_its_parent_is_in_a_step(generator, gate)
             os._exit(0)
     os.close(writer)
     gate.open()
-    with open(reader, "rb") as pipe:
+    with os.fdopen(reader, "rb") as pipe:
         assert pipe.read().decode() == "".join(inherited) != ""
     os.waitpid(child, 0)
 

@@ -2,10 +2,7 @@
 
 import io
 import json
-import os
-import pty
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -19,7 +16,6 @@ from npu.hardware.spec import STCP920
 from npu.tools import chat as chat_command
 from npu.tools import main
 from tests.support.checkpoints import write_checkpoint
-from tests.support.daemons import STC
 from tests.support.generation_cores import finished, new_core, prompt, request, tiny_model
 from tests.support.onnx_models import small_classifier
 from tests.support.small_ddr import usages
@@ -114,25 +110,15 @@ def test_at_a_terminal_ctrl_c_stops_only_the_reply_and_ctrl_d_ends(tmp_path):
         return tensors
 
     folder = write_checkpoint(tmp_path, edit=never_ends, max_position_embeddings=2**19)
-    ours, theirs = pty.openpty()
-    command = [STC, "chat", folder, "--temperature", "0", "--threads", "1"]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-
-        def wait_for(text):
-            seen = b""
-            while text not in seen:
-                seen += os.read(ours, 1)
-
+    with at_a_terminal("chat", folder, "--temperature", "0") as (process, until, type_in):
         for _ in range(2):
-            wait_for(b">>> ")
-            os.write(ours, b"Hello\n")
-            wait_for("\ufffd".encode())
+            until(">>> ")
+            type_in("Hello\n")
+            until("\ufffd")
             process.send_signal(signal.SIGINT)
-        wait_for(b">>> ")
-        os.write(ours, b"\x04")
-    os.close(ours)
-    assert process.returncode == 0
+        until(">>> ")
+        type_in("\x04")
+        assert process.wait(60) == 0
 
 
 def test_an_estimate_is_what_the_cards_counters_then_count(stc, saved, use_card):
