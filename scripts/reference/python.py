@@ -15,7 +15,7 @@ import npu
 from scripts.reference.markdown import document
 
 # Users get the other classes' instances from the library, so those constructors are private.
-_CONSTRUCTED = {"InferenceSession", "Stream"}
+_CONSTRUCTED = {"InferenceSession", "Stream", "TextGenerator"}
 
 
 def page() -> str:

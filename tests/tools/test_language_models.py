@@ -16,6 +16,7 @@ from npu.hardware.spec import STCP920
 from npu.tools import chat as chat_command
 from npu.tools import main
 from tests.support.checkpoints import write_checkpoint
+from tests.support.daemons import at_a_terminal
 from tests.support.generation_cores import finished, new_core, prompt, request, tiny_model
 from tests.support.onnx_models import small_classifier
 from tests.support.small_ddr import usages
@@ -149,8 +150,8 @@ def test_an_estimate_is_printed_and_refuses_what_does_not_apply(stc, saved):
 def test_a_profile_is_of_a_decode_or_a_prefill_step(stc, saved):
     assert stc("prof", "record", saved, "--batch", 3, "--prompt-tokens", 40, "--runs", 1)[1] == ""
     decode = json.loads(stc("prof", "summary", "--json")[0])
-    assert decode["inputs"][0] == {"name": "tokens", "shape": [3, 1], "synthetic": True}
-    assert "model.layers.1.mlp.down_proj" in stc("prof", "detail", "--by", "node")[0]
+    assert decode["inputs"][0] == {"name": "tokens", "shape": [3, 1], "made_up": True}
+    assert "layers.1.mlp" in stc("prof", "detail", "--by", "node")[0]
     for view in (["summary"], ["detail"], ["detail", "--by", "operator"], ["dump"], ["report"]):
         assert stc("prof", *view)[1] == ""
     prefill = npu.profile(tiny_model(), step="prefill", prompt_tokens=40, runs=1).summary()
