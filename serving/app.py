@@ -18,6 +18,7 @@ from serving.api.http.service import serve_http
 from serving.api.kserve.grpc.service import outlast_connections, serve_grpc
 from serving.api.kserve.http import routes as kserve
 from serving.api.openai import routes as openai
+from serving.api.picker import with_picker_page
 from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
@@ -33,8 +34,6 @@ from serving.telemetry.metrics import Metrics
 from serving.workers.pool import Workers
 
 _PROBE_TIMEOUT_S = 30
-
-_serve_http = partial(serve_http, [openai.ADAPTER, kserve.ADAPTER])
 
 
 @dataclass(frozen=True)
@@ -98,11 +97,15 @@ async def run_daemon(
         host = settings.host
         address = free_address(host, settings.metrics_port)
         page = stack.enter_context(metrics_server(address, prometheus, _probes(local)))
+        last = kserve.ADAPTER
+        if metrics.picker_page:
+            last = with_picker_page(last, metrics.picker_page)
+        serve_apis = partial(serve_http, [openai.ADAPTER, last])
         http, grpc = [
             await stack.enter_async_context(
                 serve(plane, free_address(host, port), credentials, settings.connection_limits)
             )
-            for serve, port in ((_serve_http, settings.http_port), (serve_grpc, settings.grpc_port))
+            for serve, port in ((serve_apis, settings.http_port), (serve_grpc, settings.grpc_port))
         ]
         if forwarder:
             stack.push_async_callback(forwarder.drain, lambda: local.time_left_s)

@@ -3,5 +3,6 @@
 An adapter turns what it receives into a call for the data plane, and the result or the error into
 its own messages and status codes. Those on HTTP share the server in `http/`. All of them convert
 large bodies with `converter.py`, inflate them with `compression.py`, and tell a stalled caller from
-a slow one with `progress.py`. `text/` has what their routes for language models share.
+a slow one with `progress.py`. `picker.py` adds a page of metrics for a gateway. `text/`
+has what their routes for language models share.
 """

@@ -15,15 +15,22 @@ from npu.runtime.programs.signature import TensorInfo
 from serving.core.config import Batching, ModelConfig
 from serving.core.interface import ModelInterface
 
-_TEXT, _FLAG = np.dtype(object), np.dtype(bool)
+_TEXT, _FLAG, _COUNT = np.dtype(object), np.dtype(bool), np.dtype(np.uint32)
 # As in Triton's vLLM backend. Callers never see the tensors of the model's steps.
+_OUTPUTS = (
+    TensorInfo("text_output", _TEXT, [None]),
+    TensorInfo("finish_reason", _TEXT, [None]),
+    TensorInfo("cumulative_logprob", np.dtype(np.float32), [None]),
+    TensorInfo("num_input_tokens", _COUNT, [1]),
+    TensorInfo("num_output_tokens", _COUNT, [None]),
+)
 _INPUTS = (
     TensorInfo("text_input", _TEXT, [1]),
     TensorInfo("stream", _FLAG, [1]),
     TensorInfo("sampling_parameters", _TEXT, [1]),
     TensorInfo("exclude_input_in_output", _FLAG, [1]),
+    *(TensorInfo(f"return_{each.name}", _FLAG, [1]) for each in _OUTPUTS[1:]),
 )
-_OUTPUTS = (TensorInfo("text_output", _TEXT, [None]),)
 
 
 def check_settings(config: ModelConfig, is_language_model: bool) -> None:

@@ -1,4 +1,4 @@
-"""Stock tritonclient on a cluster's Service: a few calls from a node, or a steady load from here.
+"""Stock clients on a cluster's Service: a few calls from a node, or a steady load from here.
 
 python -m tests.e2e.clients ADDRESS TOKEN MODEL INPUTS.npz ANSWERS.npy
 """
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+import openai
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
@@ -98,6 +99,44 @@ def steady_load(address, token, work, check):
         finally:
             load.stopped.set()
     for caller in load.callers:
+        caller.result()
+
+
+def story(url, token, model, length):
+    """The tokens of a greedy chat answer, as they are streamed."""
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=token, http_client=direct) as client:
+        chunks = client.with_options(max_retries=0, timeout=TIMEOUT_S).chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": "Once upon a time"}],
+            max_tokens=length,
+            temperature=0,
+            logprobs=True,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        logprobs = filter(None, (each.choices[0].logprobs for each in chunks))
+        tokens = [token.bytes for each in logprobs for token in each.content]
+    assert len(tokens) == length
+    return tokens
+
+
+@contextmanager
+def steady_streams(stories, expected):
+    """Two callers of each, so that some stream is always under way. None may fail or differ."""
+    stopped = threading.Event()
+
+    def call_steadily(call):
+        while not stopped.is_set():
+            assert call() == expected
+
+    with ThreadPoolExecutor(2 * len(stories)) as pool:
+        try:
+            callers = [pool.submit(call_steadily, each) for each in 2 * stories]
+            yield
+        finally:
+            stopped.set()
+    for caller in callers:
         caller.result()
 
 

@@ -17,9 +17,11 @@ from daemonkit.address import Address
 from daemonkit.metrics_server import metrics_server
 from npu.hardware.state.node import create_cards
 from serving.digits import HELD_OUT_PATH
+from tests.e2e.clients import story
 from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, process, run_prometheus
 from tests.monitoring.queries import Query, queries
+from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import STC, serve, stc
 from tests.support.fake_pod_resources import FakePodResources, pod, reply
 
@@ -61,7 +63,7 @@ def config_for(targets):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """It has seen requests for the digits on card 0. Card 1 is lost, and has no holder."""
+    """It has seen requests for two models on card 0. Card 1 is lost, and has no holder."""
     folder = tmp_path_factory.mktemp("node")
     environ = {"STC_STATE_DIR": str(folder / "cards")}
     create_cards(folder / "cards", 2)
@@ -72,7 +74,8 @@ def prometheus(tmp_path_factory):
         stack.callback(kubelet.stop)
         flags = ["--port", "0", "--pod-resources-dir", folder, "--kubelet-dir", folder]
         exporter = stack.enter_context(process(STC, "exporter", *flags, env=environ))
-        daemon = stack.enter_context(serve("builtin://digits", **environ))
+        writer = write_checkpoint(folder / "writer")
+        daemon = stack.enter_context(serve("builtin://digits", writer, **environ))
         controller = stack.enter_context(
             metrics_server(Address("127.0.0.1", 0), controller_registry())
         )
@@ -89,10 +92,12 @@ def prometheus(tmp_path_factory):
 
         def has_seen_work():
             daemon.infer("digits", feeds)
+            story(f"http://{daemon.http_address}", "none", "writer", 8)
             return now(
                 prometheus,
                 "sum(rate(stc_npu_cluster_mme_macs_total[1m])) > 0"
-                " and sum(rate(stc_serving_batch_rows_count[1m])) > 0 and sum(up) == 3",
+                " and min(rate(stc_serving_batch_rows_count[1m])) > 0 and sum(up) == 3"
+                " and sum(rate(stc_serving_sequence_host_seconds_count[1m])) > 0",
             )
 
         wait_for("Prometheus to see the work", has_seen_work)
@@ -132,9 +137,12 @@ def test_a_node_that_does_not_exist_has_no_card_data(prometheus):
         ("By pod / Dead clusters / A", [0]),
         ("Holders / A", [4]),
         ("Now / Errors / A", [0]),
-        ("Now / Models served / A", [1]),
+        ("Now / Models served / A", [2]),
         ("Now / Models unavailable / A", [1]),
-        ("Batch size / A", [1]),
+        ("Batch size / A", [1, 1]),
+        ("Overview / Waiting sequences / A", [0]),
+        ("Prefix cache hits / A", [0]),
+        ("Answer length / A", [7.5]),
     ],
 )
 def test_a_panel_shows_what_is_so(prometheus, where, values):

@@ -17,21 +17,24 @@ import pytest
 import yaml
 from tritonclient.utils import InferenceServerException
 
+from daemonkit.address import Address
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
-from tests.e2e.clients import CONNECTIONS, over_many_connections, steady_load
+from tests.e2e.clients import CONNECTIONS, over_many_connections, steady_load, steady_streams, story
 from tests.e2e.examples import card_of
 from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, run_prometheus
 from tests.e2e.release import NAME, samples
-from tests.monitoring.queries import queries
+from tests.monitoring.queries import Query, queries
 from tests.support import published
-from tests.support.file_servers import https_server
+from tests.support.checkpoints import write_checkpoint
+from tests.support.daemons import scrape
+from tests.support.file_servers import files_of, https_server, hub_server
 from tests.support.onnx_models import TOLERANCE, ModelBuilder, oracle, relative_error
 from tests.support.paths import EXAMPLES, REPOSITORY
 
 pytestmark = pytest.mark.model
 
-TOKENS = 16
+TOKENS, STORY_TOKENS = 16, 500
 FORWARDED = "digits-on-one-node"
 CACHE = "/var/lib/stream-npu-cache/private/models"
 
@@ -47,12 +50,25 @@ def files(own_address, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def service(any_release, files):
+def hub(own_address, tmp_path_factory):
+    """It has a tiny language model, with a context that takes it a while to fill."""
+    folder = tmp_path_factory.mktemp("hub")
+    with pytest.MonkeyPatch.context() as patch, hub_server(folder, patch, own_address) as server:
+        patch.undo()  # Only the daemons are to use it.
+        checkpoint = write_checkpoint(folder / "tiny", max_position_embeddings=2 * STORY_TOKENS)
+        server.publish(files_of(checkpoint, "tests/tiny"))
+        yield server
+
+
+@pytest.fixture(scope="module")
+def service(any_release, files, hub):
     """The release, serving MiniLM on every node and the digits on the first."""
-    sources = ["builtin://", f"{files.url}/models"]
+    sources = ["builtin://", f"{files.url}/models", "hf://tests"]
     values = {
         "npuModels": {"allowedSources": sources, "certificateAuthority": files.authority},
         "controller": {"replaceAfterSeconds": 3},
+        "serving": {"extraEnv": [{"name": "HF_ENDPOINT", "value": hub.url}]},
+        "monitoring": {"vllmMetrics": True},
     }
     any_release.uninstall()
     any_release.install(values)
@@ -178,6 +194,39 @@ def prometheus(cluster, tmp_path):
         yield started
 
 
+def test_a_language_model_streams_through_both_daemons_and_a_fault(service, prometheus):
+    def total(expression):
+        return sum(prometheus.values(Query("", expression, instant=True), None, time.time()))
+
+    node, other = service.nodes()
+    example = yaml.safe_load((EXAMPLES / "npumodel-smollm.yaml").read_text())["spec"]
+    spec = example | {"source": "hf://tests/tiny"}
+    service.declare("writer", **spec, nodeSelector={"kubernetes.io/hostname": node.name})
+    service.declare("vast", **spec | {"kvCacheTokens": 10**7})
+    service.wait_for_model("writer")
+    row = partial(service.namespace.kubectl, "get", "npumodel", "vast", "--no-headers")
+    wait_for("its cache to be refused", lambda: re.search("LoadFailed.*for a KV cache", row()))
+
+    cluster_ip = service.namespace.get("service", f"{NAME}-serving")["spec"]["clusterIP"]
+    hosts = cluster_ip, other.pod("serving").status()["podIP"]
+    urls = [f"http://{Address(host, 8000)}" for host in hosts]
+    stories = [partial(story, url, service.token(), "writer", STORY_TOKENS) for url in urls]
+    card, started_s = card_of(node.pod("serving")), time.time()
+    try:
+        with steady_streams(stories, expected=stories[0]()):
+            node.stc("fault", "inject", "ecc-uncorrectable", "--cluster", 4 * card)
+            wait_for("a failover", lambda: total("stc_serving_failovers_total"))
+            wait_for("a rate", lambda: total("rate(vllm:request_success_total[1m])"))
+    finally:
+        node.stc("smi", "-r", "-i", card)
+    assert answered(other.pod("serving"), "writer", "stc_serving_forwarded_requests_total") > 0
+    panels = [each for each in queries(node.name, card) if each.where.startswith("generation")]
+    assert prometheus.without_data(panels, started_s, time.time()) == []
+    picker_page = scrape(f"http://{Address(node.pod('serving').status()['podIP'], 8000)}/metrics")
+    assert samples(picker_page, "vllm:kv_cache_usage_perc")
+    service.namespace.kubectl("delete", "npumodel", "writer", "vast")
+
+
 @pytest.mark.long
 def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
     service, files, sentences, digits, prometheus, restart_api_server, stopwatch
@@ -228,7 +277,7 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
         assert [pod.container_id() for pod in daemons] == containers
         wait_for("the alert to clear", lambda: not card_alerts())
 
-        every = list(queries(node.name, 1 - card))
+        every = [x for x in queries(node.name, 1 - card) if not x.where.startswith("generation")]
         assert prometheus.without_data(every, started_s, time.time()) == []
 
 

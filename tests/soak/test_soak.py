@@ -13,7 +13,7 @@ from random import Random
 import pytest
 
 from npu.hardware.spec import STCP920
-from tests.soak import abuses, gauges
+from tests.soak import abuses, gauges, streams
 from tests.soak.callers import Ways, call, call_in_bursts, connected
 from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
 SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 ENDINGS = {"cancelled", "past its deadline", "bad input refused", "card dead", "model unloaded"}
+ENDINGS |= {"streamed", "stream abandoned"}
 
 
 def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
@@ -33,7 +34,8 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
     workload = Workload(tmp_path / "models", full=bool(SECONDS))
     for name, model in abuses.MODELS.items():
         put_model(workload.root, name, model)
-    names = [*workload.cases, *abuses.MODELS]
+    streams.put_writer(workload.root)
+    names = [*workload.cases, *abuses.MODELS, streams.MODEL]
     flags = "--model-control=explicit", *abuses.FLAGS, *(f"--load-model={name}" for name in names)
     with serve("--model-repository", workload.root, *flags) as daemon:
         samples = []
@@ -49,6 +51,7 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
         assert not daemon.metric("stc_serving_requests_total", outcome="internal_error")
         wait_until(lambda: not daemon.metric("stc_serving_queued_requests"))
         wait_until(lambda: not daemon.metric("stc_serving_memory_reserved_bytes", use="transfers"))
+        wait_until(lambda: not daemon.metric("stc_serving_kv_cache_usage_ratio"))
         for name in names:
             daemon.client.unload_model(name)
         assert card.used_bytes() == 0
@@ -65,7 +68,10 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
 async def soak(daemon, card, workload, ledger, samples):
     """It adds to `samples` each second."""
     random, pid = Random(SEED), daemon.process.pid
-    async with connected(daemon) as ways:
+    async with (
+        connected(daemon) as ways,
+        streams.streaming(daemon, ways.control, ledger, random) as writing,
+    ):
         for cases in workload.cases.values():
             for way in Ways.NAMES:
                 await call(ways, way, cases[0], ledger)
@@ -80,6 +86,7 @@ async def soak(daemon, card, workload, ledger, samples):
                 )
             pauses_s = {events.faults: 2 if SECONDS else 0, events.reloads: 1.5, events.kills: 10}
             pauses_s |= {abuse.abandoned_runs: 5 if SECONDS else 0, abuse.impossible_requests: 10}
+            pauses_s |= {writing.bursts: 0.3, writing.reloads: 15}
             # These hold memory and descriptors for seconds, so they are too rare to move a median.
             holding = [abuse.unread_answers, abuse.idle_connections]
             holding += [abuse.stalled_uploads, abuse.trickling_uploads]
@@ -88,7 +95,7 @@ async def soak(daemon, card, workload, ledger, samples):
             tasks.create_task(keep_up(abuse.harmed_workers(), 8 if SECONDS else 0, ledger, spared))
 
             def has_passed(share):
-                has_met_all = ledger.events.keys() == Events.NAMES | abuse.NAMES
+                has_met_all = ledger.events.keys() == Events.NAMES | abuse.NAMES | writing.NAMES
                 return has_met_all and time.monotonic() - start_s >= share * SECONDS
 
             while not (ledger.problems or has_passed(1)):

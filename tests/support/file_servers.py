@@ -68,18 +68,18 @@ def files_of(folder, place):
 
 
 @contextmanager
-def hub_server(cache_dir, monkeypatch):
-    """A Hub on loopback. `publish` makes a commit of files, by `owner/repo/path`.
+def hub_server(cache_dir, monkeypatch, host="127.0.0.1"):
+    """A Hub at `url`. `publish` makes a commit of files, by `owner/repo/path`.
 
     `references` has the commits of tags, and of branches other than `main`.
     """
     from huggingface_hub import constants, file_download, hf_hub_url
 
-    with _serving(monkeypatch, handler=HubHandler) as server:
+    with _serving(monkeypatch, host=host, handler=HubHandler) as server:
         server.commits = commits = {"0" * 40: {}}
         server.references = {}
         server.publish = lambda files: commits.update({f"{len(commits):040}": files})
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+        server.url = endpoint = f"http://{host}:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         settings = {
             "HUGGINGFACE_CO_URL_TEMPLATE": template,
