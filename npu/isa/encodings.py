@@ -2,7 +2,7 @@
 
 A *word* of an encoded panel is one block of the depth for all the panel's columns, as bytes:
 
-    codes    (lines, PANEL) lanes. Codes narrower than a byte share lanes of 32 bits
+    codes    (lines, PANEL) lanes. Codes below 8 bits, or for quantised rows, share lanes of 32
     scales   (PANEL,), unless all are one
     zeros    (PANEL,), unless all are the same
 
@@ -59,17 +59,6 @@ class CodeType(StrEnum):
         """The type that holds one code."""
         return DType.UINT16 if self.bits > 8 else DType.UINT8
 
-    @property
-    def lane(self) -> DType:
-        return DType.UINT32 if self.bits < 8 else self.carrier
-
-    @property
-    def shifts(self) -> tuple[int, ...]:
-        """Where each depth of a line is in its lane. One mask and shift gives a quad of bytes."""
-        if self.bits >= 8:
-            return (0,)
-        return tuple(low + byte for low in range(0, 8, self.bits) for byte in range(0, 32, 8))
-
 
 @cache
 def levels_of(codes: CodeType) -> Array:
@@ -115,8 +104,23 @@ class Encoding:
             and self.scales in (None, DType.FP16, DType.FP32)
             and self.zeros in (None, DType.INT8, DType.FP16, DType.FP32)
             and self.zero in (range(1) if self.zeros else CONSTANT_ZEROS)
-            and (self.codes.is_small_integer or not self.quantises_rows)
+            and (self.can_quantise_rows or not self.quantises_rows)
         )
+
+    @property
+    def can_quantise_rows(self) -> bool:
+        return self.codes.is_small_integer or (self.codes is CodeType.INT8 and not self._has_zero)
+
+    @property
+    def lane(self) -> DType:
+        return DType.UINT32 if self.codes.bits < 8 or self.quantises_rows else self.codes.carrier
+
+    @property
+    def shifts(self) -> tuple[int, ...]:
+        """Where each depth of a line is in its lane. One mask and shift gives a quad of bytes."""
+        if self.lane is not DType.UINT32:
+            return (0,)
+        return tuple(low + byte for low in range(0, 8, self.codes.bits) for byte in range(0, 32, 8))
 
     @property
     def scales_at(self) -> int:
@@ -133,7 +137,7 @@ class Encoding:
     @property
     def byte_columns(self) -> Array:
         """The column that each byte of a word belongs to."""
-        lines = [self.codes.lane] * (self.depth // len(self.codes.shifts))
+        lines = [self.lane] * (self.depth // len(self.shifts))
         types = filter(None, (*lines, self.scales, self.zeros))
         return np.concatenate([np.arange(PANEL).repeat(each.size_bytes) for each in types])
 
@@ -149,7 +153,7 @@ class Encoding:
 
     def packed(self, codes: Array, scales: Array | None, zeros: Array | None) -> Array:
         """Words, from codes that are (..., depth, PANEL) and parameters that are (..., PANEL)."""
-        outer, shifts = codes.shape[:-2], self.codes.shifts
+        outer, shifts = codes.shape[:-2], self.shifts
         if len(shifts) > 1:
             quads = codes.reshape(*outer, -1, len(shifts) // 4, 4, PANEL)
             octets = quads[..., 0, :, :].copy()
@@ -170,8 +174,8 @@ class Encoding:
             return data.reshape(*words.shape[:-1], -1, PANEL)
 
         kind = self.codes
-        lanes = field(0, self.scales_at, kind.lane)[..., None, :]
-        codes = (lanes >> np.array(kind.shifts, lanes.dtype)[:, None]) & ((1 << kind.bits) - 1)
+        lanes = field(0, self.scales_at, self.lane)[..., None, :]
+        codes = (lanes >> np.array(self.shifts, lanes.dtype)[:, None]) & ((1 << kind.bits) - 1)
         values = levels_of(kind)[codes.reshape(*words.shape[:-1], self.depth, PANEL)]
         values -= field(self.zeros_at, self.word_bytes, self.zeros) if self.zeros else self.zero
         if self.scales:

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("preloaded")
 ENCODINGS = [
     Encoding(CodeType.UINT4, 32, DType.FP32, zero=8),
     Encoding(CodeType.UINT4, 64, DType.FP16, DType.INT8, quantises_rows=True),
+    Encoding(CodeType.INT8, 32, DType.FP16, quantises_rows=True),
     Encoding(CodeType.NF4, 64, DType.FP32),
     Encoding(CodeType.INT8, 128, DType.FP16, DType.INT8),
     Encoding(CodeType.E4M3, 16, DType.FP32),
@@ -33,7 +34,9 @@ CASES = [
     pytest.param(executor, encoding, id=f"{executor}-{encoding}", marks=marks)
     for executor in EXECUTORS
     for number, encoding in enumerate(ENCODINGS)
-    for is_quick in [executor in ("reference", "host") or (executor == "sse2" and number in (1, 2))]
+    for is_quick in [
+        executor in ("reference", "host") or (executor == "sse2" and number in (1, 2, 3))
+    ]
     for marks in [() if is_quick else pytest.mark.large]
 ]
 
@@ -81,7 +84,7 @@ def test_sums_are_right_wherever_the_depth_starts_and_ends(executor, encoding):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * abs(expected).max())
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS[:2], ids=str)
+@pytest.mark.parametrize("encoding", ENCODINGS[:3], ids=str)
 @pytest.mark.parametrize("value", [np.inf, np.nan, 1e37, 0, 1e-42])
 def test_extreme_rows_give_what_the_reference_does(encoding, value):
     matmul, rng = encoded_matmul(encoding, 2, 128), np.random.default_rng(0)
@@ -100,7 +103,7 @@ GOOD = encoded_matmul(ENCODINGS[0], 3, 40)
     [
         ({"encoding": replace(ENCODINGS[0], depth=0)}, "a wrong type"),
         ({"encoding": replace(ENCODINGS[0], scales=DType.INT32)}, "a wrong type"),
-        ({"encoding": replace(ENCODINGS[2], quantises_rows=True)}, "a wrong type"),
+        ({"encoding": replace(ENCODINGS[3], quantises_rows=True)}, "a wrong type"),
         ({"encoding": replace(ENCODINGS[0], zeros=DType.FP32, zero=0)}, "a broken panel"),
         ({"left": GOOD.left._replace(dtype=DType.INT8)}, "a wrong type"),
         ({"lead": 32}, "a wrong lead"),

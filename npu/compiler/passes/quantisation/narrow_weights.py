@@ -32,12 +32,12 @@ def encoding_for(x: Coded) -> Encoding:
     """The one that holds it exactly in the fewest bytes."""
     is_unscaled = isinstance(x.scale, int | float) and x.scale == 1
     scales = None if is_unscaled and not x.kind.is_small_integer else narrowest(x.scale, DType.FP16)
-    rounds = x.quantises_rows and x.kind.is_small_integer
-    form = Encoding(x.kind, 0, scales, quantises_rows=rounds)
+    form = Encoding(x.kind, 0, scales)
     if isinstance(x.zero, int | float) and x.zero in CONSTANT_ZEROS:
         form = replace(form, zero=int(x.zero))
     else:
         form = replace(form, zeros=narrowest(x.zero, DType.INT8, DType.FP16))
+    form = replace(form, quantises_rows=x.quantises_rows and form.can_quantise_rows)
     candidates = [replace(form, depth=each) for each in reversed(_depths(x))]
     return min(candidates, key=lambda each: -(-x.codes.shape[0] // each.depth) * each.word_bytes)
 

@@ -4,6 +4,8 @@ A word is 32 bits: one FP32 value, or a quad of bytes. All sums of bytes are exa
 x86's pmaddubsw: it saturates. A CPU without dot products of bytes multiplies pairs of INT16.
 """
 
+from collections.abc import Sequence
+
 from npu.emulator.jit.llvm.code import Value, llvm_type
 from npu.emulator.jit.llvm.target import Target
 from npu.isa.dtypes import DType
@@ -20,6 +22,10 @@ _BYTE_PAIR_INSTRUCTIONS = (
     ("ssse3", 4, "llvm.x86.ssse3.pmadd.ub.sw.128"),
     ("avx2", 8, "llvm.x86.avx2.pmadd.ub.sw"),
     ("avx512bw", 16, "llvm.x86.avx512.pmaddubs.w.512"),
+)
+_SIGN_INSTRUCTIONS = (
+    ("ssse3", 4, "llvm.x86.ssse3.psign.b.128"),
+    ("avx2", 8, "llvm.x86.avx2.psign.b"),
 )
 
 
@@ -82,16 +88,51 @@ class SmallProducts:
         return self._sums + _pair_sums(pairs, pairs.matching(1)) if pairs else self._sums
 
 
+class ByteProducts:
+    """As `SmallProducts`, for signed codes and rows above -128. With VNNI, codes get 128 more."""
+
+    def __init__(self, sums: Value) -> None:
+        self._sums = sums
+
+    def add(self, row: Value, columns: Value) -> None:
+        target = row.code.target
+        if has_vnni(target):
+            flipped = columns ^ int.from_bytes([SIGN_BIT] * WORD_BYTES)
+            self._sums = add_products(self._sums, row, flipped, DType.UINT8)
+        elif widens_bytes(target, DType.INT8):
+            # With the codes' signs moved to the rows, pmaddubsw cannot saturate.
+            codes, values = (_as_lanes(each, DType.INT8) for each in (columns, row))
+            moved = (_as_lanes(_with_sign_of(x, codes), DType.INT32) for x in (codes, values))
+            pairs = _byte_pair_sums(*moved)
+            self._sums += _pair_sums(pairs, pairs.matching(1))
+        else:
+            self._sums = add_products(self._sums, row, columns, DType.INT8)
+
+    def total(self) -> Value:
+        return self._sums
+
+
+def _with_sign_of(x: Value, signs: Value) -> Value:
+    """The bytes of `x`, negated where `signs` is negative. They may be zero where that is."""
+    if name := _instruction(_SIGN_INSTRUCTIONS, x.code.target, x.lanes // WORD_BYTES):
+        return x.holding(x.code.call(name, x.raw.type, x.raw, signs.raw))
+    return (-x).where(signs < 0, x)
+
+
+def _instruction(choices: Sequence[tuple[str, int, str]], target: Target, lanes: int) -> str | None:
+    usable = (name for need, width, name in choices if width == lanes and need in target.features)
+    return next(usable, None)
+
+
 def _byte_pair_sums(unsigned: Value, signed: Value) -> Value:
     """The products of the bytes of two vectors of words, added two by two in 16 bits."""
     code, lanes = signed.code, signed.lanes
-    for feature, width, name in _BYTE_PAIR_INSTRUCTIONS:
-        if width == lanes and feature in code.target.features:
-            octets = (_as_lanes(each, DType.INT8).raw for each in (unsigned, signed))
-            raw = code.call(name, llvm_type(DType.INT16, 2 * lanes), *octets)
-            return Value(code, raw, DType.INT16, 2 * lanes)
+    if name := _instruction(_BYTE_PAIR_INSTRUCTIONS, code.target, lanes):
+        octets = (_as_lanes(each, DType.INT8).raw for each in (unsigned, signed))
+        raw = code.call(name, llvm_type(DType.INT16, 2 * lanes), *octets)
+        return Value(code, raw, DType.INT16, 2 * lanes)
     a, b = _as_lanes(unsigned, DType.INT16), _as_lanes(signed, DType.INT16)
-    return (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
+    return (a & 0xFF) * (b << 8 >> 8) + (a >> 8 & 0xFF) * (b >> 8)
 
 
 def in_pairs(quads: Value, dtype: DType, part: int) -> Value:
@@ -111,9 +152,8 @@ def _as_lanes(x: Value, dtype: DType) -> Value:
 def _pair_sums(a: Value, b: Value) -> Value:
     """The products of 16-bit lanes, added two by two."""
     code, lanes = a.code, a.lanes // 2
-    for feature, width, name in _PAIR_INSTRUCTIONS:
-        if width == lanes and feature in code.target.features:
-            raw = code.call(name, llvm_type(DType.INT32, lanes), a.raw, b.raw)
-            return Value(code, raw, DType.INT32, lanes)
+    if name := _instruction(_PAIR_INSTRUCTIONS, code.target, lanes):
+        raw = code.call(name, llvm_type(DType.INT32, lanes), a.raw, b.raw)
+        return Value(code, raw, DType.INT32, lanes)
     products = a.converted("sext", DType.INT32) * b.converted("sext", DType.INT32)
     return products.shuffled(range(0, a.lanes, 2)) + products.shuffled(range(1, a.lanes, 2))

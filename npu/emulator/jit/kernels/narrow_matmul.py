@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import product
 
 from npu.emulator.jit.kernels.blocking import RowBlocks
-from npu.emulator.jit.kernels.dot_products import SmallProducts
+from npu.emulator.jit.kernels.dot_products import ByteProducts, SmallProducts
 from npu.emulator.jit.kernels.narrow_rows import place_value, record_bytes, values_bytes
 from npu.emulator.jit.kernels.widening import Columns, level
 from npu.emulator.jit.llvm.code import Code, Value, Variable
@@ -24,7 +24,6 @@ from npu.isa.dtypes import DType
 from npu.isa.encodings import Encoding
 from npu.isa.instructions import PANEL, QUAD
 
-_TALLEST = 4
 # So many independent sums keep two FMA units busy.
 _SUMS = 8
 # The depths of a trip. Quantised ones may be no more, since they can be summed in 16 bits.
@@ -40,13 +39,14 @@ def narrow_matmul_kernel(target: Target, encoding: Encoding) -> MachineCode:
     addresses, parameters = map(words, code.arguments[:2])
     records, right, out = (Pointer.to(DType.UINT8, each) for each in addresses.first(3))
     rows, count, columns, panel_stride, word_stride, pitch, accumulate = parameters.first(7)
-    blocks, row_bytes = RowBlocks(rows, _TALLEST), count * record_bytes(encoding)
+    tallest = target.vector_registers // 4
+    blocks, row_bytes = RowBlocks(rows, tallest), count * record_bytes(encoding)
     with code.count((columns + (PANEL - 1)) / PANEL) as panel, code.count(blocks.count) as number:
         row, height = blocks.first_row(number), blocks.height(number)
         sums = replace(out, dtype=DType.FP32) + row * pitch + panel * PANEL
         with code.when(accumulate.equals(0)), code.count(height) as i:
             sums[i * pitch] = code.constant(0, DType.FP32, PANEL)
-        for each in range(1, _TALLEST + 1):
+        for each in range(1, tallest + 1):
             with code.when(height.equals(each)):
                 starts = [(records + (row + i) * row_bytes).opaque() for i in range(each)]
                 targets = [(sums + pitch * i).opaque() for i in range(each)]
@@ -69,6 +69,8 @@ def _add_word(
         scales = [each.scale() for each in vectors]
         for (i, j), value in sums:
             target, scale = targets[i] + vectors[j].first, scales[j]
+            if encoding.quantises_rows:
+                scale = block.row_step(i) * scale if scale else block.row_step(i)
             total = target.load(lanes)
             target.store(value.multiply_add(scale, total) if scale else value + total)
 
@@ -88,11 +90,11 @@ class _Block:
         if kind.is_small_integer:
             for place in self._places:
                 chains[0][place].set(self._correction(place))
-        depths = max(len(kind.shifts), _FLOAT_DEPTHS)
+        depths = max(len(self._encoding.shifts), _FLOAT_DEPTHS)
         with code.count(encoding.depth, depths) as start:
             self._prefetch(start, depths)
             for k in range(depths):
-                number, position = divmod(k, len(kind.shifts))
+                number, position = divmod(k, len(self._encoding.shifts))
                 if position == 0:
                     lines = self._lines(start, number)
                 weights = [self._weights(*each, k) for each in zip(lines, zeros, strict=True)]
@@ -109,21 +111,22 @@ class _Block:
         kind = self._encoding.codes
         if shift := place_value(self._encoding, k):
             return (line & ((1 << kind.bits) - 1 << shift)).converted("sitofp", DType.FP32)
-        weights = level(kind, line, kind.shifts[k % len(kind.shifts)])
+        weights = level(kind, line, self._encoding.shifts[k % len(self._encoding.shifts)])
         return weights - zero if zero else weights
 
     def quantised_sums(self) -> Iterator[tuple[_Place, Value]]:
         code, encoding, kind = self._code, self._encoding, self._encoding.codes
         sums, depths = self._zeros(DType.INT32), min(encoding.depth, _QUANTISED_DEPTHS)
         mask = int.from_bytes([(1 << kind.bits) - 1] * QUAD)
+        adder = SmallProducts if kind.is_small_integer else ByteProducts
         with code.count(encoding.depth, depths) as start:
             self._prefetch(start, depths)
-            products = {place: SmallProducts(sums[place].get()) for place in self._places}
+            products = {place: adder(sums[place].get()) for place in self._places}
             for k in range(0, depths, QUAD):
-                number, position = divmod(k, len(kind.shifts))
+                number, position = divmod(k, len(self._encoding.shifts))
                 if position == 0:
                     lines = self._lines(start, number)
-                quads = [(line >> kind.shifts[position]) & mask for line in lines]
+                quads = [(line >> self._encoding.shifts[position]) & mask for line in lines]
                 for i, record in enumerate(self._records):
                     row = replace(record + start + k, dtype=DType.INT32).load().splat(self._lanes)
                     for j, each in enumerate(quads):
@@ -132,24 +135,28 @@ class _Block:
                 sums[place].set(products[place].total())
         for place in self._places:
             exact = sums[place].get().converted("sitofp", DType.FP32)
-            yield place, (exact + self._correction(place)) * self._number(place, 0)
+            yield place, exact + self._correction(place)
+
+    def row_step(self, row: int) -> Value:
+        return self._number(row, 0)
 
     def _lines(self, start: Value, number: int) -> list[Value]:
-        first = start >> len(self._encoding.codes.shifts).bit_length() - 1
+        first = start >> len(self._encoding.shifts).bit_length() - 1
         return [each.line(first + number) for each in self._vectors]
 
     def _zeros(self, dtype: DType) -> dict[_Place, Variable]:
         zero = self._code.constant(0, dtype, self._lanes)
         return {place: self._code.variable(zero) for place in self._places}
 
-    def _number(self, place: _Place, position: int) -> Value:
-        numbers = self._records[place[0]] + values_bytes(self._encoding)
+    def _number(self, row: int, position: int) -> Value:
+        numbers = self._records[row] + values_bytes(self._encoding)
         return replace(numbers, dtype=DType.FP32)[position].splat(self._lanes)
 
     def _correction(self, place: _Place) -> Value:
         """What the zero point adds to a sum of bare codes."""
         zero = self._vectors[place[1]].zero() if self._encoding.zeros else None
-        return self._number(place, 1) * zero if zero else self._number(place, 1)
+        total = self._number(place[0], 1)
+        return total * zero if zero else total
 
     def _prefetch(self, start: Value, depths: int) -> None:
         """A trip's share of the word's bytes, some way ahead: words and panels follow in memory."""

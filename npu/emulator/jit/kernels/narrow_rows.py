@@ -2,7 +2,7 @@
 
 A record has the block's values, with zeros where the depth has none, and then two FP32 numbers:
 the step of its values if they are quantised, and their sum with its sign changed. A constant zero
-point is a factor of that sum.
+point is a factor of that sum, as is the 128 that `ByteProducts` may add to each code.
 
 Operands: the rows, the records. Parameters: the count of rows, the bytes from one to the next, the
 depth, the lead, the count of words.
@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import reduce
 
 from npu.emulator.jit.dispatcher import DECLINED
+from npu.emulator.jit.kernels.dot_products import SIGN_BIT, has_vnni
 from npu.emulator.jit.llvm.code import Code, Value
 from npu.emulator.jit.llvm.conversions import cast
 from npu.emulator.jit.llvm.disk_cache import cached_kernel
@@ -43,7 +44,7 @@ def place_value(encoding: Encoding, depth: int) -> int:
     The highest code of a lane is shifted, since it would be taken for a negative number.
     """
     kind = encoding.codes
-    shift = kind.shifts[depth % len(kind.shifts)]
+    shift = encoding.shifts[depth % len(encoding.shifts)]
     return shift if kind.is_small_integer and shift + kind.bits < 32 else 0
 
 
@@ -57,6 +58,8 @@ def narrow_rows_kernel(target: Target, encoding: Encoding) -> MachineCode:
     if not encoding.quantises_rows:
         with code.when(rows > FEW_ROWS):
             code.return_early(DECLINED)
+    is_flipped = encoding.quantises_rows and encoding.codes.bits == 8 and has_vnni(target)
+    zero = SIGN_BIT if is_flipped else encoding.zero
     padded = Pointer.to(DType.FP32, code.local_words(encoding.depth // 2))
     with code.count(rows) as row, code.count(count) as word:
         first = word * encoding.depth - lead
@@ -72,7 +75,7 @@ def narrow_rows_kernel(target: Target, encoding: Encoding) -> MachineCode:
         write = _write_quantised if encoding.quantises_rows else _write_floats
         step, total = write(encoding, values, record)
         numbers = replace(record + values_bytes(encoding), dtype=DType.FP32)
-        numbers[0], numbers[1] = step, total * -(1 if encoding.zeros else encoding.zero)
+        numbers[0], numbers[1] = step, total * -(1 if encoding.zeros else zero)
     return code.finish(0)
 
 

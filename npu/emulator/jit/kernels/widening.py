@@ -23,7 +23,7 @@ class Columns:
     first: Value
 
     def line(self, number: Operand) -> Value:
-        return self._load(0, self.encoding.codes.lane, self.word.code.word(number) * PANEL)
+        return self._load(0, self.encoding.lane, self.word.code.word(number) * PANEL)
 
     def scale(self) -> Value | None:
         encoding = self.encoding
@@ -43,7 +43,7 @@ class Columns:
 
 def widen_word(encoding: Encoding, word: Pointer, target: Pointer) -> None:
     """Write its weights as FP32, (depth, PANEL)."""
-    code, shifts = word.code, encoding.codes.shifts
+    code, shifts = word.code, encoding.shifts
     with code.count(PANEL, code.target.lanes) as first:
         columns = Columns(encoding, word, first)
         zero, scale = columns.zero(), columns.scale()
