@@ -104,6 +104,17 @@ def logits_of(model, decoder, tokens, lengths):
     return np.concatenate([run_step(model, cache, [each]).copy() for each in chunks])
 
 
+def split_shard(path):
+    """A safetensors file's header, as a dictionary, and its tensors' bytes."""
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), content[end:]
+
+
+def write_shard(path, header, data):
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+
+
 def _random(random, name, shape):
     """Large enough that every tensor, and the order of the tokens, shows in the logits."""
     values = random.standard_normal(shape)
