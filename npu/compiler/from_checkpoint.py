@@ -25,7 +25,13 @@ def compile_checkpoint(
     graph = merge_common_subexpressions(gather_codes(graph))
     graph, weights = pool_constants(pack_panels(narrow_exact_weights(graph)))
     return CompiledModel(
-        graph, weights, DEFAULT_PRECISION, level=options.chosen_level, decoder=decoder
+        graph,
+        weights,
+        DEFAULT_PRECISION,
+        level=options.chosen_level,
+        # For the profiler, `layers.3.mlp` is one of the operator `mlp`.
+        node_operators={x.origin: x.origin.rpartition(".")[2] for x in graph.nodes if x.origin},
+        decoder=decoder,
     )
 
 

@@ -2,5 +2,6 @@
 
 `npu.compiler.from_onnx` runs them in this order: `quantisation.dequantise`,
 `common_subexpressions`, `sink_views`, `fold_batch_norms`, `quantisation.quantise` (for INT8),
-`precision` and `pack_weights`.
+`precision` and `pack_weights`, with `tied_embeddings`. `from_checkpoint` starts with
+`quantisation.round_weights`, and needs only some of the others.
 """

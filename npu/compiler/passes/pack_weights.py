@@ -3,18 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
+from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.lazy import Box, Lazy, Tensor, copy_to, same_bits, sample, whole
 from npu.compiler.ir.primitives import Constant, Contract
+from npu.compiler.ir.tied import tied_matrix
 from npu.compiler.passes.quantisation.narrow_weights import (
     encoded_panels,
     encoding_for,
     narrow_weights,
 )
+from npu.compiler.passes.tied_embeddings import can_unpack, packed_columns
 from npu.isa.dtypes import Array, DType
 from npu.isa.instructions import BYTE_TYPES, PANEL, QUAD
 from npu.isa.memory import aligned, allocate
@@ -30,21 +34,27 @@ def pack_panels(graph: Graph) -> Graph:
     8-bit weights also interleave K by 4, as VNNI and NEON's sdot take them: [3, depth / 4, 32 * 4].
     Narrow weights become the bytes of an encoding: [3, words, bytes of a word].
     """
-    packed: dict[Node, Node] = {}
     narrow = narrow_weights(graph)
     encodings = {node: encoding_for(coded) for node, coded in narrow.items()}
+    matrices = {node.inputs[1] for node in graph.nodes if isinstance(node.op, Contract)}
+
+    @cache
+    def packed(matrix: Node) -> Node:
+        assert matrix.value is not None
+        encoding = encodings.get(matrix)
+        panels = encoded_panels(narrow[matrix], encoding) if encoding else _panels(matrix.value)
+        dtype = DType.UINT8 if encoding else matrix.dtype
+        return Node.make(Constant(panels, dtype), (), matrix.origin)
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if (tied := tied_matrix(node)) and tied in matrices and can_unpack(encodings.get(tied)):
+            b = Builder(node.origin)
+            return packed_columns(b, tied, packed(tied), encodings.get(tied), inputs[1])
         if not isinstance(node.op, Contract) or (data := inputs[1].value) is None:
             return node.with_inputs(inputs)
         left, right = inputs
-        encoding = encodings.get(right)
-        if right not in packed:
-            panels = encoded_panels(narrow[right], encoding) if encoding else _panels(data)
-            dtype = DType.UINT8 if encoding else right.dtype
-            packed[right] = Node.make(Constant(panels, dtype), (), right.origin)
-        op = replace(node.op, packed_columns=data.shape[-1], encoding=encoding)
-        return Node.make(op, (left, packed[right]), node.origin, node.half)
+        op = replace(node.op, packed_columns=data.shape[-1], encoding=encodings.get(right))
+        return Node.make(op, (left, packed(right)), node.origin, node.half)
 
     return graph.rewrite(rule)
 

@@ -14,6 +14,7 @@ from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.lazy import Tensor
 from npu.compiler.ir.primitives import Contract, Gather
+from npu.compiler.ir.tied import tied_table
 from npu.isa import dims
 from npu.isa.dtypes import Array, DType
 
@@ -77,7 +78,8 @@ def token_embeddings(
 ) -> tuple[Node, Node]:
     """The table, which is (vocabulary, width), and the output matrix, which is its transpose."""
     table, head = weights.embeddings(f"{name}.weight", vocabulary, width, tied=tied)
-    return constant(table, name), constant(lazy_ops.transposed(head, (1, 0)), "lm_head")
+    matrix = constant(lazy_ops.transposed(head, (1, 0)), "lm_head")
+    return tied_table(matrix) if table is head else constant(table, name), matrix
 
 
 def logits(x: Node, head: Node) -> Node:

@@ -50,7 +50,7 @@ class _Table:
             shifts = b.constant(np.arange(0, 8, x.kind.bits)[:, None], DType.UINT8)
             parts = b.apply("shr", b.reshape(codes, (count, 1, codes.shape[1])), shifts)
             codes = b.apply("and", parts, (1 << x.kind.bits) - 1)
-        values = _levels(b, x.kind, codes)
+        values = levels(b, x.kind, codes)
         values = b.reshape(values, (count, math.prod(values.shape[1:])))
         values = b.reshape(b.slice(values, 1, 0, math.prod(shape)), (count, *shape))
 
@@ -104,7 +104,7 @@ def _packed_rows(x: Coded) -> Tensor:
     return Lazy((count, width), rows.dtype, rows.strides, compute, rows.depth + 1)
 
 
-def _levels(b: Builder, kind: CodeType, codes: Node) -> Node:
+def levels(b: Builder, kind: CodeType, codes: Node) -> Node:
     if kind is CodeType.BF16:
         return b.bitcast(b.apply("shl", b.cast(codes, DType.UINT32), 16), DType.FP32)
     if kind.is_small_integer or kind is CodeType.INT8:

@@ -1,74 +1,83 @@
-"""Weight-only quantisation: rounds the matrices of a float model to INT8 or INT4, in blocks.
+"""Weight-only quantisation of a language model, with no calibration data.
 
-A block is 32 weights along the depth, with one FP16 scale, as in llama.cpp's Q8_0 and Q4_0.
+All that is known of a product's activations is the gain of the norm that they come from. Where
+that is large, so is the effect of an error in the weights, and it is kept small there.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from npu.compiler.ir import lazy_ops
+from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import CHUNK_ELEMENTS, Box, Lazy, Tensor
-from npu.compiler.ir.narrow import Coded, Narrow, narrow
 from npu.compiler.ir.primitives import Constant, Contract
+from npu.compiler.ir.tied import tied_matrix, tied_table
+from npu.compiler.passes.quantisation.blocks import quantised
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import CodeType
 
-BLOCK = 32
+_CODES = {"int8": CodeType.INT8, "int4": CodeType.UINT4}
+# No depth counts for less than this share of the largest gain.
+_LEAST_GAIN = 1e-3
 
 
 def round_weights(graph: Graph, weights: str) -> Graph:
-    """contract(x, w: BF16)  ->  contract(x, w: UINT4 by 32 less 8 times FP16)
+    """contract(x, w)  ->  contract(x, w: UINT4 by 32 less 8 times FP16), for `weights` of int4
+    output contract(x, w)  ->  contract(x / s, w * s: INT8 by 32 times FP16), for either
 
-    An output matrix, whose product is one of the graph's outputs, gets 8 bits either way.
+    An error in the output matrix goes straight into the logits, so it keeps 8 bits. `s` moves some
+    of the largest gains into it, as SmoothQuant does: they would swamp their blocks of `x`.
     """
-    products = [x for x in graph.nodes if isinstance(x.op, Contract) and not x.op.batch_rank]
-    bits = {x.inputs[1]: 4 if weights == "int4" else 8 for x in products}
-    bits |= {x.inputs[1]: 8 for x in products if x in graph.outputs.values()}
+    products = {
+        node.inputs[1]: node
+        for node in graph.nodes
+        if isinstance(node.op, Contract) and not node.op.batch_rank
+        if node.inputs[1].value is not None
+    }
+
+    @cache
+    def rounded(matrix: Node) -> tuple[Node, Array | None]:
+        """The new constant, and the factor that each of its depths has been multiplied by."""
+        value, gains, factors = matrix.value, _gains(products[matrix].inputs[0]), None
+        assert value is not None
+        is_output = products[matrix] in graph.outputs.values()
+        if is_output and gains is not None:
+            factors = np.sqrt(np.maximum(gains / np.median(gains), 1))
+            value = lazy_ops.mapped(np.multiply, DType.FP32.numpy, value, factors[:, None])
+        kind = CodeType.INT8 if is_output else _CODES[weights]
+        try:
+            value = quantised(value, kind, None if gains is None else gains**2)
+        except OverflowError:
+            raise ModelError(
+                f"cannot quantise {quoted(matrix.origin)}: some of its weights are NaN, or too "
+                "large for FP16 scales; leave `--weights` out"
+            ) from None
+        return Node.make(Constant(value, DType.FP32), (), matrix.origin), factors
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node not in bits or node.value is None:
-            return node.with_inputs(inputs)
-        return replace(node, op=Constant(rounded(node.value, bits[node], node.origin), DType.FP32))
+        b = Builder(node.origin)
+        if isinstance(node.op, Contract) and inputs[1] in products:
+            matrix, factors = rounded(inputs[1])
+            return node.with_inputs((_divided(b, inputs[0], factors), matrix))
+        if (tied := tied_matrix(node)) and tied in products:
+            matrix, factors = rounded(tied)
+            return _divided(b, node.with_inputs((tied_table(matrix), inputs[1])), factors)
+        return node.with_inputs(inputs)
 
     return graph.rewrite(rule)
 
 
-def rounded(matrix: Tensor, bits: int, origin: str) -> Narrow:
-    depth, columns = matrix.shape
-    top = 1 << bits - 1
-    scales = np.empty((-(-depth // BLOCK), columns), np.float16)
-    for across in _chunks(depth, columns):
-        blocks = _blocks(matrix[slice(0, depth), across])
-        high, low = blocks.max(1), blocks.min(1)
-        with np.errstate(all="ignore"):
-            scales[:, across] = np.where(high > -low, high, low) / -top
-    if not np.isfinite(scales).all():
-        raise ModelError(f"the weights of {quoted(origin)} are too large to quantise, or NaN")
-
-    def compute(box: Box) -> Array:
-        down, across = box
-        first, last = down.start // BLOCK, -(-down.stop // BLOCK)
-        blocks = _blocks(matrix[slice(first * BLOCK, min(last * BLOCK, depth)), across])
-        own = scales[first:last, None, across].astype(np.float32)
-        steps = np.rint(blocks / np.where(own == 0, 1, own)).clip(-top, top - 1).astype(np.int8)
-        codes = (steps + 8 * (bits == 4)).view(np.uint8).reshape(-1, steps.shape[-1])
-        return np.asarray(codes[down.start % BLOCK :][: down.stop - down.start])
-
-    codes = Lazy(matrix.shape, np.dtype(np.uint8), matrix.strides, compute)
-    scale = lazy_ops.converted(Lazy.of(scales), DType.FP32.numpy)
-    kind = CodeType.UINT4 if bits == 4 else CodeType.INT8
-    return narrow(Coded(kind, codes, (BLOCK, 1), scale, 8 * (bits == 4), quantises_rows=True))
+def _divided(b: Builder, x: Node, factors: Array | None) -> Node:
+    return x if factors is None else b.div(x, b.constant(factors, DType.FP32))
 
 
-def _chunks(depth: int, columns: int) -> Iterator[slice]:
-    step = max(CHUNK_ELEMENTS // depth, 1)
-    return (slice(start, min(start + step, columns)) for start in range(0, columns, step))
-
-
-def _blocks(part: Array) -> Array:
-    padded = np.pad(part.astype(np.float32), [(0, -len(part) % BLOCK), (0, 0)])
-    return padded.reshape(-1, BLOCK, part.shape[1])
+def _gains(x: Node) -> Array | None:
+    """The magnitudes of `g`, as shares of the largest, if `x` is `y * g` or `y * g + bias`."""
+    scaled = x.inputs[0] if x.function == "add" else x
+    gains = scaled.inputs[1].data if scaled.function == "mul" else None
+    if gains is None or not gains.size == gains.shape[-1] == x.shape[-1]:
+        return None
+    sizes = np.abs(gains.ravel())
+    return np.maximum(sizes / sizes.max(), _LEAST_GAIN) if 0 < sizes.max() < np.inf else None
