@@ -39,6 +39,10 @@ class TiedAxesError(InputError):
     """Two axes with the same symbolic name have different lengths in these inputs."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt, with the tokens that are asked for, does not fit a language model's context."""
+
+
 class KernelError(InputError):
     """A custom kernel is wrong, at least for these shapes. The message starts with its line."""
 

@@ -17,6 +17,7 @@ from npu.errors import (
     HostMemoryFullError,
     InputError,
     ModelError,
+    PromptTooLongError,
     check_positive,
 )
 from npu.generation.requests import Delta, GenerationRequest
@@ -25,7 +26,7 @@ from npu.generation.scheduling.caches import HostShare, KvCache, default_blocks
 from npu.generation.scheduling.sequence import Emit, TokenSequence
 from npu.generation.scheduling.step import Step
 from npu.generation.settings import check_sampling, model_defaults, with_defaults
-from npu.generation.tokeniser import PromptTooLongError, Tokeniser
+from npu.generation.tokeniser import Tokeniser
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from npu.runtime.decoding import Chunk, run_step
@@ -203,6 +204,7 @@ class GenerationCore:
         batches, self._batches = self._batches, {}
         for each in batches.values():
             each.cache.close()
+        self.tokeniser.close()
 
     def due(self) -> list[HeldCluster]:
         """Admit what fits, and give the NPC clusters that have sequences and no step under way."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import npu
-from npu.errors import InputError
+from npu.errors import InputError, PromptTooLongError
 from npu.tools import options
 
 if TYPE_CHECKING:
@@ -111,8 +111,6 @@ class _Conversation:
 
     def _fitted(self, asked: dict[str, str]) -> tuple[int, ...]:
         """The prompt, without as many of the oldest turns as the reply needs room from."""
-        from npu.generation.tokeniser import PromptTooLongError
-
         generator, context = self._generator, self._generator.context_length
         room = self._sampling["max_tokens"] or int(context * _REPLY_SHARE)
         alone = generator.encode([*self._system, asked])

@@ -1,13 +1,13 @@
 """Chat templates: how they are found and rendered, and what bounds them."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from npu.errors import InputError, ModelError
-from npu.generation.text import chat_template
-from npu.generation.text.chat_template import ChatTemplate
+from npu.errors import InputError, ModelError, PromptTooLongError
+from npu.generation.text import sandbox
+from npu.generation.tokeniser import Tokeniser
+from tests.support.generation_cores import tiny_model
 
 MESSAGES = [
     {"role": "system", "content": " Be <brief> & kind. ", "name": None},
@@ -42,11 +42,12 @@ TOKENS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 
 def template(source, **files):
     config = json.dumps({"chat_template": source, **TOKENS}).encode()
-    return ChatTemplate({"tokenizer_config.json": config, **files})
+    return Tokeniser(tiny_model().files | {"tokenizer_config.json": config, **files})
 
 
 def render(found, messages=MESSAGES, **variables):
-    return found.render(messages, True, variables, 1000)
+    tokens = found.encode_chat(messages, 1000, chat_template_kwargs=variables)
+    return found.decode(tokens, skip_special_tokens=False)
 
 
 def test_it_renders_with_transformers_settings_and_functions():
@@ -80,7 +81,7 @@ def test_errors_say_whether_the_template_or_the_messages_are_wrong():
     with pytest.raises(ModelError, match="not valid Jinja: line 2"):
         render(template("\n{% for %}"))
     refusing = template("{{ raise_exception('Roles must alternate\x1b[2J') }}")
-    with pytest.raises(InputError, match=r'refused these messages: "Roles must alternate\\u001b'):
+    with pytest.raises(InputError, match=r'refused the messages: "Roles must alternate\\u001b'):
         render(refusing)
     for messages in ([], ["Hello"], [{"content": "Hello"}], [{"role": "user", "content": {1}}]):
         with pytest.raises(InputError, match=r"must be a list such as|only what JSON can hold"):
@@ -88,7 +89,7 @@ def test_errors_say_whether_the_template_or_the_messages_are_wrong():
 
 
 def test_a_template_is_bounded_and_the_next_caller_is_served(monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_RENDER_CPU_S", 0.2)
+    monkeypatch.setattr(sandbox, "MAX_PROMPT_CPU_S", 0.2)
     cases = {
         "loops": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "repeats": "{{ case * 10**9 }}",
@@ -106,18 +107,6 @@ def test_a_template_is_bounded_and_the_next_caller_is_served(monkeypatch):
     for case in list(cases)[3:6]:
         with pytest.raises(InputError, match=r"recursion|unsafe"):
             render(found, case=case)
-    assert (len(render(found, case="rambles")), render(found, case="behaves")) == (1001, "fine")
-
-
-def test_threads_get_their_own_text_and_the_process_ends_with_the_template():
-    found = template("{{ number }}")
-    with ThreadPoolExecutor(4) as pool:
-        texts = list(pool.map(lambda n, found=found: render(found, number=n), range(100)))
-    assert texts == list(map(str, range(100)))
-    process = found._worker._process
-    process.kill()
-    process.wait()
-    assert render(found, number=1) == "1"
-    process = found._worker._process
-    del found
-    assert process.returncode is not None
+    with pytest.raises(PromptTooLongError):
+        render(found, case="rambles")
+    assert render(found, case="behaves") == "fine"

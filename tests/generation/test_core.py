@@ -15,11 +15,11 @@ from npu.errors import (
     HostMemoryFullError,
     InputError,
     ModelError,
+    PromptTooLongError,
 )
 from npu.generation.core import GenerationCore
 from npu.generation.requests import GenerationRequest, Sampling
 from npu.generation.scheduling import batch, step
-from npu.generation.tokeniser import PromptTooLongError
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import reset_card
 from npu.hardware.spec import MIB, STCP920

@@ -5,15 +5,18 @@ import os
 import random
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from npu.errors import InputError, ModelError
+from npu.errors import InputError, ModelError, PromptTooLongError
+from npu.generation.text import sandbox
 from npu.generation.text.detokeniser import Detokeniser
-from npu.generation.tokeniser import PromptTooLongError, Tokeniser
+from npu.generation.text.encoder import Encoder
+from npu.generation.tokeniser import Tokeniser
 from tests.support.checkpoints import BOS, EOS, VOCABULARY
 from tests.support.generation_cores import tiny_model
 
@@ -167,12 +170,40 @@ def test_a_lone_surrogate_is_refused():
 
 @pytest.mark.parametrize("characters", [2_000_000, 50_000_000])
 def test_a_vast_prompt_is_refused_after_little_of_it_is_read(characters, monkeypatch):
-    tokeniser, read = Tokeniser(tiny_model().files), []
-    real = tokeniser._ids
-    monkeypatch.setattr(tokeniser, "_ids", lambda text, x: read.append(len(text)) or real(text, x))
-    with pytest.raises(PromptTooLongError, match="context of 40000 tokens"):
-        tokeniser.encode("x" * characters, 40_000)
+    encoder, read = Encoder(tiny_model().files), []
+    real = encoder._ids
+    monkeypatch.setattr(encoder, "_ids", lambda text: read.append(len(text)) or real(text))
+    with pytest.raises(PromptTooLongError, match="context length of 40000 tokens"):
+        encoder.encode("x" * characters, 40_000, True)
     assert sum(read) < 100_000
+
+
+def test_a_tokeniser_that_multiplies_text_is_bounded(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_MEMORY_BYTES", 64 << 20)
+    library = byte_level()
+    library.normalizer = normalizers.Sequence([normalizers.Replace("X", "X" * 1000)] * 4)
+    tokeniser = wrapped(library)
+    with pytest.raises(InputError, match="or 64 MiB for this prompt"):
+        tokeniser.encode("X")
+    assert tokeniser.decode(tokeniser.encode("fine")) == "fine"
+    for count, message in ((2, "has over 4096 bytes"), (4, "too much time or memory")):
+        library.decoder = decoders.Sequence([decoders.Replace("X", "X" * 1000)] * count)
+        with pytest.raises(ModelError, match=message):
+            wrapped(library)
+
+
+def test_threads_get_their_own_tokens_and_the_process_ends_with_the_tokeniser():
+    found = Tokeniser(tiny_model().files)
+    texts = list(map(str, range(100)))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(map(found.decode, pool.map(found.encode, texts))) == texts
+    child = found._sandbox._process._child
+    child.kill()
+    child.wait()
+    assert found.decode(found.encode("again")) == "again"
+    child = found._sandbox._process._child
+    del found
+    assert child.returncode is not None
 
 
 def test_a_long_prompt_that_just_fits_is_tokenised_whole():

@@ -4,11 +4,13 @@ import os
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
 from npu.generation.core import GenerationCore
 from npu.generation.requests import GenerationRequest, Sampling
+from npu.generation.tokeniser import Tokeniser
 from npu.hardware.access.holder import held_clusters
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import open_model
@@ -25,16 +27,24 @@ def tiny_model():
 
 
 @cache
+def tiny_tokeniser():
+    """Its process is ended, lest other tests count it among this one's children."""
+    (found := Tokeniser(tiny_model().files)).close()
+    return found
+
+
+@cache
 def _program(variant):
     return make_program(tiny_model(), "jit", variant)
 
 
 def new_core(budget=None, **settings):
-    """On the card that is visible now. All such cores share one compilation."""
+    """On the card that is visible now. All such cores share one compilation and tokeniser."""
     held = held_clusters(os.environ)
     model = LoadTarget(held, threads=1).load(tiny_model(), _program, looped=True)
     model.warm()
-    return GenerationCore(tiny_model(), model, held, budget, **settings)
+    with patch("npu.generation.core.Tokeniser", lambda _: tiny_tokeniser()):
+        return GenerationCore(tiny_model(), model, held, budget, **settings)
 
 
 def prompt(length, seed=0):

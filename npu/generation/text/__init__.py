@@ -1,5 +1,6 @@
 """Between text and tokens.
 
-`model_files.py` reads a model's settings. `chat_template.py` makes a prompt of messages, in the
-process of `template_worker.py`. `token_bytes.py` and `detokeniser.py` make text of tokens.
+A model's tokeniser and chat template are untrusted programs, so `sandbox.py` keeps them in a
+process with limits. There, `worker.py` answers it with `encoder.py`, `token_bytes.py` and
+`chat_template.py`. `detokeniser.py` makes text of tokens' bytes, outside it.
 """

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer
 
 from npu.errors import ModelError, quoted
 
+MAX_TOKEN_BYTES = 4096
+
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 upwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
@@ -32,7 +34,11 @@ class TokenBytes:
         self._follow(json.loads(tokenizer.decoder.__getstate__()))
 
     def of(self, token: int) -> bytes:
-        """Empty for an id that only pads the model's vocabulary."""
+        if len(data := self._decoded(token)) > MAX_TOKEN_BYTES:
+            raise ModelError(f"token {token} of the model has over {MAX_TOKEN_BYTES} bytes of text")
+        return data
+
+    def _decoded(self, token: int) -> bytes:
         piece: str = self._tokenizer.id_to_token(token) or ""
         if self._has_fallback and (byte := _FALLBACK.fullmatch(piece)):
             return bytes.fromhex(byte[1])

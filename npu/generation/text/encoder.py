@@ -1,0 +1,63 @@
+"""Text to token ids, with the tokenizers library."""
+
+from tokenizers import Tokenizer
+
+from npu.errors import InputError, ModelError, plain
+from npu.generation.text.checks import check_characters, too_long, unicode_problem
+from npu.generation.text.model_files import Files, file_text
+from npu.generation.text.token_bytes import TokenBytes
+
+# A longer text is first counted in slices of this length. A cut adds a few tokens at most.
+_SLICE_CHARACTERS, _TOKENS_PER_CUT = 32_768, 64
+
+
+class Encoder:
+    def __init__(self, files: Files) -> None:
+        if "tokenizer.json" not in files:
+            raise ModelError("the model has no tokenizer.json; save its tokeniser beside it")
+        source = file_text(files, "tokenizer.json")
+        try:
+            self._tokenizer = Tokenizer.from_str(source)
+        except BaseException as error:
+            raise _library_error("is not valid", error) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.bytes = TokenBytes(self._tokenizer)
+
+    def ids(self) -> list[int]:
+        return sorted(self._tokenizer.get_vocab().values())
+
+    def special_ids(self) -> set[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token for token, each in added.items() if each.special}
+
+    def id_of(self, token: str) -> int | None:
+        return None if unicode_problem(token) else self._tokenizer.token_to_id(token)
+
+    def encode(self, text: str, context_length: int | None, add_special_tokens: bool) -> list[int]:
+        """A text that is plainly longer than the context is refused before it is all tokenised."""
+        check_characters(len(text), context_length)
+        if reason := unicode_problem(text):
+            raise InputError(f"the prompt {reason}")
+        if context_length is not None:
+            count = 0
+            for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+                count += len(self._ids(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_PER_CUT
+                if count > context_length:
+                    raise too_long(context_length)
+        ids = self._ids(text, add_special_tokens)
+        check_characters(len(ids), context_length)
+        return ids
+
+    def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except BaseException as error:
+            raise _library_error("fails on this text", error) from None
+
+
+def _library_error(what: str, error: BaseException) -> BaseException:
+    """The library raises plain Exceptions, and its panics are not even those."""
+    if isinstance(error, MemoryError):
+        return error
+    return ModelError(f"the model's tokenizer.json {what}: {plain(str(error)[:200])}")
