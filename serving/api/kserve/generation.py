@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npu.errors import InputError
 from npu.generation.requests import Delta, GenerationRequest
 from serving.api.text.fields import invalid, parse_object, read_fields
-from serving.api.text.prompts import INLINE_PROMPT_BYTES, naming_fields, tokenising
+from serving.api.text.prompts import naming_fields, tokenising
 from serving.api.text.sampling import SamplingFields
 from serving.api.text.sequences import generate_all
 from serving.dataplane.call import Call
@@ -90,7 +90,7 @@ async def generate(
         return GenerationRequest(tokens, sampling, call.cache_scope(inputs.cache_salt))
 
     with naming_fields(TEXT_INPUT):
-        request = await tokenising(generator, len(inputs.text_input) > INLINE_PROMPT_BYTES, read)
+        request = await tokenising(generator, read)
         generator.check(request)
     echoes = not (inputs.stream or inputs.exclude_input_in_output)
     unsent, names = _Unsent(bytearray(inputs.text_input.encode() * echoes)), inputs.output_names

@@ -93,8 +93,7 @@ async def chat(model: ServedModel, call: HttpCall) -> web.StreamResponse:
             generator.check(GenerationRequest(tokens, sampling))
         return tokens
 
-    # Even a short one waits for the template's process.
-    requests = request.requests(call, [await tokenising(generator, True, read)], sampling)
+    requests = request.requests(call, [await tokenising(generator, read)], sampling)
     choices = [_Choice(generator.tokeniser, request.logprobs)] * request.n
     completion = Completion(call, model.name, generator, requests, choices, request.n)
     return await completion.answer(streaming)

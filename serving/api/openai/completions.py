@@ -16,7 +16,7 @@ from serving.api.http.call import HttpCall
 from serving.api.openai.answer import Choice, Columns, Completion, finite
 from serving.api.openai.options import MAX_CHOICES, Options, TopCount, read_body
 from serving.api.text.fields import invalid
-from serving.api.text.prompts import INLINE_PROMPT_BYTES, generator_of, naming_fields, tokenising
+from serving.api.text.prompts import generator_of, naming_fields, tokenising
 from serving.models.served import ServedModel
 
 
@@ -50,7 +50,7 @@ class _Prompt(NamedTuple):
 
 
 async def complete(model: ServedModel, call: HttpCall) -> web.StreamResponse:
-    generator, is_long = generator_of(model), len(call.body) > INLINE_PROMPT_BYTES
+    generator = generator_of(model)
     request = await read_body(call, _Request)
     streaming, given, tokeniser = request.streaming(), request.prompts(), generator.tokeniser
     of_prompt = request.logprobs if request.echo else None
@@ -67,7 +67,7 @@ async def complete(model: ServedModel, call: HttpCall) -> web.StreamResponse:
         return _Prompt(text, tokens)
 
     with naming_fields("prompt"):
-        prompts = [await tokenising(generator, is_long, partial(read, each)) for each in given]
+        prompts = [await tokenising(generator, partial(read, each)) for each in given]
     requests = request.requests(call, [each.tokens for each in prompts], sampling)
     choices = [
         _Choice(tokeniser, each, request.echo, request.logprobs is not None)

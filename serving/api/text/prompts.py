@@ -5,16 +5,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from npu.errors import InputError, quoted
+from npu.errors import InputError, PromptTooLongError, quoted
 from npu.generation.settings import SettingError
-from npu.generation.tokeniser import PromptTooLongError
 from serving.api.converter import Converter
 from serving.engines.generator import Generator
 from serving.errors import ParameterError
 from serving.models.served import ServedModel
-
-# Tokenising more than this takes longer than handing it to a thread.
-INLINE_PROMPT_BYTES = 1024
 
 _Result = TypeVar("_Result")
 
@@ -32,10 +28,11 @@ def unsuitable(model: ServedModel, problem: str) -> ParameterError:
     return ParameterError(f"model {quoted(model.name)} {problem}", "model", "model_not_supported")
 
 
-async def tokenising(generator: Generator, is_long: bool, work: Callable[[], _Result]) -> _Result:
+async def tokenising(generator: Generator, work: Callable[[], _Result]) -> _Result:
+    """On a thread, since even a short prompt waits for the tokeniser's process."""
     if generator not in _threads:
         _threads[generator] = Converter("tokeniser")
-    return await _threads[generator].run(is_long, work)
+    return await _threads[generator].run(True, work)
 
 
 @contextmanager
