@@ -81,7 +81,8 @@ lint: $(VENV)/.installed-dev
 
 # The streams' speech needs espeak-ng.
 bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.installed \
-		$(VENV)-optimum/.installed $(VENV)-libraries/.installed
+		$(VENV)-optimum/.installed $(VENV)-libraries/.installed $(VENV)-genai/.installed \
+		$(VENV)-llama/.installed
 	$(BIN)/python -m benchmarks.runtime.latency
 	$(BIN)/python -m benchmarks.runtime.loading
 	$(BIN)/python -m benchmarks.runtime.overheads
@@ -96,6 +97,8 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.runtime.fft
 	$(BIN)/python -m benchmarks.runtime.forests
 	$(BIN)/python -m benchmarks.runtime.narrow_weights
+	$(BIN)/python -m benchmarks.generation.speed
+	$(BIN)/python -m benchmarks.generation.perplexity
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving.misuse

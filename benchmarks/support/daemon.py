@@ -27,13 +27,16 @@ def repository_of(**models):
 
 
 @contextmanager
-def daemon_of(repository, *flags, **options):
+def own_daemon(*arguments, **options):
     """`stc serve` on a card of its own."""
     with tempfile.TemporaryDirectory() as state_dir:
         create_cards(Path(state_dir), 1)
-        flags = "--model-repository", repository, *flags
-        with serve(*flags, STC_STATE_DIR=state_dir, **options) as daemon:
+        with serve(*arguments, STC_STATE_DIR=state_dir, **options) as daemon:
             yield daemon
+
+
+def daemon_of(repository, *flags, **options):
+    return own_daemon("--model-repository", repository, *flags, **options)
 
 
 def check(result, expected):
