@@ -102,6 +102,7 @@ class LocalServer:
 
     async def callable_models(self) -> list[str]:
         """Those that are loaded, that a peer serves, or that a request would load."""
+        self.check_open()  # Scripts poll the list, and take its first answer for readiness.
         names = set(self._sources())
         if self._control.mode is ControlMode.ON_DEMAND:
             names.update(each.name for each in await self._control.index())

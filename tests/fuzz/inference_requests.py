@@ -77,14 +77,20 @@ def requests(draw):
         "parameters": draw(st.fixed_dictionaries({}, optional={"priority": _COUNTS})),
         "outputs": [{"name": name, "parameters": draw(classes)} for name in names],
     }
+    return model, feeds, rest, *draw(changes(f"{feeds} {rest}"))
+
+
+@st.composite
+def changes(draw, salt):
+    """Changes to a request's tree, and to its bytes."""
     # Hypothesis would put most changes at the first place, where the first check ends them.
-    rng = random.Random(f"{draw(st.integers())} {feeds} {rest}")
+    rng = random.Random(f"{draw(st.integers())} {salt}")
     tree_count, byte_count = rng.choice(_CHANGE_COUNTS)
     tree_changes = [
         (rng.choice(_TREE_CHANGES), rng.getrandbits(16), rng.choice(_ODD_VALUES))
         for _ in range(tree_count)
     ]
-    return model, feeds, rest, tree_changes, [_byte_change(rng) for _ in range(byte_count)]
+    return tree_changes, [_byte_change(rng) for _ in range(byte_count)]
 
 
 def _byte_change(rng):

@@ -15,7 +15,9 @@ from serving.api.text.sampling import SamplingFields
 from serving.dataplane.call import Call
 
 MAX_CHOICES = 128
-MAX_PROMPT_TOKENS = 2**20  # Of all the choices together.
+# Of all the choices together. Each echoed log probability counts as one more token.
+MAX_PROMPT_TOKENS = 2**20
+_LOGPROB_BYTES = 128
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
@@ -48,9 +50,17 @@ class Options(SamplingFields, kw_only=True):
         self, call: Call, prompts: Sequence[tuple[int, ...]], sampling: Sampling
     ) -> list[GenerationRequest]:
         """`n` for each prompt in turn. They have successive seeds, or they would all be alike."""
-        if (tokens := self.n * sum(map(len, prompts))) > MAX_PROMPT_TOKENS:
-            problem = f"expected at most {MAX_PROMPT_TOKENS} prompt tokens times n, got {tokens}"
-            raise invalid("n", problem)
+        tokens = self.n * sum(map(len, prompts))
+        logprobs = (
+            0 if sampling.prompt_logprobs is None else tokens * (1 + sampling.prompt_logprobs)
+        )
+        if tokens + logprobs > MAX_PROMPT_TOKENS:
+            raise invalid(
+                "logprobs" if tokens <= MAX_PROMPT_TOKENS else "n",
+                f"expected at most {MAX_PROMPT_TOKENS} prompt tokens and echoed log probabilities "
+                f"in all the choices, got {tokens + logprobs}",
+            )
+        call.hold(call.held_bytes + _LOGPROB_BYTES * logprobs)
         scope, seed = call.cache_scope(self.cache_salt), sampling.seed
         seeds = [None if seed is None else (seed + offset) % 2**64 for offset in range(self.n)]
         samplings = [replace(sampling, seed=each) for each in seeds]

@@ -46,7 +46,8 @@ class _Entry:
 class ReportDirectory:
     """Caches which peers serve each model. Use it from one event loop.
 
-    `declared` gives the NPUModel of a name. `own_models` are on every daemon's command line.
+    `declared` gives the NPUModel of a name, and `all_declared` every one. `own_models` are on every
+    daemon's command line.
     """
 
     def __init__(

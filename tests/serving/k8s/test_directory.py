@@ -25,7 +25,7 @@ class World:
         self.model = NpuModel("m", "uid", 1, {}, {}, unplaced=False)
         me = AgentSettings("npu", "me", "uid", "10.0.0.9", "node", SourcePolicy())
         self.directory = ReportDirectory(
-            self, me, lambda _: self.model, ["own"], lambda: self.now_s
+            self, me, lambda _: self.model, ["own"], lambda: self.now_s, lambda: [self.model]
         )
 
     async def pages(self, path, query):
@@ -86,8 +86,9 @@ SERVED = {"firstServedTime": "2030-01-01T00:00:00Z", "observedGeneration": 2, "d
 )
 def test_a_model_is_expected_back_if_it_was_served_and_can_be_again(status, is_expected):
     world, metadata = World([]), {"name": "m", "uid": "uid", "generation": 2}
-    world.model = NpuModel.read({"metadata": metadata, "spec": {}, "status": status})
+    world.model = NpuModel.read({"metadata": metadata, "spec": {"source": "s"}, "status": status})
     assert world.directory.expects("m") == is_expected
+    assert world.directory.sources() == ({"m": "s"} if is_expected else {})
     assert not world.directory.expects("own")
 
 

@@ -10,7 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from scipy.special import log_softmax
 
 from npu.runtime.load import load_model
-from tests.support.checkpoints import BOS, compile_folder, logits_of
+from tests.support.checkpoints import BOS, compile_folder, logits_of, write_checkpoint
+from tests.support.daemons import serve
 from tests.support.serving.text import (
     CONTEXT_LENGTH,
     EOS_IDS,
@@ -280,3 +281,13 @@ def test_language_models_are_listed_first_and_answer_to_their_repositorys_name(c
     assert client.completions.create(model="owner/tiny", prompt=PROMPT).model == "tiny"
     with pytest.raises(openai.NotFoundError, match=r'serves .*"tiny"'):
         client.models.retrieve("stranger/tiny")
+
+
+def test_a_model_that_loads_on_demand_is_listed_and_is_loaded_by_its_first_request(tmp_path):
+    write_checkpoint(tmp_path / "late" / "1")
+    flags = ("--model-repository", tmp_path, "--model-control=on-demand", "--threads=1")
+    with serve(*flags) as daemon, openai_client(daemon) as client:
+        assert client.models.list().data == [client.models.retrieve("late")]
+        assert not daemon.client.is_model_ready("late")
+        answer = client.chat.completions.create(model="late", messages=HELLO, **NO_EOS)
+        assert answer.usage.total_tokens == client.models.retrieve("late").max_model_len

@@ -12,8 +12,9 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from serving.api.text.fields import MAX_TEXT_REQUEST_BYTES
+from serving.dataplane.call import MAX_UNSENT_BYTES
 from tests.support.checkpoints import VOCABULARY
-from tests.support.serving.text import CONTEXT_LENGTH, HELLO, post
+from tests.support.serving.text import CONTEXT_LENGTH, ENDLESS, HELLO, cancelling, post
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 BASES = {
@@ -150,6 +151,7 @@ def test_a_parameter_that_is_not_honoured_is_refused_by_name(back, path, fields,
         (PLAIN, {"prompt": ["a", 1]}, "prompt"),
         (PLAIN, {"prompt": ["a"] * 65, "n": 2}, "prompt"),
         (PLAIN, {"prompt": [5] * 9000, "n": 128}, "n"),
+        (PLAIN, {"prompt": [5] * 50_000, "echo": True, "logprobs": 20}, "logprobs"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(back, path, fields, param):
@@ -183,6 +185,13 @@ def test_long_input_is_a_400_that_gives_the_limit(back, path, fields):
 def test_a_request_past_the_size_limit_is_not_parsed(back):
     error = error_of(back, PLAIN, {"prompt": "a" * MAX_TEXT_REQUEST_BYTES}, 413)
     assert str(MAX_TEXT_REQUEST_BYTES) in error["message"]
+
+
+@pytest.mark.slow
+def test_an_answer_that_is_not_streamed_is_given_up_at_its_limit(back):
+    fields = {"n": 32, "logprobs": True, "top_logprobs": 20, **ENDLESS}
+    with cancelling(back, 32):
+        assert f"{MAX_UNSENT_BYTES} bytes" in error_of(back, CHAT, fields, 413)["message"]
 
 
 def test_an_embedding_call_to_a_chat_model_is_a_400(client):
