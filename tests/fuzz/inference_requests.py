@@ -108,6 +108,8 @@ def header(name, tensor):
 def changed_tree(tree, changes):
     tree = copy.deepcopy(tree)
     for kind, place, value in changes:
+        if not tree:
+            break
         parent, key = (places := list(_places(tree)))[place % len(places)]
         old = parent[key]
         if kind == "remove":

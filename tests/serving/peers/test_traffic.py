@@ -223,7 +223,9 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
             ).tls
             for link in (GrpcLink(as_peer(back), tls), HttpLink(as_peer(back), tls)):
                 with pytest.raises(UnreachableError, match=r"(?i)verif"):
-                    await link.send(PeerRequest("lookup", "/v2", b"", {}, False, lambda _: None))
+                    await link.send(
+                        PeerRequest("lookup", "/v2", b"", {}, False, lambda _: None, relay=None)
+                    )
                 await link.close()
 
         (old / "tokens").write_text("")
@@ -258,7 +260,9 @@ async def test_a_peer_may_have_an_ipv6_address(tmp_path, uses_tls):
         for tls in settings if uses_tls else [None]:
             for transport, path in paths.items():
                 link = transport(peer, tls)
-                reply = await link.send(PeerRequest("", path, b"", {}, False, lambda _: None))
+                reply = await link.send(
+                    PeerRequest("", path, b"", {}, False, lambda _: None, relay=None)
+                )
                 await link.close()
                 assert b"stream-npu" in reply.body
 

@@ -239,7 +239,7 @@ def test_an_operator_loads_and_unloads_a_model(guarded):
 @pytest.mark.parametrize(
     ("path", "body", "headers", "status", "problem"),
     [
-        ("/v1/models", None, {}, 404, 'there is no route "/v1/models"'),
+        ("/v3/models", None, {}, 404, 'there is no route "/v3/models"'),
         (LOOKUP, None, {}, 405, "expected the method POST, got GET"),
         ("/v2/models/a%0D%0Ab/infer", ids(1), {}, 404, r'"a\r\nb"'),
         ("/v2/models/lookup/versions/9/infer", ids(1), {}, 404, "9"),

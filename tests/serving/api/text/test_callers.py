@@ -143,6 +143,17 @@ def test_a_peers_answers_and_errors_are_passed_on_as_they_are(back, front):
         assert far.models.retrieve("tiny") == near.models.retrieve("tiny")
 
 
+def test_a_stream_that_has_not_begun_goes_on_to_a_peer_that_has_the_model(back, front, listing):
+    listing.declare(["tiny"], [as_peer(front)], refreshed=[as_peer(back)])
+    with TritonStream(front) as stream:
+        stream.ask("a", GREEDY, STREAM)
+        text = text_of(stream.until_final())
+    _, events = post(
+        front, "/v2/models/tiny/generate_stream", {"text_input": "a"} | GREEDY | STREAM
+    )
+    assert "".join(each["text_output"] for each in events) == text
+
+
 def test_a_peers_grpc_responses_are_passed_on_and_tensors_keep_their_order(back, front):
     def responses(daemon):
         with TritonStream(daemon) as stream:
