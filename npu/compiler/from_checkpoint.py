@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.decoding.step import Decoder
 from npu.compiler.frontend.checkpoints.importer import import_checkpoint
 from npu.compiler.frontend.checkpoints.safetensors import Shard
+from npu.compiler.ir.graph import Graph
 from npu.compiler.options import DEFAULT_PRECISION, CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
@@ -18,8 +20,11 @@ def compile_checkpoint(
     config: bytes, shards: Sequence[Shard], options: CompileOptions
 ) -> CompiledModel:
     """`config` is the content of config.json, and `shards` are the safetensors files."""
-    _check_options(options)
-    graph, decoder = import_checkpoint(config, shards)
+    check_options(options)
+    return compile_step(*import_checkpoint(config, shards), options)
+
+
+def compile_step(graph: Graph, decoder: Decoder, options: CompileOptions) -> CompiledModel:
     if options.weights:
         graph = round_weights(graph, options.weights)
     graph = merge_common_subexpressions(gather_codes(graph))
@@ -35,10 +40,10 @@ def compile_checkpoint(
     )
 
 
-def _check_options(options: CompileOptions) -> None:
+def check_options(options: CompileOptions) -> None:
     if options.precision not in (None, DEFAULT_PRECISION):
         raise InputError(
-            f"a checkpoint computes in {DEFAULT_PRECISION}, not {options.precision}; "
+            f"a language model computes in {DEFAULT_PRECISION}, not {options.precision}; "
             "to quantise it, use `--weights int8` or `int4`"
         )
     given = {
@@ -49,4 +54,4 @@ def _check_options(options: CompileOptions) -> None:
         "untying axes": not options.tie_axes,
     }
     if refused := next((what for what, is_given in given.items() if is_given), None):
-        raise InputError(f"{refused} is for ONNX models, not checkpoints; leave that option out")
+        raise InputError(f"{refused} is not for language models; leave that option out")

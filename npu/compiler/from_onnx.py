@@ -143,15 +143,19 @@ def optimised(model: OnnxModel, options: CompileOptions, tracked: Sequence[str] 
     Its weights are lazy, so it is of use only while the model's files are open.
     """
     check_tensors(model.proto, options.watch)
-    with folding_limited(_weights_in(model.proto.graph)):
+    with folding_limited(weights_in(model.proto.graph)):
         graph, edge = import_model(
             *model, options.shapes, options.watch, tracked, options.kernels, options.tie_axes
         )
-        graph = merge_common_subexpressions(expand_dequantisations(graph))
-        return Imported(merge_common_subexpressions(fold_batch_norms(sink_views(graph))), edge)
+        return Imported(simplified(graph), edge)
 
 
-def _weights_in(graph: onnx.GraphProto) -> int:
+def simplified(graph: Graph) -> Graph:
+    graph = merge_common_subexpressions(expand_dequantisations(graph))
+    return merge_common_subexpressions(fold_batch_norms(sink_views(graph)))
+
+
+def weights_in(graph: onnx.GraphProto) -> int:
     """The elements of its constants. The importer rejects an initializer that overstates them."""
     nodes = [node for node in graph.node if node.op_type == "Constant"]
     in_files = (each.t for node in nodes for each in node.attribute if is_external(each.t))

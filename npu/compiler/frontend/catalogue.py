@@ -52,7 +52,7 @@ def expandable() -> frozenset[str]:
 def check_supported(model: onnx.ModelProto, custom: Collection[str] = ()) -> None:
     """Reports all unsupported operators in one error. Those in `custom` have custom kernels."""
     unsupported = defaultdict(list)
-    for node, name in _operator_nodes(model, custom):
+    for node, name in operator_nodes(model, custom):
         kind = operator_name(node)
         if kind not in OPERATORS and kind not in expandable():
             unsupported[kind].append(quoted(name))
@@ -65,7 +65,7 @@ def check_supported(model: onnx.ModelProto, custom: Collection[str] = ()) -> Non
         raise ModelError(f"unsupported operators: {'; '.join(entries)}")
 
 
-def _operator_nodes(
+def operator_nodes(
     model: onnx.ModelProto, custom: Collection[str]
 ) -> Iterator[tuple[onnx.NodeProto, str]]:
     """Each operator node with its name, including those of subgraphs and called functions."""

@@ -12,6 +12,7 @@ from npu.compiler.frontend import catalogue, functions, limits, type_inference
 from npu.compiler.frontend.context import (
     OPERATORS,
     Context,
+    Converter,
     Importer,
     LabelledScores,
     Strings,
@@ -62,16 +63,8 @@ def import_model(
 
     The `watched` tensors become extra outputs, and those `tracked` go in `Graph.tensors`.
     """
-    graph = model.graph
-    custom = {each.operator: each for each in kernels}
-    catalogue.check_supported(model, custom)
-    limits.check_size(model)
-    if not all(isinstance(info.name, str) for info in (*graph.input, *graph.output)):
-        raise ModelError("the name of an input or output is not UTF-8")
-    partial_graph = PartialGraph()
-    opset, opsets = catalogue.opset_of(model.opset_import), _domain_opsets(model.opset_import)
-    local = functions.local_functions(model)
-    scope = Scope(partial_graph, opset, Consumers(), opsets, Vocabulary(), local, custom, external)
+    graph, scope = model.graph, model_scope(model, external, kernels)
+    partial_graph = scope.partial_graph
     try:
         inputs = model_inputs(graph, shapes or {}, tie_axes)
         types = {x.name: emulated_type(x.type.tensor_type.elem_type) for x in fed_inputs(graph)}
@@ -89,6 +82,20 @@ def import_model(
     tensors = {name: x for name in tracked if isinstance(x := scope.values.get(name), Node)}
     result = partial_graph.finish(list(inputs.values()), {k: x.node for k, x in outputs.items()})
     return Imported(replace(result, tensors=tensors), _edge(types, outputs, scope.vocabulary))
+
+
+def model_scope(
+    model: onnx.ModelProto, external: ExternalData, kernels: Sequence[CustomOperator] = ()
+) -> "Scope":
+    """An empty scope for the model's graph, whose operators and size have been checked."""
+    custom = {each.operator: each for each in kernels}
+    catalogue.check_supported(model, custom)
+    limits.check_size(model)
+    if not all(isinstance(info.name, str) for info in (*model.graph.input, *model.graph.output)):
+        raise ModelError("the name of an input or output is not UTF-8")
+    opset, opsets = catalogue.opset_of(model.opset_import), _domain_opsets(model.opset_import)
+    local = functions.local_functions(model)
+    return Scope(PartialGraph(), opset, Consumers(), opsets, Vocabulary(), local, custom, external)
 
 
 def _domain_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -143,6 +150,7 @@ class Scope(Importer):
     is_inlined: bool = False
     types: "ChainMap[str, EmulatedType | None]" = field(default_factory=ChainMap)
     sorter: NodeSorter = field(default_factory=NodeSorter)
+    converters: Mapping[str, Converter] = field(default_factory=dict)  # In place of the usual ones.
 
     def convert_graph(self, graph: onnx.GraphProto) -> None:
         if graph.sparse_initializer:
@@ -258,7 +266,7 @@ class Scope(Importer):
             body = functions.standard_body(schema, self.opset, node, given)
             return Results(replace(self, origin=origin)._inline(body, node, given, ())[0], inferred)
         context = Context(node, origin, self, types)
-        result = OPERATORS[name](context, *given)
+        result = self.converters.get(name, OPERATORS[name])(context, *given)
         if unread := context.unread_attributes:
             raise ValueError(f"the attribute {quoted(min(unread))} is not supported")
         results = [result] if isinstance(result, Value | Strings) else result

@@ -3,21 +3,28 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.options import CompileOptions
+from npu.errors import ModelError, quoted
+from npu.files import SourceReadError
 from npu.runtime.loading.selection import CONFIG
 from npu.sources.bundle import Bundle
 from npu.sources.bundle_files import MAX_OPEN_FILES, open_member, settings_in
 from npu.sources.source_file import SourceFile
 
+if TYPE_CHECKING:
+    from npu.compiler.frontend.tensors import OnnxModel
+
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """Its weights are read when it is compiled. `files` has all that are open, by name."""
+    """`weights` are a checkpoint's shards, or an ONNX decoder. `files` are all, by name."""
 
     settings: Mapping[str, bytes]
-    weights: Sequence[SourceFile]
+    weights: "Sequence[SourceFile] | OnnxModel"
     files: Mapping[str, SourceFile]
 
     @classmethod
@@ -30,10 +37,33 @@ class LanguageModel:
             if hashed:
                 file.sha256()
         settings = {name: settings_in(files[name], name) for name in bundle.settings}
-        return cls(settings, [files[name] for name in bundle.shards], files)
+        if not bundle.graph:
+            return cls(settings, [files[name] for name in bundle.shards], files)
+
+        from npu.runtime.loading import onnx_files
+
+        model, external = onnx_files.from_file(files[bundle.graph], bundle.graph_path.parent, stack)
+        for location, file in external.items():
+            files[str(PurePosixPath(bundle.graph).parent / location)] = file
+            if hashed:
+                file.sha256()
+        return cls(settings, model, files)
 
     def compile(self, options: CompileOptions) -> CompiledModel:
         from npu.compiler.from_checkpoint import compile_checkpoint
+        from npu.compiler.from_onnx_decoder import compile_onnx_decoder
+        from npu.compiler.frontend.tensors import OnnxModel
 
-        compiled = compile_checkpoint(self.settings[CONFIG], self.weights, options)
+        if not isinstance(self.weights, OnnxModel):
+            compiled = compile_checkpoint(self.settings[CONFIG], self.weights, options)
+            return replace(compiled, files=self.settings)
+        try:
+            compiled = compile_onnx_decoder(self.weights, self.settings, options)
+        except SourceReadError:
+            raise
+        except ModelError as error:
+            raise ModelError(
+                f"its ONNX decoder cannot generate text: {error}. To run it on tensors, name its "
+                f"file, {quoted(next(iter(self.files)))}"
+            ) from error
         return replace(compiled, files=self.settings)

@@ -153,7 +153,8 @@ def parse_file(
 
     from npu.runtime.loading import onnx_files
 
-    return onnx_files.from_file(file, folder, stack)
+    model, external = onnx_files.from_file(file, folder, stack)
+    return model, list(external.values())
 
 
 def _parse_in_memory(model: object) -> ParsedModel:

@@ -29,12 +29,16 @@ def from_bytes(data: bytes) -> OnnxModel:
 
 def from_file(
     file: SourceFile, folder: Path, stack: ExitStack
-) -> tuple[OnnxModel, list[SourceFile]]:
+) -> tuple[OnnxModel, dict[str, SourceFile]]:
     """Also returns the files of its external data, which `stack` closes, sorted by name."""
-    proto = _parsed(file.read, file.size_bytes)
+    proto = outline_of(file)
     external = open_external_files(proto, folder, stack)
     files = {x: StoredBytes(y.size_bytes, y.read) for x, y in {OWN_FILE: file, **external}.items()}
-    return OnnxModel(proto, partial(_find, files)), list(external.values())
+    return OnnxModel(proto, partial(_find, files)), external
+
+
+def outline_of(file: SourceFile) -> onnx.ModelProto:
+    return _parsed(file.read, file.size_bytes)
 
 
 def _find(files: Mapping[str, StoredBytes], tensor: onnx.TensorProto) -> StoredBytes:

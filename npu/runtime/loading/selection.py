@@ -1,11 +1,12 @@
 """Decides what model a folder or a repository holds, and which of its files that needs."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 import msgspec
 
 from npu.errors import InputError, ModelError, quoted
+from npu.sources.addresses import naming_source
 from npu.sources.bundle import (
     USUAL_FILES,
     Bundle,
@@ -14,7 +15,7 @@ from npu.sources.bundle import (
     select_usual_file,
     usual_files_not_found,
 )
-from npu.sources.bundle_files import read_settings
+from npu.sources.bundle_files import open_member, read_settings
 from npu.sources.paths import is_downward
 
 CONFIG, GENAI_CONFIG, TOKENISER = "config.json", "genai_config.json", "tokenizer.json"
@@ -85,7 +86,9 @@ def _is_language_model(folder: Folder) -> bool:
             f"{quoted(', '.join(classes) or config.model_type)} is {kind}, so it runs only from "
             f"ONNX, on tensors; {usual_files_not_found(folder)}"
         )
-    return bool(is_causal or config.model_type) and not folder.has(_SENTENCE_TRANSFORMER)
+    return bool(is_causal or config.model_type or folder.has(GENAI_CONFIG)) and not folder.has(
+        _SENTENCE_TRANSFORMER
+    )
 
 
 def _language_model(folder: Folder) -> Bundle:
@@ -95,8 +98,35 @@ def _language_model(folder: Folder) -> Bundle:
             f"it has no {TOKENISER}; `save_pretrained` of its tokeniser in transformers writes one"
         )
     settings = tuple(filter(folder.has, _LANGUAGE_SETTINGS))
-    shards = _shards(folder)
-    return Bundle(folder.root_of(TOKENISER), "", shards, settings, is_language_model=True)
+    try:
+        graph, shards = "", _shards(folder)
+    except _UnusableError:
+        if not (graph := _onnx_decoder(folder)):
+            raise
+        shards = ()
+    return Bundle(folder.root_of(TOKENISER), graph, shards, settings, is_language_model=True)
+
+
+def _onnx_decoder(folder: Folder) -> str:
+    """The name of its file, or else an empty one."""
+    from npu.compiler.onnx_decoders.interface import is_decoder, named_file
+    from npu.runtime.loading.onnx_files import outline_of
+
+    if folder.has(GENAI_CONFIG):
+        with naming_source(_name(folder)):
+            name = named_file(read_settings(folder.root_of(GENAI_CONFIG), GENAI_CONFIG))
+            if name and not (is_downward(name) and name.isprintable()):
+                raise ModelError(f"{GENAI_CONFIG}: {quoted(name)} is outside its folder")
+        if name:
+            return _present(folder, name, GENAI_CONFIG)
+    for name in filter(folder.has, _DECODER_FILES):
+        with (
+            naming_source(f"{folder}{name}"),
+            closing(open_member(folder.root_of(name), name)) as file,
+        ):
+            if is_decoder(outline_of(file).graph):
+                return name
+    return ""
 
 
 def _shards(folder: Folder) -> tuple[str, ...]:
@@ -128,10 +158,13 @@ def _shards(folder: Folder) -> tuple[str, ...]:
                 )
     except _UnusableError as error:
         raise ModelError(f"{_name(folder)}: {error}") from None
-    for name in names:
-        if not folder.has(name):
-            raise folder.lacking(f"it has no {quoted(name)}, which {SHARD_INDEX} names")
-    return tuple(names)
+    return tuple(_present(folder, name, SHARD_INDEX) for name in names)
+
+
+def _present(folder: Folder, name: str, named_by: str) -> str:
+    if not folder.has(name):
+        raise folder.lacking(f"it has no {quoted(name)}, which {named_by} names")
+    return name
 
 
 def _parsed(folder: Folder, name: str, kind: type[_T]) -> _T:

@@ -54,14 +54,11 @@ def grouped_query_attention(
     k_norm_weight: Node | None,
     query_seqlens: Node | None,
 ) -> list[Node]:
-    reject(_FLOAT_CACHE, k_scale=k_scale, v_scale=v_scale)
-    reject("build the model without chunked prefill", query_seqlens=query_seqlens)
-    _check_cache_format(b)
+    check_supported(b, k_scale, v_scale, query_seqlens)
     if (past_key is None) != (past_value is None):
         raise ValueError("it needs both past_key and past_value, or neither")
-    query, key, value = _heads(b, query, key, value)
-    query, key = _normalised(b, query, q_norm_weight, "q"), _normalised(b, key, k_norm_weight, "k")
-    batch, heads, queries, _ = query.shape
+    query, key, value = normalised_heads(b, query, key, value, q_norm_weight, k_norm_weight)
+    batch, _, queries, _ = query.shape
     (total,) = b.lengths(b.reshape(total_sequence_length, ()), "total_sequence_length")
     last = b.reshape(as_indices(b, seqlens_k, "seqlens_k"), (batch,))
     ends = b.add(checked_indices(b, last, total, from_end=False), 1)
@@ -79,6 +76,22 @@ def grouped_query_attention(
 
     presents = [_stored(b, *x, starts, total) for x in ((past_key, key), (past_value, value))]
     keys, values = (b.slice(each, 2, 0, total) for each in presents)
+    output, *scores = attended(b, query, keys, values, positions, ends, attention_bias, head_sink)
+    return [output, *presents, *scores]
+
+
+def attended(
+    b: Context,
+    query: Node,
+    keys: Node,
+    values: Node,
+    positions: Node,
+    ends: Node,
+    attention_bias: Node | None,
+    head_sink: Node | None,
+) -> list[Node]:
+    """The output, and any scores that the node asks for. A row's keys stop at its one of `ends`."""
+    (batch, heads, queries, _), total = query.shape, keys.shape[2]
     is_visible = _visible(b, positions, ends, total)
     masks = [additive_mask(b, is_visible)]
     if attention_bias:
@@ -94,16 +107,33 @@ def grouped_query_attention(
     if (wanted := number(b, "qk_output", 0)) not in (0, 1, 2):
         raise ValueError("qk_output must be 0, 1 or 2")
     scores = [b.apply("select", is_visible, scores[wanted - 1], 0)] if wanted else []
-    return [output, *presents, *scores]
+    return [output, *scores]
 
 
-def _check_cache_format(b: Context) -> None:
+def check_supported(
+    b: Context, k_scale: Node | None, v_scale: Node | None, query_seqlens: Node | None
+) -> None:
+    reject(_FLOAT_CACHE, k_scale=k_scale, v_scale=v_scale)
+    reject("build the model without chunked prefill", query_seqlens=query_seqlens)
     b.ignore("kv_cache_bit_width")  # It is of a quantised cache.
     for name in ("k_quant_type", "v_quant_type"):
         if b.attribute(name, "NONE") != "NONE":
             raise ValueError(f"{name} is not supported; {_FLOAT_CACHE}")
     if number(b, "sliding_window_cache", 0):
         raise ValueError("sliding_window_cache is not supported; build the model with a full cache")
+
+
+def normalised_heads(
+    b: Context,
+    query: Node,
+    key: Node | None,
+    value: Node | None,
+    q_weight: Node | None,
+    k_weight: Node | None,
+) -> list[Node]:
+    """The queries, keys and values, each (batch, heads, sequence, size)."""
+    query, key, value = _heads(b, query, key, value)
+    return [_normalised(b, query, q_weight, "q"), _normalised(b, key, k_weight, "k"), value]
 
 
 def _heads(b: Context, query: Node, key: Node | None, value: Node | None) -> list[Node]:
@@ -160,17 +190,24 @@ def _stored(b: Context, past: Node | None, new: Node, starts: Node, total: Dim) 
     return b.reshape(with_rows(b, flattened(b, cache, 3), rows, new), cache.shape)
 
 
+def window_of(b: Context) -> int | None:
+    """How many keys a query sees, its own included. None if it sees them all."""
+    if (window := number(b, "local_window_size", -1)) == -1:
+        return None
+    if window <= 0 or not number(b, "causal", 1):
+        raise ValueError("local_window_size must be -1, or positive with causal attention")
+    return window
+
+
 def _visible(b: Context, positions: Node, ends: Node, total: Dim) -> Node:
     """Which keys each query sees: (batch, 1, queries or 1, keys)."""
     batch, queries = positions.shape
-    keys, window = counting(b, total, DType.INT64), number(b, "local_window_size", -1)
+    keys, window = counting(b, total, DType.INT64), window_of(b)
     is_causal = number(b, "causal", 1)
-    if window != -1 and (window <= 0 or not is_causal):
-        raise ValueError("local_window_size must be -1, or positive with causal attention")
     is_visible = b.apply("lt", keys, b.reshape(ends, (batch, 1, 1, 1)))
     positions = b.reshape(positions, (batch, 1, queries, 1))
     if is_causal:
         is_visible = b.apply("and", is_visible, b.apply("le", keys, positions))
-    if window > 0:
+    if window:
         is_visible = b.apply("and", is_visible, b.apply("lt", b.sub(positions, window), keys))
     return is_visible
