@@ -39,7 +39,7 @@ lowest-test: $(VENV)-lowest/.installed
 
 # BERT, ViT, GPT-2, SmolLM2, Whisper and Kokoro: 5 GB in the cache. Whisper's speech needs espeak-ng.
 # Also all the JIT's tests on three Arm CPUs: see tests/emulator/test_aarch64.py.
-large-test: $(VENV)/.installed-boosting $(VENV)-genai/.installed
+large-test: $(VENV)/.installed-boosting $(VENV)-genai/.installed $(VENV)-optimum/.installed
 	$(BIN)/pytest -m large --ignore=tests/libraries $(ARGS)
 
 # optimum, fastembed, rapidocr, magika and piper on the card. Whisper's speech needs espeak-ng.

@@ -1,18 +1,11 @@
-"""Models as `optimum-cli` exports them, made on first use and cached outside the repository."""
+"""Checkpoints that must be converted before `optimum-cli` can export them."""
 
 import json
 import re
-import subprocess
-import tempfile
 from pathlib import Path
 
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
-
-from tests.support.exports import cache_folder
-
-# It needs an older transformers than the tests do, so it has an environment of its own.
-OPTIMUM = Path(__file__).parents[2] / ".venv-optimum" / "bin" / "optimum-cli"
 
 _TIMM_TO_TRANSFORMERS = {
     r"model\.conv1": "model.embedder.embedder.convolution",
@@ -23,26 +16,6 @@ _TIMM_TO_TRANSFORMERS = {
     r"\.bn(\d)": lambda found: f".layer.{int(found[1]) - 1}.normalization",
     r"\.layer(\d)": lambda found: f".encoder.stages.{int(found[1]) - 1}.layers",
 }
-
-
-def optimum_export(repository, task, convert=None):
-    """The folder of the ONNX files, the configuration and any tokenizer.
-
-    `convert(repository, folder)` writes a checkpoint to export in place of the published one.
-    """
-    folder = cache_folder() / f"optimum-{repository.rpartition('/')[2].lower()}"
-    if folder.exists():
-        return folder
-    if not OPTIMUM.exists():
-        raise SystemExit(f"to export {repository}, first run `make .venv-optimum/.installed`")
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-        if convert:
-            convert(repository, Path(staging))
-        model, output = staging if convert else repository, Path(staging, "export")
-        command = [OPTIMUM, "export", "onnx", "--model", model, "--task", task, output]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        output.rename(folder)
-    return folder
 
 
 def detr_without_timm(repository, folder):

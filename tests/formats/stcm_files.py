@@ -13,6 +13,7 @@ from npu.isa.storage import stcm
 FILES = sorted(Path(__file__).parent.glob("stcm-*/*.stcm"))
 WITH_KERNELS = Path(__file__).parent / "kernels-1.stcm"
 WITH_EDGE = Path(__file__).parent / "edge-3.stcm"
+DECODERS = sorted(Path(__file__).parent.glob("decoders-*/*.stcm"))  # See write_decoders.py.
 
 
 def sections_of(path):

@@ -9,12 +9,25 @@ import pytest
 
 import npu
 from npu.compiler.storage import graph_format
+from npu.generation.tokeniser import Tokeniser
 from npu.isa.storage import stcm
-from tests.formats.stcm_files import FILES, WITH_EDGE, WITH_KERNELS, sections_of, tensors_of
+from npu.runtime.load import load_model
+from tests.formats.stcm_files import (
+    DECODERS,
+    FILES,
+    WITH_EDGE,
+    WITH_KERNELS,
+    sections_of,
+    tensors_of,
+)
+from tests.formats.write_decoders import TEXT
+from tests.support.checkpoints import logits_of
 from tests.support.onnx_models import TOLERANCE, assert_close, relative_error
 
 # The int8 file's answer is that of its source in FP32. Quantising it cost 0.7e-2.
 INT8_TOLERANCE = 1e-2
+# The decoders' answer is that of their checkpoint. Quantising it cost 3.3e-2.
+DECODER_TOLERANCE = {"bf16": 1e-5, "int8": 4e-2}
 
 
 def check_answers(model, path, executor):
@@ -44,13 +57,24 @@ def test_an_old_file_keeps_its_strings_labels_and_bf16_input():
     assert session.get_modelmeta().producer_name == "fixture"
 
 
+@pytest.mark.parametrize("path", DECODERS, ids=lambda path: path.stem)
+def test_an_old_language_model_gives_its_logits_and_has_its_tokeniser(path):
+    compiled = npu.compile(path)
+    with np.load(path.with_name("answers.npz")) as answers:
+        tokens, expected = answers["tokens"].tolist(), answers["logits"]
+    model = load_model(compiled, threads=1)
+    logits = logits_of(model, compiled.decoder, tokens, [len(tokens) - 2, 1, 1])
+    assert relative_error(logits[-len(expected) :], expected) < DECODER_TOLERANCE[path.stem]
+    assert Tokeniser(compiled.files).decode(tokens) == TEXT
+
+
 def test_the_old_files_have_all_that_this_release_writes(tmp_path):
     """Something new needs a new version of the format, and a file that has it."""
-    files = [sections_of(path) for path in (*FILES, WITH_KERNELS, WITH_EDGE)]
+    files = [sections_of(path) for path in (*FILES, *DECODERS, WITH_KERNELS, WITH_EDGE)]
     nodes = [node for each in files for node in json.loads(each["graph"])["nodes"]]
     assert {node["op"] for node in nodes} == graph_format._CLASSES.keys()
     attributes = {(node["op"], name) for node in nodes for name in node["attributes"]}
-    for path in (*FILES, WITH_KERNELS, WITH_EDGE):
+    for path in (*FILES, *DECODERS, WITH_KERNELS, WITH_EDGE):
         npu.compile(path).save(tmp_path / "again.stcm")
         again = sections_of(tmp_path / "again.stcm")
         assert {x for x in again if not x.startswith("programs.")} <= set().union(*files)

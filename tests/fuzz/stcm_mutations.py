@@ -28,7 +28,8 @@ def mutated(sections, rng):
     (programs,) = (name for name in sections if name.startswith("programs."))
     documents = ["graph", programs] if sections[programs] != b"[]" else ["graph"]
     documents += ["kernels"] * 2 * ("kernels" in sections)
-    documents += [name for name in ("axes", "general.graph", "edge") if name in sections]
+    documents += [name for name in ("axes", "general.graph", "edge", "decoder") if name in sections]
+    documents += [name for name in sections if name.endswith("config.json") and rng.random() < 0.3]
     aim = rng.choice([*documents * 8, *["graft"] * 6, "weights", "sections", "index", "bytes"])
     if aim in documents:
         sections[aim] = _edited(sections[aim], rng)

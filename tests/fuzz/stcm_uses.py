@@ -41,6 +41,10 @@ def use(path, feeds, rng):
         with suppress(NpuError), redirect_stdout(StringIO()):
             inspect(model, **{listing: rng.random() < 0.8})
         try:
+            if model.decoder:
+                with npu.TextGenerator(model, threads=1) as generator:
+                    list(generator.generate("Once upon a time " * 6, max_tokens=2))
+                return "generated"
             session = npu.InferenceSession(model, executor=executor, clusters=clusters)
             feeds = {x.name: _suited(feeds.get(x.name), x) for x in session.get_inputs()}
             outputs = session.run(None, feeds)

@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 import npu
 from npu.compiler.general import breaks_ties
 from npu.runtime.programs.signature import Signature
-from tests.formats.stcm_files import FILES, WITH_EDGE, WITH_KERNELS, sections_of, tensors_of
+from tests.formats.stcm_files import (
+    DECODERS,
+    FILES,
+    WITH_EDGE,
+    WITH_KERNELS,
+    sections_of,
+    tensors_of,
+)
 from tests.fuzz.child import child_process
 from tests.fuzz.stcm_mutations import mutated
 from tests.fuzz.stcm_uses import SMALL_CARD, use
@@ -49,6 +56,7 @@ def call(use_card):
 def test_a_spoiled_file_runs_or_is_refused(fuzz, call, tmp_path):
     originals = [original(path, tmp_path) for path in (*FILES, WITH_KERNELS)]
     originals.append((sections_of(WITH_EDGE), {"x": normal(2, 2), "s": np.array(["a", "b"])}))
+    originals += [(sections_of(path), {}) for path in DECODERS]
     reached = fuzz(
         lambda seed: spoil_and_use(call, originals, tmp_path / "spoiled.stcm", seed),
         st.binary(min_size=8, max_size=8),

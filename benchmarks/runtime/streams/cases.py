@@ -16,9 +16,9 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.runtime.streams import decoding, inputs, models
 from benchmarks.runtime.streams.inputs import SIZES
-from benchmarks.support.optimum_exports import detr_without_timm, optimum_export
+from benchmarks.support.optimum_exports import detr_without_timm
 from tests.support import published
-from tests.support.exports import exported
+from tests.support.exports import exported, optimum_export
 from tests.support.onnx_models import TOLERANCE, normal
 
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
