@@ -147,7 +147,7 @@ serving:
     mode: whole
   # The daemon's CPU and memory, on which its cards compute. It keeps within the memory limit.
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 1Gi}
     limits: {memory: 4Gi}
   # Clients must reconnect after this long, which rebalances them. 0 disables this.
   # A rollout fails no gRPC request if this, plus a tenth, is at most half of `drainSeconds`.

@@ -219,6 +219,8 @@ def test_a_language_model_streams_through_both_daemons_and_a_fault(service, prom
             wait_for("a rate", lambda: total("rate(vllm:request_success_total[1m])"))
     finally:
         node.stc("smi", "-r", "-i", card)
+    tokens = "stc_serving_kv_cache_blocks * 32"
+    wait_for("all four caches to be in use", lambda: total(tokens) == 4 * spec["kvCacheTokens"])
     assert answered(other.pod("serving"), "writer", "stc_serving_forwarded_requests_total") > 0
     panels = [each for each in queries(node.name, card) if each.where.startswith("generation")]
     assert prometheus.without_data(panels, started_s, time.time()) == []

@@ -146,13 +146,13 @@ class Abuses:
                 os.kill(pid, signal_number)
         await compiling
         await self._compile()
-        return not workers <= set(gauges.children(self._pid))
+        return not workers <= set(gauges.workers_of(self._pid))
 
     async def _resting_workers(self):
         """None of them is repeating a compilation, so none can be lost a second time."""
 
         def look():
-            return {pid: process_status(pid) for pid in gauges.children(self._pid)}
+            return {pid: process_status(pid) for pid in gauges.workers_of(self._pid)}
 
         async with asyncio.timeout(UNANSWERED_S):
             while True:

@@ -53,7 +53,7 @@ def trends(samples):
 def sample(pid, card):
     """Of the workers, which end when they are idle, the one that uses most."""
     daemon, workers = use_of(pid), []
-    for child in children(pid):
+    for child in workers_of(pid):
         with suppress(OSError, KeyError):  # It has ended.
             workers.append(use_of(child))
     return {
@@ -75,9 +75,11 @@ def use_of(pid):
     }
 
 
-def children(pid):
+def workers_of(pid):
+    """Its children, apart from the tokenisers of language models."""
     pids = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
-    return [each for each in pids if _stat(each)[1:2] == [str(pid)]]
+    children = (each for each in pids if _stat(each)[1:2] == [str(pid)])
+    return [each for each in children if b"npu.generation" not in _read(each, "cmdline")]
 
 
 def is_asleep(pid):
@@ -86,7 +88,11 @@ def is_asleep(pid):
 
 def _stat(pid):
     """The fields after the program's name, or none if it has gone."""
+    return _read(pid, "stat").rpartition(b")")[2].decode().split()
+
+
+def _read(pid, name):
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
-        return []
+        return b""

@@ -12,8 +12,8 @@ from tests.support.serving.generating import put_language_model
 
 MODEL = "writer"
 _CASE = Case(MODEL, {})
-# The long ones share blocks of their start.
-_PROMPTS = [[*range(10, 10 + length), 100 + length] for length in (1, 7, 40, 70, 71, 130)]
+# Each letter is two tokens. The long ones share the blocks of their start.
+_PROMPTS = [f"{'é' * length}{length}" for length in (1, 4, 20, 35, 36, 65)]
 _TOKENS = 100
 _LARGEST_BURST = 8
 

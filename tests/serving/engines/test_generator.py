@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -156,6 +157,31 @@ async def test_streams_outlive_npc_clusters_which_are_used_again_once_reset(root
             with pytest.raises(CardFaultError):
                 await caller
         assert last.tokens == expected[0][:3]
+
+
+async def test_amid_random_departures_and_faults_every_stream_is_right(tmp_path, steps, use_card):
+    write_policy(node := use_card(STCP920), HealthPolicy(hold_s=0, quarantine_failures=1000))
+    put_language_model(tmp_path, "lm", kv_cache_tokens=192)
+    random = Random(0)
+    asked = [request(n, 60, temperature=1, seed=n) for n in (1, 31, 33, 70, 100)]
+    async with running_server(tmp_path, clusters=3) as rig:
+        expected, callers = [await Caller(rig, "lm", each) for each in asked], []
+        for _ in range(60):
+            number = random.randrange(len(asked))
+            callers.append((Caller(rig, "lm", asked[number]), expected[number]))
+            await steps.hold_after(random.randint(1, 8))
+            if random.random() < 0.5:
+                random.choice(callers)[0].task.cancel()
+            if random.random() < 0.2:
+                reset_card(node, 0)
+                kill(node, random.randrange(3))
+        steps.open()
+        await asyncio.wait([caller.task for caller, _ in callers])
+        for caller, tokens in callers:
+            is_whole = not caller.task.cancelled() and await caller
+            assert caller.tokens == (tokens if is_whole else tokens[: len(caller.tokens)])
+        assert metric(rig, "failovers_total") > 0 < metric(rig, "preemptions_total")
+        assert metric(rig, "kv_cache_usage_ratio") == metric(rig, "waiting_sequences") == 0
 
 
 async def test_a_reload_and_an_unload_let_streams_finish_and_free_all(root, steps, use_card):
