@@ -144,5 +144,5 @@ def test_a_truncated_shard_is_rejected(kept_bytes, tmp_path):
     ids=str,
 )
 def test_an_option_for_onnx_models_is_refused(options, tmp_path):
-    with pytest.raises(InputError, match="checkpoint"):
+    with pytest.raises(InputError, match="language model"):
         compile_folder(write_checkpoint(tmp_path), **options)
