@@ -108,6 +108,25 @@ def test_bos_is_added_to_a_plain_prompt_and_not_again_after_a_template():
     assert BOS not in Tokeniser(tiny_model().files).encode("the")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_llama_2s_kind_of_file_gives_transformers_ids(model_type, settings, tmp_path):
+    from transformers import AutoTokenizer
+
+    library = sentencepiece()
+    parts = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    library.pre_tokenizer, library.normalizer = None, normalizers.Sequence(parts)
+    library.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_eos_token": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | settings))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    ours = Tokeniser({each.name: each.read_bytes() for each in tmp_path.iterdir()})
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("the</s>the", " the  the", "<s> the\n", TEXT):
+        assert list(ours.encode(text)) == theirs.encode(text)
+
+
 def test_the_files_own_padding_and_truncation_are_ignored():
     library = byte_level()
     expected = tuple(library.encode(TEXT).ids)

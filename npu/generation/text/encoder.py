@@ -1,10 +1,12 @@
 """Text to token ids, with the tokenizers library."""
 
-from tokenizers import Tokenizer
+import json
+
+from tokenizers import Tokenizer, pre_tokenizers
 
 from npu.errors import InputError, ModelError, plain
 from npu.generation.text.checks import check_characters, too_long, unicode_problem
-from npu.generation.text.model_files import Files, file_text
+from npu.generation.text.model_files import Files, file_text, json_object
 from npu.generation.text.token_bytes import TokenBytes
 
 # A longer text is first counted in slices of this length. A cut adds a few tokens at most.
@@ -22,6 +24,7 @@ class Encoder:
             raise _library_error("is not valid", error) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        _update_old_llama(self._tokenizer, files)
         self.bytes = TokenBytes(self._tokenizer)
 
     def ids(self) -> list[int]:
@@ -54,6 +57,26 @@ class Encoder:
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except BaseException as error:
             raise _library_error("fails on this text", error) from None
+
+
+def _update_old_llama(tokenizer: Tokenizer, files: Files) -> None:
+    """Llama 2's file adds a space after every special token, as in a chat's markup.
+
+    transformers replaces that normaliser, and keeps those spaces only if `legacy` asks for them.
+    """
+    config = json_object(files, "tokenizer_config.json")
+    if (
+        config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast")
+        or json_object(files, "config.json").get("model_type") != "llama"
+        or tokenizer.normalizer is None
+    ):
+        return
+    match json.loads(tokenizer.normalizer.__getstate__()):
+        case {"normalizers": [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace"}]}:
+            scheme = "always" if config.get("legacy") else "first"
+            scheme = "never" if config.get("add_prefix_space") is False else scheme
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 def _library_error(what: str, error: BaseException) -> BaseException:
