@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import signal
 import sys
 from dataclasses import replace
@@ -18,6 +19,7 @@ from npu.tools import main
 from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import at_a_terminal
 from tests.support.generation_cores import finished, new_core, prompt, request, tiny_model
+from tests.support.manuals import code_blocks
 from tests.support.onnx_models import small_classifier
 from tests.support.small_ddr import usages
 
@@ -169,3 +171,15 @@ def test_inspect_shows_the_context_and_the_program(stc, saved):
     assert "context     1,024 tokens" in stc("inspect", saved)[0]
     assert "attention" in stc("inspect", saved, "--program")[0]
     assert "list it with --program" in stc("inspect", saved, "--schedule")[1]
+
+
+def test_the_manuals_commands_and_python_run(stc, tmp_path):
+    page, published = "generation/python.md", "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = str(write_checkpoint(tmp_path / "tiny", max_position_embeddings=1024))
+    for _, block in code_blocks(page, "sh"):
+        for line in block.replace(published, folder).splitlines():
+            _, notes = stc(*shlex.split(line)[1:], stdin=b"Hello\n")
+            assert notes == "" or notes.startswith("note: "), line
+    [(_, code)], names = code_blocks(page), {}
+    exec(code.replace(published, folder), names)
+    assert [each.finish_reason for each in names["streams"]] == ["length"] * 2
