@@ -23,7 +23,8 @@ def page() -> str:
         "Python API",
         "The signatures of [the public names](public.md#python). For examples, see "
         "[running models](../models/running.md), [the host API](../programming/host.md), "
-        "[generating text](../generation/python.md), [custom kernels](../programming/kernels.md) and "
+        "[generating text](../generation/python.md), "
+        "[custom kernels](../programming/kernels.md) and "
         "[Fourier transforms](../programming/fft.md).",
         *_module(npu),
     )

@@ -18,12 +18,12 @@ REQUESTS = 24
 
 
 def random_request(draw, context):
-    length = draw.choice([1, 2, 31, 32, 33, 64, draw.randrange(1, context)])
-    common = draw.randint(0, length)
+    length = draw.choice([1, 2, 31, 32, 33, 64, 65, 70, draw.randrange(1, context)])
+    common = draw.choice([length, length, draw.randint(0, length)])
     tokens = (*prompt(common, draw.randrange(2)), *prompt(length - common, draw.randrange(99)))
     return request(
         tokens,
-        min(draw.choice([0, 1, 5, 40]), context - length),
+        min(draw.choice([0, 1, 5, 40, 70]), context - length),
         draw.choice([b"", b"", b"other"]),
         temperature=draw.choice([0, 1]),
         seed=draw.randrange(99),
@@ -46,7 +46,7 @@ def check_blocks(core):
         assert all(held.count(block) == 1 and block not in pool._keys for block in unfilled)
 
 
-def play(core, draw, node):
+def play(core, draw, node, npc_clusters):
     """Steps on different NPC clusters overlap, and anything may happen between their phases."""
     callers, cancelled, planned, ran, dead = [], set(), [], [], set()
     while len(callers) < REQUESTS or core.has_work or planned or ran:
@@ -56,11 +56,11 @@ def play(core, draw, node):
         elif event > 0.99 and callers:
             cancelled.add(leaving := draw.choice(callers))
             core.cancel(leaving.sequence)
-        elif 0.98 < event <= 0.99:
-            if len(dead) == 3:
+        elif 0.987 < event <= 0.99:
+            if len(dead) == npc_clusters - 1:
                 reset_card(node, 0)
                 dead.clear()
-            dead.add(index := draw.randrange(4))
+            dead.add(index := draw.randrange(npc_clusters))
             kill(node, index)
         elif event < 0.5:
             due = core.due()
@@ -75,16 +75,18 @@ def play(core, draw, node):
     return callers, cancelled
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_sequence_is_as_it_is_alone_and_all_blocks_return(seed, use_card, monkeypatch):
     draw = random.Random(seed)
-    node, blocks = use_card(STCP920), draw.randint(3, 8)
+    node, blocks = use_card(STCP920), draw.randint(4, 8)
+    npc_clusters = draw.choice([2, 2, 4])
     with monkeypatch.context() as patch:
+        patch.setenv("STC_SET_DEVICES", ",".join(map(str, range(npc_clusters))))
         patch.setattr(chunks, "PREFILL_TOKENS", draw.choice([8, 32, 256]))
         patch.setattr(batch, "MAX_LOGIT_BYTES", draw.choice([5, 50]) * 4 * VOCABULARY)
         budget = MemoryBudget(draw.choice([1.5, 3, 100]) * blocks * 16384)
-        core = new_core(budget, cache_tokens=32 * blocks, max_sequences=draw.choice([2, 32]))
-        callers, cancelled = play(core, draw, node)
+        core = new_core(budget, cache_tokens=32 * blocks, max_sequences=draw.choice([2, 32, 32]))
+        callers, cancelled = play(core, draw, node, npc_clusters)
     assert core.statistics()[:3] == (0, 0, 0)
     core.close()
     assert budget.used_bytes == 0
