@@ -139,6 +139,9 @@ def _interact(conversation: _Conversation) -> None:
         except EOFError:
             print()
             return
+        except UnicodeDecodeError:
+            print(f"error: that line is not {sys.stdin.encoding} text", file=sys.stderr)
+            continue
         try:
             if line.strip():
                 conversation.answer(line)
