@@ -7,7 +7,7 @@ from npu.compiler.decoding.step import Decoder
 from npu.compiler.frontend.checkpoints.importer import import_checkpoint
 from npu.compiler.frontend.checkpoints.safetensors import Shard
 from npu.compiler.ir.graph import Graph
-from npu.compiler.options import DEFAULT_PRECISION, CompileOptions
+from npu.compiler.options import DEFAULT_LEVEL, DEFAULT_PRECISION, CompileOptions
 from npu.compiler.passes.common_subexpressions import merge_common_subexpressions
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.compiler.passes.precision import narrow_exact_weights
@@ -33,7 +33,6 @@ def compile_step(graph: Graph, decoder: Decoder, options: CompileOptions) -> Com
         graph,
         weights,
         DEFAULT_PRECISION,
-        level=options.chosen_level,
         # For the profiler, `layers.3.mlp` is one of the operator `mlp`.
         node_operators={x.origin: x.origin.rpartition(".")[2] for x in graph.nodes if x.origin},
         decoder=decoder,
@@ -48,6 +47,7 @@ def check_options(options: CompileOptions) -> None:
         )
     given = {
         "keeping nodes in FP32": options.keep_fp32,
+        "lowering the optimisation level": options.chosen_level != DEFAULT_LEVEL,
         "watching tensors": options.watch,
         "giving shapes or lengths": options.shapes or options.lengths,
         "using custom kernels": options.kernels,

@@ -29,7 +29,7 @@ class SourceFile:
     """
 
     def __init__(self, path: Path, label: str = "it", keep_open: bool = True) -> None:
-        self._path, self._label = path, label
+        self._path, self.label = path, label
         self._states: list[hashlib._Hash] = []  # Of SHA-256, before each block and after the last.
         with self._reporting():
             self._file = self._open()
@@ -91,7 +91,7 @@ class SourceFile:
     def _changed(self, status: os.stat_result) -> SourceReadError:
         change = "was truncated" if status.st_size < self.size_bytes else "changed"
         return SourceReadError(
-            f"cannot read {self._label}: the file {change} while it was being read; load it "
+            f"cannot read {self.label}: the file {change} while it was being read; load it "
             "again when it is complete, and replace a model's files by renaming new ones"
         )
 
@@ -104,7 +104,7 @@ class SourceFile:
         try:
             yield
         except OSError as error:
-            raise SourceReadError(f"cannot read {self._label}: {error.strerror}") from error
+            raise SourceReadError(f"cannot read {self.label}: {error.strerror}") from error
 
 
 def _fill(data: Array, file: FileIO, offset: int) -> bool:

@@ -90,7 +90,7 @@ def compile_folder(folder, **options):
     """Its step alone, without the tokeniser's files that `open_model` adds."""
     with ExitStack() as stack:
         paths = sorted(folder.glob("*.safetensors"))
-        shards = [stack.enter_context(closing(SourceFile(path))) for path in paths]
+        shards = [stack.enter_context(closing(SourceFile(x, x.name))) for x in paths]
         config = (folder / "config.json").read_bytes()
         return compile_checkpoint(config, shards, CompileOptions(**options))
 

@@ -22,8 +22,8 @@ def blocks_of(matrix):
     return matrix.reshape(-1, BLOCK, matrix.shape[1])
 
 
-def block_errors(rounded, matrix, importance=1):
-    return blocks_of(importance * (rounded - matrix) ** 2).sum(1)
+def block_errors(rounded, matrix):
+    return blocks_of((rounded - matrix) ** 2).sum(1)
 
 
 def test_int8_is_within_half_a_step_of_each_weight():
@@ -42,13 +42,6 @@ def test_int4_has_less_error_than_q4_0():
     theirs = block_errors(q4_0, matrix)
     assert (ours <= 1.001 * theirs).all()  # Our scales are rounded to FP16.
     assert ours.sum() < 0.95 * theirs.sum()
-
-
-def test_int4_errs_less_where_it_matters_more():
-    matrix, importance = heavy_tailed(128, 200), np.tile(np.float32([30, *[1] * 15]), 8)
-    weighed, plain = (lazy.whole(quantised(matrix, CodeType.UINT4, x)) for x in (importance, None))
-    errors = [block_errors(each, matrix, importance[:, None]).sum() for each in (weighed, plain)]
-    assert errors[0] < 0.9 * errors[1]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -100,6 +93,22 @@ def test_a_quantised_model_stays_near_the_original(tmp_path):
     # A step is 1/127 or 1/8 of a block's peak, and the errors of five products add up.
     for weights, step in (("int8", 1 / 127), ("int4", 1 / 8)):
         assert 0 < np.abs(logits(folder, weights) - exact).max() < 4 * step * np.abs(exact).max()
+
+
+def test_a_channel_of_small_weights_is_not_swamped(tmp_path):
+    """The same function, with a factor moved from some of the weights to the norm before them."""
+
+    def uneven(tensors):
+        tensors["model.layers.0.post_attention_layernorm.weight"][::4] *= 8
+        for name in ("gate", "up"):
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"][:, ::4] /= 8
+        return tensors
+
+    errors = []
+    for edit in (None, uneven):
+        folder = write_checkpoint(tmp_path, num_hidden_layers=1, edit=edit)
+        errors.append(np.abs(logits(folder, "int4") - logits(folder, None)).mean())
+    assert errors[1] < 1.1 * errors[0]
 
 
 def test_a_large_gain_does_not_swamp_the_output_matrix(tmp_path):

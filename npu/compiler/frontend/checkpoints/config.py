@@ -11,12 +11,14 @@ from npu.hardware.spec import MIB, format_size
 
 MAX_CONFIG_BYTES = MIB
 MAX_LAYERS = 512
+MAX_HEADS = 512
 MAX_WIDTH = 1 << 18
 MAX_VOCABULARY = 1 << 22
 MAX_CONTEXT_LENGTH = 1 << 24  # FP32 holds every position up to this.
 _MAX_SHOWN_CHARACTERS = 80
 
 Layers = Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)]
+Heads = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEADS)]
 Width = Annotated[int, msgspec.Meta(ge=1, le=MAX_WIDTH)]
 Vocabulary = Annotated[int, msgspec.Meta(ge=1, le=MAX_VOCABULARY)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT_LENGTH)]

@@ -35,6 +35,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_ELEMENTS)]
 class Shard(Protocol):
     """An open file, as `npu.sources.source_file.SourceFile` is."""
 
+    label: str
     size_bytes: int
 
     def read(self, start: int, stop: int) -> Array: ...
@@ -68,13 +69,12 @@ def read_shards(shards: Sequence[Shard]) -> dict[str, StoredTensor]:
     """Every tensor by its name. Only the headers are read."""
     tensors: dict[str, StoredTensor] = {}
     room_bytes = MAX_HEADER_BYTES
-    for number, shard in enumerate(shards, 1):
+    for shard in shards:
         try:
             header = _header(shard, room_bytes)
             found = _tensors(shard, header)
         except (ValueError, RecursionError) as error:
-            which = f"file {number} of {len(shards)}" if len(shards) > 1 else "file"
-            raise ModelError(f"cannot read its safetensors {which}: {error}") from None
+            raise ModelError(f"cannot read {shard.label}: {error}") from None
         room_bytes -= len(header)
         if repeated := tensors.keys() & found.keys():
             raise ModelError(f"the tensor {quoted(min(repeated))} is in two safetensors files")

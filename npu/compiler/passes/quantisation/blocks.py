@@ -20,20 +20,19 @@ _LEVELS = {CodeType.UINT4: (-8, 7), CodeType.INT8: (-127, 127)}
 _PEAK_LEVELS = (-8, -7.2, -7.6, -8.4, -8.8)
 
 
-def quantised(matrix: Tensor, kind: CodeType, importance: Array | None = None) -> Narrow:
-    """`matrix` is (depth, columns), and `importance` weighs the squared error at each depth.
+def quantised(matrix: Tensor, kind: CodeType) -> Narrow:
+    """`matrix` is (depth, columns). The scales are found now, and the codes are lazy.
 
-    The scales are found now, and the codes are lazy. Raises OverflowError if FP16 cannot hold one.
+    Raises OverflowError if FP16 cannot hold a scale.
     """
     (depth, columns), (lowest, highest) = matrix.shape, _LEVELS[kind]
     zero = -lowest if kind is CodeType.UINT4 else 0
-    weights = np.ones(depth, np.float32) if importance is None else importance
     scales = np.empty((-(-depth // BLOCK), columns), np.float16)
     for down, across in _chunks(matrix):
         blocks = _in_blocks(matrix[down, across])
         with np.errstate(all="ignore"):
             if kind is CodeType.UINT4:
-                found = _least_squares_scales(blocks, _in_blocks(weights[down, None]))
+                found = _least_squares_scales(blocks)
             else:
                 found = np.abs(blocks).max(0) / highest
             scales[_numbers(down), across] = found
@@ -55,19 +54,18 @@ def quantised(matrix: Tensor, kind: CodeType, importance: Array | None = None) -
     return narrow(Coded(kind, codes, (BLOCK, 1), scale, zero, quantises_rows=True))
 
 
-def _least_squares_scales(blocks: Array, importance: Array) -> Array:
+def _least_squares_scales(blocks: Array) -> Array:
     """Round each block in a few ways, fit a scale to each, and keep the one with least error."""
     high, low = blocks.max(0), blocks.min(0)
     peaks = np.where(high > -low, high, low)
     units = blocks * _reciprocal(peaks)
-    importance = np.ascontiguousarray(np.broadcast_to(importance, blocks.shape))
-    levels, weighted = np.empty_like(units), np.empty_like(units)
+    levels = np.empty_like(units)
     best, most_explained = np.zeros_like(peaks), np.zeros_like(peaks)
     for peak_level in _PEAK_LEVELS:
         np.rint(np.multiply(units, peak_level, out=levels), out=levels)
-        np.multiply(levels.clip(*_LEVELS[CodeType.UINT4], out=levels), importance, out=weighted)
-        products = np.einsum("ijk,ijk->jk", weighted, units)
-        fitted = products / np.einsum("ijk,ijk->jk", weighted, levels)
+        levels.clip(*_LEVELS[CodeType.UINT4], out=levels)
+        products = np.einsum("ijk,ijk->jk", levels, units)
+        fitted = products / np.einsum("ijk,ijk->jk", levels, levels)
         explained = fitted * products  # The error is the block's sum of squares, less this.
         best = np.where(explained > most_explained, fitted, best)
         most_explained = np.fmax(explained, most_explained)

@@ -1,7 +1,8 @@
 """Weight-only quantisation of a language model, with no calibration data.
 
-All that is known of a product's activations is the gain of the norm that they come from. Where
-that is large, so is the effect of an error in the weights, and it is kept small there.
+The weights of a block share a scale, and so do the activations of one, so a large channel swamps
+its neighbours. As in SmoothQuant and AWQ, a factor for each channel moves from one operand to the
+other. The activations' division by it joins the kernel that computes them.
 """
 
 from functools import cache
@@ -11,6 +12,7 @@ import numpy as np
 from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.lazy import Tensor, boxes
 from npu.compiler.ir.primitives import Constant, Contract
 from npu.compiler.ir.tied import tied_matrix, tied_table
 from npu.compiler.passes.quantisation.blocks import quantised
@@ -19,36 +21,34 @@ from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import CodeType
 
 _CODES = {"int8": CodeType.INT8, "int4": CodeType.UINT4}
-# No depth counts for less than this share of the largest gain.
-_LEAST_GAIN = 1e-3
+_MAX_FACTOR = 8
 
 
 def round_weights(graph: Graph, weights: str) -> Graph:
-    """contract(x, w)  ->  contract(x, w: UINT4 by 32 less 8 times FP16), for `weights` of int4
-    output contract(x, w)  ->  contract(x / s, w * s: INT8 by 32 times FP16), for either
+    """contract(x, w)  ->  contract(x / s, w * s: UINT4 by 32 less 8 times FP16), for int4
 
-    An error in the output matrix goes straight into the logits, so it keeps 8 bits. `s` moves some
-    of the largest gains into it, as SmoothQuant does: they would swamp their blocks of `x`.
+    An error in the output matrix goes straight into the logits, so that always gets INT8.
     """
     products = {
         node.inputs[1]: node
         for node in graph.nodes
-        if isinstance(node.op, Contract) and not node.op.batch_rank
-        if node.inputs[1].value is not None
+        if node.op == Contract() and node.dtype is DType.FP32 and node.inputs[1].value is not None
     }
 
     @cache
     def rounded(matrix: Node) -> tuple[Node, Array | None]:
-        """The new constant, and the factor that each of its depths has been multiplied by."""
-        value, gains, factors = matrix.value, _gains(products[matrix].inputs[0]), None
+        """The new constant, and the factor that each of its channels has been multiplied by."""
+        x, value, factors = products[matrix].inputs[0], matrix.value, None
         assert value is not None
-        is_output = products[matrix] in graph.outputs.values()
-        if is_output and gains is not None:
-            factors = np.sqrt(np.maximum(gains / np.median(gains), 1))
+        kind = _CODES[weights]
+        if products[matrix] in graph.outputs.values():
+            kind, factors = CodeType.INT8, _against_large_gains(x)
+        elif kind is CodeType.UINT4 and x.function:
+            factors = _equalising(value)
+        if factors is not None:
             value = lazy_ops.mapped(np.multiply, DType.FP32.numpy, value, factors[:, None])
-        kind = CodeType.INT8 if is_output else _CODES[weights]
         try:
-            value = quantised(value, kind, None if gains is None else gains**2)
+            value = quantised(value, kind)
         except OverflowError:
             raise ModelError(
                 f"cannot quantise {quoted(matrix.origin)}: some of its weights are NaN, or too "
@@ -58,7 +58,7 @@ def round_weights(graph: Graph, weights: str) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         b = Builder(node.origin)
-        if isinstance(node.op, Contract) and inputs[1] in products:
+        if node.op == Contract() and inputs[1] in products:
             matrix, factors = rounded(inputs[1])
             return node.with_inputs((_divided(b, inputs[0], factors), matrix))
         if (tied := tied_matrix(node)) and tied in products:
@@ -73,11 +73,30 @@ def _divided(b: Builder, x: Node, factors: Array | None) -> Node:
     return x if factors is None else b.div(x, b.constant(factors, DType.FP32))
 
 
-def _gains(x: Node) -> Array | None:
-    """The magnitudes of `g`, as shares of the largest, if `x` is `y * g` or `y * g + bias`."""
+def _equalising(matrix: Tensor) -> Array:
+    """The factors that give each channel's weights one size.
+
+    That is a geometric mean, so the queries' large weights do not outvote the values' small ones.
+    """
+    logarithms = np.zeros(matrix.shape[0])
+    with np.errstate(all="ignore"):  # Weights that are not finite are rejected later.
+        for box in boxes(matrix):
+            sizes = np.abs(matrix[box], dtype=np.float32)
+            sizes += sizes.mean() / 16 + np.finfo(np.float32).tiny  # A pruned weight is zero.
+            logarithms[box[0]] += np.log(sizes, out=sizes).sum(1)
+        return _limited(np.exp((np.median(logarithms) - logarithms) / matrix.shape[1]))
+
+
+def _against_large_gains(x: Node) -> Array | None:
+    """If `x` is a norm's `y * gains` or `y * gains + bias`, the roots of its largest gains."""
     scaled = x.inputs[0] if x.function == "add" else x
     gains = scaled.inputs[1].data if scaled.function == "mul" else None
     if gains is None or not gains.size == gains.shape[-1] == x.shape[-1]:
         return None
     sizes = np.abs(gains.ravel())
-    return np.maximum(sizes / sizes.max(), _LEAST_GAIN) if 0 < sizes.max() < np.inf else None
+    with np.errstate(all="ignore"):
+        return _limited(np.sqrt(np.fmax(sizes / np.median(sizes), 1)))
+
+
+def _limited(factors: Array) -> Array:
+    return factors.clip(1 / _MAX_FACTOR, _MAX_FACTOR).astype(np.float32)

@@ -114,22 +114,26 @@ VARIANTS = {
 }
 
 
-def both_logits(folder, tokens, lengths):
+def our_logits(folder, tokens):
+    compiled = compile_folder(folder)
+    return logits_of(load_model(compiled, threads=1), compiled.decoder, tokens, LENGTHS)
+
+
+def their_logits(folder, tokens, dtype="float32"):
     import torch
     from transformers import AutoModelForCausalLM
 
     with torch.no_grad():
-        oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        expected = oracle(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-    compiled = compile_folder(folder)
-    return logits_of(load_model(compiled, threads=1), compiled.decoder, tokens, lengths), expected
+        oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        return oracle(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_logits_are_those_of_transformers(variant, tmp_path):
     folder = write_checkpoint(tmp_path, variant.partition(",")[0], **VARIANTS[variant])
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=sum(LENGTHS)).tolist()
-    np.testing.assert_allclose(*both_logits(folder, tokens, LENGTHS), rtol=0, atol=1e-4)
+    expected = their_logits(folder, tokens)
+    np.testing.assert_allclose(our_logits(folder, tokens), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.large
@@ -139,6 +143,7 @@ def test_a_published_model_gives_the_logits_of_transformers(name):
     folder = Path(snapshot_download(name, allow_patterns=files))
     text = "The lighthouse keeper climbed the stairs at dusk, as he had for thirty years. " * 5
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[: sum(LENGTHS)]
-    actual, expected = both_logits(folder, tokens, LENGTHS)
-    # GPT-2's logits reach 300, where FP32's own step is 3e-5.
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    # In FP32, transformers' own logits for GPT-2 are 2e-3 from exact. Ours may be of that order.
+    exact = their_logits(folder, tokens, "float64")
+    rounding = np.abs(their_logits(folder, tokens) - exact).max()
+    np.testing.assert_allclose(our_logits(folder, tokens), exact, rtol=0, atol=10 * rounding)

@@ -2,11 +2,12 @@
 
 import json
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from npu.compiler.frontend.checkpoints.config import MAX_CONFIG_BYTES
+from npu.compiler.frontend.checkpoints import config as limits
 from npu.compiler.frontend.checkpoints.safetensors import MAX_HEADER_BYTES
 from npu.errors import InputError, ModelError
 from tests.support.checkpoints import compile_folder, split_shard, write_checkpoint, write_shard
@@ -39,6 +40,7 @@ def rejects(folder, message):
         ("llama", {"rope_theta": float("nan")}, "at `rope_theta`"),
         ("llama", {"sliding_window": 16}, "sliding_window 16 is not"),
         ("llama", {"num_hidden_layers": 10**9}, "<= 512 - at `num_hidden_layers`"),
+        ("llama", {"num_key_value_heads": 1 << 18}, "<= 512 - at `num_key_value_heads`"),
         ("llama", {"hidden_size": "64"}, "got `str` - at `hidden_size`"),
         ("llama", {"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
         ("llama", {"head_dim": 15}, "head_dim 15 is not"),
@@ -61,6 +63,20 @@ def test_a_setting_is_rejected_by_name(architecture, settings, message, tmp_path
     rejects(tmp_path, message)
 
 
+def test_the_largest_sizes_cost_little_memory_without_their_tensors(tmp_path):
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "head_dim"], limits.MAX_WIDTH)
+    sizes |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], limits.MAX_HEADS)
+    sizes |= {"num_hidden_layers": limits.MAX_LAYERS, "vocab_size": limits.MAX_VOCABULARY}
+    sizes |= {"max_position_embeddings": limits.MAX_CONTEXT_LENGTH, "model_type": "llama"}
+    (write_checkpoint(tmp_path) / "config.json").write_text(json.dumps(sizes))
+    tracemalloc.start()
+    try:
+        rejects(tmp_path, "but config.json calls for")
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -68,7 +84,7 @@ def test_a_setting_is_rejected_by_name(architecture, settings, message, tmp_path
         (b"[" * 100_000, "not valid JSON"),
         (b"[]", "must hold a JSON object"),
         (b"{}", "has no model_type"),
-        (b"{}" + b" " * MAX_CONFIG_BYTES, "is over 1"),
+        (b"{}" + b" " * limits.MAX_CONFIG_BYTES, "is over 1"),
     ],
     ids=["cut", "deep", "list", "empty", "large"],
 )
@@ -128,7 +144,7 @@ def test_a_false_header_is_rejected(changes, message, tmp_path):
 def test_a_truncated_shard_is_rejected(kept_bytes, tmp_path):
     shard = write_checkpoint(tmp_path, shards=2) / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:kept_bytes])
-    rejects(tmp_path, "safetensors file 2 of 2: it is truncated")
+    rejects(tmp_path, f"cannot read {shard.name}: it is truncated")
 
 
 @pytest.mark.parametrize(
@@ -137,6 +153,7 @@ def test_a_truncated_shard_is_rejected(kept_bytes, tmp_path):
         {"precision": "fp16"},
         {"precision": "int8"},
         {"keep_fp32": ("norm",)},
+        {"level": 0},
         {"watch": ("norm",)},
         {"shapes": {"tokens": (1, 4)}},
         {"lengths": {"tokens": 4}},

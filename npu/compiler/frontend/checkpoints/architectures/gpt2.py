@@ -4,7 +4,14 @@ from npu.compiler.decoding.builder import StepBuilder
 from npu.compiler.decoding.step import Decoder
 from npu.compiler.frontend.checkpoints import config as configs
 from npu.compiler.frontend.checkpoints import layers
-from npu.compiler.frontend.checkpoints.config import Config, Layers, Length, Vocabulary, Width
+from npu.compiler.frontend.checkpoints.config import (
+    Config,
+    Heads,
+    Layers,
+    Length,
+    Vocabulary,
+    Width,
+)
 from npu.compiler.frontend.checkpoints.weights import Weights, constant
 from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.graph import Graph, Node
@@ -23,7 +30,7 @@ class _Settings(configs.Settings, frozen=True):
     n_positions: Length = 1024
     n_embd: Width = 768
     n_layer: Layers = 12
-    n_head: Width = 12
+    n_head: Heads = 12
     n_inner: Width | None = None
     activation_function: str = "gelu_new"
     layer_norm_epsilon: configs.Epsilon = 1e-5

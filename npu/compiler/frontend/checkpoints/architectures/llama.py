@@ -8,7 +8,14 @@ from npu.compiler.decoding.builder import StepBuilder
 from npu.compiler.decoding.step import Decoder
 from npu.compiler.frontend.checkpoints import config as configs
 from npu.compiler.frontend.checkpoints import layers
-from npu.compiler.frontend.checkpoints.config import Config, Layers, Length, Vocabulary, Width
+from npu.compiler.frontend.checkpoints.config import (
+    Config,
+    Heads,
+    Layers,
+    Length,
+    Vocabulary,
+    Width,
+)
 from npu.compiler.frontend.checkpoints.rotary import Rotary
 from npu.compiler.frontend.checkpoints.weights import Weights
 from npu.compiler.frontend.ops.normalisation import rms_normalised
@@ -24,8 +31,8 @@ class FamilySettings(configs.Settings, frozen=True):
     hidden_size: Width = 4096
     intermediate_size: Width = 11008
     num_hidden_layers: Layers = 32
-    num_attention_heads: Width = 32
-    num_key_value_heads: Width | None = None
+    num_attention_heads: Heads = 32
+    num_key_value_heads: Heads | None = None
     head_dim: Width | None = None
     hidden_act: str = "silu"
     max_position_embeddings: Length = 2048

@@ -2,7 +2,14 @@
 
 from npu.compiler.decoding.step import Decoder
 from npu.compiler.frontend.checkpoints.architectures import llama
-from npu.compiler.frontend.checkpoints.config import Config, Length, Vocabulary, Width, settings_of
+from npu.compiler.frontend.checkpoints.config import (
+    Config,
+    Heads,
+    Length,
+    Vocabulary,
+    Width,
+    settings_of,
+)
 from npu.compiler.frontend.checkpoints.weights import Weights
 from npu.compiler.ir.graph import Graph
 
@@ -10,7 +17,7 @@ from npu.compiler.ir.graph import Graph
 class QwenSettings(llama.FamilySettings, frozen=True):
     vocab_size: Vocabulary = 151936
     intermediate_size: Width = 22016
-    num_key_value_heads: Width | None = 32
+    num_key_value_heads: Heads | None = 32
     max_position_embeddings: Length = 32768
     use_sliding_window: bool = False
     sliding_window: Length | None = 4096
