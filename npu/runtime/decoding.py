@@ -10,7 +10,6 @@ from npu.compiler.decoding.step import Decoder
 from npu.errors import ModelError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
-from npu.isa.memory import allocate
 from npu.runtime.device.tensor import DeviceTensor
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.load import RunnableModel
@@ -30,10 +29,10 @@ class Chunk(NamedTuple):
 
 def allocate_cache(cluster: HeldCluster, decoder: Decoder, blocks: int) -> DeviceTensor:
     """All of it is charged to the cluster's DDR. The host gives a block memory at its first use."""
-    shape = (blocks, decoder.block_elements)
-    pages = allocate(blocks * decoder.block_bytes).view(np.float32).reshape(shape)
     purpose = f"a KV cache of {blocks * step.BLOCK_TOKENS} tokens"
-    return DeviceTensor(cluster, DType.FP32, shape, pages, purpose)
+    cache = DeviceTensor(cluster, DType.FP32, (blocks, decoder.block_elements), purpose=purpose)
+    cache.clear()  # Onto the card's own aligned pages.
+    return cache
 
 
 def step_feeds(chunks: Sequence[Chunk]) -> dict[str, Array]:

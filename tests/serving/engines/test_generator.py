@@ -224,12 +224,12 @@ async def test_a_drain_waits_for_a_stream_until_its_deadline(root, steps):
 async def test_a_model_is_evicted_for_a_cache_and_for_a_step(tmp_path, use_card):
     node = use_card(replace(STCP920, ddr_bytes=2 * MIB))
     put_language_model(tmp_path, "lm", kv_cache_tokens=2048)  # 1 MiB.
-    put_language_model(tmp_path, "vast", kv_cache_tokens=8192)
+    put_language_model(tmp_path, "vast", kv_cache_tokens=2**30)
     put_model(tmp_path, "two", tower(2))
     put_model(tmp_path, "one", tower(1))
     async with running_server(tmp_path, ControlMode.ON_DEMAND) as rig:
         await rig.infer("two", rows(1))
-        with pytest.raises(DeviceMemoryError, match="4 MiB needed for a KV cache of 8192 tokens"):
+        with pytest.raises(DeviceMemoryError, match="512 GiB needed for a KV cache"):
             await Caller(rig, "vast", request())
         assert "two" in rig.registry
         await Caller(rig, "lm", request())
