@@ -143,7 +143,11 @@ def _planned_by_asking(file: HubFile, revision: str, cache: Path, offline: bool)
         return _Plan(None, offline=True)
     try:
         commit, size_bytes = _ask_hub(file, revision)
-    except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
+    except errors.EntryNotFoundError:
+        if not _COMMIT.fullmatch(revision):
+            raise
+        return _Plan(None, offline=False)  # The client will fail too, and remember the absence.
+    except errors.RevisionNotFoundError:
         raise
     except OSError as error:  # The base of all its transport's errors.
         if not is_cached(revision):
