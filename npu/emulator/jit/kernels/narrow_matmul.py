@@ -165,4 +165,4 @@ class _Block:
         share = len(self._vectors) * self._lanes * depths * depth_bytes // PANEL
         ahead += self._vectors[0].first * -(-depths * depth_bytes // PANEL)
         for offset in range(0, share, _LINE_BYTES):
-            (ahead + offset).prefetch()
+            (ahead + offset).prefetch(level=1)

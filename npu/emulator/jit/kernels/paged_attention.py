@@ -27,6 +27,7 @@ from npu.isa.looped.paged_attention import LEAST_PEAK
 from npu.isa.status import Status
 
 _VECTORS = 2  # Of queries, in a register block.
+_MOST_AT_ONCE = 4
 _LINE_ELEMENTS = 16
 
 
@@ -106,10 +107,13 @@ class _Kernel:
         with code.count(end - start, BLOCK_TOKENS) as offset:
             first = start + offset
             number = first / BLOCK_TOKENS
+            is_last = first + BLOCK_TOKENS >= end
             keys, following = (
                 self._cache + self._entry(each) * given.block_stride
-                for each in (number, (number + 1).where(first + BLOCK_TOKENS < end, number))
+                for each in (number, (start / BLOCK_TOKENS).where(is_last, number + 1))
             )
+            # The next job is likely to be for the next head.
+            following += code.word(2 * BLOCK_TOKENS * self._form.size).where(is_last, 0)
             count = (end - first).intrinsic("smin", BLOCK_TOKENS)
             values = keys + BLOCK_TOKENS * self._form.size
             yield _Block(keys, values, first, count, following)
@@ -124,49 +128,54 @@ class _Kernel:
         return self._code.constant(value, DType.FP32, self._lanes)
 
     def _one_token(self) -> None:
-        code, lanes, (group, size, scale, _) = self._code, self._lanes, self._form
+        """As many queries at once as their sums fit in registers, since they share every load."""
+        code, (group, size, _, _) = self._code, self._form
+        most = max(code.target.vector_registers * 5 // 8 * self._lanes // size, 1)
+        height = max(each for each in range(1, min(most, _MOST_AT_ONCE) + 1) if group % each == 0)
+        with code.count(group, height) as first:
+            self._few_queries([self._queries + (first + row) * size for row in range(height)])
+
+    def _few_queries(self, queries: list[Pointer]) -> None:
+        code, lanes, (_, size, scale, _) = self._code, self._lanes, self._form
         columns, position = range(0, size, lanes), self._position(code.word(0))
-        weights = self._scratch
-        # For each query: its peak in every lane, a total for each lane, and its weighted values.
-        peaks, totals, sums = (weights + BLOCK_TOKENS + n * group * lanes for n in range(3))
-        with code.count(group * lanes, lanes) as at:
-            peaks[at], totals[at] = self._floats(LEAST_PEAK), self._floats(0)
-        with code.count(group * size, lanes) as at:
-            sums[at] = self._floats(0)
-        share = -(-2 * size // (group * _LINE_ELEMENTS)) * _LINE_ELEMENTS
-        with self._blocks(position, position) as block, code.count(group) as row:
-            query = [(self._queries + row * size + j).load(lanes) * scale for j in columns]
-            old = (peaks + row * lanes).load(lanes)
-            peak = code.variable(old)
+        weights = [self._scratch + row * BLOCK_TOKENS for row in range(len(queries))]
+        # A query's peak is in every lane, and each lane has a part of its total.
+        peaks, totals = ([code.variable(self._floats(x)) for _ in queries] for x in (LEAST_PEAK, 0))
+        sums = [[code.variable(self._floats(0)) for _ in columns] for _ in queries]
+        with self._blocks(position, position) as block:
+            old = [each.get() for each in peaks]
             with code.count(block.length, lanes) as k:
-                keys = [block.keys + (k + i) * size for i in range(lanes)]
-                scores = _lane_sums([_dot(query, key) for key in keys])
                 numbers = cast(block.first + k, DType.INT32).splat(lanes)
                 numbers += code.constant(list(range(lanes)), DType.INT32, lanes)
-                weights[k] = scores = self._masked(scores, numbers, position.splat(lanes))
-                peak.set(_larger(scores, peak.get()))
-            peaks[row * lanes] = new = arithmetic.reduce_lanes("max", peak.get())
-            shrinkage = _exp(old - new)
-            total = code.variable((totals + row * lanes).load(lanes) * shrinkage)
+                keys = [block.keys + (k + i) * size for i in range(lanes)]
+                for row, query in enumerate(queries):
+                    vectors, dots = [(query + j).load(lanes) * scale for j in columns], []
+                    for i, key in enumerate(keys):
+                        lines = _share(row * lanes + i, size / len(queries))
+                        _prefetch(block.following + k * size, lines)
+                        dots.append(_dot(vectors, key))
+                    scores = self._masked(_lane_sums(dots), numbers, position.splat(lanes))
+                    weights[row][k] = scores
+                    peaks[row].set(_larger(scores, peaks[row].get()))
+            for before, peak, total, own in zip(old, peaks, totals, sums, strict=True):
+                peak.set(arithmetic.reduce_lanes("max", peak.get()))
+                shrinkage = _exp(before - peak.get())
+                for each in (total, *own):
+                    each.set(each.get() * shrinkage)
             with code.count(block.length, lanes) as k:
-                weights[k] = power = _exp((weights + k).load(lanes) - new)
-                total.set(total.get() + power)
-            totals[row * lanes] = total.get()
-            own = sums + row * size
-            mixed = [code.variable((own + j).load(lanes) * shrinkage) for j in columns]
+                for line, peak, total in zip(weights, peaks, totals, strict=True):
+                    line[k] = power = _exp((line + k).load(lanes) - peak.get())
+                    total.set(total.get() + power)
             with code.count(block.length) as k:
-                for offset in range(0, share, _LINE_ELEMENTS):
-                    (block.following + (row * BLOCK_TOKENS + k) * share + offset).prefetch()
-                weight = weights[k].splat(lanes)
-                for j, each in zip(columns, mixed, strict=True):
+                _prefetch(block.following + (k + BLOCK_TOKENS) * size, _share(0, size))
+                for n, j in enumerate(columns):
                     value = (block.values + k * size + j).load(lanes)
-                    each.set(weight.multiply_add(value, each.get()))
-            for j, each in zip(columns, mixed, strict=True):
-                own[j] = each.get()
-        with code.count(group) as row:
-            whole = arithmetic.reduce_lanes("add", (totals + row * lanes).load(lanes))
-            with code.count(size, lanes) as at:
-                self._queries[row * size + at] = (sums + row * size + at).load(lanes) / whole
+                    for line, own in zip(weights, sums, strict=True):
+                        own[n].set(line[k].splat(lanes).multiply_add(value, own[n].get()))
+        for query, total, own in zip(queries, totals, sums, strict=True):
+            whole = arithmetic.reduce_lanes("add", total.get())
+            for j, each in zip(columns, own, strict=True):
+                query[j] = each.get() / whole
 
     def _many_queries(self, first: Value, count: Value) -> None:
         """All of its scratch is transposed: a line has one number for each query."""
@@ -204,8 +213,7 @@ class _Kernel:
             for total, shrinkage in zip(totals, shrinkages, strict=True):
                 total.set(total.get() * shrinkage)
             with code.count(block.length) as k:
-                for offset in range(0, 2 * size, _LINE_ELEMENTS):
-                    (block.following + k * (2 * size) + offset).prefetch()
+                _prefetch(block.following + k * (2 * size), _share(0, 2 * size))
                 for j, peak, total in zip(vectors, peaks, totals, strict=True):
                     place = weights + k * height + j
                     place.store(power := _exp(place.load(lanes) - peak.get()))
@@ -263,6 +271,18 @@ def _multiply(
             factor = (left + k * along)[i * across].splat(lanes)
             for total, vector in zip(row, line, strict=True):
                 total.set(factor.multiply_add(vector, total.get()))
+
+
+def _share(number: int, elements: float) -> range:
+    """The cache lines that start in this one of some equal parts."""
+    first, end = (math.ceil(x * elements / _LINE_ELEMENTS) for x in (number, number + 1))
+    return range(first, end)
+
+
+def _prefetch(start: Pointer, lines: range) -> None:
+    """Memory is fastest if these come evenly, in order, and a block before their use."""
+    for line in lines:
+        (start + line * _LINE_ELEMENTS).prefetch(level=1)
 
 
 def _dot(query: list[Value], key: Pointer) -> Value:

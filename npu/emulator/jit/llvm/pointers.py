@@ -78,9 +78,9 @@ class Pointer:
             name = f"llvm.masked.store.{type_suffix(self._carrier, value.lanes)}.p0"
             self.code.call(name, ir.VoidType(), value.raw, self.raw, self._one, mask.raw)
 
-    def prefetch(self) -> None:
-        """Ask for this line in the second-level cache. Any address is safe."""
-        read, locality, data = (self.code.constant(each, DType.INT32).raw for each in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this line in the cache of that level. Any address is safe."""
+        read, locality, data = (self.code.constant(x, DType.INT32).raw for x in (0, 4 - level, 1))
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.raw, read, locality, data)
 
     def load_atomic(self) -> Value:
