@@ -6,12 +6,13 @@ folder on disk and for a repository on the Hub, of which nothing else is downloa
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
 from typing import Protocol
 
 from npu.errors import ModelError, quoted
 from npu.sources.paths import stays_inside
+from npu.sources.transfers import SourceDownError
 
 USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 
@@ -21,7 +22,8 @@ class Bundle:
     """The names are relative to `folder`. It has either a `graph` or the `shards` of a checkpoint.
 
     `graph` is an ONNX file, with its external data beside it, or a .stcm file. `settings` are text
-    files that the compiled model keeps, such as its tokeniser.
+    files that the compiled model keeps, such as its tokeniser. `problem` says why an ONNX file
+    comes without them, if they could not be got.
     """
 
     folder: Path
@@ -29,6 +31,7 @@ class Bundle:
     shards: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
     is_language_model: bool = False
+    problem: str = ""
 
     @classmethod
     def of_file(cls, path: Path) -> "Bundle":
@@ -57,6 +60,7 @@ class Folder(Protocol):
 
 
 Selector = Callable[[Folder], Bundle]
+SettingsSelector = Callable[[Folder], tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,23 @@ def select_usual_file(folder: Folder) -> Bundle:
     if name := first_of(folder, USUAL_FILES):
         return Bundle(folder.root_of(name), name)
     raise folder.lacking(usual_files_not_found(folder))
+
+
+def with_settings(bundle: Bundle, select: SettingsSelector | None, folder: Folder) -> Bundle:
+    """Add the settings that come with its ONNX file, or else the reason why they cannot."""
+    if not select or bundle.settings or bundle.graph.endswith(".stcm"):
+        return bundle
+    try:
+        return replace(bundle, settings=select(folder))
+    except SourceDownError:
+        raise
+    except ModelError as error:
+        return replace(bundle, problem=str(error).removeprefix(f"{str(folder)[:-1]}: "))
+
+
+def name_in_its_model(path: PurePath) -> str:
+    """A repository keeps its ONNX files in `onnx/`, and their settings in the folder above."""
+    return f"onnx/{path.name}" if path.parent.name == "onnx" else path.name
 
 
 def usual_files_not_found(folder: Folder) -> str:

@@ -7,18 +7,24 @@ from pathlib import Path
 from npu.errors import ModelError
 from npu.sources import hub
 from npu.sources.addresses import naming_source
-from npu.sources.bundle import Bundle, Selector
+from npu.sources.bundle import Bundle, Selector, SettingsSelector, name_in_its_model, with_settings
 from npu.sources.policy import SourcePolicy
 from npu.sources.transfers import Allowance, Limits, SourceDownError
 
 _FILE_SUFFIXES = (".onnx", ".stcm")
 
 
-def fetch(source: str, policy: SourcePolicy, limits: Limits, select: Selector) -> Bundle:
+def fetch(
+    source: str,
+    policy: SourcePolicy,
+    limits: Limits,
+    select: Selector,
+    settings: SettingsSelector | None = None,
+) -> Bundle:
     """The model's files in the Hub's cache. What that has already does not count to the limits."""
     wanted, allowance = hub.HubFile.parse(source), Allowance(limits)
     if wanted.name.endswith(_FILE_SUFFIXES):
-        return _named_file(wanted, policy, allowance)
+        return _named_file(wanted, policy, allowance, settings)
     folder = _HubFolder(wanted, policy, allowance)
     try:
         bundle = select(folder)
@@ -26,17 +32,20 @@ def fetch(source: str, policy: SourcePolicy, limits: Limits, select: Selector) -
         if not wanted.name or folder.commit:
             raise
         try:
-            return _named_file(wanted, policy, allowance)  # A file may have any name.
+            return _named_file(wanted, policy, allowance, settings)  # A file may have any name.
         except SourceDownError:
             raise error from error.__cause__
-    return folder.completed(bundle)
+    return folder.completed(with_settings(bundle, settings, folder))
 
 
-def _named_file(file: hub.HubFile, policy: SourcePolicy, allowance: Allowance) -> Bundle:
-    parent, name = posixpath.split(file.name)
+def _named_file(
+    file: hub.HubFile, policy: SourcePolicy, allowance: Allowance, settings: SettingsSelector | None
+) -> Bundle:
+    name = name_in_its_model(Path(file.name))
+    parent = file.name.removesuffix(name).rstrip("/")
     folder = _HubFolder(replace(file, name=parent), policy, allowance)
     folder.get(name)
-    return folder.completed(Bundle(folder.root_of(name), name))
+    return folder.completed(with_settings(Bundle(folder.root_of(name), name), settings, folder))
 
 
 class _HubFolder:
@@ -91,8 +100,12 @@ class _HubFolder:
         """Fetch its graph's external data, and see that all its files are in one folder."""
         from npu.sources.external_data import external_files
 
-        if bundle.settings:
+        try:
             self._check_nothing_is_missed()
+        except SourceDownError as error:
+            if bundle.is_language_model:
+                raise
+            bundle = replace(bundle, settings=(), problem=str(error))
         weights = []
         if bundle.graph:
             with naming_source(str(self._file(bundle.graph))):

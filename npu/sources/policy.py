@@ -55,8 +55,11 @@ class SourcePolicy:
     tokens: Sequence[tuple[Prefix, str]] = field(default=(), repr=False)
     authority: str = field(default="", repr=False)
 
+    def allows(self, source: str) -> bool:
+        return self.allowed is None or any(each.covers(source) for each in self.allowed)
+
     def check(self, source: str) -> None:
-        if self.allowed is not None and not any(each.covers(source) for each in self.allowed):
+        if not self.allows(source):
             raise ModelError(
                 f"{without_secrets(source)} is not an allowed source; the operator can add it "
                 "with --allow-source, which is the chart's npuModels.allowedSources"

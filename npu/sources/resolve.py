@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,7 +17,15 @@ from npu.errors import ModelError, StorageError
 from npu.progress import working_on
 from npu.sources import hub, hub_folder
 from npu.sources.addresses import S3_VERSION, naming_source, without_secrets
-from npu.sources.bundle import Bundle, LocalFolder, Selector, select_usual_file
+from npu.sources.bundle import (
+    Bundle,
+    LocalFolder,
+    Selector,
+    SettingsSelector,
+    name_in_its_model,
+    select_usual_file,
+    with_settings,
+)
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
 from npu.sources.transfers import DEFAULT_LIMITS, Limits
 
@@ -31,16 +40,18 @@ def fetched(
     call: Callable[..., Any] = operator.call,
     limits: Limits = DEFAULT_LIMITS,
     select: Selector = select_usual_file,
+    settings: SettingsSelector | None = None,
 ) -> Iterator[Bundle]:
     """The model's files, on disk. An https:// or s3:// download is deleted on exit.
 
     `select` picks them if the source is a folder or a repository. That, and any download, is done
-    by `call(function, *arguments)`, which may use another process.
+    by `call(function, *arguments)`, which may use another process. `settings` picks the files that
+    come with an ONNX file, on the Hub or on disk.
     """
     text = os.fspath(source)
     policy.check(text)
     if text.startswith(hub.SCHEME):
-        yield call(hub_folder.fetch, text, policy, limits, select)
+        yield call(hub_folder.fetch, text, policy, limits, select, settings)
     elif text.startswith(_DOWNLOAD_SCHEMES):
         from npu.sources.downloads import download_model
 
@@ -49,9 +60,23 @@ def fetched(
                 path = call(download_model, text, Path(folder), limits, policy)
             yield Bundle.of_file(path)
     elif is_folder(text):
-        yield call(select, LocalFolder(Path(text)))
+        yield call(partial(_in_folder, select, settings), LocalFolder(Path(text)))
     else:
-        yield Bundle.of_file(_local_file(text))
+        bundle = Bundle.of_file(path := _local_file(text))
+        root = folder_of_settings(path)
+        if settings and policy.allows(str(root)):
+            bundle = Bundle(root, str(path.absolute().relative_to(root)))
+            bundle = call(partial(with_settings, bundle, settings), LocalFolder(root))
+        yield bundle
+
+
+def folder_of_settings(graph: Path) -> Path:
+    whole = graph.absolute()
+    return whole.parents[name_in_its_model(whole).count("/")]
+
+
+def _in_folder(select: Selector, settings: SettingsSelector | None, folder: LocalFolder) -> Bundle:
+    return with_settings(select(folder), settings, folder)
 
 
 def is_remote(source: str) -> bool:

@@ -94,6 +94,24 @@ def serve(
             max=2**31 - 1,
         ),
     ] = None,
+    task: Annotated[
+        str | None,
+        _option(
+            "Tasks",
+            "embedding, reranking, text-classification, image-classification, transcription or "
+            "none. By default, the model's files decide.",
+        ),
+    ] = None,
+    pooling: Annotated[
+        str | None,
+        _option("Tasks", "mean, cls, max, mean_sqrt_len_tokens, weightedmean or lasttoken."),
+    ] = None,
+    normalise: Annotated[
+        bool | None, _option("Tasks", "Whether embeddings are scaled to a length of 1.")
+    ] = None,
+    max_length: Annotated[
+        int | None, _option("Tasks", "The most tokens in one text, or one pair.", min=1)
+    ] = None,
     threads: Threads = None,
     host: Annotated[
         str, _option("Listening", "The address to listen on; '*' is all, IPv4 and IPv6.")
@@ -189,6 +207,12 @@ def serve(
         raise InputError(
             "--weights and --kv-cache-tokens need a MODEL; a configuration sets its own"
         )
+    of_task = {"task": task, "pooling": pooling, "normalise": normalise, "max_length": max_length}
+    if not sources and any(each is not None for each in of_task.values()):
+        raise InputError(
+            "--task, --pooling, --normalise and --max-length need a MODEL; a configuration sets "
+            "its own"
+        )
     check_threads(threads)
     if (
         mode is ControlMode.EXPLICIT
@@ -198,7 +222,7 @@ def serve(
         raise InputError("--model-control explicit needs --control-token-file on this daemon")
     log_as_json(log_level)
 
-    own = {"weights": weights, "kv_cache_tokens": kv_cache_tokens}
+    own = {"weights": weights, "kv_cache_tokens": kv_cache_tokens, **of_task}
     options = ModelOptions.parse({**own, "keep_fp32": node_names(keep_fp32) or None})
     fixed = [spec_of_argument(source, options) for source in sources or ()]
     repository = Repository(model_repository) if model_repository else None

@@ -21,6 +21,16 @@ from npu.errors import InputError, quoted
 
 _PRECISION = rf"^({'|'.join(PRECISIONS)})\Z"
 _WEIGHTS = rf"^({'|'.join(WEIGHT_FORMATS)})\Z"
+TASKS = (
+    "embedding",
+    "reranking",
+    "text-classification",
+    "image-classification",
+    "transcription",
+    "none",
+)
+POOLINGS = ("mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+_TASK, _POOLING = (rf"^({'|'.join(each)})\Z" for each in (TASKS, POOLINGS))
 
 
 def _option(expected: str, *, per_model: bool = True) -> Any:
@@ -37,6 +47,12 @@ class ModelOptions:
     clusters: Annotated[int, Meta(ge=1, le=9999)] | None = _option("a number from 1 to 9999")
     weights: Annotated[str, Meta(pattern=_WEIGHTS)] | None = _option(ANY_WEIGHT_FORMAT)
     kv_cache_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = _option("a positive number")
+    task: Annotated[str, Meta(pattern=_TASK)] | None = _option(f"one of {', '.join(TASKS)}")
+    pooling: Annotated[str, Meta(pattern=_POOLING)] | None = _option(
+        f"one of {', '.join(POOLINGS)}"
+    )
+    normalise: bool | None = _option("true or false")
+    max_length: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = _option("a positive number")
     level: int | None = _option("an optimisation level", per_model=False)
 
     @classmethod

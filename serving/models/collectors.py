@@ -35,7 +35,7 @@ class StateCollector:
         series: dict[str, tuple[str, Callable[[ServedModel], float]]] = {
             "queued_requests": (
                 "Inference requests that wait for a free NPC cluster.",
-                lambda served: served.engine.queued,
+                lambda served: served.queued,
             ),
             "model_ready": (
                 "1 while the model takes requests, otherwise 0.",
@@ -106,7 +106,7 @@ class TritonCollector:
             add("request_success", totals.stages["success"].count, **labels)
             add("count", totals.rows, **labels)
             add("exec_count", totals.runs, **labels)
-            add("pending_request_count", model.engine.queued, **labels)
+            add("pending_request_count", model.queued, **labels)
             add("request_duration_us", totals.stages["success"].ns // 1000, **labels)
             for stage in ("queue", *COMPUTE_STAGES):
                 add(f"{stage}_duration_us", totals.stages[stage].ns // 1000, **labels)

@@ -1,8 +1,9 @@
 """Gets a compiled model from the cache, which is keyed by content and options, or compiles it."""
 
+import hashlib
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -22,7 +23,9 @@ from npu.runtime.loading.language_models import LanguageModel
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.selection import select_model
 from npu.runtime.loading.stcm_files import check_intact
+from npu.runtime.loading.task_files import problem_of, read_task_files, select_task_files
 from npu.runtime.programs.signature import Signature
+from npu.sources import hub
 from npu.sources.addresses import naming_source, without_secrets
 from npu.sources.bundle import Bundle, Folder, Selector
 from npu.sources.resolve import fetched, is_remote
@@ -48,6 +51,7 @@ IMPATIENT = Limits(read_timeout_s=5, retry_delay_s=0.5, attempts=2, revalidates=
 _REVALIDATING = Limits(revalidates=True)
 _PIN_ATTEMPTS = 3
 _NO_CONFIG = ModelConfig()
+_LANGUAGE_MODEL = ("language model",)
 
 
 @dataclass(frozen=True)
@@ -114,12 +118,12 @@ class _Load:
         has_optional = any(each.optional for each in self.config.inputs)  # The source has defaults.
         if not self.source.sha256 or not is_remote(self.source.location) or has_optional:
             return None
-        record = Record(digest(_release(), self.options.key, self.source.sha256))
-        file = self._pinned(record)
-        if not (file and self.compute(_is_usable, file.path)):
-            return None
-        self._remember(record)
-        return file
+        for rest in (_files_key(self.source, {}), _LANGUAGE_MODEL):
+            record = Record(digest(_release(), self.options.key, self.source.sha256, *rest))
+            if (file := self._pinned(record)) and self.compute(_is_usable, file.path):
+                self._remember(record)
+                return file
+        return None
 
     def from_source(self, may_fall_back: bool) -> CompiledFile:
         location, last = self.source.location, self._record.read()
@@ -130,7 +134,9 @@ class _Load:
                 pinned.callback(copy.release)
             call = self.download if is_remote(location) else partial(_selected, self.compute)
             policy = self.source.policy
-            fetch = fetched(location, self.scratch.path, policy, call, limits, select_model)
+            fetch = fetched(
+                location, self.scratch.path, policy, call, limits, select_model, select_task_files
+            )
             try:
                 bundle = downloaded.enter_context(fetch)
             except SourceDownError as error:
@@ -145,7 +151,7 @@ class _Load:
 
     def _compiled(self, bundle: Bundle, outdated: list[str]) -> CompiledFile:
         output = self.scratch.path / "model.stcm"
-        arguments = (bundle, self.source.sha256, self.options, self.config, self.folder, output)
+        arguments = (bundle, self.source, self.options, self.config, self.folder, output)
         # Another daemon may evict an entry between the worker's look at it and the pin.
         for _ in range(_PIN_ATTEMPTS):
             record: Record = self.compute(_compile, *arguments)
@@ -199,7 +205,7 @@ def _selected(compute: Callable[..., Any], select: Selector, folder: Folder) -> 
 
 def _compile(
     bundle: Bundle,
-    sha256: str | None,
+    source: Source,
     options: CompileOptions,
     config: ModelConfig,
     folder: CacheFolder,
@@ -211,16 +217,19 @@ def _compile(
     except ModelError as error:
         raise IncompleteModelError(str(error)) from error
     with closing(hashed):
-        if sha256:
-            hashed.verify(sha256)
+        if source.sha256:
+            hashed.verify(source.sha256)
+        files = {} if bundle.is_language_model else read_task_files(bundle)
         try:
-            return _compile_hashed(hashed, options, config, folder, output)
+            return _compile_hashed(hashed, source, files, options, config, folder, output)
         except SourceReadError as error:
             raise IncompleteModelError(str(error)) from error
 
 
 def _compile_hashed(
     hashed: HashedModel,
+    source: Source,
+    files: Mapping[str, bytes],
     options: CompileOptions,
     config: ModelConfig,
     folder: CacheFolder,
@@ -233,10 +242,10 @@ def _compile_hashed(
         shapes = Signature(model.graph).shapes_of(model.programs)
         record = Record(digest(_release(), f"as compiled, at -O{model.level}", *digests), shapes)
     elif isinstance(model, LanguageModel):
-        record = Record(digest(_release(), options.key, *digests))
+        record = Record(digest(_release(), options.key, *digests, *_LANGUAGE_MODEL))
     else:
         edits = configure_inputs(model, config)
-        key = digest(_release(), options.key, *edits.key, *digests)
+        key = digest(_release(), options.key, *edits.key, *digests, *_files_key(source, files))
         record = Record(key, defaults=edits.defaults)
     entry = folder.entry(record.entry_key)
     if entry.exists():
@@ -247,8 +256,17 @@ def _compile_hashed(
     if isinstance(model, LanguageModel):
         model.compile(options).save(output)
     else:
-        replace(open_model(model, options, self_contained=True), programs=()).save(output)
+        compiled = open_model(model, options, self_contained=True)
+        kept = compiled.files if isinstance(model, CompiledModel) else files
+        replace(compiled, programs=(), files=kept).save(output)
     return record
+
+
+def _files_key(source: Source, files: Mapping[str, bytes]) -> list[str]:
+    """A checksum does not cover a task's files, so a pinned repository keeps those it first had."""
+    if source.sha256 and source.location.startswith(hub.SCHEME) and not problem_of(files):
+        return [source.location]
+    return [f"{hashlib.sha256(files[name]).hexdigest()}  {name}" for name in sorted(files)]
 
 
 @cache

@@ -45,6 +45,10 @@ def check_settings(config: ModelConfig, is_language_model: bool) -> None:
             "a warm-up shape": config.warmup_shapes,
             "a split across NPC clusters": (options.clusters or 1) > 1,
             "strict FP16": options.strict_fp16,
+            "a task": options.task not in (None, "none"),
+            "pooling": options.pooling,
+            "normalisation": options.normalise is not None,
+            "a maximum length": options.max_length,
             "a reshape": any(each.reshape is not None for each in config.inputs + config.outputs),
         }
     else:

@@ -33,10 +33,14 @@ from serving.repository.local_models import snapshot_of_model
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.security.source_credentials import SourceCredentials
+from serving.tasks.kinds import NoTask, load_task
+from serving.tasks.task import Task, TaskSource
 from serving.telemetry.compilations import Compilations
 from serving.workers.pool import Workers
 
 _log = logging.getLogger(__name__)
+
+_GENERATES = NoTask("it is a language model; use /v1/completions or /v1/chat/completions")
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,12 @@ class LoadedVersion:
     compilations: Compilations
     pin: Pin | None  # On its entry in the cache.
     core: GenerationCore | None = None  # Of a language model.
+    task: Task | NoTask = _GENERATES
+    task_resources: ExitStack = field(default_factory=ExitStack)
 
     def close(self) -> None:
         """Release its DDR."""
+        self.task_resources.close()
         if self.core:
             self.core.close()
         self.model.close()
@@ -116,17 +123,32 @@ class Loader:
             target = LoadTarget(self.npc_clusters, self.threads, strict, self.memory)
             model = place_model(compiled, planner, count, target)
             on_failure.callback(model.close)
+            resources = on_failure.enter_context(ExitStack())
+            task: Task | NoTask = _GENERATES
             if compiled.decoder:
                 interface, tokens = text_interface(spec.config), options.kv_cache_tokens
                 core = ready_core(compiled, model, self.npc_clusters, self.memory, tokens)
             else:
                 rows_independent = keeps_rows_independent(compiled.graph)
+                task = load_task(
+                    spec.name,
+                    TaskSource(
+                        compiled,
+                        model,
+                        spec.config,
+                        options,
+                        target,
+                        self.workers,
+                        planner,
+                        resources,
+                    ),
+                )
                 del compiled  # Its weights are on the card now.
                 interface, core = _ready_interface(model, file, spec, rows_independent), None
             on_failure.pop_all()
         if file.scratch:
             file.scratch.remove()
-        return LoadedVersion(model, interface, compilations, file.pin, core)
+        return LoadedVersion(model, interface, compilations, file.pin, core, task, resources)
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int

@@ -123,7 +123,7 @@ class ModelRegistry:
     def abort(self, error: Exception) -> None:
         """Fail every request that is queued or running, and every compilation."""
         for model in (*self.served(), *self._retiring.values()):
-            model.engine.abort(error)
+            model.abort(error)
         self._loader.workers.close()
 
     async def close(self) -> None:

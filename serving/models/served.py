@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
-from npu.errors import DeviceFullError
+from npu.errors import DeviceFullError, InputError, quoted
 from npu.generation.core import GenerationCore
 from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
@@ -20,11 +21,15 @@ from serving.engines.scheduler import Scheduler
 from serving.errors import Outcome, UnavailableModelError, outcome_of
 from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
+from serving.tasks.kinds import NoTask
+from serving.tasks.task import Task, TaskHost
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming, Statistics
 
 # Classifying more scores than this, or encoding more strings, would hold up the event loop.
 _QUICK_ELEMENTS = 10_000
+
+_Task = TypeVar("_Task", bound=Task)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,10 @@ class SharedServices:
 
 
 class ServedModel:
-    """Use it from one event loop. Only a language model has a `generator`, which is its engine."""
+    """Use it from one event loop. Only a language model has a `generator`, which is its engine.
+
+    `engine` runs the raw tensors. `engines` has that, and those of its `task`.
+    """
 
     def __init__(
         self, spec: ModelSpec, version: int, loaded: LoadedVersion, services: SharedServices
@@ -66,7 +74,40 @@ class ServedModel:
         )
         self._in_flight = 0
         self._idle = asyncio.Event()
-        services.scheduler.add(self.engine)
+        self.task = loaded.task if isinstance(loaded.task, Task) else None
+        self.engines = [self.engine, *(self.task.start(self._host(limits)) if self.task else ())]
+        for engine in self.engines:
+            services.scheduler.add(engine)
+
+    def _host(self, limits: QueueLimits) -> TaskHost:
+        services = self._services
+        return TaskHost(
+            self.name,
+            self.version,
+            services.scheduler,
+            limits,
+            services.memory,
+            services.metrics,
+            partial(services.make_room, self),
+            self._count_run,
+            self._count_result,
+        )
+
+    def task_of(self, kind: type[_Task], what: str) -> _Task:
+        """Its task, for a route that needs one of this class. `what` is as in "embed text"."""
+        task = self._loaded.task
+        if isinstance(task, kind):
+            return task
+        reason = task.reason if isinstance(task, NoTask) else f"its task is {task.name}"
+        raise InputError(f"model {quoted(self.name)} cannot {what}: {reason}")
+
+    @property
+    def queued(self) -> int:
+        return sum(engine.queued for engine in self.engines)
+
+    def abort(self, error: Exception) -> None:
+        for engine in self.engines:
+            engine.abort(error)
 
     def _generator(self, core: GenerationCore, limits: QueueLimits) -> Generator:
         services, scheduler = self._services, self._services.scheduler
@@ -142,8 +183,11 @@ class ServedModel:
     async def retire(self) -> None:
         """Drain its requests and unload it. The registry must no longer hand it out."""
         await self.until_idle()
-        self.engine.abort(UnavailableModelError("the model has been unloaded"))
-        await self._services.scheduler.remove(self.engine)
+        self.abort(UnavailableModelError("the model has been unloaded"))
+        for engine in self.engines:
+            await self._services.scheduler.remove(engine)
+        if self.task:
+            self.task.close()
         self._services.metrics.remove_model(self.name, self.version)
         if self.generator:
             self.generator.close()

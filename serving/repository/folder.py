@@ -166,7 +166,7 @@ def _source(version_folder: Path, named: str) -> Source:
 
 
 def _bundle_in(version_folder: Path) -> Path | None:
-    """Beside a tokeniser, `1/model.onnx` is still served as tensors, but `1/model/` is a bundle."""
+    """`1/model.onnx` never generates text, even beside a tokeniser, but `1/model/` may."""
     if any(os.path.lexists(version_folder / name) for name in (CONFIG, CHECKPOINT, SHARD_INDEX)):
         return version_folder
     return folder if (folder := _inside(version_folder, _BUNDLE_FOLDER)).is_dir() else None

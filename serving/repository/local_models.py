@@ -6,10 +6,11 @@ from pathlib import Path
 
 from npu.errors import ModelError
 from npu.runtime.loading.selection import select_model
+from npu.runtime.loading.task_files import select_task_files
 from npu.sources.addresses import naming_source
 from npu.sources.bundle import LocalFolder
 from npu.sources.external_data import external_files
-from npu.sources.resolve import fetched, is_folder
+from npu.sources.resolve import fetched, folder_of_settings, is_folder
 from serving.repository.settling import Snapshot
 
 _WEIGHTS = ("*.safetensors", "*.onnx", "*.onnx?data")
@@ -19,7 +20,11 @@ def snapshot_of_model(location: str) -> Snapshot:
     if is_folder(location):
         return _of_folder(Path(location))
     with fetched(location) as bundle, naming_source(location):
-        return _of_graph(bundle.graph_path)
+        folder = _WatchedFolder(folder_of_settings(bundle.graph_path))
+        folder.seen.append(_of_graph(bundle.graph_path))
+    with suppress(ModelError):
+        select_task_files(folder)
+    return folder.snapshot()
 
 
 def _of_graph(path: Path) -> Snapshot:
@@ -37,8 +42,9 @@ def _of_folder(path: Path) -> Snapshot:
     with suppress(ModelError):  # They may be half-written. If not, the load reports the error.
         if (bundle := select_model(folder)).graph:
             folder.seen.append(_of_graph(bundle.graph_path))
+            select_task_files(folder)
     folder.seen.append(Snapshot.of(file for each in _WEIGHTS for file in sorted(path.glob(each))))
-    return Snapshot(tuple(entry for each in folder.seen for entry in each.entries))
+    return folder.snapshot()
 
 
 @dataclass(frozen=True)
@@ -50,3 +56,6 @@ class _WatchedFolder(LocalFolder):
     def has(self, name: str) -> bool:
         self.seen.append(Snapshot.of([self.path / name]))
         return super().has(name)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(tuple(entry for each in self.seen for entry in each.entries))

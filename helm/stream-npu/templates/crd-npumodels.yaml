@@ -64,6 +64,22 @@ spec:
                   type: integer
                   minimum: 1
                   maximum: 2147483647
+                task:
+                  description: What the model does beside its raw tensors. By default its own files decide, and none turns that off.
+                  type: string
+                  enum: [embedding, reranking, text-classification, image-classification, transcription, none]
+                pooling:
+                  description: How an embedding model makes one vector of its tokens'. By default as its sentence-transformers files say.
+                  type: string
+                  enum: [mean, cls, max, mean_sqrt_len_tokens, weightedmean, lasttoken]
+                normalise:
+                  description: Whether embeddings are scaled to a length of 1. By default as the model's sentence-transformers files say.
+                  type: boolean
+                maxLength:
+                  description: The most tokens in one input of a text task. By default as the model's files say.
+                  type: integer
+                  minimum: 1
+                  maximum: 2147483647
                 keepFp32:
                   description: Names of nodes to keep in FP32, as `stc hpaa --fix` lists them.
                   type: array

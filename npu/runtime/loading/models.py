@@ -21,10 +21,11 @@ from npu.progress import working_on
 from npu.runtime.loading import stcm_files
 from npu.runtime.loading.language_models import LanguageModel
 from npu.runtime.loading.selection import NOT_TENSORS, select_model, select_tensor_model
+from npu.runtime.loading.task_files import read_task_files, select_task_files
 from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
 from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.addresses import naming_source
-from npu.sources.bundle import Selector
+from npu.sources.bundle import Selector, SettingsSelector
 from npu.sources.resolve import fetched, is_remote
 from npu.sources.source_file import SourceFile
 
@@ -67,14 +68,16 @@ def open_model(
 
     The general graph, for inputs whose axes of one name differ in length, is compiled lazily by
     reading `model` again. It is compiled now if the result must be `self_contained`, as for saving,
-    or if the model is likely to need it.
+    or if the model is likely to need it. Only a `self_contained` model keeps its task's files.
     """
     with ExitStack() as stack:
-        parsed = _parse(model, select_model, stack)
+        settings = select_task_files if self_contained else None
+        parsed, files = _parse(model, select_model, stack, settings)
         if isinstance(parsed, LanguageModel):
             with naming(model), working_on("Compiling the model"):
                 return parsed.compile(options)
-        return compile_parsed(model, parsed, options, self_contained)
+        compiled = compile_parsed(model, parsed, options, self_contained)
+        return replace(compiled, files=files) if files and not compiled.files else compiled
 
 
 def open_tensor_model(model: ModelSource, options: CompileOptions) -> CompiledModel:
@@ -125,7 +128,7 @@ def parsed_model(model: "ModelSource | OnnxModel") -> Iterator[ParsedModel]:
     The weights of an ONNX file are read lazily, so its files stay open until the block ends.
     """
     with ExitStack() as stack:
-        parsed = _parse(model, select_tensor_model, stack)
+        parsed, _ = _parse(model, select_tensor_model, stack)
         is_decoder = isinstance(parsed, CompiledModel) and parsed.decoder
         if is_decoder or isinstance(parsed, LanguageModel):
             with naming(model):
@@ -133,15 +136,19 @@ def parsed_model(model: "ModelSource | OnnxModel") -> Iterator[ParsedModel]:
         yield parsed
 
 
-def _parse(model: object, select: Selector, stack: ExitStack) -> "ParsedModel | LanguageModel":
+def _parse(
+    model: object, select: Selector, stack: ExitStack, settings: SettingsSelector | None = None
+) -> tuple["ParsedModel | LanguageModel", dict[str, bytes]]:
+    """Also returns the files of an ONNX model's task, if there are `settings` to pick them."""
     if not isinstance(model, str | os.PathLike):
-        return _parse_in_memory(model)
-    bundle = stack.enter_context(fetched(model, select=select))
+        return _parse_in_memory(model), {}
+    bundle = stack.enter_context(fetched(model, select=select, settings=settings))
     with naming_source(model):
         if bundle.is_language_model:
-            return LanguageModel.open(bundle, stack)
+            return LanguageModel.open(bundle, stack), {}
         file = stack.enter_context(closing(SourceFile(bundle.graph_path)))
-        return parse_file(file, bundle.graph_path.parent, stack)[0]
+        parsed = parse_file(file, bundle.graph_path.parent, stack)[0]
+        return parsed, read_task_files(bundle) if settings else {}
 
 
 def parse_file(

@@ -24,6 +24,7 @@ def of_npumodel(**spec):
 def test_a_configuration_and_an_npumodel_give_the_same_options(tmp_path):
     texts = {"precision": "fp16", "keep_fp32": "nodes.txt", "strict_fp16": "true", "clusters": "2"}
     texts |= {"weights": "int4", "kv_cache_tokens": "64"}
+    texts |= {"task": "embedding", "pooling": "cls", "normalise": "false", "max_length": "9"}
     assert texts.keys() == set(PER_MODEL_OPTIONS)
     lines = (
         f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in texts.items()
@@ -31,10 +32,20 @@ def test_a_configuration_and_an_npumodel_give_the_same_options(tmp_path):
     put_model(tmp_path, "m", models.times(2), config="\n".join(lines))
     (tmp_path / "m/nodes.txt").write_text("a")
     expected = ModelOptions(
-        "fp16", ("a",), strict_fp16=True, clusters=2, weights="int4", kv_cache_tokens=64
+        "fp16",
+        ("a",),
+        strict_fp16=True,
+        clusters=2,
+        weights="int4",
+        kv_cache_tokens=64,
+        task="embedding",
+        pooling="cls",
+        normalise=False,
+        max_length=9,
     )
     assert Repository(tmp_path).read("m").config.options == expected
     spec = {"precision": "fp16", "keepFp32": ["a"], "strictFp16": True, "clusters": 2}
+    spec |= {"task": "embedding", "pooling": "cls", "normalise": False, "maxLength": 9}
     assert of_npumodel(**spec, weights="int4", kvCacheTokens=64) == expected
     assert expected.for_compiler().weights == "int4"
 

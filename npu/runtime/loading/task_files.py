@@ -1,0 +1,105 @@
+"""The files beside an ONNX model that say what task it does: its tokeniser, or a preprocessor's.
+
+A fault in them never stops the model from loading, since its tensors need none of them.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+
+import msgspec
+
+from npu.errors import ModelError, quoted
+from npu.hardware.spec import MIB, format_size
+from npu.sources.bundle import Bundle, Folder
+from npu.sources.bundle_files import open_member, read_settings, settings_in
+from npu.sources.paths import is_downward
+
+TOKENISER, PREPROCESSOR, MODULES = "tokenizer.json", "preprocessor_config.json", "modules.json"
+MAX_MODULES = 16
+MAX_TASK_FILES_BYTES = 128 * MIB
+
+_TEXT_SETTINGS = (TOKENISER, "tokenizer_config.json", MODULES)
+_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_WEIGHTS = "model.safetensors"
+# In place of files that could not be read, a model keeps the reason under this name.
+_PROBLEM = "unreadable"
+
+
+class Module(msgspec.Struct):
+    """An entry of sentence-transformers' modules.json. `path` is the folder of its files."""
+
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """Such as "Pooling". That of another package's class is its whole name."""
+        is_own = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_own else self.type
+
+    @property
+    def config_name(self) -> str:
+        return f"{self.path}/config.json"
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.path}/{_MODULE_WEIGHTS}"
+
+
+def parse_modules(data: bytes) -> list[Module]:
+    try:
+        modules = msgspec.json.decode(data, type=list[Module])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ModelError(f"cannot read {MODULES}: {error}") from None
+    if len(modules) > MAX_MODULES:
+        raise ModelError(f"{MODULES}: at most {MAX_MODULES} modules, got {len(modules)}")
+    for each in modules:
+        if each.path and not (is_downward(each.path) and each.path.isprintable()):
+            raise ModelError(f"{MODULES}: {quoted(each.path)} is outside its folder")
+    return modules
+
+
+def select_task_files(folder: Folder) -> tuple[str, ...]:
+    """None, unless it has a tokeniser or a preprocessor's settings."""
+    names = [PREPROCESSOR] if folder.has(PREPROCESSOR) else []
+    if folder.has(TOKENISER):
+        names += filter(folder.has, (*_TEXT_SETTINGS, *_SENTENCE_SETTINGS))
+    if MODULES in names:
+        names += filter(folder.has, _module_files(folder))
+    return (*names, "config.json") if names and folder.has("config.json") else tuple(names)
+
+
+def _module_files(folder: Folder) -> Iterator[str]:
+    for module in parse_modules(read_settings(folder.root_of(MODULES), MODULES)):
+        if module.path and module.kind in ("Pooling", "Dense"):
+            yield module.config_name
+            if module.kind == "Dense":
+                yield module.weights_name
+
+
+def read_task_files(bundle: Bundle) -> dict[str, bytes]:
+    """For `CompiledModel.files`."""
+    try:
+        if bundle.problem:
+            raise ModelError(bundle.problem)
+        return dict(_contents(bundle))
+    except ModelError as error:
+        return {_PROBLEM: str(error).encode(errors="replace")}
+
+
+def _contents(bundle: Bundle) -> Iterator[tuple[str, bytes]]:
+    total_bytes = 0
+    for name in bundle.settings:
+        with closing(open_member(bundle.folder, name)) as file:
+            if (total_bytes := total_bytes + file.size_bytes) > MAX_TASK_FILES_BYTES:
+                limit = format_size(MAX_TASK_FILES_BYTES)
+                raise ModelError(f"its tokeniser and settings are over the limit of {limit}")
+            if name.endswith(_MODULE_WEIGHTS):
+                yield name, file.read(0, file.size_bytes).tobytes()
+            else:
+                yield name, settings_in(file, name)
+
+
+def problem_of(files: Mapping[str, bytes]) -> str:
+    """Why a model has none of its files, if they could not be read."""
+    return files.get(_PROBLEM, b"").decode(errors="replace")

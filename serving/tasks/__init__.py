@@ -1,0 +1,5 @@
+"""Tasks: what a model does with text, images or audio, beside its raw tensors.
+
+`kinds.py` has the table that recognises a task from a model's files, and loads it. `task.py` has
+what every task is given, and what it gives the daemon.
+"""
