@@ -7,4 +7,6 @@ picks the engine whose step is next, and leases it an NPC cluster.
 `compiling.py` compiles the programs that jobs lack, and `batch.py` is its step.
 
 `generator.py` is the engine for language models. Each sequence's answer is a `token_stream.py`.
+
+`calls.py` is the engine for what needs no batching, such as preprocessing.
 """

@@ -23,6 +23,7 @@ from serving.models.served import ServedModel, SharedServices
 from serving.repository.settling import retry_until_settled
 from serving.repository.spec import ModelSpec
 from serving.telemetry.metrics import Metrics
+from serving.workers.decoders import Decoders
 
 _T = TypeVar("_T")
 
@@ -42,8 +43,13 @@ class ModelRegistry:
     def __init__(self, loader: Loader, metrics: Metrics, limits: QueueLimits) -> None:
         self._loader = loader
         self._metrics = metrics
+        memory, timeout_s = loader.memory, limits.timeout_s or None
+        decoders = Decoders(
+            memory, loader.workers.memory, metrics.decoding, limits.requests, timeout_s
+        )
+        scheduler = Scheduler(loader.npc_clusters)
         self._services = SharedServices(
-            Scheduler(loader.npc_clusters), metrics, limits, loader.memory, self._make_room_to_run
+            scheduler, metrics, limits, memory, self._make_room_to_run, decoders
         )
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
@@ -130,6 +136,7 @@ class ModelRegistry:
         models, self._entries = self.served(), {}
         await self._retire(models)
         self._services.scheduler.close()
+        self._services.decoders.close()
 
     async def _switch(self, spec: ModelSpec, evictable: bool) -> list[ServedModel]:
         """Returns the versions that it has replaced."""

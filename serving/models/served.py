@@ -25,6 +25,7 @@ from serving.tasks.kinds import NoTask
 from serving.tasks.task import Task, TaskHost
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming, Statistics
+from serving.workers.decoders import Decoders
 
 # Classifying more scores than this, or encoding more strings, would hold up the event loop.
 _QUICK_ELEMENTS = 10_000
@@ -41,6 +42,7 @@ class SharedServices:
     limits: QueueLimits
     memory: MemoryBudget
     make_room: Callable[["ServedModel"], Awaitable[bool]]
+    decoders: Decoders
 
 
 class ServedModel:

@@ -14,6 +14,7 @@ from prometheus_client import (
 )
 
 from serving.errors import Outcome
+from serving.telemetry.decoding import DecodingMetrics
 from serving.telemetry.generation import GaugeCollector, GenerationCollector, GenerationStatistics
 
 # From a small model's request to one that waits for the compiler.
@@ -68,6 +69,7 @@ class Metrics:
             buckets=(1, 2, 4, 8, 16, 32, 64, 128),
             registry=registry,
         )
+        self.decoding = DecodingMetrics(registry)
         self.loads = Counter(
             "stc_serving_model_loads_total",
             "Attempts to load or reload a model, by result: ok or failed.",

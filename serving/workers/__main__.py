@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from npu.errors import NpuError, WorkerError
+from serving.workers.messages import Question, receive, send
 
 _NICENESS = 5
 
@@ -21,7 +22,7 @@ def _serve_calls(pipe: Connection) -> None:
     threading.Thread(target=_exit_with_the_daemon, daemon=True).start()
     with suppress(EOFError, OSError):
         while True:
-            pipe.send(_outcome(*pipe.recv()))
+            send(pipe, _outcome(pipe, *receive(pipe)))
 
 
 def _exit_with_the_daemon() -> None:
@@ -29,9 +30,16 @@ def _exit_with_the_daemon() -> None:
     os._exit(0)
 
 
-def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _outcome(
+    pipe: Connection, function: Callable[..., Any], arguments: tuple[Any, ...], asks: bool
+) -> Any:
+    def ask(*question: Any) -> None:
+        send(pipe, Question(question))
+        if refusal := receive(pipe):
+            raise refusal
+
     try:
-        return function(*arguments)
+        return function(ask, *arguments) if asks else function(*arguments)
     except NpuError as error:
         return error.with_traceback(None)
     except Exception as error:  # Some do not survive pickling, and none may end the daemon.

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from npu.errors import HostMemoryError, NpuError, WorkerError
+from npu.errors import NpuError, WorkerError
 from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget
-from serving.core.processes import process_status
+from serving.core.processes import ProcessStatus, process_status
+from serving.workers.messages import Question, receive, send
 
 # A worker holds over 100 MiB, and takes about a second to start again.
 IDLE_EXIT_S = 120
@@ -33,6 +34,8 @@ class WorkerLostError(Exception):
 class Worker:
     """Its memory is reserved in the budget. It is killed if it outgrows that, hangs or idles."""
 
+    purpose = "compiling"
+
     def __init__(self, memory: MemoryBudget, environ: Mapping[str, str]) -> None:
         self._pipe, theirs = Pipe()
         with theirs:
@@ -46,20 +49,31 @@ class Worker:
             )
         self.pid = self._process.pid
         self.kill_reason: NpuError | None = None
-        self._memory = memory.reserve(0, "compiling")
+        self._memory = memory.reserve(0, self.purpose)
         self._call: object = None  # Differs for each call, and is None between them.
         self._computes = False
         self._wake = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
         self._supervisor.start()
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], computes: bool) -> Any:
-        """The result or the exception. One that `computes` is stuck if it only waits."""
+    def call(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        computes: bool,
+        answer: Callable[..., None] | None = None,
+    ) -> Any:
+        """The result or the exception. One that `computes` is stuck if it only waits.
+
+        With `answer`, its first argument is a function that calls `answer` here, in the daemon.
+        """
         self._call, self._computes = object(), computes
         self._wake.set()
         try:
-            self._pipe.send((function, arguments))
-            return self._pipe.recv()
+            send(self._pipe, (function, arguments, answer is not None))
+            while isinstance(reply := receive(self._pipe), Question) and answer:
+                send(self._pipe, _refusal(answer, reply))
+            return reply
         except (EOFError, OSError):
             self._process.kill()
             self.join()
@@ -91,7 +105,7 @@ class Worker:
                 self._wake.clear()
                 try:
                     self._watch_call()
-                except (HostMemoryError, WorkerError) as error:
+                except NpuError as error:
                     self.kill(error.with_traceback(None))
 
     def _watch_call(self) -> None:
@@ -101,16 +115,30 @@ class Worker:
             if (status := process_status(self.pid)).has_ended:
                 self._process.wait()
                 return
-            self._memory.resize(status.private_bytes + _HEADROOM_BYTES)
+            self._watch_limits(status, status.cpu_s - first.cpu_s)
             if status.cpu_s > cpu_s or not self._computes:
                 cpu_s, progress_s = status.cpu_s, time.monotonic()
             if status.is_stopped:
                 raise WorkerError("a worker process was stopped")
-            if time.monotonic() - progress_s > STALL_S or cpu_s - first.cpu_s > MAX_CPU_S:
+            if time.monotonic() - progress_s > STALL_S:
                 raise WorkerError("a worker process was stuck")
             time.sleep(_POLL_S)
         if not self._call:
             self._memory.resize(process_status(self.pid).private_bytes)
+
+    def _watch_limits(self, status: ProcessStatus, used_cpu_s: float) -> None:
+        """Raises the reason to end the call, if there is one."""
+        self._memory.resize(status.private_bytes + _HEADROOM_BYTES)
+        if used_cpu_s > MAX_CPU_S:
+            raise WorkerError("a worker process was stuck")
+
+
+def _refusal(answer: Callable[..., None], question: Question) -> NpuError | None:
+    try:
+        answer(*question.arguments)
+    except NpuError as error:
+        return error.with_traceback(None)
+    return None
 
 
 def _signal_name(number: int) -> str:
