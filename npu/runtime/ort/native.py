@@ -3,6 +3,7 @@
 They are made by the caller's copy of ONNX Runtime, and never see the real model's nodes or weights.
 """
 
+import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -35,7 +36,10 @@ def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> No
     """SessionOptions has no getter for them, but they replace a probe's tensors of those names."""
     if not _is_native(options, "SessionOptions"):
         return
-    if not (names := list(dict.fromkeys(_initializer_names(model.graph)))):
+    tensors = list(_initializers(model.graph))
+    if any(each.data_location == each.EXTERNAL for each in tensors):
+        _check_no_files_in_memory(options)
+    if not (names := list(dict.fromkeys(each.name for each in tensors if each.name))):
         return
     try:
         probe = _probe(names, options)
@@ -54,6 +58,18 @@ def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> No
                 f"sess_options replaces the initializer {quoted(name)}, which only ONNX Runtime "
                 f"can do; {_NEW_WEIGHTS}"
             )
+
+
+def _check_no_files_in_memory(options: object) -> None:
+    """If there are any, a probe's missing file is looked for among them, and not on disk."""
+    try:
+        _probe(["external"], options, location=secrets.token_hex())
+    except Exception as error:
+        if "FilesInMemory" in str(error):
+            raise InputError(
+                "sess_options has external data in memory, which only ONNX Runtime can read; "
+                "save those files beside the model"
+            ) from None
 
 
 def check_no_active_adapter(run_options: object) -> None:
@@ -77,13 +93,13 @@ def _is_native(value: object, class_name: str) -> bool:
     return module is not None and isinstance(value, getattr(module.C, class_name))
 
 
-def _initializer_names(graph: "onnx.GraphProto") -> Iterator[str]:
+def _initializers(graph: "onnx.GraphProto") -> Iterator["onnx.TensorProto"]:
     from npu.compiler.frontend.topology import subgraphs
 
-    yield from (each.name for each in graph.initializer if each.name)
+    yield from graph.initializer
     for node in graph.node:
         for inner in subgraphs(node):
-            yield from _initializer_names(inner)
+            yield from _initializers(inner)
 
 
 @cache
@@ -93,12 +109,15 @@ def _placeholder() -> Any:
     return _probe(["unused"], options)
 
 
-def _probe(names: Sequence[str], options: object) -> Any:
-    """A native session whose outputs are empty initializers of these names."""
+def _probe(names: Sequence[str], options: object, location: str = "") -> Any:
+    """A native session whose outputs are empty initializers, in the file at any `location`."""
     from onnx import TensorProto, helper
 
     outputs = [helper.make_tensor_value_info(name, TensorProto.UINT8, None) for name in names]
     tensors = [helper.make_tensor(name, TensorProto.UINT8, _PROBE_SHAPE, []) for name in names]
+    for each in tensors if location else ():
+        each.data_location = TensorProto.EXTERNAL
+        each.external_data.add(key="location", value=location)
     graph = helper.make_graph([], "probe", [], outputs, tensors)
     model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
     return sys.modules[_MODULE].InferenceSession(model.SerializeToString(), options)

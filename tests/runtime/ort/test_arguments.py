@@ -129,10 +129,25 @@ def test_options_that_replace_a_weight_are_rejected():
     assert list(npu.InferenceSession(weighted(), unrelated).run(None, {"x": [2, 3]})[0]) == [2, 3]
 
 
+def with_external_data(folder):
+    model, path = onnx.load_from_string(weighted()), folder / "model.onnx"
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([1, 1]), "w"))
+    onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    return path
+
+
+def test_external_data_in_memory_is_rejected_and_not_replaced_by_the_file(tmp_path):
+    path, in_memory, data = with_external_data(tmp_path), options(), np.float32([5, 7]).tobytes()
+    in_memory.add_external_initializers_from_files_in_memory(["data"], [data], [len(data)])
+    with pytest.raises(npu.NpuError, match="external data in memory"):
+        npu.InferenceSession(path, in_memory)
+    assert list(npu.InferenceSession(path, options()).run(None, {"x": [2, 3]})[0]) == [2, 3]
+
+
 def test_looking_for_replaced_weights_leaves_no_profile_and_prints_nothing(tmp_path, capfd):
     profiled = options(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"))
     with pytest.warns(UserWarning, match="enable_profiling"):
-        npu.InferenceSession(weighted(), profiled)
+        npu.InferenceSession(with_external_data(tmp_path), profiled)
     assert (list(tmp_path.glob("profile*")), *capfd.readouterr()) == ([], "", "")
 
 
