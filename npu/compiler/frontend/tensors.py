@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -91,7 +92,7 @@ def from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -
         start, stop = box[0].start, box[0].stop
         data = stored.read(start * bits // 8, -(-stop * bits // 8))
         if bits < 8:
-            data = _unpacked(data, bits)[start % (8 // bits) :][: stop - start]
+            data = unpacked(data, bits)[start % (8 // bits) :][: stop - start]
         return data.view(kind.numpy)
 
     if size <= MAX_GROWTH_ELEMENTS:
@@ -99,9 +100,10 @@ def from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -
     return lazy_ops.reshaped(Lazy((size,), kind.numpy, (kind.numpy.itemsize,), read), shape)
 
 
-def _unpacked(data: Array, bits: int) -> Array:
-    """A byte for each element. The first of those that share a byte is in its lowest bits."""
-    result = np.empty((len(data), 8 // bits), np.uint8)
-    for position in range(8 // bits):
-        np.bitwise_and(data >> position * bits, 2**bits - 1, out=result[:, position])
-    return result.ravel()
+def unpacked(data: Array, bits: int) -> Array:
+    """A byte for each element, along the last axis. The lowest bits of a byte come first."""
+    in_byte = 8 // bits
+    # Each byte is widened to a byte for each of its elements, which shifts then move apart.
+    wide = data.astype(f"<u{in_byte}", order="C")
+    spread = reduce(np.bitwise_or, (wide << n * (8 - bits) for n in range(in_byte)))
+    return np.asarray(spread.view(np.uint8) & (1 << bits) - 1)

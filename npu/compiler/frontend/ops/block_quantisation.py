@@ -3,13 +3,13 @@
 Each makes a narrow constant (see `npu.compiler.ir.narrow`), and then a plain MatMul or Gather.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from npu.compiler.frontend.context import Context, normal_axis, operator
+from npu.compiler.frontend.tensors import unpacked
 from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Node
@@ -172,11 +172,7 @@ def _unpacked(packed: Tensor, bits: int, length: int) -> Tensor:
     def compute(box: Box) -> Array:
         start, stop = box[-1].start, box[-1].stop
         data = packed[(*box[:-1], slice(start // in_byte, -(-stop // in_byte)))]
-        # Each byte is widened to a byte for each of its codes, which shifts then move apart.
-        wide = data.astype(f"<u{in_byte}", order="C")
-        spread = functools.reduce(np.bitwise_or, (wide << n * (8 - bits) for n in range(in_byte)))
-        codes = spread.view(np.uint8) & (1 << bits) - 1
-        return np.asarray(codes[..., start % in_byte :][..., : stop - start])
+        return unpacked(data, bits)[..., start % in_byte :][..., : stop - start]
 
     return Lazy((*packed.shape[:-1], length), packed.dtype, packed.strides, compute)
 
