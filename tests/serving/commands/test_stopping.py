@@ -57,7 +57,10 @@ def test_a_worker_that_is_stopped_in_a_load_does_not_block_the_end(tmp_path):
     with serve(*options) as daemon:
         call = daemon.client.async_infer("lookup", feeds, lambda result, error: errors.put(error))
         wait_until(lambda: children(daemon.process.pid))
-        os.kill(children(daemon.process.pid)[0], signal.SIGSTOP)
+        worker = children(daemon.process.pid)[0]
+        # Until its exec, the thread that starts it waits in the kernel.
+        wait_until(lambda: b"serving.workers" in Path(f"/proc/{worker}/cmdline").read_bytes())
+        os.kill(worker, signal.SIGSTOP)
         stop(daemon)
         error = errors.get(timeout=60)
     assert error is None or error.status() == "StatusCode.UNAVAILABLE", call
