@@ -14,7 +14,8 @@ def announcement(daemon: Daemon, settings: Settings, npc_clusters: int) -> str:
     lines, served = [], daemon.local.served()
     for each in served:
         kind = f"context: {each.generator.context_length} tokens" if each.generator else None
-        details = f"{kind or each.model.precision}, NPC clusters: {npc_clusters}"
+        precision = each.model.precision if each.model else "no graph"
+        details = f"{kind or precision}, NPC clusters: {npc_clusters}"
         lines.append(f"model    {each.name} ({details})")
     if example := next(filter(None, (_example(x, daemon.http, settings) for x in served)), None):
         lines.append(f"try      {example}")

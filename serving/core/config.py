@@ -41,6 +41,14 @@ class QueuePolicy:
 
 
 @dataclass(frozen=True)
+class BuiltInBackend:
+    """Neither the name nor the parameters are checked until the model is loaded."""
+
+    name: str
+    parameters: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The defaults are those of a model with no configuration: all is inferred from its graph."""
 
@@ -48,6 +56,7 @@ class ModelConfig:
     # It was inferred and then reported, so it bounds dynamic batches but not a single request.
     max_batch_size_is_inferred: bool = False
     is_decoupled: bool = False  # It names the backend of language models.
+    backend: BuiltInBackend | None = None  # It runs in place of a graph.
     inputs: tuple[TensorConfig, ...] = ()
     outputs: tuple[TensorConfig, ...] = ()
     batching: Batching | None = Batching()

@@ -1,7 +1,7 @@
 """A model as its callers see it: its graph's tensors, reshaped and selected by its config."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,7 +46,7 @@ class ModelInterface:
         defaults: Tensors | None = None,
     ) -> None:
         self._defaults = defaults or {}
-        self.optional_inputs = self._defaults.keys()
+        self.optional_inputs: Collection[str] = self._defaults.keys()
         self._max_rows = 0 if config.max_batch_size_is_inferred else config.max_batch_size
         self.max_batch_size = config.max_batch_size or 0
         if config.max_batch_size is None and not config.inputs + config.outputs:
@@ -112,7 +112,7 @@ class ModelInterface:
         inner = outer if config.reshape is None else batch + config.reshape
         if shape == batch and set(inner[len(batch) :]) == {1}:
             inner = batch
-        if config.datatype != datatype or not _compatible(inner, shape):
+        if config.datatype != datatype or not compatible(inner, shape):
             raise ModelError(
                 f"{role} {quoted(info.name)}: the model has {datatype} {list(shape)}, "
                 f"but its configuration says {config.datatype} {list(inner)}"
@@ -144,7 +144,7 @@ class ModelInterface:
         return result
 
     def _model_shape(self, view: TensorMetadata, shape: Shape) -> Shape:
-        if _compatible(view.shape, shape):
+        if compatible(view.shape, shape):
             return _reshaped(shape, view.shape, view.model_shape)
         # One value a row may come as ONNX has it, with no axis, or as Triton has it, with one.
         rank = len(self._batch_axis)
@@ -212,7 +212,7 @@ def _check_default(view: TensorMetadata, default: Array | None) -> None:
         )
 
 
-def _compatible(a: Shape, b: Shape) -> bool:
+def compatible(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(m == n or -1 in (m, n) for m, n in zip(a, b, strict=True))
 
 

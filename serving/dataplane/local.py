@@ -126,7 +126,7 @@ class LocalServer:
             served = self._registry.find(name, version)
         except UnknownModelError:
             return False
-        return self._is_serving and served.model.can_run()
+        return self._is_serving and served.can_run()
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return [each for each in await self._control.index() if each.ready or not ready_only]

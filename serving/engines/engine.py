@@ -15,6 +15,7 @@ class InferResult:
     outputs: Tensors
     queue_ns: int
     run: RunTiming
+    npc_cluster: HeldCluster | None = None  # Whose DDR the outputs were written to.
 
 
 class Step(ABC):
@@ -62,3 +63,17 @@ class Engine(ABC):
     @abstractmethod
     def abort(self, error: Exception) -> None:
         """Fail every request that it has, and stop their work."""
+
+
+class DelegatingEngine(Engine):
+    """Has no steps of its own: other engines queue its work, and are aborted with it."""
+
+    @property
+    def queued(self) -> int:
+        return 0
+
+    def next_step(self, npc_cluster: HeldCluster) -> None:
+        return None
+
+    def abort(self, error: Exception) -> None:
+        """It holds no request."""

@@ -39,19 +39,19 @@ class StateCollector:
             ),
             "model_ready": (
                 "1 while the model takes requests, otherwise 0.",
-                lambda served: is_ready and served.model.can_run(),
+                lambda served: is_ready and served.can_run(),
             ),
             "fp16_overflows_total": (
                 "Requests that overflowed FP16, and so were repeated in FP32 or refused.",
-                lambda served: served.model.guard.overflows,
+                lambda served: served.model.guard.overflows if served.model else 0,
             ),
             "int8_activations_total": (
                 "Activations that a calibrated model quantised to INT8.",
-                lambda served: served.model.guard.quantised,
+                lambda served: served.model.guard.quantised if served.model else 0,
             ),
             "int8_clipped_total": (
                 "Activations that were outside their calibrated INT8 range, and so were clipped.",
-                lambda served: served.model.guard.clipped,
+                lambda served: served.model.guard.clipped if served.model else 0,
             ),
             "compilations_total": (
                 "Programs compiled for the model, while it was loaded or since.",

@@ -1,6 +1,7 @@
 """Compiles a model in worker processes and loads it on the card. Calls block, until cancelled."""
 
 import logging
+import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -23,7 +24,11 @@ from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.load import Planned, RunnableModel, place_model, spec_to_plan_for
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.weightless import WeightlessModel
-from npu.sources.resolve import is_remote
+from npu.sources.resolve import fetched, is_remote
+from serving.backends.backend import BackendSource
+from serving.backends.kinds import kind_of, own_parameters, read_files, select_files
+from serving.core.config import BuiltInBackend
+from serving.core.declared import declared_interface
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
 from serving.models.cache.pins import Pin
@@ -45,7 +50,7 @@ _GENERATES = NoTask("it is a language model; use /v1/completions or /v1/chat/com
 
 @dataclass(frozen=True)
 class LoadedVersion:
-    model: RunnableModel
+    model: RunnableModel | None  # None if it has no graph of its own.
     interface: ModelInterface
     compilations: Compilations
     pin: Pin | None  # On its entry in the cache.
@@ -58,7 +63,8 @@ class LoadedVersion:
         self.task_resources.close()
         if self.core:
             self.core.close()
-        self.model.close()
+        if self.model:
+            self.model.close()
 
 
 @dataclass(frozen=True)
@@ -86,16 +92,9 @@ class Loader:
         return snapshot
 
     def compile(self, source: Source, spec: ModelSpec) -> CompiledFile:
-        """Credentials are read for each download, so that they can be rotated."""
-        given = self.credentials if is_remote(source.location) else SourceCredentials()
-        credentials = given.read()
-
-        def download(function: Callable[..., Any], *arguments: Any) -> Any:
-            with credentials.hidden_in_errors():
-                return self.workers.download(function, *arguments, variables=credentials.variables)
-
+        source, download = self._with_credentials(source)
         return compiled_file(
-            replace(source, policy=credentials.added_to(source.policy)),
+            source,
             spec.config.options.with_defaults(self.defaults).for_compiler(),
             self.cache_dir,
             self.cache_limit_bytes,
@@ -104,6 +103,43 @@ class Loader:
             spec.config,
             spec.may_fall_back,
         )
+
+    def load_backend(
+        self, source: Source, spec: ModelSpec, backend: BuiltInBackend
+    ) -> LoadedVersion:
+        """Read a built-in backend's files, and put its graphs on the card."""
+        kind, parameters = kind_of(backend), own_parameters(spec.name, backend)
+        check_settings(spec.config, is_language_model=False)
+        interface, files = declared_interface(spec.config), self._read_files(source, kind.files)
+        options, compilations = spec.config.options.with_defaults(self.defaults), Compilations()
+        with holding(self.load_lock), ExitStack() as resources:
+            planner = partial(self._plan, compilations, spec_to_plan_for(1, self.npc_clusters))
+            target = LoadTarget(self.npc_clusters, self.threads, False, self.memory)
+            placer = (spec.config, options, target, self.workers, planner, resources)
+            task = kind.load(BackendSource(*placer, interface, parameters, files))
+            return LoadedVersion(
+                None, interface, compilations, None, None, task, resources.pop_all()
+            )
+
+    def _read_files(self, source: Source, names: Sequence[str]) -> dict[str, bytes]:
+        if not (source.location and names):
+            return {}
+        source, download = self._with_credentials(source)
+        call = download if is_remote(source.location) else operator.call
+        select = partial(select_files, names)
+        with fetched(source.location, None, source.policy, call, select=select) as bundle:
+            return read_files(bundle)
+
+    def _with_credentials(self, source: Source) -> tuple[Source, Callable[..., Any]]:
+        """Credentials are read for each download, so that they can be rotated."""
+        given = self.credentials if is_remote(source.location) else SourceCredentials()
+        credentials = given.read()
+
+        def download(function: Callable[..., Any], *arguments: Any) -> Any:
+            with credentials.hidden_in_errors():
+                return self.workers.download(function, *arguments, variables=credentials.variables)
+
+        return replace(source, policy=credentials.added_to(source.policy)), download
 
     def _call_locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with holding(self.load_lock):
@@ -130,19 +166,8 @@ class Loader:
                 core = ready_core(compiled, model, self.npc_clusters, self.memory, tokens)
             else:
                 rows_independent = keeps_rows_independent(compiled.graph)
-                task = load_task(
-                    spec.name,
-                    TaskSource(
-                        compiled,
-                        model,
-                        spec.config,
-                        options,
-                        target,
-                        self.workers,
-                        planner,
-                        resources,
-                    ),
-                )
+                placer = (spec.config, options, target, self.workers, planner, resources)
+                task = load_task(spec.name, TaskSource(*placer, compiled, model))
                 del compiled  # Its weights are on the card now.
                 interface, core = _ready_interface(model, file, spec, rows_independent), None
             on_failure.pop_all()

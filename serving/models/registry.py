@@ -65,7 +65,7 @@ class ModelRegistry:
     def can_run(self, name: str) -> bool:
         """Whether some version has healthy NPC clusters: for every part, if it is split."""
         entry = self._entries.get(name)
-        return entry is not None and any(each.model.can_run() for each in entry.versions.values())
+        return entry is not None and any(each.can_run() for each in entry.versions.values())
 
     def served(self, name: str | None = None) -> list[ServedModel]:
         """Every version of one model, or of all. Other threads may call this too."""
@@ -147,9 +147,12 @@ class ModelRegistry:
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
                 async with spec.snapshot.unchanged():
                     for number in missing:
-                        files[number] = await self._compile(spec, number)
+                        if spec.config.backend:
+                            fresh[number] = await self._load_backend(spec, number)
+                        else:
+                            files[number] = await self._compile(spec, number)
                 async with self._loading:
-                    for number in missing:
+                    for number in sorted(files.keys() - fresh.keys()):
                         with naming_source(spec.versions[number].location):
                             fresh[number] = await self._making_room(
                                 spec, self._loader.load, files[number], spec
@@ -176,6 +179,11 @@ class ModelRegistry:
             return {}
         same = (n for n, source in spec.versions.items() if old.spec.versions.get(n) == source)
         return {number: old.versions[str(number)] for number in same}
+
+    async def _load_backend(self, spec: ModelSpec, number: int) -> LoadedVersion:
+        source, load = spec.versions[number], self._loader.load_backend
+        with naming_source(source.location or f"model {quoted(spec.name)}"):
+            return await self._making_room(spec, load, source, spec, spec.config.backend)
 
     async def _compile(self, spec: ModelSpec, number: int) -> CompiledFile:
         source = spec.versions[number]

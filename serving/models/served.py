@@ -11,6 +11,9 @@ from typing import TypeVar
 from npu.errors import DeviceFullError, InputError, quoted
 from npu.generation.core import GenerationCore
 from npu.memory_budget import MemoryBudget
+from npu.runtime.device.clusters import first_working
+from serving.backends.backend import Backend
+from serving.backends.engine import BackendEngine
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
 from serving.engines.batcher import Batcher
@@ -63,7 +66,20 @@ class ServedModel:
         self._series = services.metrics.add_model(self.name, self.version)
         limits = services.limits.tightened(spec.config.queue)
         self.generator = self._generator(loaded.core, limits) if loaded.core else None
-        self.engine: Engine = self.generator or Batcher(
+        self.engine = self.generator or self._tensor_engine(spec, limits)
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+        self.task = loaded.task if isinstance(loaded.task, Task) else None
+        self.engines = [self.engine, *(self.task.start(self._host(limits)) if self.task else ())]
+        for engine in self.engines:
+            services.scheduler.add(engine)
+
+    def _tensor_engine(self, spec: ModelSpec, limits: QueueLimits) -> Engine:
+        services = self._services
+        if isinstance(self._loaded.task, Backend):
+            return BackendEngine(self._loaded.task, self.interface, self._count_run)
+        assert self.model is not None
+        return Batcher(
             self.name,
             self.model,
             self.interface,
@@ -74,15 +90,15 @@ class ServedModel:
             services.scheduler.wake,
             self._count_run,
         )
-        self._in_flight = 0
-        self._idle = asyncio.Event()
-        self.task = loaded.task if isinstance(loaded.task, Task) else None
-        self.engines = [self.engine, *(self.task.start(self._host(limits)) if self.task else ())]
-        for engine in self.engines:
-            services.scheduler.add(engine)
+
+    def can_run(self) -> bool:
+        """Whether it has healthy NPC clusters: for every part, if it is split."""
+        if self.model:
+            return self.model.can_run()
+        return first_working(self._services.scheduler.npc_clusters) is not None
 
     def _host(self, limits: QueueLimits) -> TaskHost:
-        services = self._services
+        services, counts = self._services, not isinstance(self.task, Backend)
         return TaskHost(
             self.name,
             self.version,
@@ -91,8 +107,8 @@ class ServedModel:
             services.memory,
             services.metrics,
             partial(services.make_room, self),
-            self._count_run,
-            self._count_result,
+            self._count_run if counts else lambda _run: None,
+            self._count_result if counts else lambda _queue_ns, _run: None,
         )
 
     def task_of(self, kind: type[_Task], what: str) -> _Task:

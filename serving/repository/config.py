@@ -2,22 +2,22 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
 
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.user_files.node_lists import parse_node_list
-from serving.core.config import Batching, ModelConfig, QueuePolicy, TensorConfig
+from serving.core.config import Batching, BuiltInBackend, ModelConfig, QueuePolicy, TensorConfig
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
 from serving.core.tensors import ALL_DTYPES, BYTES
-from serving.repository.config_file import TEXT_BACKEND, ConfigFile, Message
+from serving.repository.config_file import ONNX_BACKEND, TEXT_BACKEND, ConfigFile, Message
 
 # Reported with a max_batch_size that was inferred. It is void once that field has been edited.
 INFERRED_BATCH_SIZE = "inferred_max_batch_size"
 PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256", INFERRED_BATCH_SIZE)
 
-ENGINE = {"platform": "onnxruntime_onnx", "backend": "onnxruntime"}
+ENGINE = {"platform": "onnxruntime_onnx", "backend": ONNX_BACKEND}
 TEXT_ENGINE = {"platform": "", "backend": TEXT_BACKEND}
 _RUNTIME = {"runtime": "libtriton_onnxruntime.so"}
 _MICROSECONDS_PER_S = 1e6
@@ -35,6 +35,7 @@ def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelCon
         max_batch_size=max_batch_size,
         max_batch_size_is_inferred=is_inferred,
         is_decoupled=file.is_for_text,
+        backend=_backend(file),
         inputs=_tensors(file, "input", read_lines),
         outputs=_tensors(file, "output", read_lines),
         batching=_batching(file, chosen),
@@ -50,7 +51,7 @@ def warnings(file: ConfigFile) -> tuple[str, ...]:
     unknown_parameters = [
         file.located(f"parameter {quoted(key)} is ignored", "parameters", key)
         for key in sorted(file.fields.parameters)
-        if key not in PARAMETERS
+        if key not in PARAMETERS and not file.is_built_in
     ]
     return (*file.ignored_fields(), *unknown_parameters)
 
@@ -65,22 +66,37 @@ def _check_identity(file: ConfigFile, name: str) -> None:
     if file.fields.name not in ("", name):
         cause = f"name: expected {quoted(name)}, like its folder, got {quoted(file.fields.name)}"
         raise file.error(cause, "name")
+    if file.is_built_in:
+        return
     for field, expected in (TEXT_ENGINE if file.is_for_text else ENGINE | _RUNTIME).items():
         if (engine := getattr(file.fields, field)) not in ("", expected):
             cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
             raise file.error(cause, field)
 
 
+def _backend(file: ConfigFile) -> BuiltInBackend | None:
+    if not file.is_built_in:
+        return None
+    own = sorted(file.fields.parameters.keys() - PARAMETERS)
+    return BuiltInBackend(file.fields.backend, {key: file.parameter(key) or "" for key in own})
+
+
 def _check_parameter_names(file: ConfigFile) -> None:
+    """A built-in backend checks its own."""
+    for key in () if file.is_built_in else sorted(file.fields.parameters.keys() - PARAMETERS):
+        if cause := misspelling(key, PARAMETERS):
+            raise file.error(cause, "parameters", key)
+
+
+def misspelling(key: str, names: Iterable[str]) -> str | None:
     """Triton allows any key, for backends and clients to read, so only near misses are errors."""
-    for key in sorted(file.fields.parameters.keys() - PARAMETERS):
-        for name in PARAMETERS:
-            if _is_misspelling(key, name):
-                cause = (
-                    f"unknown parameter {quoted(key)}: did you mean {quoted(name)}? "
-                    "If it is for another program, rename it"
-                )
-                raise file.error(cause, "parameters", key)
+    for name in names:
+        if _is_misspelling(key, name):
+            return (
+                f"unknown parameter {quoted(key)}: did you mean {quoted(name)}? "
+                "If it is for another program, rename it"
+            )
+    return None
 
 
 def _is_misspelling(key: str, name: str) -> bool:

@@ -21,6 +21,7 @@ _MODEL_CONFIG = _SCHEMA.message("ModelConfig")
 
 # What Triton calls the backend of a language model, which alone is decoupled.
 TEXT_BACKEND = "vllm"
+ONNX_BACKEND = "onnxruntime"
 
 # Without these the model would give other answers than its author meant.
 REFUSED_FIELDS = {
@@ -95,6 +96,12 @@ class ConfigFile:
     def is_for_text(self) -> bool:
         return bool(self.fields.backend == TEXT_BACKEND)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it names a backend that needs no graph. The loader knows which there are."""
+        name = self.fields.backend
+        return name.isidentifier() and name not in (ONNX_BACKEND, TEXT_BACKEND)
+
     def as_json(self) -> dict[str, Any]:
         """As Triton prints it. Protobuf's own printer would write 64-bit numbers as text."""
         return _json_of_message(self.fields)
@@ -122,8 +129,9 @@ class ConfigFile:
         ]
 
     def _check_supported(self) -> None:
+        allowed = {"decoupled": self.is_for_text, "allow_ragged_batch": self.is_built_in}
         for name in _names_in_use(self.fields):
-            if name in REFUSED_FIELDS and not (name == "decoupled" and self.is_for_text):
+            if name in REFUSED_FIELDS and not allowed.get(name):
                 raise self.error(f"{name} is not supported: {REFUSED_FIELDS[name]}", name)
 
     def _location(self, *words: str) -> str:

@@ -136,6 +136,11 @@ def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
             cause = 'expected a "source" or version folders, got both; remove one'
             raise file.error(cause, "parameters", "source")
         return dict.fromkeys(versions.served(file, [1]), remote)
+    if file.is_built_in:
+        return {
+            version: _settings_folder(_inside(folder, str(version)))
+            for version in versions.served(file, available or [1])
+        }
     if not available:
         raise IncompleteModelError(
             f"{folder} has no versions: expected a file such as 1/model.onnx in it"
@@ -145,6 +150,13 @@ def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
         version: _source(_inside(folder, str(version)), named)
         for version in versions.served(file, available)
     }
+
+
+def _settings_folder(version_folder: Path) -> Source:
+    """For a model with no graph. It may be missing, since git keeps no empty folder."""
+    return Source(
+        str(version_folder) if version_folder.is_dir() else "", stamp=_stamp(version_folder)
+    )
 
 
 def _source(version_folder: Path, named: str) -> Source:

@@ -31,6 +31,7 @@ def reported_config(
     """Triton's ModelConfig in JSON's form, which protobuf's constructors take too."""
     decoupled = {"model_transaction_policy": {"decoupled": True}}
     engine = {**TEXT_ENGINE, **decoupled} if is_language_model else ENGINE
+    engine = {} if spec.config.backend else engine
     file = ConfigFile.of({**spec.written, "name": spec.name, **engine})
     fields, config = file.fields, spec.config
     fields.max_batch_size = interface.max_batch_size

@@ -21,25 +21,15 @@ from serving.workers.pool import Workers
 
 
 @dataclass(frozen=True)
-class TaskSource:
-    """What a task is loaded from. Keep neither this nor `compiled` once the load has ended.
+class GraphPlacer:
+    """What is put on `resources` is released when the model is unloaded, or if this load fails."""
 
-    `model` is `compiled` on the card, and serves the raw tensors. What is put on `resources` is
-    released when the model is unloaded, or if the task fails to load.
-    """
-
-    compiled: CompiledModel
-    model: RunnableModel
     config: ModelConfig
     options: ModelOptions  # With the daemon's defaults.
     target: LoadTarget
     workers: Workers
     planner: Callable[[CompiledModel, int], Planned]
     resources: ExitStack
-
-    @property
-    def files(self) -> Mapping[str, bytes]:
-        return self.compiled.files
 
     def load_graph(self, build: Callable[..., CompiledModel], *arguments: Any) -> RunnableModel:
         """Put on the card the small model that `build(*arguments)` makes in a worker process."""
@@ -52,6 +42,21 @@ class TaskSource:
         self.resources.callback(placed.close)
         placed.warm()
         return placed
+
+
+@dataclass(frozen=True)
+class TaskSource(GraphPlacer):
+    """What a task is loaded from. Keep neither this nor `compiled` once the load has ended.
+
+    `model` is `compiled` on the card, and serves the raw tensors.
+    """
+
+    compiled: CompiledModel
+    model: RunnableModel
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        return self.compiled.files
 
 
 @dataclass(frozen=True)

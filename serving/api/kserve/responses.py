@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from serving.core.config import ModelConfig
 from serving.core.interface import TensorMetadata
 from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
@@ -42,7 +43,7 @@ async def model_metadata(server: LocalServer, call: Call) -> Fields:
     return {
         "name": model.name,
         "versions": [each.version for each in server.served(call.model, call.version)],
-        "platform": TEXT_BACKEND if model.generator else _PLATFORM,
+        "platform": _platform(model, server.spec(model.name).config),
         "inputs": list(map(_tensor, model.interface.inputs.values())),
         "outputs": list(map(_tensor, model.interface.outputs.values())),
     }
@@ -60,6 +61,12 @@ async def model_statistics(server: LocalServer, call: Call) -> Fields:
 def index_entry(entry: IndexEntry) -> Fields:
     state = "READY" if entry.ready else "UNAVAILABLE"
     return {"name": entry.name, "version": entry.version, "state": state, "reason": entry.reason}
+
+
+def _platform(model: ServedModel, config: ModelConfig) -> str:
+    if config.backend:
+        return config.backend.name
+    return TEXT_BACKEND if model.generator else _PLATFORM
 
 
 def _tensor(tensor: TensorMetadata) -> Fields:

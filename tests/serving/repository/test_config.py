@@ -152,7 +152,6 @@ def test_requests_that_were_to_be_delayed_are_not_rejected(read):
         ("batch_input [ { kind: BATCH_ELEMENT_COUNT } ]", "batch_input is not supported"),
         ("input { allow_ragged_batch: true }", "allow_ragged_batch is not supported"),
         ('runtime: "model.py"', 'runtime "model.py" is not supported'),
-        ('backend: "python"', 'backend "python" is not supported'),
         ('platform: "ensemble"', 'platform "ensemble" is not supported'),
         ('name: "other"', 'name: expected "m"'),
         ("max_batch: 4", 'unknown field "max_batch"'),
