@@ -26,13 +26,13 @@ from npu.generation.scheduling.caches import HostShare, KvCache, default_blocks
 from npu.generation.scheduling.sequence import Emit, TokenSequence
 from npu.generation.scheduling.step import Step
 from npu.generation.settings import check_sampling, model_defaults, with_defaults
-from npu.generation.tokeniser import Tokeniser
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from npu.runtime.decoding import Chunk, run_step
 from npu.runtime.device.clusters import first_working, leases
 from npu.runtime.device.watchdog import fault_error
 from npu.runtime.load import RunnableModel
+from npu.tokenising.tokeniser import Tokeniser
 
 MAX_SEQUENCES = 32
 # A sequence fails after this many faults in a row for each NPC cluster, with no token between.
@@ -90,7 +90,8 @@ class GenerationCore:
     ) -> None:
         check_positive("max_sequences", max_sequences)
         self.decoder = decoder = decoder_of(compiled)
-        self.tokeniser, self.defaults = Tokeniser(compiled.files), model_defaults(compiled.files)
+        self.tokeniser = Tokeniser(compiled.files, budget)
+        self.defaults = model_defaults(compiled.files)
         self._model, self._npc_clusters, self._max_sequences = model, npc_clusters, max_sequences
         budget = budget or MemoryBudget()
         if cache_tokens is None:

@@ -16,13 +16,13 @@ from npu.forks import fork_safe
 from npu.generation.core import MAX_SEQUENCES, GenerationCore, decoder_of
 from npu.generation.driver import Driver
 from npu.generation.requests import Delta, FinishReason, GenerationRequest, Logprobs, Sampling
-from npu.generation.tokeniser import Messages
 from npu.hardware.access.holder import held_clusters
 from npu.memory_budget import MemoryBudget
 from npu.runtime.device.background import SIGNAL_POLL_S
 from npu.runtime.load import loader
 from npu.runtime.loading.models import ModelSource, naming, open_model
 from npu.runtime.programs.executables import gc_paused
+from npu.tokenising.tokeniser import Messages
 
 
 class TextGenerator:

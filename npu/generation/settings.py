@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from npu.errors import InputError, ModelError
 from npu.generation.requests import Sampling
-from npu.generation.text.checks import unicode_problem
-from npu.generation.text.model_files import Files, json_object
+from npu.tokenising.checks import unicode_problem
+from npu.tokenising.model_files import Files, json_object
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16

@@ -9,9 +9,9 @@ import pytest
 
 import npu
 from npu.compiler.storage import graph_format
-from npu.generation.tokeniser import Tokeniser
 from npu.isa.storage import stcm
 from npu.runtime.load import load_model
+from npu.tokenising.tokeniser import Tokeniser
 from tests.formats.stcm_files import (
     DECODERS,
     FILES,

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from npu.errors import InputError, ModelError, PromptTooLongError
-from npu.generation.text import sandbox
-from npu.generation.tokeniser import Tokeniser
+from npu.tokenising import sandbox
+from npu.tokenising.tokeniser import Tokeniser
 from tests.support.generation_cores import tiny_model
 
 MESSAGES = [

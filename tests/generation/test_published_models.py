@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import npu
-from npu.generation.tokeniser import Tokeniser
+from npu.tokenising.tokeniser import Tokeniser
 from tests.support.greedy_references import TOKENS, greedy_references
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from npu.errors import InputError, ModelError, PromptTooLongError
-from npu.generation.text import sandbox
-from npu.generation.text.detokeniser import Detokeniser
-from npu.generation.text.encoder import Encoder
-from npu.generation.tokeniser import Tokeniser
+from npu.errors import HostMemoryError, InputError, ModelError, PromptTooLongError, WorkerError
+from npu.memory_budget import MemoryBudget
+from npu.tokenising import sandbox
+from npu.tokenising.detokeniser import Detokeniser
+from npu.tokenising.encoder import Encoder
+from npu.tokenising.tokeniser import Tokeniser
 from tests.support.checkpoints import BOS, EOS, VOCABULARY
 from tests.support.generation_cores import tiny_model
 
@@ -223,6 +225,29 @@ def test_threads_get_their_own_tokens_and_the_process_ends_with_the_tokeniser():
     child = found._sandbox._process._child
     del found
     assert child.returncode is not None
+
+
+@pytest.mark.parametrize("text", ["the", "the " * 100_000], ids=["reading", "writing"])
+def test_a_stopped_process_fails_one_prompt_and_is_replaced(monkeypatch, text):
+    found = Tokeniser(tiny_model().files)
+    child = found._sandbox._process._child
+    child.send_signal(signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    with monkeypatch.context() as patch:
+        patch.setattr(sandbox, "MAX_WAIT_PER_CPU_S", 0.01)
+        with pytest.raises(WorkerError, match="did not answer in time"):
+            found.encode(text)
+    assert child.returncode == -signal.SIGKILL
+    assert found.decode(found.encode("again")) == "again"
+
+
+def test_the_process_is_charged_to_the_budget_until_it_is_closed():
+    found = Tokeniser(tiny_model().files, budget := MemoryBudget())
+    assert 4 << 20 < budget.used_bytes < sandbox.MAX_MEMORY_BYTES
+    found.close()
+    assert budget.used_bytes == 0
+    with pytest.raises(HostMemoryError, match="the model's tokeniser needs"):
+        Tokeniser(tiny_model().files, MemoryBudget(4 << 20))
 
 
 def test_a_long_prompt_that_just_fits_is_tokenised_whole():

@@ -10,11 +10,11 @@ import numpy as np
 
 from npu.generation.core import GenerationCore
 from npu.generation.requests import GenerationRequest, Sampling
-from npu.generation.tokeniser import Tokeniser
 from npu.hardware.access.holder import held_clusters
 from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs.cache import make_program
+from npu.tokenising.tokeniser import Tokeniser
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 
 CONTEXT = 1024
@@ -43,7 +43,7 @@ def new_core(budget=None, **settings):
     held = held_clusters(os.environ)
     model = LoadTarget(held, threads=1).load(tiny_model(), _program, looped=True)
     model.warm()
-    with patch("npu.generation.core.Tokeniser", lambda _: tiny_tokeniser()):
+    with patch("npu.generation.core.Tokeniser", lambda *_: tiny_tokeniser()):
         return GenerationCore(tiny_model(), model, held, budget, **settings)
 
 

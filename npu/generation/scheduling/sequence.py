@@ -9,9 +9,9 @@ from typing import NamedTuple
 from npu.compiler.decoding.step import BLOCK_TOKENS
 from npu.generation.requests import Delta, FinishReason, GenerationRequest, Logprobs
 from npu.generation.sampler import Sampler, logprobs_of
-from npu.generation.tokeniser import Tokeniser
 from npu.isa.dtypes import Array
 from npu.runtime.decoding import Chunk
+from npu.tokenising.tokeniser import Tokeniser
 
 # Called with each Delta, or at last with the error that ended the sequence.
 Emit = Callable[[Delta | Exception], object]

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Meta, Raw
 
 from npu.generation.requests import Delta, GenerationRequest, Sampling
-from npu.generation.tokeniser import Tokeniser
+from npu.tokenising.tokeniser import Tokeniser
 from serving.api.converter import steps
 from serving.api.http.adapter import Json
 from serving.api.http.call import HttpCall

@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Raw
 
 from npu.generation.requests import Delta, GenerationRequest, Logprobs
-from npu.generation.tokeniser import Tokeniser
+from npu.tokenising.tokeniser import Tokeniser
 from serving.api.converter import steps
 from serving.api.http.adapter import Json
 from serving.api.http.call import HttpCall

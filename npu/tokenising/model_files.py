@@ -1,4 +1,4 @@
-"""Reads the JSON files that come with a language model."""
+"""Reads the JSON files that come with a model."""
 
 import json
 from collections.abc import Mapping

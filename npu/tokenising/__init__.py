@@ -1,5 +1,7 @@
 """Between text and tokens.
 
+`tokeniser.py` is for models that generate text, and `batches.py` for those that only read it.
+
 A model's tokeniser and chat template are untrusted programs, so `sandbox.py` keeps them in a
 process with limits. There, `worker.py` answers it with `encoder.py`, `token_bytes.py` and
 `chat_template.py`. `detokeniser.py` makes text of tokens' bytes, outside it.

@@ -7,20 +7,26 @@ only the kernel's limits stop every such case. Nor can the library hold this pro
 import json
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
-from npu.errors import InputError, ModelError, PromptTooLongError, WorkerError
+from npu.errors import HostMemoryError, InputError, ModelError, PromptTooLongError, WorkerError
 from npu.forks import fork_safe
-from npu.generation.text.model_files import Files
+from npu.memory_budget import MemoryBudget
+from npu.tokenising.model_files import Files
 
 MAX_LOAD_CPU_S = 30
 MAX_PROMPT_CPU_S = 3
+# A process that is stopped uses no CPU, so it also has this many seconds for each of those.
+MAX_WAIT_PER_CPU_S = 10
 MAX_MEMORY_BYTES = 256 << 20
 # It may take this much more for each byte of tokenizer.json.
 _BYTES_PER_FILE_BYTE = 24
@@ -34,9 +40,13 @@ class _ExhaustedError(Exception):
 
 
 class Sandbox:
-    """Thread-safe. The process ends with this object, and is started again if it has ended."""
+    """Thread-safe. The process ends with this object, and is started again if it has ended.
 
-    def __init__(self, files: Files) -> None:
+    `budget` is charged the memory that the process keeps between calls.
+    """
+
+    def __init__(self, files: Files, budget: MemoryBudget | None = None) -> None:
+        self._memory = budget and budget.reserve(0, "the model's tokeniser", lasting=True)
         self._files = dict(files)
         self._lock = fork_safe(threading.Lock())
         self._process: _Process | None = None
@@ -50,14 +60,23 @@ class Sandbox:
                 if process is None or not process.is_usable():
                     process = _Process(len(self._files.get("tokenizer.json", b"")))
                     _value_of(_loading(process, "load", self._files))
+                    self._charge(process)
                 ask = _loading if is_loading else _prompting
                 reply = ask(process, method, *arguments)
             except BaseException:
                 if process:
                     process.stop()
                 raise
-            self._process = process
+            try:
+                self._charge(process)
+                self._process = process
+            except HostMemoryError:
+                process.stop()  # A new one is smaller.
         return _value_of(reply)
+
+    def _charge(self, process: "_Process") -> None:
+        if self._memory:
+            self._memory.resize(process.resident_bytes())
 
     def close(self) -> None:
         """End the process now, unless it is busy."""
@@ -66,6 +85,8 @@ class Sandbox:
             self._lock.release()
             if process:
                 process.stop()
+        if self._memory:
+            self._memory.release()
 
 
 def _loading(process: "_Process", *request: object) -> list[Any]:
@@ -109,20 +130,28 @@ class _Process:
             )
         except OSError as error:
             raise WorkerError(f"cannot start the tokeniser's process: {error.strerror}") from None
+        assert self._child.stdin
+        os.set_blocking(self._child.stdin.fileno(), False)
         self._owner = os.getpid()
         self.stop = weakref.finalize(self, _stop, self._child, self._owner)
 
     def is_usable(self) -> bool:
         return self._owner == os.getpid() and self._child.poll() is None
 
-    def ask(self, *request: object) -> list[Any]:
-        child, unsent, line = self._child, memoryview(pickle.dumps(request)), bytearray()
+    def resident_bytes(self) -> int:
+        """Without the pages of libraries, which other processes share."""
+        _, resident, shared, *_ = Path(f"/proc/{self._child.pid}/statm").read_bytes().split()
+        return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+    def ask(self, cpu_s: float, *request: object) -> list[Any]:
+        child, unsent, line = self._child, memoryview(pickle.dumps((cpu_s, *request))), bytearray()
         assert child.stdin
         assert child.stdout
+        deadline_s = time.monotonic() + cpu_s * MAX_WAIT_PER_CPU_S
         with suppress(BrokenPipeError):
-            while unsent:
-                unsent = unsent[child.stdin.write(unsent) :]
-        while data := child.stdout.read(1 << 16):
+            while unsent := unsent[child.stdin.write(unsent) or 0 :]:
+                _when_ready(child.stdin, select.POLLOUT, deadline_s)
+        while data := _when_ready(child.stdout, select.POLLIN, deadline_s).read(1 << 16):
             line += data
             if len(line) > _MAX_REPLY_BYTES:
                 raise _ExhaustedError
@@ -131,6 +160,13 @@ class _Process:
         if -child.wait() in (signal.SIGPROF, signal.SIGABRT):
             raise _ExhaustedError
         raise WorkerError(f"the tokeniser's process ended with status {child.returncode}")
+
+
+def _when_ready(pipe: IO[bytes], event: int, deadline_s: float) -> IO[bytes]:
+    (poller := select.poll()).register(pipe, event)
+    if not poller.poll(max(deadline_s - time.monotonic(), 0) * 1000):
+        raise WorkerError("the tokeniser's process did not answer in time; try again")
+    return pipe
 
 
 def _stop(child: "subprocess.Popen[bytes]", owner: int) -> None:

@@ -6,17 +6,25 @@ import pickle
 import resource
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from npu.errors import NpuError
-from npu.generation.text.chat_template import ChatTemplate
-from npu.generation.text.encoder import Encoder
-from npu.generation.text.model_files import Files, configured_eos_ids, special_tokens
+from npu.tokenising.chat_template import ChatTemplate
+from npu.tokenising.encoder import Encoder
+from npu.tokenising.model_files import Files, configured_eos_ids, special_tokens
 
 
 class Methods:
     def load(self, files: Files) -> None:
-        self._files, self._encoder, self._template = files, Encoder(files), ChatTemplate(files)
+        self._files, self._encoder = files, Encoder(files)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._files)
 
     def describe(self) -> dict[str, Any]:
         """All that detokenising needs. A token's bytes are written as Latin-1."""
@@ -41,11 +49,30 @@ class Methods:
         text = self._template.render(variables)
         return self._encoder.encode(text, context_length, add_special_tokens=False)
 
+    def describe_batches(self) -> dict[str, Any]:
+        encoder = self._encoder
+        return {
+            "vocabulary": max(encoder.ids(), default=-1) + 1,
+            "special_ids": [*encoder.special_ids()],
+            "added_to_text": encoder.added_tokens(is_pair=False),
+            "added_to_pair": encoder.added_tokens(is_pair=True),
+        }
+
+    def encode_batch(
+        self, texts: Sequence[str | Sequence[str]], max_tokens: int, cut: str | None, lower: bool
+    ) -> list[tuple[list[int], list[int]] | None]:
+        if lower:
+            self._encoder.lower_case()
+        parts = ([each] if isinstance(each, str) else each for each in texts)
+        return [self._encoder.encode_one(each, max_tokens, cut) for each in parts]
+
 
 def _serve(memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with suppress(OSError):  # If memory runs out, the kernel is to spare its owner.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     methods = Methods()
     try:
         while True:

@@ -1,16 +1,20 @@
 """Text to token ids, with the tokenizers library."""
 
 import json
+from collections.abc import Sequence
+from functools import cached_property
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from npu.errors import InputError, ModelError, plain
-from npu.generation.text.checks import check_characters, too_long, unicode_problem
-from npu.generation.text.model_files import Files, file_text, json_object
-from npu.generation.text.token_bytes import TokenBytes
+from npu.tokenising.checks import check_characters, too_long, unicode_problem
+from npu.tokenising.model_files import Files, file_text, json_object
+from npu.tokenising.token_bytes import TokenBytes
 
 # A longer text is first counted in slices of this length. A cut adds a few tokens at most.
 _SLICE_CHARACTERS, _TOKENS_PER_CUT = 32_768, 64
+# Few texts have more characters than this for each token.
+_USUAL_CHARACTERS = 16
 
 
 class Encoder:
@@ -25,7 +29,12 @@ class Encoder:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         _update_old_llama(self._tokenizer, files)
-        self.bytes = TokenBytes(self._tokenizer)
+        self._lowers_case = False
+
+    @cached_property
+    def bytes(self) -> TokenBytes:
+        """Only a model that writes text needs a decoder that is supported."""
+        return TokenBytes(self._tokenizer)
 
     def ids(self) -> list[int]:
         return sorted(self._tokenizer.get_vocab().values())
@@ -51,6 +60,41 @@ class Encoder:
         ids = self._ids(text, add_special_tokens)
         check_characters(len(ids), context_length)
         return ids
+
+    def added_tokens(self, is_pair: bool) -> int:
+        return int(self._tokenizer.num_special_tokens_to_add(is_pair))
+
+    def lower_case(self) -> None:
+        """As a normaliser, so that special tokens in a text are still found."""
+        if not self._lowers_case:
+            steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
+            self._tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
+            self._lowers_case = True
+
+    def encode_one(
+        self, parts: Sequence[str], max_tokens: int, cut: str | None
+    ) -> tuple[list[int], list[int]] | None:
+        """The ids and type ids of a text or a pair. None if it is too long, and not to be cut."""
+        first, *second = (self._enough_of(each, max_tokens, cut) for each in parts)
+        try:
+            if cut:
+                self._tokenizer.enable_truncation(max_tokens, direction=cut)
+            found = self._tokenizer.encode(first, second[0] if second else None)
+        except BaseException as error:
+            raise _library_error("fails on this text", error) from None
+        finally:
+            self._tokenizer.no_truncation()
+        return (found.ids, found.type_ids) if len(found) <= max_tokens else None
+
+    def _enough_of(self, text: str, max_tokens: int, cut: str | None) -> str:
+        """All of it, or a part that has more tokens than are wanted."""
+        length = _USUAL_CHARACTERS * (max_tokens + _TOKENS_PER_CUT)
+        while length < len(text):
+            part = text[-length:] if cut == "left" else text[:length]
+            if len(self._ids(part)) > max_tokens + _TOKENS_PER_CUT:
+                return part
+            length *= 2
+        return text
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         try:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from npu.errors import InputError
-from npu.generation.text.checks import check_characters
-from npu.generation.text.detokeniser import Detokeniser
-from npu.generation.text.model_files import Files
-from npu.generation.text.sandbox import Sandbox
+from npu.memory_budget import MemoryBudget
+from npu.tokenising.checks import check_characters
+from npu.tokenising.detokeniser import Detokeniser
+from npu.tokenising.model_files import Files
+from npu.tokenising.sandbox import Sandbox
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -16,8 +17,8 @@ Messages = Sequence[Mapping[str, Any]]
 class Tokeniser:
     """Thread-safe. Encoding waits for another process, so keep it off an event loop."""
 
-    def __init__(self, files: Files) -> None:
-        self._sandbox = Sandbox(files)
+    def __init__(self, files: Files, budget: MemoryBudget | None = None) -> None:
+        self._sandbox = Sandbox(files, budget)
         found = self._sandbox.call("describe", is_loading=True)
         self._bytes: dict[int, str] = dict(zip(found["ids"], found["bytes"], strict=True))
         self._special = frozenset(found["special_ids"])

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from npu.errors import InputError, ModelError, plain, quoted
-from npu.generation.text.model_files import Files, file_text, json_object, special_tokens
+from npu.tokenising.model_files import Files, file_text, json_object, special_tokens
 
 _MAX_MESSAGE_CHARACTERS = 500
 

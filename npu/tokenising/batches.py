@@ -1,0 +1,42 @@
+"""Tokenises many texts, or pairs of texts, for an encoder."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from npu.memory_budget import MemoryBudget
+from npu.tokenising.model_files import Files
+from npu.tokenising.sandbox import Sandbox
+
+Text = str | tuple[str, str]
+Side = Literal["left", "right"]
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+class BatchTokeniser:
+    """Thread-safe. Encoding waits for another process, so keep it off an event loop."""
+
+    def __init__(self, files: Files, lower_case: bool, budget: MemoryBudget | None = None) -> None:
+        self._sandbox, self._lower_case = Sandbox(files, budget), lower_case
+        found = self._sandbox.call("describe_batches", is_loading=True)
+        self.vocabulary: int = found["vocabulary"]
+        self.special_ids = frozenset[int](found["special_ids"])
+        # How many special tokens it adds.
+        self.added_to_text: int = found["added_to_text"]
+        self.added_to_pair: int = found["added_to_pair"]
+
+    def encode(
+        self, texts: Sequence[Text], max_tokens: int, cut: Side | None = None
+    ) -> list[Tokens | None]:
+        """With special tokens. One that is too long loses its `cut` side, or else gives None.
+
+        Of a pair, the longer text is cut first.
+        """
+        found = self._sandbox.call("encode_batch", texts, max_tokens, cut, self._lower_case)
+        return [each and Tokens(*each) for each in found]
+
+    def close(self) -> None:
+        self._sandbox.close()
