@@ -25,6 +25,8 @@ from serving.telemetry.metrics import Metrics
 
 
 class InlineWorkers:
+    memory = MemoryBudget()
+
     def before_call(self):
         """A test may replace it, to hold or fail the calls."""
 
