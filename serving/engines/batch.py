@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
@@ -19,13 +20,13 @@ from npu.errors import (
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from npu.runtime.load import RunnableModel
-from serving.core.tensors import Tensors
 from serving.engines.engine import InferResult, Step
+from serving.engines.failover import with_failover
 from serving.engines.job import Job
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 
-_ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
+ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
 # A retry, in FP32 or on another NPC cluster, may compile or wait, so it is never on the loop.
 _RETRIED_ERRORS = (Fp16OverflowError, DeviceFullError, CardFaultError)
 # The host looks strings up one by one. This many take about a millisecond.
@@ -80,7 +81,7 @@ class Batch(Step):
         try:
             return list(self._run(jobs, npc_cluster, may_retry))
         except NpuError as error:
-            if len(jobs) == 1 or not isinstance(error, _ERRORS_OF_INPUTS):
+            if len(jobs) == 1 or not isinstance(error, ERRORS_OF_INPUTS):
                 # Its frames have the jobs, whose futures get it: a cycle that would keep tensors.
                 error.__traceback__ = error.__context__ = error.__cause__ = None
                 return [error] * len(jobs)
@@ -101,7 +102,8 @@ class Batch(Step):
             names = list(dict.fromkeys(name for job in jobs for name in job.output_names))
             batched_ns = time.monotonic_ns()
             if may_retry:
-                outputs = self._run_with_failover(feeds, names, npc_cluster, len(jobs) == 1)
+                run = partial(self._model.run, feeds, names, retry_in_fp32=len(jobs) == 1)
+                outputs = with_failover(self._model, npc_cluster, run)
             else:
                 outputs = self._model.run(feeds, names, npc_cluster, retry_in_fp32=False)
         computed_ns = time.monotonic_ns()
@@ -114,21 +116,3 @@ class Batch(Step):
         timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
         pairs = zip(jobs, parts, strict=True)
         return [InferResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
-
-    def _run_with_failover(
-        self, feeds: Tensors, names: Sequence[str], leased: HeldCluster, retry_in_fp32: bool
-    ) -> Tensors:
-        """A batch has no state, so if its NPC cluster dies or is full, any other will do."""
-        model = self._model
-        named = leased if model.clusters_per_run == 1 else None
-        for _ in range(model.cluster_count):
-            try:
-                return model.run(feeds, names, cluster=named, retry_in_fp32=retry_in_fp32)
-            except DeviceFullError:
-                if named is None or model.cluster_count == 1:
-                    raise
-            except CardFaultError:
-                if not model.can_run():
-                    raise
-            named = None
-        return model.run(feeds, names, retry_in_fp32=retry_in_fp32)

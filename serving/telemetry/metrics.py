@@ -70,6 +70,12 @@ class Metrics:
             registry=registry,
         )
         self.decoding = DecodingMetrics(registry)
+        self.encoded_tokens = Counter(
+            "stc_serving_encoded_tokens_total",
+            "Tokens that a text task has run through its model. No text is padded.",
+            ["model", "version"],
+            registry=registry,
+        )
         self.loads = Counter(
             "stc_serving_model_loads_total",
             "Attempts to load or reload a model, by result: ok or failed.",
@@ -96,7 +102,7 @@ class Metrics:
         self._users -= collections.Counter([(model, version)])
         if (model, version) not in self._users:
             self._generations.pop((model, version), None)
-            for family in (self.requests, self.host_seconds, self.batch_rows):
+            for family in (self.requests, self.host_seconds, self.batch_rows, self.encoded_tokens):
                 family.remove_by_labels({"model": model, "version": version})
 
 

@@ -1,0 +1,1 @@
+"""What turns text, images and audio into tensors and back: settings, and programs for the card."""

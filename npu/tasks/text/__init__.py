@@ -1,0 +1,5 @@
+"""Text tasks: embedding, reranking and classification.
+
+`encoder.py` runs a model on the tokens of many texts, with no padding. `head.py` builds the graph
+that pools its output into one row for each text.
+"""
