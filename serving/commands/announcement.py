@@ -9,6 +9,12 @@ from serving.app import Daemon
 from serving.models.served import ServedModel
 from serving.settings import Settings
 
+_TASK_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "embedding": ("v1/embeddings", {"input": "Hello"}),
+    "reranking": ("v1/rerank", {"query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]}),
+    "text-classification": ("classify", {"input": "What a good film"}),
+}
+
 
 def announcement(daemon: Daemon, settings: Settings, npc_clusters: int) -> str:
     lines, served = [], daemon.local.served()
@@ -24,18 +30,23 @@ def announcement(daemon: Daemon, settings: Settings, npc_clusters: int) -> str:
 
 
 def _example(model: ServedModel, address: Address, settings: Settings) -> str | None:
-    """A command that asks a language model for some text."""
-    if not model.generator:
+    """A command that calls a language model, or a model's task."""
+    body: dict[str, object] = {"model": model.name}
+    if model.task and model.task.name in _TASK_EXAMPLES:
+        route, fields = _TASK_EXAMPLES[model.task.name]
+        body |= fields
+    elif not model.generator:
         return None
-    body: dict[str, object] = {"model": model.name, "max_tokens": 32}
-    if model.generator.tokeniser.has_chat_template:
-        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello"}]
+    elif model.generator.tokeniser.has_chat_template:
+        route = "v1/chat/completions"
+        body |= {"max_tokens": 32, "messages": [{"role": "user", "content": "Hello"}]}
     else:
-        route, body["prompt"] = "completions", "Once upon a time"
+        route = "v1/completions"
+        body |= {"max_tokens": 32, "prompt": "Once upon a time"}
     if ip_address(address.host).is_unspecified:
         address = Address("127.0.0.1", address.port)
     credentials = settings.credentials
-    url = f"{'https' if credentials.ssl_context() else 'http'}://{address}/v1/{route}"
+    url = f"{'https' if credentials.ssl_context() else 'http'}://{address}/{route}"
     command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     token = ' -H "Authorization: Bearer $TOKEN"' if credentials.has_tokens else ""
     return shlex.join(command) + token

@@ -45,7 +45,7 @@ from serving.workers.pool import Workers
 
 _log = logging.getLogger(__name__)
 
-_GENERATES = NoTask("it is a language model; use /v1/completions or /v1/chat/completions")
+_GENERATES = NoTask("it generates text; call /v1/completions or /v1/chat/completions")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from npu.errors import DeviceFullError, InputError, quoted
+from npu.errors import DeviceFullError, quoted
 from npu.generation.core import GenerationCore
 from npu.memory_budget import MemoryBudget
 from npu.runtime.device.clusters import first_working
@@ -21,7 +21,7 @@ from serving.engines.engine import Engine
 from serving.engines.generator import Generator, GeneratorHooks
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.errors import Outcome, UnavailableModelError, outcome_of
+from serving.errors import Outcome, ParameterError, UnavailableModelError, outcome_of
 from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
 from serving.tasks.kinds import NoTask
@@ -70,7 +70,10 @@ class ServedModel:
         self._in_flight = 0
         self._idle = asyncio.Event()
         self.task = loaded.task if isinstance(loaded.task, Task) else None
-        self.engines = [self.engine, *(self.task.start(self._host(limits)) if self.task else ())]
+        self.engines = [
+            self.engine,
+            *(self.task.start(self._host(self.task, limits)) if self.task else ()),
+        ]
         for engine in self.engines:
             services.scheduler.add(engine)
 
@@ -97,7 +100,7 @@ class ServedModel:
             return self.model.can_run()
         return first_working(self._services.scheduler.npc_clusters) is not None
 
-    def _host(self, limits: QueueLimits) -> TaskHost:
+    def _host(self, task: Task, limits: QueueLimits) -> TaskHost:
         services, counts = self._services, not isinstance(self.task, Backend)
         return TaskHost(
             self.name,
@@ -109,6 +112,7 @@ class ServedModel:
             partial(services.make_room, self),
             self._count_run if counts else lambda _run: None,
             self._count_result if counts else lambda _queue_ns, _run: None,
+            services.metrics.task_inputs.labels(self.name, self.version, task.name).inc,
         )
 
     def task_of(self, kind: type[_Task], what: str) -> _Task:
@@ -117,7 +121,8 @@ class ServedModel:
         if isinstance(task, kind):
             return task
         reason = task.reason if isinstance(task, NoTask) else f"its task is {task.name}"
-        raise InputError(f"model {quoted(self.name)} cannot {what}: {reason}")
+        message = f"model {quoted(self.name)} cannot {what}: {reason}"
+        raise ParameterError(message, "model", "model_not_supported")
 
     @property
     def queued(self) -> int:

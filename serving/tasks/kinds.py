@@ -3,14 +3,29 @@
 import logging
 from dataclasses import dataclass
 
-from npu.errors import InputError, ModelError, plain, quoted
+from npu.errors import (
+    CardFaultError,
+    DeviceFullError,
+    HostMemoryFullError,
+    ModelError,
+    NpuError,
+    RunCancelledError,
+    WorkerError,
+    plain,
+    quoted,
+)
 from npu.runtime.loading.task_files import PREPROCESSOR, TOKENISER, problem_of
 from serving.tasks.task import Task, TaskKind, TaskSource
+from serving.tasks.text import TEXT_KINDS
 
 _log = logging.getLogger(__name__)
 
 # The first that recognises the files is the model's. `serving.core.options.TASKS` has their names.
-KINDS: tuple[TaskKind, ...] = ()
+KINDS: tuple[TaskKind, ...] = (*TEXT_KINDS,)
+
+_OPTIONS = ("pooling", "normalise", "max_length")
+# Another attempt may succeed, so these do not leave a model without its task.
+_PASSING = (CardFaultError, DeviceFullError, HostMemoryFullError, RunCancelledError, WorkerError)
 
 
 @dataclass(frozen=True)
@@ -20,17 +35,23 @@ class NoTask:
 
 def load_task(name: str, source: TaskSource) -> Task | NoTask:
     """A task that cannot be loaded fails its model only if the user asked for it."""
-    asked = source.options.task
-    if asked == "none":
+    if source.options.task == "none":
         return NoTask('its task is set to "none"')
-    if not (source.files or asked):
+    chosen = [each for each in _OPTIONS if getattr(source.options, each) is not None]
+    is_asked_for = source.options.task or chosen
+    if not (source.files or is_asked_for):
         return NoTask(f"no {TOKENISER} or {PREPROCESSOR} came with it")
     try:
-        task = _kind_of(source).load(source)
-    except (ModelError, InputError) as error:
+        kind = _kind_of(source)
+        if unused := [each for each in chosen if each not in kind.options]:
+            raise ModelError(f"{unused[0]} does not apply to {kind.name}; leave it out")
+        task = kind.load(source)
+    except _PASSING:
+        raise
+    except NpuError as error:
         source.resources.close()
-        if asked:
-            raise ModelError(f"it cannot do the task {quoted(asked)}: {error}") from error
+        if is_asked_for:
+            raise ModelError(f"its task cannot be loaded: {error}") from error
         _log.warning("model %s serves only tensors: %s", quoted(name), plain(str(error)))
         return NoTask(plain(str(error)))
     for each in task.assumptions:
@@ -45,4 +66,4 @@ def _kind_of(source: TaskSource) -> TaskKind:
     for kind in KINDS:
         if kind.name == asked if asked else kind.recognises(source.files):
             return kind
-    raise ModelError("its files describe no task that is supported")
+    raise ModelError("its files describe no task that is supported; if it has one, set its task")

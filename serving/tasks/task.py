@@ -72,6 +72,7 @@ class TaskHost:
     make_room: Callable[[], Awaitable[bool]]  # Evicts a model to free DDR, and says if it did.
     count_run: Callable[[RunTiming], None]  # Once for each step.
     count_result: Callable[[int, RunTiming], None]  # Once for each request, with its queue's ns.
+    count_inputs: Callable[[int], None]  # Texts, pairs, images or clips that have been answered.
 
 
 class Task(ABC):
@@ -80,6 +81,11 @@ class Task(ABC):
     name: str
     settings: Mapping[str, str | int | bool] = {}
     assumptions: Sequence[str] = ()
+
+    @property
+    def metadata(self) -> dict[str, str | int | bool]:
+        assumed = {"assumptions": "; ".join(self.assumptions)} if self.assumptions else {}
+        return {"task": self.name, **self.settings, **assumed}
 
     @abstractmethod
     def start(self, host: TaskHost) -> Sequence[Engine]:
@@ -96,3 +102,4 @@ class TaskKind:
     name: str
     recognises: Callable[[Mapping[str, bytes]], bool]
     load: Callable[[TaskSource], Task]
+    options: tuple[str, ...] = ()  # The ModelOptions that it takes, beside `task`.

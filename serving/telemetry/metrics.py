@@ -76,6 +76,12 @@ class Metrics:
             ["model", "version"],
             registry=registry,
         )
+        self.task_inputs = Counter(
+            "stc_serving_task_inputs_total",
+            "Texts, pairs of texts, images or clips that a model's task has answered.",
+            ["model", "version", "task"],
+            registry=registry,
+        )
         self.loads = Counter(
             "stc_serving_model_loads_total",
             "Attempts to load or reload a model, by result: ok or failed.",
@@ -102,7 +108,13 @@ class Metrics:
         self._users -= collections.Counter([(model, version)])
         if (model, version) not in self._users:
             self._generations.pop((model, version), None)
-            for family in (self.requests, self.host_seconds, self.batch_rows, self.encoded_tokens):
+            for family in (
+                self.requests,
+                self.host_seconds,
+                self.batch_rows,
+                self.encoded_tokens,
+                self.task_inputs,
+            ):
                 family.remove_by_labels({"model": model, "version": version})
 
 

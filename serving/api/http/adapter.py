@@ -32,7 +32,7 @@ class Route(NamedTuple):
 class Adapter:
     """`error_form` gives the status and body of a failure on any path that starts with `prefix`."""
 
-    prefix: str
+    prefix: str | tuple[str, ...]
     routes: Callable[[DataPlane], Sequence[Route]]
     error_form: Callable[[Failure], tuple[int, Json]]
 

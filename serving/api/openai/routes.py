@@ -2,7 +2,7 @@
 
 from functools import partial
 from http import HTTPStatus
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 from aiohttp import hdrs, web
@@ -14,16 +14,18 @@ from serving.api.http.errors import Failure
 from serving.api.openai.chat import chat
 from serving.api.openai.completions import complete
 from serving.api.openai.models import describe_model, list_models
+from serving.api.tasks.classify import classify
+from serving.api.tasks.embeddings import embed
+from serving.api.tasks.rerank import rerank
 from serving.api.text.fields import Fields, parse_object, read_fields
-from serving.api.text.prompts import unsuitable
 from serving.core.request_limits import SizeLimit
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.errors import Outcome
-from serving.models.served import ServedModel
 
 # The SDK sends a request again after any status from 500 up, and these could never succeed.
 _NOT_RETRIED = (Outcome.UNSUPPORTED, Outcome.OUT_OF_MEMORY)
+_RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
 _CODES = {Outcome.UNKNOWN_MODEL: "model_not_found", Outcome.UNAUTHENTICATED: "invalid_api_key"}
 
 
@@ -55,17 +57,13 @@ def _routes(plane: DataPlane) -> list[Route]:
     return [
         route(web.post, "/v1/chat/completions", partial(plane.infer, chat)),
         route(web.post, "/v1/completions", partial(plane.infer, complete)),
-        route(web.post, "/v1/embeddings", partial(plane.infer, _embed)),
+        route(web.post, "/v1/embeddings", partial(plane.infer, embed)),
+        *(route(web.post, each, partial(plane.infer, rerank)) for each in _RERANK_PATHS),
+        route(web.post, "/classify", partial(plane.infer, classify)),
         route(web.get, "/v1/models", partial(plane.query, list_models)),
         route(web.get, "/v1/models/{name:.+}", partial(plane.query, describe_model)),
         route(web.get, "/health", partial(plane.probe, _health)),  # vLLM's tools wait for it.
     ]
-
-
-async def _embed(model: ServedModel, _: HttpCall) -> NoReturn:
-    if model.generator:
-        raise unsuitable(model, "generates text, and not embeddings; call /v1/chat/completions")
-    raise unsuitable(model, "takes tensors, and not text; send them to /v2/models/NAME/infer")
 
 
 async def _health(server: LocalServer, _: HttpCall) -> web.Response:
@@ -84,4 +82,4 @@ def _error_form(failure: Failure) -> tuple[int, Json]:
     return status, {"error": error}
 
 
-ADAPTER = Adapter("/v1/", _routes, _error_form)
+ADAPTER = Adapter(("/v1/", "/classify", *_RERANK_PATHS), _routes, _error_form)

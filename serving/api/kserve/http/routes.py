@@ -1,5 +1,6 @@
 """Each route: the data plane's method that it goes through, and its translation."""
 
+import json
 from functools import partial
 from http import HTTPStatus
 
@@ -48,7 +49,7 @@ def _routes(plane: DataPlane) -> list[Route]:
         post[f"{model}/infer"] = partial(plane.infer, _infer)
         post[f"{model}/generate"] = partial(plane.infer, generate.generate)
         post[f"{model}/generate_stream"] = partial(plane.infer, generate.generate_stream)
-        get[model] = partial(plane.query, responses.model_metadata)
+        get[model] = partial(plane.query, _model_metadata)
         get[f"{model}/ready"] = partial(plane.probe, _model_ready)
         get[f"{model}/config"] = partial(plane.query, responses.model_config)
         get[f"{model}/stats"] = partial(plane.query, responses.model_statistics)
@@ -64,6 +65,15 @@ ADAPTER = Adapter("", _routes, lambda failure: (failure.status, {"error": failur
 
 async def _server_ready(server: LocalServer, _: HttpCall) -> web.Response:
     return _readiness(server.ready)
+
+
+async def _model_metadata(server: LocalServer, call: HttpCall) -> responses.Fields:
+    """Triton's gRPC message has no `properties`, so only HTTP shows a task."""
+    fields = await responses.model_metadata(server, call)
+    if task := server.loaded(call.model, call.version).task:
+        shown = task.metadata.items()
+        fields["properties"] = {k: x if isinstance(x, str) else json.dumps(x) for k, x in shown}
+    return fields
 
 
 async def _model_ready(server: LocalServer, call: HttpCall) -> web.Response:
