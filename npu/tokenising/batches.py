@@ -24,6 +24,7 @@ class BatchTokeniser:
         found = self._sandbox.call("describe_batches", is_loading=True)
         self.vocabulary: int = found["vocabulary"]
         self.special_ids = frozenset[int](found["special_ids"])
+        self.padding_id: int = found["padding_id"]
         # How many special tokens it adds.
         self.added_to_text: int = found["added_to_text"]
         self.added_to_pair: int = found["added_to_pair"]

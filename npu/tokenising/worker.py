@@ -54,6 +54,7 @@ class Methods:
         return {
             "vocabulary": max(encoder.ids(), default=-1) + 1,
             "special_ids": [*encoder.special_ids()],
+            "padding_id": encoder.id_of(special_tokens(self._files).get("pad_token", "")) or 0,
             "added_to_text": encoder.added_tokens(is_pair=False),
             "added_to_pair": encoder.added_tokens(is_pair=True),
         }

@@ -8,12 +8,13 @@ from npu.errors import ModelError, quoted
 from npu.sources.bundle import Bundle, Folder
 from npu.sources.bundle_files import read_settings
 from serving.backends.backend import BackendKind
+from serving.backends.text import TEXT_BACKENDS
 from serving.core.config import BuiltInBackend
 from serving.repository.config import misspelling
 
 _log = logging.getLogger(__name__)
 
-KINDS: tuple[BackendKind, ...] = ()
+KINDS: tuple[BackendKind, ...] = (*TEXT_BACKENDS,)
 
 
 def kind_of(backend: BuiltInBackend) -> BackendKind:

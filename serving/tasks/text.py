@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from npu.errors import InputError, ModelError
+from npu.errors import ModelError
 from npu.isa.dtypes import Array
+from npu.runtime.loading.task_files import MODULES
 from npu.tasks.text.encoder import RowOptions, TextEncoder
 from npu.tasks.text.settings import (
     CLASSIFICATION,
@@ -12,6 +13,7 @@ from npu.tasks.text.settings import (
     RERANKING,
     Choices,
     read_settings,
+    read_tokeniser_settings,
     task_of,
 )
 from npu.tokenising.batches import BatchTokeniser, Tokens
@@ -29,16 +31,21 @@ class TextTask(Task):
         options = source.options
         choices = Choices(options.pooling, options.normalise, options.max_length)
         self.text = text = read_settings(self.name, source.files, source.compiled.graph, choices)
-        tokeniser = BatchTokeniser(source.files, text.lower_case, source.target.budget)
+        own = read_tokeniser_settings(source.files, choices)
+        self.max_length, self.truncation_side = own.max_length, own.truncation_side
+        tokeniser = BatchTokeniser(source.files, own.lower_case, source.target.budget)
         self.tokenising = Tokenising(tokeniser)
         source.resources.callback(self.tokenising.close)
-        if text.max_length <= tokeniser.added_to_text:
-            raise ModelError(f"max_length: {text.max_length} tokens leave no room for any text")
+        if own.max_length <= tokeniser.added_to_text:
+            raise ModelError(f"max_length: {own.max_length} tokens leave no room for any text")
         self._encoder = TextEncoder(source.compiled, source.model, text.encoder, source.place)
         self.width = self._encoder.width
-        self.settings = {"max_length": text.max_length}
-        if text.assumed:
-            self.assumptions = [f"assumed {', '.join(text.assumed)}, which its files do not state"]
+        self.settings = {"max_length": own.max_length}
+        # A sentence embedder is often trained on shorter texts than its tokeniser allows.
+        is_stated = own.is_stated and (self.name != EMBEDDING or MODULES in source.files)
+        length = [] if is_stated or options.max_length else [f"max_length={own.max_length}"]
+        if assumed := ", ".join([*text.assumed, *length]):
+            self.assumptions = [f"assumed {assumed}, which its files do not state"]
 
     def start(self, host: TaskHost) -> Sequence[Engine]:
         tokens = host.metrics.encoded_tokens.labels(host.name, host.version)
@@ -51,9 +58,6 @@ class TextTask(Task):
 
     async def rows(self, tokens: Sequence[Tokens], options: RowOptions) -> Array:
         """One for each text: a vector, or scores."""
-        for number, each in enumerate(tokens):
-            if not each.ids:
-                raise InputError(f"input {number} has no tokens")
         ids, type_ids = [each.ids for each in tokens], [each.type_ids for each in tokens]
         rows = await self._engine.encode(ids, type_ids, options)
         self._count_inputs(len(rows))
@@ -76,9 +80,7 @@ class Embedding(TextTask):
         """How many of a text's first tokens are the prompt's, if those are not to be pooled."""
         if self.text.include_prompt or not prompt:
             return 0
-        (found,) = await self.tokenising.tokenise(
-            [prompt], LengthLimit(self.text.max_length, "right")
-        )
+        (found,) = await self.tokenising.tokenise([prompt], LengthLimit(self.max_length, "right"))
         return len(found.ids) - (
             not self.tokenising.tokeniser.special_ids.isdisjoint(found.ids[-1:])
         )

@@ -38,6 +38,7 @@ class HubHandler(FileHandler):
     """As much of the Hub as a download needs: `/owner/repo/resolve/REVISION/path`."""
 
     def do_HEAD(self):
+        self.server.requests.append(self)
         _, owner, repo, _, revision, file = self.path.split("/", 5)
         references = {"main": list(self.server.commits)[-1], **self.server.references}
         commit = references.get(unquote(revision), revision)

@@ -14,6 +14,9 @@ from tokenizers import Tokenizer
 from tests.support.exports import exported
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+SENTENCE_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET50 = "microsoft/resnet-50"
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch16-224"

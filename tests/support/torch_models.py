@@ -75,6 +75,25 @@ def bert_base():
     return export(model, lambda m, *x: m(*x)[:2], inputs, ["last_hidden_state", "pooler_output"])
 
 
+def text_model(model, output="logits"):
+    """An encoder, with the inputs that optimum gives it."""
+    names = ["input_ids", "attention_mask"]
+    names += ["token_type_ids"] * (model.config.model_type == "bert")
+    return trace(model, lambda m, *x: m(*x)[output], _tokens(*names), [output], opset=17)
+
+
+def _classifier(repository):
+    return text_model(transformers.AutoModelForSequenceClassification.from_pretrained(repository))
+
+
+def minilm_reranker():
+    return _classifier(published.RERANKER)
+
+
+def distilbert_sentiment():
+    return _classifier(published.SENTIMENT)
+
+
 def vit_base():
     model = transformers.ViTForImageClassification.from_pretrained(published.VIT)
     return trace(model, _logits, _images(), ["logits"], opset=14)

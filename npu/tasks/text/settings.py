@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,6 +22,7 @@ _SENTENCE_CONFIG, _TRANSFORMER_CONFIG = (
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
 )
+TOKENISER_SETTINGS = ("config.json", "tokenizer_config.json", _TRANSFORMER_CONFIG)
 _TOKEN_OUTPUTS, _ROW_OUTPUT = ("token_embeddings", "last_hidden_state"), "sentence_embedding"
 # Their positions start after the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
@@ -47,7 +48,7 @@ class _Config(msgspec.Struct):
 
 
 class _TokeniserConfig(msgspec.Struct):
-    model_max_length: int | float | None = None
+    model_max_length: Annotated[float, msgspec.Meta(gt=0)] | None = None
     truncation_side: Side = "right"
 
 
@@ -75,14 +76,19 @@ class Choices:
 
 
 @dataclass(frozen=True)
+class TokeniserSettings:
+    max_length: int  # In tokens, special ones included.
+    is_stated: bool  # Whether the user or a file gives that.
+    lower_case: bool
+    truncation_side: Side
+
+
+@dataclass(frozen=True)
 class TextSettings:
     encoder: EncoderSettings
-    max_length: int = 0  # In tokens, special ones included.
     pooling: tuple[str, ...] = ()  # By sentence-transformers' names.
     include_prompt: bool = True  # Whether a prompt's tokens are pooled.
     labels: tuple[str, ...] = ()
-    lower_case: bool = False
-    truncation_side: Side = "right"
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     assumed: tuple[str, ...] = ()  # Such as "pooling=mean".
@@ -109,7 +115,6 @@ def read_settings(task: str, files: Files, graph: Graph, choices: Choices) -> Te
         parsed(files, _SENTENCE_CONFIG, _SentenceConfig),
     )
     transformer = parsed(files, _TRANSFORMER_CONFIG, _TransformerConfig)
-    tokeniser = parsed(files, "tokenizer_config.json", _TokeniserConfig)
     for what, is_set in {
         f"{_SENTENCE_CONFIG}: truncate_dim": sentence.truncate_dim,
         f"{_TRANSFORMER_CONFIG}: processing_kwargs": transformer.processing_kwargs,
@@ -124,32 +129,31 @@ def read_settings(task: str, files: Files, graph: Graph, choices: Choices) -> Te
         found = _embedding(files, graph, choices)
     else:
         found = _scoring(task, files, graph, config, sentence)
-    max_length, is_stated = _max_length(choices, config, transformer, tokeniser)
-    is_assumed = not is_stated or (task == EMBEDDING and MODULES not in files)
-    assumed = [f"max_length={max_length}"] if is_assumed and not choices.max_length else []
     return replace(
         found,
         encoder=replace(found.encoder, first_position=config.first_position),
-        max_length=max_length,
-        lower_case=transformer.do_lower_case,
-        truncation_side=tokeniser.truncation_side,
         prompts=prompts,
         default_prompt=prompts[default] if default is not None else "",
-        assumed=(*found.assumed, *assumed),
     )
 
 
-def _max_length(
-    choices: Choices, config: _Config, transformer: _TransformerConfig, tokeniser: _TokeniserConfig
-) -> tuple[int, bool]:
-    """Also says whether anything states it."""
+def read_tokeniser_settings(files: Files, choices: Choices) -> TokeniserSettings:
+    config = parsed(files, "config.json", _Config)
+    transformer = parsed(files, _TRANSFORMER_CONFIG, _TransformerConfig)
+    tokeniser = parsed(files, "tokenizer_config.json", _TokeniserConfig)
     positions = config.max_position_embeddings or config.n_positions or 0
     most = positions - config.first_position if positions > 0 else _NO_LENGTH
     if (choices.max_length or 0) > most:
         raise ModelError(f"max_length: the model has {most} positions, got {choices.max_length}")
     stated = choices.max_length or transformer.max_seq_length or tokeniser.model_max_length
     length = int(min(most, stated or _NO_LENGTH))
-    return (length, True) if length < _NO_LENGTH else (ASSUMED_MAX_LENGTH, False)
+    is_stated = length < _NO_LENGTH
+    return TokeniserSettings(
+        length if is_stated else ASSUMED_MAX_LENGTH,
+        is_stated,
+        transformer.do_lower_case,
+        tokeniser.truncation_side,
+    )
 
 
 def _embedding(files: Files, graph: Graph, choices: Choices) -> TextSettings:

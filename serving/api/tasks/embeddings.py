@@ -74,7 +74,9 @@ def _checked_ids(inputs: list[Any], limit: LengthLimit, vocabulary: int) -> list
             ids = msgspec.convert(each, list[int])
         except msgspec.ValidationError:
             raise InputError(_FORMS) from None
-        if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        if not ids:
+            raise InputError(f"input {number} has no tokens")
+        if not 0 <= min(ids) <= max(ids) < vocabulary:
             raise InputError(
                 f"input {number} has the token id {min(ids) if min(ids) < 0 else max(ids)}, but "
                 f"the model's are 0 to {vocabulary - 1}; send text, or use the model's own "

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 
 from msgspec import Meta
 
-from npu.errors import quoted
+from npu.errors import InputError, quoted
 from npu.tokenising.batches import Side, Text, Tokens
 from serving.api.converter import INLINE_TEXT_BYTES
 from serving.api.http.call import HttpCall
@@ -34,7 +34,7 @@ class TextRequest(Fields, kw_only=True):
     labels: ClassVar = ("model", "user")
 
     def limit(self, task: TextTask) -> LengthLimit:
-        most, asked = task.text.max_length, self.truncate_prompt_tokens
+        most, asked = task.max_length, self.truncate_prompt_tokens
         if asked is None and not self.truncate:
             return LengthLimit(most, None, _ADVICE)
         if asked is not None and (not asked or asked > most):
@@ -44,7 +44,7 @@ class TextRequest(Fields, kw_only=True):
         sides = {each.lower() for each in (self.truncation_side, self.truncation_direction) if each}
         if len(sides) > 1:
             raise invalid("truncation_side", "it contradicts truncation_direction")
-        is_left = "left" in (sides or {task.text.truncation_side})
+        is_left = "left" in (sides or {task.truncation_side})
         return LengthLimit(asked if asked and asked > 0 else most, "left" if is_left else "right")
 
     def prompt(self, task: TextTask) -> str:
@@ -88,4 +88,7 @@ async def tokenised(
         # A query, or a prompt, is tokenised again for each text, so the body's size is no bound.
         most_tokens = min(len(texts) * limit.tokens, MAX_REQUEST_TOKENS + limit.tokens)
         call.hold(call.held_bytes + most_tokens * _TOKEN_BYTES)
-        return await task.tokenising.tokenise(texts, limit, prompt)
+        tokens = await task.tokenising.tokenise(texts, limit, prompt)
+        if empty := [number for number, each in enumerate(tokens) if not each.ids]:
+            raise InputError(f"input {empty[0]} has no tokens")
+        return tokens
