@@ -1,6 +1,7 @@
 """A compiled model: the graph and weights that every shape shares, and some programs."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -36,6 +37,7 @@ from npu.isa.tile import Shape
 # Programs are a cache. Raise this number whenever the instruction set changes its form or meaning,
 # or a fault in lowering is mended: stored programs are then ignored and made again.
 _PROGRAMS_SECTION = "programs.8"
+_COMPANION = "companion:"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +56,14 @@ class CompiledModel:
     description: Description = field(default_factory=Description)
     decoder: Decoder | None = None  # If the graph is a language model's step.
     files: Mapping[str, bytes] = field(default_factory=dict)  # Its tokeniser and settings, by name.
+    # Other graphs that its task needs, such as the decoder of an encoder. These have none.
+    companions: Mapping[str, "CompiledModel"] = field(default_factory=dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .stcm file. If that fails, whatever was at `path` stays as it was."""
+        stcm.write(Path(path), self._sections())
+
+    def _sections(self) -> dict[str, bytes | Array]:
         kernels = graph_format.kernels_in(self.graph)
         programs = list(map(kernel_format.without_source_folders, self.programs)) if kernels else []
         sections: dict[str, bytes | Array] = {
@@ -77,7 +84,9 @@ class CompiledModel:
             sections["edge"] = edges.encode(self.edge)
         if self.make_general:
             sections |= general.sections_of(self.make_general)
-        stcm.write(Path(path), sections | decoder_format.sections_of(self.decoder, self.files))
+        for name, each in self.companions.items():
+            sections |= {f"{_COMPANION}{name}/{k}": x for k, x in each._sections().items()}
+        return sections | decoder_format.sections_of(self.decoder, self.files)
 
     @property
     def axes(self) -> named_axes.Declared:
@@ -158,6 +167,16 @@ class CompiledModel:
 def open_stcm(data: Array, digest: bytes | None = None) -> CompiledModel:
     """The weights stay where they are in `data`. The arguments are those of `stcm.read`."""
     sections = stcm.read(data, digest)
+    theirs: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+    for name, section in sections.items():
+        if name.startswith(_COMPANION):
+            owner, _, own_name = name.removeprefix(_COMPANION).partition("/")
+            theirs[owner][own_name] = section
+    companions = {name: _from_sections(each) for name, each in theirs.items()}
+    return replace(_from_sections(sections), companions=companions)
+
+
+def _from_sections(sections: Mapping[str, Array]) -> CompiledModel:
     if missing := {"precision", "level", "graph", "weights"}.difference(sections):
         raise stcm.damaged(f"it has no {min(missing)}")
     precision = sections["precision"].tobytes().decode(errors="replace")

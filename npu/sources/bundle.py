@@ -23,7 +23,8 @@ class Bundle:
 
     `graph` is an ONNX file, with its external data beside it, or a .stcm file. `settings` are text
     files that the compiled model keeps, such as its tokeniser. `problem` says why an ONNX file
-    comes without them, if they could not be got.
+    comes without them, if they could not be got. If it has `decoders`, which are ONNX files too,
+    its `graph` is their encoder.
     """
 
     folder: Path
@@ -32,6 +33,7 @@ class Bundle:
     settings: tuple[str, ...] = ()
     is_language_model: bool = False
     problem: str = ""
+    decoders: tuple[str, ...] = ()
 
     @classmethod
     def of_file(cls, path: Path) -> "Bundle":
@@ -42,8 +44,12 @@ class Bundle:
         return self.folder / self.graph
 
     @property
+    def graphs(self) -> tuple[str, ...]:
+        return (*filter(None, [self.graph]), *self.decoders)
+
+    @property
     def names(self) -> tuple[str, ...]:
-        return (*filter(None, [self.graph]), *self.shards, *self.settings)
+        return (*self.graphs, *self.shards, *self.settings)
 
 
 class Folder(Protocol):

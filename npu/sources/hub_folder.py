@@ -107,10 +107,10 @@ class _HubFolder:
                 raise
             bundle = replace(bundle, settings=(), problem=str(error))
         weights = []
-        if bundle.graph:
-            with naming_source(str(self._file(bundle.graph))):
-                locations = external_files(self._found[bundle.graph])
-            weights = [(Path(bundle.graph).parent / each).as_posix() for each in locations]
+        for graph in bundle.graphs:
+            with naming_source(str(self._file(graph))):
+                locations = external_files(self._found[graph])
+            weights += [(Path(graph).parent / each).as_posix() for each in locations]
         for name in weights:
             self._policy.check(str(self._file(name)))
         for name in weights:

@@ -41,7 +41,7 @@ def _of_folder(path: Path) -> Snapshot:
     folder = _WatchedFolder(path)
     with suppress(ModelError):  # They may be half-written. If not, the load reports the error.
         if (bundle := select_model(folder)).graph:
-            folder.seen.append(_of_graph(bundle.graph_path))
+            folder.seen.extend(_of_graph(bundle.folder / name) for name in bundle.graphs)
             select_task_files(folder)
     folder.seen.append(Snapshot.of(file for each in _WEIGHTS for file in sorted(path.glob(each))))
     return folder.snapshot()

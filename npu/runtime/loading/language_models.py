@@ -21,11 +21,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """`weights` are a checkpoint's shards, or an ONNX decoder. `files` are all, by name."""
+    """`weights` are a checkpoint's shards, or an ONNX decoder. `files` are all, by name.
+
+    If it has `decoders`, as Whisper does, `weights` are their encoder.
+    """
 
     settings: Mapping[str, bytes]
     weights: "Sequence[SourceFile] | OnnxModel"
     files: Mapping[str, SourceFile]
+    decoders: "Sequence[OnnxModel]" = ()
 
     @classmethod
     def open(cls, bundle: Bundle, stack: ExitStack, hashed: bool = False) -> "LanguageModel":
@@ -42,20 +46,29 @@ class LanguageModel:
 
         from npu.runtime.loading import onnx_files
 
-        model, external = onnx_files.from_file(files[bundle.graph], bundle.graph_path.parent, stack)
-        for location, file in external.items():
-            files[str(PurePosixPath(bundle.graph).parent / location)] = file
-            if hashed:
-                file.sha256()
-        return cls(settings, model, files)
+        models = []
+        for name in bundle.graphs:
+            model, external = onnx_files.from_file(
+                files[name], (bundle.folder / name).parent, stack
+            )
+            models.append(model)
+            for location, file in external.items():
+                files[str(PurePosixPath(name).parent / location)] = file
+                if hashed:
+                    file.sha256()
+        return cls(settings, models[0], files, models[1:])
 
     def compile(self, options: CompileOptions) -> CompiledModel:
         from npu.compiler.from_checkpoint import compile_checkpoint
+        from npu.compiler.from_encoder_decoder import compile_encoder_decoder
         from npu.compiler.from_onnx_decoder import compile_onnx_decoder
         from npu.compiler.frontend.tensors import OnnxModel
 
         if not isinstance(self.weights, OnnxModel):
             compiled = compile_checkpoint(self.settings[CONFIG], self.weights, options)
+            return replace(compiled, files=self.settings)
+        if self.decoders:
+            compiled = compile_encoder_decoder(self.weights, self.decoders, options)
             return replace(compiled, files=self.settings)
         try:
             compiled = compile_onnx_decoder(self.weights, self.settings, options)

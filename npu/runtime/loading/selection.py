@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from npu.errors import InputError, ModelError, quoted
+from npu.runtime.loading.task_files import PREPROCESSOR
 from npu.sources.addresses import naming_source
 from npu.sources.bundle import (
     USUAL_FILES,
@@ -32,6 +33,10 @@ CHECKPOINT, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _DECODER_FILES = (*USUAL_FILES, "onnx/decoder_model_merged.onnx", "decoder_model_merged.onnx")
 # Many embedding models keep the architecture's name of the language model that they were made from.
 _SENTENCE_TRANSFORMER = "modules.json"
+_WHISPER_SETTINGS = (CONFIG, "generation_config.json", PREPROCESSOR, TOKENISER)
+_ENCODER = "encoder_model.onnx"
+_DECODERS = (("decoder_model_merged.onnx",), ("decoder_model.onnx", "decoder_with_past_model.onnx"))
+_EXPORT_WHISPER = "`optimum-cli export onnx --model MODEL FOLDER` writes all that it needs"
 
 NOT_TENSORS = (
     "it is a language model, which takes text and not tensors; "
@@ -58,6 +63,8 @@ class _UnusableError(Exception):
 def select_model(folder: Folder) -> Bundle:
     """A language model if it has one: a checkpoint, or else an ONNX decoder. Else its ONNX file."""
     try:
+        if folder.has(CONFIG) and _parsed(folder, CONFIG, _Config).model_type == "whisper":
+            return _whisper(folder)
         if _is_language_model(folder):
             return _language_model(folder)
     except _UnusableError as error:
@@ -105,6 +112,20 @@ def _language_model(folder: Folder) -> Bundle:
             raise
         shards = ()
     return Bundle(folder.root_of(TOKENISER), graph, shards, settings, is_language_model=True)
+
+
+def _whisper(folder: Folder) -> Bundle:
+    if missing := next((x for x in _WHISPER_SETTINGS if not folder.has(x)), None):
+        raise _UnusableError(f"Whisper needs {missing}, which it lacks; {_EXPORT_WHISPER}")
+    if not (encoder := first_of(folder, (f"onnx/{_ENCODER}", _ENCODER))):
+        raise _UnusableError(f"Whisper runs from ONNX, and it has no {_ENCODER}; {_EXPORT_WHISPER}")
+    for names in _DECODERS:
+        decoders = tuple(encoder.replace(_ENCODER, name) for name in names)
+        if all(map(folder.has, decoders)):
+            root = folder.root_of(encoder)
+            return Bundle(root, encoder, (), _WHISPER_SETTINGS, True, decoders=decoders)
+    choices = ", or ".join(map(" and ".join, _DECODERS))
+    raise _UnusableError(f"beside {encoder}, Whisper needs {choices}; {_EXPORT_WHISPER}")
 
 
 def _onnx_decoder(folder: Folder) -> str:
