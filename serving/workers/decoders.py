@@ -15,6 +15,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from npu.cgroups import usable_cores
 from npu.errors import InputError, WorkerError
 from npu.memory_budget import MemoryBudget, Reservation
@@ -72,7 +74,8 @@ class Decoders:
         `kind`, "image" or "audio", is for messages and metrics. Cancelling ends the process.
         """
         with self._memory.reserve(0, f"the decoded {kind}") as result:
-            file = pickle.PickleBuffer(data)
+            # Python crashes if it collects a cycle that has a memoryview and a PickleBuffer of it.
+            file = pickle.PickleBuffer(np.frombuffer(data, np.uint8))  # type: ignore[arg-type]
             work = partial(self._pool.decode, kind, result, max_cpu_s, decoder, file, *arguments)
             yield await self._in_turn(kind, work)
 
@@ -91,6 +94,8 @@ class Decoders:
                 self._metrics.seconds.labels(kind).observe(time.monotonic() - started_s)
         except BaseException as error:
             outcome = outcome_of(error)
+            if isinstance(error, InputError):
+                error.__traceback__ = None  # Or a cycle would keep the file until it is collected.
             raise
         finally:
             self._metrics.files.labels(kind, outcome).inc()

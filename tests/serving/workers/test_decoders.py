@@ -1,15 +1,19 @@
 import asyncio
 import os
 import signal
+import weakref
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
 from npu.errors import HostMemoryError, InputError, WorkerError
 from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget
+from npu.runtime.programs.executables import gc_paused
+from npu.tasks.audio.clips import decode_clip
 from serving.core.processes import process_status
 from serving.errors import QueueFullError, QueueTimeoutError
 from serving.telemetry.decoding import DecodingMetrics
@@ -112,3 +116,20 @@ async def test_a_file_waits_no_longer_than_the_timeout(tmp_path):
             await pool.decode(process_id)
         for task in tasks:
             task.cancel()
+
+
+async def test_a_refused_file_is_freed_at_once_and_no_collection_meets_its_buffer():
+    async def is_refused(view):
+        try:
+            await pool.decode(decode_clip, view)
+        except InputError:
+            return True
+
+    body = np.ones(1000, np.uint8)
+    kept = weakref.ref(body)
+    with closing(Pool()) as pool, gc_paused():
+        async with pool.decoders.decoded("image", process_id, view := memoryview(b"ab")):
+            view.release()  # This fails if a PickleBuffer has it.
+        assert await is_refused(memoryview(body))
+        del body
+        await asyncio.to_thread(wait_until, lambda: kept() is None)
