@@ -7,6 +7,7 @@ from pathlib import Path
 from npu.errors import ModelError, quoted
 from npu.sources.bundle import Bundle, Folder
 from npu.sources.bundle_files import read_settings
+from serving.backends.audio import LOG_MEL, WAVEFORM
 from serving.backends.backend import BackendKind
 from serving.backends.text import TEXT_BACKENDS
 from serving.core.config import BuiltInBackend
@@ -14,7 +15,7 @@ from serving.repository.config import misspelling
 
 _log = logging.getLogger(__name__)
 
-KINDS: tuple[BackendKind, ...] = (*TEXT_BACKENDS,)
+KINDS: tuple[BackendKind, ...] = (*TEXT_BACKENDS, WAVEFORM, LOG_MEL)
 
 
 def kind_of(backend: BuiltInBackend) -> BackendKind:

@@ -113,6 +113,7 @@ class ServedModel:
             self._count_run if counts else lambda _run: None,
             self._count_result if counts else lambda _queue_ns, _run: None,
             services.metrics.task_inputs.labels(self.name, self.version, task.name).inc,
+            services.decoders,
         )
 
     def task_of(self, kind: type[_Task], what: str) -> _Task:

@@ -17,6 +17,7 @@ from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
 from serving.telemetry.metrics import Metrics
 from serving.telemetry.statistics import RunTiming
+from serving.workers.decoders import Decoders
 from serving.workers.pool import Workers
 
 
@@ -73,6 +74,7 @@ class TaskHost:
     count_run: Callable[[RunTiming], None]  # Once for each step.
     count_result: Callable[[int, RunTiming], None]  # Once for each request, with its queue's ns.
     count_inputs: Callable[[int], None]  # Texts, pairs, images or clips that have been answered.
+    decoders: Decoders
 
 
 class Task(ABC):

@@ -82,6 +82,12 @@ class Metrics:
             ["model", "version", "task"],
             registry=registry,
         )
+        self.audio_seconds = Counter(
+            "stc_serving_audio_seconds_total",
+            "Seconds of audio that a model has transcribed or prepared.",
+            ["model", "version"],
+            registry=registry,
+        )
         self.loads = Counter(
             "stc_serving_model_loads_total",
             "Attempts to load or reload a model, by result: ok or failed.",
@@ -114,6 +120,7 @@ class Metrics:
                 self.batch_rows,
                 self.encoded_tokens,
                 self.task_inputs,
+                self.audio_seconds,
             ):
                 family.remove_by_labels({"model": model, "version": version})
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 import npu
 from npu.isa.storage import stcm
+from tests.support.audio import write_whisper
 from tests.support.checkpoints import write_checkpoint
 
 TEXT = "Über den Wolken: 雲の上では, the wind never seems to end."
@@ -33,3 +34,5 @@ def write(output, staging):
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
         write(Path(__file__).with_name(f"decoders-{stcm.FORMAT_VERSION}"), Path(temporary))
+        whisper = npu.compile(write_whisper(Path(temporary, "whisper")))
+        whisper.save(Path(__file__).with_name(f"whisper-{stcm.FORMAT_VERSION}.stcm"))

@@ -11,6 +11,7 @@ from serving.api.converter import INLINE_TEXT_BYTES
 from serving.api.http.adapter import Adapter, Json, Route
 from serving.api.http.call import HttpCall
 from serving.api.http.errors import Failure
+from serving.api.openai.audio import FormCall, transcribe
 from serving.api.openai.chat import chat
 from serving.api.openai.completions import complete
 from serving.api.openai.models import describe_model, list_models
@@ -54,12 +55,15 @@ class _Call(HttpCall):
 
 def _routes(plane: DataPlane) -> list[Route]:
     route = partial(Route, call=_Call)
+    form = partial(Route, web.post, call=FormCall)
     return [
         route(web.post, "/v1/chat/completions", partial(plane.infer, chat)),
         route(web.post, "/v1/completions", partial(plane.infer, complete)),
         route(web.post, "/v1/embeddings", partial(plane.infer, embed)),
         *(route(web.post, each, partial(plane.infer, rerank)) for each in _RERANK_PATHS),
         route(web.post, "/classify", partial(plane.infer, classify)),
+        form("/v1/audio/transcriptions", partial(plane.infer, partial(transcribe, "transcribe"))),
+        form("/v1/audio/translations", partial(plane.infer, partial(transcribe, "translate"))),
         route(web.get, "/v1/models", partial(plane.query, list_models)),
         route(web.get, "/v1/models/{name:.+}", partial(plane.query, describe_model)),
         route(web.get, "/health", partial(plane.probe, _health)),  # vLLM's tools wait for it.

@@ -46,6 +46,8 @@ COUNTED = {
     "/v2/rerank",
     "/rerank",
     "/classify",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
     "/v2/models/m/generate",
     "/v2/models/m/generate_stream",
     "/v2/models/m/versions/1/generate",

@@ -1,0 +1,172 @@
+"""The engine for long jobs that keep their own state on one NPC cluster, such as transcriptions."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Sequence
+from typing import Any, NamedTuple
+
+from npu.cancellation import Cancellation
+from npu.errors import CardFaultError, DeviceFullError, NpuError
+from npu.hardware.access.holder import HeldCluster
+from serving.core.request import InferRequest
+from serving.engines.engine import Engine, InferResult, Step
+from serving.engines.queue import QueueLimits, timed_out
+from serving.errors import UnsupportedError
+from serving.telemetry.statistics import RunTiming
+
+MAX_JOBS_PER_NPC_CLUSTER = 4
+
+# What it does between two yields is one step. Closing it must free all that it has on the card.
+Steps = Callable[[HeldCluster], Generator[None, None, Any]]
+
+
+class Finished(NamedTuple):
+    result: Any
+    npc_cluster: HeldCluster
+    queue_ns: int
+    run: RunTiming  # All its steps together.
+
+
+class ResumableEngine(Engine):
+    """The jobs on an NPC cluster take turns, a step each. Others wait, in order of arrival."""
+
+    def __init__(
+        self,
+        npc_clusters: Sequence[HeldCluster],
+        limits: QueueLimits,
+        wake: Callable[[Engine], None],
+    ) -> None:
+        self._limits, self._wake = limits, wake
+        self._waiting: deque[_Job] = deque()
+        self._started: dict[HeldCluster, deque[_Job]] = {each: deque() for each in npc_clusters}
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting) or any(self._started.values())
+
+    @property
+    def npc_clusters(self) -> Collection[HeldCluster]:
+        busy = [each for each, jobs in self._started.items() if jobs]
+        return [*busy, *self._open_to_next()]
+
+    async def run(self, steps: Steps, size_bytes: int) -> Finished:
+        """Cancelling stops the job. `size_bytes` is what it holds while it waits.
+
+        If its NPC cluster dies or is full, `steps` is called again with another.
+        """
+        waiting = self._waiting
+        self._limits.check_room(len(waiting), sum(x.size_bytes for x in waiting), size_bytes)
+        waiting.append(job := _Job(steps, size_bytes, self._after_step))
+        self._wake(self)
+        timeout_s, loop = self._limits.timeout_s, asyncio.get_running_loop()
+        expiry = loop.call_later(timeout_s, self._expire, job) if timeout_s else None
+        try:
+            return await job.future
+        finally:
+            if expiry:
+                expiry.cancel()
+            job.cancellation.cancel()
+            if not job.is_running:
+                self._take_off(job)
+            del job  # An error's traceback has this frame, and the cycle would keep the inputs.
+
+    async def infer(self, request: InferRequest) -> InferResult:
+        raise UnsupportedError("this engine takes no tensors")
+
+    def next_step(self, npc_cluster: HeldCluster) -> Step | None:
+        jobs = self._started[npc_cluster]
+        if npc_cluster in self._open_to_next():
+            jobs.appendleft(self._waiting.popleft())
+            jobs[0].start(npc_cluster)
+        if not jobs:
+            return None
+        jobs.rotate(-1)
+        jobs[-1].is_running = True
+        return jobs[-1]
+
+    def abort(self, error: Exception) -> None:
+        for jobs in (self._waiting, *self._started.values()):
+            for job in jobs:
+                job.fail(error)
+
+    def _open_to_next(self) -> list[HeldCluster]:
+        """The least busy of those that could take the first waiting job. Dead ones fail it."""
+        if not self._waiting:
+            return []
+        untried = [each for each in self._started if each not in self._waiting[0].tried]
+        usable = [each for each in untried if not each.health().problem] or untried
+        fewest = min(MAX_JOBS_PER_NPC_CLUSTER - 1, *(len(self._started[each]) for each in usable))
+        return [each for each in usable if len(self._started[each]) <= fewest]
+
+    def _after_step(self, job: "_Job") -> None:
+        if job.future.done():
+            self._take_off(job)
+        elif error := job.error:
+            self._take_off(job)
+            has_others = len(job.tried) < len(self._started)
+            if has_others and isinstance(error, CardFaultError | DeviceFullError):
+                self._waiting.appendleft(job)
+            else:
+                job.fail(error)
+
+    def _take_off(self, job: "_Job") -> None:
+        for jobs in (self._waiting, *self._started.values()):
+            if job in jobs:
+                jobs.remove(job)
+        job.stop()
+        self._wake(self)
+
+    def _expire(self, job: "_Job") -> None:
+        if not job.tried:
+            job.fail(timed_out(self._limits.timeout_s))
+
+
+class _Job(Step):
+    def __init__(self, steps: Steps, size_bytes: int, after_step: Callable[["_Job"], None]) -> None:
+        self.size_bytes, self.cancellation, self.is_running = size_bytes, Cancellation(), False
+        self.future: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
+        self.tried: list[HeldCluster] = []
+        self.error: Exception | None = None
+        self._steps, self._after_step = steps, after_step
+        self._rest: Generator[None, None, Any] | None = None
+        self._finished: Finished | None = None
+        self._arrived_ns, self._run_ns = time.monotonic_ns(), 0
+
+    def start(self, npc_cluster: HeldCluster) -> None:
+        self.tried.append(npc_cluster)
+        self._rest, self.error = self._steps(npc_cluster), None
+
+    def stop(self) -> None:
+        if self._rest:
+            self._rest.close()
+
+    def run(self, npc_cluster: HeldCluster) -> None:
+        assert self._rest
+        started_ns = time.monotonic_ns()
+        try:
+            with self.cancellation.scope():
+                next(self._rest)
+        except StopIteration as end:
+            run = RunTiming(1, 0, self._run_ns + time.monotonic_ns() - started_ns, 0)
+            queue_ns = started_ns - self._arrived_ns - self._run_ns
+            self._finished = Finished(end.value, npc_cluster, queue_ns, run)
+        except Exception as error:  # The caller must get a result, whatever went wrong.
+            if isinstance(error, NpuError):
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+            self.error = error
+        self._run_ns += time.monotonic_ns() - started_ns
+
+    def finish(self) -> None:
+        self.is_running = False
+        if self._finished and not self.future.done():
+            self.future.set_result(self._finished)
+        self._after_step(self)
+
+    def fail(self, error: Exception) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
