@@ -38,6 +38,11 @@ class Ledger:
         finally:
             self._excused_until[what] = self.clock()
 
+    async def reload(self, control, model, timeout_s):
+        with self.excusing(model):
+            await control.unload_model(model, client_timeout=timeout_s)
+            await control.load_model(model, client_timeout=timeout_s)
+
     def unexplained(self, log):
         """Its lines, but for one warning for each count of a message in `allowed_log`."""
         allowed, lines = self.allowed_log.copy(), []

@@ -37,7 +37,7 @@ class Streams:
     NAMES = frozenset({"streams", "language model reloaded"})
 
     def __init__(self, client, control, ledger, random):
-        self._client, self._control, self._ledger, self._random = client, control, ledger, random
+        self.client, self._control, self._ledger, self._random = client, control, ledger, random
         self._expected = []
 
     async def learn_answers(self):
@@ -55,9 +55,7 @@ class Streams:
 
     async def reloads(self):
         while True:
-            with self._ledger.excusing(MODEL):
-                await self._control.unload_model(MODEL, client_timeout=UNANSWERED_S)
-                await self._control.load_model(MODEL, client_timeout=UNANSWERED_S)
+            await self._ledger.reload(self._control, MODEL, UNANSWERED_S)
             yield "language model reloaded"
 
     async def _call(self):
@@ -83,7 +81,7 @@ class Streams:
 
     async def _read(self, prompt, tokens, wanted):
         settings = {"temperature": 0, "logprobs": 0, "extra_body": {"ignore_eos": True}}
-        async with await self._client.completions.create(
+        async with await self.client.completions.create(
             model=MODEL, prompt=prompt, max_tokens=_TOKENS, stream=True, **settings
         ) as chunks:
             async for chunk in chunks:
