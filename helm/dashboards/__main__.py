@@ -11,7 +11,13 @@ FOLDER = Path(__file__).parents[1] / "stream-npu/dashboards"
 
 
 def files() -> dict[Path, str]:
-    pages = {"card": card, "fleet": fleet, "generation": generation, "serving": serving, "tasks": tasks}
+    pages = {
+        "card": card,
+        "fleet": fleet,
+        "generation": generation,
+        "serving": serving,
+        "tasks": tasks,
+    }
     return {
         FOLDER / f"{name}.json": json.dumps(page.build(), cls=JSONEncoder, indent=2) + "\n"
         for name, page in pages.items()

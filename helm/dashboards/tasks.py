@@ -27,9 +27,11 @@ def _work() -> Line:
 
     inputs = per_second("Inputs", "Texts, pairs of texts, images and clips that were answered.")
     tokens = per_second("Encoded tokens", "Of the text tasks, which pad no text.")
+    audio = Figure("Audio", units.Short, Origin.MEASURED, "Seconds of it in each second.")
     return [
         graph(inputs, {"{{model}} {{task}}": _rate("model, task", f"task_inputs_total{_MODELS}")}),
         graph(tokens, {"{{model}}": _rate("model", f"encoded_tokens_total{_MODELS}")}),
+        graph(audio, {"{{model}}": _rate("model", f"audio_seconds_total{_MODELS}")}),
     ]
 
 

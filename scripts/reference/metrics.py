@@ -16,13 +16,14 @@ from deviceplugin.exporter.collector import NodeCollector
 from scripts.reference.markdown import document, table
 from serving.k8s.controller.controller import Controller
 from serving.telemetry.generation import GenerationCollector, GenerationStatistics
+from serving.telemetry.metrics import Metrics
 
 _MOST_LABELS = 16
 
 
 def page() -> str:
     with tempfile.TemporaryDirectory() as folder:
-        exporter, daemon = _exporter_metrics(Path(folder)), _daemon_metrics(folder)
+        exporter, daemon = _exporter_metrics(Path(folder)), list(_daemon_metrics(folder))
     return document(
         "Metrics",
         "## The exporter",
@@ -31,6 +32,9 @@ def page() -> str:
         "## The daemon",
         "On port 8002. [The daemon's page](../serving/daemon.md#metrics) explains the labels.",
         _table(each for each in daemon if each.samples),
+        "## Tasks",
+        "On the same port, for models with [a task](../serving/daemon.md#tasks).",
+        _table(_task_metrics(daemon)),
         "## Language models",
         "On the same port. [Generation on a cluster](../generation/kubernetes.md#metrics) has "
         "vLLM's names for them.",
@@ -58,6 +62,20 @@ def _daemon_metrics(folder: str) -> Iterable[Metric]:
                 return text_string_to_metric_families(response.read().decode())
         finally:
             daemon.terminate()
+
+
+def _task_metrics(daemon: Iterable[Metric]) -> Iterable[Metric]:
+    """Those that a model with no task lacks."""
+    metrics, listed = (
+        Metrics(registry := CollectorRegistry()),
+        {x.name for x in daemon if x.samples},
+    )
+    metrics.task_inputs.labels("", "", "")
+    metrics.encoded_tokens.labels("", "")
+    metrics.audio_seconds.labels("", "")
+    for family in registry.collect():
+        if family.samples and family.name not in listed:
+            yield family
 
 
 def _controller_metrics() -> Iterable[Metric]:

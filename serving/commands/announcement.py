@@ -9,12 +9,6 @@ from serving.app import Daemon
 from serving.models.served import ServedModel
 from serving.settings import Settings
 
-_TASK_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "embedding": ("v1/embeddings", {"input": "Hello"}),
-    "reranking": ("v1/rerank", {"query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]}),
-    "text-classification": ("classify", {"input": "What a good film"}),
-}
-
 
 def announcement(daemon: Daemon, settings: Settings, npc_clusters: int) -> str:
     lines, served = [], daemon.local.served()
@@ -31,22 +25,33 @@ def announcement(daemon: Daemon, settings: Settings, npc_clusters: int) -> str:
 
 def _example(model: ServedModel, address: Address, settings: Settings) -> str | None:
     """A command that calls a language model, or a model's task."""
-    body: dict[str, object] = {"model": model.name}
-    if model.task and model.task.name in _TASK_EXAMPLES:
-        route, fields = _TASK_EXAMPLES[model.task.name]
-        body |= fields
-    elif not model.generator:
+    if not (call := _call_of(model)):
         return None
-    elif model.generator.tokeniser.has_chat_template:
-        route = "v1/chat/completions"
-        body |= {"max_tokens": 32, "messages": [{"role": "user", "content": "Hello"}]}
-    else:
-        route = "v1/completions"
-        body |= {"max_tokens": 32, "prompt": "Once upon a time"}
     if ip_address(address.host).is_unspecified:
         address = Address("127.0.0.1", address.port)
-    credentials = settings.credentials
+    (route, arguments), credentials = call, settings.credentials
     url = f"{'https' if credentials.ssl_context() else 'http'}://{address}/{route}"
-    command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     token = ' -H "Authorization: Bearer $TOKEN"' if credentials.has_tokens else ""
-    return shlex.join(command) + token
+    return shlex.join(["curl", url, *arguments]) + token
+
+
+def _call_of(model: ServedModel) -> tuple[str, list[str]] | None:
+    """Its route, and curl's arguments."""
+
+    def as_json(**fields: object) -> list[str]:
+        body = json.dumps({"model": model.name, **fields})
+        return ["-H", "Content-Type: application/json", "-d", body]
+
+    if model.generator and model.generator.tokeniser.has_chat_template:
+        messages = [{"role": "user", "content": "Hello"}]
+        return "v1/chat/completions", as_json(max_tokens=32, messages=messages)
+    if model.generator:
+        return "v1/completions", as_json(max_tokens=32, prompt="Once upon a time")
+    documents, named = ["Dogs bark.", "Cats purr."], ["--form-string", f"model={model.name}"]
+    calls = {
+        "embedding": ("v1/embeddings", as_json(input="Hello")),
+        "reranking": ("v1/rerank", as_json(query="What purrs?", documents=documents)),
+        "text-classification": ("classify", as_json(input="What a good film")),
+        "transcription": ("v1/audio/transcriptions", [*named, "-F", "file=@speech.wav"]),
+    }
+    return calls.get(model.task.name) if model.task else None

@@ -7,6 +7,7 @@ and the controller's page are made up.
 import os
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -21,9 +22,12 @@ from tests.e2e.clients import story
 from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, process, run_prometheus
 from tests.monitoring.queries import Query, queries
+from tests.support.audio import encoded, noise, write_whisper
 from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import STC, serve, stc
 from tests.support.fake_pod_resources import FakePodResources, pod, reply
+from tests.support.serving.encoders import write_embedder
+from tests.support.serving.text import openai_client
 
 NODE = "node-1"
 
@@ -63,7 +67,7 @@ def config_for(targets):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """It has seen requests for two models on card 0. Card 1 is lost, and has no holder."""
+    """It has seen requests for four models on card 0. Card 1 is lost, and has no holder."""
     folder = tmp_path_factory.mktemp("node")
     environ = {"STC_STATE_DIR": str(folder / "cards")}
     create_cards(folder / "cards", 2)
@@ -75,7 +79,9 @@ def prometheus(tmp_path_factory):
         flags = ["--port", "0", "--pod-resources-dir", folder, "--kubelet-dir", folder]
         exporter = stack.enter_context(process(STC, "exporter", *flags, env=environ))
         writer = write_checkpoint(folder / "writer")
-        daemon = stack.enter_context(serve("builtin://digits", writer, **environ))
+        tasks = write_embedder(folder / "embedder"), write_whisper(folder / "whisper")
+        daemon = stack.enter_context(serve("builtin://digits", writer, *tasks, **environ))
+        client = stack.enter_context(openai_client(daemon))
         controller = stack.enter_context(
             metrics_server(Address("127.0.0.1", 0), controller_registry())
         )
@@ -93,10 +99,13 @@ def prometheus(tmp_path_factory):
         def has_seen_work():
             daemon.infer("digits", feeds)
             story(f"http://{daemon.http_address}", "none", "writer", 8)
+            client.embeddings.create(model="embedder", input="a cat")
+            client.audio.transcriptions.create(model="whisper", file=encoded(noise(0.1)))
             return now(
                 prometheus,
                 "sum(rate(stc_npu_cluster_mme_macs_total[1m])) > 0"
                 " and min(rate(stc_serving_batch_rows_count[1m])) > 0 and sum(up) == 3"
+                " and sum(rate(stc_serving_decoding_host_seconds_count[1m])) > 0"
                 " and sum(rate(stc_serving_sequence_host_seconds_count[1m])) > 0",
             )
 
@@ -137,16 +146,26 @@ def test_a_node_that_does_not_exist_has_no_card_data(prometheus):
         ("By pod / Dead clusters / A", [0]),
         ("Holders / A", [4]),
         ("Now / Errors / A", [0]),
-        ("Now / Models served / A", [2]),
+        ("Now / Models served / A", [4]),
         ("Now / Models unavailable / A", [1]),
-        ("Batch size / A", [1, 1]),
+        ("Batch size / A", [1, 1, 1, 1]),
         ("Overview / Waiting sequences / A", [0]),
+        ("Waiting files / A", [0, 0]),
         ("Prefix cache hits / A", [0]),
         ("Answer length / A", [7.5]),
     ],
 )
 def test_a_panel_shows_what_is_so(prometheus, where, values):
     assert shown(prometheus, where) == pytest.approx(values)
+
+
+def test_a_text_task_shows_the_tokens_of_its_inputs(prometheus):
+    def rate(panel):
+        (query,) = [x for x in queries(NODE, 0, model="embedder") if x.where.endswith(panel)]
+        return prometheus.values(replace(query, instant=True), None, at_s)[0]
+
+    at_s = time.time() - 0.5  # Or a scrape could land between the two queries.
+    assert rate("Encoded tokens / A") > 2 * rate("Work / Inputs / A") > 0
 
 
 def test_a_card_that_nobody_holds_says_so(prometheus):

@@ -76,10 +76,10 @@ def use_of(pid):
 
 
 def workers_of(pid):
-    """Its children, apart from the tokenisers of language models."""
+    """Its children, apart from its models' tokenisers."""
     pids = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
     children = (each for each in pids if _stat(each)[1:2] == [str(pid)])
-    return [each for each in children if b"npu.generation" not in _read(each, "cmdline")]
+    return [each for each in children if b"npu.tokenising" not in _read(each, "cmdline")]
 
 
 def is_asleep(pid):
