@@ -121,6 +121,8 @@ def fold(node: Node) -> Node:
     values = [value for value in known if value is not None]
     if len(values) < len(node.inputs) or not all(isinstance(size, int) for size in node.shape):
         return node
+    if isinstance(node.op, View) and node.symbols:  # Such as one row, at a start that is a formula.
+        return node
     if math.prod(fixed(node.shape)) > max(MAX_GROWTH_ELEMENTS, sum(each.size for each in values)):
         return node
     if (work := _work(node, values)) > _FEW_ELEMENTS:

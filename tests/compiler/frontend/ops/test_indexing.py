@@ -186,3 +186,15 @@ X = normal(2, 3, 4)
 def test_a_bad_index_is_named_with_its_node_and_range(write, given, problem, executor):
     with pytest.raises(InputError, match=rf'node "[a-z]+\d": {problem}'):
         run(write, X, np.array(given), executor=executor)
+
+
+def test_one_row_of_a_constant_is_taken_at_an_inputs_length():
+    """As a decoder finds a new token's position from its past."""
+    m, one = ModelBuilder(), np.array(1)
+    length = m.Squeeze(m.Shape(m.input("past", ["n"])))
+    model = m.build(m.Gather(normal(9, 4), m.Range(length, m.Add(length, one), one)))
+    session = npu.InferenceSession(model)
+    for feeds in ({"past": normal(n)} for n in (0, 3, 8)):
+        assert_close(session.run(None, feeds), oracle(model, feeds))
+    with pytest.raises(InputError):
+        session.run(None, {"past": normal(9)})
