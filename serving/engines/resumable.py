@@ -40,6 +40,7 @@ class ResumableEngine(Engine):
         self._limits, self._wake = limits, wake
         self._waiting: deque[_Job] = deque()
         self._started: dict[HeldCluster, deque[_Job]] = {each: deque() for each in npc_clusters}
+        self._is_full = False  # DDR has no room for another job until one ends.
 
     @property
     def queued(self) -> int:
@@ -57,7 +58,8 @@ class ResumableEngine(Engine):
     async def run(self, steps: Steps, size_bytes: int) -> Finished:
         """Cancelling stops the job. `size_bytes` is what it holds while it waits.
 
-        If its NPC cluster dies or is full, `steps` is called again with another.
+        If its NPC cluster dies or is full, `steps` is called again with another. If all are full,
+        it waits for another job to end.
         """
         waiting = self._waiting
         self._limits.check_room(len(waiting), sum(x.size_bytes for x in waiting), size_bytes)
@@ -96,7 +98,7 @@ class ResumableEngine(Engine):
 
     def _open_to_next(self) -> list[HeldCluster]:
         """The least busy of those that could take the first waiting job. Dead ones fail it."""
-        if not self._waiting:
+        if not self._waiting or (self._is_full and any(self._started.values())):
             return []
         untried = [each for each in self._started if each not in self._waiting[0].tried]
         usable = [each for each in untried if not each.health().problem] or untried
@@ -111,6 +113,9 @@ class ResumableEngine(Engine):
             has_others = len(job.tried) < len(self._started)
             if has_others and isinstance(error, CardFaultError | DeviceFullError):
                 self._waiting.appendleft(job)
+            elif isinstance(error, DeviceFullError) and any(self._started.values()):
+                self._is_full, job.tried = True, []
+                self._waiting.appendleft(job)
             else:
                 job.fail(error)
 
@@ -118,6 +123,7 @@ class ResumableEngine(Engine):
         for jobs in (self._waiting, *self._started.values()):
             if job in jobs:
                 jobs.remove(job)
+                self._is_full &= not job.future.done()
         job.stop()
         self._wake(self)
 

@@ -1,6 +1,7 @@
 """Speech to text with Whisper, as the daemon runs it."""
 
 import asyncio
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -38,10 +39,11 @@ class TranscriptionTask(AudioTask):
         self._tokenising = asyncio.Lock()  # Its process takes one text at a time.
 
     async def prompt_tokens(self, prompt: str) -> list[int]:
-        if not prompt.strip():
+        """Spaces and accents are made as Whisper writes them, since it imitates a prompt."""
+        if not (words := unicodedata.normalize("NFC", prompt).split()):
             return []
         async with self._tokenising:
-            encoded = await asyncio.to_thread(self._tokeniser.encode, f" {prompt.strip()}")
+            encoded = await asyncio.to_thread(self._tokeniser.encode, " ".join(["", *words]))
         tokens = [each for each in encoded if each < self.special.end]
         if len(tokens) + self._added_tokens != len(encoded):
             raise InputError("expected plain text, got one of the model's special tokens")

@@ -95,6 +95,7 @@ def test_a_prompt_and_a_language_are_used_as_transformers_uses_them(client, refe
     assert verbose(client, file, **options) == reference(file, return_timestamps=True, **options)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated$")
 def test_the_language_is_detected_and_translated(client, reference):
     command = ["espeak-ng", "-v", "de", "--stdout", "Guten Morgen, ich habe heute keine Zeit."]
     file = subprocess.run(command, check=True, capture_output=True).stdout  # It has no length.

@@ -25,6 +25,8 @@ from tests.support.serving import models
 from tests.support.serving.peers import Listing, as_peer, serve_peer
 from tests.support.serving.text import openai_client, posted
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # As the SDK marks translations.
+
 SHORT, LONG = encoded(noise(1.5)), encoded(noise(7))
 PATH = "/v1/audio/transcriptions"
 
@@ -96,6 +98,7 @@ def test_each_parameter_is_honoured(back, ask):
     assert ask(SHORT, language="EN-gb", prompt="", temperature=0, stream=False).text == english
     assert ask(SHORT, language="fr").text != english
     assert ask(SHORT, language="en", prompt="Hello").text != english
+    assert ask(SHORT, prompt="\ufeffe\u0301\xa0a\r\nb\n").text == ask(SHORT, prompt="é a b").text
     assert len({ask(LONG, temperature=1).text for _ in range(3)}) > 1
     with openai_client(back) as client:
         translated = client.audio.translations.create(model="tiny", file=("clip", SHORT))

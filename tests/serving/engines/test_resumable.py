@@ -1,0 +1,79 @@
+"""The engine for long jobs, with the real scheduler."""
+
+import asyncio
+import os
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+
+from npu.errors import CardFaultError, DeviceFullError
+from npu.hardware.access.holder import held_clusters
+from serving.engines.queue import QueueLimits
+from serving.engines.resumable import MAX_JOBS_PER_NPC_CLUSTER, ResumableEngine
+from serving.engines.scheduler import Scheduler
+from serving.errors import QueueFullError, QueueTimeoutError
+from tests.support.serving.rig import until
+
+pytestmark = pytest.mark.anyio
+
+
+@contextmanager
+def engine_on(count, **limits):
+    with closing(Scheduler(held_clusters(os.environ)[:count])) as scheduler:
+        engine = ResumableEngine(scheduler.npc_clusters, QueueLimits(**limits), scheduler.wake)
+        scheduler.add(engine)
+        yield engine
+
+
+async def test_jobs_take_turns_and_the_rest_wait_within_the_limits():
+    running = []
+
+    def endless(_):
+        running.append(token := object())
+        try:
+            while True:
+                yield
+        finally:
+            running.remove(token)
+
+    with engine_on(1, requests=1, timeout_s=0.5) as engine:
+        tasks = []
+        for _ in range(MAX_JOBS_PER_NPC_CLUSTER):
+            tasks.append(asyncio.create_task(engine.run(endless, 0)))
+            await until(lambda: len(running) == len(tasks))
+        errors = await asyncio.gather(
+            *(engine.run(endless, 0) for _ in "ab"), return_exceptions=True
+        )
+        assert list(map(type, errors)) == [QueueTimeoutError, QueueFullError]
+        assert all(each.cancel() for each in tasks)
+        await until(lambda: not (running or engine.has_work))
+
+
+@pytest.mark.parametrize("error", [CardFaultError, DeviceFullError])
+async def test_a_job_fails_once_it_has_tried_every_npc_cluster(error):
+    tried = []
+
+    def failing(npc_cluster):
+        tried.append(npc_cluster)
+        yield
+        raise error("no")
+
+    with engine_on(3) as engine, pytest.raises(error):
+        await engine.run(failing, 0)
+    assert tried == list(held_clusters(os.environ)[:3])
+
+
+async def test_a_job_that_finds_ddr_full_waits_for_another_to_end():
+    ddr = threading.Lock()
+
+    def hungry(_):
+        if not ddr.acquire(blocking=False):
+            raise DeviceFullError("full")
+        yield from [None] * 20
+        ddr.release()
+        return "done"
+
+    with engine_on(2) as engine:
+        finished = await asyncio.gather(*(engine.run(hungry, 0) for _ in range(9)))
+    assert [each.result for each in finished] == ["done"] * 9
