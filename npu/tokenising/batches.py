@@ -10,6 +10,9 @@ from npu.tokenising.sandbox import Sandbox
 Text = str | tuple[str, str]
 Side = Literal["left", "right"]
 
+# Megabytes of spaces have few tokens, but would hold up other callers for a second.
+MAX_READ_CHARACTERS_PER_TOKEN = 256
+
 
 class Tokens(NamedTuple):
     ids: list[int]
@@ -36,8 +39,14 @@ class BatchTokeniser:
 
         Of a pair, the longer text is cut first.
         """
-        found = self._sandbox.call("encode_batch", texts, max_tokens, cut, self._lower_case)
-        return [each and Tokens(*each) for each in found]
+        most = max_tokens * MAX_READ_CHARACTERS_PER_TOKEN
+        given = [[each] if isinstance(each, str) else each for each in texts]
+        read = [[x[-most:] if cut == "left" else x[:most] for x in each] for each in given]
+        found = self._sandbox.call("encode_batch", read, max_tokens, cut, self._lower_case)
+        return [
+            Tokens(*tokens) if tokens and (cut or max(map(len, parts)) <= most) else None
+            for tokens, parts in zip(found, given, strict=True)
+        ]
 
     def close(self) -> None:
         self._sandbox.close()

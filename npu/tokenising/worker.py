@@ -60,12 +60,11 @@ class Methods:
         }
 
     def encode_batch(
-        self, texts: Sequence[str | Sequence[str]], max_tokens: int, cut: str | None, lower: bool
+        self, texts: Sequence[Sequence[str]], max_tokens: int, cut: str | None, lower: bool
     ) -> list[tuple[list[int], list[int]] | None]:
         if lower:
             self._encoder.lower_case()
-        parts = ([each] if isinstance(each, str) else each for each in texts)
-        return [self._encoder.encode_one(each, max_tokens, cut) for each in parts]
+        return [self._encoder.encode_one(each, max_tokens, cut) for each in texts]
 
 
 def _serve(memory_bytes: int) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
+from npu.hardware.spec import MIB
 from npu.isa.dtypes import Array, DType
 from npu.runtime.loading.task_files import TOKENISER
 from npu.tasks.text.masked_pooling import masked_pooling_model
@@ -17,6 +18,8 @@ from serving.engines.calls import CallEngine
 from serving.engines.engine import Engine
 from serving.tasks.task import TaskHost
 from serving.tasks.tokenising import LengthLimit, Tokenising, check_count, check_total
+
+MAX_TEXT_BYTES = 2 * MIB
 
 _TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _INTEGERS = {"INT32": DType.INT32, "INT64": DType.INT64}
@@ -85,8 +88,10 @@ class _Tokeniser(Backend):
 
 
 def _texts(name: str, tensor: Array) -> list[str]:
+    check_count(tensor.size)
+    if (size_bytes := sum(map(len, tensor.flat))) > MAX_TEXT_BYTES:
+        raise InputError(f"input {quoted(name)}: at most {MAX_TEXT_BYTES} bytes, got {size_bytes}")
     try:
-        check_count(tensor.size)
         return [each.decode() if isinstance(each, bytes) else each for each in tensor.flat]
     except UnicodeDecodeError:
         raise InputError(f"input {quoted(name)}: expected text in UTF-8") from None

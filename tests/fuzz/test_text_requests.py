@@ -97,8 +97,9 @@ def answered(changed):
     return "answered, though changed" if changed else "answered"
 
 
-@pytest.mark.parametrize("path", _OPENAI)
-def test_a_completion_is_refused_or_has_what_it_asks_for(fuzz, daemon, path):
+def openai_case(daemon, path, check):
+    """`check(request, answer)` is for a request that is not refused."""
+
     def case(value):
         tree, each_kind = value
         status, answer = post(daemon, path, body := as_body(tree, *each_kind))
@@ -107,6 +108,15 @@ def test_a_completion_is_refused_or_has_what_it_asks_for(fuzz, daemon, path):
             return refusal(answer["error"]["message"], any(each_kind))
         request = {key: x for key, x in json.loads(body).items() if x is not None}
         assert request.keys() <= tree.keys()
+        check(request, answer)
+        return answered(any(each_kind))
+
+    return case
+
+
+@pytest.mark.parametrize("path", _OPENAI)
+def test_a_completion_is_refused_or_has_what_it_asks_for(fuzz, daemon, path):
+    def check(request, answer):
         assert isinstance(answer, list) == request.get("stream", False)
         *chunks, done = answer if isinstance(answer, list) else (answer, "[DONE]")
         prompt = request.get("prompt", "")
@@ -116,8 +126,8 @@ def test_a_completion_is_refused_or_has_what_it_asks_for(fuzz, daemon, path):
         assert (sorted(ended), done) == (list(range(count)), "[DONE]")
         if (usage := chunks[-1].get("usage")) and "max_tokens" in request:
             assert usage["completion_tokens"] <= count * request["max_tokens"]
-        return answered(any(each_kind))
 
+    case = openai_case(daemon, path, check)
     assert fuzz(case, spoiled(_OPENAI[path]), quick=150).keys() >= DEPTHS
 
 

@@ -1,16 +1,14 @@
 """Sends spoiled requests for the text tasks to a real daemon. Each is refused or answered."""
 
 import base64
-import json
 
 import pytest
 from hypothesis import strategies as st
 
 from npu.hardware.state.node import create_cards
-from tests.fuzz.test_text_requests import DEPTHS, answered, as_body, refusal, spoiled
+from tests.fuzz.test_text_requests import DEPTHS, openai_case, spoiled
 from tests.support.daemons import serve
 from tests.support.serving import encoders
-from tests.support.serving.text import post
 
 pytestmark = pytest.mark.slow
 
@@ -75,15 +73,5 @@ def check_answer(request, answer):
 
 @pytest.mark.parametrize("path", _REQUESTS)
 def test_a_request_is_refused_or_has_what_it_asks_for(fuzz, daemon, path):
-    def case(value):
-        tree, each_kind = value
-        status, answer = post(daemon, path, body := as_body(tree, *each_kind))
-        if status != 200:
-            assert status in (400, 404), answer
-            return refusal(answer["error"]["message"], any(each_kind))
-        request = {key: x for key, x in json.loads(body).items() if x is not None}
-        assert request.keys() <= tree.keys()
-        check_answer(request, answer)
-        return answered(any(each_kind))
-
+    case = openai_case(daemon, path, check_answer)
     assert fuzz(case, spoiled(_REQUESTS[path]), quick=150).keys() >= DEPTHS

@@ -43,7 +43,8 @@ async def test_texts_are_padded_to_the_longest(tmp_path):
         assert found["input_ids"].tolist() == [encoders.tokens_of("ab").ids, [1, 2, 3, 3]]
         assert found["attention_mask"].tolist() == [[1, 1, 1, 1], [1, 1, 0, 0]]
         assert found["input_ids"].dtype == np.int32
-        for text, message in ((b"\xff", "UTF-8"), (b"a" * 23, "limit of 24 tokens")):
+        refused = {b"\xff": "UTF-8", b"a" * 23: "limit of 24 tokens", b"a" * 2**22: "bytes, got"}
+        for text, message in refused.items():
             with pytest.raises(InputError, match=message):
                 await rig.infer("m", {"text": column(text)})
 

@@ -116,6 +116,16 @@ def test_a_file_that_the_hub_withholds_does_not_stop_the_model(hub, folder, tmp_
     assert "modules.json" in problem_of(cached(Source("hf://owner/m"), tmp_path))
 
 
+def test_a_model_that_was_cached_without_its_files_loads_with_the_hub_down(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client backs off between its retries.
+    npu.InferenceSession(location := "hf://owner/m/onnx/model.onnx")
+    hub.shutdown()
+    hub.server_close()
+    assert "tokenizer.json" in problem_of(cached(Source(location), tmp_path))
+
+
 def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path):
     (folder / "tokenizer.json").rename(tmp_path / "outside.json")
     (folder / "tokenizer.json").symlink_to(tmp_path / "outside.json")

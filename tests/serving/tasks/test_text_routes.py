@@ -111,8 +111,14 @@ def test_a_long_input_is_a_400_with_the_limit_and_not_a_500(daemon, text):
     ],
 )
 def test_truncation_keeps_the_special_tokens(daemon, fields, most, side):
-    texts = [LONG, "a", " " * 9000 + LONG + " " * 9000]
+    texts = [LONG, "a", " " * 1200 + LONG + " " * 1200]
     assert_close(vectors(daemon, input=texts, **fields), embeddings_of(texts, most=most, side=side))
+
+
+def test_megabytes_with_few_tokens_are_not_all_read(daemon):
+    text = "a" + " " * 2_000_000 + "b"
+    assert refusal(daemon, EMBED, input=text)["code"] == "context_length_exceeded"
+    assert_close(vectors(daemon, input=text, truncate=True), embeddings_of(["a"]))
 
 
 def test_dimensions_cut_a_vector_and_then_normalise_it(daemon):
