@@ -134,3 +134,4 @@ class ModelMetrics:
         self.compute_seconds = metrics.host_seconds.labels(model, version, "compute")
         self.total_seconds = metrics.host_seconds.labels(model, version, "total")
         self.batch_rows = metrics.batch_rows.labels(model, version)
+        metrics.encoded_tokens.labels(model, version)

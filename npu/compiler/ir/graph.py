@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import cache, cached_property
 
 from npu.compiler.ir.control import Control
@@ -101,6 +101,17 @@ class Node:
         values = (getattr(self.op, each.name) for each in _fields(type(self.op)))
         flat = (x for value in values for x in (value if isinstance(value, tuple) else [value]))
         return {name for each in flat if isinstance(each, Symbolic) for name in dims.symbols(each)}
+
+
+def with_sizes(op: Op, sizes: Mapping[str, dims.Dim]) -> Op:
+    changes: dict[str, object] = {}
+    for each in fields(op):
+        value = getattr(op, each.name)
+        if isinstance(value, dims.Symbolic):
+            changes[each.name] = dims.substitute(value, sizes)
+        elif isinstance(value, tuple):
+            changes[each.name] = tuple(dims.substitute(x, sizes) for x in value)
+    return replace(op, **changes) if changes else op  # type: ignore[arg-type]
 
 
 def under_views(node: Node) -> Node:

@@ -8,6 +8,10 @@ import numpy as np
 
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
+from npu.compiler.ir.custom_primitive import Custom
+from npu.compiler.ir.graph import Graph
+from npu.compiler.ir.primitives import Fourier
+from npu.compiler.passes.pack_sequences import in_group, pack_sequences, with_common_axes
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
@@ -16,6 +20,10 @@ from npu.tasks.text.head import ACTIVATIONS, EncoderSettings, head_model, row_wi
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
+# The most lengths in one run. Each has its own copy of the attention, which takes time to compile.
+GROUPS = 8
+
+_Feeds = dict[str, Array]
 # Loads and warms a model. The number is how many bytes of its weights are loaded already.
 Place = Callable[[CompiledModel, int], RunnableModel]
 
@@ -39,7 +47,8 @@ class TextEncoder:
     """Thread-safe. `model` is `compiled` on the card. What `place` loads is the caller's to close.
 
     Texts of one length form a group, which is a batch with no padding. So a text's row is what it
-    would get alone, even from a model that ignores its mask.
+    would get alone, even from a model that ignores its mask. Up to `max_groups` groups share a run,
+    and with it every product with the weights.
     """
 
     def __init__(
@@ -50,8 +59,9 @@ class TextEncoder:
         output = compiled.graph.outputs[settings.output].type
         self._head = place(head_model(output, settings), 0)
         self.width = row_width(output, settings)
-        self.max_groups = 1
-        self.shares_groups = keeps_rows_independent(compiled.graph)
+        # Whether texts of one length may form a group, and the model for several groups at once.
+        self.shares_groups, self._packed = _load_packed(compiled, model, settings.output, place)
+        self.max_groups = GROUPS if self._packed else 1
 
     def check(self, options: RowOptions) -> int:
         """The length of a row with these options."""
@@ -68,15 +78,29 @@ class TextEncoder:
         by_length: dict[int, list[int]] = {}
         for number, text in enumerate(texts):
             by_length.setdefault(len(text.ids) if self.shares_groups else number, []).append(number)
+        groups = [[texts[number] for number in numbers] for numbers in by_length.values()]
+        feeds = list(map(self._feeds, groups))
+        states: list[Array] = []
+        for start in range(0, len(feeds), self.max_groups):
+            states += self._states(feeds[start : start + self.max_groups], cluster, retry_in_fp32)
         rows: dict[int, Array] = {}
-        for numbers in by_length.values():
-            group = [texts[number] for number in numbers]
-            name = self._settings.output
-            states = self.model.run(self._feeds(group), [name], cluster, retry_in_fp32)[name]
-            rows.update(zip(numbers, self._rows(group, states, cluster), strict=True))
+        for numbers, group, own in zip(by_length.values(), groups, states, strict=True):
+            rows.update(zip(numbers, self._rows(group, own, cluster), strict=True))
         return [rows[number] for number in range(len(texts))]
 
-    def _feeds(self, group: Sequence[Text]) -> dict[str, Array]:
+    def _states(
+        self, groups: Sequence[_Feeds], cluster: HeldCluster | None, retry_in_fp32: bool
+    ) -> list[Array]:
+        """The model's output for each group. They run apart if a program would need compiling."""
+        name = self._settings.output
+        if self._packed and len(groups) > 1:
+            feeds = _packed_feeds(groups)
+            if self._packed.is_prepared({k: x.shape for k, x in feeds.items()}):
+                names = [in_group(name, number) for number in range(len(groups))]
+                return list(self._packed.run(feeds, names, cluster, retry_in_fp32).values())
+        return [self.model.run(each, [name], cluster, retry_in_fp32)[name] for each in groups]
+
+    def _feeds(self, group: Sequence[Text]) -> _Feeds:
         shape, first = (len(group), len(group[0].ids)), self._settings.first_position
         if not shape[1]:
             raise InputError("a text has no tokens")
@@ -112,6 +136,32 @@ class TextEncoder:
             results[width][each.activation or self._settings.activation][number]
             for number, (width, each) in enumerate(zip(widths, options, strict=True))
         ]
+
+
+def _packed_feeds(groups: Sequence[_Feeds]) -> _Feeds:
+    """A group that is not needed has no texts, and costs nothing."""
+    empty = {name: tensor[:0] for name, tensor in groups[0].items()}
+    filled = [*groups, *[empty] * (GROUPS - len(groups))]
+    return {in_group(name, n): x for n, each in enumerate(filled) for name, x in each.items()}
+
+
+def _load_packed(
+    compiled: CompiledModel, model: RunnableModel, output: str, place: Place
+) -> tuple[bool, RunnableModel | None]:
+    """Whether the rows of a batch are proved independent, and the packed model if there is one."""
+    whole = compiled.graph
+    try:
+        graph = with_common_axes(Graph(whole.inputs, {output: whole.outputs[output]}))
+        packed = pack_sequences(graph, GROUPS)
+    except ValueError:
+        return False, None
+    is_independent = keeps_rows_independent(graph)
+    if model.clusters_per_run > 1 or whole.has(Custom) or whole.has(Fourier):
+        return is_independent, None  # No one program would take all lengths.
+    alone = CompiledModel(packed, compiled.weights, compiled.precision, level=compiled.level)
+    placed = place(alone, len(compiled.weights))
+    placed.guard = model.guard
+    return is_independent, placed
 
 
 def _fill(row: Array, ids: Sequence[int] | None, name: str) -> None:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields, replace
 
 import numpy as np
 
 from npu.compiler.ir.builder import Builder
-from npu.compiler.ir.graph import Graph, Node, Op
+from npu.compiler.ir.graph import Graph, Node, with_sizes
 from npu.compiler.ir.primitives import Constant, Contract, Iota, Reduce, Sizes, Sort, fixed
 from npu.compiler.ir.quantised import MAX_SCALED_DEPTH
 from npu.errors import InputError, quoted
@@ -41,17 +40,6 @@ def specialise(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             raise InputError(f"the model cannot take {given or 'these shapes'}: {where}") from None
 
     return graph.rewrite(rule)
-
-
-def with_sizes(op: Op, sizes: Mapping[str, dims.Dim]) -> Op:
-    changes: dict[str, object] = {}
-    for field in fields(op):
-        value = getattr(op, field.name)
-        if isinstance(value, dims.Symbolic):
-            changes[field.name] = dims.substitute(value, sizes)
-        elif isinstance(value, tuple):
-            changes[field.name] = tuple(dims.substitute(each, sizes) for each in value)
-    return replace(op, **changes) if changes else op  # type: ignore[arg-type]
 
 
 def positions_in(node: Node) -> int:

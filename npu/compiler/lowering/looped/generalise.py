@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 
 from npu.compiler.analysis.fusion import scalar_value
-from npu.compiler.ir.graph import Graph, Node
+from npu.compiler.ir.graph import Graph, Node, with_sizes
 from npu.compiler.ir.primitives import (
     Broadcast,
     Concat,
@@ -26,7 +26,6 @@ from npu.compiler.lowering.expansion.specialise import (
     identity_of,
     positions_in,
     simplified,
-    with_sizes,
 )
 from npu.compiler.lowering.looped.assumptions import Assumptions, NotLoopableError
 from npu.isa import dims
