@@ -101,6 +101,7 @@ bench: $(VENV)/.installed-bench $(VENV)-kserve/.installed $(VENV)-mlserver/.inst
 	$(BIN)/python -m benchmarks.generation.perplexity
 	$(BIN)/python -m benchmarks.k8s.plugin
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving.embeddings
 	$(BIN)/python -m benchmarks.serving.misuse
 
 cluster-bench: cluster-images

@@ -39,7 +39,12 @@ class GraphPlacer:
     def place(self, compiled: CompiledModel, shared_bytes: int = 0) -> RunnableModel:
         """Its programs are made in the workers. `shared_bytes` of its weights are `model`'s."""
         target = replace(self.target, shared_bytes=shared_bytes)
-        placed = place_model(compiled, self.planner, 1, target)
+        placed: RunnableModel
+        if shared_bytes:  # Every NPC cluster has those in DDR already.
+            own_bytes, (_, make) = len(compiled.weights) - shared_bytes, self.planner(compiled, 1)
+            placed = target.load(compiled, make, looped=True, held_bytes=own_bytes)
+        else:
+            placed = place_model(compiled, self.planner, 1, target)
         self.resources.callback(placed.close)
         placed.warm()
         return placed

@@ -39,6 +39,7 @@ class TextTask(Task):
         if own.max_length <= tokeniser.added_to_text:
             raise ModelError(f"max_length: {own.max_length} tokens leave no room for any text")
         self._encoder = TextEncoder(source.compiled, source.model, text.encoder, source.place)
+        self._encoder.prepare(own.max_length)
         self.width = self._encoder.width
         self.settings = {"max_length": own.max_length}
         # A sentence embedder is often trained on shorter texts than its tokeniser allows.

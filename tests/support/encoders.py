@@ -11,7 +11,12 @@ from npu.tasks.text.encoder import Text, TextEncoder
 VOCABULARY, WIDTH, POSITIONS = 50, 32, 600
 
 
-def tiny_encoder(ids="int64[batch, length]", mask="int64[batch, length]", mix="y = Identity(x)"):
+def tiny_encoder(
+    ids="int64[batch, length]",
+    mask="int64[batch, length]",
+    mix="y = Identity(x)",
+    positions=POSITIONS,
+):
     """One layer of attention. `mix` makes `y` of the embeddings `x`."""
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": 17]>
@@ -36,7 +41,7 @@ def tiny_encoder(ids="int64[batch, length]", mask="int64[batch, length]", mix="y
             f0 = Gather<axis=1>(states, zero)  f1 = MatMul(f0, wq)  first = Tanh(f1)
         }}""")
     rng = np.random.default_rng(0)
-    shapes = {"words": (VOCABULARY, WIDTH), "types": (2, WIDTH), "positions": (POSITIONS, WIDTH)}
+    shapes = {"words": (VOCABULARY, WIDTH), "types": (2, WIDTH), "positions": (positions, WIDTH)}
     shapes |= dict.fromkeys(("wq", "wk", "wv", "wo"), (WIDTH, WIDTH))
     for name, shape in (shapes | {"scale": (WIDTH,), "filter": (WIDTH, WIDTH, 3)}).items():
         values = np.float32(rng.normal(0, 0.3, shape))
@@ -72,7 +77,7 @@ def alone(session, text, output, first_position=0):
         "position_ids": range(first_position, first_position + length),
     }
     feeds = {
-        each.name: np.array([rows[each.name]], each.type[len("tensor(") : -1])
+        each.name: np.array([rows[each.name]], each.type[7:-1].replace("float", "float32"))
         for each in session.get_inputs()
     }
     return session.run([output], feeds)[0][0]

@@ -1,29 +1,24 @@
 """Runs an encoder on texts of any lengths, with no padding, and gives one row for each."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.ir.custom_primitive import Custom
-from npu.compiler.ir.graph import Graph
-from npu.compiler.ir.primitives import Fourier
-from npu.compiler.passes.pack_sequences import in_group, pack_sequences, with_common_axes
+from npu.compiler.passes.pack_sequences import in_group
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
 from npu.runtime.load import RunnableModel
+from npu.runtime.programs.cache import REJECTIONS
 from npu.tasks.text.head import ACTIVATIONS, EncoderSettings, head_model, row_width
+from npu.tasks.text.packing import GROUPS, Feeds, packed_feeds, plan_packing
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
-# The most lengths in one run. Each has its own copy of the attention, which takes time to compile.
-GROUPS = 8
-
-_Feeds = dict[str, Array]
 # Loads and warms a model. The number is how many bytes of its weights are loaded already.
 Place = Callable[[CompiledModel, int], RunnableModel]
 
@@ -59,9 +54,20 @@ class TextEncoder:
         output = compiled.graph.outputs[settings.output].type
         self._head = place(head_model(output, settings), 0)
         self.width = row_width(output, settings)
-        # Whether texts of one length may form a group, and the model for several groups at once.
-        self.shares_groups, self._packed = _load_packed(compiled, model, settings.output, place)
+        plan = plan_packing(compiled, settings.output, may_pack=model.clusters_per_run == 1)
+        self.shares_groups = plan.shares_groups
+        self._packed = place(plan.packed, len(compiled.weights)) if plan.packed else None
         self.max_groups = GROUPS if self._packed else 1
+        if self._packed:
+            self._packed.guard = model.guard
+
+    def prepare(self, max_length: int) -> None:
+        """Compile what the longest text needs, without running one. A rejection is left to it."""
+        with suppress(*REJECTIONS):
+            self.model.prepare({info.name: (1, max_length) for info in self.model.inputs})
+            between = (max_length,) if self._settings.pooling else ()
+            states = (1, *between, cast(int, self._head.inputs[0].shape[-1]))
+            self._head.prepare({"states": states, "skipped": (1, 1, 1), "dimensions": (1,)})
 
     def check(self, options: RowOptions) -> int:
         """The length of a row with these options."""
@@ -89,18 +95,18 @@ class TextEncoder:
         return [rows[number] for number in range(len(texts))]
 
     def _states(
-        self, groups: Sequence[_Feeds], cluster: HeldCluster | None, retry_in_fp32: bool
+        self, groups: Sequence[Feeds], cluster: HeldCluster | None, retry_in_fp32: bool
     ) -> list[Array]:
         """The model's output for each group. They run apart if a program would need compiling."""
         name = self._settings.output
         if self._packed and len(groups) > 1:
-            feeds = _packed_feeds(groups)
+            feeds = packed_feeds(groups)
             if self._packed.is_prepared({k: x.shape for k, x in feeds.items()}):
                 names = [in_group(name, number) for number in range(len(groups))]
                 return list(self._packed.run(feeds, names, cluster, retry_in_fp32).values())
         return [self.model.run(each, [name], cluster, retry_in_fp32)[name] for each in groups]
 
-    def _feeds(self, group: Sequence[Text]) -> _Feeds:
+    def _feeds(self, group: Sequence[Text]) -> Feeds:
         shape, first = (len(group), len(group[0].ids)), self._settings.first_position
         if not shape[1]:
             raise InputError("a text has no tokens")
@@ -136,32 +142,6 @@ class TextEncoder:
             results[width][each.activation or self._settings.activation][number]
             for number, (width, each) in enumerate(zip(widths, options, strict=True))
         ]
-
-
-def _packed_feeds(groups: Sequence[_Feeds]) -> _Feeds:
-    """A group that is not needed has no texts, and costs nothing."""
-    empty = {name: tensor[:0] for name, tensor in groups[0].items()}
-    filled = [*groups, *[empty] * (GROUPS - len(groups))]
-    return {in_group(name, n): x for n, each in enumerate(filled) for name, x in each.items()}
-
-
-def _load_packed(
-    compiled: CompiledModel, model: RunnableModel, output: str, place: Place
-) -> tuple[bool, RunnableModel | None]:
-    """Whether the rows of a batch are proved independent, and the packed model if there is one."""
-    whole = compiled.graph
-    try:
-        graph = with_common_axes(Graph(whole.inputs, {output: whole.outputs[output]}))
-        packed = pack_sequences(graph, GROUPS)
-    except ValueError:
-        return False, None
-    is_independent = keeps_rows_independent(graph)
-    if model.clusters_per_run > 1 or whole.has(Custom) or whole.has(Fourier):
-        return is_independent, None  # No one program would take all lengths.
-    alone = CompiledModel(packed, compiled.weights, compiled.precision, level=compiled.level)
-    placed = place(alone, len(compiled.weights))
-    placed.guard = model.guard
-    return is_independent, placed
 
 
 def _fill(row: Array, ids: Sequence[int] | None, name: str) -> None:
