@@ -34,11 +34,10 @@ def plan_packing(compiled: CompiledModel, output: str, may_pack: bool) -> Packin
         packed = pack_sequences(graph, GROUPS) if may_pack else None
     except ValueError:  # It has a fixed batch of one, or control flow.
         return PackingPlan(False, None)
-    return PackingPlan(
-        keeps_rows_independent(_with_full_mask(graph)),
-        packed
-        and CompiledModel(packed, compiled.weights, compiled.precision, level=compiled.level),
-    )
+    model = None
+    if packed:
+        model = CompiledModel(packed, compiled.weights, compiled.precision, level=compiled.level)
+    return PackingPlan(keeps_rows_independent(_with_full_mask(graph)), model)
 
 
 def packed_feeds(groups: Sequence[Feeds]) -> Feeds:
