@@ -150,7 +150,7 @@ $(VENV)-lowest/.installed: pyproject.toml constraints.txt scripts/lowest_constra
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python scripts/lowest_constraints.py > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
-		--editable '.[s3]' hypothesis onnxruntime openai pillow pytest pytest-timeout pytest-xdist \
+		--editable '.[s3]' hypothesis onnxruntime openai pytest pytest-timeout pytest-xdist \
 		safetensors scikit-image 'tritonclient[grpc,http]'
 	touch $@
 

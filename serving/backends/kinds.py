@@ -9,13 +9,14 @@ from npu.sources.bundle import Bundle, Folder
 from npu.sources.bundle_files import read_settings
 from serving.backends.audio import LOG_MEL, WAVEFORM
 from serving.backends.backend import BackendKind
+from serving.backends.images import IMAGE_BACKEND
 from serving.backends.text import TEXT_BACKENDS
 from serving.core.config import BuiltInBackend
 from serving.repository.config import misspelling
 
 _log = logging.getLogger(__name__)
 
-KINDS: tuple[BackendKind, ...] = (*TEXT_BACKENDS, WAVEFORM, LOG_MEL)
+KINDS: tuple[BackendKind, ...] = (IMAGE_BACKEND, *TEXT_BACKENDS, WAVEFORM, LOG_MEL)
 
 
 def kind_of(backend: BuiltInBackend) -> BackendKind:

@@ -52,6 +52,7 @@ def _call_of(model: ServedModel) -> tuple[str, list[str]] | None:
         "embedding": ("v1/embeddings", as_json(input="Hello")),
         "reranking": ("v1/rerank", as_json(query="What purrs?", documents=documents)),
         "text-classification": ("classify", as_json(input="What a good film")),
+        "image-classification": ("classify", [*named, "-F", "top_k=5", "-F", "file=@cat.jpg"]),
         "transcription": ("v1/audio/transcriptions", [*named, "-F", "file=@speech.wav"]),
     }
     return calls.get(model.task.name) if model.task else None

@@ -113,6 +113,8 @@ class ServedModel:
             self._count_run if counts else lambda _run: None,
             self._count_result if counts else lambda _queue_ns, _run: None,
             services.metrics.task_inputs.labels(self.name, self.version, task.name).inc,
+            self.infer,
+            self.interface.max_batch_size if self.interface.batching else 1,
             services.decoders,
         )
 

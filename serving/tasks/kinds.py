@@ -15,6 +15,7 @@ from npu.errors import (
     quoted,
 )
 from npu.runtime.loading.task_files import PREPROCESSOR, TOKENISER, problem_of
+from serving.tasks.images import IMAGE_CLASSIFICATION
 from serving.tasks.task import Task, TaskKind, TaskSource
 from serving.tasks.text import TEXT_KINDS
 from serving.tasks.transcription import TRANSCRIPTION
@@ -22,7 +23,7 @@ from serving.tasks.transcription import TRANSCRIPTION
 _log = logging.getLogger(__name__)
 
 # The first that recognises the files is the model's. `serving.core.options.TASKS` has their names.
-KINDS: tuple[TaskKind, ...] = (TRANSCRIPTION, *TEXT_KINDS)
+KINDS: tuple[TaskKind, ...] = (TRANSCRIPTION, IMAGE_CLASSIFICATION, *TEXT_KINDS)
 
 _OPTIONS = ("pooling", "normalise", "max_length")
 # Another attempt may succeed, so these do not leave a model without its task.

@@ -12,6 +12,8 @@ from npu.runtime.execution.load_target import LoadTarget
 from npu.runtime.load import Planned, RunnableModel, place_model
 from serving.core.config import ModelConfig
 from serving.core.options import ModelOptions
+from serving.core.request import InferRequest
+from serving.core.tensors import Tensors
 from serving.engines.engine import Engine
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
@@ -79,6 +81,8 @@ class TaskHost:
     count_run: Callable[[RunTiming], None]  # Once for each step.
     count_result: Callable[[int, RunTiming], None]  # Once for each request, with its queue's ns.
     count_inputs: Callable[[int], None]  # Texts, pairs, images or clips that have been answered.
+    infer: Callable[[InferRequest], Awaitable[Tensors]]  # As a caller's raw tensors are run.
+    batch_rows: int  # The most inputs that one such request may join.
     decoders: Decoders
 
 

@@ -11,6 +11,8 @@ from npu.hardware.spec import MIB
 
 # What a decoder may allocate beyond what it has reserved, as for headers and tables.
 SPARE_BYTES = 32 * MIB
+# And copies of the file, as when a library keeps its own.
+FILE_COPIES = 2
 
 
 def decode_confined(
@@ -19,7 +21,7 @@ def decode_confined(
     file = bytes(data)
     found = re.search(r"VmData:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
-    base_bytes = int(found[1]) * 1024 + len(file) + SPARE_BYTES
+    base_bytes = int(found[1]) * 1024 + FILE_COPIES * len(file) + SPARE_BYTES
     unconfined = resource.getrlimit(resource.RLIMIT_DATA)
 
     def confine(size_bytes: int) -> None:

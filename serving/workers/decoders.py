@@ -24,7 +24,7 @@ from serving.core.blocking import run_cancellable
 from serving.core.processes import ProcessStatus
 from serving.errors import Outcome, QueueFullError, QueueTimeoutError, outcome_of
 from serving.telemetry.decoding import DecodingMetrics
-from serving.workers.confinement import decode_confined
+from serving.workers.confinement import FILE_COPIES, decode_confined
 from serving.workers.pool import ProcessPool
 from serving.workers.worker import Worker
 
@@ -140,7 +140,7 @@ class _DecodingPool(ProcessPool[_DecodingWorker]):
         file: pickle.PickleBuffer,
         *arguments: Any,
     ) -> _T:
-        file_bytes = 3 * file.raw().nbytes  # As it is received, as bytes, and in a library.
+        file_bytes = (2 + FILE_COPIES) * file.raw().nbytes  # As it is received, and as bytes.
         with self.memory.reserve(file_bytes, f"decoding the {kind}") as working:
 
             def reserve(result_bytes: int, working_bytes: int) -> None:

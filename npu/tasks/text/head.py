@@ -15,20 +15,12 @@ from npu.compiler.passes.pack_weights import pack_panels, pool_constants
 from npu.errors import ModelError, quoted
 from npu.isa import dims
 from npu.isa.dtypes import Array, DType
+from npu.tasks.scores import SCORES, sigmoid
 
 # In the order in which sentence-transformers joins them.
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last_token")
 
 _Function = Callable[[Builder, Node], Node]
-
-
-def _sigmoid(b: Builder, x: Node) -> Node:
-    return b.div(1, b.add(b.apply("exp", b.apply("neg", x)), 1))
-
-
-def _softmax(b: Builder, x: Node) -> Node:
-    powers = b.apply("exp", b.sub(x, b.reduce("max", x, [1])))
-    return b.div(powers, b.reduce("add", powers, [1]))
 
 
 def _normalised(b: Builder, x: Node) -> Node:
@@ -41,15 +33,10 @@ DENSE_ACTIVATIONS: dict[str, _Function] = {
     "tanh": lambda b, x: b.apply("tanh", x),
     "relu": lambda b, x: b.apply("max", x, 0),
     "gelu": lambda b, x: b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.div(x, math.sqrt(2))), 1)),
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
 }
 # What can be done last to a row. Each is an output of the head.
-ACTIVATIONS: dict[str, _Function] = {
-    "raw": lambda _, x: x,
-    "normalise": _normalised,
-    "softmax": _softmax,
-    "sigmoid": _sigmoid,
-}
+ACTIVATIONS: dict[str, _Function] = {**SCORES, "normalise": _normalised}
 
 
 @dataclass(frozen=True, eq=False)

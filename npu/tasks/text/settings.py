@@ -10,6 +10,7 @@ import msgspec
 from npu.compiler.ir.graph import Graph
 from npu.errors import ModelError, quoted
 from npu.runtime.loading.task_files import MODULES, PREPROCESSOR, TOKENISER
+from npu.tasks.scores import activation_for, logits_of
 from npu.tasks.text.head import EncoderSettings
 from npu.tasks.text.modules import POOLING_MODES, Modules, parsed, read_modules, torch_function
 from npu.tokenising.batches import Side
@@ -195,14 +196,10 @@ def _scoring(
     if MODULES in files and (modules := read_modules(files)) != Modules():
         kind = "Pooling" if modules.pooling else "Dense" if modules.dense else "Normalize"
         raise ModelError(f"{MODULES}: {kind} is not supported for {task}")
-    output = "logits" if "logits" in graph.outputs else next(iter(graph.outputs))
-    shape = graph.outputs[output].shape
-    if len(shape) != 2 or not isinstance(count := shape[1], int):
-        raise ModelError(f"output {quoted(output)} must be [batch, labels]")
+    output, labels = logits_of(graph, config.id2label)
+    count = len(labels)
     if task == RERANKING and count != 1:
         raise ModelError(f"reranking needs one score for each pair, but the model gives {count}")
-    named = config.id2label or {}
-    labels = tuple(str(named.get(str(each), f"LABEL_{each}")) for each in range(count))
     activation = _activation(task, count, config, sentence)
     return TextSettings(EncoderSettings(output, activation=activation), labels=labels)
 
@@ -218,7 +215,4 @@ def _activation(task: str, label_count: int, config: _Config, sentence: _Sentenc
         if (function := torch_function(path)) not in ("identity", "sigmoid"):
             raise ModelError(f"the activation function {quoted(path)} is not supported")
         return "raw" if function == "identity" else function
-    if config.problem_type == "regression" and task != RERANKING:
-        return "raw"
-    is_multi_label = config.problem_type == "multi_label_classification"
-    return "sigmoid" if label_count == 1 or is_multi_label else "softmax"
+    return activation_for(None if task == RERANKING else config.problem_type, label_count)

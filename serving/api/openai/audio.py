@@ -7,38 +7,16 @@ from msgspec import Meta
 
 from npu.errors import InputError, quoted
 from npu.tasks.audio.whisper.transcription import ENGLISH, Options
-from serving.api.converter import INLINE_COPY_BYTES
-from serving.api.http.call import HttpCall
-from serving.api.http.multipart import Part, read_form
+from serving.api.http.multipart import Part
 from serving.api.http.response import respond
 from serving.api.openai.transcripts import FORMATS
+from serving.api.text.calls import FormCall
 from serving.api.text.fields import Fields, invalid, missing, read_fields, unsupported
-from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.models.served import ServedModel
 from serving.tasks.transcription import TranscriptionTask
 
 _GRANULARITIES = "timestamp_granularities"
-
-
-class FormCall(HttpCall):
-    """The model is named in a field of a multipart form."""
-
-    takes_hub_names = True
-    protocol_headers = (hdrs.CONTENT_TYPE.lower(),)
-    form: tuple[Part, ...] = ()
-
-    async def read(self, limit: SizeLimit) -> None:
-        await super().read(limit)
-        is_long, kind = len(self.body) > INLINE_COPY_BYTES // 8, self.header(hdrs.CONTENT_TYPE)
-        self.form = tuple(await self.convert(is_long, read_form, kind, self.body))
-        self.model = next((each.text() for each in self.form if each.name == "model"), "")
-        if not self.model:
-            raise missing("model")
-
-    def release(self) -> None:
-        self.form = ()
-        super().release()
 
 
 class _Request(Fields):

@@ -1,11 +1,12 @@
 """What the text tasks' requests share: prompts, truncation and the limits on their inputs."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, Protocol, TypeVar
 
 from msgspec import Meta
 
 from npu.errors import InputError, quoted
+from npu.tasks.scores import activation_for
 from npu.tokenising.batches import Side, Text, Tokens
 from serving.api.converter import INLINE_TEXT_BYTES
 from serving.api.http.call import HttpCall
@@ -62,16 +63,24 @@ class ScoreRequest(TextRequest, kw_only=True):
     use_activation: bool | None = None
     raw_scores: bool | None = None
 
-    def activation(self, task: TextTask) -> str | None:
-        """None for the model's own. If that is none, and one is asked for, it is the usual one."""
-        if self.use_activation is self.raw_scores is None:
-            return None
-        if self.use_activation is self.raw_scores:
-            raise invalid("raw_scores", "it contradicts use_activation")
-        if self.raw_scores or self.use_activation is False:
-            return "raw"
-        usual = "sigmoid" if task.width == 1 else "softmax"
-        return usual if task.text.encoder.activation == "raw" else None
+    def activation(self, task: TextTask) -> str:
+        return chosen_activation(self, task.text.encoder.activation, task.width)
+
+
+class _Scoring(Protocol):
+    use_activation: bool | None
+    raw_scores: bool | None
+
+
+def chosen_activation(request: _Scoring, own: str, label_count: int) -> str:
+    """If the model's `own` is none, and one is asked for, it is the usual one."""
+    if request.use_activation is request.raw_scores is None:
+        return own
+    if request.use_activation is request.raw_scores:
+        raise invalid("raw_scores", "it contradicts use_activation")
+    if request.raw_scores or request.use_activation is False:
+        return "raw"
+    return activation_for(None, label_count) if own == "raw" else own
 
 
 async def read_request(kind: type[_Fields], call: HttpCall) -> _Fields:

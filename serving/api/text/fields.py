@@ -33,11 +33,10 @@ class Fields(msgspec.Struct, kw_only=True):
 _Fields = TypeVar("_Fields", bound=Fields)
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_TEXT_REQUEST_BYTES:
+def _check_size(size_bytes: int, max_bytes: int = MAX_TEXT_REQUEST_BYTES) -> None:
+    if size_bytes > max_bytes:
         raise TooLargeError(
-            f"expected a request of at most {MAX_TEXT_REQUEST_BYTES} bytes, got {size_bytes}; "
-            "send less text"
+            f"expected a request of at most {max_bytes} bytes, got {size_bytes}; send less text"
         )
 
 
@@ -47,8 +46,10 @@ def hold_parsed(call: Call, size_bytes: int) -> None:
     call.hold(max(_PARSED_GROWTH * size_bytes, call.held_bytes))
 
 
-def parse_object(text: Buffer, kind: Any = dict[str, Any]) -> Any:
-    _check_size(len(text))
+def parse_object(
+    text: Buffer, kind: Any = dict[str, Any], max_bytes: int = MAX_TEXT_REQUEST_BYTES
+) -> Any:
+    _check_size(len(text), max_bytes)
     try:
         return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
