@@ -26,6 +26,7 @@ test-all: $(VENV)/.installed-exports $(VENV)-kserve/.installed
 LOWEST_TESTS := \
 	tests/compiler/frontend/test_element_types.py tests/compiler/frontend/test_fp16_types.py \
 	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
+	tests/tasks/images/test_image_decoding.py tests/serving/pipelines/test_image_backend.py \
 	tests/sources/test_sources.py tests/sources/test_downloads.py \
 	tests/serving/api/grpc/test_service.py tests/serving/api/http/test_routes.py \
 	tests/serving/api/text/test_completions.py \

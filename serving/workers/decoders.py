@@ -33,6 +33,8 @@ _T = TypeVar("_T")
 # At least two, so that one slow file delays no other.
 _LEAST_PROCESSES, _MAX_PROCESSES = 2, 8
 MAX_CPU_S = 10
+# A cancelled file gets this long to end by itself, as a new process would cost others as much.
+_GRACE_S = 0.25
 # NumPy would start a thread for each core.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
@@ -71,7 +73,7 @@ class Decoders:
     ) -> AsyncIterator[_T]:
         """Gives the decoder's result, whose memory is reserved during the block.
 
-        `kind`, "image" or "audio", is for messages and metrics. Cancelling ends the process.
+        `kind`, "image" or "audio", is for messages and metrics. Cancelling soon ends the work.
         """
         with self._memory.reserve(0, f"the decoded {kind}") as result:
             # Python crashes if it collects a cycle that has a memoryview and a PickleBuffer of it.
@@ -86,12 +88,7 @@ class Decoders:
         outcome = Outcome.OK
         try:
             await self._take_slot(kind)
-            started_s = time.monotonic()
-            try:
-                return await run_cancellable(work)
-            finally:
-                self._slots.release()
-                self._metrics.seconds.labels(kind).observe(time.monotonic() - started_s)
+            return await self._holding_slot(kind, work)
         except BaseException as error:
             outcome = outcome_of(error)
             if isinstance(error, InputError):
@@ -99,6 +96,25 @@ class Decoders:
             raise
         finally:
             self._metrics.files.labels(kind, outcome).inc()
+
+    async def _holding_slot(self, kind: str, work: Callable[[], _T]) -> _T:
+        started_s, task = time.monotonic(), asyncio.create_task(run_cancellable(work))
+
+        def release(ended: asyncio.Task[_T]) -> None:
+            self._slots.release()
+            self._metrics.seconds.labels(kind).observe(time.monotonic() - started_s)
+            if not ended.cancelled():
+                ended.exception()  # Or asyncio would log one that nobody waits for.
+
+        task.add_done_callback(release)
+        try:
+            await asyncio.wait([task])
+            return task.result()
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_GRACE_S, task.cancel)
+            raise
+        finally:
+            del task  # An error's traceback has this frame, and the cycle would keep the file.
 
     async def _take_slot(self, kind: str) -> None:
         if self._queued >= self._max_queued:
@@ -118,7 +134,7 @@ class Decoders:
 class _DecodingWorker(Worker):
     """What a file needs is reserved in advance, so it is not measured."""
 
-    purpose = "a decoding process"
+    purpose = "decoding"
     kind = "file"
     max_cpu_s: float = MAX_CPU_S
 

@@ -34,14 +34,14 @@ class WorkerLostError(Exception):
 class Worker:
     """Its memory is reserved in the budget. It is killed if it outgrows that, hangs or idles."""
 
-    purpose = "compiling"
+    purpose = "compiling"  # For errors, and for `ps`.
 
     def __init__(self, memory: MemoryBudget, environ: Mapping[str, str]) -> None:
         self._pipe, theirs = Pipe()
         with theirs:
             # In a session of its own, so that Ctrl-C leaves it to finish what is being drained.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __package__, str(theirs.fileno()), self.purpose],
                 env=environ,
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],

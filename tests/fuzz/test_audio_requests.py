@@ -7,18 +7,12 @@ from hypothesis import strategies as st
 from npu.errors import InputError
 from npu.tasks.audio import clips
 from serving.api.http.multipart import read_form
+from tests.support import mutations
 from tests.support.audio import encoded, noise
+from tests.support.mutations import spoiled
 
-_PIECES = st.sampled_from(
-    [b"\r\n", b"--", b"\r\n--edge", b'"', b";", b"\xff" * 4, bytes(4), b"ID3"]
-)
-# Each replaces some bytes: in the header, or at a fraction of the length.
-_EDITS = st.lists(
-    st.tuples(
-        st.integers(0, 60) | st.floats(0, 1), st.integers(0, 4), st.binary(max_size=4) | _PIECES
-    ),
-    max_size=3,
-)
+_PIECES = [b"\r\n", b"--", b"\r\n--edge", b'"', b";", b"\xff" * 4, bytes(4), b"ID3"]
+_EDITS = mutations.edits(_PIECES, 60)
 _FILES = [
     encoded(noise(0.2, 22_050, channels), 22_050, kind, subtype=subtype)
     for channels in (1, 2)
@@ -29,13 +23,6 @@ _FILES = [
         ("MP3", "MPEG_LAYER_III"),
     ]
 ]
-
-
-def spoiled(data, edits):
-    for place, length, new in edits:
-        start = place if isinstance(place, int) else int(place * len(data))
-        data = data[:start] + new + data[start + (len(new) if length > 1 else length) :]
-    return data
 
 
 def test_forms(fuzz):
@@ -54,7 +41,7 @@ def test_forms(fuzz):
         return "read"
 
     fields = st.dictionaries(st.text("ab[] é;=", min_size=1), st.text(max_size=9), max_size=3)
-    content = st.lists(_PIECES | st.binary(max_size=9), max_size=5).map(b"".join)
+    content = st.lists(st.sampled_from(_PIECES) | st.binary(max_size=9), max_size=5).map(b"".join)
     assert set(fuzz(case, st.tuples(fields, content, _EDITS), quick=300)) == {"read", "refused"}
 
 

@@ -75,11 +75,11 @@ def use_of(pid):
     }
 
 
-def workers_of(pid):
-    """Its children, apart from its models' tokenisers."""
+def workers_of(pid, purpose=b"compiling"):
+    """Its children that have this purpose."""
     pids = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
     children = (each for each in pids if _stat(each)[1:2] == [str(pid)])
-    return [each for each in children if b"npu.tokenising" not in _read(each, "cmdline")]
+    return [each for each in children if purpose in _read(each, "cmdline")]
 
 
 def is_asleep(pid):

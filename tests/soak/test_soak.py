@@ -13,7 +13,7 @@ from random import Random
 import pytest
 
 from npu.hardware.spec import STCP920
-from tests.soak import abuses, embeddings, gauges, streams
+from tests.soak import abuses, embeddings, gauges, pictures, streams
 from tests.soak.callers import Ways, call, call_in_bursts, connected
 from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 ENDINGS = {"cancelled", "past its deadline", "bad input refused", "card dead", "model unloaded"}
-ENDINGS |= {"streamed", "stream abandoned", "embedded"}
+ENDINGS |= {"streamed", "stream abandoned", "embedded", "image classified"}
 
 
 def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
@@ -36,7 +36,8 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
         put_model(workload.root, name, model)
     streams.put_writer(workload.root)
     embeddings.put_embedder(workload.root)
-    names = [*workload.cases, *abuses.MODELS, streams.MODEL, embeddings.MODEL]
+    pictures.put_classifier(workload.root)
+    names = [*workload.cases, *abuses.MODELS, streams.MODEL, embeddings.MODEL, pictures.MODEL]
     flags = "--model-control=explicit", *abuses.FLAGS, *(f"--load-model={name}" for name in names)
     with serve("--model-repository", workload.root, *flags) as daemon:
         samples = []
@@ -77,6 +78,7 @@ async def soak(daemon, card, workload, ledger, samples):
             for way in Ways.NAMES:
                 await call(ways, way, cases[0], ledger)
         embedding = embeddings.Embeddings(writing.client, ways.control, ledger, random)
+        seeing = pictures.Pictures(daemon, writing.client, ways.control, ledger, random)
         events = Events(card, ways.control, workload, ledger, random)
         abuse = abuses.Abuses(daemon, card, ways, ledger, random)
         stopped, spared = asyncio.Future(), asyncio.Future()
@@ -90,6 +92,7 @@ async def soak(daemon, card, workload, ledger, samples):
             pauses_s |= {abuse.abandoned_runs: 5 if SECONDS else 0, abuse.impossible_requests: 10}
             pauses_s |= {writing.bursts: 0.3, writing.reloads: 15}
             pauses_s |= {embedding.bursts: 0.2, embedding.reloads: 20}
+            pauses_s |= {seeing.bursts: 0.3 if SECONDS else 0, seeing.reloads: 20}
             # These hold memory and descriptors for seconds, so they are too rare to move a median.
             holding = [abuse.unread_answers, abuse.idle_connections]
             holding += [abuse.stalled_uploads, abuse.trickling_uploads]
@@ -98,7 +101,7 @@ async def soak(daemon, card, workload, ledger, samples):
             tasks.create_task(keep_up(abuse.harmed_workers(), 8 if SECONDS else 0, ledger, spared))
 
             def has_passed(share):
-                names = Events.NAMES | abuse.NAMES | writing.NAMES | embedding.NAMES
+                names = Events.NAMES | abuse.NAMES | writing.NAMES | embedding.NAMES | seeing.NAMES
                 has_met_all = ledger.events.keys() == names
                 return has_met_all and time.monotonic() - start_s >= share * SECONDS
 

@@ -24,5 +24,9 @@ def spin(data, reserve):
         pass
 
 
+def wait_for_writer(data, reserve):
+    Path(data.decode()).read_bytes()
+
+
 def signal_itself(data, reserve, name):
     os.kill(os.getpid(), getattr(signal, name))

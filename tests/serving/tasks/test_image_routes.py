@@ -9,7 +9,6 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -17,10 +16,13 @@ import pytest
 from PIL import Image
 
 from npu.hardware.state.node import create_cards
+from tests.soak.gauges import workers_of
 from tests.support import images
 from tests.support.daemons import serve
 from tests.support.images import LABELS, logits_of, picture, probabilities_of, saved
+from tests.support.manuals import code_blocks
 from tests.support.serving import encoders
+from tests.support.serving.peers import Listing, as_peer, serve_peer
 from tests.support.serving.text import post
 
 assert_close = partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-4)
@@ -174,14 +176,45 @@ def test_a_wrong_form_is_told_what_to_change(daemon):
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
 def test_requests_outlive_the_decoding_processes(daemon, harm):
     probs(upload(daemon, JPEG, JPEG))
-    lists = Path(f"/proc/{daemon.process.pid}/task").glob("*/children")
-    children = [int(pid) for each in lists for pid in each.read_text().split()]
-    decoders = [x for x in children if "_imaging" in Path(f"/proc/{x}/maps").read_text()]
-    decoders = [x for x in decoders if "llvmlite" not in Path(f"/proc/{x}/maps").read_text()]
+    decoders = workers_of(daemon.process.pid, b"decoding")
     assert decoders
     for pid in decoders:
         os.kill(pid, harm)
     assert_close(probs(upload(daemon, JPEG, JPEG)), [probabilities_of(JPEG)] * 2)
+
+
+def test_the_images_of_different_callers_share_a_run(tmp_path):
+    create_cards(tmp_path / "cards", 1)
+    images.write_classifier(tmp_path / "models/pets/1")
+    (tmp_path / "models/pets/config.pbtxt").write_text(
+        "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 50000000 }"
+    )
+    files, flags = [JPEG, JPEG[:999], GOOD["WebP"]], ["--model-repository", tmp_path / "models"]
+    with (
+        serve(*flags, STC_STATE_DIR=str(tmp_path / "cards")) as daemon,
+        ThreadPoolExecutor() as pool,
+    ):
+        first, bad, second = pool.map(partial(upload, daemon), files)
+        assert daemon.metric("stc_serving_batch_rows_count", model="pets") == 1
+    assert_close(probs(first) + probs(second), list(map(probabilities_of, files[::2])))
+    assert "truncated" in refusal(bad)
+
+
+def test_a_form_and_json_are_forwarded_to_the_peer_that_has_the_model(daemon, tmp_path):
+    create_cards(tmp_path / "cards", 1)
+    (listing := Listing(tmp_path / "peers.json")).declare(["pets"], [as_peer(daemon)])
+    with serve_peer(listing, STC_STATE_DIR=str(tmp_path / "cards")) as front:
+        for reply in (upload(front, JPEG), send(front, TEXT)):
+            assert_close(probs(reply), [probabilities_of(JPEG)])
+        assert "truncated" in refusal(upload(front, JPEG[:999]))
+
+
+def test_the_manuals_client_prints_labels(daemon, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cat.jpg").write_bytes(JPEG)
+    ((_, code),) = code_blocks("tasks/images.md")
+    exec(code.replace("127.0.0.1:8000", daemon.http_address).replace("resnet-50", "pets"), {})
+    assert capsys.readouterr().out.split()[0] == LABELS[logits_of(JPEG).argmax()]
 
 
 @pytest.mark.model

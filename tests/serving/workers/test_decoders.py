@@ -19,7 +19,7 @@ from serving.errors import QueueFullError, QueueTimeoutError
 from serving.telemetry.decoding import DecodingMetrics
 from serving.workers.decoders import Decoders
 from tests.support.daemons import wait_until
-from tests.support.decoders import process_id, repeat, signal_itself, spin
+from tests.support.decoders import process_id, repeat, signal_itself, spin, wait_for_writer
 
 pytestmark = pytest.mark.anyio
 
@@ -133,3 +133,15 @@ async def test_a_refused_file_is_freed_at_once_and_no_collection_meets_its_buffe
         assert await is_refused(memoryview(body))
         del body
         await asyncio.to_thread(wait_until, lambda: kept() is None)
+
+
+async def test_a_cancelled_file_that_ends_by_itself_costs_no_process(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.workers.decoders._GRACE_S", 600)
+    first = await pool.decode(process_id)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    task = asyncio.create_task(pool.decode(wait_for_writer, bytes(pipe)))
+    with await asyncio.to_thread(pipe.open, "wb"):
+        task.cancel()
+        await asyncio.wait([task])
+    await asyncio.to_thread(wait_until, lambda: pool.metric("decoding_host_seconds_count") == 2)
+    assert await pool.decode(process_id) == first
