@@ -41,6 +41,17 @@ class ParameterError(InputError):
         self.param, self.code = param, code
 
 
+class UnknownSequenceError(InputError):
+    """A request goes on with a sequence whose state is not here. It never gets a fresh one."""
+
+    def __init__(self, sequence: object, cause: str = "") -> None:
+        cause = cause or (
+            "it was never started here, or its state is lost; a sequence does not outlive a "
+            "reload of its model, and stays with one daemon and one token"
+        )
+        super().__init__(f"{sequence} is not active: {cause}. Start it with sequence_start")
+
+
 class QueueFullError(NpuError):
     """Too many requests already wait for the model."""
 
@@ -100,6 +111,10 @@ class RelayedError(NpuError):
     ) -> None:
         super().__init__(message)
         self.outcome, self.param, self.code = outcome, param, code
+
+
+class MemberError(RelayedError):
+    """The failure of an ensemble's step, with the outcome that it had in its member."""
 
 
 _OUTCOMES: dict[type[BaseException], Outcome] = {

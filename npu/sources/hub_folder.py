@@ -115,7 +115,8 @@ class _HubFolder:
             self._policy.check(str(self._file(name)))
         for name in weights:
             self.get(name)
-        names = (*weights, *bundle.names)
+        if not (names := (*weights, *bundle.names)):
+            return bundle
         if len(set(map(self.root_of, names))) > 1:
             for name in names:  # A read-only cache has only some of them.
                 self.get(name, use_read_only=False)

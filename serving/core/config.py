@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from npu.isa.tile import Shape
 from serving.core.options import ModelOptions
+
+MAX_ENSEMBLE_STEPS = 256  # With those of the ensembles inside it.
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,51 @@ class BuiltInBackend:
 
 
 @dataclass(frozen=True)
+class EnsembleStep:
+    """Both maps go from the names of the member's tensors to those of the ensemble's."""
+
+    model: str
+    version: str  # Empty for the newest.
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+class Control(StrEnum):
+    START = "START"
+    READY = "READY"
+    END = "END"
+    CORRID = "CORRID"
+
+
+@dataclass(frozen=True)
+class ControlInput:
+    name: str
+    kind: Control
+    datatype: str
+    false_true: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class StateConfig:
+    """Neither shape has the batch axis. With no `initial_data`, a state starts as zeros."""
+
+    input_name: str
+    output_name: str
+    datatype: str
+    dims: Shape
+    initial_dims: Shape
+    initial_data: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class SequenceBatching:
+    idle_timeout_s: float
+    max_sequences: int
+    controls: tuple[ControlInput, ...] = ()
+    states: tuple[StateConfig, ...] = ()
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The defaults are those of a model with no configuration: all is inferred from its graph."""
 
@@ -57,6 +105,8 @@ class ModelConfig:
     max_batch_size_is_inferred: bool = False
     is_decoupled: bool = False  # It names the backend of language models.
     backend: BuiltInBackend | None = None  # It runs in place of a graph.
+    steps: tuple[EnsembleStep, ...] = ()  # Of an ensemble, each after those that feed it.
+    sequences: SequenceBatching | None = None
     inputs: tuple[TensorConfig, ...] = ()
     outputs: tuple[TensorConfig, ...] = ()
     batching: Batching | None = Batching()
@@ -64,3 +114,8 @@ class ModelConfig:
     options: ModelOptions = field(default_factory=ModelOptions)
     # Input shapes to compile for at load time, as callers send them, batch axis included.
     warmup_shapes: tuple[Mapping[str, Shape], ...] = ()
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """The models that an ensemble's steps name."""
+        return tuple(dict.fromkeys(step.model for step in self.steps))

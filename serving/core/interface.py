@@ -47,7 +47,7 @@ class ModelInterface:
     ) -> None:
         self._defaults = defaults or {}
         self.optional_inputs: Collection[str] = self._defaults.keys()
-        self._max_rows = 0 if config.max_batch_size_is_inferred else config.max_batch_size
+        self.max_rows = 0 if config.max_batch_size_is_inferred else config.max_batch_size
         self.max_batch_size = config.max_batch_size or 0
         if config.max_batch_size is None and not config.inputs + config.outputs:
             self.max_batch_size = _INFERRED_MAX_BATCH if rows_independent else 0
@@ -135,7 +135,7 @@ class ModelInterface:
         for view in self._checked:
             if (shape := shapes.get(view.name)) is not None:
                 result[view.name] = self._model_shape(view, shape)
-        if limit := self._max_rows:
+        if limit := self.max_rows:
             rows = sorted({shape[0] for shape in result.values() if shape})
             if len(rows) > 1 or any(count > limit for count in rows):
                 raise InputError(f"expected one batch size of at most {limit}, got {rows}")
@@ -157,13 +157,19 @@ class ModelInterface:
 
     def for_model(self, inputs: Tensors) -> Tensors:
         """The request's own tensors come first, and then the defaults of those that it lacks."""
-        if not (self._checked or self._max_rows):
+        if not (self._checked or self.max_rows):
             return inputs
         shapes = self.model_shapes({name: tensor.shape for name, tensor in inputs.items()})
         tensors = self._defaults | inputs
         return {name: tensors[name].reshape(shape) for name, shape in shapes.items()}
 
-    def for_caller(self, outputs: Tensors, classes: Mapping[str, int]) -> Tensors:
+    def for_caller(
+        self,
+        outputs: Tensors,
+        classes: Mapping[str, int],
+        labels: Mapping[str, Sequence[str]] | None = None,
+    ) -> Tensors:
+        """`labels` are for outputs that have none of their own."""
         result = {}
         if self.gives_strings:
             check_string_count(sum(x.size for x in outputs.values() if x.dtype.hasobject))
@@ -174,7 +180,8 @@ class ModelInterface:
             if view.shape != view.model_shape:
                 tensor = tensor.reshape(_reshaped(tensor.shape, view.model_shape, view.shape))
             count = classes.get(name)
-            result[name] = self._classify(tensor, count, view.labels) if count else tensor
+            own = view.labels or (labels or {}).get(name, ())
+            result[name] = self._classify(tensor, count, own) if count else tensor
         return result
 
     def _classify(self, scores: Array, count: int, labels: Sequence[str]) -> Array:

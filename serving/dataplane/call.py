@@ -6,6 +6,7 @@ from typing import ClassVar
 from npu.errors import RunCancelledError
 from npu.hardware.spec import MIB
 from npu.memory_budget import SMALL_BYTES, MemoryBudget, Reservation
+from serving.core.request import SequenceRequest
 from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.errors import TooLargeError
@@ -34,6 +35,9 @@ class Call(ABC):
     may_load = True  # Whether its token lets it cause a load on demand. The data plane sets it.
     may_stream = False  # Whether gRPC must forward it as a stream. HTTP can tell from the reply.
     has_sent = False  # Whether its answer has begun, so that it is too late for a status.
+
+    has_token = False  # Whether its token was checked. The data plane sets it.
+    sequence: SequenceRequest | None = None
 
     held_bytes = 0
     _request_bytes: int | None = None
@@ -84,6 +88,16 @@ class Call(ABC):
         """Or the time to a first token, or the count of cached ones, would give away a prompt."""
         token = bearer_digest(self.header(AUTHORIZATION)) or b""
         return digest_of(f"{token.hex()} {salt}")
+
+    def join(self, sequence: SequenceRequest | None) -> None:
+        """Say which of its caller's sequences it is in. The data plane settles that at its end."""
+        self.sequence = sequence
+        if sequence and self.has_token:
+            sequence.owner = bearer_digest(self.header(AUTHORIZATION)) or b""
+
+    async def peek_sequence(self) -> SequenceRequest | None:
+        """Read only that from its body, which stays whole for a peer."""
+        return None
 
     @property
     @abstractmethod

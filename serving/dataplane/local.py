@@ -63,7 +63,7 @@ class LocalServer:
         return max(self._ends_at_s - time.monotonic(), 0)
 
     async def drain(self) -> None:
-        """Refuse new requests, and let the accepted ones end. Fail those that take too long."""
+        """Refuse new requests. Let accepted ones, and sequences, end if they can in time."""
         self.stopping = self._draining = True
         wait_s = self.time_left_s - _CLOSING_S
         with suppress(TimeoutError):
@@ -82,7 +82,14 @@ class LocalServer:
         return self._started and not self.stopping and self._registry.has_healthy_npc_cluster()
 
     def can_run(self, name: str) -> bool:
-        return not self._draining and self._registry.can_run(name)
+        return self._is_open_for(name) and self._registry.can_run(name)
+
+    def has_model(self, name: str) -> bool:
+        return name in self._registry
+
+    def _is_open_for(self, name: str) -> bool:
+        """A drain lets sequences go on to their ends. Their models refuse to start others."""
+        return not self._draining or self._registry.has_sequences(name)
 
     def awaits_peer(self, name: str) -> bool:
         """Whether a request has anything to wait for, if no peer serves its model now."""
@@ -131,15 +138,15 @@ class LocalServer:
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return [each for each in await self._control.index() if each.ready or not ready_only]
 
-    def check_open(self) -> None:
-        if self._draining:
+    def check_open(self, model: str = "") -> None:
+        if not self._is_open_for(model):
             raise ShuttingDownError
         if not self._started:
             raise UnavailableModelError("the daemon is still loading its models; try again later")
 
     async def find_or_load(self, name: str, version: str, may_load: bool) -> ServedModel:
         """In on-demand mode, it waits for the model to load."""
-        self.check_open()
+        self.check_open(name)
         if name not in self._registry and not self._is_declared(name):
             if self._waiting_for_loads >= _MAX_WAITING_FOR_LOADS:
                 raise QueueFullError("too many requests wait for models to load; try again later")

@@ -105,8 +105,11 @@ class DataPlane:
     async def _infer(
         self, handler: Handler[ServedModel, _Call, _Response], may_load: bool, call: _Call
     ) -> _Response | PeerReply:
+        call.has_token = self._credentials.has_tokens
         try:
             await self._read(call, self.inference_limit)
+            if self._forwarder and self._may_forward(self._forwarder, call.model):
+                call.join(await call.peek_sequence())
         except NpuError as error:
             self._refusals[outcome_of(error)].inc()
             raise
@@ -120,7 +123,17 @@ class DataPlane:
             self._refusals[outcome_of(error)].inc()
             raise
         with model.in_use():
-            return await handler(model, call)
+            is_answered = False
+            try:
+                response = await handler(model, call)
+                is_answered = True
+                return response
+            finally:
+                if call.sequence:
+                    call.sequence.settle(is_answered)
+
+    def _may_forward(self, forwarder: Forwarder, model: str) -> bool:
+        return forwarder.sequences.has_model(model) or not self._local.can_run(model)
 
     async def _read(self, call: Call, limit: SizeLimit) -> None:
         await call.read(limit)
@@ -134,7 +147,16 @@ class DataPlane:
     async def _forward(
         self, call: Call, *, may_wait: bool = False, is_inference: bool = False
     ) -> PeerReply | None:
-        if not (self._forwarder and call.model) or self._local.can_run(call.model):
+        if not (self._forwarder and call.model):
+            return None
+        # A sequence stays where it started, whatever this daemon has come to be able to run.
+        routes, sequence = self._forwarder.sequences, call.sequence
+        if sequence and sequence.start:
+            routes.forget(call.model, sequence)
+        if sequence and not sequence.start:
+            if not routes.peer_of(call.model, sequence) and self._local.has_model(call.model):
+                return None
+        elif self._local.can_run(call.model):
             return None
         names = (AUTHORIZATION, FORWARDED_HEADER, *call.protocol_headers)
         headers = {name: value for name in names if (value := call.header(name)) is not None}
@@ -147,6 +169,7 @@ class DataPlane:
             call.hold,
             call.send,
             call.may_stream,
+            sequence,
         )
         return await self._forwarder.forward(
             call.link, request, lambda: may_wait and self._local.awaits_peer(call.model)

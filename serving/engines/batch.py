@@ -46,11 +46,12 @@ class Batch(Step):
         compilations: Compilations,
         memory: MemoryBudget,
         on_finish: Callable[["Batch"], None],
+        may_fail_over: bool,
     ) -> None:
         self.jobs = jobs
         self.results: list[InferResult | Exception] = []
         self._model, self._compilations, self._memory = model, compilations, memory
-        self._on_finish = on_finish
+        self._on_finish, self._may_fail_over = on_finish, may_fail_over
         self._cancellation = Cancellation()
 
     def stop_if_abandoned(self) -> None:
@@ -103,7 +104,10 @@ class Batch(Step):
             batched_ns = time.monotonic_ns()
             if may_retry:
                 run = partial(self._model.run, feeds, names, retry_in_fp32=len(jobs) == 1)
-                outputs = with_failover(self._model, npc_cluster, run)
+                moves = self._may_fail_over
+                outputs = (
+                    with_failover(self._model, npc_cluster, run) if moves else run(npc_cluster)
+                )
             else:
                 outputs = self._model.run(feeds, names, npc_cluster, retry_in_fp32=False)
         computed_ns = time.monotonic_ns()
@@ -115,4 +119,7 @@ class Batch(Step):
         unbatch_ns = time.monotonic_ns() - computed_ns
         timing = RunTiming(row, batched_ns - started_ns, computed_ns - batched_ns, unbatch_ns)
         pairs = zip(jobs, parts, strict=True)
-        return [InferResult(part, started_ns - job.queued_ns, timing) for job, part in pairs]
+        return [
+            InferResult(part, started_ns - job.queued_ns, timing, npc_cluster)
+            for job, part in pairs
+        ]

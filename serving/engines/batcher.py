@@ -37,7 +37,8 @@ _SHORT_RATIO = 16
 class Batcher(Engine):
     """A request whose shapes have no compiled program yet waits apart, and blocks no other.
 
-    If the model's `policy` allows it, a caller can shorten the timeout of `limits`.
+    If the model's `policy` allows it, a caller can shorten the timeout of `limits`. With a `home`,
+    its requests' state is on that NPC cluster, so it runs on no other.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Batcher(Engine):
         memory: MemoryBudget,
         wake: Callable[[Engine], None],
         on_run: Callable[[RunTiming], None],
+        home: HeldCluster | None = None,
     ) -> None:
+        self._home = (home,) if home else None
         self._model, self._interface, self._compilations = model, interface, compilations
         self._policy, self._memory, self._wake, self._on_run = policy, memory, wake, on_run
         self._queue, self._timeout_s = JobQueue(limits), limits.timeout_or_inf_s
@@ -69,6 +72,10 @@ class Batcher(Engine):
     @property
     def queued(self) -> int:
         return len(self._queue)
+
+    @property
+    def npc_clusters(self) -> tuple[HeldCluster] | None:
+        return self._home
 
     async def infer(self, request: InferRequest) -> InferResult:
         job = self._checked(request)
@@ -98,7 +105,9 @@ class Batcher(Engine):
         if not jobs:
             return None
         self._queue.take(jobs)
-        batch = Batch(jobs, self._model, self._compilations, self._memory, self._finish)
+        batch = Batch(
+            jobs, self._model, self._compilations, self._memory, self._finish, not self._home
+        )
         self._running.append(batch)
         return batch
 

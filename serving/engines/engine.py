@@ -1,8 +1,8 @@
 """What stands between a model's requests and the scheduler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from npu.hardware.access.holder import HeldCluster
 from serving.core.request import InferRequest
@@ -16,6 +16,7 @@ class InferResult:
     queue_ns: int
     run: RunTiming
     npc_cluster: HeldCluster | None = None  # Whose DDR the outputs were written to.
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # An ensemble's members'.
 
 
 class Step(ABC):

@@ -42,6 +42,7 @@ def check_settings(config: ModelConfig, is_language_model: bool) -> None:
             "a maximum batch size": config.max_batch_size,
             "dynamic batching's size or delay": config.batching not in (None, Batching()),
             "a priority level": config.queue.priority_levels,
+            "sequence batching": config.sequences,
             "a warm-up shape": config.warmup_shapes,
             "a split across NPC clusters": (options.clusters or 1) > 1,
             "strict FP16": options.strict_fp16,

@@ -14,7 +14,7 @@ from npu.cancellation import holding
 from npu.compiler.analysis.batch_axis import keeps_rows_independent
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.multicluster.plan import UNSPLIT
-from npu.errors import DeviceMemoryError, InputError, quoted
+from npu.errors import DeviceMemoryError, InputError, ModelError, quoted
 from npu.generation.core import GenerationCore
 from npu.hardware.access.holder import HeldCluster
 from npu.hardware.spec import CardSpec
@@ -27,7 +27,7 @@ from npu.runtime.programs.weightless import WeightlessModel
 from npu.sources.resolve import fetched, is_remote
 from serving.backends.backend import BackendSource
 from serving.backends.kinds import kind_of, own_parameters, read_files, select_files
-from serving.core.config import BuiltInBackend
+from serving.core.config import BuiltInBackend, ModelConfig
 from serving.core.declared import declared_interface
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
@@ -38,6 +38,7 @@ from serving.repository.local_models import snapshot_of_model
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.security.source_credentials import SourceCredentials
+from serving.sequences.layout import SequenceLayout
 from serving.tasks.kinds import NoTask, load_task
 from serving.tasks.task import Task, TaskSource
 from serving.telemetry.compilations import Compilations
@@ -46,6 +47,8 @@ from serving.workers.pool import Workers
 _log = logging.getLogger(__name__)
 
 _GENERATES = NoTask("it generates text; call /v1/completions or /v1/chat/completions")
+_IS_ENSEMBLE = NoTask("it is an ensemble, which takes tensors")
+_IS_STATEFUL = NoTask("it is stateful, and takes tensors")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class LoadedVersion:
     core: GenerationCore | None = None  # Of a language model.
     task: Task | NoTask = _GENERATES
     task_resources: ExitStack = field(default_factory=ExitStack)
+    sequences: SequenceLayout | None = None  # Of a stateful model.
+
+    @classmethod
+    def of_ensemble(cls, config: ModelConfig) -> "LoadedVersion":
+        """It has nothing on the card."""
+        return cls(None, declared_interface(config), Compilations(), None, task=_IS_ENSEMBLE)
 
     def close(self) -> None:
         """Release its DDR."""
@@ -161,9 +170,13 @@ class Loader:
             on_failure.callback(model.close)
             resources = on_failure.enter_context(ExitStack())
             task: Task | NoTask = _GENERATES
+            layout = None
             if compiled.decoder:
                 interface, tokens = text_interface(spec.config), options.kv_cache_tokens
                 core = ready_core(compiled, model, self.npc_clusters, self.memory, tokens)
+            elif spec.config.sequences:
+                layout = _ready_layout(model, file, spec, keeps_rows_independent(compiled.graph))
+                interface, core, task = layout.interface, None, _IS_STATEFUL
             else:
                 rows_independent = keeps_rows_independent(compiled.graph)
                 placer = (spec.config, options, target, self.workers, planner, resources)
@@ -173,7 +186,9 @@ class Loader:
             on_failure.pop_all()
         if file.scratch:
             file.scratch.remove()
-        return LoadedVersion(model, interface, compilations, file.pin, core, task, resources)
+        return LoadedVersion(
+            model, interface, compilations, file.pin, core, task, resources, layout
+        )
 
     def _plan(
         self, compilations: Compilations, spec: CardSpec, compiled: CompiledModel, count: int
@@ -197,6 +212,16 @@ def _ready_interface(
     configured = map(interface.model_shapes, spec.config.warmup_shapes)
     _warm_up(model, interface, [*file.shapes, *configured])
     return interface
+
+
+def _ready_layout(
+    model: RunnableModel, file: CompiledFile, spec: ModelSpec, rows_independent: bool
+) -> SequenceLayout:
+    if model.clusters_per_run > 1:
+        raise ModelError("a sequence's state is on one NPC cluster, so its model cannot be split")
+    layout = SequenceLayout(model.signature, spec.config, rows_independent, file.defaults)
+    _warm_up(model, layout.inner, [*file.shapes, *layout.warmup_shapes(spec.config.warmup_shapes)])
+    return layout
 
 
 def _warm_up(

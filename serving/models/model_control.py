@@ -17,6 +17,7 @@ from npu.errors import (
     quoted,
 )
 from npu.sources.addresses import without_secrets
+from serving.ensembles.members import check_nesting
 from serving.errors import (
     ForbiddenError,
     IncompleteModelError,
@@ -28,7 +29,7 @@ from serving.models.registry import ModelRegistry
 from serving.models.shared_loads import SharedLoads
 from serving.repository.folder import Repository
 from serving.repository.settling import DEFAULT_SETTLE_S, PollHistory, Snapshot, retry_until_settled
-from serving.repository.spec import ModelSpec
+from serving.repository.spec import ModelSpec, with_members
 from serving.telemetry.redaction import for_clients
 
 _WHOLE_REPOSITORY = ""  # No model has this name.
@@ -75,6 +76,7 @@ class ModelControl:
         self._fixed = {spec.name for spec in settings.fixed}
         self._demanded = SharedLoads(self._try_to_load)
         self._has_started = False
+        self._only_members: set[str] = set()  # Loaded for an ensemble, and not asked for.
 
     async def start(self) -> None:
         """Load every model that readiness needs, or raise."""
@@ -137,12 +139,18 @@ class ModelControl:
                 self._reconciler.report(name, str(error))
                 raise
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, name: str, with_its_members: bool = False) -> None:
+        """Members go only if they were loaded for an ensemble, and none needs them any more."""
         self._check_may_change(name)
         with self._redacting_errors():
             if name not in self._registry and name not in await self._names():
                 raise UnknownModelError(f"the repository has no model {quoted(name)}")
+        spec_of = self._registry.spec
+        members = with_members([name], spec_of) & self._only_members if with_its_members else set()
         await self._reconciler.reconcile(name, None)
+        others = {each.name for each in self._registry.served()} - members
+        for member in sorted(members - with_members(others, spec_of)):
+            await self._reconciler.reconcile(member, None)
 
     async def demand(self, name: str, may_load: bool) -> None:
         """A request names a model that is not loaded. In on-demand mode, load it."""
@@ -174,12 +182,17 @@ class ModelControl:
         with suppress(NpuError):
             rows += [(name, "") for name in await self._names() if name not in self._registry]
         return [
-            IndexEntry(name, version, bool(version), self._reason(name))
+            IndexEntry(
+                name,
+                version,
+                bool(version) and not self._registry.problem(name),
+                self._reason(name),
+            )
             for name, version in sorted(rows)
         ]
 
     def _reason(self, name: str) -> str:
-        if error := self._reconciler.errors.get(name):
+        if error := self._reconciler.errors.get(name) or self._registry.problem(name):
             return self._for_clients(error)
         return "" if name in self._registry else "not loaded"
 
@@ -220,11 +233,15 @@ class ModelControl:
     async def _load(self, name: str, config_json: str | None = None) -> None:
         """Waits for as long as the model's files are being written."""
         await retry_until_settled(partial(self._try_to_load, name, config_json))
+        self._only_members.discard(name)
 
-    async def _try_to_load(self, name: str, config_json: str | None = None) -> None:
+    async def _try_to_load(
+        self, name: str, config_json: str | None = None, ensembles: Sequence[str] = ()
+    ) -> None:
+        """`ensembles` are those whose loads have led to this one."""
         snapshot = await self._snapshot(name, config_json)
         await snapshot.settle(self._settings.settle_s)
-        await self._apply(name, snapshot, config_json)
+        await self._apply(name, snapshot, config_json, ensembles)
 
     def _repository_of(self, name: str) -> Repository:
         if self._settings.repository is None:
@@ -234,11 +251,35 @@ class ModelControl:
     async def _snapshot(self, name: str, config_json: str | None = None) -> Snapshot:
         return await asyncio.to_thread(self._repository_of(name).snapshot, name, config_json)
 
-    async def _apply(self, name: str, settled: Snapshot, config_json: str | None = None) -> None:
+    async def _apply(
+        self,
+        name: str,
+        settled: Snapshot,
+        config_json: str | None = None,
+        ensembles: Sequence[str] = (),
+    ) -> None:
         read = partial(self._repository_of(name).read, name, config_json, self._registry.spec(name))
         async with settled.unchanged():
             spec = await asyncio.to_thread(read)
-        await self._reconcile(replace(spec, snapshot=settled), self.mode is ControlMode.ON_DEMAND)
+        with self._registry.keeping(spec.config.members):
+            for member in spec.config.members:
+                await self._load_member(member, (*ensembles, name))
+            evictable = self.mode is ControlMode.ON_DEMAND
+            await self._reconcile(replace(spec, snapshot=settled), evictable)
+
+    async def _load_member(self, name: str, ensembles: Sequence[str]) -> None:
+        """One that is loaded stays as it is."""
+        check_nesting(ensembles, name)
+        if name in self._registry and not self._registry.problem(name):
+            return
+        try:
+            is_new = name not in self._registry
+            await self._try_to_load(name, None, ensembles)
+        except (UnknownModelError, *_LOAD_ERRORS) as error:
+            kind = ModelError if isinstance(error, UnknownModelError) else type(error)
+            raise kind(f"ensemble {quoted(ensembles[-1])}: step {quoted(name)}: {error}") from error
+        if is_new:
+            self._only_members.add(name)
 
     async def _reconcile(self, spec: ModelSpec, evictable: bool) -> None:
         # A load call or an edit asks for what the source has now, so it must fail if that is down.

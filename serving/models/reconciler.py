@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from daemonkit.backoff import Backoff
@@ -19,7 +20,7 @@ from npu.errors import (
 )
 from serving.errors import UnsettledError
 from serving.models.registry import ModelRegistry
-from serving.repository.spec import ModelSpec
+from serving.repository.spec import ModelSpec, with_members
 
 _log = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ class Reconciler:
         self._logged: dict[str, str] = {}
         self._rejected: dict[str, _Rejection] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._wanted: dict[str, ModelSpec] = {}  # The ensembles among those tasks' goals.
+        self._attempt_ended = asyncio.Event()
 
     async def reconcile(self, name: str, goal: Goal | None) -> None:
         """Make one attempt, and raise if it fails. With no goal, the model is unloaded."""
@@ -100,9 +103,12 @@ class Reconciler:
             else:
                 await self.reconcile(name, None)
             del self._tasks[name]
+            self._wanted.pop(name, None)
+            self._wake_ensembles()
 
         if outdated := self._tasks.get(name):
             outdated.cancel()
+        self._wanted.pop(name, None)
         self.forget_failure(name)
         self._tasks[name] = asyncio.create_task(converge())
 
@@ -127,12 +133,32 @@ class Reconciler:
 
     async def _retry_until_reached(self, name: str, goal: Goal) -> None:
         backoff = Backoff(_FIRST_RETRY_S, _LONGEST_RETRY_S)
+        members: tuple[str, ...] = ()
+        with suppress(NpuError):  # The attempt reports it.
+            if members := (spec := goal.read_spec()).config.members:
+                self._wanted[name] = spec
         while True:
+            while self._awaits_a_member(name, members):
+                await self._attempt_ended.wait()
+            before = list(map(self.reached.get, members))
             try:
                 return await self.reconcile(name, goal)
             except Exception as error:  # Nothing in one model may end its retries.
                 _log.error("model %s: %s", quoted(name), goal.describe_error(error))
-            await asyncio.sleep(min(backoff.next_s(), goal.longest_retry_s()))
+            self._wake_ensembles()
+            with suppress(TimeoutError):  # An ensemble is retried as soon as a member changes.
+                async with asyncio.timeout(min(backoff.next_s(), goal.longest_retry_s())):
+                    while list(map(self.reached.get, members)) == before:
+                        await self._attempt_ended.wait()
+
+    def _awaits_a_member(self, name: str, members: Sequence[str]) -> bool:
+        """Whether one is in its first attempt, and is not itself waiting for this ensemble."""
+        is_loading = any(each in self._tasks and each not in self.errors for each in members)
+        return is_loading and name not in with_members(members, self._wanted.get)
+
+    def _wake_ensembles(self) -> None:
+        self._attempt_ended.set()
+        self._attempt_ended = asyncio.Event()
 
     async def _apply(self, spec: ModelSpec, goal: Goal) -> None:
         """A spec that the compiler has rejected is not tried again until it changes."""
@@ -150,7 +176,8 @@ class Reconciler:
         except NpuError as error:
             # Only a repository's files have a stamp. Any other source may change unseen.
             is_stamped = all(source.stamp for source in spec.versions.values())
-            if is_stamped and not isinstance(error, _TRANSIENT_ERRORS):
+            # An ensemble may load once its members have changed.
+            if is_stamped and not spec.config.steps and not isinstance(error, _TRANSIENT_ERRORS):
                 backoff = last.backoff if last else Backoff(_FIRST_RETRY_S, _LONGEST_RETRY_S)
                 wait_s = math.inf
                 if isinstance(error, _COSTLY_ERRORS):

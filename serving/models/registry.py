@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -14,14 +15,16 @@ from npu.runtime.device.clusters import first_working
 from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
 from serving.core.blocking import run_cancellable
+from serving.core.declared import declared_interface
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
+from serving.ensembles.members import check_members
 from serving.errors import UnknownModelError
 from serving.models.compile_cache import CompiledFile
 from serving.models.loader import LoadedVersion, Loader
 from serving.models.served import ServedModel, SharedServices
 from serving.repository.settling import retry_until_settled
-from serving.repository.spec import ModelSpec
+from serving.repository.spec import ModelSpec, with_members
 from serving.telemetry.metrics import Metrics
 from serving.workers.decoders import Decoders
 
@@ -49,12 +52,13 @@ class ModelRegistry:
         )
         scheduler = Scheduler(loader.npc_clusters)
         self._services = SharedServices(
-            scheduler, metrics, limits, memory, self._make_room_to_run, decoders
+            scheduler, metrics, limits, memory, self._make_room_to_run, decoders, self.find
         )
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
         self._applying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._retiring: dict[asyncio.Task[None], ServedModel] = {}
+        self._kept_loaded: list[str] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -66,6 +70,25 @@ class ModelRegistry:
         """Whether some version has healthy NPC clusters: for every part, if it is split."""
         entry = self._entries.get(name)
         return entry is not None and any(each.can_run() for each in entry.versions.values())
+
+    def problem(self, name: str) -> str | None:
+        """Why an ensemble that is loaded cannot run with the models that are loaded beside it."""
+        return next((x.ensemble.problem for x in self.served(name) if x.ensemble), None)
+
+    def has_sequences(self, name: str) -> bool:
+        """Whether some are active in this model, or in one of its members."""
+        models = (x for each in with_members([name], self.spec) for x in self.served(each))
+        return any(each.sequences and each.sequences.has_sequences for each in models)
+
+    @contextmanager
+    def keeping(self, names: Sequence[str]) -> Iterator[None]:
+        """In the block, these models and their members are not evicted."""
+        self._kept_loaded += names
+        try:
+            yield
+        finally:
+            for name in names:
+                self._kept_loaded.remove(name)
 
     def served(self, name: str | None = None) -> list[ServedModel]:
         """Every version of one model, or of all. Other threads may call this too."""
@@ -117,10 +140,16 @@ class ModelRegistry:
         models = self.served(name)
         if self._entries.pop(name, None):
             _log.info("model %s: unloading", quoted(name))
+            self._check_ensembles()
             await self._unload(models)
 
     async def drain(self) -> None:
-        """Wait until no model has a request."""
+        """Start no more sequences, and wait until no model has one, or a request."""
+        stateful = [model.sequences for model in self.served() if model.sequences]
+        for each in stateful:
+            each.start_no_more()
+        for each in stateful:
+            await each.until_all_have_ended()
         for model in self.served():
             await model.until_idle()
         if self._retiring:
@@ -147,7 +176,9 @@ class ModelRegistry:
             while missing := sorted(spec.versions.keys() - fresh.keys() - self._kept(spec).keys()):
                 async with spec.snapshot.unchanged():
                     for number in missing:
-                        if spec.config.backend:
+                        if spec.config.steps:
+                            fresh[number] = LoadedVersion.of_ensemble(spec.config)
+                        elif spec.config.backend:
                             fresh[number] = await self._load_backend(spec, number)
                         else:
                             files[number] = await self._compile(spec, number)
@@ -157,6 +188,8 @@ class ModelRegistry:
                             fresh[number] = await self._making_room(
                                 spec, self._loader.load, files[number], spec
                             )
+            if spec.config.steps:
+                self._check_members(spec)
         except BaseException:
             for loaded in fresh.values():
                 loaded.close()
@@ -170,8 +203,21 @@ class ModelRegistry:
         }
         replaced = [each for each in self.served(spec.name) if each not in versions.values()]
         self._entries[spec.name] = _Entry(spec, versions, evictable)
+        self._check_ensembles()
         _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
         return replaced
+
+    def _check_members(self, spec: ModelSpec) -> None:
+        with naming_source(f"ensemble {quoted(spec.name)}"):
+            check_members(spec.name, spec.config, declared_interface(spec.config), self.find)
+
+    def _check_ensembles(self) -> None:
+        for model in self.served():
+            if ensemble := model.ensemble:
+                before = ensemble.problem
+                ensemble.check()
+                if ensemble.problem and ensemble.problem != before:
+                    _log.warning("model %s is not ready: %s", quoted(model.name), ensemble.problem)
 
     def _kept(self, spec: ModelSpec) -> dict[int, ServedModel]:
         old = self._entries.get(spec.name)
@@ -220,15 +266,27 @@ class ModelRegistry:
 
     async def _make_room(self, spared: str) -> bool:
         """Wait for an unload in progress, or else evict the least recently used model."""
-        if self._retiring:
-            await asyncio.wait(self._retiring)
+        # An ensemble's request may be the one that asks, and would then wait for itself.
+        if ending := [task for task, x in self._retiring.items() if not (x.holders or x.ensemble)]:
+            await asyncio.wait(ending)
             return True
-        names = [
-            name for name, entry in self._entries.items() if entry.evictable and name != spared
+        if not (names := self._evictable(spared)):
+            return False
+        evicted = min(names, key=self._last_used_ns)
+        # Its ensembles go first, so that the next request for one loads all that it needs.
+        users = [
+            x for x in self._entries if x != evicted and evicted in with_members([x], self.spec)
         ]
-        if names:
-            await self.remove(min(names, key=self._last_used_ns))
-        return bool(names)
+        await asyncio.gather(*map(self.remove, [*users, evicted]))
+        return True
+
+    def _evictable(self, spared: str) -> list[str]:
+        """Not what has sequences or an ensemble is using, nor an ensemble, which frees nothing."""
+        models = self.served()
+        busy = [x.name for x in models if x.ensemble and not x.is_idle]
+        needed = with_members([spared, *busy, *self._kept_loaded], self.spec)
+        needed |= {x.name for x in models if x.holders or x.ensemble or self.has_sequences(x.name)}
+        return [name for name, x in self._entries.items() if x.evictable and name not in needed]
 
     def _last_used_ns(self, name: str) -> int:
         return max(model.last_used_ns for model in self.served(name))

@@ -10,23 +10,34 @@ from typing import TypeVar
 
 from npu.errors import DeviceFullError, quoted
 from npu.generation.core import GenerationCore
+from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from npu.runtime.device.clusters import first_working
 from serving.backends.backend import Backend
 from serving.backends.engine import BackendEngine
+from serving.core.interface import ModelInterface
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
 from serving.engines.batcher import Batcher
-from serving.engines.engine import Engine
+from serving.engines.engine import Engine, InferResult
 from serving.engines.generator import Generator, GeneratorHooks
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.errors import Outcome, ParameterError, UnavailableModelError, outcome_of
+from serving.ensembles.engine import Ensemble, EnsembleHost
+from serving.errors import (
+    Outcome,
+    ParameterError,
+    UnavailableModelError,
+    UnsupportedError,
+    outcome_of,
+)
 from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
+from serving.sequences.engine import SequenceBatcher
 from serving.tasks.kinds import NoTask
 from serving.tasks.task import Task, TaskHost
 from serving.telemetry.metrics import Metrics
+from serving.telemetry.sequences import SequenceSeries
 from serving.telemetry.statistics import RunTiming, Statistics
 from serving.workers.decoders import Decoders
 
@@ -46,6 +57,7 @@ class SharedServices:
     memory: MemoryBudget
     make_room: Callable[["ServedModel"], Awaitable[bool]]
     decoders: Decoders
+    find: Callable[[str, str], "ServedModel"]  # By name and version.
 
 
 class ServedModel:
@@ -57,7 +69,7 @@ class ServedModel:
     def __init__(
         self, spec: ModelSpec, version: int, loaded: LoadedVersion, services: SharedServices
     ) -> None:
-        self.name, self.version = spec.name, str(version)
+        self.name, self.version, self.config = spec.name, str(version), spec.config
         self.model, self.interface = loaded.model, loaded.interface
         self.compilations, self.pin = loaded.compilations, loaded.pin
         self.statistics = Statistics()
@@ -67,38 +79,59 @@ class ServedModel:
         limits = services.limits.tightened(spec.config.queue)
         self.generator = self._generator(loaded.core, limits) if loaded.core else None
         self.engine = self.generator or self._tensor_engine(spec, limits)
-        self._in_flight = 0
+        self.ensemble = self.engine if isinstance(self.engine, Ensemble) else None
+        self.sequences = self.engine if isinstance(self.engine, SequenceBatcher) else None
+        self._in_flight = self.holders = 0
         self._idle = asyncio.Event()
         self.task = loaded.task if isinstance(loaded.task, Task) else None
         self.engines = [
             self.engine,
+            *(self.sequences.batchers.values() if self.sequences else ()),
             *(self.task.start(self._host(self.task, limits)) if self.task else ()),
         ]
         for engine in self.engines:
             services.scheduler.add(engine)
 
     def _tensor_engine(self, spec: ModelSpec, limits: QueueLimits) -> Engine:
-        services = self._services
+        services, npc_clusters = self._services, self._services.scheduler.npc_clusters
         if isinstance(self._loaded.task, Backend):
             return BackendEngine(self._loaded.task, self.interface, self._count_run)
+        if spec.config.steps:
+            make_room = partial(services.make_room, self)
+            host = EnsembleHost(services.find, npc_clusters, make_room, self._count_run)
+            return Ensemble(self.name, spec.config, self.interface, host)
+        if layout := self._loaded.sequences:
+            batchers = {each: self._batcher(layout.inner, limits, each) for each in npc_clusters}
+            series = SequenceSeries(services.metrics.sequences, self.name, self.version)
+            return SequenceBatcher(self.name, layout, batchers, limits, services.memory, series)
+        return self._batcher(self.interface, limits)
+
+    def _batcher(
+        self, interface: ModelInterface, limits: QueueLimits, home: HeldCluster | None = None
+    ) -> Batcher:
         assert self.model is not None
         return Batcher(
             self.name,
             self.model,
-            self.interface,
+            interface,
             self.compilations,
-            spec.config.queue,
+            self.config.queue,
             limits,
-            services.memory,
-            services.scheduler.wake,
+            self._services.memory,
+            self._services.scheduler.wake,
             self._count_run,
+            home,
         )
 
     def can_run(self) -> bool:
-        """Whether it has healthy NPC clusters: for every part, if it is split."""
-        if self.model:
-            return self.model.can_run()
+        """Whether it has healthy NPC clusters: for every part or member, if it has several."""
+        if runner := self.model or self.ensemble:
+            return runner.can_run()
         return first_working(self._services.scheduler.npc_clusters) is not None
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._in_flight or self.holders)
 
     def _host(self, task: Task, limits: QueueLimits) -> TaskHost:
         services, counts = self._services, not isinstance(self.task, Backend)
@@ -165,11 +198,28 @@ class ServedModel:
             if outcome is Outcome.OK:
                 self._series.total_seconds.observe(total_ns / 1e9)
             self._in_flight -= 1
-            if not self._in_flight:
+            if self.is_idle:
+                self._idle.set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The span of a request to an ensemble that it is a member of. `retire` waits for it."""
+        self.holders += 1
+        try:
+            yield
+        finally:
+            self.holders -= 1
+            if self.is_idle:
                 self._idle.set()
 
     async def infer(self, request: InferRequest) -> Tensors:
         """Check, queue and run a request. Cancelling it stops its work."""
+        if request.sequence:
+            self._check_is_stateful()
+        return (await self.run(request)).outputs
+
+    async def run(self, request: InferRequest) -> InferResult:
+        """As `infer`, with what an ensemble needs to know of its step."""
         while True:
             try:
                 result = await self.engine.infer(request)
@@ -178,14 +228,26 @@ class ServedModel:
                 if not await self._services.make_room(self):
                     raise
         self._count_result(result.queue_ns, result.run)
-        answer = partial(self.interface.for_caller, result.outputs, request.outputs)
+        answer = partial(self.interface.for_caller, result.outputs, request.outputs, result.labels)
+        is_slow = False
         if request.outputs or self.interface.gives_strings:
             slow = (
                 x for k, x in result.outputs.items() if request.outputs.get(k) or x.dtype.hasobject
             )
-            if sum(each.size for each in slow) > _QUICK_ELEMENTS:
-                return await asyncio.to_thread(answer)
-        return answer()
+            is_slow = sum(each.size for each in slow) > _QUICK_ELEMENTS
+        outputs = await asyncio.to_thread(answer) if is_slow else answer()
+        return InferResult(outputs, result.queue_ns, result.run, result.npc_cluster, result.labels)
+
+    def _check_is_stateful(self) -> None:
+        """Or the caller would take answers that remember nothing for those of a sequence."""
+        if self.ensemble:
+            self.ensemble.check_is_ready()
+        members = self.ensemble.members() if self.ensemble else ()
+        if not (self.sequences or any(each.config.sequences for each in members)):
+            raise UnsupportedError(
+                f"model {quoted(self.name)} keeps no state, as it has no sequence_batching, so "
+                '"sequence_id", "sequence_start" and "sequence_end" are not supported'
+            )
 
     def _count_result(self, queue_ns: int, run: RunTiming) -> None:
         self.statistics.count_result(queue_ns, run)
@@ -202,7 +264,7 @@ class ServedModel:
         self._series.batch_rows.observe(run.rows)
 
     async def until_idle(self) -> None:
-        while self._in_flight:
+        while not self.is_idle:
             self._idle.clear()
             await self._idle.wait()
 

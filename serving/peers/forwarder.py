@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from npu.errors import quoted
+from serving.core.request import SequenceRequest
 from serving.engines.queue import QueueLimits
 from serving.errors import (
     Outcome,
@@ -18,6 +19,7 @@ from serving.errors import (
     RelayedError,
     ShuttingDownError,
     UnavailableModelError,
+    UnknownSequenceError,
     outcome_of,
 )
 from serving.peers.links import (
@@ -28,6 +30,7 @@ from serving.peers.links import (
     PeerRequest,
     UnreachableError,
 )
+from serving.peers.sequences import SequenceRoutes
 from serving.security.credentials import Credentials
 from serving.security.tls import Tls
 from serving.telemetry.metrics import Metrics
@@ -86,6 +89,7 @@ class _Attempt:
     request: PeerRequest
     refusals: int = 0
     is_counted: bool = True
+    has_no_alternative: bool = False
     has_relayed: bool = False  # Then another peer's answer would not be the rest of this one.
 
     async def relay(self, part: bytes) -> None:
@@ -112,6 +116,7 @@ class Forwarder:
         self._sending, self._held = _Quota(), _Quota()
         self._unused = asyncio.Event()
         self._draining = False
+        self.sequences = SequenceRoutes()
 
     async def forward(
         self, transport: type[Link], request: PeerRequest, may_wait: Callable[[], bool]
@@ -122,13 +127,17 @@ class Forwarder:
         """
         if FORWARDED_HEADER in request.headers:
             raise UnavailableModelError(f"this daemon cannot run model {quoted(request.model)}")
-        if self._draining or not self._peers.declares(request.model):
+        goes_on = request.sequence is not None and not request.sequence.start
+        if (self._draining and not goes_on) or not self._peers.declares(request.model):
             return None
         attempt, outcome = _Attempt(transport, request), Outcome.MODEL_UNAVAILABLE
         try:
             async with asyncio.timeout(None) as deadline:
                 with self._tracked(deadline):
-                    reply = await self._send_or_hold(attempt, may_wait)
+                    if request.sequence and goes_on:
+                        reply = await self._go_on(attempt, request.sequence)
+                    else:
+                        reply = await self._send_or_hold(attempt, may_wait)
             if reply:
                 outcome = Outcome.OK
             return reply
@@ -150,6 +159,7 @@ class Forwarder:
 
     async def prune(self, now_s: float) -> None:
         """Close idle links, and forget old failures and the series of undeclared models."""
+        self.sequences.prune(now_s)
         self._failed_s = {key: at for key, at in self._failed_s.items() if now_s < at + _AVOID_S}
         for model in [each for each in self._counted_models if not self._peers.declares(each)]:
             self._counted_models.remove(model)
@@ -158,8 +168,13 @@ class Forwarder:
         await asyncio.gather(*(self._links.pop(key).link.close() for key in idle))
 
     async def drain(self, time_left_s: Callable[[], float]) -> None:
-        """Forward no more, and return when the requests under way have ended or been given up."""
+        """Forward no more, and return when the requests under way have ended or been given up.
+
+        Sequences that are in use get time to end first.
+        """
         self._draining = True
+        while self.sequences.is_any_in_use() and time_left_s() > _STOP_MARGIN_S + _HOLD_POLL_S:
+            await asyncio.sleep(_HOLD_POLL_S)
         if math.isfinite(grace_s := time_left_s() - _STOP_MARGIN_S):
             for deadline in self._requests:
                 deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
@@ -193,6 +208,19 @@ class Forwarder:
         finally:
             quota.requests -= 1
             quota.size_bytes -= size_bytes
+
+    async def _go_on(self, attempt: _Attempt, sequence: SequenceRequest) -> PeerReply | None:
+        """Only the peer that started a sequence has its state, so no other is ever tried."""
+        model = attempt.request.model
+        if (peer := self.sequences.peer_of(model, sequence)) is None:
+            raise UnknownSequenceError(sequence)
+        attempt.has_no_alternative = True
+        with self._admitted(attempt.request, self._sending):
+            if reply := await self._ask(attempt, peer):
+                return reply
+        # The request may have run there or not, so the state is unknown even if the peer lives.
+        self.sequences.forget(model, sequence)
+        raise UnknownSequenceError(sequence, "the daemon that ran it was lost")
 
     async def _send_or_hold(
         self, attempt: _Attempt, may_wait: Callable[[], bool]
@@ -248,7 +276,7 @@ class Forwarder:
         try:
             reply = await opened.link.send(replace(request, relay=attempt.relay))
         except RelayedError as error:
-            if error.outcome not in _TRY_ANOTHER:
+            if error.outcome not in _TRY_ANOTHER or attempt.has_no_alternative:
                 raise
             attempt.refusals += error.outcome is not Outcome.SHUTTING_DOWN
             self._failed_s[peer, request.model] = time.monotonic()
@@ -268,6 +296,8 @@ class Forwarder:
         finally:
             opened.requests -= 1
             opened.used_s = time.monotonic()
+        if request.sequence:
+            self.sequences.answered(request.model, request.sequence, peer)
         for each in (request.model, _ANY_MODEL):
             self._failed_s.pop((peer, each), None)
         return reply

@@ -14,6 +14,7 @@ import grpc
 from yarl import URL
 
 from daemonkit.address import Address
+from serving.core.request import SequenceRequest
 from serving.core.tensors import Buffer, slices
 from serving.errors import Outcome, RelayedError
 from serving.security.tls import Tls
@@ -80,6 +81,7 @@ class PeerRequest:
     hold: Callable[[int], None]
     relay: Callable[[bytes], Awaitable[None]]
     may_stream: bool = False
+    sequence: SequenceRequest | None = None
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
 """Validates the fields of a config.pbtxt, and turns them into a ModelConfig."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.tile import Shape
 from npu.runtime.user_files.node_lists import parse_node_list
-from serving.core.config import Batching, BuiltInBackend, ModelConfig, QueuePolicy, TensorConfig
+from serving.core.config import Batching, BuiltInBackend, ModelConfig, QueuePolicy
 from serving.core.options import PER_MODEL_OPTIONS, ModelOptions, OptionError
-from serving.core.tensors import ALL_DTYPES, BYTES
-from serving.repository.config_file import ONNX_BACKEND, TEXT_BACKEND, ConfigFile, Message
+from serving.repository.config_file import ENSEMBLE, ONNX_BACKEND, TEXT_BACKEND, ConfigFile, Message
+from serving.repository.schedulers import ensembles, sequences
+from serving.repository.tensors import ReadLines, listed_tensors
 
 # Reported with a max_batch_size that was inferred. It is void once that field has been edited.
 INFERRED_BATCH_SIZE = "inferred_max_batch_size"
@@ -19,13 +19,14 @@ PARAMETERS = (*PER_MODEL_OPTIONS, "source", "sha256", INFERRED_BATCH_SIZE)
 
 ENGINE = {"platform": "onnxruntime_onnx", "backend": ONNX_BACKEND}
 TEXT_ENGINE = {"platform": "", "backend": TEXT_BACKEND}
+ENSEMBLE_ENGINE = {"platform": ENSEMBLE, "backend": ""}
 _RUNTIME = {"runtime": "libtriton_onnxruntime.so"}
 _MICROSECONDS_PER_S = 1e6
 
-ReadLines = Callable[[str], tuple[str, ...]]
 
-
-def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelConfig:
+def model_config(
+    file: ConfigFile, name: str, read_lines: ReadLines, read_bytes: sequences.ReadBytes
+) -> ModelConfig:
     _check_identity(file, name)
     _check_parameter_names(file)
     max_batch_size = _max_batch_size(file)
@@ -36,8 +37,10 @@ def model_config(file: ConfigFile, name: str, read_lines: ReadLines) -> ModelCon
         max_batch_size_is_inferred=is_inferred,
         is_decoupled=file.is_for_text,
         backend=_backend(file),
-        inputs=_tensors(file, "input", read_lines),
-        outputs=_tensors(file, "output", read_lines),
+        steps=ensembles.steps(file),
+        sequences=sequences.sequence_batching(file, read_bytes),
+        inputs=listed_tensors(file, "input", read_lines),
+        outputs=listed_tensors(file, "output", read_lines),
         batching=_batching(file, chosen),
         queue=_queue_policy(file),
         options=_options(file, read_lines),
@@ -59,7 +62,7 @@ def warnings(file: ConfigFile) -> tuple[str, ...]:
 def named_files(file: ConfigFile) -> list[str]:
     """The files in the model's folder that `model_config` reads."""
     names = [*(each.label_filename for each in file.fields.output), file.parameter("keep_fp32")]
-    return [name for name in names if name]
+    return [*filter(None, names), *sequences.named_files(file)]
 
 
 def _check_identity(file: ConfigFile, name: str) -> None:
@@ -68,7 +71,8 @@ def _check_identity(file: ConfigFile, name: str) -> None:
         raise file.error(cause, "name")
     if file.is_built_in:
         return
-    for field, expected in (TEXT_ENGINE if file.is_for_text else ENGINE | _RUNTIME).items():
+    own = TEXT_ENGINE if file.is_for_text else ENGINE | _RUNTIME
+    for field, expected in (ENSEMBLE_ENGINE if file.is_ensemble else own).items():
         if (engine := getattr(file.fields, field)) not in ("", expected):
             cause = f"{field} {quoted(engine)} is not supported: expected {quoted(expected)}"
             raise file.error(cause, field)
@@ -118,61 +122,16 @@ def _max_batch_size(file: ConfigFile) -> int | None:
     return int(fields.max_batch_size)
 
 
-def _tensors(file: ConfigFile, role: str, read_lines: ReadLines) -> tuple[TensorConfig, ...]:
-    tensors: dict[str, TensorConfig] = {}
-    for fields in getattr(file.fields, role):
-        try:
-            if fields.name in tensors:
-                raise ModelError("it is listed twice")
-            tensors[fields.name] = _tensor(fields, read_lines)
-        except ModelError as error:
-            name = quoted(fields.name)
-            raise type(error)(file.located(f"{role} {name}: {error}", role, name)) from error
-    return tuple(tensors.values())
-
-
-def _tensor(fields: Message, read_lines: ReadLines) -> TensorConfig:
-    if not fields.name:
-        raise ModelError("it has no name")
-    datatype, dims = _datatype(fields), _shape("dims", fields.dims)
-    reshape = _shape("reshape", fields.reshape.shape) if fields.HasField("reshape") else None
-    if reshape is not None and _extent(reshape) != _extent(dims):
-        raise ModelError(f"dims {list(dims)} and reshape {list(reshape)} differ in size")
-    label_file = getattr(fields, "label_filename", "")
-    labels = read_lines(label_file) if label_file else ()
-    return TensorConfig(
-        fields.name, datatype, dims, reshape, labels, getattr(fields, "optional", False)
-    )
-
-
-def _datatype(fields: Message) -> str:
-    if not fields.data_type:
-        raise ModelError("it has no data_type")
-    known = fields.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-    name = str(known[fields.data_type].name if fields.data_type in known else fields.data_type)
-    datatype = BYTES if name == "TYPE_STRING" else name.removeprefix("TYPE_")
-    if datatype not in ALL_DTYPES:
-        raise ModelError(f"data_type {name} is not supported: the protocol has no such type")
-    return datatype
-
-
-def _shape(field: str, sizes: Sequence[int]) -> Shape:
-    if any(size < -1 for size in sizes):
-        raise ModelError(f"{field}: expected sizes, or -1 for any, got {list(sizes)}")
-    return tuple(sizes)
-
-
-def _extent(shape: Shape) -> tuple[int, int]:
-    """What a reshape must keep: how many lengths are free, and the product of the others."""
-    return shape.count(-1), abs(math.prod(shape))
-
-
 def _batching(file: ConfigFile, max_batch_size: int | None) -> Batching | None:
     """Triton's auto-complete turns it on, unless both inputs and outputs are listed."""
     is_complete = file.fields.input and file.fields.output
-    if (is_complete and not file.fields.HasField("dynamic_batching")) or max_batch_size == 0:
+    if (is_complete and not file.fields.WhichOneof("scheduling_choice")) or max_batch_size == 0:
         return None
     fields = file.fields.dynamic_batching
+    if file.fields.HasField("sequence_batching"):
+        direct, fields = file.fields.sequence_batching.direct, file.fields.sequence_batching.oldest
+        if direct.minimum_slot_utilization:
+            return Batching((), direct.max_queue_delay_microseconds / _MICROSECONDS_PER_S)
     sizes = sorted(set(fields.preferred_batch_size))
     if not all(1 <= size <= (max_batch_size or size) for size in sizes):
         cause = f"preferred_batch_size: expected sizes from 1 to max_batch_size, got {sizes}"

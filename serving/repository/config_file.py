@@ -22,11 +22,12 @@ _MODEL_CONFIG = _SCHEMA.message("ModelConfig")
 # What Triton calls the backend of a language model, which alone is decoupled.
 TEXT_BACKEND = "vllm"
 ONNX_BACKEND = "onnxruntime"
+ENSEMBLE = "ensemble"  # A platform.
 
 # Without these the model would give other answers than its author meant.
 REFUSED_FIELDS = {
-    "sequence_batching": "no state is kept between requests",
-    "ensemble_scheduling": "serve each step as a model of its own",
+    "iterative_sequence": "an ONNX model cannot ask to be run again",
+    "model_namespace": "there is one repository, with one model of each name",
     "decoupled": f'only a language model, with the backend "{TEXT_BACKEND}", has several responses',
     "batch_input": "a batch holds only requests of equal shapes",
     "batch_output": "a batch holds only requests of equal shapes",
@@ -45,6 +46,9 @@ IGNORED_FIELDS = {
     "model_metrics": "all models have the same metrics",
     "preserve_ordering": "each response is sent when it is ready",
     "priority_queue_policy": "default_queue_policy holds for every priority",
+    "use_same_buffer_for_input_output": "a state is replaced only once its request has succeeded",
+    "use_growable_memory": "a state takes as much DDR as it needs",
+    "max_inflight_requests": "each member has its own queue",
     "timeout_action": "rather than be delayed, requests wait in order with no time limit",
 }
 
@@ -100,7 +104,15 @@ class ConfigFile:
     def is_built_in(self) -> bool:
         """Whether it names a backend that needs no graph. The loader knows which there are."""
         name = self.fields.backend
-        return name.isidentifier() and name not in (ONNX_BACKEND, TEXT_BACKEND)
+        return (
+            name.isidentifier()
+            and name not in (ONNX_BACKEND, TEXT_BACKEND)
+            and not self.is_ensemble
+        )
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.fields.platform == ENSEMBLE or self.fields.HasField("ensemble_scheduling"))
 
     def as_json(self) -> dict[str, Any]:
         """As Triton prints it. Protobuf's own printer would write 64-bit numbers as text."""
@@ -129,7 +141,8 @@ class ConfigFile:
         ]
 
     def _check_supported(self) -> None:
-        allowed = {"decoupled": self.is_for_text, "allow_ragged_batch": self.is_built_in}
+        never_batches = self.is_built_in or self.is_ensemble
+        allowed = {"decoupled": self.is_for_text, "allow_ragged_batch": never_batches}
         for name in _names_in_use(self.fields):
             if name in REFUSED_FIELDS and not allowed.get(name):
                 raise self.error(f"{name} is not supported: {REFUSED_FIELDS[name]}", name)

@@ -22,6 +22,7 @@ from serving.repository.config_file import ConfigFile
 from serving.repository.reporting import written_fields
 from serving.repository.settling import Snapshot
 from serving.repository.spec import ModelSpec, Source
+from serving.repository.tensors import lines_of
 
 _CONFIG_FILE = "config.pbtxt"
 _ONNX_FILE = "model.onnx"
@@ -58,7 +59,9 @@ class Repository:
             if (file := _config_file(folder, config_json)) is None:
                 return ModelSpec(name, _versions(folder, ConfigFile("", "")))
             versions.restore_source(file, _known_sources(folder, served))
-            settings = config.model_config(file, name, partial(_read_lines, folder))
+            settings = config.model_config(
+                file, name, partial(_read_lines, folder), partial(_read_bytes, folder)
+            )
             sources = _versions(folder, file)
             checksums.verify(file, partial(_file, folder))
             warnings = (*config.warnings(file), *versions.warnings(file, sources))
@@ -136,7 +139,7 @@ def _versions(folder: Path, file: ConfigFile) -> dict[int, Source]:
             cause = 'expected a "source" or version folders, got both; remove one'
             raise file.error(cause, "parameters", "source")
         return dict.fromkeys(versions.served(file, [1]), remote)
-    if file.is_built_in:
+    if file.is_built_in or file.is_ensemble:
         return {
             version: _settings_folder(_inside(folder, str(version)))
             for version in versions.served(file, available or [1])
@@ -191,11 +194,22 @@ def _stamp(version_folder: Path, *model_files: Path) -> str:
 
 
 def _read_lines(folder: Path, name: str) -> tuple[str, ...]:
-    """Only ASCII blanks are stripped: any other kind of space is part of a label."""
+    _check_is_not_config(folder, name)
+    return lines_of(_read_text(folder, name))
+
+
+def _read_bytes(folder: Path, name: str, size_bytes: int) -> bytes:
+    _check_is_not_config(folder, name)
+    with _file(folder, name).open("rb") as file:
+        if len(data := file.read(size_bytes + 1)) != size_bytes:
+            found_bytes = os.fstat(file.fileno()).st_size
+            raise ModelError(f"expected {size_bytes} bytes in {quoted(name)}, got {found_bytes}")
+    return data
+
+
+def _check_is_not_config(folder: Path, name: str) -> None:
     if real_path(_inside(folder, name)) == real_path(folder / _CONFIG_FILE):
         raise ModelError(f"{quoted(name)} is the configuration, which callers may not read")
-    text = _read_text(folder, name).rstrip(" \t\n")
-    return tuple(line.strip(" \t") for line in text.split("\n")) if text else ()
 
 
 def _read_text(folder: Path, name: str) -> str:

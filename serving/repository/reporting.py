@@ -8,7 +8,7 @@ from typing import Any
 
 from serving.core.interface import ModelInterface, TensorMetadata
 from serving.core.tensors import BYTES
-from serving.repository.config import ENGINE, INFERRED_BATCH_SIZE, TEXT_ENGINE
+from serving.repository.config import ENGINE, ENSEMBLE_ENGINE, INFERRED_BATCH_SIZE, TEXT_ENGINE
 from serving.repository.config_file import OWN_INSTANCE_GROUP, ConfigFile, Message
 from serving.repository.spec import ModelSpec
 from serving.repository.versions import redacted
@@ -31,7 +31,8 @@ def reported_config(
     """Triton's ModelConfig in JSON's form, which protobuf's constructors take too."""
     decoupled = {"model_transaction_policy": {"decoupled": True}}
     engine = {**TEXT_ENGINE, **decoupled} if is_language_model else ENGINE
-    engine = {} if spec.config.backend else engine
+    if spec.config.backend or spec.config.steps:
+        engine = {**ENSEMBLE_ENGINE} if spec.config.steps else {}
     file = ConfigFile.of({**spec.written, "name": spec.name, **engine})
     fields, config = file.fields, spec.config
     fields.max_batch_size = interface.max_batch_size
@@ -44,13 +45,15 @@ def reported_config(
     for each in fields.input:
         each.optional = each.name in interface.optional_inputs
     _add_unlisted(fields.output, interface.outputs.values(), first_axis)
-    if interface.batching and config.batching and not fields.HasField("dynamic_batching"):
+    if interface.batching and config.batching and not fields.WhichOneof("scheduling_choice"):
         batching = fields.dynamic_batching
         batching.preferred_batch_size.extend(config.batching.preferred_sizes)
         batching.max_queue_delay_microseconds = round(config.batching.max_delay_s * 1e6)
     if not fields.version_policy.ListFields():
         fields.version_policy.latest.num_versions = 1
-    if not fields.instance_group:
+    for step in fields.ensemble_scheduling.step:
+        step.model_version = step.model_version if step.HasField("model_version") else -1
+    if not (fields.instance_group or config.steps):
         fields.instance_group.add(**OWN_INSTANCE_GROUP)
     return file.as_json()
 

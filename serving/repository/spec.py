@@ -1,6 +1,6 @@
 """The desired state of one model. While its spec stays equal, a model is not reloaded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,3 +41,13 @@ class ModelSpec:
     snapshot: Snapshot = field(default=Snapshot(), compare=False)
     written: Mapping[str, Any] = field(default_factory=dict)
     may_fall_back: bool = field(default=False, compare=False)
+
+
+def with_members(names: Iterable[str], spec_of: Callable[[str], ModelSpec | None]) -> set[str]:
+    """These models and, at any depth, the members of those that are ensembles."""
+    found, unread = set(), list(names)
+    while unread:
+        if (name := unread.pop()) not in found:
+            found.add(name)
+            unread += spec.config.members if (spec := spec_of(name)) else ()
+    return found

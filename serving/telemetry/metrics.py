@@ -16,6 +16,7 @@ from prometheus_client import (
 from serving.errors import Outcome
 from serving.telemetry.decoding import DecodingMetrics
 from serving.telemetry.generation import GaugeCollector, GenerationCollector, GenerationStatistics
+from serving.telemetry.sequences import SequenceMetrics
 
 # From a small model's request to one that waits for the compiler.
 _BUCKETS_S = (
@@ -70,6 +71,7 @@ class Metrics:
             registry=registry,
         )
         self.decoding = DecodingMetrics(registry)
+        self.sequences = SequenceMetrics(registry)
         self.encoded_tokens = Counter(
             "stc_serving_encoded_tokens_total",
             "Tokens that a text task has run through its model. No text is padded.",
@@ -121,6 +123,7 @@ class Metrics:
                 self.encoded_tokens,
                 self.task_inputs,
                 self.audio_seconds,
+                *self.sequences.families,
             ):
                 family.remove_by_labels({"model": model, "version": version})
 

@@ -32,8 +32,21 @@ spec:
                 name: {type: string, maxLength: 63} # It becomes part of a label.
             spec:
               type: object
-              required: [source]
+              x-kubernetes-validations:
+                - rule: has(self.source) || has(self.config)
+                  message: source is required, unless config describes an ensemble or a built-in backend
+                - rule: "!has(self.config) || !has(self.batching) && !has(self.warmupShapes)"
+                  message: with a config, give the batching and the warm-up in that
               properties:
+                config:
+                  description: A config.pbtxt in JSON's form, for an ensemble, a built-in backend, sequence batching or labels. The daemons check it.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                files:
+                  description: The text of each file that the config names, such as a label_filename.
+                  type: object
+                  maxProperties: 16
+                  additionalProperties: {type: string, maxLength: 262144}
                 source:
                   description: An hf://OWNER/REPO[@REVISION], https:// or s3:// address, builtin://digits, or a path in the daemon's pod. The operator must have allowed it.
                   type: string

@@ -140,6 +140,10 @@ class HeldCluster:
                 self._absence = Health(str(error))
         return self._absence or self._health.at(now_ns)
 
+    def losses(self) -> int:
+        """If this count has changed, what was kept in DDR is lost, though the fault may be over."""
+        return self._health.losses()
+
     def record(self, work: Counters) -> None:
         """Count one launch, which has just ended."""
         if self._inherited:

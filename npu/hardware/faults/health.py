@@ -24,6 +24,7 @@ class Health:
 
 
 HEALTHY = Health()
+_DESTRUCTIVE = (Kind.ECC_UNCORRECTABLE, Kind.OVERHEAT, Kind.LOST)
 
 
 def read_health(cluster: Cluster, now_ns: int) -> Health:
@@ -67,6 +68,15 @@ class HealthReader:
             return Health(str(error))
         except DeviceError as error:
             return Health(f"{error}; {_reset_advice(card)}")
+
+    def losses(self) -> int:
+        """How many faults have ever destroyed what its DDR held. A reset does not lower it."""
+        if not os.access(self._path, os.F_OK):
+            return 0
+        try:
+            return sum(self._log().totals.get(kind, 0) for kind in _DESTRUCTIVE)
+        except DeviceError:  # Then it is dead, which `at` reports.
+            return 0
 
     def _log(self) -> FaultLog:
         try:

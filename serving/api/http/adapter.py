@@ -3,13 +3,14 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from serving.api.converter import Converter
 from serving.api.http.call import HttpCall
+from serving.api.http.connections import Connection
 from serving.api.http.errors import Failure, failure_of
 from serving.api.http.response import event, respond
 from serving.dataplane.plane import DataPlane
@@ -72,6 +73,8 @@ class Adapter:
                 return call.events
             if call.has_sent:
                 return call.events
+            if call.sequence:
+                cast(Connection, request.protocol).carry(call.sequence)
             if isinstance(result, PeerReply):
                 names = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, *call.reply_headers)
                 headers = {name: result.headers[name] for name in names if name in result.headers}

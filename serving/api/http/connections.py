@@ -17,6 +17,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from daemonkit.address import Address, listening_socket
 from serving.api.progress import Pace, Traffic, traffic_of
 from serving.core.connection_limits import ConnectionLimits, to_displace
+from serving.core.request import SequenceRequest
 from serving.errors import ShuttingDownError
 
 # A burst of new connections should be refused by the queue, at once, and not dropped by the kernel.
@@ -88,10 +89,18 @@ class Connection(web.RequestHandler):
     def begin(self, request: web.BaseRequest) -> None:
         self._body, self._is_reading_head, self._is_handling = request.content, False, True
 
+    _is_in_sequence = False
+
     def close_if_expired(self, response: web.StreamResponse, is_stopping: bool) -> None:
         """By `Connection: close`, as closing when idle would race with the next request."""
-        if self._ends_s and (is_stopping or time.monotonic() >= self._ends_s):
+        is_expired = self._ends_s and (is_stopping or time.monotonic() >= self._ends_s)
+        if is_expired and not self._is_in_sequence:
             response.force_close()
+        self._is_in_sequence = False
+
+    def carry(self, sequence: SequenceRequest) -> None:
+        """Outlive this answer if its sequence goes on, as a new connection may go elsewhere."""
+        self._is_in_sequence = not sequence.end
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
         try:

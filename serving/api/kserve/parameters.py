@@ -3,28 +3,53 @@
 from collections.abc import Mapping, Sequence
 
 from npu.errors import InputError, quoted
-from serving.core.request import InferRequest
+from serving.core.request import InferRequest, SequenceRequest
 from serving.core.request_limits import check_parameter_count
 from serving.core.tensors import Tensors
 from serving.errors import UnsupportedError
 
 Parameters = Mapping[str, object]
 
-# Some clients always send these. An id of 0 or "" and a false flag mean that there is no sequence.
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+SEQUENCE_ID = "sequence_id"
+_SEQUENCE_PARAMETERS = (SEQUENCE_ID, "sequence_start", "sequence_end")
+MAX_SEQUENCE_ID_CHARACTERS = 256
 
 
 def infer_request(
     inputs: Tensors, parameters: Parameters, outputs: Sequence[tuple[str, Parameters]]
 ) -> InferRequest:
     """From the request's own parameters, and those of each output that it names."""
-    for each in (parameters, *(own for _, own in outputs)):
-        check_parameters(each)
+    check_parameters(parameters, is_of_tensor=False)
+    for _, own in outputs:
+        check_parameters(own)
     wanted = {name: _count(own, "classification") for name, own in outputs}
     if len(wanted) < len(outputs):
         raise InputError("expected each output to be named once")
     timeout_s = _count(parameters, "timeout") / 1e6
-    return InferRequest(inputs, wanted, _count(parameters, "priority"), timeout_s)
+    priority = _count(parameters, "priority")
+    return InferRequest(inputs, wanted, priority, timeout_s, sequence_request(parameters))
+
+
+def sequence_request(parameters: Parameters) -> SequenceRequest | None:
+    """Some clients always send these. An id of 0 or "" and false flags mean no sequence."""
+    if not any(map(parameters.get, _SEQUENCE_PARAMETERS)):
+        return None
+    name = parameters.get(SEQUENCE_ID)
+    if isinstance(name, str) and len(name) > MAX_SEQUENCE_ID_CHARACTERS:
+        raise InputError(
+            f'parameter "{SEQUENCE_ID}": expected at most {MAX_SEQUENCE_ID_CHARACTERS} '
+            f"characters, got {len(name)}"
+        )
+    start, end = (flag(parameters, key, default=False) for key in _SEQUENCE_PARAMETERS[1:])
+    name = name if isinstance(name, str) else _count(parameters, SEQUENCE_ID)
+    return SequenceRequest(name, start, end)
+
+
+def flag(parameters: Parameters, key: str, *, default: bool) -> bool:
+    value = parameters.get(key, default)
+    if not isinstance(value, bool):
+        raise InputError(f'parameter "{key}": expected true or false, got {quoted(value)}')
+    return value
 
 
 def config_override(parameters: Parameters) -> str | None:
@@ -37,12 +62,18 @@ def config_override(parameters: Parameters) -> str | None:
     return config or None
 
 
-def check_parameters(parameters: Parameters) -> None:
+def unloads_members(parameters: Parameters) -> bool:
+    return flag(parameters, "unload_dependents", default=False)
+
+
+def check_parameters(parameters: Parameters, *, is_of_tensor: bool = True) -> None:
     """Refuse those that it would give a wrong answer to ignore."""
     check_parameter_count(len(parameters))
     for key, value in parameters.items():
-        if (key in _SEQUENCE_PARAMETERS and value) or key.startswith("shared_memory_"):
+        if key.startswith("shared_memory_"):
             raise UnsupportedError(f"parameter {quoted(key)} is not supported")
+        if is_of_tensor and key in _SEQUENCE_PARAMETERS and value:
+            raise UnsupportedError(f"parameter {quoted(key)} is not supported on a tensor")
 
 
 def _count(parameters: Parameters, key: str) -> int:

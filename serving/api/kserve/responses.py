@@ -10,7 +10,7 @@ from serving.dataplane.call import Call
 from serving.dataplane.local import LocalServer
 from serving.models.model_control import IndexEntry
 from serving.models.served import ServedModel
-from serving.repository.config_file import TEXT_BACKEND
+from serving.repository.config_file import ENSEMBLE, TEXT_BACKEND
 from serving.repository.reporting import reported_config
 from serving.telemetry.statistics import Duration
 
@@ -23,6 +23,7 @@ _EXTENSIONS = (
     "classification",
     "model_configuration",
     "schedule_policy",
+    "sequence",
     "statistics",
 )
 # No response is cached, but perf_analyzer reads these two without checking that they are there.
@@ -64,6 +65,8 @@ def index_entry(entry: IndexEntry) -> Fields:
 
 
 def _platform(model: ServedModel, config: ModelConfig) -> str:
+    if config.steps:
+        return ENSEMBLE
     if config.backend:
         return config.backend.name
     return TEXT_BACKEND if model.generator else _PLATFORM

@@ -75,7 +75,7 @@ class ReportDirectory:
 
     def sources(self) -> dict[str, str]:
         expected = (each for each in self._all_declared() if self.expects(each.name))
-        return {each.name: str(each.spec.get("source")) for each in expected}
+        return {each.name: str(each.spec.get("source", "")) for each in expected}
 
     async def find(self, model: str, refresh: bool = False) -> Sequence[Peer]:
         if not self.declares(model):

@@ -134,7 +134,7 @@ class Placement:
         if serving and registry.has_healthy_npc_cluster() and not registry.can_run(model.name):
             serving = 0
             if phase is Phase.READY:
-                phase, message = Phase.FAILED, _LOST_PART
+                phase, message = Phase.FAILED, registry.problem(model.name) or _LOST_PART
         return ModelState(model.uid, model.generation, phase, serving, message)
 
 

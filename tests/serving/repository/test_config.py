@@ -145,14 +145,13 @@ def test_requests_that_were_to_be_delayed_are_not_rejected(read):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("sequence_batching {}", "sequence_batching is not supported"),
-        ("sequence_batching { oldest {} }", "sequence_batching is not supported"),
-        ('ensemble_scheduling { step [ { model_name: "a" } ] }', "ensemble_scheduling is not"),
+        ("sequence_batching { iterative_sequence: true }", "iterative_sequence is not supported"),
+        ('ensemble_scheduling { step { model_namespace: "a" } }', "model_namespace is not supp"),
         ("model_transaction_policy { decoupled: True }", "decoupled is not supported"),
         ("batch_input [ { kind: BATCH_ELEMENT_COUNT } ]", "batch_input is not supported"),
         ("input { allow_ragged_batch: true }", "allow_ragged_batch is not supported"),
         ('runtime: "model.py"', 'runtime "model.py" is not supported'),
-        ('platform: "ensemble"', 'platform "ensemble" is not supported'),
+        ('platform: "tensorrt_plan"', 'platform "tensorrt_plan" is not supported'),
         ('name: "other"', 'name: expected "m"'),
         ("max_batch: 4", 'unknown field "max_batch"'),
         ("instance_group { cuont: 1 }", 'unknown field "cuont"'),
@@ -191,7 +190,7 @@ def test_a_refusal_names_the_file_the_line_and_the_cause(read, line, cause):
         ('{"max_batch": 4}', 'unknown field "max_batch"'),
         ('{"dynamic_batching": {"delay": 4}}', 'unknown field "delay"'),
         ('{"input": 3}', "input"),
-        ('{"sequence_batching": {"oldest": {}}}', "sequence_batching is not supported"),
+        ('{"batch_input": [{}]}', "batch_input is not supported"),
     ],
 )
 def test_broken_json_is_explained(read, text, cause):

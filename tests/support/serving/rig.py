@@ -94,7 +94,12 @@ class Rig:
 
     async def infer(self, name, feeds, version="", tag=None, **options):
         request = InferRequest(feeds, **options)
-        outputs = await self.plane.infer(lambda x, _: x.infer(request), DirectCall(name, version))
+
+        async def handle(model, call):
+            call.join(request.sequence)
+            return await model.infer(request)
+
+        outputs = await self.plane.infer(handle, DirectCall(name, version))
         self.answered.append(tag)
         return outputs
 

@@ -1,6 +1,6 @@
 """A gRPC call, or one message of a stream, as the data plane sees it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from serving.api.kserve.generation import TEXT_INPUT
 from serving.api.kserve.grpc import codec, wire
 from serving.api.kserve.grpc.connections import Connection
 from serving.api.kserve.grpc.protocol import INFER, STREAM_INFER, Message, parse
+from serving.api.kserve.parameters import SEQUENCE_ID, sequence_request
+from serving.core.request import SequenceRequest
 from serving.core.request_limits import SizeLimit
 from serving.dataplane.call import Call
 from serving.peers.links import FORWARDED_HEADER, STREAM_START, GrpcLink
@@ -50,7 +52,10 @@ class GrpcCall(Call):
     id = ""
     least_bytes = 0  # To hold, however small it is.
     unsent_bytes = 0
-    enqueue: Callable[["GrpcCall", bytes], None]  # Its stream sets this.
+    enqueue: Callable[["GrpcCall", bytes], None]  # Its stream sets these.
+    take_turn: Callable[["GrpcCall"], Awaitable[None]]
+    # Its model and its sequence's id, or () if it has none. None until it has been parsed.
+    lane: tuple[object, ...] | None = None
 
     def __init__(self, rpc: Rpc, method: Method | None = None, body: bytes | None = None) -> None:
         super().__init__(rpc.transfers)
@@ -88,6 +93,11 @@ class GrpcCall(Call):
             self.model = getattr(message, "name", "") or getattr(message, "model_name", "")
             self.version = getattr(message, "version", "")
 
+    async def peek_sequence(self) -> SequenceRequest | None:
+        if self._method is not INFER or SEQUENCE_ID not in self.message.parameters:
+            return None
+        return sequence_request(codec.decode_parameters(self.message.parameters))
+
     async def send(self, part: bytes) -> None:
         """`part` is a message of the call's stream."""
         self.hold_answer(self.unsent_bytes + len(part))
@@ -115,6 +125,10 @@ class GrpcCall(Call):
         self.model, self.version, self.id = message.model_name, message.model_version, message.id
         if self.is_streamed:  # A daemon that forwards it cannot know what kind of model it names.
             self.may_stream = any(each.name == TEXT_INPUT for each in message.inputs)
+            sequence = await self.peek_sequence()
+            self.lane = (self.model, sequence.id) if sequence else ()
+            if sequence:
+                await self.take_turn(self)
 
 
 def _coding_of(message: bytes) -> str | None:

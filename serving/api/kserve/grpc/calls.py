@@ -10,7 +10,7 @@ from serving.api.kserve.grpc import codec
 from serving.api.kserve.grpc.call import GrpcCall
 from serving.api.kserve.grpc.generate import generate
 from serving.api.kserve.grpc.protocol import Message
-from serving.api.kserve.parameters import config_override
+from serving.api.kserve.parameters import config_override, unloads_members
 from serving.api.kserve.responses import Fields
 from serving.core.tensors import BYTES, Buffer, copied_bytes, string_bytes
 from serving.dataplane.local import LocalServer
@@ -54,6 +54,7 @@ async def model_infer(model: ServedModel, call: GrpcCall) -> bytes:
         body_bytes = len(call.body) if call.split.raw_contents else 0
         call.hold(body_bytes + copied_bytes(request.inputs))
     call.forget_request()
+    call.join(request.sequence)
     outputs = await model.infer(request)
     text_bytes = sum(map(string_bytes, outputs.values()))
     if is_long := text_bytes > INLINE_TEXT_BYTES:  # Unlike numbers, strings are copied.
@@ -108,7 +109,8 @@ async def _load(control: ModelControl, call: GrpcCall) -> Fields:
 
 async def _unload(control: ModelControl, call: GrpcCall) -> Fields:
     _refuse_named_repository(call.message)
-    await control.unload(call.model)
+    parameters = codec.decode_parameters(call.message.parameters)
+    await control.unload(call.model, unloads_members(parameters))
     return {}
 
 

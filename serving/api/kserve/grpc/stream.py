@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
+from itertools import takewhile
 from typing import Any
 
 from daemonkit.descriptors import Method
@@ -36,7 +37,7 @@ class _Answers:
         return len(self.tasks) >= MAX_UNANSWERED or held_bytes >= MAX_UNANSWERED_BYTES
 
     def start(self, call: GrpcCall, answer: Answer) -> None:
-        call.enqueue = self._enqueue
+        call.enqueue, call.take_turn = self._enqueue, self._take_turn
         self._in_order.append(call)
         self.tasks[call] = task = asyncio.create_task(answer(call))
         task.add_done_callback(lambda _: self._end(call))
@@ -48,6 +49,13 @@ class _Answers:
             call, task = self.tasks.popitem()
             task.cancel()
             call.release()
+
+    async def _take_turn(self, call: GrpcCall) -> None:
+        """Wait for the earlier requests of its sequence, which it could otherwise overtake."""
+        earlier = takewhile(lambda each: each is not call, self.tasks)
+        tasks = [self.tasks[each] for each in earlier if each.lane in (None, call.lane)]
+        if unfinished := [task for task in tasks if not task.done()]:
+            await asyncio.wait(unfinished)
 
     def _enqueue(self, call: GrpcCall, part: bytes) -> None:
         self.due.append((call, part))

@@ -15,15 +15,21 @@ from npu.errors import InputError, quoted
 from serving.api.compression import Growth
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
-from serving.api.kserve.parameters import Parameters, check_parameters, infer_request
+from serving.api.kserve.parameters import (
+    check_parameters,
+    flag,
+    infer_request,
+    sequence_request,
+)
 from serving.api.kserve.strings import check_strings, read_raw
 from serving.core.interface import TensorMetadata
-from serving.core.request import InferRequest
+from serving.core.request import InferRequest, SequenceRequest
 from serving.core.request_limits import MAX_LISTED_VALUES, check_listed_values, check_tensor_count
 from serving.core.tensors import ALL_DTYPES, BYTES, Buffer, TensorHeader, Tensors, raw_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _SIGNS_OF_STRINGS = re.compile(rb"BYTES|\\u")
+_SIGNS_OF_A_SEQUENCE = re.compile(rb"sequence_id|\\u")
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,13 @@ def may_have_strings(text: Buffer) -> bool:
     return _SIGNS_OF_STRINGS.search(text) is not None
 
 
+def decode_sequence(text: Buffer) -> SequenceRequest | None:
+    """Only that much of a request's JSON, for a daemon that forwards it."""
+    if not _SIGNS_OF_A_SEQUENCE.search(text):
+        return None
+    return sequence_request(messages.parse(messages.Infer, text).parameters or {})
+
+
 def decode_request(body: Buffer, json_bytes: int) -> tuple[InferRequest, ResponseFormat]:
     """Binary tensors are views of the body."""
     message = messages.parse(messages.Infer, body[:json_bytes])
@@ -77,8 +90,8 @@ def decode_request(body: Buffer, json_bytes: int) -> tuple[InferRequest, Respons
 
     parameters = message.parameters or {}
     outputs = [(each.name, each.parameters or {}) for each in message.outputs or ()]
-    by_default = _flag(parameters, "binary_data_output", default=False)
-    by_output = {name: _flag(own, "binary_data", default=by_default) for name, own in outputs}
+    by_default = flag(parameters, "binary_data_output", default=False)
+    by_output = {name: flag(own, "binary_data", default=by_default) for name, own in outputs}
     form = ResponseFormat(message.id, by_default, by_output)
     return infer_request(inputs, parameters, outputs), form
 
@@ -157,10 +170,3 @@ def _read_input(
     if len(blobs) < size:
         raise header.error(f"expected {size} bytes after the JSON, got {len(blobs)}")
     return read_raw(header, blobs[:size]), blobs[size:]
-
-
-def _flag(parameters: Parameters, key: str, *, default: bool) -> bool:
-    value = parameters.get(key, default)
-    if not isinstance(value, bool):
-        raise InputError(f'parameter "{key}": expected true or false, got {quoted(value)}')
-    return value

@@ -13,9 +13,9 @@ from serving.api.http.call import HttpCall
 from serving.api.http.response import respond
 from serving.api.kserve import responses
 from serving.api.kserve.http import codec, generate, messages
-from serving.api.kserve.parameters import config_override
+from serving.api.kserve.parameters import config_override, unloads_members
 from serving.api.kserve.responses import Fields
-from serving.core.request import InferRequest
+from serving.core.request import InferRequest, SequenceRequest
 from serving.core.request_limits import check_listed_values
 from serving.core.tensors import Buffer, Tensors, copied_bytes, string_bytes
 from serving.dataplane.local import LocalServer
@@ -29,6 +29,14 @@ _JSON_GROWTH = 6  # A control character in a string is written as `\u0001`.
 class _Call(HttpCall):
     protocol_headers = (hdrs.ACCEPT_ENCODING.lower(), codec.JSON_LENGTH_HEADER.lower())
     reply_headers = (codec.JSON_LENGTH_HEADER,)
+
+
+class _InferCall(_Call):
+    async def peek_sequence(self) -> SequenceRequest | None:
+        json_bytes = codec.json_length(self.header(codec.JSON_LENGTH_HEADER), self.body)
+        text = memoryview(self.body)[:json_bytes]
+        self.hold(len(self.body) + codec.decoding_bytes(json_bytes))
+        return await self.convert(_is_long(text), codec.decode_sequence, text)
 
 
 def _routes(plane: DataPlane) -> list[Route]:
@@ -54,7 +62,7 @@ def _routes(plane: DataPlane) -> list[Route]:
         get[f"{model}/config"] = partial(plane.query, responses.model_config)
         get[f"{model}/stats"] = partial(plane.query, responses.model_statistics)
     return [
-        Route(method, path, each, _Call)
+        Route(method, path, each, _InferCall if path.endswith("/infer") else _Call)
         for method, table in ((web.post, post), (web.get, get))  # Inference is matched first.
         for path, each in table.items()
     ]
@@ -92,12 +100,14 @@ async def _load(control: ModelControl, call: HttpCall) -> Fields:
 
 
 async def _unload(control: ModelControl, call: HttpCall) -> Fields:
-    await control.unload(call.model)
+    message = await call.convert(_is_long(call.body), messages.parse, messages.Load, call.body)
+    await control.unload(call.model, unloads_members(message.parameters or {}))
     return {}
 
 
 async def _infer(model: ServedModel, call: HttpCall) -> web.StreamResponse:
     request, form = await _decode(model, call)
+    call.join(request.sequence)
     outputs = await model.infer(request)
     del request
     return await _encode(model, call, outputs, form)
