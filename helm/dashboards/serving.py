@@ -59,6 +59,7 @@ def build() -> models.Dashboard:
         "Rate and errors": _traffic(),
         "Latency": _latency(),
         "Batches and queues": [_batches_and_queues()],
+        "Sequences": [_sequences()],
         "Compilations": [_compilations()],
         "Models": [_models()],
     }
@@ -168,6 +169,23 @@ def _compilations() -> Line:
         graph(programs, {"{{model}}": total("compilations")}),
         graph(spent, {"{{model}}": total("compile_host_seconds")}),
         graph(wait, {"{{model}}": share(waited, _by_model(_REQUESTS))}),
+    ]
+
+
+def _sequences() -> Line:
+    active = Figure("Active sequences", units.Short, Origin.STATE, "Of stateful models.")
+    ends = Figure(
+        "Sequences ended",
+        units.OpsPerSecond,
+        Origin.MEASURED,
+        "Callers lose their state by any reason but finished and restarted.",
+    )
+    state = Figure("Sequence state", units.BytesIEC, Origin.STATE, "Implicit state in DDR.")
+    ended = rate(f"stc_serving_stateful_sequence_ends_total{{{_MODELS}}}")
+    return [
+        graph(active, {"{{model}}": _by_model(f"stc_serving_stateful_sequences{{{_MODELS}}}")}),
+        graph(ends, {"{{reason}}": f"sum by (reason) ({ended})"}),
+        graph(state, {"{{model}}": _by_model(f"stc_serving_sequence_state_bytes{{{_MODELS}}}")}),
     ]
 
 

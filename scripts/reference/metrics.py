@@ -17,6 +17,7 @@ from scripts.reference.markdown import document, table
 from serving.k8s.controller.controller import Controller
 from serving.telemetry.generation import GenerationCollector, GenerationStatistics
 from serving.telemetry.metrics import Metrics
+from serving.telemetry.sequences import SequenceMetrics, SequenceSeries
 
 _MOST_LABELS = 16
 
@@ -35,6 +36,9 @@ def page() -> str:
         "## Tasks",
         "On the same port, for models with [a task](../serving/daemon.md#tasks).",
         _table(_task_metrics(daemon)),
+        "## Sequences",
+        "On the same port, for [stateful models](../serving/sequences.md).",
+        _table(_sequence_metrics()),
         "## Language models",
         "On the same port. [Generation on a cluster](../generation/kubernetes.md#metrics) has "
         "vLLM's names for them.",
@@ -76,6 +80,11 @@ def _task_metrics(daemon: Iterable[Metric]) -> Iterable[Metric]:
     for family in registry.collect():
         if family.samples and family.name not in listed:
             yield family
+
+
+def _sequence_metrics() -> Iterable[Metric]:
+    SequenceSeries(SequenceMetrics(registry := CollectorRegistry()), "", "")
+    return registry.collect()
 
 
 def _controller_metrics() -> Iterable[Metric]:

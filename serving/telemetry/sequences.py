@@ -26,7 +26,7 @@ class SequenceMetrics:
         )
         self.state_bytes = Gauge(
             "stc_serving_sequence_state_bytes",
-            "The implicit state of those sequences, in DDR.",
+            "The implicit state of a stateful model's sequences, in DDR.",
             labels,
             registry=registry,
         )

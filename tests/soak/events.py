@@ -90,11 +90,12 @@ class Events:
         # The watchdog takes a second to notice a hang.
         duration_s = self._random.uniform(0.1, 2 if kind is Kind.HANG else 0.5)
         needs_reset, state_dir = TRAITS[kind].needs_reset, self._card.state_dir
-        inject(state_dir, kind, target, time.time_ns(), None if needs_reset else duration_s)
-        await asyncio.sleep(duration_s)
-        if needs_reset:
-            reset_card(state_dir, 0)
-        await until(lambda: asyncio.to_thread(self._card.is_healthy))
+        with self._ledger.excusing("state"):
+            inject(state_dir, kind, target, time.time_ns(), None if needs_reset else duration_s)
+            await asyncio.sleep(duration_s)
+            if needs_reset:
+                reset_card(state_dir, 0)
+            await until(lambda: asyncio.to_thread(self._card.is_healthy))
 
 
 async def keep_up(series, pause_s, ledger, stopped):

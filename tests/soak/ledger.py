@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from tests.support.onnx_models import TOLERANCE, relative_error
 
@@ -78,10 +79,11 @@ class Ledger:
             self.worst_error = max(self.worst_error, error)
         return True
 
-    def _explanation(self, case, sent_s, refusal, has_deadline):
-        def is_excused(what):
-            return sent_s <= self._excused_until.get(what, -math.inf)
+    def is_excused(self, what, since_s):
+        return since_s <= self._excused_until.get(what, -math.inf)
 
+    def _explanation(self, case, sent_s, refusal, has_deadline):
+        is_excused = partial(self.is_excused, since_s=sent_s)
         if case.refusal and refusal.says(*case.refusal):
             return "bad input refused"
         if is_excused("card") and refusal.says("is dead", "UNAVAILABLE", "503"):

@@ -13,7 +13,7 @@ from random import Random
 import pytest
 
 from npu.hardware.spec import STCP920
-from tests.soak import abuses, embeddings, gauges, pictures, streams
+from tests.soak import abuses, embeddings, gauges, pictures, pipelines, streams
 from tests.soak.callers import Ways, call, call_in_bursts, connected
 from tests.soak.events import Card, Events, keep_up
 from tests.soak.ledger import Ledger
@@ -27,6 +27,7 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 ENDINGS = {"cancelled", "past its deadline", "bad input refused", "card dead", "model unloaded"}
 ENDINGS |= {"streamed", "stream abandoned", "embedded", "image classified"}
+ENDINGS |= {"sequence finished", "sequence lost", "ensemble answered"}
 
 
 def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
@@ -38,6 +39,8 @@ def test_the_daemon_stays_right_and_does_not_grow(tmp_path, use_card, capfd):
     embeddings.put_embedder(workload.root)
     pictures.put_classifier(workload.root)
     names = [*workload.cases, *abuses.MODELS, streams.MODEL, embeddings.MODEL, pictures.MODEL]
+    pipelines.put_models(workload.root)
+    names += pipelines.MODELS
     flags = "--model-control=explicit", *abuses.FLAGS, *(f"--load-model={name}" for name in names)
     with serve("--model-repository", workload.root, *flags) as daemon:
         samples = []
@@ -79,6 +82,7 @@ async def soak(daemon, card, workload, ledger, samples):
                 await call(ways, way, cases[0], ledger)
         embedding = embeddings.Embeddings(writing.client, ways.control, ledger, random)
         seeing = pictures.Pictures(daemon, writing.client, ways.control, ledger, random)
+        pipeline = pipelines.Pipelines(ways.control, workload.root, ledger, random)
         events = Events(card, ways.control, workload, ledger, random)
         abuse = abuses.Abuses(daemon, card, ways, ledger, random)
         stopped, spared = asyncio.Future(), asyncio.Future()
@@ -93,6 +97,7 @@ async def soak(daemon, card, workload, ledger, samples):
             pauses_s |= {writing.bursts: 0.3, writing.reloads: 15}
             pauses_s |= {embedding.bursts: 0.2, embedding.reloads: 20}
             pauses_s |= {seeing.bursts: 0.3 if SECONDS else 0, seeing.reloads: 20}
+            pauses_s |= {pipeline.sequences: 0.2, pipeline.ensembles: 0.2, pipeline.reloads: 10}
             # These hold memory and descriptors for seconds, so they are too rare to move a median.
             holding = [abuse.unread_answers, abuse.idle_connections]
             holding += [abuse.stalled_uploads, abuse.trickling_uploads]
@@ -102,6 +107,7 @@ async def soak(daemon, card, workload, ledger, samples):
 
             def has_passed(share):
                 names = Events.NAMES | abuse.NAMES | writing.NAMES | embedding.NAMES | seeing.NAMES
+                names |= pipeline.NAMES
                 has_met_all = ledger.events.keys() == names
                 return has_met_all and time.monotonic() - start_s >= share * SECONDS
 

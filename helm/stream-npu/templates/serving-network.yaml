@@ -13,6 +13,8 @@ spec:
   ipFamilyPolicy: PreferDualStack
   {{- if eq $name "serving-headless" }}
   clusterIP: None
+  {{- else }}
+  sessionAffinity: {{ $.Values.serving.sessionAffinity | default "None" }}
   {{- end }}
   ports:
     # A mesh or a gateway must not take TLS for plain gRPC or HTTP.

@@ -9,12 +9,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.metadata import distribution
 
 import numpy as np
+import onnxruntime
 import pytest
 import yaml
 from kubernetes.aio.config import kube_config
 from prometheus_client import CollectorRegistry
+from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
 from daemonkit.k8s import connected
@@ -42,8 +45,8 @@ from tests.support.control_plane import (
 )
 from tests.support.daemons import STC, serve, wait_until
 from tests.support.file_servers import https_server
-from tests.support.onnx_models import assert_close, oracle
-from tests.support.paths import REPOSITORY
+from tests.support.onnx_models import assert_close, normal, oracle
+from tests.support.paths import EXAMPLES, REPOSITORY
 from tests.support.serving import models
 from tests.support.small_ddr import SMALL_DDR, kill, rows, tower
 
@@ -205,7 +208,8 @@ def _no_models(cluster):
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [
-        ({"source": None}, "spec.source: Required"),
+        ({"source": None}, "source is required"),
+        ({"config": {}, "batching": {}}, "with a config, give the batching"),
         ({"source": "http://127.0.0.1/m.onnx"}, "expected hf://"),
         ({"source": "hf://owner"}, "expected hf://"),
         ({"source": "https://me:pw@127.0.0.1/m.onnx"}, "credentials belong"),
@@ -466,3 +470,50 @@ def test_an_upgrade_brings_its_definition(cluster, tmp_path):
     assert cluster.api.run("helm", "upgrade", "npu", chart).returncode == 0
     stored = cluster.api.run("kubectl", "get", "crd", "npumodels.stream.com", "--output=yaml")
     assert "maxItems: 33" in stored.stdout
+
+
+def test_an_ensemble_follows_its_members_npumodels(cluster):
+    def step(name, given, made):
+        return {"model_name": name, "input_map": {"x": given}, "output_map": {"y": made}}
+
+    one = {"data_type": "TYPE_FP32", "dims": [1]}
+    config = {
+        "input": [{"name": "x", **one}],
+        "output": [{"name": "y", **one, "label_filename": "labels"}],
+        "ensemble_scheduling": {"step": [step("first", "x", "t"), step("second", "t", "y")]},
+    }
+    cluster.declare("both", config=config, files={"labels": "product\r\n"})
+    cluster.status("both", "LoadFailed", 0, 2)
+    assert 'step "first": its model is not loaded' in message(cluster, "both")
+    cluster.declare("first", source=cluster.source(2))
+    cluster.declare("second", source=cluster.source(3))
+    cluster.status("both", "Ready", 2, 2)
+    with steady_requests(cluster.daemons.values(), "both") as answers:
+        wait_until(lambda: answers)
+        cluster.edit("second", source=cluster.source(5))
+        wait_until(lambda: 10 in answers)
+    assert answers == {6, 10}
+    outputs = [InferRequestedOutput("y", class_count=1)]
+    assert cluster.daemons["a"].infer("both", ONE, outputs=outputs)["y"][0].endswith(b":0:product")
+    cluster.api.delete(f"{MODELS}/first")
+    cluster.status("both", "LoadFailed", 0, 2)
+
+
+def test_the_stateful_example_keeps_a_sequence_that_another_node_forwards(cluster):
+    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
+    cluster.web.files["/models/silero.onnx"] = path.read_bytes()
+    spec = yaml.safe_load((EXAMPLES / "npumodel-stateful.yaml").read_text())["spec"]
+    spec |= {"source": f"{cluster.web.url}/models/silero.onnx", "nodeSelector": {"pool": "a"}}
+    cluster.declare("silero", **spec)
+    cluster.status("silero", "Ready", 1, 1)
+    session, state = onnxruntime.InferenceSession(str(path)), np.zeros((2, 1, 128), np.float32)
+    for n in range(3):
+        feeds = {"input": normal(1, 576, seed=n), "sr": np.array(16_000)}
+        expected, state = session.run(None, feeds | {"state": state})
+        found = cluster.daemons["b"].infer("silero", feeds, sequence_id=1, sequence_start=not n)
+        np.testing.assert_allclose(found["output"], expected, atol=1e-5)
+
+
+def test_the_api_server_takes_the_example_ensemble(cluster):
+    for each in yaml.safe_load_all((EXAMPLES / "npumodel-ensemble.yaml").read_text()):
+        assert cluster.api.create(MODELS, each)["spec"] == each["spec"]

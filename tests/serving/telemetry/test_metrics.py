@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from serving.models.collectors import TritonCollector
 from serving.telemetry.generation import GenerationCollector, GenerationStatistics
+from serving.telemetry.metrics import Metrics
 from tests.support.daemons import STC, announced, scrape
 from tests.support.mock_api_server import MockApiServer
 from tests.support.paths import REPOSITORY
@@ -80,7 +81,11 @@ def test_tritons_names_are_known_to_the_registry_before_there_is_a_model():
 def test_the_manual_lists_exactly_the_metrics_that_are_served(daemon):
     served = {}
     language_models = GenerationCollector(lambda: {("m", "1"): GenerationStatistics(1)})
-    with_series = {family.name: family for family in language_models.collect()}
+    metrics = Metrics(others := CollectorRegistry())
+    for each in (*vars(metrics).values(), *metrics.sequences.families):
+        if names := getattr(each, "_labelnames", ()):
+            each.labels(*names)
+    with_series = {x.name: x for x in (*others.collect(), *language_models.collect())}
     for family in text_string_to_metric_families(daemon.scrape()):
         if not family.name.startswith("process_"):
             name = family.name + ("_total" if family.type == "counter" else "")
