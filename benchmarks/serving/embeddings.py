@@ -36,6 +36,7 @@ async def call_daemon(address, texts):
     """A lean client, since it shares the cores."""
     vectors, waiting = [None] * len(texts), enumerate(texts)
     request = {"model": published.MINILM.rpartition("/")[2], "encoding_format": "base64"}
+    request["truncate"] = True  # The peers cut the longest paragraphs too.
     head = f"POST /v1/embeddings HTTP/1.1\r\nHost: {address}\r\nContent-Type: application/json\r\n"
 
     async def caller():
