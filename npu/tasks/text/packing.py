@@ -41,8 +41,11 @@ def plan_packing(compiled: CompiledModel, output: str, may_pack: bool) -> Packin
 
 
 def packed_feeds(groups: Sequence[Feeds]) -> Feeds:
-    """A group that is not needed has no texts, and costs the card nothing."""
-    empty = {name: tensor[:0] for name, tensor in groups[0].items()}
+    """A group that is not needed has no texts, and costs the card nothing.
+
+    Its length is always the same, since a launch binds only the loops whose lengths have changed.
+    """
+    empty = {name: tensor[:0, :1] for name, tensor in groups[0].items()}
     filled = [*groups, *[empty] * (GROUPS - len(groups))]
     return {in_group(name, n): x for n, each in enumerate(filled) for name, x in each.items()}
 
