@@ -131,6 +131,8 @@ class DataPlane:
             finally:
                 if call.sequence:
                     call.sequence.settle(is_answered)
+                    if is_answered and self._forwarder:  # It may have started again, here.
+                        self._forwarder.sequences.forget(call.model, call.sequence)
 
     def _may_forward(self, forwarder: Forwarder, model: str) -> bool:
         return forwarder.sequences.has_model(model) or not self._local.can_run(model)
@@ -151,8 +153,6 @@ class DataPlane:
             return None
         # A sequence stays where it started, whatever this daemon has come to be able to run.
         routes, sequence = self._forwarder.sequences, call.sequence
-        if sequence and sequence.start:
-            routes.forget(call.model, sequence)
         if sequence and not sequence.start:
             if not routes.peer_of(call.model, sequence) and self._local.has_model(call.model):
                 return None

@@ -118,6 +118,8 @@ class Loader:
     ) -> LoadedVersion:
         """Read a built-in backend's files, and put its graphs on the card."""
         kind, parameters = kind_of(backend), own_parameters(spec.name, backend)
+        if source.sha256:
+            raise ModelError("sha256 does not cover a backend's files; name a commit in the source")
         check_settings(spec.config, is_language_model=False)
         interface, files = declared_interface(spec.config), self._read_files(source, kind.files)
         options, compilations = spec.config.options.with_defaults(self.defaults), Compilations()

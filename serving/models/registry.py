@@ -135,11 +135,13 @@ class ModelRegistry:
         if replaced:
             await self._unload(replaced)
 
-    async def remove(self, name: str) -> None:
-        """Answer the requests that the model has, and unload it."""
-        models = self.served(name)
-        if self._entries.pop(name, None):
-            _log.info("model %s: unloading", quoted(name))
+    async def remove(self, *names: str) -> None:
+        """Answer the requests that the models have, and unload them."""
+        models = [model for name in names for model in self.served(name)]
+        for name in names:
+            if self._entries.pop(name, None):
+                _log.info("model %s: unloading", quoted(name))
+        if models:
             self._check_ensembles()
             await self._unload(models)
 
@@ -273,11 +275,11 @@ class ModelRegistry:
         if not (names := self._evictable(spared)):
             return False
         evicted = min(names, key=self._last_used_ns)
-        # Its ensembles go first, so that the next request for one loads all that it needs.
+        # Its ensembles go too, so that the next request for one loads all that it needs.
         users = [
             x for x in self._entries if x != evicted and evicted in with_members([x], self.spec)
         ]
-        await asyncio.gather(*map(self.remove, [*users, evicted]))
+        await self.remove(*users, evicted)
         return True
 
     def _evictable(self, spared: str) -> list[str]:

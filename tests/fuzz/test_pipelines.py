@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from npu.errors import InputError, ModelError, NpuError
 from npu.sources.policy import UNRESTRICTED
-from serving.api.kserve.http.codec import decode_request, decode_sequence
+from serving.api.kserve.http.codec import decode_request, decode_sequence, may_have_sequence
 from serving.core.request import SequenceRequest
 from serving.errors import Outcome, outcome_of
 from serving.k8s.npu_model import NpuModel
@@ -146,6 +146,7 @@ def test_a_daemon_that_forwards_a_request_reads_its_sequence_as_its_peer_will(fu
         if whole is None:
             assert decode_sequence(body) is None
             return "no sequence"
+        assert may_have_sequence(body)
         assert vars(decode_sequence(body)) == vars(whole)
         assert type(whole.id) is str or (type(whole.id) is int and 0 <= whole.id < 2**64)
         return "read"

@@ -65,6 +65,8 @@ class Adapter:
             try:
                 result = await route.respond(call)
             except BaseException as error:
+                if call.sequence:
+                    cast(Connection, request.protocol).carry_sequence(not call.sequence.start)
                 if not (call.has_sent and isinstance(error, Exception)):
                     call.release()
                     raise
@@ -74,7 +76,7 @@ class Adapter:
             if call.has_sent:
                 return call.events
             if call.sequence:
-                cast(Connection, request.protocol).carry(call.sequence)
+                cast(Connection, request.protocol).carry_sequence(not call.sequence.end)
             if isinstance(result, PeerReply):
                 names = (hdrs.CONTENT_TYPE, hdrs.CONTENT_ENCODING, *call.reply_headers)
                 headers = {name: result.headers[name] for name in names if name in result.headers}

@@ -17,7 +17,6 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from daemonkit.address import Address, listening_socket
 from serving.api.progress import Pace, Traffic, traffic_of
 from serving.core.connection_limits import ConnectionLimits, to_displace
-from serving.core.request import SequenceRequest
 from serving.errors import ShuttingDownError
 
 # A burst of new connections should be refused by the queue, at once, and not dropped by the kernel.
@@ -98,9 +97,9 @@ class Connection(web.RequestHandler):
             response.force_close()
         self._is_in_sequence = False
 
-    def carry(self, sequence: SequenceRequest) -> None:
+    def carry_sequence(self, goes_on: bool) -> None:
         """Outlive this answer if its sequence goes on, as a new connection may go elsewhere."""
-        self._is_in_sequence = not sequence.end
+        self._is_in_sequence = goes_on
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
         try:

@@ -89,7 +89,12 @@ def test_the_answer_is_the_peers_and_only_the_peer_counts_the_request(transport,
 @both_transports
 @pytest.mark.parametrize(
     "options",
-    [{"ids": [99]}, {"model_version": "7"}, {"sequence_id": 1}, {"model": "patient", "timeout": 9}],
+    [
+        {"ids": [99]},
+        {"model_version": "7"},
+        {"sequence_id": 1, "sequence_start": True},
+        {"model": "patient", "timeout": 9},
+    ],
 )
 def test_an_error_is_the_peers(transport, front, back, options):
     errors = []

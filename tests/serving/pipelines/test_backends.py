@@ -4,6 +4,7 @@ import pytest
 
 from npu.errors import ModelError
 from serving.backends.kinds import KINDS
+from tests.support.serving.pipelines import put_config
 from tests.support.serving.rig import running_server
 
 pytestmark = pytest.mark.anyio
@@ -22,3 +23,21 @@ async def test_user_code_is_refused_with_the_names_of_the_built_in_backends(tmp_
         async with running_server(tmp_path):
             pass
     assert str(caught.value).endswith(", ".join(f'"{kind.name}"' for kind in KINDS))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"trancate": "true"}, 'unknown parameter "trancate": did you mean "truncate"'),
+        ({"source": "hf://owner/name", "sha256": "0" * 64}, "sha256 does not cover"),
+    ],
+)
+async def test_a_parameter_that_would_have_no_effect_is_refused(tmp_path, parameters, message):
+    listed = (
+        f'parameters {{ key: "{k}" value {{ string_value: "{x}" }} }}'
+        for k, x in parameters.items()
+    )
+    put_config(tmp_path, "prepare", f'backend: "tokeniser" {TENSORS} {" ".join(listed)}')
+    with pytest.raises(ModelError, match=message):
+        async with running_server(tmp_path):
+            pass

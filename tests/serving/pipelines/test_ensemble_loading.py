@@ -13,7 +13,9 @@ from serving.models.model_control import ControlMode
 from serving.repository.reporting import reported_config
 from tests.support.serving import models
 from tests.support.serving.pipelines import (
+    PATIENT,
     ROW,
+    X,
     affine,
     chain,
     ensemble_config,
@@ -26,8 +28,6 @@ from tests.support.small_ddr import WIDTH, rows, tower
 
 pytestmark = pytest.mark.anyio
 
-X = np.float32([[1, 2], [3, 4]])
-PATIENT = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 DOUBLE = step("double", {"x": "x"}, {"y": "y"})
 
 

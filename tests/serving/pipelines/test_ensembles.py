@@ -10,7 +10,9 @@ from npu.hardware.faults.injection import reset_card
 from serving.errors import MemberError, Outcome
 from tests.support.serving import models
 from tests.support.serving.pipelines import (
+    PATIENT,
     ROW,
+    X,
     affine,
     chain,
     ensemble_config,
@@ -22,10 +24,6 @@ from tests.support.serving.rig import put_model, running_server, until
 from tests.support.small_ddr import kill, reserved_bytes, usages
 
 pytestmark = pytest.mark.anyio
-
-X = np.float32([[1, 2], [3, 4]])
-# It keeps a request in its queue for an hour, unless others fill the batch.
-PATIENT = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 
 
 def runs(rig, *names):

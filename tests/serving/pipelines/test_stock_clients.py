@@ -118,6 +118,8 @@ def test_a_sequence_may_change_transports_but_not_tokens(server, name):
         with pytest.raises(InferenceServerException, match="is not active"):
             send(transport, server, name, 2, BOB)
     assert_array_equal(send("grpc", server, name, 9, BOB, start=True, end=True), after([9]))
+    with pytest.raises(InferenceServerException, match="index 99"):
+        send("http", server, name, 99, start=True)
     assert_array_equal(send("grpc", server, name, 3), after([1, 3]))
     assert_array_equal(send("http", server, name, 4, end=True), after([1, 3, 4]))
 
@@ -188,7 +190,7 @@ def test_a_stopping_daemon_keeps_a_sequences_connection_until_its_end(arguments,
         body = json.dumps({"inputs": [tensor], "parameters": {"sequence_id": 1, **flags}})
         connection.request("POST", "/v2/models/history/infer", body, ALICE)
         response = connection.getresponse()
-        return json.load(response)["outputs"][0]["data"], response.will_close
+        return json.load(response).get("outputs", [{}])[0].get("data"), response.will_close
 
     with (
         serve(*arguments, "--max-connection-age=3600", "--drain-timeout=60", **cards) as daemon,
@@ -197,6 +199,7 @@ def test_a_stopping_daemon_keeps_a_sequences_connection_until_its_end(arguments,
         post(1, sequence_start=True)
         daemon.process.send_signal(signal.SIGTERM)
         wait_until(lambda: not daemon.client.is_server_ready())
+        assert post(99) == (None, False)
         assert post(2) == (after([1, 2])[0].tolist(), False)
         assert post(3, sequence_end=True) == (after([1, 2, 3])[0].tolist(), True)
         assert daemon.process.wait(50) == 0

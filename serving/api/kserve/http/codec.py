@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from npu.errors import InputError, quoted
 from serving.api.compression import Growth
+from serving.api.converter import steps
 from serving.api.kserve.http import messages
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.api.kserve.parameters import (
@@ -30,6 +31,7 @@ from serving.core.tensors import ALL_DTYPES, BYTES, Buffer, TensorHeader, Tensor
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _SIGNS_OF_STRINGS = re.compile(rb"BYTES|\\u")
 _SIGNS_OF_A_SEQUENCE = re.compile(rb"sequence_id|\\u")
+_SEARCHED_BYTES = 64 * 1024  # At a time, as a search holds the GIL.
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,14 @@ def may_have_strings(text: Buffer) -> bool:
     return _SIGNS_OF_STRINGS.search(text) is not None
 
 
+def may_have_sequence(text: Buffer) -> bool:
+    """Whether this JSON may have a sequence's id, whose key an escape could spell."""
+    starts = steps(range(0, len(text), _SEARCHED_BYTES))
+    return any(_SIGNS_OF_A_SEQUENCE.search(text, x, x + _SEARCHED_BYTES + 16) for x in starts)
+
+
 def decode_sequence(text: Buffer) -> SequenceRequest | None:
     """Only that much of a request's JSON, for a daemon that forwards it."""
-    if not _SIGNS_OF_A_SEQUENCE.search(text):
-        return None
     return sequence_request(messages.parse(messages.Infer, text).parameters or {})
 
 

@@ -35,6 +35,8 @@ class _InferCall(_Call):
     async def peek_sequence(self) -> SequenceRequest | None:
         json_bytes = codec.json_length(self.header(codec.JSON_LENGTH_HEADER), self.body)
         text = memoryview(self.body)[:json_bytes]
+        if not await self.convert(_is_long(text), codec.may_have_sequence, text):
+            return None
         self.hold(len(self.body) + codec.decoding_bytes(json_bytes))
         return await self.convert(_is_long(text), codec.decode_sequence, text)
 
