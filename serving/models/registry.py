@@ -179,7 +179,7 @@ class ModelRegistry:
                 async with spec.snapshot.unchanged():
                     for number in missing:
                         if spec.config.steps:
-                            fresh[number] = LoadedVersion.of_ensemble(spec.config)
+                            fresh[number] = self._load_ensemble(spec)
                         elif spec.config.backend:
                             fresh[number] = await self._load_backend(spec, number)
                         else:
@@ -190,7 +190,7 @@ class ModelRegistry:
                             fresh[number] = await self._making_room(
                                 spec, self._loader.load, files[number], spec
                             )
-            if spec.config.steps:
+            if spec.config.steps:  # Last, so that no member can change before the switch.
                 self._check_members(spec)
         except BaseException:
             for loaded in fresh.values():
@@ -208,6 +208,10 @@ class ModelRegistry:
         self._check_ensembles()
         _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
         return replaced
+
+    def _load_ensemble(self, spec: ModelSpec) -> LoadedVersion:
+        with naming_source(f"ensemble {quoted(spec.name)}"):
+            return LoadedVersion.of_ensemble(spec.config)
 
     def _check_members(self, spec: ModelSpec) -> None:
         with naming_source(f"ensemble {quoted(spec.name)}"):

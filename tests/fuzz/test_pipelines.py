@@ -95,7 +95,8 @@ def test_a_spoiled_configuration_is_refused_or_served(fuzz, tmp_path):
             return "refused"
         try:
             for start in (True, False):
-                sequence = None if name == "diamond" else SequenceRequest(1, start, not start)
+                is_stateful = "sequence_batching" in config
+                sequence = SequenceRequest(1, start, not start) if is_stateful else None
                 await rig.infer(name, _FEEDS.get(name, {}), sequence=sequence)
         except NpuError as error:
             if outcome_of(error) not in (Outcome.INVALID_INPUT, Outcome.QUEUE_TIMEOUT):

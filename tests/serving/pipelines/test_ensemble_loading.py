@@ -41,6 +41,7 @@ def loaded(rig):
         ('platform: "ensemble"', "expected 1 to 256 steps, got 0"),
         (chain(*["double"] * 257), "expected 1 to 256 steps, got 257"),
         (chain("double").replace('"ensemble"', '"onnxruntime_onnx"'), 'expected "ensemble"'),
+        (ensemble_config(DOUBLE, outputs=()), 'ensemble "e": .*must list its input and output'),
         (chain("missing"), 'ensemble "e": step "missing": the repository has no model "missing"'),
         (chain("e"), 'an ensemble contains itself: "e" -> "e"'),
         (chain("back"), 'an ensemble contains itself: "e" -> "back" -> "e"'),
