@@ -27,6 +27,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import STC, serve, stc
 from tests.support.fake_pod_resources import FakePodResources, pod, reply
 from tests.support.serving.encoders import write_embedder
+from tests.support.serving.pipelines import history, history_config
+from tests.support.serving.rig import put_model
 from tests.support.serving.text import openai_client
 
 NODE = "node-1"
@@ -67,7 +69,7 @@ def config_for(targets):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """It has seen requests for four models on card 0. Card 1 is lost, and has no holder."""
+    """It has seen requests for five models on card 0. Card 1 is lost, and has no holder."""
     folder = tmp_path_factory.mktemp("node")
     environ = {"STC_STATE_DIR": str(folder / "cards")}
     create_cards(folder / "cards", 2)
@@ -79,8 +81,12 @@ def prometheus(tmp_path_factory):
         flags = ["--port", "0", "--pod-resources-dir", folder, "--kubelet-dir", folder]
         exporter = stack.enter_context(process(STC, "exporter", *flags, env=environ))
         writer = write_checkpoint(folder / "writer")
+        put_model(folder / "models", "history", history(), config=history_config())
+        stateful = "--model-repository", folder / "models"
         tasks = write_embedder(folder / "embedder"), write_whisper(folder / "whisper")
-        daemon = stack.enter_context(serve("builtin://digits", writer, *tasks, **environ))
+        daemon = stack.enter_context(
+            serve("builtin://digits", writer, *tasks, *stateful, **environ)
+        )
         client = stack.enter_context(openai_client(daemon))
         controller = stack.enter_context(
             metrics_server(Address("127.0.0.1", 0), controller_registry())
@@ -99,6 +105,7 @@ def prometheus(tmp_path_factory):
         def has_seen_work():
             daemon.infer("digits", feeds)
             story(f"http://{daemon.http_address}", "none", "writer", 8)
+            daemon.infer("history", {"id": np.int64([[1]])}, sequence_id=1, sequence_start=True)
             client.embeddings.create(model="embedder", input="a cat")
             client.audio.transcriptions.create(model="whisper", file=encoded(noise(0.1)))
             return now(
@@ -146,10 +153,11 @@ def test_a_node_that_does_not_exist_has_no_card_data(prometheus):
         ("By pod / Dead clusters / A", [0]),
         ("Holders / A", [4]),
         ("Now / Errors / A", [0]),
-        ("Now / Models served / A", [4]),
+        ("Now / Models served / A", [5]),
         ("Now / Models unavailable / A", [1]),
-        ("Batch size / A", [1, 1, 1, 1]),
+        ("Batch size / A", [1] * 5),
         ("Overview / Waiting sequences / A", [0]),
+        ("Active sequences / A", [1]),
         ("Waiting files / A", [0, 0]),
         ("Prefix cache hits / A", [0]),
         ("Answer length / A", [7.5]),

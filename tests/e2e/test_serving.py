@@ -3,6 +3,7 @@
 The tests share one release, whose daemons fetch models from a file server on this machine.
 """
 
+import base64
 import hashlib
 import re
 import shlex
@@ -12,6 +13,7 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 
+import httpx
 import numpy as np
 import pytest
 import yaml
@@ -19,18 +21,26 @@ from tritonclient.utils import InferenceServerException
 
 from daemonkit.address import Address
 from serving.digits import HELD_OUT_PATH, MODEL_PATH
-from tests.e2e.clients import CONNECTIONS, over_many_connections, steady_load, steady_streams, story
+from tests.e2e.clients import (
+    CONNECTIONS,
+    connect,
+    over_many_connections,
+    steady_load,
+    steady_streams,
+    story,
+)
 from tests.e2e.examples import card_of
 from tests.e2e.kubectl import wait_for
 from tests.e2e.prometheus import example_config, run_prometheus
 from tests.e2e.release import NAME, samples
 from tests.monitoring.queries import Query, queries
-from tests.support import published
+from tests.support import images, published
 from tests.support.checkpoints import write_checkpoint
-from tests.support.daemons import scrape
+from tests.support.daemons import scrape, triton_inputs
 from tests.support.file_servers import files_of, https_server, hub_server
 from tests.support.onnx_models import TOLERANCE, ModelBuilder, oracle, relative_error
 from tests.support.paths import EXAMPLES, REPOSITORY
+from tests.support.serving import encoders, pipelines
 
 pytestmark = pytest.mark.model
 
@@ -51,12 +61,17 @@ def files(own_address, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hub(own_address, tmp_path_factory):
-    """It has a tiny language model, with a context that takes it a while to fill."""
+    """It has tiny models. The language model has a context that takes it a while to fill."""
     folder = tmp_path_factory.mktemp("hub")
     with pytest.MonkeyPatch.context() as patch, hub_server(folder, patch, own_address) as server:
         patch.undo()  # Only the daemons are to use it.
         checkpoint = write_checkpoint(folder / "tiny", max_position_embeddings=2 * STORY_TOKENS)
-        server.publish(files_of(checkpoint, "tests/tiny"))
+        files = files_of(checkpoint, "tests/tiny")
+        files |= files_of(encoders.write_embedder(folder / "embedder"), "tests/embedder")
+        files |= files_of(images.write_classifier(folder / "pets"), "tests/pets")
+        server.publish(
+            files | {"tests/history/model.onnx": pipelines.history().SerializeToString()}
+        )
         yield server
 
 
@@ -229,6 +244,53 @@ def test_a_language_model_streams_through_both_daemons_and_a_fault(service, prom
     service.namespace.kubectl("delete", "npumodel", "writer", "vast")
 
 
+def test_text_an_image_and_a_sequence_go_through_both_daemons(service):
+    example = yaml.safe_load((EXAMPLES / "npumodel-embeddings.yaml").read_text())["spec"]
+    only_first = {"kubernetes.io/hostname": service.nodes()[0].name}
+    embedder = example | {"source": "hf://tests/embedder", "maxLength": 8}
+    state = {"input_name": "before", "output_name": "after", "data_type": "TYPE_FP32", "dims": [2]}
+    batching = {"max_sequence_idle_microseconds": 10**9, "state": [state]}
+    stateful = {"max_batch_size": 8, "sequence_batching": batching}
+    names = (
+        service.declare("embedder", **embedder, nodeSelector=only_first),
+        service.declare("pets", source="hf://tests/pets", nodeSelector=only_first),
+        service.declare(
+            "history", source="hf://tests/history", config=stateful, nodeSelector=only_first
+        ),
+    )
+    service.wait_for_model(*names)
+
+    headers, texts = {"authorization": f"Bearer {service.token()}"}, ["", "a rather long text"]
+    hosts = [node.pod("serving").status()["podIP"] for node in service.nodes()]
+    picture = images.saved(images.picture(), "JPEG")
+    for host in hosts:
+        url = f"http://{Address(host, 8000)}"
+        with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as client:
+            body = {"model": "embedder", "input": texts}
+            assert "limit of 8 tokens" in client.post("/v1/embeddings", json=body).text
+            data = client.post("/v1/embeddings", json=body | {"truncate": True}).json()["data"]
+            expected = encoders.embeddings_of(texts, most=8)
+            np.testing.assert_allclose([x["embedding"] for x in data], expected, atol=1e-5)
+            body = {"model": "pets", "input": base64.b64encode(picture).decode()}
+            (found,) = client.post("/classify", json=body).json()["data"]
+            np.testing.assert_allclose(found["probs"], images.probabilities_of(picture), atol=1e-4)
+
+    for sequence, host in enumerate(hosts, 1):
+        ids, options = [3, sequence, 4], {"sequence_id": sequence, "headers": headers}
+        with connect(str(Address(host, 8001))) as client:
+            for number, each in enumerate(ids):
+                inputs = triton_inputs({"id": np.int64([[each]])})
+                result = client.infer(
+                    "history",
+                    inputs,
+                    sequence_start=not number,
+                    sequence_end=number == 2,
+                    **options,
+                )
+        np.testing.assert_array_equal(result.as_numpy("y"), pipelines.after(ids))
+    service.namespace.kubectl("delete", "npumodel", *names)
+
+
 @pytest.mark.long
 def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
     service, files, sentences, digits, prometheus, restart_api_server, stopwatch
@@ -279,7 +341,8 @@ def test_a_drill_under_load_loses_nothing_and_shows_in_prometheus(
         assert [pod.container_id() for pod in daemons] == containers
         wait_for("the alert to clear", lambda: not card_alerts())
 
-        every = [x for x in queries(node.name, 1 - card) if not x.where.startswith("generation")]
+        unused = "generation", "tasks", "serving / Sequences"
+        every = [x for x in queries(node.name, 1 - card) if not x.where.startswith(unused)]
         assert prometheus.without_data(every, started_s, time.time()) == []
 
 
