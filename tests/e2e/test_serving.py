@@ -227,10 +227,18 @@ def test_a_language_model_streams_through_both_daemons_and_a_fault(service, prom
     urls = [f"http://{Address(host, 8000)}" for host in hosts]
     stories = [partial(story, url, service.token(), "writer", STORY_TOKENS) for url in urls]
     card, started_s = card_of(node.pod("serving")), time.time()
+
+    def has_failed_over():
+        """The daemon writes faster than its callers read, so a fault may find it idle."""
+        node.stc("smi", "-r", "-i", card)
+        node.stc("fault", "inject", "ecc-uncorrectable", "--cluster", 4 * card)
+        stories[0]()
+        page = node.pod("serving").metrics_page(8002)
+        return any(each.value for each in samples(page, "stc_serving_failovers_total"))
+
     try:
         with steady_streams(stories, expected=stories[0]()):
-            node.stc("fault", "inject", "ecc-uncorrectable", "--cluster", 4 * card)
-            wait_for("a failover", lambda: total("stc_serving_failovers_total"))
+            wait_for("a failover", has_failed_over)
             wait_for("a rate", lambda: total("rate(vllm:request_success_total[1m])"))
     finally:
         node.stc("smi", "-r", "-i", card)

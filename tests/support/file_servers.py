@@ -39,6 +39,9 @@ class HubHandler(FileHandler):
 
     def do_HEAD(self):
         self.server.requests.append(self)
+        if self.path.count("/") < 5:  # The client's call to the Hub's API.
+            self.answer(404)
+            return b""
         _, owner, repo, _, revision, file = self.path.split("/", 5)
         references = {"main": list(self.server.commits)[-1], **self.server.references}
         commit = references.get(unquote(revision), revision)
