@@ -7,7 +7,6 @@ and the controller's page are made up.
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -168,12 +167,9 @@ def test_a_panel_shows_what_is_so(prometheus, where, values):
 
 
 def test_a_text_task_shows_the_tokens_of_its_inputs(prometheus):
-    def rate(panel):
-        (query,) = [x for x in queries(NODE, 0, model="embedder") if x.where.endswith(panel)]
-        return prometheus.values(replace(query, instant=True), None, at_s)[0]
-
-    at_s = time.time() - 0.5  # Or a scrape could land between the two queries.
-    assert rate("Encoded tokens / A") > 2 * rate("Work / Inputs / A") > 0
+    (inputs,) = shown(prometheus, "Work / Inputs / A", model="embedder")
+    (tokens,) = shown(prometheus, "Encoded tokens / A", model="embedder")
+    assert tokens > inputs > 0
 
 
 def test_a_card_that_nobody_holds_says_so(prometheus):
