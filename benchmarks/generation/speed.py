@@ -37,7 +37,7 @@ PEERS = {
 def prompts():
     tokeniser = Tokenizer.from_file(str(checkpoint_folder(SMOLLM) / "tokenizer.json"))
     ids = tokeniser.encode("\n\n".join(paragraphs())).ids
-    for start in range(0, len(ids) - PROMPT_TOKENS, 97):
+    for start in np.random.default_rng(0).permutation(len(ids) - PROMPT_TOKENS):
         yield ids[start : start + PROMPT_TOKENS]
 
 

@@ -189,12 +189,15 @@ def test_the_first_servers_commands_run(tmp_path):
     assert np.load(tmp_path / "logits.npy").shape == (1, 10)
 
 
-@pytest.mark.large
-def test_the_readme_serves_and_runs_minilm():
-    [(_, source)], names = [x for x in stc_commands(README) if x[0] == "serve"], {}
-    with serve(source) as daemon:
+@pytest.mark.model
+def test_the_readme_chats_embeds_and_runs_minilm():
+    [(_, *sources)], names = [x for x in stc_commands(README) if x[0] == "serve"], {}
+    with serve(*sources) as daemon:
         for _, code in code_blocks(README):
-            exec(code.replace("127.0.0.1:8001", daemon.address), names)
+            exec(code.replace("127.0.0.1:8000", daemon.http_address), names)
+        names["client"].close()
+    assert names["reply"].choices[0].message.content.startswith("The capital of France is Paris.")
     expected = oracle(published.minilm_path(), names["feeds"])
-    assert_close([names["result"].as_numpy("last_hidden_state")], expected)
+    mean = expected[0][0].mean(0)
+    assert_close([np.float32(names["vectors"].data[0].embedding)], [mean / np.linalg.norm(mean)])
     assert_close([names["hidden_state"]], expected)
