@@ -13,10 +13,10 @@ from npu.compiler.frontend.importer import Imported, import_model
 from npu.compiler.frontend.inputs import declared_axes
 from npu.compiler.frontend.tensors import OnnxModel, is_external
 from npu.compiler.general import General, unavailable
+from npu.compiler.ir.constants.lazy import same_bits
 from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.folding import folding_limited
 from npu.compiler.ir.graph import Graph
-from npu.compiler.ir.lazy import same_bits
 from npu.compiler.ir.named_axes import declared_by, known_shapes
 from npu.compiler.ir.primitives import MAX_RANK
 from npu.compiler.names import check_tensors, kept_in_fp32, node_operators, results_of

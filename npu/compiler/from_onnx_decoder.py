@@ -7,9 +7,9 @@ from npu.compiler.compiled import CompiledModel
 from npu.compiler.from_checkpoint import check_options, compile_step
 from npu.compiler.from_onnx import simplified, weights_in
 from npu.compiler.frontend.tensors import OnnxModel
+from npu.compiler.ir.constants.narrow import Narrow
 from npu.compiler.ir.folding import folding_limited
 from npu.compiler.ir.graph import Graph
-from npu.compiler.ir.narrow import Narrow
 from npu.compiler.ir.primitives import Contract
 from npu.compiler.names import node_operators
 from npu.compiler.onnx_decoders.importer import import_decoder

@@ -4,7 +4,5 @@
 client in `hub`) or `downloads`, if the allow-list in `policy` permits it. `transfers` limits and
 resumes downloads. `addresses` parses sources and hides their secrets.
 
-A local file is read piece by piece, as a `source_file`. `outline` parses an ONNX file without its
-weights. `external_data` opens the files that it keeps beside it, and `bundle_files` all others,
-with the checks in `paths` (no escape from the model's folder) and `lfs` (no Git LFS pointers).
+`local/` reads the files, once they are on this machine.
 """

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Protocol
 
 from npu.errors import ModelError, quoted
-from npu.sources.paths import stays_inside
+from npu.sources.local.paths import stays_inside
 from npu.sources.transfers import SourceDownError
 
 USUAL_FILES = ("onnx/model.onnx", "model.onnx")

@@ -16,7 +16,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception
 from npu.errors import ModelError, StorageError, quoted
 from npu.files import atomic_write
 from npu.sources.addresses import S3_VERSION
-from npu.sources.external_data import external_files
+from npu.sources.local.external_data import external_files
 from npu.sources.policy import UNRESTRICTED, SourcePolicy
 from npu.sources.transfers import (
     DEFAULT_LIMITS,

@@ -98,7 +98,7 @@ class _HubFolder:
 
     def completed(self, bundle: Bundle) -> Bundle:
         """Fetch its graph's external data, and see that all its files are in one folder."""
-        from npu.sources.external_data import external_files
+        from npu.sources.local.external_data import external_files
 
         try:
             self._check_nothing_is_missed()

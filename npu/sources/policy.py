@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from npu.errors import InputError, ModelError, quoted
 from npu.sources.addresses import DEFAULT_REVISION, split_revision, without_secrets
-from npu.sources.paths import real_path
+from npu.sources.local.paths import real_path
 
 _SCHEMES = ("builtin", "hf", "https", "s3")
 _HTTPS_PORT = 443

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npu.errors import ModelError, quoted
 from npu.sources.bundle import Bundle, Folder
-from npu.sources.bundle_files import read_settings
+from npu.sources.local.bundle_files import read_settings
 from serving.backends.audio import LOG_MEL, WAVEFORM
 from serving.backends.backend import BackendKind
 from serving.backends.images import IMAGE_BACKEND

@@ -1,15 +1,14 @@
 """Runs requests on the card.
 
-Each served model has an engine (`engine.py`), which turns its requests into steps. `scheduler.py`
-picks the engine whose step is next, and leases it an NPC cluster.
+Each served model has engines (`engine.py`), which turn its requests into steps. `scheduler.py`
+picks the engine whose step is next, and leases it an NPC cluster. They share the limits in
+`queue.py`, the timer in `alarm.py`, and `failover.py`.
 
-`batcher.py` is the engine for dynamic batching. Each request is a `job.py` in its `queue.py`,
-`compiling.py` compiles the programs that jobs lack, and `batch.py` is its step.
-
-`token_batcher.py` is the engine for text tasks, which batches by tokens, and `token_batch.py` is
-its step. Both kinds of batch move to another NPC cluster by `failover.py`.
-
-`generator.py` is the engine for language models. Each sequence's answer is a `token_stream.py`.
-
-`calls.py` is the engine for what needs no batching, such as preprocessing.
+- `batching/`: dynamic batching, for a model's raw tensors.
+- `token_batching/`: batching by tokens, for text tasks.
+- `generation/`: continuous batching, for language models.
+- `calls.py`: work that needs no batching, such as preprocessing.
+- `resumable.py`: long jobs with state on the card, such as transcriptions.
+- `ensembles/`, `sequences/`: Triton's ensembles and sequence batching, which have no steps of their
+  own and hand their work to other engines.
 """

@@ -28,8 +28,8 @@ from npu.runtime.programs.signature import Signature
 from npu.sources import hub
 from npu.sources.addresses import naming_source, without_secrets
 from npu.sources.bundle import Bundle, Folder, Selector
+from npu.sources.local.source_file import SourceFile
 from npu.sources.resolve import fetched, is_remote
-from npu.sources.source_file import SourceFile
 from npu.sources.transfers import DEFAULT_LIMITS, Limits, SourceDownError
 from serving.core.config import ModelConfig
 from serving.core.tensors import Tensors

@@ -6,7 +6,7 @@ import onnx
 
 from npu.compiler.frontend.inputs import declared_axes
 from npu.compiler.frontend.tensors import OnnxModel, tensor_data
-from npu.compiler.ir.lazy import whole
+from npu.compiler.ir.constants.lazy import whole
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array
 from serving.core.config import ModelConfig

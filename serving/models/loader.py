@@ -31,6 +31,7 @@ from serving.core.config import BuiltInBackend, ModelConfig
 from serving.core.declared import declared_interface
 from serving.core.interface import ModelInterface
 from serving.core.options import ModelOptions
+from serving.engines.sequences.layout import SequenceLayout
 from serving.models.cache.pins import Pin
 from serving.models.compile_cache import MAX_CACHE_BYTES, CompiledFile, compiled_file
 from serving.models.language_model import check_settings, ready_core, text_interface
@@ -38,7 +39,6 @@ from serving.repository.local_models import snapshot_of_model
 from serving.repository.settling import DEFAULT_SETTLE_S, Snapshot
 from serving.repository.spec import ModelSpec, Source
 from serving.security.source_credentials import SourceCredentials
-from serving.sequences.layout import SequenceLayout
 from serving.tasks.kinds import NoTask, load_task
 from serving.tasks.task import Task, TaskSource
 from serving.telemetry.compilations import Compilations

@@ -17,7 +17,7 @@ from npu.errors import (
     quoted,
 )
 from npu.sources.addresses import without_secrets
-from serving.ensembles.members import check_nesting
+from serving.engines.ensembles.members import check_nesting
 from serving.errors import (
     ForbiddenError,
     IncompleteModelError,

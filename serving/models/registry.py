@@ -16,9 +16,9 @@ from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
 from serving.core.blocking import run_cancellable
 from serving.core.declared import declared_interface
+from serving.engines.ensembles.members import check_members
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.ensembles.members import check_members
 from serving.errors import UnknownModelError
 from serving.models.compile_cache import CompiledFile
 from serving.models.loader import LoadedVersion, Loader

@@ -18,12 +18,13 @@ from serving.backends.engine import BackendEngine
 from serving.core.interface import ModelInterface
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
-from serving.engines.batcher import Batcher
+from serving.engines.batching.batcher import Batcher
 from serving.engines.engine import Engine, InferResult
-from serving.engines.generator import Generator, GeneratorHooks
+from serving.engines.ensembles.engine import Ensemble, EnsembleHost
+from serving.engines.generation.generator import Generator, GeneratorHooks
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.ensembles.engine import Ensemble, EnsembleHost
+from serving.engines.sequences.engine import SequenceBatcher
 from serving.errors import (
     Outcome,
     ParameterError,
@@ -33,7 +34,6 @@ from serving.errors import (
 )
 from serving.models.loader import LoadedVersion
 from serving.repository.spec import ModelSpec
-from serving.sequences.engine import SequenceBatcher
 from serving.tasks.kinds import NoTask
 from serving.tasks.task import Task, TaskHost
 from serving.telemetry.metrics import Metrics

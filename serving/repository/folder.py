@@ -13,8 +13,8 @@ from stat import S_ISDIR
 from npu.errors import InputError, ModelError, quoted
 from npu.runtime.loading.selection import CHECKPOINT, CONFIG, SHARD_INDEX
 from npu.runtime.user_files.node_lists import MAX_LIST_BYTES
-from npu.sources.lfs import LFS_POINTER, is_lfs_pointer
-from npu.sources.paths import real_path, stays_inside
+from npu.sources.local.lfs import LFS_POINTER, is_lfs_pointer
+from npu.sources.local.paths import real_path, stays_inside
 from npu.text_files import read_text
 from serving.errors import IncompleteModelError, UnknownModelError
 from serving.repository import checksums, config, versions

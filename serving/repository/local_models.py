@@ -9,7 +9,7 @@ from npu.runtime.loading.selection import select_model
 from npu.runtime.loading.task_files import select_task_files
 from npu.sources.addresses import naming_source
 from npu.sources.bundle import LocalFolder
-from npu.sources.external_data import external_files
+from npu.sources.local.external_data import external_files
 from npu.sources.resolve import fetched, folder_of_settings, is_folder
 from serving.repository.settling import Snapshot
 

@@ -19,7 +19,7 @@ from npu.tasks.text.settings import (
 from npu.tokenising.batches import BatchTokeniser, Tokens
 from npu.tokenising.model_files import Files
 from serving.engines.engine import Engine
-from serving.engines.token_batcher import TokenBatcher, TokenBatcherHooks
+from serving.engines.token_batching.token_batcher import TokenBatcher, TokenBatcherHooks
 from serving.tasks.task import Task, TaskHost, TaskKind, TaskSource
 from serving.tasks.tokenising import LengthLimit, Tokenising
 

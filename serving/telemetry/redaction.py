@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from npu.sources.paths import real_path
+from npu.sources.local.paths import real_path
 
 _HIDDEN = "<path>"
 _MAX_MESSAGE_CHARACTERS = 400

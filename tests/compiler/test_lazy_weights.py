@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 import npu
 from npu.compiler.frontend import tensors
-from npu.compiler.ir import lazy, lazy_ops
-from npu.compiler.ir.lazy import Lazy
+from npu.compiler.ir.constants import lazy, lazy_ops
+from npu.compiler.ir.constants.lazy import Lazy
 from npu.compiler.options import CompileOptions
 from npu.compiler.storage import graph_format
 from npu.runtime.loading.models import open_model

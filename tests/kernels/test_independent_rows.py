@@ -12,8 +12,8 @@ from npu.errors import KernelError
 from npu.hardware.access.holder import held_clusters
 from npu.memory_budget import MemoryBudget
 from npu.runtime.load import load_model
-from serving.engines.batch import Batch
-from serving.engines.job import Job
+from serving.engines.batching.batch import Batch
+from serving.engines.batching.job import Job
 from serving.telemetry.compilations import Compilations
 from tests.support.kernel_examples import in_l1
 from tests.support.onnx_models import ModelBuilder, normal

@@ -16,10 +16,10 @@ from npu.compiler.options import CompileOptions
 from npu.errors import ModelError
 from npu.runtime.loading import stcm_files
 from npu.runtime.loading.models import open_model, parse_file
-from npu.sources.bundle_files import MAX_OPEN_FILES
-from npu.sources.external_data import Place
-from npu.sources.outline import LARGE_BYTES, parse_outline
-from npu.sources.source_file import SourceFile
+from npu.sources.local.bundle_files import MAX_OPEN_FILES
+from npu.sources.local.external_data import Place
+from npu.sources.local.outline import LARGE_BYTES, parse_outline
+from npu.sources.local.source_file import SourceFile
 from serving.errors import IncompleteModelError
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source

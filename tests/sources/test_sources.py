@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from npu.compiler.frontend.tensors import tensor_data
 from npu.errors import ModelError
 from npu.runtime.loading.models import parsed_model
-from npu.sources.external_data import external_files
+from npu.sources.local.external_data import external_files
 from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.resolve import fetched, model_name
 from npu.sources.transfers import Limits
@@ -219,7 +219,7 @@ def test_a_graph_gets_the_weights_of_its_own_commit(hub, monkeypatch):
         hub.publish(files | {"acme/big/w": (WEIGHTS + 1).tobytes()})
         return external_files(path)
 
-    monkeypatch.setattr("npu.sources.external_data.external_files", push_then_read)
+    monkeypatch.setattr("npu.sources.local.external_data.external_files", push_then_read)
     first, second = resolve("hf://acme/big"), resolve("hf://acme/big")
     np.testing.assert_array_equal([weights_of(first), weights_of(second)], [WEIGHTS, WEIGHTS + 1])
 

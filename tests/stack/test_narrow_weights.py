@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import npu
-from npu.compiler.ir import narrow
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants import narrow
+from npu.compiler.ir.constants.lazy import Lazy, whole
 from npu.compiler.ir.folding import literal
-from npu.compiler.ir.lazy import Lazy, whole
 from npu.compiler.ir.primitives import Contract
 from npu.emulator.jit.kernels.blocking import SLICE_WORDS
 from npu.emulator.reference import ReferenceExecutor

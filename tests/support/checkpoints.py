@@ -14,7 +14,7 @@ from npu.compiler.from_checkpoint import compile_checkpoint
 from npu.compiler.options import CompileOptions
 from npu.hardware.access.holder import held_clusters
 from npu.runtime.decoding import Chunk, allocate_cache, run_step
-from npu.sources.source_file import SourceFile
+from npu.sources.local.source_file import SourceFile
 
 VOCABULARY, CONTEXT_LENGTH = 320, 256
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # Their ids are 0, 1 and 2.

@@ -32,14 +32,14 @@ from npu.compiler.frontend.tensors import (
 )
 from npu.compiler.frontend.topology import Consumers, NodeSorter
 from npu.compiler.frontend.vocabulary import Vocabulary
+from npu.compiler.ir.constants.lazy import whole
+from npu.compiler.ir.constants.narrow import narrow_floats
 from npu.compiler.ir.custom_primitive import CustomOperator, outputs_of
 from npu.compiler.ir.edge import Edge
 from npu.compiler.ir.element_types import EmulatedType
 from npu.compiler.ir.flow_builder import FlowBuilder, PartialGraph
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import whole
-from npu.compiler.ir.narrow import narrow_floats
 from npu.errors import KernelError, ModelError, quoted
 from npu.isa.dtypes import DType
 from npu.isa.tile import Shape

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 
 from npu.compiler.frontend.vocabulary import text_of
-from npu.compiler.ir import lazy_ops
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor
 from npu.compiler.ir.element_types import ElementType, EmulatedType, bits_of
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
-from npu.compiler.ir.lazy import Box, Lazy, Tensor
 from npu.compiler.ir.primitives import MAX_RANK
 from npu.isa.dtypes import Array, DType
 

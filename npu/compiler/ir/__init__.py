@@ -5,8 +5,7 @@
   inference. `custom_form` is the body of a traced custom kernel.
 - `builder` makes nodes, with constant `folding`. `flow_builder` adds branches, loops and
   data-dependent shapes, and `quantised` adds matrix products of quantised tensors.
-- `lazy`: large constants, which are read only as they are packed. `lazy_ops` folds them.
-  A `narrow` one remembers the codes that it is made of. A `tied` one is a matrix and a table.
+- `constants/`: the values of large constants. `tied` finds one that is both a matrix and a table.
 - `named_axes`: the names that the model gives its inputs' axes.
 - `element_types`: the types of models that the registers lack. `edge` says which inputs and
   outputs have them.

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops, narrow
+from npu.compiler.ir.constants import lazy_ops, narrow
+from npu.compiler.ir.constants.lazy import Lazy, Tensor, chunks, whole
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.lazy import Lazy, Tensor, chunks, whole
 from npu.compiler.ir.primitives import (
     Concat,
     Constant,

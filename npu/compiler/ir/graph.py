@@ -6,9 +6,9 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import Field, dataclass, field, fields, replace
 from functools import cache, cached_property
 
+from npu.compiler.ir.constants.lazy import Tensor
 from npu.compiler.ir.control import Control
 from npu.compiler.ir.custom_primitive import Custom
-from npu.compiler.ir.lazy import Tensor
 from npu.compiler.ir.primitives import (
     MAX_ELEMENTS,
     MAX_RANK,

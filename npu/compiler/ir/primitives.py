@@ -8,7 +8,7 @@ turns its operand's tile (an address and strides) into its own.
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from npu.compiler.ir.lazy import Tensor, whole
+from npu.compiler.ir.constants.lazy import Tensor, whole
 from npu.isa import dims, functions
 from npu.isa.dims import Dim, Dims, differ
 from npu.isa.dtypes import Array, DType, from_numpy, tensor_type

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants.lazy import chunks
 from npu.compiler.ir.graph import Node, under_views
-from npu.compiler.ir.lazy import chunks
 from npu.compiler.ir.primitives import (
     Broadcast,
     Concat,

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
+from npu.compiler.ir.constants.lazy import whole
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import whole
 
 # Exporters repeat small constants, not weights, which would take long to compare.
 _MAX_COMPARED_BYTES = 4096

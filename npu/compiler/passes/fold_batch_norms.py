@@ -1,9 +1,9 @@
 """Folds a scale and a shift of each channel, such as a batch norm, into the weights before it."""
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants.lazy import is_finite
+from npu.compiler.ir.constants.narrow import Narrow
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import is_finite
-from npu.compiler.ir.narrow import Narrow
 from npu.compiler.ir.primitives import Contract
 
 

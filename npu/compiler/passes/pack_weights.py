@@ -8,9 +8,9 @@ from functools import cache
 import numpy as np
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor, copy_to, same_bits, sample, whole
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import Box, Lazy, Tensor, copy_to, same_bits, sample, whole
 from npu.compiler.ir.primitives import Constant, Contract
 from npu.compiler.ir.tied import tied_matrix
 from npu.compiler.passes.quantisation.narrow_weights import (

@@ -20,10 +20,10 @@ from npu.compiler.analysis.sensitivity import (
     is_product,
     upstream,
 )
+from npu.compiler.ir.constants.lazy import chunks, sample
+from npu.compiler.ir.constants.lazy_ops import converted
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph, Node, under_views
-from npu.compiler.ir.lazy import chunks, sample
-from npu.compiler.ir.lazy_ops import converted
 from npu.compiler.ir.primitives import Constant, Contract, Gather
 from npu.compiler.passes.quantisation.narrow_weights import narrow_weights
 from npu.isa.dtypes import Array, DType

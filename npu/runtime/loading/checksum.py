@@ -14,7 +14,7 @@ from npu.errors import ModelError
 from npu.runtime.loading.language_models import LanguageModel
 from npu.runtime.loading.models import ParsedModel, parse_file
 from npu.sources.bundle import Bundle
-from npu.sources.source_file import SourceFile
+from npu.sources.local.source_file import SourceFile
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from npu.errors import ModelError, quoted
 from npu.files import SourceReadError
 from npu.runtime.loading.selection import CONFIG
 from npu.sources.bundle import Bundle
-from npu.sources.bundle_files import MAX_OPEN_FILES, open_member, settings_in
-from npu.sources.source_file import SourceFile
+from npu.sources.local.bundle_files import MAX_OPEN_FILES, open_member, settings_in
+from npu.sources.local.source_file import SourceFile
 
 if TYPE_CHECKING:
     from npu.compiler.frontend.tensors import OnnxModel

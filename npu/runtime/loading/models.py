@@ -26,8 +26,8 @@ from npu.runtime.user_files.kernel_lists import KernelList, kernels_of
 from npu.runtime.user_files.node_lists import NodeList, node_names
 from npu.sources.addresses import naming_source
 from npu.sources.bundle import Selector, SettingsSelector
+from npu.sources.local.source_file import SourceFile
 from npu.sources.resolve import fetched, is_remote
-from npu.sources.source_file import SourceFile
 
 if TYPE_CHECKING:
     import onnx

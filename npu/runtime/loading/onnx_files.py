@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 from npu.compiler.frontend.tensors import OnnxModel, StoredBytes, no_external_data
 from npu.errors import ModelError
 from npu.isa.dtypes import Array
-from npu.sources.external_data import Place, open_external_files
-from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
-from npu.sources.outline import OWN_FILE, parse_outline
-from npu.sources.source_file import SourceFile
+from npu.sources.local.external_data import Place, open_external_files
+from npu.sources.local.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
+from npu.sources.local.outline import OWN_FILE, parse_outline
+from npu.sources.local.source_file import SourceFile
 
 
 def from_bytes(data: bytes) -> OnnxModel:

@@ -16,8 +16,8 @@ from npu.sources.bundle import (
     select_usual_file,
     usual_files_not_found,
 )
-from npu.sources.bundle_files import open_member, read_settings
-from npu.sources.paths import is_downward
+from npu.sources.local.bundle_files import open_member, read_settings
+from npu.sources.local.paths import is_downward
 
 CONFIG, GENAI_CONFIG, TOKENISER = "config.json", "genai_config.json", "tokenizer.json"
 _LANGUAGE_SETTINGS = (

@@ -9,7 +9,7 @@ from npu.isa.memory import allocate
 from npu.isa.storage import stcm
 from npu.runtime.device.background import mapped_on_threads
 from npu.runtime.programs.executables import gc_paused
-from npu.sources.source_file import BLOCK_BYTES, SourceFile
+from npu.sources.local.source_file import BLOCK_BYTES, SourceFile
 
 _CHUNK_BYTES = 8 * MIB
 

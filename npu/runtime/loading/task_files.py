@@ -11,8 +11,8 @@ import msgspec
 from npu.errors import ModelError, quoted
 from npu.hardware.spec import MIB, format_size
 from npu.sources.bundle import Bundle, Folder
-from npu.sources.bundle_files import open_member, read_settings, settings_in
-from npu.sources.paths import is_downward
+from npu.sources.local.bundle_files import open_member, read_settings, settings_in
+from npu.sources.local.paths import is_downward
 
 TOKENISER, PREPROCESSOR, MODULES = "tokenizer.json", "preprocessor_config.json", "modules.json"
 MAX_MODULES = 16

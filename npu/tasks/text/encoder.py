@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from npu.compiler.compiled import CompiledModel
-from npu.compiler.passes.pack_sequences import in_group
+from npu.compiler.passes.pack_tokens import in_group
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from npu.compiler.frontend.checkpoints.safetensors import read_shards
-from npu.compiler.ir.lazy import whole
+from npu.compiler.ir.constants.lazy import whole
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array
 from npu.runtime.loading.task_files import MODULES, Module, parse_modules

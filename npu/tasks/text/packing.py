@@ -9,7 +9,7 @@ from npu.compiler.ir.builder import Builder
 from npu.compiler.ir.custom_primitive import Custom
 from npu.compiler.ir.graph import Graph, Node
 from npu.compiler.ir.primitives import Fourier, Gather, Reduce, View
-from npu.compiler.passes.pack_sequences import in_group, pack_sequences, with_common_axes
+from npu.compiler.passes.pack_tokens import in_group, pack_tokens, with_common_axes
 from npu.isa import dims
 from npu.isa.dtypes import Array
 
@@ -31,7 +31,7 @@ def plan_packing(compiled: CompiledModel, output: str, may_pack: bool) -> Packin
         graph = with_common_axes(Graph(whole.inputs, {output: whole.outputs[output]}))
         # No one program takes every length of a custom kernel or a Fourier transform.
         may_pack &= not (graph.has(Custom) or graph.has(Fourier) or _reduces_batch(graph))
-        packed = pack_sequences(graph, GROUPS) if may_pack else None
+        packed = pack_tokens(graph, GROUPS) if may_pack else None
     except ValueError:  # It has a fixed batch of one, or control flow.
         return PackingPlan(False, None)
     model = None

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from npu.compiler.from_onnx import optimised_graph
 from npu.compiler.frontend.tensors import OnnxModel
+from npu.compiler.ir.constants.narrow import Narrow, narrow
 from npu.compiler.ir.custom_primitive import CustomOperator
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.narrow import Narrow, narrow
 from npu.compiler.ir.primitives import Constant
 from npu.compiler.names import kept_in_fp32, node_operators
 from npu.compiler.options import CompileOptions

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from npu.errors import InputError
 from npu.generation.requests import Delta, GenerationRequest
+from serving.api.text.choices import generate_all
 from serving.api.text.fields import invalid, parse_object, read_fields
 from serving.api.text.prompts import naming_fields, tokenising
 from serving.api.text.sampling import SamplingFields
-from serving.api.text.sequences import generate_all
 from serving.dataplane.call import Call
-from serving.engines.generator import Generator
+from serving.engines.generation.generator import Generator
 
 TEXT_INPUT, TEXT_OUTPUT = "text_input", "text_output"
 # Each but the text is given only if the input `return_NAME` is true.

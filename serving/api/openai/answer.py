@@ -17,8 +17,8 @@ from serving.api.http.adapter import Json
 from serving.api.http.call import HttpCall
 from serving.api.http.response import event, respond
 from serving.api.openai.options import StreamOptions
-from serving.api.text.sequences import generate_all
-from serving.engines.generator import Generator
+from serving.api.text.choices import generate_all
+from serving.engines.generation.generator import Generator
 
 # A choice's `logprobs`: lists with an item for each token.
 Columns = dict[str, list[Any]]

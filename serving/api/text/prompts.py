@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from npu.errors import InputError, PromptTooLongError, quoted
 from npu.generation.settings import SettingError
 from serving.api.converter import Converter
-from serving.engines.generator import Generator
+from serving.engines.generation.generator import Generator
 from serving.errors import ParameterError
 from serving.models.served import ServedModel
 

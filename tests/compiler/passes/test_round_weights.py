@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npu.compiler.ir import lazy
+from npu.compiler.ir.constants import lazy
 from npu.compiler.ir.primitives import Contract
 from npu.compiler.passes.quantisation.blocks import BLOCK, quantised
 from npu.errors import ModelError

@@ -5,8 +5,8 @@ import pytest
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.frontend.checkpoints.weights import constant
-from npu.compiler.ir import lazy
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants import lazy
 from npu.compiler.ir.graph import Graph
 from npu.compiler.ir.primitives import Contract, Gather, Input
 from npu.compiler.ir.tied import tied_table

@@ -17,7 +17,7 @@ from npu.errors import InputError, ModelError
 from npu.isa.storage import stcm
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.selection import select_model
-from npu.sources import bundle_files
+from npu.sources.local import bundle_files
 from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.resolve import fetched, model_name
 from npu.sources.transfers import Limits

@@ -9,10 +9,10 @@ from npu.compiler.frontend.checkpoints.config import choice
 from npu.compiler.frontend.checkpoints.weights import Weights, constant, stacked
 from npu.compiler.frontend.ops.activations import gelu_of
 from npu.compiler.frontend.ops.normalisation import layer_normalised, rms_normalised
-from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Tensor
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.lazy import Tensor
 from npu.compiler.ir.primitives import Contract, Gather
 from npu.compiler.ir.tied import tied_table
 from npu.isa import dims

@@ -13,8 +13,8 @@ from typing import Annotated, Protocol
 import msgspec
 
 from npu.compiler.frontend.tensors import StoredBytes, from_bytes
+from npu.compiler.ir.constants.lazy import Tensor
 from npu.compiler.ir.element_types import ElementType, EmulatedType, bits_of
-from npu.compiler.ir.lazy import Tensor
 from npu.compiler.ir.primitives import MAX_ELEMENTS, MAX_RANK
 from npu.errors import ModelError, quoted
 from npu.hardware.spec import MIB, format_size
@@ -33,7 +33,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_ELEMENTS)]
 
 
 class Shard(Protocol):
-    """An open file, as `npu.sources.source_file.SourceFile` is."""
+    """An open file, as `npu.sources.local.source_file.SourceFile` is."""
 
     label: str
     size_bytes: int

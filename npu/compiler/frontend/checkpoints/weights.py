@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from npu.compiler.frontend.checkpoints.safetensors import StoredTensor
-from npu.compiler.ir import lazy_ops
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Lazy, Tensor, same_bits, whole
+from npu.compiler.ir.constants.narrow import narrow_floats
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.lazy import Lazy, Tensor, same_bits, whole
-from npu.compiler.ir.narrow import narrow_floats
 from npu.compiler.ir.primitives import Constant
 from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array, DType

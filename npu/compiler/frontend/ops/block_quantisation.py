@@ -1,6 +1,6 @@
 """ONNX Runtime's operators on weights that are quantised in blocks.
 
-Each makes a narrow constant (see `npu.compiler.ir.narrow`), and then a plain MatMul or Gather.
+Each makes a narrow constant (`npu.compiler.ir.constants.narrow`), then a plain MatMul or Gather.
 """
 
 import math
@@ -10,11 +10,11 @@ import numpy as np
 
 from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.frontend.tensors import unpacked
-from npu.compiler.ir import lazy_ops
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor, whole
+from npu.compiler.ir.constants.narrow import Coded, coded_values, reshaped, scaled
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.lazy import Box, Lazy, Tensor, whole
-from npu.compiler.ir.narrow import Coded, coded_values, reshaped, scaled
 from npu.isa import dims
 from npu.isa.dtypes import Array, DType, tensor_type
 from npu.isa.encodings import CodeType

@@ -6,9 +6,9 @@ from functools import partial, reduce
 from npu.compiler.frontend.context import Context, operator
 from npu.compiler.frontend.conversions import ROUND_MODES, converted, from_bits, to_bits
 from npu.compiler.frontend.tensors import element_type
+from npu.compiler.ir.constants.lazy import whole
 from npu.compiler.ir.element_types import EmulatedType, bits_of, stored_type
 from npu.compiler.ir.graph import Node, under_views
-from npu.compiler.ir.lazy import whole
 from npu.isa.dtypes import DType
 
 _DIRECT = {

@@ -12,9 +12,9 @@ from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.frontend.conversions import converted, saturated
 from npu.compiler.frontend.ops.recurrent import lstm
 from npu.compiler.frontend.tensors import element_type
+from npu.compiler.ir.constants.lazy import chunks, sample
 from npu.compiler.ir.element_types import ElementType, EmulatedType
 from npu.compiler.ir.graph import Node
-from npu.compiler.ir.lazy import chunks, sample
 from npu.compiler.ir.primitives import Dequantize
 from npu.compiler.ir.quantised import is_zero, rounded_steps
 from npu.isa import dims

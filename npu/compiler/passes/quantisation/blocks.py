@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops
-from npu.compiler.ir.lazy import CHUNK_ELEMENTS, Box, Lazy, Tensor
-from npu.compiler.ir.narrow import Coded, Narrow, narrow
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import CHUNK_ELEMENTS, Box, Lazy, Tensor
+from npu.compiler.ir.constants.narrow import Coded, Narrow, narrow
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import CodeType
 

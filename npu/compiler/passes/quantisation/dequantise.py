@@ -1,10 +1,10 @@
 """Expands the `Dequantize` nodes that no integer GEMM has absorbed."""
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants.narrow import coded_values, scaled
 from npu.compiler.ir.control import Branch, Loop
 from npu.compiler.ir.folding import MAX_GROWTH_ELEMENTS, fold, literal
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.narrow import coded_values, scaled
 from npu.compiler.ir.primitives import Dequantize
 from npu.compiler.ir.quantised import Quantised, centred
 from npu.compiler.passes.quantisation.narrow_tables import gather_codes

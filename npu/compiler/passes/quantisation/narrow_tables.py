@@ -5,12 +5,12 @@ from functools import cache
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor
+from npu.compiler.ir.constants.narrow import Coded, Narrow, narrowest
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import Box, Lazy, Tensor
-from npu.compiler.ir.narrow import Coded, Narrow, narrowest
 from npu.compiler.ir.primitives import Constant, Gather
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import CodeType, levels_of

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor
+from npu.compiler.ir.constants.narrow import Coded, Narrow, narrowest
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import Box, Lazy, Tensor
-from npu.compiler.ir.narrow import Coded, Narrow, narrowest
 from npu.compiler.ir.primitives import Contract
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import BLOCK_DEPTHS, CONSTANT_ZEROS, PANEL, Encoding

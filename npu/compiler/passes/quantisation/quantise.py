@@ -5,10 +5,10 @@ from collections.abc import Callable, Container, Mapping
 import numpy as np
 
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants.lazy import Tensor, is_finite
+from npu.compiler.ir.constants.lazy_ops import mapped, reduced
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import Tensor, is_finite
-from npu.compiler.ir.lazy_ops import mapped, reduced
 from npu.compiler.ir.primitives import Contract, Elementwise, Slice
 from npu.compiler.ir.quantised import (
     MAX_SCALED_DEPTH,

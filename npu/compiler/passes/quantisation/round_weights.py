@@ -9,10 +9,10 @@ from functools import cache
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops
 from npu.compiler.ir.builder import Builder
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Tensor, boxes
 from npu.compiler.ir.graph import Graph, Node
-from npu.compiler.ir.lazy import Tensor, boxes
 from npu.compiler.ir.primitives import Constant, Contract
 from npu.compiler.ir.tied import tied_matrix, tied_table
 from npu.compiler.passes.quantisation.blocks import quantised

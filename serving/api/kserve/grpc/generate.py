@@ -12,7 +12,7 @@ from serving.api.kserve.grpc import codec
 from serving.api.kserve.grpc.call import GrpcCall
 from serving.api.text.fields import hold_parsed
 from serving.core.tensors import ALL_DTYPES, BYTES
-from serving.engines.generator import Generator
+from serving.engines.generation.generator import Generator
 from serving.models.served import ServedModel
 
 # tritonclient's `enable_empty_final_response`.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from npu.hardware.access.holder import HeldCluster
 from serving.core.config import SequenceBatching
 from serving.core.request import SequenceKey, SequenceRequest
+from serving.engines.sequences.state import State
 from serving.errors import QueueFullError, UnknownSequenceError
-from serving.sequences.state import State
 from serving.telemetry.sequences import Ending, SequenceSeries
 
 # So many of the latest endings are kept, to tell a late request what became of its sequence.

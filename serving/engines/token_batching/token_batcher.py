@@ -18,7 +18,7 @@ from npu.tasks.text.encoder import RowOptions, Text, TextEncoder
 from serving.core.request import InferRequest
 from serving.engines.engine import Engine, InferResult
 from serving.engines.queue import QueueLimits, timed_out
-from serving.engines.token_batch import TextJob, TokenBatch
+from serving.engines.token_batching.token_batch import TextJob, TokenBatch
 from serving.telemetry.statistics import RunTiming
 
 # A larger step is no faster, since its activations no longer fit in the CPU's cache.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.spec import MIB, format_size
-from npu.sources.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
-from npu.sources.paths import real_path, stays_inside
-from npu.sources.source_file import SourceFile
+from npu.sources.local.lfs import HEAD_BYTES, LFS_POINTER, is_lfs_pointer
+from npu.sources.local.paths import real_path, stays_inside
+from npu.sources.local.source_file import SourceFile
 from npu.text_files import decoded
 
 # A model may have a file for each tensor, and a process often has only 1,024 descriptors.

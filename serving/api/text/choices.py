@@ -1,11 +1,11 @@
-"""Runs the sequences of one request side by side."""
+"""Generates the choices of one request side by side."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from npu.generation.requests import Delta, GenerationRequest
-from serving.engines.generator import Generator
+from serving.engines.generation.generator import Generator
 
 
 async def generate_all(

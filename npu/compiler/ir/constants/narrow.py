@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu.compiler.ir import lazy_ops
-from npu.compiler.ir.lazy import Box, Lazy, Tensor, chunks, sample
+from npu.compiler.ir.constants import lazy_ops
+from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor, chunks, sample
 from npu.isa.dtypes import Array, DType
 from npu.isa.encodings import CodeType, levels_of
 from npu.isa.tile import Shape, dense_strides

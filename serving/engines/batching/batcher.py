@@ -14,11 +14,12 @@ from serving.core.config import QueuePolicy
 from serving.core.interface import ModelInterface
 from serving.core.request import InferRequest
 from serving.engines.alarm import Alarm
-from serving.engines.batch import Batch
-from serving.engines.compiling import CompileQueue
+from serving.engines.batching.batch import Batch
+from serving.engines.batching.compiling import CompileQueue
+from serving.engines.batching.job import Job
+from serving.engines.batching.job_queue import JobQueue
 from serving.engines.engine import Engine, InferResult
-from serving.engines.job import Job
-from serving.engines.queue import JobQueue, QueueLimits
+from serving.engines.queue import QueueLimits
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 

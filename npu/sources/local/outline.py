@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from npu.isa.dtypes import Array
-from npu.sources.source_file import BLOCK_BYTES
+from npu.sources.local.source_file import BLOCK_BYTES
 
 OWN_FILE = "\0"  # The location of data in the model's own file. No path is spelled so.
 LARGE_BYTES = 1 << 14

@@ -44,7 +44,7 @@ def with_common_axes(graph: Graph) -> Graph:
     )
 
 
-def pack_sequences(graph: Graph, groups: int) -> Graph:
+def pack_tokens(graph: Graph, groups: int) -> Graph:
     """y = attention(x @ w), where x is [batch, length, width]
 
     ->  p = concat(x_0: [batch_0 * length_0, width], x_1: [batch_1 * length_1, width]) @ w

@@ -13,9 +13,9 @@ from serving.core.declared import checked_inputs, rows_of
 from serving.core.interface import ModelInterface, compatible
 from serving.core.request import InferRequest, SequenceKey
 from serving.engines.engine import DelegatingEngine, InferResult
-from serving.ensembles.members import Find, Member, all_members, check_members, member_of
-from serving.ensembles.run import BoundStep, EnsembleRun, fitted, needed_steps
-from serving.ensembles.tensors import LostTensorError
+from serving.engines.ensembles.members import Find, Member, all_members, check_members, member_of
+from serving.engines.ensembles.run import BoundStep, EnsembleRun, fitted, needed_steps
+from serving.engines.ensembles.tensors import LostTensorError
 from serving.errors import UnavailableModelError
 from serving.telemetry.statistics import RunTiming
 

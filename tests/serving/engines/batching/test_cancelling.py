@@ -9,7 +9,7 @@ import pytest
 from npu.cancellation import current_cancellation
 from npu.errors import WorkerError
 from npu.runtime.execution import flow
-from serving.engines import batcher
+from serving.engines.batching import batcher
 from serving.errors import QueueTimeoutError, ShuttingDownError
 from serving.models import shared_loads
 from serving.models.model_control import ControlMode

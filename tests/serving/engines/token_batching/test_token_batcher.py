@@ -16,7 +16,11 @@ from npu.tasks.text.head import EncoderSettings
 from npu.tasks.text.packing import GROUPS
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
-from serving.engines.token_batcher import STEP_TOKENS, TokenBatcher, TokenBatcherHooks
+from serving.engines.token_batching.token_batcher import (
+    STEP_TOKENS,
+    TokenBatcher,
+    TokenBatcherHooks,
+)
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from tests.support.encoders import VOCABULARY, random_texts, text_encoder, tiny_encoder
 from tests.support.serving.rig import until

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu.compiler.ir.lazy import CHUNK_ELEMENTS, Box, Lazy, Tensor, boxes, shape_of
+from npu.compiler.ir.constants.lazy import CHUNK_ELEMENTS, Box, Lazy, Tensor, boxes, shape_of
 from npu.isa import functions
 from npu.isa.dtypes import Array
 from npu.isa.tile import Shape, dense_strides

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import uses_external_data
 
 from npu.errors import ModelError, quoted
-from npu.sources.bundle_files import MAX_OPEN_FILES, fault_of
-from npu.sources.outline import OWN_FILE, parse_outline
-from npu.sources.paths import is_downward, real_path, stays_inside
-from npu.sources.source_file import SourceFile
+from npu.sources.local.bundle_files import MAX_OPEN_FILES, fault_of
+from npu.sources.local.outline import OWN_FILE, parse_outline
+from npu.sources.local.paths import is_downward, real_path, stays_inside
+from npu.sources.local.source_file import SourceFile
 
 
 class Place(NamedTuple):

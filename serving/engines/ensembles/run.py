@@ -14,8 +14,8 @@ from serving.core.interface import compatible
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
 from serving.engines.engine import InferResult
-from serving.ensembles.members import Member, shapes_across
-from serving.ensembles.tensors import RequestTensors
+from serving.engines.ensembles.members import Member, shapes_across
+from serving.engines.ensembles.tensors import RequestTensors
 from serving.errors import MemberError, outcome_of
 
 

@@ -14,10 +14,10 @@ from serving.core.request import InferRequest, SequenceRequest
 from serving.core.tensors import Tensors, string_bytes
 from serving.engines.engine import DelegatingEngine, Engine, InferResult
 from serving.engines.queue import QueueLimits, timed_out
+from serving.engines.sequences.layout import SequenceLayout
+from serving.engines.sequences.state import State
+from serving.engines.sequences.table import SequenceTable, Slot
 from serving.errors import ShuttingDownError
-from serving.sequences.layout import SequenceLayout
-from serving.sequences.state import State
-from serving.sequences.table import SequenceTable, Slot
 from serving.telemetry.sequences import Ending, SequenceSeries
 
 

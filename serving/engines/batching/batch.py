@@ -20,9 +20,9 @@ from npu.errors import (
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from npu.runtime.load import RunnableModel
+from serving.engines.batching.job import Job
 from serving.engines.engine import InferResult, Step
 from serving.engines.failover import with_failover
-from serving.engines.job import Job
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 

@@ -10,7 +10,7 @@ import pytest
 from npu.errors import CardFaultError, DeviceMemoryError, InputError, ModelError, RunCancelledError
 from npu.hardware.faults.injection import HealthPolicy, reset_card, write_policy
 from npu.hardware.spec import MIB, STCP920
-from serving.engines import token_stream
+from serving.engines.generation import token_stream
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from serving.models.model_control import ControlMode
 from tests.support.serving import models

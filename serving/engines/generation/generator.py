@@ -15,8 +15,8 @@ from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
 from serving.engines.alarm import Alarm
 from serving.engines.engine import Engine, InferResult, Step
+from serving.engines.generation.token_stream import TokenStream
 from serving.engines.queue import QueueLimits, timed_out
-from serving.engines.token_stream import TokenStream
 from serving.telemetry.generation import GenerationStatistics, Occupancy
 from serving.telemetry.statistics import RunTiming
 
