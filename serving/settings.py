@@ -1,4 +1,4 @@
-"""All that a daemon is started with. Only `commands/serve.py` reads flags and the environment."""
+"""All that a daemon is started with. Only `commands/` reads flags and the environment."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

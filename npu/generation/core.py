@@ -45,7 +45,6 @@ class Statistics(NamedTuple):
     waiting: int
     running: int
     used_blocks: int
-    total_blocks: int
     cached_tokens: int
     preemptions: int
     moved: int
@@ -135,7 +134,6 @@ class GenerationCore:
             len(self._waiting),
             sum(len(each.sequences) for each in batches),
             sum(each.cache.pool.used for each in batches),
-            len(batches) * self.cache_blocks,
             self._cached_tokens,
             self._preemptions,
             self._moved,

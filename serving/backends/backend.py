@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from npu.errors import ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
-from npu.isa.dtypes import Array
+from npu.isa.dtypes import Array, DType
 from serving.core.interface import ModelInterface, TensorMetadata
 from serving.core.tensors import BYTES, Tensors
 from serving.tasks.task import GraphPlacer, Task
+
+FLOATS = {"FP16": DType.FP16, "FP32": DType.FP32}  # By the protocol's names.
 
 
 @dataclass(frozen=True)

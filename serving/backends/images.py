@@ -4,15 +4,12 @@ import json
 
 from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
-from npu.isa.dtypes import DType
 from npu.runtime.loading.task_files import PREPROCESSOR
 from npu.tasks.images.settings import SETTING_NAMES
-from serving.backends.backend import Backend, BackendKind, BackendSource, encoded_files
+from serving.backends.backend import FLOATS, Backend, BackendKind, BackendSource, encoded_files
 from serving.core.interface import compatible
 from serving.core.tensors import Tensors
 from serving.tasks.images import ImageTask, read_image_settings
-
-_FLOATS = {"FP16": DType.FP16, "FP32": DType.FP32}
 
 
 class _Image(ImageTask, Backend):
@@ -27,13 +24,13 @@ class _Image(ImageTask, Backend):
         output, *others = source.interface.outputs.values()
         shape, self._output = output.model_shape, output.name
         fits = len(shape) <= 4 and compatible(shape[-3:], (3, *settings.crop))
-        if others or not fits or output.datatype not in _FLOATS:
+        if others or not fits or output.datatype not in FLOATS:
             raise ModelError(
                 f"output {quoted((others or [output])[0].name)}: expected just one output, of "
                 f"TYPE_FP32 or TYPE_FP16, with dims {[3, *settings.crop]}"
             )
         self._takes_one = len(shape) == 3
-        super().__init__(source, settings, _FLOATS[output.datatype])
+        super().__init__(source, settings, FLOATS[output.datatype])
 
     async def run(self, inputs: Tensors) -> tuple[Tensors, HeldCluster | None]:
         files = encoded_files(inputs[self._input])

@@ -12,10 +12,10 @@ from npu.runtime.loading.task_files import TOKENISER
 from npu.tasks.text.masked_pooling import masked_pooling_model
 from npu.tasks.text.settings import TOKENISER_SETTINGS, Choices, read_tokeniser_settings
 from npu.tokenising.batches import BatchTokeniser, Text, Tokens
-from serving.backends.backend import Backend, BackendKind, BackendSource
+from serving.backends.backend import FLOATS, Backend, BackendKind, BackendSource
 from serving.core.tensors import BYTES, Tensors
-from serving.engines.calls import CallEngine
 from serving.engines.engine import Engine
+from serving.engines.unbatched.calls import CallEngine
 from serving.tasks.task import TaskHost
 from serving.tasks.tokenising import LengthLimit, Tokenising, check_count, check_total
 
@@ -23,7 +23,6 @@ MAX_TEXT_BYTES = 2 * MIB
 
 _TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _INTEGERS = {"INT32": DType.INT32, "INT64": DType.INT64}
-_FLOATS = {"FP16": DType.FP16, "FP32": DType.FP32}
 
 
 class _Tokeniser(Backend):
@@ -103,7 +102,7 @@ class _Pooling(Backend):
     def __init__(self, source: BackendSource) -> None:
         inputs = sorted(source.interface.inputs.values(), key=lambda each: len(each.model_shape))
         tensors = [*inputs, *source.interface.outputs.values()]
-        allowed = [(_INTEGERS, 2), (_FLOATS, 3), (["FP32"], 2)]
+        allowed = [(_INTEGERS, 2), (FLOATS, 3), (["FP32"], 2)]
         if (
             len(inputs) != 2
             or len(tensors) != 3
@@ -120,14 +119,12 @@ class _Pooling(Backend):
         self._mask, self._states, self._output = (each.name for each in tensors)
         pooling, normalise = source.options.pooling or "mean", bool(source.options.normalise)
         self.settings = {"pooling": pooling, "normalise": normalise}
-        types = _FLOATS[inputs[1].datatype], _INTEGERS[inputs[0].datatype]
+        types = FLOATS[inputs[1].datatype], _INTEGERS[inputs[0].datatype]
         self._model = source.load_graph(masked_pooling_model, *types, pooling, normalise)
 
     def start(self, host: TaskHost) -> Sequence[Engine]:
-        self._engine, self._count_inputs = (
-            CallEngine(host.limits, host.scheduler.wake),
-            host.count_inputs,
-        )
+        self._engine = CallEngine(host.limits, host.scheduler.wake)
+        self._count_inputs = host.count_inputs
         return [self._engine]
 
     async def run(self, inputs: Tensors) -> tuple[Tensors, HeldCluster | None]:

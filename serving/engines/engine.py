@@ -54,10 +54,6 @@ class Engine(ABC):
         return None
 
     @abstractmethod
-    async def infer(self, request: InferRequest) -> InferResult:
-        """Cancelling the task stops all the work that no other request shares."""
-
-    @abstractmethod
     def next_step(self, npc_cluster: HeldCluster) -> Step | None:
         """Called when that NPC cluster is free. None if nothing is due there."""
 
@@ -66,7 +62,23 @@ class Engine(ABC):
         """Fail every request that it has, and stop their work."""
 
 
-class DelegatingEngine(Engine):
+class ModelEngine(Engine):
+    """The one engine of a model that gets its inference requests. Its task may have others."""
+
+    @property
+    def inner(self) -> Collection[Engine]:
+        """Engines that only it uses, which are scheduled and aborted with it."""
+        return ()
+
+    @abstractmethod
+    async def infer(self, request: InferRequest) -> InferResult:
+        """Cancelling the task stops all the work that no other request shares."""
+
+    def close(self) -> None:
+        """Its model has been unloaded."""
+
+
+class DelegatingEngine(ModelEngine):
     """Has no steps of its own: other engines queue its work, and are aborted with it."""
 
     @property

@@ -78,7 +78,7 @@ class ModelRegistry:
     def has_sequences(self, name: str) -> bool:
         """Whether some are active in this model, or in one of its members."""
         models = (x for each in with_members([name], self.spec) for x in self.served(each))
-        return any(each.sequences and each.sequences.has_sequences for each in models)
+        return any(x.sequence_batcher and x.sequence_batcher.has_sequences for x in models)
 
     @contextmanager
     def keeping(self, names: Sequence[str]) -> Iterator[None]:
@@ -147,7 +147,7 @@ class ModelRegistry:
 
     async def drain(self) -> None:
         """Start no more sequences, and wait until no model has one, or a request."""
-        stateful = [model.sequences for model in self.served() if model.sequences]
+        stateful = [each.sequence_batcher for each in self.served() if each.sequence_batcher]
         for each in stateful:
             each.start_no_more()
         for each in stateful:

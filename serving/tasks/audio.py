@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.graph import Graph
 from npu.compiler.options import DEFAULT_PRECISION
 from npu.compiler.passes.pack_weights import pack_panels, pool_constants
-from npu.errors import DeviceFullError, ModelError
+from npu.errors import ModelError
 from npu.runtime.execution.model import LoadedModel
 from npu.runtime.load import RunnableModel
 from npu.tasks.audio.clips import Clip, decode_clip
@@ -16,7 +17,8 @@ from npu.tasks.audio.log_mel import LogMel, MelSettings, features_graph, levels_
 from npu.tasks.audio.resampling import Resampler, filter_graph, resample_graph
 from serving.core.tensors import Buffer
 from serving.engines.engine import Engine
-from serving.engines.resumable import Finished, ResumableEngine, Steps
+from serving.engines.failures import with_room
+from serving.engines.unbatched.resumable import Finished, ResumableEngine, Steps
 from serving.tasks.task import GraphPlacer, Task, TaskHost
 
 MAX_DECODING_CPU_S = 30
@@ -59,13 +61,8 @@ class AudioTask(Task):
             with self._host.memory.reserve(card_bytes, "the clip's tensors"):
                 return (yield from steps(*arguments))
 
-        while True:
-            try:
-                finished = await self._engine.run(reserving, sum(x.samples.nbytes for x in clips))
-                break
-            except DeviceFullError:
-                if not await self._host.make_room():
-                    raise
+        run = partial(self._engine.run, reserving, sum(each.samples.nbytes for each in clips))
+        finished = await with_room(self._host.make_room, run)
         self._seconds.inc(sum(each.duration_s for each in clips))
         self._host.count_inputs(len(clips))
         self._host.count_run(finished.run)

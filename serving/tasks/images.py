@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from npu.errors import DeviceFullError, InputError, ModelError, quoted
+from npu.errors import InputError, ModelError, quoted
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array, DType
 from npu.runtime.loading.task_files import PREPROCESSOR
@@ -20,8 +20,9 @@ from npu.tasks.text.modules import parsed
 from npu.tokenising.model_files import json_object
 from serving.core.request import InferRequest
 from serving.core.tensors import Buffer
-from serving.engines.calls import CallEngine
 from serving.engines.engine import Engine
+from serving.engines.failures import with_room
+from serving.engines.unbatched.calls import CallEngine
 from serving.tasks.task import GraphPlacer, Task, TaskHost, TaskKind, TaskSource
 
 MAX_IMAGES = 256
@@ -102,12 +103,7 @@ class ImageTask(Task):
             return await self._on_card(lambda at: (preprocessor.run(image, at), at))
 
     async def _on_card(self, function: Callable[[HeldCluster | None], _T]) -> _T:
-        while True:
-            try:
-                return await self._engine.call(function)
-            except DeviceFullError:
-                if not await self._host.make_room():
-                    raise
+        return await with_room(self._host.make_room, partial(self._engine.call, function))
 
 
 class ImageClassification(ImageTask):

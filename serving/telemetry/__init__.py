@@ -1,6 +1,6 @@
 """What the daemon records about itself.
 
-`metrics.py` has the Prometheus series, `statistics.py` and `compilations.py` each model's totals,
-`generation.py` those of language models, and `redaction.py` keeps secrets and paths out of
-messages.
+`metrics.py` has the Prometheus series, with those of `generation.py`, `sequences.py` and
+`decoding.py`. `statistics.py` and `compilations.py` have each model's totals, and `counters.py`
+counts in both. `redaction.py` keeps secrets and paths out of messages.
 """

@@ -22,7 +22,7 @@ from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from npu.runtime.load import RunnableModel
 from serving.engines.batching.job import Job
 from serving.engines.engine import InferResult, Step
-from serving.engines.failover import with_failover
+from serving.engines.failures import with_failover, without_frames
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 
@@ -83,9 +83,7 @@ class Batch(Step):
             return list(self._run(jobs, npc_cluster, may_retry))
         except NpuError as error:
             if len(jobs) == 1 or not isinstance(error, ERRORS_OF_INPUTS):
-                # Its frames have the jobs, whose futures get it: a cycle that would keep tensors.
-                error.__traceback__ = error.__context__ = error.__cause__ = None
-                return [error] * len(jobs)
+                return [without_frames(error)] * len(jobs)
         except Exception as error:  # Every caller must get a result, whatever went wrong.
             return [error] * len(jobs)
         return [self._results([job], npc_cluster, may_retry)[0] for job in jobs]

@@ -18,7 +18,7 @@ from serving.engines.batching.batch import Batch
 from serving.engines.batching.compiling import CompileQueue
 from serving.engines.batching.job import Job
 from serving.engines.batching.job_queue import JobQueue
-from serving.engines.engine import Engine, InferResult
+from serving.engines.engine import Engine, InferResult, ModelEngine
 from serving.engines.queue import QueueLimits
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
@@ -35,7 +35,7 @@ _GROWTH_PROBE_INTERVAL = 8
 _SHORT_RATIO = 16
 
 
-class Batcher(Engine):
+class Batcher(ModelEngine):
     """A request whose shapes have no compiled program yet waits apart, and blocks no other.
 
     If the model's `policy` allows it, a caller can shorten the timeout of `limits`. With a `home`,

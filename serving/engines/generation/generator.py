@@ -14,7 +14,7 @@ from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
 from serving.core.request import InferRequest
 from serving.engines.alarm import Alarm
-from serving.engines.engine import Engine, InferResult, Step
+from serving.engines.engine import Engine, InferResult, ModelEngine, Step
 from serving.engines.generation.token_stream import TokenStream
 from serving.engines.queue import QueueLimits, timed_out
 from serving.telemetry.generation import GenerationStatistics, Occupancy
@@ -34,7 +34,7 @@ class GeneratorHooks:
     on_finish: Callable[[int, RunTiming], None]  # With a sequence's time in the queue.
 
 
-class Generator(Engine):
+class Generator(ModelEngine):
     """A step's tokens are handed out once the next step is under way, so that the two overlap."""
 
     def __init__(

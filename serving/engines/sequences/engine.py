@@ -1,7 +1,7 @@
 """The engine of a stateful model: it adds the state and the controls to each request."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from npu.runtime.device.watchdog import fault_error
 from serving.core.declared import checked_inputs
 from serving.core.request import InferRequest, SequenceRequest
 from serving.core.tensors import Tensors, string_bytes
-from serving.engines.engine import DelegatingEngine, Engine, InferResult
+from serving.engines.engine import DelegatingEngine, InferResult, ModelEngine
 from serving.engines.queue import QueueLimits, timed_out
 from serving.engines.sequences.layout import SequenceLayout
 from serving.engines.sequences.state import State
@@ -31,12 +31,12 @@ class SequenceBatcher(DelegatingEngine):
         self,
         name: str,
         layout: SequenceLayout,
-        batchers: Mapping[HeldCluster, Engine],
+        batchers: Mapping[HeldCluster, ModelEngine],
         limits: QueueLimits,
         memory: MemoryBudget,
         series: SequenceSeries,
     ) -> None:
-        self._name, self._layout, self.batchers = name, layout, batchers
+        self._name, self._layout, self._batchers = name, layout, batchers
         self._limits, self._memory = limits, memory
         self._table = SequenceTable(layout.settings, series)
         self._waiting = self._held_bytes = 0
@@ -46,6 +46,10 @@ class SequenceBatcher(DelegatingEngine):
     def queued(self) -> int:
         """Those that wait for an earlier request of their own sequence."""
         return self._waiting
+
+    @property
+    def inner(self) -> Collection[ModelEngine]:
+        return self._batchers.values()
 
     @property
     def has_sequences(self) -> bool:
@@ -93,7 +97,7 @@ class SequenceBatcher(DelegatingEngine):
         self, sequence: SequenceRequest, inputs: Tensors, timeout_s: float
     ) -> Slot:
         size_bytes = sum(each.nbytes + string_bytes(each) for each in inputs.values())
-        queued = self._waiting + sum(each.queued for each in self.batchers.values())
+        queued = self._waiting + sum(each.queued for each in self._batchers.values())
         self._limits.check_room(queued, self._held_bytes, size_bytes)
         slot = self._table.enter(sequence)
         timeout_s = min(timeout_s or self._limits.timeout_or_inf_s, self._limits.timeout_or_inf_s)
@@ -117,7 +121,7 @@ class SequenceBatcher(DelegatingEngine):
     async def _start(self, request: InferRequest) -> tuple[State, InferResult]:
         """On the NPC cluster with the fewest sequences. With no state yet, any other will do."""
         load, failure = self._table.load, None
-        for npc_cluster in sorted(self.batchers, key=load.__getitem__):
+        for npc_cluster in sorted(self._batchers, key=load.__getitem__):
             if npc_cluster.health().problem:
                 continue
             load[npc_cluster] += 1  # So that those which start together are spread too.
@@ -153,7 +157,7 @@ class SequenceBatcher(DelegatingEngine):
             raise self._table.unknown(sequence) from None
 
     async def _run(self, state: State, request: InferRequest) -> InferResult:
-        batcher = self.batchers[state.npc_cluster]
+        batcher = self._batchers[state.npc_cluster]
         result = await batcher.infer(replace(request, inputs=request.inputs | state.values))
         if state.is_lost:
             raise fault_error(state.npc_cluster, state.npc_cluster.health().problem)

@@ -13,7 +13,7 @@ from npu.isa.dtypes import Array
 from npu.tasks.text.encoder import Text, TextEncoder
 from serving.engines.batching.batch import ERRORS_OF_INPUTS
 from serving.engines.engine import Step
-from serving.engines.failover import with_failover
+from serving.engines.failures import with_failover
 from serving.telemetry.statistics import RunTiming
 
 

@@ -1,18 +1,16 @@
 """The engine for long jobs that keep their own state on one NPC cluster, such as transcriptions."""
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any, NamedTuple
 
-from npu.cancellation import Cancellation
-from npu.errors import CardFaultError, DeviceFullError, NpuError
+from npu.errors import CardFaultError, DeviceFullError
 from npu.hardware.access.holder import HeldCluster
-from serving.core.request import InferRequest
-from serving.engines.engine import Engine, InferResult, Step
-from serving.engines.queue import QueueLimits, timed_out
-from serving.errors import UnsupportedError
+from serving.engines.engine import Engine, Step
+from serving.engines.failures import without_frames
+from serving.engines.queue import QueueLimits
+from serving.engines.unbatched.jobs import UnbatchedEngine, UnbatchedJob
 from serving.telemetry.statistics import RunTiming
 
 MAX_JOBS_PER_NPC_CLUSTER = 4
@@ -28,8 +26,8 @@ class Finished(NamedTuple):
     run: RunTiming  # All its steps together.
 
 
-class ResumableEngine(Engine):
-    """The jobs on an NPC cluster take turns, a step each. Others wait, in order of arrival."""
+class ResumableEngine(UnbatchedEngine["_Job"]):
+    """The jobs on an NPC cluster take turns, a step each."""
 
     def __init__(
         self,
@@ -37,14 +35,9 @@ class ResumableEngine(Engine):
         limits: QueueLimits,
         wake: Callable[[Engine], None],
     ) -> None:
-        self._limits, self._wake = limits, wake
-        self._waiting: deque[_Job] = deque()
+        super().__init__(limits, wake)
         self._started: dict[HeldCluster, deque[_Job]] = {each: deque() for each in npc_clusters}
         self._is_full = False  # DDR has no room for another job until one ends.
-
-    @property
-    def queued(self) -> int:
-        return len(self._waiting)
 
     @property
     def has_work(self) -> bool:
@@ -61,24 +54,8 @@ class ResumableEngine(Engine):
         If its NPC cluster dies or is full, `steps` is called again with another. If all are full,
         it waits for another job to end.
         """
-        waiting = self._waiting
-        self._limits.check_room(len(waiting), sum(x.size_bytes for x in waiting), size_bytes)
-        waiting.append(job := _Job(steps, size_bytes, self._after_step))
-        self._wake(self)
-        timeout_s, loop = self._limits.timeout_s, asyncio.get_running_loop()
-        expiry = loop.call_later(timeout_s, self._expire, job) if timeout_s else None
-        try:
-            return await job.future
-        finally:
-            if expiry:
-                expiry.cancel()
-            job.cancellation.cancel()
-            if not job.is_running:
-                self._take_off(job)
-            del job  # An error's traceback has this frame, and the cycle would keep the inputs.
-
-    async def infer(self, request: InferRequest) -> InferResult:
-        raise UnsupportedError("this engine takes no tensors")
+        finished: Finished = await self._result_of(_Job(steps, size_bytes, self._after_step))
+        return finished
 
     def next_step(self, npc_cluster: HeldCluster) -> Step | None:
         jobs = self._started[npc_cluster]
@@ -127,17 +104,15 @@ class ResumableEngine(Engine):
         job.stop()
         self._wake(self)
 
-    def _expire(self, job: "_Job") -> None:
-        if not job.tried:
-            job.fail(timed_out(self._limits.timeout_s))
+    def _release(self, job: "_Job") -> None:
+        if not job.is_running:
+            self._take_off(job)
 
 
-class _Job(Step):
+class _Job(UnbatchedJob):
     def __init__(self, steps: Steps, size_bytes: int, after_step: Callable[["_Job"], None]) -> None:
-        self.size_bytes, self.cancellation, self.is_running = size_bytes, Cancellation(), False
-        self.future: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
-        self.tried: list[HeldCluster] = []
-        self.error: Exception | None = None
+        super().__init__(size_bytes)
+        self.is_running = False
         self._steps, self._after_step = steps, after_step
         self._rest: Generator[None, None, Any] | None = None
         self._finished: Finished | None = None
@@ -162,17 +137,11 @@ class _Job(Step):
             queue_ns = started_ns - self._arrived_ns - self._run_ns
             self._finished = Finished(end.value, npc_cluster, queue_ns, run)
         except Exception as error:  # The caller must get a result, whatever went wrong.
-            if isinstance(error, NpuError):
-                error.__traceback__ = error.__context__ = error.__cause__ = None
-            self.error = error
+            self.error = without_frames(error)
         self._run_ns += time.monotonic_ns() - started_ns
 
     def finish(self) -> None:
         self.is_running = False
-        if self._finished and not self.future.done():
-            self.future.set_result(self._finished)
+        if self._finished:
+            self.succeed(self._finished)
         self._after_step(self)
-
-    def fail(self, error: Exception) -> None:
-        if not self.future.done():
-            self.future.set_exception(error)

@@ -8,9 +8,9 @@ import pytest
 from npu.cancellation import on_cancel
 from npu.errors import CardFaultError, InputError
 from npu.hardware.access.holder import held_clusters
-from serving.engines.calls import CallEngine
 from serving.engines.queue import QueueLimits
 from serving.engines.scheduler import Scheduler
+from serving.engines.unbatched.calls import CallEngine
 from serving.errors import QueueFullError, QueueTimeoutError
 
 pytestmark = pytest.mark.anyio

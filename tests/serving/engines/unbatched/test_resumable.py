@@ -10,8 +10,8 @@ import pytest
 from npu.errors import CardFaultError, DeviceFullError
 from npu.hardware.access.holder import held_clusters
 from serving.engines.queue import QueueLimits
-from serving.engines.resumable import MAX_JOBS_PER_NPC_CLUSTER, ResumableEngine
 from serving.engines.scheduler import Scheduler
+from serving.engines.unbatched.resumable import MAX_JOBS_PER_NPC_CLUSTER, ResumableEngine
 from serving.errors import QueueFullError, QueueTimeoutError
 from tests.support.serving.rig import until
 
