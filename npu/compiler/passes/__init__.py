@@ -4,4 +4,6 @@
 `common_subexpressions`, `sink_views`, `fold_batch_norms`, `quantisation.quantise` (for INT8),
 `precision` and `pack_weights`, with `tied_embeddings`. `from_checkpoint` starts with
 `quantisation.round_weights`, and needs only some of the others.
+
+`pack_tokens` runs later, on a text encoder's stored graph, when that is loaded.
 """

@@ -51,7 +51,7 @@ def pack_tokens(graph: Graph, groups: int) -> Graph:
         y_0 = attention(p[: batch_0 * length_0]);  y_1 = attention(p[batch_0 * length_0 :])
 
     The result computes what `groups` separate runs of the graph would. A node that treats each
-    token, or each sequence, alone is computed once, on the rows of all groups. Any other node is
+    token, or each text, alone is computed once, on the rows of all groups. Any other node is
     copied for each group, so no group sees another, whatever the model does. The slices are views,
     and the parts of a concatenation are computed in place. No constant is added.
 

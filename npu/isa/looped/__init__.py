@@ -4,4 +4,6 @@
 five instructions each trip issues, so together they define what a looped program does. `verifier`
 proves one safe for all lengths, with the help of `initialisation`. At a launch, `registers`
 evaluates the formulas and `layout` puts the buffers in DDR. `disassembler` gives their text.
+
+`rounds` has one trip for each NPC, from which `unrolling` and `paged_attention` build instructions.
 """

@@ -2,4 +2,5 @@
 
 `clips.py` decodes a file on the host, once `containers.py` has checked that it is whole. The rest
 is done on the card: `resampling.py` mixes down and resamples, and `log_mel.py` makes a spectrogram.
+`whisper/` transcribes that.
 """
