@@ -152,6 +152,13 @@ def test_float_weights_can_be_quantised(tmp_path):
     assert 1e-4 < relative_error(logits, oracle_logits(oracle_session(proto), tokens)) < 2e-2
 
 
+def test_the_output_matrix_keeps_8_bits_behind_a_bias_and_a_cap(tmp_path):
+    graph = npu.compile(write_decoder(tmp_path, grouped_decoder()), weights="int4").graph
+    products = [node for node in graph.nodes if isinstance(node.op, Contract)]
+    sizes = [8 * x.inputs[1].value.nbytes / (x.inputs[0].shape[-1] * x.shape[-1]) for x in products]
+    assert sizes == [4.5] * 4 + [8.5]
+
+
 def four_bit(m, x):
     codes = np.random.default_rng(0).integers(256, size=(2 * WIDTH, 2, 16), dtype=np.uint8)
     sizes = {"K": WIDTH, "N": 2 * WIDTH, "bits": 4, "block_size": 32, "domain": "com.microsoft"}

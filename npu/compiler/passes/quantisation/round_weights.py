@@ -35,13 +35,15 @@ def round_weights(graph: Graph, weights: str) -> Graph:
         if node.op == Contract() and node.dtype is DType.FP32 and node.inputs[1].value is not None
     }
 
+    last_steps = set(map(_before_adjustments, graph.outputs.values()))
+
     @cache
     def rounded(matrix: Node) -> tuple[Node, Array | None]:
         """The new constant, and the factor that each of its channels has been multiplied by."""
         x, value, factors = products[matrix].inputs[0], matrix.value, None
         assert value is not None
         kind = _CODES[weights]
-        if products[matrix] in graph.outputs.values():
+        if products[matrix] in last_steps:
             kind, factors = CodeType.INT8, _against_large_gains(x)
         elif kind is CodeType.UINT4 and x.function:
             factors = _equalising(value)
@@ -67,6 +69,16 @@ def round_weights(graph: Graph, weights: str) -> Graph:
         return node.with_inputs(inputs)
 
     return graph.rewrite(rule)
+
+
+def _before_adjustments(node: Node) -> Node:
+    """What it is made from, if that only gets a bias, a scale, a cap or a new shape."""
+    while node.op != Contract():
+        computed = [each for each in node.inputs if each.value is None]
+        if len(computed) != 1:
+            break
+        (node,) = computed
+    return node
 
 
 def _divided(b: Builder, x: Node, factors: Array | None) -> Node:
