@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from npu.tasks.audio.whisper.languages import language_name
 from serving.api.converter import steps
 from serving.tasks.transcription import Transcript
 
@@ -57,7 +58,8 @@ def _verbose_json(transcript: Transcript, text_of: TextOf, task: str) -> bytes:
         }
         for number, each in enumerate(steps(transcript.segments))
     ]
-    about = {"task": task, "language": transcript.language or "", "duration": transcript.duration_s}
+    language = language_name(transcript.language or "")
+    about = {"task": task, "language": language, "duration": transcript.duration_s}
     return msgspec.json.encode({**about, **_summary(transcript, text_of), "segments": segments})
 
 

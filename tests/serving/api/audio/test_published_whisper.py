@@ -99,7 +99,7 @@ def test_a_prompt_and_a_language_are_used_as_transformers_uses_them(client, refe
 def test_the_language_is_detected_and_translated(client, reference):
     command = ["espeak-ng", "-v", "de", "--stdout", "Guten Morgen, ich habe heute keine Zeit."]
     file = subprocess.run(command, check=True, capture_output=True).stdout  # It has no length.
-    assert ask(client, file, response_format="verbose_json").language == "de"
+    assert ask(client, file, response_format="verbose_json").language == "german"
     answer = client.audio.translations.create(model=ONNX_WHISPER, file=("clip", file))
     assert answer.text == reference(file, task="translate")[0]
 

@@ -71,7 +71,7 @@ def test_every_format_has_the_same_text(back, ask):
     verbose = ask(LONG, response_format="verbose_json", timestamp_granularities=["segment"])
     type(verbose).model_validate(verbose.model_dump())
     assert (verbose.duration, verbose.usage.seconds) == (7, 7)
-    assert verbose.language in ("en", "fr")
+    assert verbose.language in ("english", "french")
     assert verbose.segments[-1].seek >= 500
     assert ask(LONG).text == verbose.text != ""
     assert ask(LONG, response_format="text") == f"{verbose.text}\n"
@@ -103,7 +103,7 @@ def test_each_parameter_is_honoured(back, ask):
     with openai_client(back) as client:
         translated = client.audio.translations.create(model="tiny", file=("clip", SHORT))
     assert translated.text != ask(SHORT).text
-    assert ask(SHORT, "english", response_format="verbose_json").language == "en"
+    assert ask(SHORT, "english", response_format="verbose_json").language == "english"
 
 
 def test_no_rate_or_length_compiles_a_program(ask):
