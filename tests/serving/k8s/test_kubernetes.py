@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distribution
 
+import httpx
 import numpy as np
 import onnxruntime
 import pytest
@@ -20,6 +21,7 @@ from prometheus_client import CollectorRegistry
 from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
+import npu
 from daemonkit.k8s import connected
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import inject, reset_card
@@ -34,6 +36,7 @@ from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlSettings
 from serving.security.source_credentials import SourceCredentials
 from serving.settings import Settings
+from tests.support import audio, images
 from tests.support.control_plane import (
     MODELS,
     NODES,
@@ -517,3 +520,26 @@ def test_the_stateful_example_keeps_a_sequence_that_another_node_forwards(cluste
 def test_the_api_server_takes_the_example_ensemble(cluster):
     for each in yaml.safe_load_all((EXAMPLES / "npumodel-ensemble.yaml").read_text()):
         assert cluster.api.create(MODELS, each)["spec"] == each["spec"]
+
+
+def test_clips_and_images_are_served_where_their_models_are_and_elsewhere(cluster, tmp_path):
+    folders = audio.write_whisper(tmp_path / "whisper"), images.write_classifier(tmp_path / "pets")
+    for folder in folders:
+        npu.compile(folder).save(path := folder.with_suffix(".stcm"))
+        cluster.web.files[f"/models/{path.name}"] = path.read_bytes()
+        source = f"{cluster.web.url}/models/{path.name}"
+        cluster.declare(folder.name, source=source, nodeSelector={"pool": "a"})
+    for folder in folders:
+        cluster.status(folder.name, "Ready", 1, 1)
+
+    def upload(node, route, model, file):
+        url = f"http://{cluster.daemons[node].http_address}{route}"
+        response = httpx.post(url, data={"model": model}, files={"file": file}, timeout=60)
+        return response.raise_for_status().json()
+
+    clip, picture = audio.encoded(audio.noise(1.5)), images.good_files()["JPEG rotated"]
+    texts = [upload(node, "/v1/audio/transcriptions", "whisper", clip)["text"] for node in "ab"]
+    assert texts[0] == texts[1] != ""
+    for node in "ab":
+        (found,) = upload(node, "/classify", "pets", picture)["data"]
+        np.testing.assert_allclose(found["probs"], images.probabilities_of(picture), 1e-4, 1e-5)

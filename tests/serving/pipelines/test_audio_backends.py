@@ -5,8 +5,11 @@ import pytest
 from scipy.signal import resample_poly
 
 from npu.errors import InputError, ModelError
+from serving.errors import MemberError
 from tests.support.audio import encoded, noise
-from tests.support.serving.rig import running_server
+from tests.support.serving import models
+from tests.support.serving.pipelines import ensemble_config, put_config, step
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 
@@ -65,3 +68,26 @@ async def test_an_output_of_another_rank_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"dims \[bands, frames\]"):
         async with running_server(tmp_path):
             pass
+
+
+@pytest.mark.parametrize(
+    ("backend", "dims"), [("audio_waveform", [-1]), ("whisper_log_mel", [80, 3000])]
+)
+async def test_an_ensemble_takes_clips(tmp_path, backend, dims):
+    shape = ",".join("ab"[: len(dims)])
+    graph = f"negated (float[n,{shape}] x) => (float[n,{shape}] y) {{ y = Neg (x) }}"
+    put_backend(tmp_path, "audio", backend, dims)
+    put_model(tmp_path, "negated", models.model(graph))
+    config = ensemble_config(
+        step("audio", {"in": "in"}, {"out": "x"}),
+        step("negated", {"x": "x"}, {"y": "y"}),
+        inputs={"in": "data_type: TYPE_STRING dims: 1"},
+        outputs={"y": f"data_type: TYPE_FP32 dims: {dims}"},
+    )
+    put_config(tmp_path, "both", config)
+    feeds = files(noise(0.5, 44_100, 2), noise(0.5, 44_100, seed=1))
+    async with running_server(tmp_path, clusters=2) as rig:
+        expected = -(await rig.infer("audio", feeds))["out"]
+        np.testing.assert_array_equal((await rig.infer("both", feeds))["y"], expected)
+        with pytest.raises(MemberError, match=r'step "audio": .*the audio file is of an'):
+            await rig.infer("both", {"in": np.array([[b"text"]], object)})

@@ -203,3 +203,17 @@ def test_a_stopping_daemon_keeps_a_sequences_connection_until_its_end(arguments,
         assert post(2) == (after([1, 2])[0].tolist(), False)
         assert post(3, sequence_end=True) == (after([1, 2, 3])[0].tolist(), True)
         assert daemon.process.wait(50) == 0
+
+
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+def test_a_stopping_daemon_forwards_a_sequence_to_its_end(
+    arguments, listing, cards, back, transport
+):
+    with serve_peer(listing, *arguments[2:], "--drain-timeout=60", **cards) as stopping:
+        listing.declare(["history"], [as_peer(back)])
+        send(transport, stopping, "draining", 1, start=True)
+        stopping.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not stopping.client.is_server_ready())
+        assert_array_equal(send(transport, stopping, "draining", 2), after([1, 2]))
+        assert_array_equal(send(transport, stopping, "draining", 3, end=True), after([1, 2, 3]))
+        assert stopping.process.wait(50) == 0
