@@ -77,6 +77,25 @@ def is_known_absent(file: HubFile, commit: str) -> bool:
     return try_to_load_from_cache(file.repository, file.name, revision=commit) is _CACHED_NO_EXIST
 
 
+def is_cached(file: HubFile, commit: str = "") -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(file.repository, file.name, revision=commit or file.revision)
+    return isinstance(found, str)
+
+
+def check_reachable(file: HubFile, commit: str = "") -> None:
+    """Raises NotCachedError if one request finds the Hub down. A download would go on retrying."""
+    from huggingface_hub import constants, errors
+
+    try:
+        _ask_hub(file, commit or file.revision)
+    except Exception as error:  # Any other failure is for the download to report.
+        kind, reason = _explained(error, Path(constants.HF_HUB_CACHE))
+        if kind is SourceDownError and not isinstance(error, errors.RevisionNotFoundError):
+            raise NotCachedError(f"cannot get {file}: {reason}") from error
+
+
 def download(
     file: HubFile,
     allowance: Allowance,
@@ -136,10 +155,10 @@ def _planned_by_asking(file: HubFile, revision: str, cache: Path, offline: bool)
     """The client has no dry run before its version 1, and optimum-onnx needs such a client."""
     from huggingface_hub import errors, try_to_load_from_cache
 
-    def is_cached(at: str | None) -> bool:
+    def has_file(at: str | None) -> bool:
         return isinstance(try_to_load_from_cache(file.repository, file.name, cache, at), str)
 
-    if offline or (_COMMIT.fullmatch(revision) and is_cached(revision)):
+    if offline or (_COMMIT.fullmatch(revision) and has_file(revision)):
         return _Plan(None, offline=True)
     try:
         commit, size_bytes = _ask_hub(file, revision)
@@ -150,10 +169,10 @@ def _planned_by_asking(file: HubFile, revision: str, cache: Path, offline: bool)
     except errors.RevisionNotFoundError:
         raise
     except OSError as error:  # The base of all its transport's errors.
-        if not is_cached(revision):
+        if not has_file(revision):
             raise errors.LocalEntryNotFoundError(str(error)) from error
         return _Plan(None, offline=True)  # If it asked again, a download could escape the limits.
-    return _Plan(None if is_cached(commit) else size_bytes, offline=False)
+    return _Plan(None if has_file(commit) else size_bytes, offline=False)
 
 
 def _ask_hub(file: HubFile, revision: str, timeout_s: float | None = None) -> tuple[str, int]:

@@ -1,13 +1,21 @@
 """Fetches a model's bundle from a repository on the Hub, with every file at one commit."""
 
 import posixpath
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from npu.errors import ModelError
 from npu.sources import hub
 from npu.sources.addresses import naming_source
-from npu.sources.bundle import Bundle, Selector, SettingsSelector, name_in_its_model, with_settings
+from npu.sources.bundle import (
+    USUAL_FILES,
+    Bundle,
+    Selector,
+    SettingsSelector,
+    name_in_its_model,
+    with_settings,
+)
 from npu.sources.policy import SourcePolicy
 from npu.sources.transfers import Allowance, Limits, SourceDownError
 
@@ -25,7 +33,7 @@ def fetch(
     wanted, allowance = hub.HubFile.parse(source), Allowance(limits)
     if wanted.name.endswith(_FILE_SUFFIXES):
         return _named_file(wanted, policy, allowance, settings)
-    folder = _HubFolder(wanted, policy, allowance)
+    folder = _HubFolder(wanted, policy, allowance, USUAL_FILES)
     try:
         bundle = select(folder)
     except SourceDownError as error:
@@ -38,12 +46,22 @@ def fetch(
     return folder.completed(with_settings(bundle, settings, folder))
 
 
+def may_have_settings(source: str, policy: SourcePolicy) -> bool:
+    """Not if only its ONNX file is allowed."""
+    wanted = hub.HubFile.parse(source)
+    return not wanted.name.endswith(_FILE_SUFFIXES) or policy.allows(str(_folder_of(wanted)))
+
+
+def _folder_of(file: hub.HubFile) -> hub.HubFile:
+    parent = file.name.removesuffix(name_in_its_model(Path(file.name)))
+    return replace(file, name=parent.rstrip("/"))
+
+
 def _named_file(
     file: hub.HubFile, policy: SourcePolicy, allowance: Allowance, settings: SettingsSelector | None
 ) -> Bundle:
     name = name_in_its_model(Path(file.name))
-    parent = file.name.removesuffix(name).rstrip("/")
-    folder = _HubFolder(replace(file, name=parent), policy, allowance)
+    folder = _HubFolder(_folder_of(file), policy, allowance, [name])
     folder.get(name)
     return folder.completed(with_settings(Bundle(folder.root_of(name), name), settings, folder))
 
@@ -51,16 +69,20 @@ def _named_file(
 class _HubFolder:
     """The first file that is found decides the commit, so no push can mix two models' files.
 
-    Once the Hub has failed to answer, only its cache is asked.
+    Once the Hub has failed to answer, only its cache is asked. If that has one of `graphs`, there
+    is a model to load, so no file that may not even exist is worth waiting out an outage for.
     """
 
-    def __init__(self, place: hub.HubFile, policy: SourcePolicy, allowance: Allowance) -> None:
+    def __init__(
+        self, place: hub.HubFile, policy: SourcePolicy, allowance: Allowance, graphs: Sequence[str]
+    ) -> None:
         self._place, self._policy, self._allowance = place, policy, allowance
         self.commit = ""
         self._found: dict[str, Path] = {}
         self._absent: set[str] = set()
         self._unreachable: hub.NotCachedError | None = None
         self._unknown: list[str] = []  # Taken for absent, though the Hub has never said so.
+        self._has_graph = any(hub.is_cached(self._file(each)) for each in graphs)
 
     def __str__(self) -> str:
         return posixpath.join(str(self._place), "")
@@ -70,6 +92,7 @@ class _HubFolder:
             return name in self._found
         if not (self.commit and hub.is_known_absent(self._file(name), self.commit)):
             try:
+                self._check_reachable(name)
                 self.get(name)
                 return True
             except hub.NotFoundError:
@@ -121,6 +144,13 @@ class _HubFolder:
             for name in names:  # A read-only cache has only some of them.
                 self.get(name, use_read_only=False)
         return replace(bundle, folder=self.root_of(names[0]))
+
+    def _check_reachable(self, name: str) -> None:
+        asks_anyway = self._allowance.limits.revalidates
+        if self._has_graph and not (self._unreachable or asks_anyway or hub.is_offline()):
+            self._policy.check(str(file := self._file(name)))
+            if not hub.is_cached(file, self.commit):
+                hub.check_reachable(file, self.commit)
 
     def _check_nothing_is_missed(self) -> None:
         """A model without its chat template, say, would load and then write the wrong text."""

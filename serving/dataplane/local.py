@@ -116,10 +116,12 @@ class LocalServer:
         return sorted(names)
 
     def served_name(self, name: str) -> str:
-        """`owner/repo` stands for the model from that Hub repository, if there is just one."""
+        """`owner/repo` stands for the model from that Hub repository, or for its namesake."""
         if "/" not in name:
             return name
         found = [k for k, x in self._sources().items() if split_revision(x)[0] == _HUB + name]
+        if (namesake := name.partition("/")[2]) in found:
+            return namesake
         return found[0] if len(found) == 1 else name
 
     def _sources(self) -> dict[str, str]:

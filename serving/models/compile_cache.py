@@ -25,7 +25,7 @@ from npu.runtime.loading.selection import select_model
 from npu.runtime.loading.stcm_files import check_intact
 from npu.runtime.loading.task_files import problem_of, read_task_files, select_task_files
 from npu.runtime.programs.signature import Signature
-from npu.sources import hub
+from npu.sources import hub, hub_folder
 from npu.sources.addresses import naming_source, without_secrets
 from npu.sources.bundle import Bundle, Folder, Selector
 from npu.sources.local.source_file import SourceFile
@@ -264,8 +264,11 @@ def _compile_hashed(
 
 def _files_key(source: Source, files: Mapping[str, bytes]) -> list[str]:
     """A checksum does not cover a task's files, so a pinned repository keeps those it first had."""
-    if source.sha256 and source.location.startswith(hub.SCHEME) and not problem_of(files):
-        return [source.location]
+    if source.sha256 and source.location.startswith(hub.SCHEME):
+        if not hub_folder.may_have_settings(source.location, source.policy):
+            return [source.location, "without its settings"]
+        if not problem_of(files):
+            return [source.location]
     return [f"{hashlib.sha256(files[name]).hexdigest()}  {name}" for name in sorted(files)]
 
 

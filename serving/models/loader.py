@@ -156,8 +156,11 @@ class Loader:
         with holding(self.load_lock):
             return self.workers.call(function, *arguments)
 
-    def load(self, file: CompiledFile, spec: ModelSpec) -> LoadedVersion:
-        """Put the model on the card, check its configuration, and warm it up."""
+    def load(self, file: CompiledFile, spec: ModelSpec, shortage: str = "") -> LoadedVersion:
+        """Put the model on the card, check its configuration, and warm it up.
+
+        After a `shortage` of memory, it leaves out a task that nobody asked for.
+        """
         options = spec.config.options.with_defaults(self.defaults)
         count, strict = options.clusters or 1, bool(options.strict_fp16)
         compilations = Compilations()
@@ -182,7 +185,7 @@ class Loader:
             else:
                 rows_independent = keeps_rows_independent(compiled.graph)
                 placer = (spec.config, options, target, self.workers, planner, resources)
-                task = load_task(spec.name, TaskSource(*placer, compiled, model))
+                task = load_task(spec.name, TaskSource(*placer, compiled, model), shortage)
                 del compiled  # Its weights are on the card now.
                 interface, core = _ready_interface(model, file, spec, rows_independent), None
             on_failure.pop_all()

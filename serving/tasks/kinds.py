@@ -35,8 +35,11 @@ class NoTask:
     reason: str
 
 
-def load_task(name: str, source: TaskSource) -> Task | NoTask:
-    """A task that cannot be loaded fails its model only if the user asked for it."""
+def load_task(name: str, source: TaskSource, shortage: str = "") -> Task | NoTask:
+    """A task that cannot be loaded fails its model only if the user asked for it.
+
+    `shortage` says why the model did not fit with its task, at an earlier attempt.
+    """
     if source.options.task == "none":
         return NoTask('its task is set to "none"')
     chosen = [each for each in _OPTIONS if getattr(source.options, each) is not None]
@@ -47,6 +50,8 @@ def load_task(name: str, source: TaskSource) -> Task | NoTask:
         kind = _kind_of(source)
         if unused := [each for each in chosen if each not in kind.options]:
             raise ModelError(f"{unused[0]} does not apply to {kind.name}; leave it out")
+        if shortage and not is_asked_for:
+            raise ModelError(f"there was no room for its task: {shortage}")
         task = kind.load(source)
     except _PASSING:
         raise

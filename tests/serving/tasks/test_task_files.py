@@ -9,7 +9,7 @@ import pytest
 
 import npu
 from npu.compiler.options import DEFAULT_OPTIONS
-from npu.errors import InputError, ModelError
+from npu.errors import DeviceFullError, HostMemoryFullError, InputError, ModelError, NpuError
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.task_files import problem_of
 from npu.sources.policy import Prefix, SourcePolicy
@@ -17,11 +17,13 @@ from npu.tasks.text.encoder import RowOptions
 from npu.tasks.text.settings import Choices, read_tokeniser_settings, task_of
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
+from serving.tasks.task import GraphPlacer
 from serving.tasks.text import Embedding
 from serving.tasks.tokenising import MAX_REQUEST_TOKENS, LengthLimit
 from tests.support.file_servers import files_of, hub_server
 from tests.support.serving import encoders
 from tests.support.serving.encoders import modules, write_embedder
+from tests.support.serving.pipelines import put_config
 from tests.support.serving.rig import running_server
 
 FILES = {
@@ -116,14 +118,28 @@ def test_a_file_that_the_hub_withholds_does_not_stop_the_model(hub, folder, tmp_
     assert "modules.json" in problem_of(cached(Source("hf://owner/m"), tmp_path))
 
 
-def test_a_model_that_was_cached_without_its_files_loads_with_the_hub_down(
-    hub, tmp_path, monkeypatch
+def test_a_pinned_file_that_is_allowed_alone_spares_the_download_too(hub, tmp_path):
+    pinned = Source("hf://owner/m/onnx/model.onnx", hashlib.sha256(GRAPH).hexdigest())
+    alone = replace(pinned, policy=SourcePolicy([Prefix.parse(pinned.location)]))
+    assert problem_of(cached(alone, tmp_path))
+    hub.requests.clear()
+    assert problem_of(cached(alone, tmp_path))
+    assert not hub.requests
+    wider = replace(pinned, policy=SourcePolicy([Prefix.parse("hf://owner/m")]))
+    assert cached(wider, tmp_path).keys() == FILES
+
+
+@pytest.mark.parametrize("revision", ["", f"@{1:040}"])
+@pytest.mark.parametrize("name", ["", "/onnx/model.onnx"])
+def test_a_model_that_was_cached_without_its_files_does_not_wait_for_the_hub(
+    hub, tmp_path, monkeypatch, revision, name
 ):
-    monkeypatch.setattr("time.sleep", lambda _: None)  # The client backs off between its retries.
-    npu.InferenceSession(location := "hf://owner/m/onnx/model.onnx")
+    npu.InferenceSession(location := f"hf://owner/m{revision}{name}")
     hub.shutdown()
     hub.server_close()
+    monkeypatch.setattr("time.sleep", (retries := []).append)
     assert "tokenizer.json" in problem_of(cached(Source(location), tmp_path))
+    assert not retries
 
 
 def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path):
@@ -255,3 +271,47 @@ async def test_a_load_runs_nothing_at_full_length_so_it_cannot_exhaust_memory(tm
         np.testing.assert_allclose(
             await embed(rig, "a"), encoders.embeddings_of(["a"])[0], atol=1e-5
         )
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("shortage", [DeviceFullError, HostMemoryFullError])
+async def test_a_task_that_has_no_room_is_left_out_unless_it_is_needed(
+    tmp_path, monkeypatch, shortage
+):
+    def full(*_):
+        raise shortage("no room")
+
+    write_embedder(tmp_path / "m/1")
+    async with running_server(tmp_path) as rig:
+        spec = rig.registry.spec("m")
+        monkeypatch.setattr(GraphPlacer, "place", full)
+        with pytest.raises(shortage):  # Its callers would lose the task that they have.
+            await rig.registry.apply(replace(spec, versions={2: spec.versions[1]}))
+        await embed(rig, "a")
+    async with running_server(tmp_path) as rig:
+        with pytest.raises(InputError, match=r"cannot embed text: .*no room"):
+            await embed(rig, "a")
+    configure(tmp_path, task="embedding")
+    with pytest.raises(NpuError, match="no room"):
+        async with running_server(tmp_path):
+            pass
+
+
+@pytest.mark.anyio
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize(("names", "expected"), [("a", "a"), ("amz", "m"), ("az", "owner/m")])
+async def test_a_repository_names_its_only_model_or_its_namesake(tmp_path, names, expected):
+    source = 'parameters { key: "source" value { string_value: "hf://owner/m" } }'
+    for name in names:
+        put_config(tmp_path / "models", name, source)
+    async with running_server(tmp_path / "models") as rig:
+        assert rig.local.served_name("owner/m") == expected
+
+
+@pytest.mark.anyio
+async def test_a_model_on_two_npc_clusters_has_its_task(tmp_path):
+    write_embedder(tmp_path / "m/1")
+    configure(tmp_path, clusters=2)
+    async with running_server(tmp_path, clusters=2) as rig:
+        expected = encoders.embeddings_of(["a cat"])[0]
+        np.testing.assert_allclose(await embed(rig, "a cat"), expected, atol=1e-5)
