@@ -1,5 +1,6 @@
-"""What the daemon, its compile workers and the card use, and whether that grows."""
+"""What the daemon, each kind of its child processes and the card use, and whether that grows."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -7,19 +8,22 @@ from typing import NamedTuple
 
 # The share of a run in which workers are harmed. A new one would hide the growth of the last.
 HARMING_SHARE = 3 / 5
+# What the command line of each kind of child process has in it.
+CHILDREN = {"compiler": b"compiling", "decoder": b"decoding", "tokeniser": b"tokenising.worker"}
+_OF_A_CHILD = {"memory, MiB": 8, "threads": 0, "descriptors": 0, "mappings": 40}
 # How much each may rise after warm-up. Pools start threads late, and connections come and go.
 ALLOWANCES = {
     "daemon memory, MiB": 8,
     "daemon threads": 2,
     "daemon descriptors": 3,
     "daemon mappings": 40,
-    "workers": 1,
-    "worker memory, MiB": 8,
-    "worker threads": 0,
-    "worker descriptors": 0,
-    "worker mappings": 40,
+    **{f"{kind}s": 1 for kind in CHILDREN},
+    **{f"{kind} {name}": rise for kind in CHILDREN for name, rise in _OF_A_CHILD.items()},
     "card DDR, MiB": 2,
 }
+# Each is mapped once, on first use. Pillow's make 70 mappings, whenever a worker meets its first
+# image model, which may be at any time.
+_LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
 class Trend(NamedTuple):
@@ -34,7 +38,7 @@ class Trend(NamedTuple):
 
     @property
     def is_flat(self):
-        settled = self.medians[3 if self.name.startswith("worker ") else 2]
+        settled = self.medians[3 if self.name.split()[0] in CHILDREN else 2]
         return self.medians[-1] - settled <= ALLOWANCES[self.name]
 
 
@@ -51,17 +55,16 @@ def trends(samples):
 
 
 def sample(pid, card):
-    """Of the workers, which end when they are idle, the one that uses most."""
-    daemon, workers = use_of(pid), []
-    for child in workers_of(pid):
-        with suppress(OSError, KeyError):  # It has ended.
-            workers.append(use_of(child))
-    return {
-        **{f"daemon {name}": value for name, value in daemon.items()},
-        "workers": len(workers),
-        **{f"worker {name}": max((each[name] for each in workers), default=0) for name in daemon},
-        "card DDR, MiB": card.used_bytes() / 2**20,
-    }
+    """Of each kind of child, which may end when it is idle, the one that uses most."""
+    found = {f"daemon {name}": value for name, value in use_of(pid).items()}
+    for kind, purpose in CHILDREN.items():
+        uses = []
+        for child in workers_of(pid, purpose):
+            with suppress(OSError, KeyError):  # It has ended.
+                uses.append(use_of(child))
+        found[f"{kind}s"] = len(uses)
+        found |= {f"{kind} {x}": max((each[x] for each in uses), default=0) for x in _OF_A_CHILD}
+    return found | {"card DDR, MiB": card.used_bytes() / 2**20}
 
 
 def use_of(pid):
@@ -71,7 +74,9 @@ def use_of(pid):
         "memory, MiB": sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) / 1024,
         "threads": int(status["Threads"]),
         "descriptors": len(list((folder / "fd").iterdir())),
-        "mappings": (folder / "maps").read_bytes().count(b"\n"),
+        "mappings": sum(
+            not _LIBRARY.search(x) for x in (folder / "maps").read_bytes().splitlines()
+        ),
     }
 
 

@@ -36,14 +36,16 @@ class Pictures:
         self._client, self._control, self._ledger, self._random = client, control, ledger, random
         self._good = [(x, images.probabilities_of(x)) for x in images.good_files().values()]
         self._bad = [file for file, _ in images.bad_files().values()]
+        self.spares_decoders = False
 
     async def bursts(self):
         """A process is harmed once in a burst, so no file can lose two, and none may notice."""
         for harm in cycle(_HARMS.items()):
             for number in range(_BURSTS_PER_HARM):
                 calls = [self._call() for _ in range(self._random.randint(1, _LARGEST_BURST))]
-                await asyncio.gather(*calls, *([self._harm(*harm)] if number == 1 else ()))
-                yield "decoding process harmed" if number == 1 else "images"
+                harms = number == 1 and not self.spares_decoders
+                await asyncio.gather(*calls, *([self._harm(*harm)] if harms else ()))
+                yield "decoding process harmed" if harms else "images"
 
     async def reloads(self):
         while True:

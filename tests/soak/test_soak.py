@@ -114,6 +114,7 @@ async def soak(daemon, card, workload, ledger, samples):
             while not (ledger.problems or has_passed(1)):
                 if has_passed(gauges.HARMING_SHARE):
                     spared.cancel()
+                    seeing.spares_decoders = True
                 await asyncio.sleep(1)
                 samples.append(gauges.sample(pid, card))
                 ledger.joined_batches = ledger.joined_batches or await has_joined(ways.control)
@@ -137,9 +138,9 @@ def figures(ledger, trends):
         f"events    {listed(ledger.events)}",
         f"answers   worst error {ledger.worst_error:.1e}, slowest {ledger.longest_s:.1f} s",
         f"problems  {len(ledger.problems)}",
-        f"{'median of fifth':20}{''.join(f'{n:8}' for n in range(1, 6))}    peak  may rise",
+        f"{'median of fifth':24}{''.join(f'{n:8}' for n in range(1, 6))}    peak  may rise",
     ]
     for name, medians, peak in trends:
         values = "".join(f"{each:8.1f}" for each in (*medians, peak))
-        lines.append(f"{name:20}{values}{gauges.ALLOWANCES[name]:10}")
+        lines.append(f"{name:24}{values}{gauges.ALLOWANCES[name]:10}")
     return "\n".join(lines)
