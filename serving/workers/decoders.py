@@ -9,6 +9,7 @@ Its module should import neither onnx nor LLVM, which every process of the pool 
 
 import asyncio
 import pickle
+import subprocess
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -135,6 +136,7 @@ class _DecodingWorker(Worker):
     """What a file needs is reserved in advance, so it is not measured."""
 
     purpose = "decoding"
+    stderr = subprocess.DEVNULL  # Or a caller's file could fill the log with a library's remarks.
     kind = "file"
     max_cpu_s: float = MAX_CPU_S
 

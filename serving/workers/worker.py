@@ -35,6 +35,7 @@ class Worker:
     """Its memory is reserved in the budget. It is killed if it outgrows that, hangs or idles."""
 
     purpose = "compiling"  # For errors, and for `ps`.
+    stderr: int | None = None  # The daemon's.
 
     def __init__(self, memory: MemoryBudget, environ: Mapping[str, str]) -> None:
         self._pipe, theirs = Pipe()
@@ -44,6 +45,7 @@ class Worker:
                 [sys.executable, "-P", "-m", __package__, str(theirs.fileno()), self.purpose],
                 env=environ,
                 stdin=subprocess.PIPE,
+                stderr=self.stderr,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

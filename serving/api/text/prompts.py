@@ -20,7 +20,10 @@ _threads: WeakKeyDictionary[Generator, Converter] = WeakKeyDictionary()
 
 def generator_of(model: ServedModel) -> Generator:
     if model.generator is None:
-        raise unsuitable(model, "is not a language model; send tensors to /v2/models/NAME/infer")
+        advice = "send tensors to /v2/models/NAME/infer"
+        if model.task and not model.config.backend:
+            advice = f"its task is {model.task.name}"
+        raise unsuitable(model, f"is not a language model; {advice}")
     return model.generator
 
 

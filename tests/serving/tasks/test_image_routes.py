@@ -243,3 +243,9 @@ def test_resnet_50_has_the_top_five_of_transformers(tmp_path):
         expected = reference(base64.b64encode(file).decode())
         assert [x["label"] for x in entry["top"]] == [x["label"] for x in expected]
         assert_close([x["score"] for x in entry["top"]], [x["score"] for x in expected])
+
+
+def test_a_chat_with_it_is_told_its_task(daemon):
+    body = {"model": "pets", "messages": [{"role": "user", "content": "Hello"}]}
+    response = httpx.post(f"http://{daemon.http_address}/v1/chat/completions", json=body)
+    assert "its task is image-classification" in response.json()["error"]["message"]

@@ -18,6 +18,7 @@ from serving.core.processes import process_status
 from serving.errors import QueueFullError, QueueTimeoutError
 from serving.telemetry.decoding import DecodingMetrics
 from serving.workers.decoders import Decoders
+from tests.support.audio import decoded, encoded, noise
 from tests.support.daemons import wait_until
 from tests.support.decoders import process_id, repeat, signal_itself, spin, wait_for_writer
 
@@ -145,3 +146,11 @@ async def test_a_cancelled_file_that_ends_by_itself_costs_no_process(pool, tmp_p
         await asyncio.wait([task])
     await asyncio.to_thread(wait_until, lambda: pool.metric("decoding_host_seconds_count") == 2)
     assert await pool.decode(process_id) == first
+
+
+async def test_what_a_library_says_of_a_file_stays_out_of_the_log(pool, capfd):
+    joined = 2 * encoded(noise(1), kind="MP3")
+    decoded(joined)
+    assert capfd.readouterr().err
+    await pool.decode(decode_clip, joined)
+    assert not capfd.readouterr().err
