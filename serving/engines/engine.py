@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from npu.cgroups import usable_cores
 from npu.hardware.access.holder import HeldCluster
 from serving.core.request import InferRequest
 from serving.core.tensors import Tensors
@@ -33,6 +34,11 @@ class Step(ABC):
     @abstractmethod
     def finish(self) -> None:
         """On the event loop, after it has run: hand out the results."""
+
+
+def max_running_steps() -> int:
+    """More runs of one model than cores would only evict each other from the CPU's caches."""
+    return max(2, usable_cores())
 
 
 class Engine(ABC):

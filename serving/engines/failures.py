@@ -3,9 +3,18 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from npu.errors import CardFaultError, DeviceFullError, NpuError
+from npu.errors import (
+    CardFaultError,
+    DeviceFullError,
+    DeviceMemoryError,
+    HostMemoryError,
+    InputError,
+    NpuError,
+)
 from npu.hardware.access.holder import HeldCluster
 from npu.runtime.load import RunnableModel
+
+ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
 
 _Result = TypeVar("_Result")
 

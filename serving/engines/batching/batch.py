@@ -11,10 +11,7 @@ from npu.cancellation import Cancellation
 from npu.errors import (
     CardFaultError,
     DeviceFullError,
-    DeviceMemoryError,
     Fp16OverflowError,
-    HostMemoryError,
-    InputError,
     NpuError,
 )
 from npu.hardware.access.holder import HeldCluster
@@ -22,11 +19,10 @@ from npu.memory_budget import SMALL_BYTES, MemoryBudget
 from npu.runtime.load import RunnableModel
 from serving.engines.batching.job import Job
 from serving.engines.engine import InferResult, Step
-from serving.engines.failures import with_failover, without_frames
+from serving.engines.failures import ERRORS_OF_INPUTS, with_failover, without_frames
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
 
-ERRORS_OF_INPUTS = (InputError, DeviceMemoryError, HostMemoryError)
 # A retry, in FP32 or on another NPC cluster, may compile or wait, so it is never on the loop.
 _RETRIED_ERRORS = (Fp16OverflowError, DeviceFullError, CardFaultError)
 # The host looks strings up one by one. This many take about a millisecond.

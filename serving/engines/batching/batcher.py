@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from npu.cgroups import usable_cores
 from npu.errors import TiedAxesError
 from npu.hardware.access.holder import HeldCluster
 from npu.memory_budget import MemoryBudget
@@ -18,7 +17,7 @@ from serving.engines.batching.batch import Batch
 from serving.engines.batching.compiling import CompileQueue
 from serving.engines.batching.job import Job
 from serving.engines.batching.job_queue import JobQueue
-from serving.engines.engine import Engine, InferResult, ModelEngine
+from serving.engines.engine import Engine, InferResult, ModelEngine, max_running_steps
 from serving.engines.queue import QueueLimits
 from serving.telemetry.compilations import Compilations
 from serving.telemetry.statistics import RunTiming
@@ -61,8 +60,7 @@ class Batcher(ModelEngine):
         self._queue, self._timeout_s = JobQueue(limits), limits.timeout_or_inf_s
         self._compiling = CompileQueue(name, model, compilations, self._make_ready)
         self._running: list[Batch] = []
-        # More runs of one model than cores would only evict each other from the CPU's caches.
-        self._max_running = max(2, usable_cores())
+        self._max_running = max_running_steps()
         batching = interface.batching
         self._batch_sizes = batching.preferred_sizes if batching else ()
         self._max_delay_ns = round(batching.max_delay_s * 1e9) if batching else 0

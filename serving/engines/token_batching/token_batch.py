@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from npu.cancellation import Cancellation
-from npu.errors import NpuError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.tasks.text.encoder import Text, TextEncoder
-from serving.engines.batching.batch import ERRORS_OF_INPUTS
 from serving.engines.engine import Step
-from serving.engines.failures import with_failover
+from serving.engines.failures import ERRORS_OF_INPUTS, with_failover, without_frames
 from serving.telemetry.statistics import RunTiming
 
 
@@ -96,13 +94,9 @@ class TokenBatch(Step):
             rows = with_failover(
                 encoder.model, leased, lambda x: encoder.encode(texts, x, is_alone)
             )
-        except NpuError as error:
-            if is_alone or not isinstance(error, ERRORS_OF_INPUTS):
-                # Its frames have the jobs, whose futures get it: a cycle that would keep the texts.
-                error.__traceback__ = error.__context__ = error.__cause__ = None
-                return [error] * len(texts)
         except Exception as error:  # Every caller must get a result, whatever went wrong.
-            return [error] * len(texts)
+            if is_alone or not isinstance(error, ERRORS_OF_INPUTS):
+                return [without_frames(error)] * len(texts)
         else:
             timing = RunTiming(len(texts), 0, time.monotonic_ns() - started_ns, 0)
             self.runs.append((timing, sum(len(text.ids) for text in texts)))

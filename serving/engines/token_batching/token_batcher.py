@@ -10,13 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from npu.cgroups import usable_cores
-from npu.errors import DeviceFullError, InputError
 from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.tasks.text.encoder import RowOptions, Text, TextEncoder
-from serving.core.request import InferRequest
-from serving.engines.engine import Engine, InferResult
+from serving.engines.engine import Engine, max_running_steps
+from serving.engines.failures import with_room
 from serving.engines.queue import QueueLimits, timed_out
 from serving.engines.token_batching.token_batch import TextJob, TokenBatch
 from serving.telemetry.statistics import RunTiming
@@ -55,15 +53,11 @@ class TokenBatcher(Engine):
         self._queue: dict[TextJob, None] = {}  # From the one whose turn is next.
         self._queued_bytes = 0
         self._running: list[TokenBatch] = []
-        # More runs of one model than cores would only evict each other from the CPU's caches.
-        self._max_running = max(2, usable_cores())
+        self._max_running = max_running_steps()
 
     @property
     def queued(self) -> int:
         return len(self._queue)
-
-    async def infer(self, request: InferRequest) -> InferResult:
-        raise InputError("this engine takes texts, not tensors")
 
     async def encode(
         self,
@@ -75,13 +69,9 @@ class TokenBatcher(Engine):
         options = options or RowOptions()
         width = self._encoder.check(options)
         texts = [Text(x, type_ids[n] if type_ids else None, options) for n, x in enumerate(ids)]
-        while texts:
-            try:
-                return await self._rows(texts, width)
-            except DeviceFullError:
-                if not await self._hooks.make_room():
-                    raise
-        return np.empty((0, width), np.float32)
+        if not texts:
+            return np.empty((0, width), np.float32)
+        return await with_room(self._hooks.make_room, partial(self._rows, texts, width))
 
     async def _rows(self, texts: Sequence[Text], width: int) -> Array:
         size_bytes = sum(len(text.ids) * _TOKEN_BYTES + width * 4 for text in texts)

@@ -9,7 +9,6 @@ import pytest
 from npu.cancellation import current_cancellation
 from npu.errors import WorkerError
 from npu.runtime.execution import flow
-from serving.engines.batching import batcher
 from serving.errors import QueueTimeoutError, ShuttingDownError
 from serving.models import shared_loads
 from serving.models.model_control import ControlMode
@@ -167,7 +166,7 @@ async def test_the_end_of_a_drain_fails_what_is_running_and_what_is_queued(root)
 
 
 async def test_a_short_request_passes_the_long_ones_of_its_own_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(batcher, "usable_cores", lambda: 2)
+    monkeypatch.setattr("serving.engines.engine.usable_cores", lambda: 2)
     put_model(tmp_path, "lookup", models.lookup())
     async with running_server(tmp_path, clusters=4) as rig:
         model, gate = rig.registry.find("lookup", "").model, Gate()
