@@ -118,6 +118,8 @@ def test_the_daemon_runs_each_request_alone_if_the_claim_is_false():
     rows = [normal(1, 32, seed=seed) for seed in range(3)]
     jobs = [Job({"x": x}, ["mine0:0"], 1, 0, None) for x in rows]
     with closing(load_model(compiled(reverse_rows))) as model:
-        batch = Batch(jobs, model, Compilations(), MemoryBudget(), on_finish=None)
+        batch = Batch(
+            jobs, model, Compilations(), MemoryBudget(), on_finish=None, may_fail_over=True
+        )
         batch.run(held_clusters(os.environ)[0])
     np.testing.assert_array_equal([each.outputs["mine0:0"] for each in batch.results], rows)

@@ -3,11 +3,11 @@
 They are made by the caller's copy of ONNX Runtime, and never see the real model's nodes or weights.
 """
 
-import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from npu.errors import InputError, quoted
@@ -42,12 +42,7 @@ def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> No
     if not (names := list(dict.fromkeys(each.name for each in tensors if each.name))):
         return
     try:
-        probe = _probe(names, options)
-        try:
-            found = probe.run(names, {})
-        finally:
-            if profile := probe.end_profiling():
-                Path(profile).unlink(missing_ok=True)
+        found = _outputs(_probe(names).SerializeToString(), options)
     except Exception as error:  # Its errors have no common base.
         raise InputError(
             f"cannot honour sess_options ({error}); if it has external initializers, {_NEW_WEIGHTS}"
@@ -61,15 +56,21 @@ def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> No
 
 
 def _check_no_files_in_memory(options: object) -> None:
-    """If there are any, a probe's missing file is looked for among them, and not on disk."""
-    try:
-        _probe(["external"], options, location=secrets.token_hex())
-    except Exception as error:
-        if "FilesInMemory" in str(error):
-            raise InputError(
-                "sess_options has external data in memory, which only ONNX Runtime can read; "
-                "save those files beside the model"
-            ) from None
+    """If there are any, a probe's external data is looked for among them, and not on disk."""
+    model = _probe(["external"])
+    model.graph.initializer[0].data_location = model.graph.initializer[0].EXTERNAL
+    model.graph.initializer[0].external_data.add(key="location", value="stc-probe.data")
+    with TemporaryDirectory() as folder:
+        Path(folder, "stc-probe.data").touch()
+        Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
+        try:
+            _outputs(Path(folder, "probe.onnx"), options)
+        except Exception as error:
+            if "FilesInMemory" in str(error):
+                raise InputError(
+                    "sess_options has external data in memory, which only ONNX Runtime can read; "
+                    "save those files beside the model"
+                ) from None
 
 
 def check_no_active_adapter(run_options: object) -> None:
@@ -106,18 +107,23 @@ def _initializers(graph: "onnx.GraphProto") -> Iterator["onnx.TensorProto"]:
 def _placeholder() -> Any:
     options = sys.modules[_MODULE].C.SessionOptions()
     options.intra_op_num_threads = 1  # So it starts no threads.
-    return _probe(["unused"], options)
+    return sys.modules[_MODULE].InferenceSession(_probe(["unused"]).SerializeToString(), options)
 
 
-def _probe(names: Sequence[str], options: object, location: str = "") -> Any:
-    """A native session whose outputs are empty initializers, in the file at any `location`."""
+def _outputs(probe: bytes | Path, options: object) -> Any:
+    session = sys.modules[_MODULE].InferenceSession(probe, options)
+    try:
+        return session.run(None, {})
+    finally:
+        if profile := session.end_profiling():
+            Path(profile).unlink(missing_ok=True)
+
+
+def _probe(names: Sequence[str]) -> "onnx.ModelProto":
+    """A model whose outputs are empty initializers of these names."""
     from onnx import TensorProto, helper
 
     outputs = [helper.make_tensor_value_info(name, TensorProto.UINT8, None) for name in names]
     tensors = [helper.make_tensor(name, TensorProto.UINT8, _PROBE_SHAPE, []) for name in names]
-    for each in tensors if location else ():
-        each.data_location = TensorProto.EXTERNAL
-        each.external_data.add(key="location", value=location)
     graph = helper.make_graph([], "probe", [], outputs, tensors)
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    return sys.modules[_MODULE].InferenceSession(model.SerializeToString(), options)
+    return helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
