@@ -1,7 +1,6 @@
 """The process of `stc serve`: its allocator, its descriptors and the signals that stop it."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -13,9 +12,9 @@ from contextlib import suppress
 import uvloop
 
 from npu.hardware.access.holder import held_clusters
-from npu.hardware.spec import MIB
 from serving.app import run_daemon
 from serving.commands.announcement import announcement
+from serving.core.allocator import keep_freed_memory
 from serving.settings import Settings
 from serving.telemetry.metrics import process_registry
 
@@ -23,19 +22,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_until_stopped(settings: Settings) -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     uvloop.run(_serve_until_stopped(settings))
-
-
-def _keep_freed_memory() -> None:
-    """glibc would give a request's buffers back to the kernel, and fault them in for the next."""
-    trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError):  # Other C libraries have no such setting.
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(mmap_threshold, 8 * MIB)
-        set_option(trim_threshold, 64 * MIB)
 
 
 def _exit_now() -> None:

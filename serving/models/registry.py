@@ -1,7 +1,6 @@
 """The model registry: the versions that are served now, and their replacement without downtime."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from npu.errors import DeviceFullError, HostMemoryError, quoted
 from npu.runtime.device.clusters import first_working
 from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
+from serving.core.allocator import release_unloaded_memory
 from serving.core.blocking import run_cancellable
 from serving.core.declared import declared_interface
 from serving.engines.ensembles.members import check_members
@@ -310,8 +310,7 @@ class ModelRegistry:
             if model.pin:
                 model.pin.touch()
         await self._retire(models)
-        # Cycles in their engines hold their weights, which the memory budget now counts as free.
-        asyncio.get_running_loop().call_soon(gc.collect)
+        asyncio.get_running_loop().call_soon(release_unloaded_memory)
 
     async def _retire(self, models: list[ServedModel]) -> None:
         tasks = [asyncio.create_task(model.retire()) for model in models]
