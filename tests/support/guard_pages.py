@@ -37,7 +37,7 @@ def guarded(rows, pitch, at_end, protection=mmap.PROT_READ | mmap.PROT_WRITE):
     copies = np.ndarray(rows.shape, np.uint8, pages, start, (pitch, 1))
     copies[...] = rows
     assert _mprotect(pages.ctypes.data, len(pages), _NO_ACCESS) == 0
-    for row in range(count):
+    for row in range(count if room else 0):  # qemu rejects an empty range.
         assert _mprotect(pages.ctypes.data + _GUARD_BYTES + row * pitch, room, protection) == 0
     return copies
 

@@ -459,22 +459,6 @@ async def test_an_outage_unloads_nothing_and_an_expired_watch_misses_nothing(
             await until(lambda: answers == {2, 3})
 
 
-def test_models_outlive_the_chart_and_a_new_release_adopts_them(cluster):
-    cluster.declare("kept", source="builtin://digits", nodeSelector={"pool": "none"})
-    assert cluster.api.run("helm", "uninstall", "npu", "--no-hooks").returncode == 0
-    cluster.api.install_chart()
-    assert cluster.api.answers(f"{MODELS}/kept")
-
-
-def test_an_upgrade_brings_its_definition(cluster, tmp_path):
-    chart = shutil.copytree(REPOSITORY / "helm/stream-npu", tmp_path / "chart")
-    template = chart / "templates/crd-npumodels.yaml"
-    template.write_text(template.read_text().replace("maxItems: 32", "maxItems: 33"))
-    assert cluster.api.run("helm", "upgrade", "npu", chart).returncode == 0
-    stored = cluster.api.run("kubectl", "get", "crd", "npumodels.stream.com", "--output=yaml")
-    assert "maxItems: 33" in stored.stdout
-
-
 def test_an_ensemble_follows_its_members_npumodels(cluster):
     def step(name, given, made):
         return {"model_name": name, "input_map": {"x": given}, "output_map": {"y": made}}
@@ -543,3 +527,20 @@ def test_clips_and_images_are_served_where_their_models_are_and_elsewhere(cluste
     for node in "ab":
         (found,) = upload(node, "/classify", "pets", picture)["data"]
         np.testing.assert_allclose(found["probs"], images.probabilities_of(picture), 1e-4, 1e-5)
+
+
+# These come last: uninstalling the chart revokes the daemons' tokens.
+def test_models_outlive_the_chart_and_a_new_release_adopts_them(cluster):
+    cluster.declare("kept", source="builtin://digits", nodeSelector={"pool": "none"})
+    assert cluster.api.run("helm", "uninstall", "npu", "--no-hooks").returncode == 0
+    cluster.api.install_chart()
+    assert cluster.api.answers(f"{MODELS}/kept")
+
+
+def test_an_upgrade_brings_its_definition(cluster, tmp_path):
+    chart = shutil.copytree(REPOSITORY / "helm/stream-npu", tmp_path / "chart")
+    template = chart / "templates/crd-npumodels.yaml"
+    template.write_text(template.read_text().replace("maxItems: 32", "maxItems: 33"))
+    assert cluster.api.run("helm", "upgrade", "npu", chart).returncode == 0
+    stored = cluster.api.run("kubectl", "get", "crd", "npumodels.stream.com", "--output=yaml")
+    assert "maxItems: 33" in stored.stdout
