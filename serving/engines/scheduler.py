@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from npu.hardware.access.holder import HeldCluster
 from npu.runtime.device.clusters import leases
+from npu.runtime.device.threads import keeping_a_core
 from serving.engines.engine import Engine, Step
 
 _NICENESS = 5
@@ -114,7 +115,8 @@ class Scheduler:
         self, engine: Engine, step: Step, npc_cluster: HeldCluster, started_ns: int
     ) -> None:
         try:
-            step.run(npc_cluster)
+            with keeping_a_core():
+                step.run(npc_cluster)
         finally:
             self._loop.call_soon_threadsafe(self._finish, engine, step, npc_cluster, started_ns)
 

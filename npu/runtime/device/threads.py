@@ -6,6 +6,8 @@ that have more, and a long one gets its helpers back afterwards.
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from npu.cgroups import usable_cores
@@ -33,6 +35,22 @@ class _Pool:
         self._lock = threading.Lock()
         self._launches: dict[_Launch, None] = {}
         self._workers = Workers("npu-worker")
+        self._callers = 0
+
+    @contextmanager
+    def keeping_a_core(self) -> Iterator[None]:
+        """For a thread that computes between its launches. No helper takes its core meanwhile."""
+        self._count_caller(1)
+        try:
+            yield
+        finally:
+            self._count_caller(-1)
+
+    def _count_caller(self, change: int) -> None:
+        with self._lock:
+            self._callers += change
+            if self._launches:
+                self._share_cores()
 
     def start(self, threads: int) -> None:
         """Start the workers for a launch on this many threads, which then need not wait for it."""
@@ -61,6 +79,7 @@ class _Pool:
         """Max-min fairness. Every launch has at least its leader."""
         launches = sorted(self._launches, key=_Launch.demand)
         cores = max(usable_cores(), *(each.threads for each in launches))
+        cores -= max(self._callers - len(launches), 0)
         for number, launch in enumerate(launches):
             share = max(1, min(launch.demand(), -(-cores // (len(launches) - number))))
             while len(launch.helpers) >= share:
@@ -73,5 +92,5 @@ class _Pool:
 
 
 _pool = _Pool()
-run_on_threads, start_threads = _pool.run, _pool.start
+run_on_threads, start_threads, keeping_a_core = _pool.run, _pool.start, _pool.keeping_a_core
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

@@ -75,6 +75,15 @@ def test_a_long_launch_shares_the_cores_and_gets_them_back(monkeypatch):
         have_threads((long, 8))
 
 
+def test_no_helper_takes_the_core_of_a_caller_between_its_launches(monkeypatch):
+    monkeypatch.setattr(threads, "usable_cores", lambda: 4)
+    with threads.keeping_a_core(), launched(4) as long:
+        have_threads((long, 4))
+        with threads.keeping_a_core():
+            have_threads((long, 3))
+        have_threads((long, 4))
+
+
 @pytest.mark.parametrize("rows", [700, "rows"], ids=["scheduled", "looped"])
 def test_helpers_may_leave_and_join_at_any_point(monkeypatch, rows):
     session, feeds = npu.InferenceSession(layers(rows), threads=1), {"x": normal(700, 256)}
