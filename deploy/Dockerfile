@@ -1,6 +1,6 @@
 # One image for the plugin, the exporter, the daemon and users' pods. From the repository's root:
 #
-#     docker build --file deploy/Dockerfile --tag localhost/stream-npu:0.1.0 .
+#     docker build --file deploy/Dockerfile --tag localhost/stream-npu:0.2.0 .
 
 # Any image with Python 3.11 or later, its venv module, glibc and libstdc++.
 ARG BASE_IMAGE=python:3.11-slim

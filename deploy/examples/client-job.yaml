@@ -15,7 +15,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: client
-          image: localhost/stream-npu:0.1.0
+          image: localhost/stream-npu:0.2.0
           args: [demo, --server, "npu-serving:8001", --token-file, /etc/npu/tokens]
           volumeMounts:
             - {name: tokens, mountPath: /etc/npu, readOnly: true}

@@ -26,7 +26,7 @@ spec:
         - {name: npu, resourceClaimTemplateName: one-card}
       containers:
         - name: inference
-          image: localhost/stream-npu:0.1.0
+          image: localhost/stream-npu:0.2.0
           args: [demo]
           env:
             # With any image, this makes a runtime without CDI an error, and not the embedded card.

@@ -31,7 +31,7 @@ spec:
         - {name: npu, resourceClaimTemplateName: two-npc-clusters}
       containers:
         - name: serving
-          image: localhost/stream-npu:0.1.0
+          image: localhost/stream-npu:0.2.0
           args: [serve, builtin://digits]
           env:
             # With any image, this makes a runtime without CDI an error, and not the embedded card.

@@ -14,7 +14,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: drill
-          image: localhost/stream-npu:0.1.0
+          image: localhost/stream-npu:0.2.0
           command:
             - python
             - -c

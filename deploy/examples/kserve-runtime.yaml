@@ -32,7 +32,7 @@ spec:
     prometheus.kserve.io/path: /metrics
   containers:
     - name: kserve-container
-      image: localhost/stream-npu:0.1.0
+      image: localhost/stream-npu:0.2.0
       args:
         - serve
         - --model-repository=/mnt/models

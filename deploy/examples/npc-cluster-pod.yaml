@@ -10,7 +10,7 @@ spec:
   restartPolicy: Never
   containers:
     - name: inference
-      image: localhost/stream-npu:0.1.0
+      image: localhost/stream-npu:0.2.0
       args: [demo]
       resources:
         limits:

@@ -17,7 +17,7 @@ spec:
     spec:
       containers:
         - name: server
-          image: localhost/stream-npu:0.1.0
+          image: localhost/stream-npu:0.2.0
           args: [serve, "builtin://digits", "--host=*"]
           ports:
             - {name: grpc, containerPort: 8001}
