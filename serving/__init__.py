@@ -7,5 +7,6 @@ audio go through the model's task in `tasks/`, or one of the built-in `backends/
 decoding files are left to `workers/`.
 
 Which models are loaded is declared in a `repository/`, on the command line or in `k8s/`. `core/`
-has the dataclasses that all of these exchange, and `app.py` wires them together from `settings.py`.
+has the dataclasses that all of these exchange, and `system/` their use of memory and threads.
+`app.py` wires them together from `settings.py`.
 """

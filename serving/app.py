@@ -19,7 +19,6 @@ from serving.api.kserve.grpc.service import outlast_connections, serve_grpc
 from serving.api.kserve.http import routes as kserve
 from serving.api.openai import routes as openai
 from serving.api.picker import with_picker_page
-from serving.core.host_memory import HostMemory
 from serving.dataplane.local import LocalServer
 from serving.dataplane.plane import DataPlane
 from serving.models.cache.folder import CacheFolder
@@ -30,6 +29,7 @@ from serving.models.reconciler import Reconciler
 from serving.models.registry import ModelRegistry
 from serving.peers.forwarder import Forwarder
 from serving.settings import Settings
+from serving.system.host_memory import HostMemory
 from serving.telemetry.metrics import Metrics
 from serving.workers.pool import Workers
 

@@ -14,8 +14,8 @@ import uvloop
 from npu.hardware.access.holder import held_clusters
 from serving.app import run_daemon
 from serving.commands.announcement import announcement
-from serving.core.allocator import keep_freed_memory
 from serving.settings import Settings
+from serving.system.allocator import keep_freed_memory
 from serving.telemetry.metrics import process_registry
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

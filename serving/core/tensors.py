@@ -14,8 +14,9 @@ from npu.errors import InputError, quoted
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 Buffer: TypeAlias = bytes | memoryview
 
+BYTES = "BYTES"
 # The protocol is little-endian, like every host that the card runs on.
-DTYPES: dict[str, np.dtype[Any]] = {
+ALL_DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     "INT8": np.dtype(np.int8),
     "INT16": np.dtype(np.int16),
@@ -28,10 +29,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP16": np.dtype(np.float16),
     "FP32": np.dtype(np.float32),
     "FP64": np.dtype(np.float64),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    BYTES: np.dtype(object),  # An array of `bytes` objects.
 }
-BYTES = "BYTES"
-# NumPy has no types of its own for these. A BYTES tensor is an array of `bytes` objects.
-ALL_DTYPES = DTYPES | {"BF16": np.dtype(ml_dtypes.bfloat16), BYTES: np.dtype(object)}
 DATATYPES = {dtype: datatype for datatype, dtype in ALL_DTYPES.items()}
 
 MAX_RANK = 64  # NumPy's own limit.

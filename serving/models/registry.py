@@ -13,8 +13,6 @@ from npu.errors import DeviceFullError, HostMemoryError, quoted
 from npu.runtime.device.clusters import first_working
 from npu.sources.addresses import naming_source
 from npu.sources.resolve import is_remote
-from serving.core.allocator import release_unloaded_memory
-from serving.core.blocking import run_cancellable
 from serving.core.declared import declared_interface
 from serving.engines.ensembles.members import check_members
 from serving.engines.queue import QueueLimits
@@ -25,6 +23,8 @@ from serving.models.loader import LoadedVersion, Loader
 from serving.models.served import ServedModel, SharedServices
 from serving.repository.settling import retry_until_settled
 from serving.repository.spec import ModelSpec, with_members
+from serving.system.allocator import release_unloaded_memory
+from serving.system.blocking import run_cancellable
 from serving.telemetry.metrics import Metrics
 from serving.workers.decoders import Decoders
 

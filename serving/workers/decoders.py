@@ -21,9 +21,9 @@ import numpy as np
 from npu.cgroups import usable_cores
 from npu.errors import InputError, WorkerError
 from npu.memory_budget import MemoryBudget, Reservation
-from serving.core.blocking import run_cancellable
-from serving.core.processes import ProcessStatus
 from serving.errors import Outcome, QueueFullError, QueueTimeoutError, outcome_of
+from serving.system.blocking import run_cancellable
+from serving.system.processes import ProcessStatus
 from serving.telemetry.decoding import DecodingMetrics
 from serving.workers.confinement import FILE_COPIES, decode_confined
 from serving.workers.pool import ProcessPool

@@ -12,7 +12,7 @@ from typing import Any
 from npu.errors import NpuError, WorkerError
 from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget
-from serving.core.processes import ProcessStatus, process_status
+from serving.system.processes import ProcessStatus, process_status
 from serving.workers.messages import Question, receive, send
 
 # A worker holds over 100 MiB, and takes about a second to start again.

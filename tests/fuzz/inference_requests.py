@@ -8,8 +8,9 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from serving.core.tensors import ALL_DTYPES, DATATYPES, DTYPES
+from serving.core.tensors import ALL_DTYPES, DATATYPES
 from tests.support.serving import models
+from tests.support.serving.models import DTYPES
 
 
 def _lookup(ids):

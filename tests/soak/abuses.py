@@ -10,7 +10,7 @@ from itertools import count, cycle
 import numpy as np
 
 from npu.hardware.spec import MIB
-from serving.core.processes import process_status
+from serving.system.processes import process_status
 from tests.soak import gauges
 from tests.soak.callers import UNANSWERED_S, call
 from tests.soak.events import until

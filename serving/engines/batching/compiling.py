@@ -8,8 +8,8 @@ from collections.abc import Callable
 from npu.errors import quoted
 from npu.isa.tile import Shape
 from npu.runtime.load import RunnableModel
-from serving.core.blocking import run_cancellable
 from serving.engines.batching.job import Job
+from serving.system.blocking import run_cancellable
 from serving.telemetry.compilations import Compilations
 
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from npu.hardware.access.holder import HeldCluster
 from npu.isa.dtypes import Array
 from npu.runtime.device.tensor import count_peer_copy
 from npu.runtime.device.watchdog import fault_error
-from serving.core.blocking import run_cancellable
 from serving.core.card_tensor import CardTensor
+from serving.system.blocking import run_cancellable
 
 
 class LostTensorError(CardFaultError):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from serving.core.processes import process_status
+from serving.system.processes import process_status
 from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.serving import models
 from tests.support.serving.rig import put_model

@@ -14,8 +14,8 @@ from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget
 from npu.runtime.programs.executables import gc_paused
 from npu.tasks.audio.clips import decode_clip
-from serving.core.processes import process_status
 from serving.errors import QueueFullError, QueueTimeoutError
+from serving.system.processes import process_status
 from serving.telemetry.decoding import DecodingMetrics
 from serving.workers.decoders import Decoders
 from tests.support.audio import decoded, encoded, noise

@@ -13,8 +13,8 @@ from npu.errors import HostMemoryError, ModelError, RunCancelledError, WorkerErr
 from npu.hardware.spec import MIB
 from npu.memory_budget import MemoryBudget
 from npu.runtime.loading.models import open_model
-from serving.core.processes import process_status
 from serving.errors import ShuttingDownError
+from serving.system.processes import process_status
 from serving.workers import worker
 from serving.workers.pool import Workers
 from tests.support.daemons import wait_until

@@ -18,7 +18,7 @@ from itertools import count
 
 from serving.api.kserve.grpc.protocol import INFER, METHODS
 from serving.api.kserve.grpc.wire import field_header
-from serving.core.tensors import DTYPES
+from serving.core.tensors import ALL_DTYPES
 
 CUT = "cut"
 _ZEROS = memoryview(bytes(256 * 1024))
@@ -36,7 +36,7 @@ class Zeros:
 
     @property
     def size_bytes(self):
-        return math.prod(self.shape) * DTYPES[self.datatype].itemsize
+        return math.prod(self.shape) * ALL_DTYPES[self.datatype].itemsize
 
     @property
     def _input(self):

@@ -3,9 +3,11 @@
 import numpy as np
 import onnx
 
-from serving.core.tensors import DTYPES
+from serving.core.tensors import ALL_DTYPES
 from tests.support.onnx_models import ModelBuilder
 
+# Those that JSON can carry as numbers, and that the model `echo` takes.
+DTYPES = {name: dtype for name, dtype in ALL_DTYPES.items() if dtype.kind in "biuf"}
 TABLE = np.arange(20, dtype=np.float32).reshape(5, 4)
 
 

@@ -14,9 +14,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, RepositoryIndexRequ
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from serving.core.tensors import DTYPES
 from tests.support.daemons import triton_inputs
-from tests.support.serving.models import TABLE
+from tests.support.serving.models import DTYPES, TABLE
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A + 1

@@ -15,8 +15,9 @@ from serving.api.http.errors import STATUS_CODES
 from serving.api.kserve.http.codec import decode_bare_request, decode_request
 from serving.api.kserve.http.json_data import read_data, write_data
 from serving.core.interface import TensorMetadata
-from serving.core.tensors import DATATYPES, DTYPES, TensorHeader
+from serving.core.tensors import DATATYPES, TensorHeader
 from serving.errors import Outcome
+from tests.support.serving.models import DTYPES
 
 
 def decode(datatype, shape, data, request_id=""):

@@ -14,10 +14,10 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from npu.hardware.state.node import create_cards
-from serving.core.tensors import DTYPES
 from tests.support.daemons import serve, wait_until
 from tests.support.manuals import code_blocks
 from tests.support.serving import models
+from tests.support.serving.models import DTYPES
 
 LIMIT_BYTES = 2**22
 USER = {"Authorization": "Bearer user"}

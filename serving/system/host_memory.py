@@ -5,7 +5,7 @@ import os
 
 from npu.hardware.spec import format_size
 from npu.memory_budget import MemoryBudget
-from serving.core.processes import process_status
+from serving.system.processes import process_status
 
 # Left free for what grows between two measurements, and for the kernel's socket buffers.
 _SLACK = 1 / 16

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from npu.hardware.spec import MIB
-from serving.core.processes import process_status
+from serving.system.processes import process_status
 from tests.support.serving import models
 from tests.support.serving.rig import put_model, running_server, until
 
