@@ -11,7 +11,7 @@ metadata:
   name: embeddings
 spec:
   source: hf://Xenova/all-MiniLM-L6-v2
-  # With a task, the model is Ready only if it can do it.
+  # With this, files that do not allow the task are an error.
   task: embedding
   # This repository has no sentence-transformers files, which would say all three.
   pooling: mean

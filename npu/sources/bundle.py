@@ -23,8 +23,8 @@ class Bundle:
 
     `graph` is an ONNX file, with its external data beside it, or a .stcm file. `settings` are text
     files that the compiled model keeps, such as its tokeniser. `problem` says why an ONNX file
-    comes without them, if they could not be got. If it has `decoders`, which are ONNX files too,
-    its `graph` is their encoder.
+    comes without them, if they could not be got, and `is_outage` that its source was down. If it
+    has `decoders`, which are ONNX files too, its `graph` is their encoder.
     """
 
     folder: Path
@@ -34,6 +34,7 @@ class Bundle:
     is_language_model: bool = False
     problem: str = ""
     decoders: tuple[str, ...] = ()
+    is_outage: bool = False
 
     @classmethod
     def of_file(cls, path: Path) -> "Bundle":

@@ -128,7 +128,7 @@ class _HubFolder:
         except SourceDownError as error:
             if bundle.is_language_model:
                 raise
-            bundle = replace(bundle, settings=(), problem=str(error))
+            bundle = replace(bundle, settings=(), problem=str(error), is_outage=True)
         weights = []
         for graph in bundle.graphs:
             with naming_source(str(self._file(graph))):

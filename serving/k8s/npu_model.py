@@ -111,7 +111,7 @@ class NpuModel:
             options=options,
             warmup_shapes=spec.warmup_shapes,
         )
-        return ModelSpec(self.name, {1: _source(spec, policy)}, config)
+        return ModelSpec(self.name, {1: _source(spec, options, policy)}, config)
 
     def _configured(self, spec: _Spec, options: ModelOptions, policy: SourcePolicy) -> ModelSpec:
         """`config` is a config.pbtxt in JSON's form, and `files` are the text files beside it."""
@@ -134,10 +134,11 @@ class NpuModel:
         if config.steps and (spec.source or options != ModelOptions()):
             raise ModelError("bad spec: an ensemble has no source or options; its members do")
         is_bare = not spec.source and (config.steps or config.backend)
+        options = options.with_defaults(config.options)
         return ModelSpec(
             self.name,
-            {1: Source("") if is_bare else _source(spec, policy)},
-            replace(config, options=options.with_defaults(config.options)),
+            {1: Source("") if is_bare else _source(spec, options, policy)},
+            replace(config, options=options),
             warnings(file),
             written=written_fields(file),
         )
@@ -147,13 +148,14 @@ def _set_in(file: ConfigFile) -> list[str]:
     return [descriptor.name for descriptor, _ in file.fields.ListFields()]
 
 
-def _source(spec: _Spec, policy: SourcePolicy) -> Source:
+def _source(spec: _Spec, options: ModelOptions, policy: SourcePolicy) -> Source:
     if not spec.source:
         raise ModelError("bad spec: it has no source")
     policy.check(spec.source)
     source = checked_source(resolve_builtin(spec.source), spec.sha256)
-    # A built-in model's file is exempt from the allow-list.
-    return replace(source, policy=policy) if source.location == spec.source else source
+    if source.location != spec.source:  # A built-in model's file is exempt from the allow-list.
+        return source
+    return replace(source, policy=policy, needs_settings=options.task != "none")
 
 
 def to_camel(option: str) -> str:

@@ -139,6 +139,8 @@ class _Load:
             )
             try:
                 bundle = downloaded.enter_context(fetch)
+                if bundle.is_outage and self.source.needs_settings:
+                    raise SourceDownError(bundle.problem)
             except SourceDownError as error:
                 if not (copy and self.compute(_is_usable, copy.path)):
                     raise

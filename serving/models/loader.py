@@ -156,11 +156,8 @@ class Loader:
         with holding(self.load_lock):
             return self.workers.call(function, *arguments)
 
-    def load(self, file: CompiledFile, spec: ModelSpec, shortage: str = "") -> LoadedVersion:
-        """Put the model on the card, check its configuration, and warm it up.
-
-        After a `shortage` of memory, it leaves out a task that nobody asked for.
-        """
+    def load(self, file: CompiledFile, spec: ModelSpec) -> LoadedVersion:
+        """Put the model on the card, check its configuration, and warm it up."""
         options = spec.config.options.with_defaults(self.defaults)
         count, strict = options.clusters or 1, bool(options.strict_fp16)
         compilations = Compilations()
@@ -185,7 +182,7 @@ class Loader:
             else:
                 rows_independent = keeps_rows_independent(compiled.graph)
                 placer = (spec.config, options, target, self.workers, planner, resources)
-                task = load_task(spec.name, TaskSource(*placer, compiled, model), shortage)
+                task = load_task(spec.name, TaskSource(*placer, compiled, model))
                 del compiled  # Its weights are on the card now.
                 interface, core = _ready_interface(model, file, spec, rows_independent), None
             on_failure.pop_all()

@@ -187,7 +187,8 @@ class ModelRegistry:
                 async with self._loading:
                     for number in sorted(files.keys() - fresh.keys()):
                         with naming_source(spec.versions[number].location):
-                            fresh[number] = await self._load(spec, files[number])
+                            load, file = self._loader.load, files[number]
+                            fresh[number] = await self._making_room(spec, load, file, spec)
             if spec.config.steps:  # Last, so that no member can change before the switch.
                 self._check_members(spec)
         except BaseException:
@@ -206,15 +207,6 @@ class ModelRegistry:
         self._check_ensembles()
         _log.info("model %s: serving version %s", quoted(spec.name), ", ".join(versions))
         return replaced
-
-    async def _load(self, spec: ModelSpec, file: CompiledFile) -> LoadedVersion:
-        try:
-            return await self._making_room(spec, self._loader.load, file, spec)
-        except (DeviceFullError, HostMemoryError) as error:
-            if any(each.task for each in self.served(spec.name)):
-                raise  # Its callers would lose the task that they have.
-            shortage = str(error)
-        return await run_cancellable(self._loader.load, file, spec, shortage)
 
     def _load_ensemble(self, spec: ModelSpec) -> LoadedVersion:
         with naming_source(f"ensemble {quoted(spec.name)}"):

@@ -13,13 +13,15 @@ from serving.repository.settling import Snapshot
 class Source:
     """A file, a folder, or an hf://, https:// or s3:// address.
 
-    A repository's files have a `stamp`, which changes when they do.
+    A repository's files have a `stamp`, which changes when they do. One that `needs_settings` does
+    not load without its task's files because its source went down, as other nodes would have them.
     """
 
     location: str
     sha256: str | None = None
     stamp: str = ""
     policy: SourcePolicy = UNRESTRICTED
+    needs_settings: bool = False
 
 
 @dataclass(frozen=True)

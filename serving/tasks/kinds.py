@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npu.errors import (
     CardFaultError,
     DeviceFullError,
-    HostMemoryFullError,
+    HostMemoryError,
     ModelError,
     NpuError,
     RunCancelledError,
@@ -26,8 +26,9 @@ _log = logging.getLogger(__name__)
 KINDS: tuple[TaskKind, ...] = (TRANSCRIPTION, IMAGE_CLASSIFICATION, *TEXT_KINDS)
 
 _OPTIONS = ("pooling", "normalise", "max_length")
-# Another attempt may succeed, so these do not leave a model without its task.
-_PASSING = (CardFaultError, DeviceFullError, HostMemoryFullError, RunCancelledError, WorkerError)
+# Another attempt or another node may succeed, so these do not leave a model without its task.
+_PASSING = (CardFaultError, RunCancelledError, WorkerError)
+_NO_ROOM = (DeviceFullError, HostMemoryError)
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,8 @@ class NoTask:
     reason: str
 
 
-def load_task(name: str, source: TaskSource, shortage: str = "") -> Task | NoTask:
-    """A task that cannot be loaded fails its model only if the user asked for it.
-
-    `shortage` says why the model did not fit with its task, at an earlier attempt.
-    """
+def load_task(name: str, source: TaskSource) -> Task | NoTask:
+    """A task that its files do not allow fails its model only if the user asked for it."""
     if source.options.task == "none":
         return NoTask('its task is set to "none"')
     chosen = [each for each in _OPTIONS if getattr(source.options, each) is not None]
@@ -50,11 +48,12 @@ def load_task(name: str, source: TaskSource, shortage: str = "") -> Task | NoTas
         kind = _kind_of(source)
         if unused := [each for each in chosen if each not in kind.options]:
             raise ModelError(f"{unused[0]} does not apply to {kind.name}; leave it out")
-        if shortage and not is_asked_for:
-            raise ModelError(f"there was no room for its task: {shortage}")
         task = kind.load(source)
     except _PASSING:
         raise
+    except _NO_ROOM as error:
+        advice = 'to serve only its tensors, set its task to "none"'
+        raise type(error)(f"there is no room for its task ({advice}): {error}") from error
     except NpuError as error:
         source.resources.close()
         if is_asked_for:

@@ -9,12 +9,14 @@ import pytest
 
 import npu
 from npu.compiler.options import DEFAULT_OPTIONS
-from npu.errors import DeviceFullError, HostMemoryFullError, InputError, ModelError, NpuError
+from npu.errors import DeviceFullError, HostMemoryError, HostMemoryFullError, InputError, ModelError
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.task_files import problem_of
 from npu.sources.policy import Prefix, SourcePolicy
+from npu.sources.transfers import SourceDownError
 from npu.tasks.text.encoder import RowOptions
 from npu.tasks.text.settings import Choices, read_tokeniser_settings, task_of
+from serving.k8s.npu_model import NpuModel
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
 from serving.tasks.task import GraphPlacer
@@ -140,6 +142,19 @@ def test_a_model_that_was_cached_without_its_files_does_not_wait_for_the_hub(
     monkeypatch.setattr("time.sleep", (retries := []).append)
     assert "tokenizer.json" in problem_of(cached(Source(location), tmp_path))
     assert not retries
+
+
+def test_an_npu_model_does_not_lose_its_task_to_an_outage(hub, tmp_path):
+    def source(**spec):
+        declared = NpuModel("m", "uid", 1, {"source": "hf://owner/m", **spec}, {}, unplaced=False)
+        return declared.model_spec(SourcePolicy([Prefix.parse("hf://")])).versions[1]
+
+    npu.InferenceSession("hf://owner/m")  # Its graph has come, and no other file.
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(SourceDownError, match=r"tokenizer\.json"):
+        cached(source(), tmp_path)
+    assert problem_of(cached(source(task="none"), tmp_path))
 
 
 def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path):
@@ -274,8 +289,8 @@ async def test_a_load_runs_nothing_at_full_length_so_it_cannot_exhaust_memory(tm
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("shortage", [DeviceFullError, HostMemoryFullError])
-async def test_a_task_that_has_no_room_is_left_out_unless_it_is_needed(
+@pytest.mark.parametrize("shortage", [DeviceFullError, HostMemoryError, HostMemoryFullError])
+async def test_a_model_with_no_room_for_its_task_does_not_load_without_it(
     tmp_path, monkeypatch, shortage
 ):
     def full(*_):
@@ -285,16 +300,14 @@ async def test_a_task_that_has_no_room_is_left_out_unless_it_is_needed(
     async with running_server(tmp_path) as rig:
         spec = rig.registry.spec("m")
         monkeypatch.setattr(GraphPlacer, "place", full)
-        with pytest.raises(shortage):  # Its callers would lose the task that they have.
-            await rig.registry.apply(replace(spec, versions={2: spec.versions[1]}))
+        for other in (replace(spec, versions={2: spec.versions[1]}), replace(spec, name="new")):
+            with pytest.raises(shortage, match=r'no room for its task.*"none"'):
+                await rig.registry.apply(other)
+        assert "new" not in rig.registry
         await embed(rig, "a")
+    configure(tmp_path, task="none")
     async with running_server(tmp_path) as rig:
-        with pytest.raises(InputError, match=r"cannot embed text: .*no room"):
-            await embed(rig, "a")
-    configure(tmp_path, task="embedding")
-    with pytest.raises(NpuError, match="no room"):
-        async with running_server(tmp_path):
-            pass
+        assert rig.registry.can_run("m")
 
 
 @pytest.mark.anyio
