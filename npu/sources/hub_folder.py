@@ -46,12 +46,6 @@ def fetch(
     return folder.completed(with_settings(bundle, settings, folder))
 
 
-def may_have_settings(source: str, policy: SourcePolicy) -> bool:
-    """Not if only its ONNX file is allowed."""
-    wanted = hub.HubFile.parse(source)
-    return not wanted.name.endswith(_FILE_SUFFIXES) or policy.allows(str(_folder_of(wanted)))
-
-
 def _folder_of(file: hub.HubFile) -> hub.HubFile:
     parent = file.name.removesuffix(name_in_its_model(Path(file.name)))
     return replace(file, name=parent.rstrip("/"))

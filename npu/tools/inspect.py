@@ -40,11 +40,12 @@ def inspect(
     if sha256:
         from npu.runtime.loading.checksum import HashedModel
         from npu.runtime.loading.selection import select_model
+        from npu.runtime.loading.task_files import select_task_files
         from npu.sources.addresses import naming_source
         from npu.sources.resolve import fetched
 
         with (
-            fetched(model, select=select_model) as bundle,
+            fetched(model, select=select_model, settings=select_task_files) as bundle,
             naming_source(model),
             closing(HashedModel.read(bundle)) as hashed,
         ):

@@ -1,6 +1,5 @@
 """Gets a compiled model from the cache, which is keyed by content and options, or compiles it."""
 
-import hashlib
 import logging
 import operator
 from collections.abc import Callable, Mapping
@@ -18,14 +17,13 @@ from npu.disk_cache import source_digest
 from npu.errors import ModelError, StorageError
 from npu.files import SourceReadError
 from npu.isa.tile import Shape
-from npu.runtime.loading.checksum import HashedModel
+from npu.runtime.loading.checksum import NOT_COVERED, HashedModel
 from npu.runtime.loading.language_models import LanguageModel
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.selection import select_model
 from npu.runtime.loading.stcm_files import check_intact
-from npu.runtime.loading.task_files import problem_of, read_task_files, select_task_files
+from npu.runtime.loading.task_files import problem_of, select_task_files
 from npu.runtime.programs.signature import Signature
-from npu.sources import hub, hub_folder
 from npu.sources.addresses import naming_source, without_secrets
 from npu.sources.bundle import Bundle, Folder, Selector
 from npu.sources.local.source_file import SourceFile
@@ -51,7 +49,6 @@ IMPATIENT = Limits(read_timeout_s=5, retry_delay_s=0.5, attempts=2, revalidates=
 _REVALIDATING = Limits(revalidates=True)
 _PIN_ATTEMPTS = 3
 _NO_CONFIG = ModelConfig()
-_LANGUAGE_MODEL = ("language model",)
 
 
 @dataclass(frozen=True)
@@ -114,11 +111,11 @@ class _Load:
     scratch: Scratch = field(default_factory=Scratch)
 
     def by_checksum(self) -> CompiledFile | None:
-        """The checksum of one ONNX file, or of a language model, gives the key with no download."""
+        """A checksum gives the key with no download, unless the source is a .stcm file."""
         has_optional = any(each.optional for each in self.config.inputs)  # The source has defaults.
         if not self.source.sha256 or not is_remote(self.source.location) or has_optional:
             return None
-        for rest in (_files_key(self.source, {}), _LANGUAGE_MODEL):
+        for rest in ([problem_of(NOT_COVERED)], []):
             record = Record(digest(_release(), self.options.key, self.source.sha256, *rest))
             if (file := self._pinned(record)) and self.compute(_is_usable, file.path):
                 self._remember(record)
@@ -219,18 +216,15 @@ def _compile(
     except ModelError as error:
         raise IncompleteModelError(str(error)) from error
     with closing(hashed):
-        if source.sha256:
-            hashed.verify(source.sha256)
-        files = {} if bundle.is_language_model else read_task_files(bundle)
+        files = hashed.verify(source.sha256) if source.sha256 else hashed.task_files
         try:
-            return _compile_hashed(hashed, source, files, options, config, folder, output)
+            return _compile_hashed(hashed, files, options, config, folder, output)
         except SourceReadError as error:
             raise IncompleteModelError(str(error)) from error
 
 
 def _compile_hashed(
     hashed: HashedModel,
-    source: Source,
     files: Mapping[str, bytes],
     options: CompileOptions,
     config: ModelConfig,
@@ -238,16 +232,19 @@ def _compile_hashed(
     output: Path,
 ) -> Record:
     """Only bytes that match the digests are compiled, so the key holds if a file changes."""
-    model, digests = hashed.model, hashed.digests
+    model = hashed.model
     if isinstance(model, CompiledModel):
         model = open_model(model, options)
         shapes = Signature(model.graph).shapes_of(model.programs)
-        record = Record(digest(_release(), f"as compiled, at -O{model.level}", *digests), shapes)
+        key = digest(_release(), f"as compiled, at -O{model.level}", hashed.sha256())
+        record = Record(key, shapes)
     elif isinstance(model, LanguageModel):
-        record = Record(digest(_release(), options.key, *digests, *_LANGUAGE_MODEL))
+        record = Record(digest(_release(), options.key, hashed.sha256()))
     else:
         edits = configure_inputs(model, config)
-        key = digest(_release(), options.key, *edits.key, *digests, *_files_key(source, files))
+        problem = problem_of(files)
+        contents = [hashed.graph_sha256(), problem] if problem else [hashed.sha256()]
+        key = digest(_release(), options.key, *edits.key, *contents)
         record = Record(key, defaults=edits.defaults)
     entry = folder.entry(record.entry_key)
     if entry.exists():
@@ -262,16 +259,6 @@ def _compile_hashed(
         kept = compiled.files if isinstance(model, CompiledModel) else files
         replace(compiled, programs=(), files=kept).save(output)
     return record
-
-
-def _files_key(source: Source, files: Mapping[str, bytes]) -> list[str]:
-    """A checksum does not cover a task's files, so a pinned repository keeps those it first had."""
-    if source.sha256 and source.location.startswith(hub.SCHEME):
-        if not hub_folder.may_have_settings(source.location, source.policy):
-            return [source.location, "without its settings"]
-        if not problem_of(files):
-            return [source.location]
-    return [f"{hashlib.sha256(files[name]).hexdigest()}  {name}" for name in sorted(files)]
 
 
 @cache

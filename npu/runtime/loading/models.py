@@ -153,15 +153,14 @@ def _parse(
 
 def parse_file(
     file: SourceFile, folder: Path, stack: ExitStack
-) -> tuple[ParsedModel, list[SourceFile]]:
-    """Also returns the files of its external data, which `stack` closes, sorted by name."""
+) -> tuple[ParsedModel, dict[str, SourceFile]]:
+    """Also returns the files of its external data, which `stack` closes, by their sorted names."""
     if stcm_files.is_stcm(file):
-        return stcm_files.from_file(file), []
+        return stcm_files.from_file(file), {}
 
     from npu.runtime.loading import onnx_files
 
-    model, external = onnx_files.from_file(file, folder, stack)
-    return model, list(external.values())
+    return onnx_files.from_file(file, folder, stack)
 
 
 def _parse_in_memory(model: object) -> ParsedModel:

@@ -77,27 +77,34 @@ def _module_files(folder: Folder) -> Iterator[str]:
                 yield module.weights_name
 
 
-def read_task_files(bundle: Bundle) -> dict[str, bytes]:
-    """For `CompiledModel.files`."""
+def read_task_files(bundle: Bundle, digests: dict[str, str] | None = None) -> dict[str, bytes]:
+    """For `CompiledModel.files`. `digests` gets the SHA-256 of each file that is read."""
     try:
         if bundle.problem:
             raise ModelError(bundle.problem)
-        return dict(_contents(bundle))
+        return dict(_contents(bundle, digests))
     except ModelError as error:
-        return {_PROBLEM: str(error).encode(errors="replace")}
+        return without_task_files(str(error))
 
 
-def _contents(bundle: Bundle) -> Iterator[tuple[str, bytes]]:
+def _contents(bundle: Bundle, digests: dict[str, str] | None) -> Iterator[tuple[str, bytes]]:
     total_bytes = 0
     for name in bundle.settings:
         with closing(open_member(bundle.folder, name)) as file:
             if (total_bytes := total_bytes + file.size_bytes) > MAX_TASK_FILES_BYTES:
                 limit = format_size(MAX_TASK_FILES_BYTES)
                 raise ModelError(f"its tokeniser and settings are over the limit of {limit}")
+            if digests is not None:
+                digests[name] = file.sha256()
             if name.endswith(_MODULE_WEIGHTS):
                 yield name, file.read(0, file.size_bytes).tobytes()
             else:
                 yield name, settings_in(file, name)
+
+
+def without_task_files(problem: str) -> dict[str, bytes]:
+    """What a model keeps in their place."""
+    return {_PROBLEM: problem.encode(errors="replace")}
 
 
 def problem_of(files: Mapping[str, bytes]) -> str:

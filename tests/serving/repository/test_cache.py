@@ -132,7 +132,8 @@ def test_the_checksum_covers_every_file_of_external_data(get, tmp_path, monkeypa
         for name in ("/a", "/b"):
             web.files = files | {name: bytes(8)}
             with pytest.raises(ModelError, match=f"expected the sha256 {pin}"):
-                get(f"{web.url}/m.onnx", sha256=pin)
+                get(f"{web.url}/m.onnx", "fp16", sha256=pin)
+            assert get(f"{web.url}/m.onnx", sha256=pin) == get(tmp_path / "m.onnx", sha256=pin)
 
 
 def test_only_a_pinned_address_is_spared_a_second_download(get, model_file, tmp_path, monkeypatch):

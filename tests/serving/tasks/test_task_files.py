@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +12,15 @@ import pytest
 import npu
 from npu.compiler.options import DEFAULT_OPTIONS
 from npu.errors import DeviceFullError, HostMemoryError, HostMemoryFullError, InputError, ModelError
+from npu.runtime.loading.checksum import HashedModel
 from npu.runtime.loading.models import open_model
 from npu.runtime.loading.task_files import problem_of
+from npu.sources.bundle import Bundle
 from npu.sources.policy import Prefix, SourcePolicy
 from npu.sources.transfers import SourceDownError
 from npu.tasks.text.encoder import RowOptions
 from npu.tasks.text.settings import Choices, read_tokeniser_settings, task_of
+from npu.tools.inspect import inspect
 from serving.k8s.npu_model import NpuModel
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
@@ -95,13 +100,39 @@ def test_a_changed_file_is_not_hidden_by_the_cache(folder, tmp_path):
     assert found == b'{"pooling_mode":\n"cls"}'
 
 
-def test_a_checksum_is_still_that_of_the_onnx_file_and_spares_the_download(hub, folder, tmp_path):
-    (tmp_path / "bare.onnx").write_bytes(GRAPH)
-    pinned = Source("hf://owner/m", hashlib.sha256(GRAPH).hexdigest())
-    assert not cached(replace(pinned, location=str(tmp_path / "bare.onnx")), tmp_path)
+def test_a_checksum_covers_the_files_and_spares_the_download(hub, folder, tmp_path, capsys):
+    listed = subprocess.check_output(
+        ["sha256sum", *sorted({*FILES, "onnx/model.onnx"})], cwd=folder
+    )
+    pinned = Source("hf://owner/m", hashlib.sha256(listed).hexdigest())
+    for location in (pinned.location, str(folder), f"{folder}/onnx/model.onnx"):
+        inspect(location, sha256=True)
+        assert capsys.readouterr().out == f"{pinned.sha256}\n"
     assert cached(pinned, tmp_path).keys() == FILES
     hub.requests.clear()
     assert cached(pinned, tmp_path).keys() == FILES
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("change", [b'{"pooling_mode": "cls"}', None, lambda x: x.answer(403)])
+def test_two_nodes_cannot_have_different_files_under_one_checksum(hub, folder, tmp_path, change):
+    with closing(HashedModel.read(Bundle(folder, "onnx/model.onnx", settings=(*FILES,)))) as hashed:
+        pinned = Source("hf://owner/m", hashed.sha256())
+    assert cached(pinned, tmp_path / "first").keys() == FILES
+    files = files_of(folder, "owner/m") | {"owner/m/1_Pooling/config.json": change}
+    hub.publish({name: each for name, each in files.items() if each})
+    with pytest.raises(ModelError, match=f"expected the sha256 {pinned.sha256}"):
+        cached(pinned, tmp_path / "second")
+
+
+def test_the_checksum_of_the_onnx_file_alone_gives_only_its_tensors(hub, folder, tmp_path):
+    assert cached(Source("hf://owner/m"), tmp_path).keys() == FILES
+    pinned = Source("hf://owner/m", hashlib.sha256(GRAPH).hexdigest())
+    for source in (pinned, replace(pinned, location=str(folder)), pinned):
+        hub.requests.clear()
+        files = cached(source, tmp_path)
+        assert "covers only its ONNX graph" in problem_of(files)
+        assert not files.keys() & FILES
     assert not hub.requests
 
 
@@ -127,8 +158,6 @@ def test_a_pinned_file_that_is_allowed_alone_spares_the_download_too(hub, tmp_pa
     hub.requests.clear()
     assert problem_of(cached(alone, tmp_path))
     assert not hub.requests
-    wider = replace(pinned, policy=SourcePolicy([Prefix.parse("hf://owner/m")]))
-    assert cached(wider, tmp_path).keys() == FILES
 
 
 @pytest.mark.parametrize("revision", ["", f"@{1:040}"])
