@@ -29,6 +29,9 @@ _BULK_READS_PER_PASS, _BULK_BYTES = 8, 16 * 1024
 # A connection can be displaced once it has been idle, or has lagged, for this long.
 _IDLE_S, _LAG_S = 0.05, 1.0
 _STOP_POLL_S = 0.01
+# A stopping daemon closes a connection only after this much silence, or it would reset a request
+# that is on its way. The last moments before its deadline are for telling those that never pause.
+_LINGER_S, _LAST_CALL_S = 0.5, 0.1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _KEEPALIVE_PROBES, _MAX_KEEPALIVE_S = 3, 32767
 
@@ -53,8 +56,10 @@ class Connection(web.RequestHandler):
         self._ends_s = self.quiet_since_s + age_s if age_s else None
         self._body: StreamReader = EMPTY_PAYLOAD
         self._is_reading_head = self._is_handling = self._is_throttled = False
+        self._is_in_sequence = self._has_had_sequences = False
         self._transfer: tuple[int, bool] | None = None
         self._pace = Pace(0, 0)
+        self._heard_bytes, self._heard_s = -1, 0.0
 
     def connection_made(self, transport: Any) -> None:
         self._wire = transport
@@ -88,18 +93,19 @@ class Connection(web.RequestHandler):
     def begin(self, request: web.BaseRequest) -> None:
         self._body, self._is_reading_head, self._is_handling = request.content, False, True
 
-    _is_in_sequence = False
-
     def close_if_expired(self, response: web.StreamResponse, is_stopping: bool) -> None:
         """By `Connection: close`, as closing when idle would race with the next request."""
-        is_expired = self._ends_s and (is_stopping or time.monotonic() >= self._ends_s)
-        if is_expired and not self._is_in_sequence:
+        if self._ends_s:
+            is_expired = is_stopping or time.monotonic() >= self._ends_s
+        else:  # With no maximum age, a caller may count on one connection for many sequences.
+            is_expired = is_stopping and not self._has_had_sequences
+        if self._listener.is_closing or (is_expired and not self._is_in_sequence):
             response.force_close()
         self._is_in_sequence = False
 
     def carry_sequence(self, goes_on: bool) -> None:
         """Outlive this answer if its sequence goes on, as a new connection may go elsewhere."""
-        self._is_in_sequence = goes_on
+        self._is_in_sequence, self._has_had_sequences = goes_on, True
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
         try:
@@ -142,8 +148,12 @@ class Connection(web.RequestHandler):
             if is_sending or not self._refuse_upload(late):
                 self.abort()
 
-    def wind_down(self) -> None:
+    def wind_down(self, now_s: float, linger_s: float) -> None:
         """Called again and again while the daemon stops. An answer under way is sent whole."""
+        if (received_bytes := self.traffic.received_bytes) != self._heard_bytes:
+            self._heard_bytes, self._heard_s = received_bytes, now_s
+        if now_s - max(self._heard_s, self.quiet_since_s) < linger_s:
+            return
         if self._is_handling:
             self._refuse_upload(ShuttingDownError())
         elif self._wire and not self._wire.is_closing():
@@ -189,19 +199,21 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._throttled: deque[Connection] = deque()
         self._bulk_reads = 0
+        self.is_closing = False
         self._tasks = {asyncio.create_task(self._check_paces())}
         self._listen()
 
     async def close(self, grace_s: float) -> None:
-        self._loop.remove_reader(self._socket)
-        self._socket.close()
-        deadline_s = time.monotonic() + grace_s
+        """Each connection's next answer is its last, and says so. New ones are refused."""
+        self.is_closing, deadline_s = True, time.monotonic() + grace_s
+        self._stop_listening()
         try:
             while self.connections:
+                now_s = time.monotonic()
                 for each in tuple(self.connections):
-                    each.wind_down()
+                    each.wind_down(now_s, min(_LINGER_S, deadline_s - now_s - _LAST_CALL_S))
                 await asyncio.sleep(_STOP_POLL_S)
-                if time.monotonic() >= deadline_s:
+                if now_s >= deadline_s:
                     break
         finally:
             for each in tuple(self.connections):
@@ -225,8 +237,15 @@ class Listener:
         if self._throttled:
             self._loop.call_soon(self._next_turn)
 
+    def _stop_listening(self) -> None:
+        """The kernel would reset the connections that it has made and the daemon has not taken."""
+        self._loop.remove_reader(self._socket)
+        with self._socket, suppress(OSError):
+            for _ in range(_BACKLOG):
+                self._adopt(self._socket.accept()[0])
+
     def _listen(self) -> None:
-        if self._socket.fileno() >= 0:
+        if not self.is_closing:
             self._loop.add_reader(self._socket, self._accept)
 
     def _accept(self) -> None:
@@ -243,10 +262,13 @@ class Listener:
                 return self._listen_later()
             if displaced:
                 displaced.abort()
-            self.connections.add(connection := Connection(self, accepted))
-            self._tasks.add(task := asyncio.create_task(self._open(connection, accepted)))
-            task.add_done_callback(self._tasks.discard)
+            self._adopt(accepted)
         return None
+
+    def _adopt(self, accepted: socket.socket) -> None:
+        self.connections.add(connection := Connection(self, accepted))
+        self._tasks.add(task := asyncio.create_task(self._open(connection, accepted)))
+        task.add_done_callback(self._tasks.discard)
 
     def _listen_later(self) -> None:
         self._loop.remove_reader(self._socket)
