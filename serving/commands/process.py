@@ -50,7 +50,8 @@ async def _serve_until_stopped(settings: Settings) -> None:
 
     def stop() -> None:
         stopped.set()
-        deadline = threading.Timer(settings.shutdown_delay_s + settings.drain_timeout_s, _exit_now)
+        time_left_s = settings.shutdown_delay_s + settings.drain_timeout_s
+        deadline = threading.Timer(min(time_left_s, threading.TIMEOUT_MAX), _exit_now)
         deadline.daemon = True
         deadline.start()
         if not started.is_set():

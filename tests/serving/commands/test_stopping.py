@@ -88,3 +88,9 @@ def test_the_deadline_holds_even_if_stopping_is_stuck(tmp_path, capfd):
         daemon.process.terminate()
         assert daemon.process.wait(60) == 1
     assert "has not stopped by its drain deadline" in capfd.readouterr().err
+
+
+def test_a_drain_may_have_no_deadline(tmp_path, capfd):
+    with serve(*models.save(tmp_path, models.lookup()), "--drain-timeout=inf") as daemon:
+        stop(daemon)
+    assert "Traceback" not in capfd.readouterr().err
