@@ -14,8 +14,10 @@ from serving.engines.unbatched.jobs import UnbatchedEngine, UnbatchedJob
 from serving.telemetry.statistics import RunTiming
 
 MAX_JOBS_PER_NPC_CLUSTER = 4
+# Each step waits for the event loop, which under load takes far longer than one token does.
+TIME_SLICE_NS = 50_000_000
 
-# What it does between two yields is one step. Closing it must free all that it has on the card.
+# It can be paused at each yield. Closing it must free all that it has on the card.
 Steps = Callable[[HeldCluster], Generator[None, None, Any]]
 
 
@@ -27,7 +29,7 @@ class Finished(NamedTuple):
 
 
 class ResumableEngine(UnbatchedEngine["_Job"]):
-    """The jobs on an NPC cluster take turns, a step each."""
+    """The jobs on an NPC cluster take turns. A step ends at the first yield past a time slice."""
 
     def __init__(
         self,
@@ -132,6 +134,9 @@ class _Job(UnbatchedJob):
         try:
             with self.cancellation.scope():
                 next(self._rest)
+                while time.monotonic_ns() - started_ns < TIME_SLICE_NS:
+                    self.cancellation.check()
+                    next(self._rest)
         except StopIteration as end:
             run = RunTiming(1, 0, self._run_ns + time.monotonic_ns() - started_ns, 0)
             queue_ns = started_ns - self._arrived_ns - self._run_ns
