@@ -7,4 +7,5 @@ process with limits. There, `worker.py` answers it with `encoder.py`, `token_byt
 `chat_template.py`. `detokeniser.py` makes text of tokens' bytes, outside it.
 
 `model_files.py` reads a model's JSON, and `checks.py` refuses a text before it is tokenised.
+`families.py` applies the settings of an encoder's tokeniser.
 """

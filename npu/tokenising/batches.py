@@ -1,10 +1,12 @@
 """Tokenises many texts, or pairs of texts, for an encoder."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from npu.memory_budget import MemoryBudget
-from npu.tokenising.model_files import Files
+from npu.tokenising.model_files import Files, parsed
 from npu.tokenising.sandbox import Sandbox
 
 Text = str | tuple[str, str]
@@ -19,15 +21,26 @@ class Tokens(NamedTuple):
     type_ids: list[int]
 
 
+class _Model(msgspec.Struct):
+    pad_token_id: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
+
+
+class _Settings(msgspec.Struct):
+    truncation_side: Side | None = None
+
+
 class BatchTokeniser:
     """Thread-safe. Encoding waits for another process, so keep it off an event loop."""
 
     def __init__(self, files: Files, lower_case: bool, budget: MemoryBudget | None = None) -> None:
+        side = parsed(files, "tokenizer_config.json", _Settings).truncation_side
+        padding_id = max(parsed(files, "config.json", _Model).pad_token_id or 0, 0)
         self._sandbox, self._lower_case = Sandbox(files, budget), lower_case
-        found = self._sandbox.call("describe_batches", is_loading=True)
+        found = self._sandbox.call("describe_batches", lower_case, is_loading=True)
         self.vocabulary: int = found["vocabulary"]
         self.special_ids = frozenset[int](found["special_ids"])
-        self.padding_id: int = found["padding_id"]
+        self.padding_id: int = padding_id if found["padding_id"] is None else found["padding_id"]
+        self.truncation_side: Side = side or found["truncation_side"]
         # How many special tokens it adds.
         self.added_to_text: int = found["added_to_text"]
         self.added_to_pair: int = found["added_to_pair"]

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from npu.errors import InputError, ModelError, plain
 from npu.tokenising.checks import check_characters, too_long, unicode_problem
+from npu.tokenising.families import follow_settings, gives_type_ids
 from npu.tokenising.model_files import Files, file_text, json_object
 from npu.tokenising.token_bytes import TokenBytes
 
@@ -26,10 +27,12 @@ class Encoder:
             self._tokenizer = Tokenizer.from_str(source)
         except BaseException as error:
             raise _library_error("is not valid", error) from None
+        # Its lengths are never used.
+        self.padding, self.truncation = self._tokenizer.padding, self._tokenizer.truncation
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         _update_old_llama(self._tokenizer, files)
-        self._lowers_case = False
+        self._is_ready_for_batches, self._gives_type_ids = False, True
 
     @cached_property
     def bytes(self) -> TokenBytes:
@@ -64,12 +67,15 @@ class Encoder:
     def added_tokens(self, is_pair: bool) -> int:
         return int(self._tokenizer.num_special_tokens_to_add(is_pair))
 
-    def lower_case(self) -> None:
-        """As a normaliser, so that special tokens in a text are still found."""
-        if not self._lowers_case:
+    def prepare_for_batches(self, files: Files, lower_case: bool) -> None:
+        """Only the first call counts. Call it before `encode_one`."""
+        if self._is_ready_for_batches:
+            return
+        follow_settings(self._tokenizer, files)
+        if lower_case:  # As a normaliser, so that special tokens in a text are still found.
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
-            self._lowers_case = True
+        self._is_ready_for_batches, self._gives_type_ids = True, gives_type_ids(files)
 
     def encode_one(
         self, parts: Sequence[str], max_tokens: int, cut: str | None
@@ -84,7 +90,9 @@ class Encoder:
             raise _library_error("fails on this text", error) from None
         finally:
             self._tokenizer.no_truncation()
-        return (found.ids, found.type_ids) if len(found) <= max_tokens else None
+        if len(found) > max_tokens:
+            return None
+        return found.ids, found.type_ids if self._gives_type_ids else [0] * len(found)
 
     def _enough_of(self, text: str, max_tokens: int, cut: str | None) -> str:
         """All of it, or a part that has more tokens than are wanted."""

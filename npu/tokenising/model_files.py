@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from npu.errors import ModelError
 
 Files = Mapping[str, bytes]
+_T = TypeVar("_T")
 
 _SPECIAL_TOKENS = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
@@ -27,6 +30,14 @@ def json_object(files: Files, name: str) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise ModelError(f"the model's {name} must hold a JSON object")
     return found
+
+
+def parsed(files: Files, name: str, kind: type[_T]) -> _T:
+    """A file that is absent gives the defaults."""
+    try:
+        return msgspec.convert(json_object(files, name), kind)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"cannot read {name}: {error}") from None
 
 
 def special_tokens(files: Files) -> dict[str, str]:

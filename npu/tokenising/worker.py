@@ -49,12 +49,15 @@ class Methods:
         text = self._template.render(variables)
         return self._encoder.encode(text, context_length, add_special_tokens=False)
 
-    def describe_batches(self) -> dict[str, Any]:
+    def describe_batches(self, lower: bool) -> dict[str, Any]:
         encoder = self._encoder
+        encoder.prepare_for_batches(self._files, lower)
+        named = encoder.id_of(special_tokens(self._files).get("pad_token", ""))
         return {
             "vocabulary": max(encoder.ids(), default=-1) + 1,
             "special_ids": [*encoder.special_ids()],
-            "padding_id": encoder.id_of(special_tokens(self._files).get("pad_token", "")) or 0,
+            "padding_id": (encoder.padding or {}).get("pad_id") if named is None else named,
+            "truncation_side": (encoder.truncation or {}).get("direction", "right"),
             "added_to_text": encoder.added_tokens(is_pair=False),
             "added_to_pair": encoder.added_tokens(is_pair=True),
         }
@@ -62,8 +65,7 @@ class Methods:
     def encode_batch(
         self, texts: Sequence[Sequence[str]], max_tokens: int, cut: str | None, lower: bool
     ) -> list[tuple[list[int], list[int]] | None]:
-        if lower:
-            self._encoder.lower_case()
+        self._encoder.prepare_for_batches(self._files, lower)  # The process may be a new one.
         return [self._encoder.encode_one(each, max_tokens, cut) for each in texts]
 
 

@@ -14,7 +14,7 @@ from npu.runtime.loading.task_files import PREPROCESSOR
 from npu.tasks.audio.clips import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, Clip
 from npu.tasks.audio.log_mel import LogMel, MelSettings
 from npu.tasks.audio.resampling import Resampler
-from npu.tasks.audio.whisper.settings import parsed_settings
+from npu.tokenising.model_files import parsed
 from serving.backends.backend import Backend, BackendKind, BackendSource, encoded_files
 from serving.core.tensors import Tensors
 from serving.tasks.audio import AudioTask, load_log_mel, load_resampler
@@ -94,7 +94,7 @@ def _load_waveform(source: BackendSource) -> Backend:
 
 
 def _load_log_mel(source: BackendSource) -> Backend:
-    mel = parsed_settings({PREPROCESSOR: b"{}", **source.files}, PREPROCESSOR, MelSettings)
+    mel = parsed(source.files, PREPROCESSOR, MelSettings)
     return _AudioBackend(LOG_MEL.name, source, mel.sampling_rate, mel)
 
 

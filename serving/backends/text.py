@@ -51,12 +51,12 @@ class _Tokeniser(Backend):
             )
         text = read_tokeniser_settings(source.files, Choices(max_length=source.options.max_length))
         most = min(text.max_length, self._length) if self._length > 0 else text.max_length
-        cut = text.truncation_side if truncate == "true" else None
-        self._limit = LengthLimit(most, cut, 'shorten it, or set the parameter "truncate"')
-        self.settings = {"max_length": most}
         tokeniser = BatchTokeniser(source.files, text.lower_case, source.target.budget)
         self._tokenising = Tokenising(tokeniser)
         source.resources.callback(self._tokenising.close)
+        cut = tokeniser.truncation_side if truncate == "true" else None
+        self._limit = LengthLimit(most, cut, 'shorten it, or set the parameter "truncate"')
+        self.settings = {"max_length": most}
 
     def start(self, host: TaskHost) -> Sequence[Engine]:
         self._count_inputs = host.count_inputs

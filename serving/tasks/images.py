@@ -16,8 +16,7 @@ from npu.tasks.images.decoding import DecodedImage, decode_base64_image, decode_
 from npu.tasks.images.preprocessor import Preprocessor, compile_preprocessing
 from npu.tasks.images.settings import ImageSettings, image_settings
 from npu.tasks.scores import activation_for, logits_of, scores_model
-from npu.tasks.text.modules import parsed
-from npu.tokenising.model_files import json_object
+from npu.tokenising.model_files import json_object, parsed
 from serving.core.request import InferRequest
 from serving.core.tensors import Buffer
 from serving.engines.engine import Engine

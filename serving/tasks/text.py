@@ -32,8 +32,8 @@ class TextTask(Task):
         choices = Choices(options.pooling, options.normalise, options.max_length)
         self.text = text = read_settings(self.name, source.files, source.compiled.graph, choices)
         own = read_tokeniser_settings(source.files, choices)
-        self.max_length, self.truncation_side = own.max_length, own.truncation_side
         tokeniser = BatchTokeniser(source.files, own.lower_case, source.target.budget)
+        self.max_length, self.truncation_side = own.max_length, tokeniser.truncation_side
         self.tokenising = Tokenising(tokeniser)
         source.resources.callback(self.tokenising.close)
         if own.max_length <= tokeniser.added_to_text:

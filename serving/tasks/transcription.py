@@ -34,7 +34,8 @@ class TranscriptionTask(AudioTask):
     def __init__(self, whisper: Whisper, tokeniser: Tokeniser) -> None:
         self._whisper, self._tokeniser = whisper, tokeniser
         self.special = whisper.settings.tokens
-        self.settings = {"multilingual": bool(self.special.languages)}
+        own = {"language": whisper.settings.language} if whisper.settings.language else {}
+        self.settings = {"multilingual": bool(self.special.languages), **own}
         self._added_tokens = len(tokeniser.encode(""))
         self._tokenising = asyncio.Lock()  # Its process takes one text at a time.
 

@@ -5,6 +5,7 @@ A fault in them never stops the model from loading, since its tensors need none 
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from itertools import islice
 
 import msgspec
 
@@ -19,7 +20,12 @@ MAX_MODULES = 16
 MAX_TASK_FILES_BYTES = 128 * MIB
 
 _TEXT_SETTINGS = (TOKENISER, "tokenizer_config.json", MODULES)
-_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+# The settings of a Transformer module are in the first of these that it has.
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{each}_config.json"
+    for each in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 _MODULE_WEIGHTS = "model.safetensors"
 # In place of files that could not be read, a model keeps the reason under this name.
 _PROBLEM = "unreadable"
@@ -63,7 +69,9 @@ def select_task_files(folder: Folder) -> tuple[str, ...]:
     """None, unless it has a tokeniser or a preprocessor's settings."""
     names = [PREPROCESSOR] if folder.has(PREPROCESSOR) else []
     if folder.has(TOKENISER):
-        names += filter(folder.has, (*_TEXT_SETTINGS, *_SENTENCE_SETTINGS))
+        names += filter(folder.has, (*_TEXT_SETTINGS, SENTENCE_CONFIG))
+        candidates = TRANSFORMER_CONFIGS if MODULES in names else TRANSFORMER_CONFIGS[:1]
+        names += islice(filter(folder.has, candidates), 1)
     if MODULES in names:
         names += filter(folder.has, _module_files(folder))
     return (*names, "config.json") if names and folder.has("config.json") else tuple(names)

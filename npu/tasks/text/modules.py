@@ -1,7 +1,6 @@
 """Reads the modules of sentence-transformers that come after the transformer."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -12,9 +11,7 @@ from npu.errors import ModelError, quoted
 from npu.isa.dtypes import Array
 from npu.runtime.loading.task_files import MODULES, Module, parse_modules
 from npu.tasks.text.head import DENSE_ACTIVATIONS, Dense
-from npu.tokenising.model_files import Files, json_object
-
-_T = TypeVar("_T")
+from npu.tokenising.model_files import Files, json_object, parsed
 
 # By the name of each mode: its flag in older files, and its name in the head. In the flags' order.
 POOLING_MODES = {
@@ -59,14 +56,6 @@ class _Held:
 
     def read(self, start: int, stop: int) -> Array:
         return np.frombuffer(self.data[start:stop], np.uint8)
-
-
-def parsed(files: Files, name: str, kind: type[_T]) -> _T:
-    """A file that is absent gives the defaults."""
-    try:
-        return msgspec.convert(json_object(files, name), kind)
-    except msgspec.ValidationError as error:
-        raise ModelError(f"cannot read {name}: {error}") from None
 
 
 def read_modules(files: Files) -> Modules:

@@ -42,9 +42,9 @@ async def classify(model: ServedModel, call: FormOrJsonCall) -> web.StreamRespon
     with naming_fields("input"):
         check_count(len(texts))
     hold_values(call, len(texts), _values(task.width, request.top_k), "input")
-    options = RowOptions(activation=request.activation(task))
+    activation = chosen_activation(request, task.text.encoder.activation, task.width)
     tokens = await tokenised(task, call, request, texts, "input")
-    scores = await task.rows(tokens, options)
+    scores = await task.rows(tokens, RowOptions(activation=activation))
     return await _classified(model, call, scores, task.text.labels, request.top_k, usage(tokens))
 
 

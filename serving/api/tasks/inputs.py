@@ -63,9 +63,6 @@ class ScoreRequest(TextRequest, kw_only=True):
     use_activation: bool | None = None
     raw_scores: bool | None = None
 
-    def activation(self, task: TextTask) -> str:
-        return chosen_activation(self, task.text.encoder.activation, task.width)
-
 
 class _Scoring(Protocol):
     use_activation: bool | None

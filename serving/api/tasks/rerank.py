@@ -11,7 +11,7 @@ from npu.tasks.text.encoder import RowOptions
 from serving.api.http.adapter import Json
 from serving.api.http.call import HttpCall
 from serving.api.tasks.answers import listing, usage
-from serving.api.tasks.inputs import ScoreRequest, read_request, tokenised
+from serving.api.tasks.inputs import ScoreRequest, chosen_activation, read_request, tokenised
 from serving.api.text.fields import MAX_TEXT_REQUEST_BYTES, invalid
 from serving.api.text.prompts import naming_fields
 from serving.models.served import ServedModel
@@ -40,7 +40,7 @@ async def rerank(model: ServedModel, call: HttpCall) -> web.StreamResponse:
         check_count(count := len(request.documents))
     if len(request.query) > (most := MAX_QUERY_CHARACTERS // count):
         raise invalid("query", f"at most {most} characters for {count} documents; shorten it")
-    options = RowOptions(activation=request.activation(task))
+    options = RowOptions(activation=chosen_activation(request, task.text.relevance, task.width))
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
     pairs = [(request.query, each) for each in texts]
     tokens = await tokenised(task, call, request, pairs, "documents")

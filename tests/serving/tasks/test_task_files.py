@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import npu
@@ -202,6 +203,7 @@ def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path):
         ("BertForSequenceClassification", 0, "text-classification"),
         ("BertForTokenClassification", 9, None),
         ("GPT2LMHeadModel", 0, None),
+        ("CLIPTextModelWithProjection", 0, None),
     ],
 )
 def test_the_architecture_decides_the_task(architecture, labels, task):
@@ -223,6 +225,22 @@ def test_the_maximum_length_is_within_the_models_positions(config, stated, lengt
     assert read_tokeniser_settings(files, Choices()).max_length == length
 
 
+def test_the_older_names_of_a_transformers_settings_are_read(tmp_path):
+    older = {"sentence_bert_config.json": None, "sentence_xlnet_config.json": {"max_seq_length": 9}}
+    files = cached(Source(str(write_embedder(tmp_path / "m", older))), tmp_path)
+    assert read_tokeniser_settings(files, Choices()).max_length == 9
+
+
+def with_outputs(*names):
+    model = encoders.encoder()
+    states, model.graph.node[-1].output[0] = model.graph.output.pop(), "states"
+    for name in names:
+        model.graph.node.append(onnx.helper.make_node("Identity", ["states"], [name]))
+        model.graph.output.append(onnx.ValueInfoProto(name=name, type=states.type))
+    return {"model.onnx": model.SerializeToString()}
+
+
+_POOLER = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
 _DENSE = {"modules.json": modules("Pooling", "Dense"), "2_Dense/config.json": {}}
 
 
@@ -251,6 +269,10 @@ _DENSE = {"modules.json": modules("Pooling", "Dense"), "2_Dense/config.json": {}
         ({"config.json": []}, "must hold a JSON object"),
         ({"sentence_bert_config.json": {"max_seq_length": "9"}}, "max_seq_length"),
         ({"config_sentence_transformers.json": {"default_prompt_name": "q"}}, "no prompt"),
+        ({"sentence_bert_config.json": {"tokenizer_args": {"do_lower_case": 1}}}, "tokenizer_args"),
+        ({"sentence_bert_config.json": {"modality_config": _POOLER}}, "another output"),
+        (with_outputs("layer_0", "layer_1"), "nor just one"),
+        (with_outputs("output_0") | {"config.json": {"hidden_size": 99}}, "nor just one"),
     ],
 )
 async def test_a_model_whose_task_is_broken_loads_and_says_why(tmp_path, caplog, changes, reason):
@@ -281,7 +303,7 @@ async def test_a_task_that_the_user_set_fails_its_model(tmp_path, parameters, re
 
 @pytest.mark.anyio
 async def test_parameters_replace_assumptions_and_an_unload_frees_all(tmp_path, caplog):
-    write_embedder(tmp_path / "m/1", {"modules.json": None})
+    write_embedder(tmp_path / "m/1", {"modules.json": None} | with_outputs("output_0"))
     configure(tmp_path, pooling="max", max_length=40)
     async with running_server(tmp_path) as rig:
         expected = encoders.normalised(encoders.outputs_of(["b" * 38])[0].max(axis=0))

@@ -42,7 +42,7 @@ def daemon(tmp_path_factory):
         encoders.write_embedder(root / "embedder"),
         encoders.write_embedder(root / "bare", {"modules.json": None}),
         encoders.write_embedder(root / "odd", {"modules.json": encoders.modules("LSTM")}),
-        encoders.write_classifier(root / "reranker", ["score"]),
+        encoders.write_classifier(root / "reranker", ["score"], problem_type="regression"),
         encoders.write_classifier(root / "classifier"),
     )
     with serve(*folders, "--threads=1", STC_STATE_DIR=str(root / "cards")) as served:
@@ -159,6 +159,11 @@ def test_texts_and_pairs_are_classified(daemon):
     assert [(x["index"], x["label"], x["num_classes"]) for x in found] == expected
     raw = answer(daemon, CLASSIFY, input=texts, use_activation=False)["data"]
     assert_close([x["probs"] for x in raw], logits)
+
+
+def test_a_regression_with_one_label_has_no_sigmoid_unless_it_reranks(daemon):
+    (found,) = answer(daemon, CLASSIFY, model="reranker")["data"]
+    assert_close([found["probs"]], outputs_of(["a"], 1))
 
 
 @pytest.mark.parametrize(

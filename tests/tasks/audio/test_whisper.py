@@ -107,6 +107,8 @@ def test_a_missing_file_is_named(tmp_path, name):
         ("preprocessor_config.json", f": {audio.BANDS}", ": 80", "do not suit its settings"),
         ("preprocessor_config.json", "{", '{"dither": 0.1,', "dither"),
         ("generation_config.json", f": {END}", ": 9999", "not in the vocabulary"),
+        ("generation_config.json", '{"eos', '{"repetition_penalty": 2, "eos', "repetition_penalty"),
+        ("generation_config.json", '{"eos', '{"language": "welsh", "eos', 'language "cy"'),
     ],
 )
 def test_settings_that_do_not_suit_the_graphs_are_refused(tmp_path, name, old, new, message):
@@ -183,6 +185,22 @@ def test_an_english_only_model_gets_no_language_or_task(tmp_path, script):
     whisper, fed = roomy(tmp_path, is_multilingual=False), script(lambda _: {END: 0, 5: -1})
     assert transcribed(whisper, 1, prompt=[9]).language == "en"
     assert fed == [IDS["startofprev"], 9, IDS["startoftranscript"], IDS["notimestamps"], 5]
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        {"language": "French", "forced_decoder_ids": [[1, IDS["en"]]], "num_beams": 1},
+        {"language": "<|fr|>", "return_timestamps": True},
+        {"forced_decoder_ids": [[1, IDS["fr"]], [2, IDS["transcribe"]]]},
+    ],
+)
+def test_a_fine_tuned_model_has_its_own_defaults(tmp_path, script, generation):
+    whisper, fed = roomy(tmp_path, **generation), script(lambda _: {END: 0, IDS["en"]: -1})
+    assert transcribed(whisper, 1).language == "fr"
+    assert fed[1] == IDS["fr"]
+    assert (IDS["notimestamps"] in fed) != generation.get("return_timestamps", False)
+    assert transcribed(whisper, 1, language="en").language == "en"
 
 
 @pytest.mark.model

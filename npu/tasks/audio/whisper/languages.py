@@ -21,3 +21,9 @@ _NAMES = dict(each.strip().split("=") for each in _PAIRS.split(","))
 def language_name(code: str) -> str:
     """A language that a fine-tuned model has added goes by its code."""
     return _NAMES.get(code, code)
+
+
+def language_code(name: str) -> str:
+    """Of a language as generation_config.json may give it: "french", "fr" or "<|fr|>"."""
+    name = name.lower().strip("<|>")
+    return next((code for code, each in _NAMES.items() if each == name), name)

@@ -27,7 +27,7 @@ _WINDOWS_PER_LENGTH, _SPARE_WINDOWS = 4, 16
 
 @dataclass(frozen=True)
 class Options:
-    """Without a `language`, it is detected. A clip longer than a window is always `timed`."""
+    """With no `language`, it is the model's own or is detected. A long clip is always `timed`."""
 
     language: str | None = None
     task: str = "transcribe"
@@ -67,12 +67,15 @@ class Transcription:
         mel = whisper.settings.mel
         self._length = whisper.resampler.length(clip)
         self._frames = self._length // mel.hop_length
-        self._timed = options.timed or self._frames > mel.window_frames
+        self._timed = (
+            options.timed or self._settings.is_always_timed or self._frames > mel.window_frames
+        )
         self._windows_left = (
             _WINDOWS_PER_LENGTH * self._frames // mel.window_frames + _SPARE_WINDOWS
         )
         self._seek = 0
-        self.language = options.language if self._special.languages else ENGLISH
+        language = options.language or self._settings.language
+        self.language = language if self._special.languages else ENGLISH
         self.segments: list[Segment] = []
 
     def steps(self, npc_cluster: HeldCluster) -> Generator[None, None, None]:
