@@ -37,9 +37,9 @@ def check_no_added_initializers(options: object, model: "onnx.ModelProto") -> No
     if not _is_native(options, "SessionOptions"):
         return
     tensors = list(_initializers(model.graph))
-    if any(each.data_location == each.EXTERNAL for each in tensors):
+    if any(each.data_location == each.EXTERNAL for _, each in tensors):
         _check_no_files_in_memory(options)
-    if not (names := list(dict.fromkeys(each.name for each in tensors if each.name))):
+    if not (names := list(dict.fromkeys(name for name, _ in tensors if name))):
         return
     try:
         found = _outputs(_probe(names).SerializeToString(), options)
@@ -94,11 +94,14 @@ def _is_native(value: object, class_name: str) -> bool:
     return module is not None and isinstance(value, getattr(module.C, class_name))
 
 
-def _initializers(graph: "onnx.GraphProto") -> Iterator["onnx.TensorProto"]:
+def _initializers(graph: "onnx.GraphProto") -> Iterator[tuple[str, "onnx.TensorProto"]]:
+    """With their names. ONNX Runtime makes an initializer of each Constant node too."""
     from npu.compiler.frontend.topology import subgraphs
 
-    yield from graph.initializer
+    yield from ((each.name, each) for each in graph.initializer)
     for node in graph.node:
+        if node.op_type == "Constant":
+            yield from zip(node.output, (each.t for each in node.attribute), strict=False)
         for inner in subgraphs(node):
             yield from _initializers(inner)
 

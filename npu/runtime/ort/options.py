@@ -13,6 +13,14 @@ Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 PROVIDER = "CPUExecutionProvider"
 # They tune ONNX Runtime's own optimiser and providers.
 _IGNORED_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+# Entries that change a model's weights or its interface: the default of each, and a remedy.
+_REJECTED_ENTRIES = {
+    "session.model_external_initializers_file_folder_path": (
+        "",
+        "save the external data beside the model, and give the model by its path",
+    ),
+    "session.gqa_value_layout": ("BNSH", "feed the cache of values in the model's own layout"),
+}
 _CALLER = 3  # The stack level of whoever makes the session.
 
 
@@ -37,8 +45,20 @@ def check_session_options(options: Any) -> None:
             f"sess_options asks to save an optimised model as {quoted(path)}, which only ONNX "
             "Runtime can write; clear optimized_model_filepath, or save with npu.compile"
         )
+    for key, (default, remedy) in _REJECTED_ENTRIES.items():
+        if _config_entry(options, key) not in (None, default):
+            raise InputError(
+                f"sess_options sets {quoted(key)}, which only ONNX Runtime can follow; {remedy}"
+            )
     if getattr(options, "enable_profiling", False):
         warnings.warn("enable_profiling records nothing; use npu.profile", stacklevel=_CALLER)
+
+
+def _config_entry(options: Any, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except (AttributeError, RuntimeError):  # The second is for a key that is not set.
+        return None
 
 
 def thread_count(options: Any) -> int | None:

@@ -105,11 +105,14 @@ def test_what_cannot_be_honoured_is_rejected(positional, message):
         npu.InferenceSession(MODEL, *positional)
 
 
-def weighted(has_default=False):
+def weighted(has_default=False, in_a_node=False):
     weight = numpy_helper.from_array(np.ones(2, np.float32), "w")
     x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xwy")
     nodes = [helper.make_node("Mul", ["x", "w"], ["y"])]
-    graph = helper.make_graph(nodes, "weighted", [x, w] if has_default else [x], [y], [weight])
+    if in_a_node:
+        nodes.insert(0, helper.make_node("Constant", [], ["w"], value=weight))
+    inputs, initializers = [x, w] if has_default else [x], [] if in_a_node else [weight]
+    graph = helper.make_graph(nodes, "weighted", inputs, [y], initializers)
     opsets = [helper.make_opsetid("", 13)]
     return helper.make_model(graph, ir_version=7, opset_imports=opsets).SerializeToString()
 
@@ -117,31 +120,52 @@ def weighted(has_default=False):
 OTHER_WEIGHT = onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 7]))
 
 
-def test_options_that_replace_a_weight_are_rejected():
+@pytest.mark.parametrize("in_a_node", [False, True])
+def test_options_that_replace_a_weight_are_rejected(in_a_node):
+    model = weighted(in_a_node=in_a_node)
     added, external, unrelated = options(), options(), options()
     added.add_initializer("w", OTHER_WEIGHT)
+    assert list(onnxruntime.InferenceSession(model, added).run(None, {"x": [2, 3]})[0]) == [10, 21]
     with pytest.raises(npu.NpuError, match='replaces the initializer "w"'):
-        npu.InferenceSession(weighted(), added)
+        npu.InferenceSession(model, added)
     external.add_external_initializers(["w"], [OTHER_WEIGHT])
     with pytest.raises(npu.NpuError, match="if it has external initializers, save the model"):
-        npu.InferenceSession(weighted(), external)
+        npu.InferenceSession(model, external)
     unrelated.add_initializer("of another model", OTHER_WEIGHT)
-    assert list(npu.InferenceSession(weighted(), unrelated).run(None, {"x": [2, 3]})[0]) == [2, 3]
+    assert list(npu.InferenceSession(model, unrelated).run(None, {"x": [2, 3]})[0]) == [2, 3]
 
 
-def with_external_data(folder):
-    model, path = onnx.load_from_string(weighted()), folder / "model.onnx"
-    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([1, 1]), "w"))
-    onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+def with_external_data(folder, in_a_node=False):
+    model, path = onnx.load_from_string(weighted(in_a_node=in_a_node)), folder / "model.onnx"
+    external = {"location": "data", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, path, save_as_external_data=True, **external)
     return path
 
 
-def test_external_data_in_memory_is_rejected_and_not_replaced_by_the_file(tmp_path):
-    path, in_memory, data = with_external_data(tmp_path), options(), np.float32([5, 7]).tobytes()
+@pytest.mark.parametrize("in_a_node", [False, True])
+def test_external_data_in_memory_is_rejected_and_not_replaced_by_the_file(tmp_path, in_a_node):
+    path = with_external_data(tmp_path, in_a_node)
+    in_memory, data = options(), np.float32([5, 7]).tobytes()
     in_memory.add_external_initializers_from_files_in_memory(["data"], [data], [len(data)])
     with pytest.raises(npu.NpuError, match="external data in memory"):
         npu.InferenceSession(path, in_memory)
     assert list(npu.InferenceSession(path, options()).run(None, {"x": [2, 3]})[0]) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("key", "default", "other"),
+    [
+        ("session.model_external_initializers_file_folder_path", "", "other-weights"),
+        ("session.gqa_value_layout", "BNSH", "BNHS"),
+    ],
+)
+def test_an_entry_that_changes_the_results_is_rejected(tmp_path, key, default, other):
+    path, usual, changed = with_external_data(tmp_path), options(), options()
+    usual.add_session_config_entry(key, default)
+    assert list(npu.InferenceSession(path, usual).run(None, {"x": [2, 3]})[0]) == [2, 3]
+    changed.add_session_config_entry(key, other)
+    with pytest.raises(npu.NpuError, match=f'sets "{key}"'):
+        npu.InferenceSession(path, changed)
 
 
 def test_looking_for_replaced_weights_leaves_no_profile_and_prints_nothing(tmp_path, capfd):
