@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ from numpy.typing import ArrayLike
 
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.ir.named_axes import all_shapes
-from npu.compiler.options import CARD_PRECISION
 from npu.errors import DeviceMemoryError, InputError, check_positive, check_threads, quoted
-from npu.files import atomic_write
+from npu.files import output_file
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.spec import format_size
 from npu.isa.dtypes import Array
@@ -26,7 +24,7 @@ from npu.profiling.recording.recorder import Recorder
 from npu.profiling.steps import example_feeds
 from npu.profiling.views import figures, report, tables, trace
 from npu.runtime.execution.load_target import LoadTarget
-from npu.runtime.loading.models import ModelSource, open_model, user_options
+from npu.runtime.loading.models import ModelSource, open_to_measure, user_options
 from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.kernel_lists import KernelList
 from npu.runtime.user_files.node_lists import NodeList
@@ -55,12 +53,12 @@ class Profile:
 
     def dump(self, path: str | os.PathLike[str], clock: str = "card") -> None:
         """Write a trace for Perfetto, on the modelled clock of the "card" or that of the "host"."""
-        with atomic_write(Path(path)) as file:
+        with output_file(Path(path)) as file:
             file.writelines(trace.chrome_trace(self._record, clock))
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML file."""
-        with atomic_write(Path(path)) as file:
+        with output_file(Path(path)) as file:
             file.write(report.page(self._record).encode())
 
     def __str__(self) -> str:
@@ -102,7 +100,7 @@ def profile(
     options = user_options(
         precision, level, keep_fp32, kernels, shapes=known, dims=dims, weights=weights
     )
-    compiled = open_model(model, replace(options, default_precision=CARD_PRECISION))
+    compiled = open_to_measure(model, options)
     if compiled.decoder:
         if known or dims:
             raise InputError(

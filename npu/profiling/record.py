@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from npu.emulator.timing.totals import NPC_ENGINES
 from npu.errors import InputError
-from npu.files import atomic_write
+from npu.files import output_file
 from npu.isa.costs import Engine
 from npu.isa.schedule import Group
 
@@ -162,7 +162,7 @@ class _File(Struct):
 
 def write_record(path: Path, record: Record) -> None:
     data = msgspec.json.encode(_File(_FORMAT, _VERSION, msgspec.Raw(msgspec.json.encode(record))))
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         file.write(gzip.compress(data, compresslevel=3, mtime=0))
 
 

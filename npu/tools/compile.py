@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import npu
-from npu.hardware.spec import format_size
 from npu.tools import options
 
 
@@ -24,7 +23,8 @@ def compile_model(
     calibration: options.Calibration = None,
 ) -> None:
     """Compile a model into a .stcm file. It takes any shape, and starts fastest at --shape."""
-    options.check_output(output, ".stcm")
+    source = None if output.suffix == ".stcm" else Path(model)  # That may gain a program in place.
+    options.check_output(output, ".stcm", source, keep_fp32, calibration)
     compiled = npu.compile(
         model,
         precision,
@@ -38,4 +38,4 @@ def compile_model(
         weights=weights,
     )
     compiled.save(output)
-    print(f"wrote {output}: {compiled.precision}, {format_size(output.stat().st_size)}")
+    options.say_written(output, compiled.precision)

@@ -140,6 +140,8 @@ def _summary(compiled: "CompiledModel") -> dict[str, Any]:
         "primitives": len(compiled.graph.nodes),
         "weights_bytes": len(compiled.weights),
         "language_model": _decoder_summary(compiled),
+        "files": sorted(compiled.files),
+        "other_graphs_bytes": {name: len(x.weights) for name, x in compiled.companions.items()},
         "programs": [_program_summary(each) for each in compiled.programs],
     }
 
@@ -194,7 +196,10 @@ def _text(summary: dict[str, Any]) -> Iterator[str]:
         yield f"context     {language['context_length']:,} tokens"
         yield f"vocabulary  {language['vocabulary']:,} tokens"
         yield f"KV cache    {format_size(language['kv_cache_bytes_per_token'])} a token"
-        yield f"files       {', '.join(map(plain, language['files']))}"
+    for name, size_bytes in summary["other_graphs_bytes"].items():
+        yield f"also has    the graph {quoted(name)}, with {format_size(size_bytes)} of weights"
+    if summary["files"]:
+        yield f"files       {', '.join(map(plain, summary['files']))}"
     for each in summary["programs"]:
         share = f", {each['fp16_macs'] / each['macs']:.1%} in FP16" if each["macs"] else ""
         share += f", {each['int8_macs'] / each['macs']:.1%} in INT8" if each["int8_macs"] else ""

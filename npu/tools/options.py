@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from npu.errors import InputError, quoted
+from npu.files import check_destination
+from npu.hardware.spec import format_size
 
 Model = Annotated[
     str,
@@ -109,12 +111,20 @@ Lengths = Annotated[
 ]
 
 _MAX_DIGITS = 18  # Any such length fits ONNX's INT64.
+_MODEL_SUFFIXES = (".onnx", ".onnx_data", ".data", ".safetensors", ".stcm")
+_FORMAT_SUFFIXES = (*_MODEL_SUFFIXES, ".npz", ".npy", ".py", ".stcp")
 
 
-def check_output(path: Path, suffix: str) -> None:
-    """Refuse a path with another format's suffix, so that a typo cannot overwrite a model."""
-    if path.suffix != suffix and path.suffix in (".onnx", ".stcm", ".npz", ".npy", ".stcp"):
+def check_output(path: Path, suffix: str, *sources: Path | None) -> None:
+    """Refuse an input, or another format's suffix, so that a typo cannot overwrite a model."""
+    if path.suffix != suffix and path.suffix in _FORMAT_SUFFIXES:
         raise InputError(f"cannot write {path}: {path.suffix} is for other files; name it {suffix}")
+    check_destination(path, sources)
+
+
+def say_written(path: Path, *facts: str) -> None:
+    if path.is_file():  # A pipe or a device may be standard output itself.
+        print(f"wrote {path}: {', '.join([*facts, format_size(path.stat().st_size)])}")
 
 
 def parse_shapes(arguments: Sequence[str] | None) -> dict[str, tuple[int, ...]]:

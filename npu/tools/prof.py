@@ -2,13 +2,13 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 import npu
-from npu.hardware.spec import format_size
 from npu.progress import working_on
 from npu.tools import options
 
@@ -47,22 +47,9 @@ def record(
     runs: Annotated[int, typer.Option(help="Timed runs, of which the median is kept.")] = 3,
 ) -> None:
     """Run a model and save its profile. Inputs that are not given are made up."""
-    from npu.compiler.compiled import CompiledModel
-    from npu.compiler.names import input_names
-    from npu.runtime.loading.models import parsed_model
-    from npu.runtime.user_files.tensor_files import read_inputs
-
-    options.check_output(output, ".stcp")
-    shapes, lengths, feeds = options.parse_shapes(shape), options.parse_lengths(dim), {}
-    if inputs:
-        with parsed_model(model) as parsed:
-            names = (
-                list(parsed.axes)
-                if isinstance(parsed, CompiledModel)
-                else input_names(parsed.proto)
-            )
-        feeds = read_inputs(inputs, names)
-        del parsed  # It may take gigabytes, and is read again by name.
+    options.check_output(output, ".stcp", Path(model), keep_fp32)
+    shapes, lengths = options.parse_shapes(shape), options.parse_lengths(dim)
+    feeds = _read_feeds(model, inputs) if inputs else {}
     with working_on("Profiling"):
         profile = npu.profile(
             model,
@@ -81,7 +68,7 @@ def record(
             runs=runs,
         )
     profile.save(output)
-    _say_written(output)
+    options.say_written(output)
 
 
 @prof.command()
@@ -135,10 +122,10 @@ def dump(
     from npu.profiling.profile import Profile
     from npu.profiling.record import read_record
 
-    options.check_output(output, ".json")
+    options.check_output(output, ".json", profile)
     found = read_record(profile)
     Profile(found).dump(output, clock)
-    _say_written(output)
+    options.say_written(output)
     if found.is_cut:
         print("The run is too long for a trace, so this has only its start.", file=sys.stderr)
 
@@ -149,10 +136,22 @@ def report(profile: ProfileFile = _PROFILE, output: Written = Path("report.html"
     from npu.profiling.profile import Profile
     from npu.profiling.record import read_record
 
-    options.check_output(output, ".html")
+    options.check_output(output, ".html", profile)
     Profile(read_record(profile)).report(output)
-    _say_written(output)
+    options.say_written(output)
 
 
-def _say_written(path: Path) -> None:
-    print(f"wrote {path}: {format_size(path.stat().st_size)}")
+def _read_feeds(model: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """They are read before the model is compiled, since it is compiled for their shapes."""
+    from npu.compiler.compiled import CompiledModel
+    from npu.runtime.loading.models import parsed_model
+    from npu.runtime.ort.interface import Interface
+    from npu.runtime.programs.signature import Signature
+    from npu.runtime.user_files.tensor_files import read_typed_inputs
+
+    with parsed_model(model) as parsed:
+        if isinstance(parsed, CompiledModel):
+            dtypes = {x.name: x.dtype for x in Signature(parsed.graph, parsed.edge).inputs}
+        else:
+            dtypes = {x.name: x.dtype for x in Interface.declared(parsed.proto, None, ()).inputs}
+    return read_typed_inputs(arguments, dtypes)

@@ -30,9 +30,11 @@ def run(
 
     chosen = user_options(precision, level, keep_fp32, kernels, watch)
     loaded = loader(clusters, threads, executor, strict_fp16)(open_tensor_model(model, chosen))
-    feeds = tensor_files.read_typed_inputs(inputs or [], {x.name: x.dtype for x in loaded.inputs})
+    dtypes = {each.name: each.dtype for each in loaded.inputs}
+    feeds = tensor_files.read_typed_inputs(inputs or [], dtypes)
     if output is not None:  # Now, or the run's results would be lost.
-        tensor_files.check_writable(output, len(loaded.outputs))
+        sources = tensor_files.input_paths(inputs or [], list(dtypes))
+        tensor_files.check_writable(output, len(loaded.outputs), sources)
     with working_on("Running"):
         outputs = loaded.run(feeds)
     if output is not None:

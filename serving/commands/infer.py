@@ -31,7 +31,11 @@ def infer(
 
     token = read_tokens(token_file)[0] if token_file else None
     with closing(Client(server, token, tls_ca)) as client:
-        feeds = tensor_files.read_typed_inputs(inputs or [], client.input_types(model))
+        dtypes = client.input_types(model)
+        feeds = tensor_files.read_typed_inputs(inputs or [], dtypes)
+        if output is not None:  # Now, or the answer would be lost.
+            sources = tensor_files.input_paths(inputs or [], list(dtypes))
+            tensor_files.check_writable(output, 1, sources)
         outputs = client.infer(model, feeds)
     if output is not None:
         tensor_files.write_outputs(output, outputs)

@@ -16,10 +16,11 @@ from npu.emulator.timing.timeline import Event
 from npu.emulator.timing.totals import busy_cycles, link_bytes
 from npu.hardware.spec import STCP920
 from npu.isa.costs import Engine
-from npu.profiling.record import read_record
+from npu.profiling.record import Input, read_record
 from npu.profiling.recording import recorder
 from npu.profiling.recording.modelled import overlapped_cycles
 from npu.profiling.views import report
+from npu.tools import prof
 from tests.support.daemons import only_error, stc
 from tests.support.file_servers import https_server
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
@@ -155,6 +156,17 @@ def test_the_commands_name_their_clocks_and_mark_fp32(tmp_path, monkeypatch):
     (row,) = json.loads(stc("prof", "detail", "--by", "node", "--top", "1", "--json").stdout)
     assert row["modelled"]["extrapolated"]
     assert "name it .json" in only_error(stc("prof", "dump", "-o", "m.onnx"))
+
+
+@pytest.mark.parametrize("model", ["m.onnx", "m.stcm"])
+def test_a_bf16_input_is_read_from_a_file(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = '<ir_version: 9, opset_import: ["" : 20]> g (bfloat16[n] x) => (bfloat16[n] y)'
+    onnx.save(onnx.parser.parse_model(text + "{ y = Add (x, x) }"), "m.onnx")
+    npu.compile("m.onnx").save("m.stcm")
+    np.save("x.npy", np.float32([1, 2, 3]))
+    prof.record(model, ["x.npy"], runs=1)
+    assert read_record(tmp_path / "profile.stcp").inputs == [Input("x", [3], False)]
 
 
 def test_bad_files_and_missing_shapes_are_refused(profile, tmp_path):

@@ -16,6 +16,7 @@ from npu.generation.generator import TextGenerator
 from npu.hardware.spec import STCP920
 from npu.tools import chat as chat_command
 from npu.tools import main
+from tests.support.audio import write_whisper
 from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import at_a_terminal
 from tests.support.generation_cores import finished, new_core, prompt, request, tiny_model
@@ -171,6 +172,16 @@ def test_inspect_shows_the_context_and_the_program(stc, saved):
     assert "context     1,024 tokens" in stc("inspect", saved)[0]
     assert "attention" in stc("inspect", saved, "--program")[0]
     assert "list it with --program" in stc("inspect", saved, "--schedule")[1]
+
+
+def test_an_encoder_decoder_is_never_passed_off_as_its_encoder(stc, tmp_path):
+    folder = write_whisper(tmp_path / "whisper")
+    for command in (["estimate"], ["prof", "record"]):
+        assert "would leave out its decoder" in stc(*command, folder, "--dim", "batch=1")[1]
+    assert "latency" in stc("estimate", folder / "encoder_model.onnx", "--dim", "batch=1")[0]
+    summary = stc("inspect", folder)[0]
+    assert 'the graph "step"' in summary
+    assert "preprocessor_config.json" in summary
 
 
 def test_the_manuals_commands_and_python_run(stc, tmp_path):

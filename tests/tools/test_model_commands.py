@@ -131,6 +131,10 @@ def test_unsupported_operators(folder):
         ("compile m.onnx -o nowhere/out.stcm", "cannot write nowhere/out.stcm"),
         ("compile m.onnx -o m.onnx", "name it .stcm"),
         ("compile m.onnx -o x.npy", "name it .stcm"),
+        ("compile m.onnx -o m.onnx_data", "name it .stcm"),
+        ("compile missing.onnx -o .", "it is a folder"),  # Before the model is read.
+        ("run m.onnx -i x=x.npy -o x.npy", "it is also an input"),
+        ("gdb m.onnx -i x.npy -o x.npy --batch", "it is also an input"),
         ("run m.onnx -o y.txt", "must end in .npz or .npy"),  # Before the run finds no input.
         ("inspect m.onnx --schedule", "give them with --shape"),
     ],

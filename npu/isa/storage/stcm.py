@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from npu.errors import ModelError
-from npu.files import atomic_write
+from npu.files import output_file
 from npu.isa.dtypes import Array
 from npu.isa.memory import ALIGNMENT, aligned
 
@@ -54,7 +54,7 @@ def write(path: Path, sections: Mapping[str, bytes | Array]) -> None:
     checksum = hashlib.sha256(header + text)
     for part in body:
         checksum.update(part)
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         file.writelines([header, checksum.digest(), text, *body])
 
 

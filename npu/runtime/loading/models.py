@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from npu.compiler.compiled import CompiledModel
 from npu.compiler.general import General, has_tied_axes, may_ignore_inputs
 from npu.compiler.ir.named_axes import known_shapes
-from npu.compiler.options import DEFAULT_OPTIONS, CompileOptions
+from npu.compiler.options import CARD_PRECISION, DEFAULT_OPTIONS, CompileOptions
 from npu.errors import InputError, ModelError, quoted
 from npu.isa.storage import stcm
 from npu.progress import working_on
@@ -84,6 +84,18 @@ def open_tensor_model(model: ModelSource, options: CompileOptions) -> CompiledMo
     """As `open_model`, for a caller that feeds tensors. See `parsed_model`."""
     with parsed_model(model) as parsed:
         return compile_parsed(model, parsed, options)
+
+
+def open_to_measure(model: ModelSource, options: CompileOptions) -> CompiledModel:
+    """As `open_model`, for an estimate or a profile: by default in the real card's precision."""
+    compiled = open_model(model, replace(options, default_precision=CARD_PRECISION))
+    if compiled.companions:
+        with naming(model):
+            raise InputError(
+                "it is an encoder-decoder, and the figures would leave out its decoder; "
+                "name one of its ONNX files, such as encoder_model.onnx"
+            )
+    return compiled
 
 
 def compile_parsed(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from npu.errors import InputError
-from npu.files import atomic_write
+from npu.files import output_file
 from npu.hardware.spec import MIB
 from npu.text_files import read_text
 
@@ -38,7 +38,7 @@ def parse_node_list(lines: Iterable[str], source: str) -> tuple[str, ...]:
 
 
 def write_node_list(path: Path, comment: str, names: Iterable[str]) -> None:
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         file.write("".join(f"{x}\n" for x in (f"# {comment}", *map(_line, names))).encode())
 
 

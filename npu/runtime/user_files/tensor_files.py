@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from npu.compiler.ir.element_types import EmulatedType, as_text, type_of
 from npu.errors import InputError, plain, quoted
-from npu.files import atomic_write
+from npu.files import check_destination, output_file
 
 _VALUES_SHOWN = 6
 
@@ -36,7 +36,16 @@ def read_typed_inputs(
     inputs = read_inputs(arguments, list(dtypes))
     for name, tensor in inputs.items():
         dtype = dtypes.get(name)
-        if dtype is not None and (narrow := _narrow_type(dtype)) and tensor.dtype.kind in "iuf":
+        if dtype is None or not (narrow := _narrow_type(dtype)):
+            continue
+        if tensor.dtype == np.dtype((np.void, dtype.itemsize)):  # What `numpy.save` makes of one.
+            if narrow is not EmulatedType.BF16:  # No other has two bytes.
+                raise InputError(
+                    f"input {quoted(name)}: the file does not say which type its bytes are; "
+                    "convert the array with `astype(numpy.float32)` before you save it"
+                )
+            inputs[name] = tensor.view(dtype)
+        elif tensor.dtype.kind in "iuf":
             with np.errstate(all="ignore"):
                 inputs[name] = tensor.astype(dtype)
             if not np.array_equal(_in_numpy_type(inputs[name]), tensor, equal_nan=True):
@@ -45,6 +54,11 @@ def read_typed_inputs(
                     f"round them first, with ml_dtypes.{dtype}"
                 )
     return inputs
+
+
+def input_paths(arguments: Sequence[str], input_names: Sequence[str]) -> list[Path]:
+    """The files that `read_inputs` would read."""
+    return [_split_argument(each, input_names)[1] for each in arguments]
 
 
 def _narrow_type(dtype: np.dtype[Any]) -> EmulatedType | None:
@@ -61,12 +75,13 @@ def _in_numpy_type(tensor: NDArray[Any]) -> NDArray[Any]:
     return tensor.astype(narrow.in_registers.numpy) if narrow else tensor
 
 
-def check_writable(path: Path, count: int) -> None:
-    """Raise InputError unless a file with this suffix can hold `count` outputs."""
+def check_writable(path: Path, count: int, sources: Sequence[Path] = ()) -> None:
+    """Raise InputError unless this file can hold `count` outputs, and is none of the `sources`."""
     if path.suffix not in (".npz", ".npy"):
         raise InputError(f"cannot write {path}: the name must end in .npz or .npy")
     if path.suffix == ".npy" and count != 1:
         raise InputError(f"cannot write {count} outputs to {path}: use an .npz file")
+    check_destination(path, sources)
 
 
 def write_outputs(path: Path, outputs: Mapping[str, NDArray[Any]]) -> None:
@@ -74,13 +89,13 @@ def write_outputs(path: Path, outputs: Mapping[str, NDArray[Any]]) -> None:
     check_writable(path, len(outputs))
     if path.suffix == ".npz":
         # numpy.savez takes names as keywords, so it cannot store a tensor called "file".
-        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with output_file(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, tensor in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, _in_numpy_type(tensor), allow_pickle=False)
     else:
         (tensor,) = outputs.values()
-        with atomic_write(path) as file:
+        with output_file(path) as file:
             np.save(file, _in_numpy_type(tensor), allow_pickle=False)
 
 

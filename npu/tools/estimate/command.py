@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,9 +47,8 @@ def estimate(
     """
     from npu.compiler.ir.named_axes import all_shapes
     from npu.compiler.multicluster.plan import plan_split
-    from npu.compiler.options import CARD_PRECISION
     from npu.profiling.steps import prompt_length
-    from npu.runtime.loading.models import open_model, user_options
+    from npu.runtime.loading.models import open_to_measure, user_options
     from npu.tools.estimate import figures, output
     from npu.tools.estimate.generation import estimate_generation
 
@@ -59,7 +58,7 @@ def estimate(
     chosen = user_options(
         precision, level, keep_fp32, kernels, shapes=shapes, dims=lengths, weights=weights
     )
-    compiled = open_model(model, replace(chosen, default_precision=CARD_PRECISION))
+    compiled = open_to_measure(model, chosen)
     if compiled.decoder:
         if shapes or lengths or clusters > 1:
             raise InputError(

@@ -67,7 +67,7 @@ def hpaa(
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"--tolerance must lie between 0 and 1, not {tolerance}")
     if fix:
-        check_output(fix, ".txt")
+        check_output(fix, ".txt", Path(model), calibration)
     kept, parsed = node_names(keep_fp32), _onnx_model(context, model)
     quantised = is_quantised(parsed.proto)
     chosen = precision or ("int8" if calibration or quantised else "fp16")

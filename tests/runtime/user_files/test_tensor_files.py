@@ -109,7 +109,7 @@ def test_the_only_output_may_go_to_an_npy_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("out.npy", "use an .npz file"), ("out.txt", "must end in"), ("no/out.npz", "No such file")],
+    [("out.npy", "use an .npz file"), ("out.txt", "must end in"), ("no/out.npz", "no folder")],
 )
 def test_a_refused_write_leaves_no_file(name, message, folder_with_tensors):
     before = set(folder_with_tensors.iterdir())
@@ -145,3 +145,12 @@ def test_text_and_narrow_numbers_go_through_files_unchanged(tmp_path):
     assert '"data": [1.5, "NaN"]' in to_json(tensors)
     with pytest.raises(InputError, match="expected values that UINT4 holds exactly"):
         read_typed_inputs([str(path)], {"nibble": np.dtype(ml_dtypes.uint4)})
+
+
+def test_a_narrow_array_that_numpy_saved_is_read_only_if_its_size_tells_its_type():
+    np.save("half.npy", halves := X.astype(ml_dtypes.bfloat16))
+    read = read_typed_inputs(["half.npy"], {"x": halves.dtype})["x"]
+    assert (read.dtype, read.tolist()) == (halves.dtype, X.tolist())
+    np.save("byte.npy", X.astype(ml_dtypes.int4))
+    with pytest.raises(InputError, match="does not say which type"):
+        read_typed_inputs(["byte.npy"], {"x": np.dtype(ml_dtypes.float8_e4m3fn)})

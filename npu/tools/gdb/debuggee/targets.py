@@ -25,6 +25,7 @@ from npu.runtime.programs.signature import Signature
 from npu.runtime.user_files.tensor_files import (
     check_writable,
     describe,
+    input_paths,
     read_typed_inputs,
     write_outputs,
 )
@@ -49,7 +50,8 @@ class ModelTarget:
         self._compiled = replace(self._compiled.taking(shapes), make_general=None)
         Signature(self._compiled.graph, self._compiled.edge).check_tensors(self._feeds)
         if output is not None:
-            check_writable(output, len(signature.outputs))
+            sources = input_paths(inputs, [each.name for each in signature.inputs])
+            check_writable(output, len(signature.outputs), sources)
         self.nodes = list(dict.fromkeys(x.origin for x in self._compiled.graph.nodes if x.origin))
         self._readers: defaultdict[str, list[str]] = defaultdict(list)
         for segment in self._compiled.stages.segments:
