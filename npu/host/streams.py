@@ -5,9 +5,10 @@ A task can wait only for tasks that were queued before it, so streams cannot dea
 
 import os
 import threading
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -256,9 +257,10 @@ class _Arguments:
 def _track_result(result: object, uses: PendingUses) -> None:
     """Make the tensors in a launch's result wait for later launches that take that result."""
 
-    def share_uses(value: object) -> None:
+    def share_uses(value: object) -> object:
         if isinstance(value, Tensor) and value._uses_as_result is value._uses:
             value._uses_as_result = uses
+        return value
 
     _tree_map(share_uses, result)
 
@@ -271,8 +273,18 @@ def _resolved(value: Any) -> Any:
 
 
 def _tree_map(change: Callable[[Any], Any], value: Any) -> Any:
+    """A container keeps its class, such as OrderedDict, a tokeniser's UserDict or a NamedTuple."""
     if type(value) in (list, tuple):
         return type(value)(_tree_map(change, each) for each in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_tree_map(change, each) for each in value)
+    if not isinstance(value, dict | UserDict):
+        return change(value)
+    mapped = {key: _tree_map(change, each) for key, each in value.items()}
     if type(value) is dict:
-        return {key: _tree_map(change, each) for key, each in value.items()}
-    return change(value)
+        return mapped
+    changed = {key: each for key, each in mapped.items() if each is not value[key]}
+    own = copy(value) if changed else value
+    for key, each in changed.items():
+        own[key] = each
+    return own

@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+from collections import OrderedDict, UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,6 +87,19 @@ def test_work_is_queued_without_waiting_and_takes_its_arrays_as_they_were(gate):
         gate.set()
     assert stream.is_done()
     assert (out.tolist(), total.result().numpy().tolist()) == ([1, 2], [2, 4])
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, UserDict, namedtuple("Feeds", "x")])
+def test_an_array_in_any_kind_of_container_is_taken_as_it_was(gate, kind):
+    given = kind(x=(array := np.float32([1, 2])))
+    with host.Stream() as stream:
+        stream.launch(gate.wait)
+        launch = stream.launch(lambda feeds: feeds, given)
+        array[:] = 9
+        gate.set()
+    key = 0 if isinstance(given, tuple) else "x"
+    assert (type(launch.result()), launch.result()[key].tolist()) == (kind, [1, 2])
+    assert given[key] is array
 
 
 def test_launches_chain_across_streams_and_devices(gate):
