@@ -156,11 +156,10 @@ def _piped_lines() -> Iterator[str]:
         if len(data) == _MAX_LINE_BYTES:
             raise InputError(f"a line of the input is over {_MAX_LINE_BYTES >> 20} MiB; shorten it")
         try:
-            line = data.decode("utf-8-sig").rstrip("\r\n")
+            lines = [each.decode("utf-8-sig") for each in data.splitlines()]
         except UnicodeDecodeError:
             raise InputError("the input is not UTF-8 text; save it as UTF-8") from None
-        if line.strip():
-            yield line
+        yield from filter(str.strip, lines)
 
 
 def _harmless(text: str) -> str:

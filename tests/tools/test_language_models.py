@@ -68,8 +68,9 @@ def turn(role, text):
     return f"<|im_start|>{role}\n{text}<|im_end|>\n"
 
 
-def test_each_piped_line_is_a_turn_of_one_conversation(stc, saved, asked):
-    lines = "\ufeffHello é\r\n\r\nWhy?".encode()
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_each_piped_line_is_a_turn_of_one_conversation(stc, saved, asked, end):
+    lines = f"\ufeffHello é{end}{end}Why?".encode()
     out, notes = stc("chat", saved, *GREEDY, "--system", "Be brief.", stdin=lines)
     (_, first), (whole, second) = asked
     turns = ("system", "Be brief."), ("user", "Hello é"), ("assistant", first), ("user", "Why?")
