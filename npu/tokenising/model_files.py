@@ -8,6 +8,9 @@ import msgspec
 
 from npu.errors import ModelError
 
+# Python's objects can take 30 times the size of their JSON. tokenizer.json is not read here.
+MAX_JSON_BYTES = 4 << 20
+
 Files = Mapping[str, bytes]
 _T = TypeVar("_T")
 
@@ -23,6 +26,8 @@ def file_text(files: Files, name: str) -> str:
 
 def json_object(files: Files, name: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
+    if len(files.get(name, b"")) > MAX_JSON_BYTES:
+        raise ModelError(f"the model's {name} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
     try:
         found = json.loads(file_text(files, name)) if name in files else {}
     except (ValueError, RecursionError) as error:

@@ -259,6 +259,7 @@ _DENSE = {"modules.json": modules("Pooling", "Dense"), "2_Dense/config.json": {}
         (_DENSE | {"2_Dense/model.safetensors": b"junk" * 9}, "cannot read 2_Dense"),
         ({"tokenizer.json": b"{}"}, "tokenizer.json is not valid"),
         ({"tokenizer_config.json": b"\xff\x00\xfe"}, "tokenizer_config.json"),
+        ({"config.json": b"{}".ljust(5 << 20)}, "config.json is over the limit of 4 MiB"),
         (
             {
                 "tokenizer_config.json": b'{"model_max_length": NaN}',
