@@ -1,6 +1,7 @@
 """The chart, installed, and what it makes of each node."""
 
 import base64
+import re
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,6 +15,11 @@ NAME = "stream-npu-test"
 # What the default values give each node.
 CLUSTER_CARD, SHARED_CARD = 2, 3
 ALL_DEVICES = {"npu": 2, "npu-cluster": 4, "npu-shared": 4}
+
+
+def for_our_release(text):
+    text = re.sub(r"\bnpu(?=-serving| helm/)", NAME, text)
+    return text.replace("-n stream-npu", f"-n {NAME}")
 
 
 def samples(page, name):

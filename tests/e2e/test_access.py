@@ -1,53 +1,19 @@
 """Who may call the chart's daemons, and what one node's credentials are good for."""
 
-import os
-import re
-import subprocess
-
 import pytest
 import yaml
 
 from tests.e2e.examples import RIGHT_ANSWERS, call_service
-from tests.e2e.kubectl import TIMEOUT_S, wait_for
-from tests.e2e.release import NAME
+from tests.e2e.kubectl import wait_for
+from tests.e2e.release import NAME, for_our_release
 from tests.support.commands import CommandError
-from tests.support.daemons import STC
-from tests.support.manuals import code_blocks
-from tests.support.paths import EXAMPLES, REPOSITORY
-
-
-def for_our_release(text):
-    text = re.sub(r"\bnpu(?=-serving| helm/)", NAME, text)
-    return text.replace("-n stream-npu", f"-n {NAME}")
+from tests.support.paths import EXAMPLES
 
 
 def test_a_pod_without_the_token_is_rejected(release, workloads):
     service = release.namespace.get("service", f"{NAME}-serving")
     assert "--token-file" in call_service(workloads, service).final_log("Failed")
     assert {pod.execute("id", "-u") for pod in release.pods("serving")} == {"65532\n"}
-
-
-def test_the_readmes_steps_get_an_answer(release, tmp_path):
-    (steps,) = [text for _, text in code_blocks("../README.md", "sh") if "helm" in text]
-    for folder in ("helm", "deploy"):
-        (tmp_path / folder).symlink_to(REPOSITORY / folder)
-    # A person sees the tunnel open before typing the next line.
-    pause = '&\ntrap "kill $!" EXIT\nuntil (: </dev/tcp/127.0.0.1/8001); do sleep 0.1; done\n'
-    script = for_our_release(steps).replace("&\n", pause)
-    variables = {
-        "KUBECONFIG": str(release.namespace.kubeconfig),
-        "PATH": f"{STC.parent}:{os.environ['PATH']}",
-    }
-    done = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", script],
-        cwd=tmp_path,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-    )
-    release.namespace.kubectl("delete", "npumodels", "--all")
-    assert RIGHT_ANSWERS in done.stdout, done.stderr
 
 
 def test_the_example_client_has_the_token(release):

@@ -16,7 +16,7 @@ import typer
 import npu
 from npu.tools import main
 from tests.support import overflowing, published
-from tests.support.daemons import STC, serve
+from tests.support.daemons import STC, serve, stc
 from tests.support.manuals import DOCS, code_blocks, run_manual
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 from tests.support.quantisers import quantise_statically
@@ -190,14 +190,30 @@ def test_the_first_servers_commands_run(tmp_path):
 
 
 @pytest.mark.model
-def test_the_readme_chats_embeds_and_runs_minilm():
-    [(_, *sources)], names = [x for x in stc_commands(README) if x[0] == "serve"], {}
-    with serve(*sources) as daemon:
-        for _, code in code_blocks(README):
-            exec(code.replace("127.0.0.1:8000", daemon.http_address), names)
+def test_the_first_models_commands_and_python_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_manual(page := "getting-started/first-model.md")
+    assert_close([names["hidden_state"]], oracle(published.minilm_path(), names["feeds"]))
+    assert f"# {names['hidden_state'][0, 0, :3].round(3)}" in (DOCS / page).read_text()
+    compiled, ran, status, estimate = (stc(*x, check=True).stdout for x in stc_commands(page))
+    assert "minilm.stcm" in compiled
+    assert "last_hidden_state: float32 [1,4,384]" in ran
+    assert "STCP920" in status
+    assert "latency" in estimate.lower()
+
+
+@pytest.mark.model
+def test_the_readme_chats_and_embeds():
+    commands = {words[0]: words[1:] for words in stc_commands(README)}
+    [(_, transcript)] = code_blocks(README, "console")
+    shown = transcript.splitlines()[1]
+    assert stc("chat", *commands["chat"], check=True).stdout == f"{shown}\n"
+
+    [(_, code)], names = code_blocks(README), {}
+    with serve(*commands["serve"]) as daemon:
+        exec(code.replace("127.0.0.1:8000", daemon.http_address), names)
         names["client"].close()
-    assert names["reply"].choices[0].message.content.startswith("The capital of France is Paris.")
-    expected = oracle(published.minilm_path(), names["feeds"])
-    mean = expected[0][0].mean(0)
-    assert_close([np.float32(names["vectors"].data[0].embedding)], [mean / np.linalg.norm(mean)])
-    assert_close([names["hidden_state"]], expected)
+    assert names["reply"].choices[0].message.content == shown
+    (hidden_state,) = oracle(published.minilm_path(), published.minilm_inputs(["hello world"], 4))
+    mean = hidden_state[0].mean(0)
+    assert_close([np.float32(names["vector"])], [mean / np.linalg.norm(mean)])
