@@ -41,6 +41,8 @@ _TRY_ANOTHER = (Outcome.MODEL_UNAVAILABLE, Outcome.SHUTTING_DOWN, Outcome.DEVICE
 _TRIES_PER_LIST = 2
 _AVOID_S = 30
 _IDLE_S = 30
+# A peer that has been silent for longer may be gone, and its address may be any other pod's.
+_TRUST_S = 30
 # How often a held request asks the directory, which limits its own calls to the API server.
 _HOLD_POLL_S = 0.25
 # A peer that has lost a model is listed for a few seconds more. If it goes on failing a request,
@@ -68,6 +70,9 @@ class PeerDirectory(Protocol):
 
         `refresh` says that those given before have failed.
         """
+
+    async def is_gone(self, peer: Peer) -> bool:
+        """Whether its pod is known not to have that address any more. Never raises."""
 
 
 @dataclass
@@ -111,6 +116,7 @@ class Forwarder:
         self._limits = limits
         self._links: dict[tuple[type[Link], Peer, Tls | None], _OpenLink] = {}
         self._failed_s: dict[tuple[Peer, str], float] = {}
+        self._trusted_until_s: dict[Peer, float] = {}
         self._counted_models: set[str] = set()
         self._requests: set[asyncio.Timeout] = set()
         self._sending, self._held = _Quota(), _Quota()
@@ -161,6 +167,7 @@ class Forwarder:
         """Close idle links, and forget old failures and the series of undeclared models."""
         self.sequences.prune(now_s)
         self._failed_s = {key: at for key, at in self._failed_s.items() if now_s < at + _AVOID_S}
+        self._trusted_until_s = {k: x for k, x in self._trusted_until_s.items() if now_s < x}
         for model in [each for each in self._counted_models if not self._peers.declares(each)]:
             self._counted_models.remove(model)
             self._metrics.forwards.remove_by_labels({"model": model})
@@ -269,6 +276,11 @@ class Forwarder:
 
     async def _ask(self, attempt: _Attempt, peer: Peer) -> PeerReply | None:
         transport, request = attempt.transport, attempt.request
+        if time.monotonic() >= self._trusted_until_s.get(peer, 0):
+            if await self._peers.is_gone(peer):
+                self._failed_s[peer, _ANY_MODEL] = time.monotonic()
+                return None
+            self._trusted_until_s[peer] = time.monotonic() + _TRUST_S
         tls = self._credentials.tls  # A renewed certificate gets new links.
         if (opened := self._links.get((transport, peer, tls))) is None:
             opened = self._links[transport, peer, tls] = _OpenLink(transport(peer, tls))
@@ -296,6 +308,7 @@ class Forwarder:
         finally:
             opened.requests -= 1
             opened.used_s = time.monotonic()
+        self._trusted_until_s[peer] = opened.used_s + _TRUST_S
         if request.sequence:
             self.sequences.answered(request.model, request.sequence, peer)
         for each in (request.model, _ANY_MODEL):

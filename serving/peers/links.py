@@ -62,6 +62,7 @@ class Peer:
     host: str
     grpc_port: int
     http_port: int
+    pod: str = ""
 
 
 @dataclass(frozen=True)

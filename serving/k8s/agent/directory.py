@@ -63,6 +63,7 @@ class ReportDirectory:
         self._own_models, self._all_declared = own_models, all_declared
         self._clock, self._renewed_s = clock, clock()
         self._entries: dict[str, _Entry] = {}
+        self._checks: dict[Peer, asyncio.Task[bool]] = {}
 
     def declares(self, model: str) -> bool:
         return model in self._own_models or self._declared(model) is not None
@@ -94,6 +95,12 @@ class ReportDirectory:
             self._start_lookup(min(self._entries, key=lambda name: self._entries[name].looked_up_s))
         return entry.peers
 
+    async def is_gone(self, peer: Peer) -> bool:
+        if not (check := self._checks.get(peer)):
+            check = self._checks[peer] = asyncio.create_task(self._lacks_report(peer))
+            check.add_done_callback(lambda _: self._checks.pop(peer))
+        return await asyncio.shield(check)
+
     async def has_successor(self, model: NpuModel) -> bool:
         """Whether a peer on a node that the model selects is known to serve it."""
         try:
@@ -103,7 +110,8 @@ class ReportDirectory:
 
     async def is_served(self, model: NpuModel) -> bool:
         """Whether a peer reports that it serves some generation. Raises ApiError."""
-        return any(each.serves(model) for each in await self._list(serving_selector(model.name)))
+        reports = await self._list(serving_selector(model.name))
+        return any(each.serves(model) for each in reports.values())
 
     def note_change(self) -> None:
         """The NPUModels have changed, so a model that had no peer may soon have one."""
@@ -112,7 +120,7 @@ class ReportDirectory:
             entry.served_s = self._clock()
 
     async def close(self) -> None:
-        lookups = [entry.lookup for entry in self._entries.values() if entry.lookup]
+        lookups = [*(x.lookup for x in self._entries.values() if x.lookup), *self._checks.values()]
         for lookup in lookups:
             lookup.cancel()
         await asyncio.gather(*lookups, return_exceptions=True)
@@ -127,32 +135,40 @@ class ReportDirectory:
         try:
             reports = await self._list(in_some_shard(selector))
             if len(reports) < _PEERS_WANTED:
-                reports += await self._list(selector)
+                reports |= await self._list(selector)
             if reports or entry.peers:
                 entry.served_s, entry.had_peer = self._clock(), True
-            entry.peers = tuple({Peer(x.host, x.grpc_port, x.http_port): None for x in reports})
+            entry.peers = tuple(reports)
         except ApiError as error:
             _log.warning("cannot look up peers: %s", error)
         finally:
             entry.looked_up_s, entry.lookup = self._clock(), None
 
-    async def _list(self, selector: str) -> list[Report]:
-        query = {
-            "labelSelector": selector,
-            "fieldSelector": f"metadata.name!={self._settings.pod}",
-            "limit": _PEERS_WANTED,
-        }
-        reports: list[Report] = []
+    async def _lacks_report(self, peer: Peer) -> bool:
+        """A report goes with its pod. Asking for one by name makes the server scan no others."""
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                return peer not in await self._read({"fieldSelector": f"metadata.name={peer.pod}"})
+        return False
+
+    async def _list(self, selector: str) -> dict[Peer, Report]:
+        others = f"metadata.name!={self._settings.pod}"
+        query = {"labelSelector": selector, "fieldSelector": others, "limit": _PEERS_WANTED}
+        return await self._read(query)
+
+    async def _read(self, query: Json) -> dict[Peer, Report]:
+        reports: dict[Peer, Report] = {}
         path = reports_path(self._settings.namespace)
         async with aclosing(self._api.pages(path, query)) as pages:
             async for manifests, _ in pages:
-                reports += _reports_in(manifests)
+                reports.update(_reports_in(manifests))
                 if len(reports) >= _PEERS_WANTED:
                     break
         return reports
 
 
-def _reports_in(manifests: Iterable[Json]) -> Iterator[Report]:
+def _reports_in(manifests: Iterable[Json]) -> Iterator[tuple[Peer, Report]]:
     for manifest in manifests:
         with suppress(KeyError, ValidationError):  # The controller logs a malformed report.
-            yield Report.read(manifest)
+            report, pod = Report.read(manifest), manifest["metadata"]["name"]
+            yield Peer(report.host, report.grpc_port, report.http_port, pod), report

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from daemonkit.k8s import ApiError
 from npu.sources.policy import SourcePolicy
 from serving.k8s.agent.directory import ReportDirectory
 from serving.k8s.agent.settings import AgentSettings
@@ -62,6 +63,25 @@ async def test_a_model_with_no_peer_is_looked_for_ever_less_until_something_is_e
     world.directory.note_change()
     world.now_s += 2
     assert len(await world.directory.find("broken")) == 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_gone"),
+    [(PEERS[:1], False), (PEERS[1:2], True), ([], True), (ApiError("refused"), False)],
+)
+async def test_a_peer_is_gone_only_if_its_report_is_or_has_another_address(answer, is_gone):
+    world, queries = World(PEERS), []
+    peer, *_ = await world.directory.find("m")
+
+    async def pages(_, query):
+        queries.append(query)
+        if isinstance(answer, ApiError):
+            raise answer
+        yield answer, "1"
+
+    world.pages = pages
+    assert await asyncio.gather(*map(world.directory.is_gone, [peer] * 2)) == [is_gone] * 2
+    assert queries == [{"fieldSelector": "metadata.name=pod"}]
 
 
 def failures(*reasons):

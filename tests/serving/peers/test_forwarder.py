@@ -73,6 +73,16 @@ async def test_a_peer_that_failed_is_avoided_unless_there_is_no_other(rig, bad):
     assert rig.asked[6:] == [bad]
 
 
+async def test_nothing_is_sent_to_the_address_of_a_silent_peer_that_is_gone(rig):
+    rig.declare("a", "b")
+    await rig.forward()
+    rig.listing.gone.add("a")
+    await rig.forward()  # It has just answered, so the directory is not asked.
+    await rig.forwarder.prune(time.monotonic() + 60)
+    assert (await rig.forward()).body == b"b"
+    assert rig.asked == [*"aab"]
+
+
 async def test_a_full_queue_is_not_passed_on_to_the_next_peer(rig):
     rig.declare("queue_full", "a")
     with pytest.raises(RelayedError):

@@ -20,7 +20,7 @@ class Listing:
     """
 
     def __init__(self, path):
-        self.path = Path(path)
+        self.path, self.gone = Path(path), set()
 
     def declare(self, models, cached, refreshed=None):
         lists = [cached, cached if refreshed is None else refreshed]
@@ -39,6 +39,9 @@ class Listing:
     async def find(self, model, refresh=False):
         lists = json.loads(self.path.read_text()).get(model, [[], []])
         return [Peer(**each) for each in lists[refresh]]
+
+    async def is_gone(self, peer):
+        return peer.host in self.gone
 
 
 def as_peer(daemon):
