@@ -10,6 +10,7 @@ import typer
 from daemonkit.signals import until_signalled
 from deviceplugin.dra.cdi import CDI_DIR
 from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR, REGISTRY_DIR
+from deviceplugin.options import KubeletDir, PodResourcesDir, RegistryDir
 from deviceplugin.resources import MAX_CARDS, check_dns_name
 from npu.errors import InputError
 from npu.hardware.access.visibility import configured_state_dir
@@ -29,15 +30,9 @@ def plugin(
             "--config", metavar="FILE", help="A YAML file of cards, modes and health settings."
         ),
     ] = None,
-    kubelet_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder that holds kubelet.sock.")
-    ] = DEVICE_PLUGIN_DIR,
-    pod_resources_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
-    ] = POD_RESOURCES_DIR,
-    registry_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder where the kubelet finds a DRA driver.")
-    ] = REGISTRY_DIR,
+    kubelet_dir: KubeletDir = DEVICE_PLUGIN_DIR,
+    pod_resources_dir: PodResourcesDir = POD_RESOURCES_DIR,
+    registry_dir: RegistryDir = REGISTRY_DIR,
     cdi_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder where the runtime finds CDI files.")
     ] = CDI_DIR,

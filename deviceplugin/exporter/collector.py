@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from deviceplugin.exporter import metrics
 from deviceplugin.exporter.attribution import Attribution
-from deviceplugin.kubelet.sockets import listens, plugin_sockets
+from deviceplugin.kubelet.sockets import DRA_SOCKET, listens, plugin_sockets
 from npu.hardware.ids import ClusterId
 from npu.hardware.state.node import find_clusters
 from npu.hardware.state.slots import Counters
@@ -23,10 +23,14 @@ logger = logging.getLogger(__name__)
 
 class NodeCollector(Collector):
     def __init__(
-        self, state_dir: Path, kubelet_dir: Path, attribution: Callable[[], Attribution]
+        self,
+        state_dir: Path,
+        kubelet_dir: Path,
+        registry_dir: Path,
+        attribution: Callable[[], Attribution],
     ) -> None:
         self._state_dir = state_dir
-        self._kubelet_dir = kubelet_dir
+        self._kubelet_dir, self._dra_socket = kubelet_dir, registry_dir / DRA_SOCKET
         self._attribution = attribution
         self._lock = threading.Lock()
         self._highest: dict[ClusterId, Counters] = {}
@@ -46,8 +50,9 @@ class NodeCollector(Collector):
         ]
 
     def _plugin_listens(self) -> bool:
+        """A node whose cards are all DRA's has only the driver's socket."""
         with suppress(OSError):
-            return any(map(listens, plugin_sockets(self._kubelet_dir)))
+            return any(map(listens, [*plugin_sockets(self._kubelet_dir), self._dra_socket]))
         return False
 
     def _find_npc_clusters(self) -> list[ClusterId]:

@@ -4,14 +4,19 @@ import os
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR
-from deviceplugin.resources import DEFAULT_PREFIX, check_prefix
-from npu.errors import InputError
+from deviceplugin.kubelet.sockets import DEVICE_PLUGIN_DIR, POD_RESOURCES_DIR, REGISTRY_DIR
+from deviceplugin.options import (
+    KubeletDir,
+    PodResourcesDir,
+    RegistryDir,
+    ResourcePrefix,
+    checked_prefix,
+)
+from deviceplugin.resources import DEFAULT_PREFIX
 from npu.hardware.access.visibility import configured_state_dir
 from npu.hardware.state.node import NODE_STATE_DIR
 
@@ -21,15 +26,10 @@ def exporter(
     host: Annotated[
         str, typer.Option(help="The address to listen on; '*' is all, IPv4 and IPv6.")
     ] = "127.0.0.1",
-    pod_resources_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder of the kubelet's pod-resources socket.")
-    ] = POD_RESOURCES_DIR,
-    kubelet_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder of the device plugin's sockets.")
-    ] = DEVICE_PLUGIN_DIR,
-    resource_prefix: Annotated[
-        str, typer.Option(metavar="DOMAIN", help="The device plugin's resource prefix.")
-    ] = DEFAULT_PREFIX,
+    pod_resources_dir: PodResourcesDir = POD_RESOURCES_DIR,
+    kubelet_dir: KubeletDir = DEVICE_PLUGIN_DIR,
+    registry_dir: RegistryDir = REGISTRY_DIR,
+    resource_prefix: ResourcePrefix = DEFAULT_PREFIX,
 ) -> None:
     """Serve Prometheus metrics of this node's cards, and of which pods hold them."""
     from prometheus_client import CollectorRegistry
@@ -40,16 +40,13 @@ def exporter(
     from deviceplugin.exporter.attribution import PodResourcesPoller
     from deviceplugin.exporter.collector import NodeCollector
 
-    try:
-        check_prefix(resource_prefix)
-    except ValueError as error:
-        raise InputError(f"--resource-prefix: {error}") from error
+    prefix = checked_prefix(resource_prefix)
     log_as_json("info")
     state_dir = configured_state_dir(os.environ) or NODE_STATE_DIR
-    poller = PodResourcesPoller(pod_resources_dir.absolute(), resource_prefix, time.monotonic)
+    poller = PodResourcesPoller(pod_resources_dir.absolute(), prefix, time.monotonic)
     # Without auto_describe, a scrape that filters by `name[]` gets nothing.
     registry = CollectorRegistry(auto_describe=True)
-    registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
+    registry.register(NodeCollector(state_dir, kubelet_dir, registry_dir, poller.latest))
     # Restarting the exporter mends neither a card nor the kubelet, so neither fails the probe.
     server = metrics_server(free_address(host, port), registry, {"/healthz": lambda: True})
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,28 +3,17 @@
 import asyncio
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Annotated
 
-import typer
-
-from deviceplugin.resources import DEFAULT_PREFIX, check_prefix, label_names
-from npu.errors import InputError, NpuError, quoted
+from deviceplugin.options import ResourcePrefix, checked_prefix
+from deviceplugin.resources import DEFAULT_PREFIX, label_names
+from npu.errors import NpuError, quoted
 
 _NODES_PER_PAGE = 100
 
 
-def unlabel(
-    resource_prefix: Annotated[
-        str, typer.Option(metavar="PREFIX", help="The plugin's resourcePrefix.")
-    ] = DEFAULT_PREFIX,
-) -> None:
+def unlabel(resource_prefix: ResourcePrefix = DEFAULT_PREFIX) -> None:
     """Remove the device plugin's labels from every node of the Kubernetes cluster."""
-    try:
-        ours = label_names(check_prefix(resource_prefix))
-    except ValueError as error:
-        raise InputError(f"--resource-prefix: {error}") from error
-
-    asyncio.run(_remove_labels(ours))
+    asyncio.run(_remove_labels(label_names(checked_prefix(resource_prefix))))
 
 
 async def _remove_labels(names: Sequence[str]) -> None:

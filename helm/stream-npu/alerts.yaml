@@ -84,13 +84,14 @@ groups:
             {{ with $labels.model }}for model {{ . }}{{ else }}that reach no model{{ end }} fail.
           runbook: docs/kubernetes/runbook.md#npuservingerrors
 
-      # A language model's request takes as long as its caller wants text.
+      # A language model's request takes as long as its caller wants text, and a clip as its audio lasts.
       - alert: NPUServingSlow
         expr: |
           histogram_quantile(0.99, sum by (namespace, model, le) (
             rate(stc_serving_request_host_seconds_bucket{stage="total"}[5m])
           )) > 1 # latencySeconds
           unless on (namespace, model) stc_serving_kv_cache_blocks
+          unless on (namespace, model) stc_serving_audio_seconds_total
         for: 5m
         labels: {severity: warning}
         annotations:

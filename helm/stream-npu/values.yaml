@@ -169,7 +169,8 @@ serving:
     hostPath: /var/lib/stream-npu-cache
     # The most that they may take.
     limitMiB: 8192
-  # The size limit of `/tmp`, which holds downloads.
+  # The size limit of `/tmp`, past which the kubelet evicts the pod. Downloads from the Hub stay
+  # there for the pod's life.
   tmpSizeLimit: 20Gi
   tls:
     # A Secret with `tls.crt`, `tls.key` and `ca.crt`. Setting it turns TLS on.

@@ -50,7 +50,9 @@ def page() -> str:
 
 
 def _exporter_metrics(empty: Path) -> Iterable[Metric]:
-    return NodeCollector(empty, empty, lambda: Attribution(frozenset(), None, False)).collect()
+    return NodeCollector(
+        empty, empty, empty, lambda: Attribution(frozenset(), None, False)
+    ).collect()
 
 
 def _daemon_metrics(folder: str) -> Iterable[Metric]:

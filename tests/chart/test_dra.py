@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from deviceplugin.config import Config
+from deviceplugin.kubelet.sockets import REGISTRY_DIR
 from tests.support.chart import pod_specs, render
 from tests.support.commands import CommandError
 from tests.support.control_plane import RefusedError, control_plane
@@ -40,6 +41,16 @@ def test_enabling_it_adds_cards_after_the_others_and_leaves_the_daemon_alone():
     assert modes(after) == [*modes(before), "dra", "dra"]
     assert after["DaemonSet", "npu-serving"] == before["DaemonSet", "npu-serving"]
     assert config(after).dra.split_cards is None
+
+
+def test_the_exporter_sees_the_drivers_socket_where_a_plugin_has_no_other():
+    def mounts(values):
+        exporter = pod_specs(render(values))["npu-exporter"]
+        paths = {x["name"]: x["mountPath"] for x in exporter["containers"][0]["volumeMounts"]}
+        return [paths[each["name"]] for each in exporter["volumes"]]
+
+    only = {"plugin": {"configs": {"own": {"cards": [{"count": 1, "mode": "dra"}]}}}}
+    assert mounts(ON | only) == [*mounts(ON), str(REGISTRY_DIR)]
 
 
 def test_the_examples_name_the_classes_that_the_chart_ships():

@@ -78,6 +78,7 @@ def prometheus(tmp_path_factory):
     with ExitStack() as stack:
         stack.callback(kubelet.stop)
         flags = ["--port", "0", "--pod-resources-dir", folder, "--kubelet-dir", folder]
+        flags += ["--registry-dir", folder]
         exporter = stack.enter_context(process(STC, "exporter", *flags, env=environ))
         writer = write_checkpoint(folder / "writer")
         put_model(folder / "models", "history", history(), config=history_config())

@@ -158,7 +158,8 @@ def read_as_stc():
 
 def read_as_exporter(state):
     registry = CollectorRegistry()
-    registry.register(NodeCollector(state, state, lambda: Attribution(frozenset(), None, False)))
+    nobody = Attribution(frozenset(), None, False)
+    registry.register(NodeCollector(state, state, state, lambda: nobody))
     page = generate_latest(registry).decode()
     assert 'stc_npu_healthy{card="1"} 1.0\n' in page
     assert f'mme_macs_total{{card="1",npc_cluster="4"}} {RUN.macs}.0\n' in page

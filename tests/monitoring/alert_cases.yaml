@@ -213,6 +213,16 @@ tests:
               summary: 100% of the requests that reach no model fail.
               runbook: docs/kubernetes/runbook.md#npuservingerrors
 
+  - name: a long clip is not slow
+    interval: 1m
+    input_series:
+      - {series: 'stc_serving_audio_seconds_total{model="m"}', values: 0+600x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="1.0"}', values: 0+0x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="25.0"}', values: 0+10x20}
+      - {series: 'stc_serving_request_host_seconds_bucket{model="m", stage="total", le="+Inf"}', values: 0+10x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NPUServingSlow}
+
   - name: a language model's long answers are not slow, but its late first tokens are
     interval: 1m
     input_series:

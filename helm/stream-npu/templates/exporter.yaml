@@ -1,6 +1,13 @@
 {{- if .Values.exporter.enabled }}
 {{- $component := list . "exporter" }}
 {{- $settings := .Values.exporter }}
+{{- /* A plugin whose cards are all DRA's shows that it is up only by the driver's socket. */}}
+{{- $onlyDra := false }}
+{{- range include "stream-npu.pluginConfigs" . | fromJson }}
+{{- $others := false }}
+{{- range .cards }}{{ if ne .mode "dra" }}{{ $others = true }}{{ end }}{{ end }}
+{{- if not $others }}{{ $onlyDra = true }}{{ end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -46,6 +53,9 @@ spec:
             - {name: holders, mountPath: {{ quote .Values.holdersDir }}, readOnly: true}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+            {{- if $onlyDra }}
+            - {name: plugin-registry, mountPath: /var/lib/kubelet/plugins_registry, readOnly: true}
+            {{- end }}
             {{- include "stream-npu.items" $settings.extraVolumeMounts | indent 12 }}
       volumes:
         - name: cards
@@ -56,5 +66,9 @@ spec:
           hostPath: {path: {{ quote .Values.kubelet.podResourcesDir }}, type: Directory}
         - name: device-plugins
           hostPath: {path: {{ quote .Values.kubelet.devicePluginDir }}, type: Directory}
+        {{- if $onlyDra }}
+        - name: plugin-registry
+          hostPath: {path: {{ quote .Values.kubelet.pluginRegistryDir }}, type: Directory}
+        {{- end }}
         {{- include "stream-npu.items" $settings.extraVolumes | indent 8 }}
 {{- end }}

@@ -15,7 +15,7 @@ class Exporter:
         poller = PodResourcesPoller(pod_resources_dir, "stream.com", lambda: self.now_s)
         self.poll = poller.poll
         self._registry = CollectorRegistry()
-        self._registry.register(NodeCollector(state_dir, kubelet_dir, poller.latest))
+        self._registry.register(NodeCollector(state_dir, kubelet_dir, kubelet_dir, poller.latest))
 
     def scrape(self):
         return Page(generate_latest(self._registry).decode())

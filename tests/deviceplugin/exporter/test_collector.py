@@ -1,8 +1,10 @@
 import json
 import re
 import shutil
+import socket
 import time
 
+from deviceplugin.kubelet.sockets import DRA_SOCKET
 from npu.hardware.access.holder import held_clusters
 from npu.hardware.faults.injection import HealthPolicy, inject, reset_card, write_policy
 from npu.hardware.faults.records import Kind
@@ -134,6 +136,12 @@ def test_a_plugin_is_up_only_while_it_lives(tmp_path, exporter, kubelet):
         plugin.wait()
     assert len(list(kubelet.folder.glob("*.sock"))) == 2  # The kubelet's, and the one left behind.
     assert plugin_up() == [0]
+
+
+def test_a_plugin_whose_cards_are_all_dras_is_up(exporter, kubelet):
+    with socket.create_server(str(kubelet.folder / DRA_SOCKET), family=socket.AF_UNIX):
+        assert exporter.scrape().values("stc_npu_plugin_up") == [1]
+    assert exporter.scrape().values("stc_npu_plugin_up") == [0]
 
 
 def test_the_manual_lists_every_metric_with_its_labels_and_help(exporter, pod_resources):

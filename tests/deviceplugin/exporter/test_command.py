@@ -12,14 +12,17 @@ from npu.hardware.state.node import create_cards
 from tests.deviceplugin.exporter.pages import Page
 from tests.support.daemons import STC, only_error, stc, wait_until
 from tests.support.fake_pod_resources import pod, reply
+from tests.support.paths import REPOSITORY
 
 
 @contextmanager
 def running(state_dir, pod_resources_dir, *flags):
     """`stc exporter` on a free port: its process, and a function that fetches a path."""
     command = [STC, "exporter", "--port", "0", "--pod-resources-dir", pod_resources_dir, *flags]
+    command += ["--registry-dir", pod_resources_dir]
     command += ["--kubelet-dir", state_dir / "no-plugin"]
-    environ, pipe = {"STC_STATE_DIR": str(state_dir)}, subprocess.PIPE
+    environ = {"STC_STATE_DIR": str(state_dir), "PYTHONPATH": str(REPOSITORY)}
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, env=environ, stdout=pipe, stderr=pipe, text=True) as process:
         try:
             root = process.stdout.readline().split()[1].removesuffix("/metrics")
