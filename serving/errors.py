@@ -49,7 +49,9 @@ class UnknownSequenceError(InputError):
             "it was never started here, or its state is lost; a sequence does not outlive a "
             "reload of its model, and stays with one daemon and one token"
         )
-        super().__init__(f"{sequence} is not active: {cause}. Start it with sequence_start")
+        # Under the same id, a later connection might reach another daemon that has the old state.
+        advice = "Start again with sequence_start, and a new id if there are several daemons"
+        super().__init__(f"{sequence} is not active: {cause}. {advice}")
 
 
 class QueueFullError(NpuError):
