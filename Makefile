@@ -59,7 +59,7 @@ soak: $(VENV)/.installed-dev
 
 # These need root, and the programs that deploy/local-cluster/install fetches.
 cluster-images: $(VENV)/.installed-dev
-	$(CLUSTER)/build-images $(BIN)/python
+	$(CLUSTER)/build-images $(BIN)/python $(EARLIER_RELEASE)
 
 E2E := $(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
 	$(BIN)/pytest --exitfirst --on-node=$(CLUSTER)/on-node \
@@ -67,8 +67,9 @@ E2E := $(CLUSTER)/run sh -c 'exec "$$@" --kubeconfig="$$KUBECONFIG"' - \
 	--restart-api-server='pkill -KILL --pidfile /run/kube-apiserver.pid'
 
 # DRA's tests run again on a cluster with its alpha gates. Status 5 means that ARGS chose none.
+cluster-test: EARLIER_RELEASE := 1f0a8f6
 cluster-test: cluster-images
-	$(E2E) tests/e2e $(ARGS)
+	$(E2E) tests/e2e --earlier-release=$(EARLIER_RELEASE) $(ARGS)
 	CLUSTER_DRA_GATES=true $(E2E) tests/e2e/test_dra.py $(ARGS) || [ $$? = 5 ]
 
 quick-cluster-test: cluster-images

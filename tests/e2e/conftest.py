@@ -38,6 +38,11 @@ def pytest_addoption(parser):
         "--restart-api-server",
         help="What restarts the API server, run here. Without it, the drill is skipped.",
     )
+    group.addoption(
+        "--earlier-release",
+        help="The commit of a release whose image the nodes have too."
+        " Without it, the upgrade from that release is skipped.",
+    )
 
 
 def needed(config, option):
@@ -185,3 +190,8 @@ def own_address(pytestconfig):
 def restart_api_server(pytestconfig):
     command = needed(pytestconfig, "--restart-api-server")
     return lambda: run(*shlex.split(command))
+
+
+@pytest.fixture(scope="session")
+def earlier_release(pytestconfig):
+    return needed(pytestconfig, "--earlier-release")

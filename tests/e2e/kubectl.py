@@ -37,9 +37,9 @@ class Namespace:
     def kubectl(self, *arguments, stdin=""):
         return run("kubectl", *self._options(), *arguments, stdin=stdin)
 
-    def helm(self, *arguments, values=None):
+    def helm(self, *arguments, values=None, program="helm"):
         from_stdin = ("--values", "-") if values else ()
-        return run("helm", *self._options(), *arguments, *from_stdin, stdin=json.dumps(values))
+        return run(program, *self._options(), *arguments, *from_stdin, stdin=json.dumps(values))
 
     def get(self, *arguments):
         """One object, or a list of them."""
