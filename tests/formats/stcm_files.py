@@ -4,6 +4,7 @@ Every later release must run them, so never edit one or write it anew. Each in a
 file beside it, with its inputs and the outputs that ONNX Runtime gave for its source.
 """
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,13 @@ from npu.isa.storage import stcm
 FILES = sorted(Path(__file__).parent.glob("stcm-*/*.stcm"))
 WITH_KERNELS = Path(__file__).parent / "kernels-1.stcm"
 WITH_EDGE = Path(__file__).parent / "edge-3.stcm"
+WITH_GENERAL_KERNELS = Path(__file__).parent / "general-kernels-4.stcm"
 DECODERS = sorted(Path(__file__).parent.glob("decoders-*/*.stcm"))  # See write_decoders.py.
+EVERY_FILE = sorted(Path(__file__).parent.rglob("*.stcm"))
+
+
+def format_of(path):
+    return struct.unpack_from("<I", path.read_bytes(), len(stcm.MAGIC))[0]
 
 
 def sections_of(path):

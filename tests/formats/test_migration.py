@@ -1,7 +1,6 @@
 """Graphs of .stcm format 1, in which `half` only allowed a tensor to be rounded."""
 
 import json
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +10,10 @@ import npu
 from npu.compiler.analysis.sensitivity import is_product
 from npu.isa.storage import stcm
 from npu.runtime.load import load_model
-from tests.formats.stcm_files import sections_of, tensors_of
+from tests.formats.stcm_files import format_of, sections_of, tensors_of
 
 FOLDER = Path(__file__).parent / "stcm-1"
 each_file = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.stcm")), ids=lambda x: x.stem)
-
-
-def format_of(path):
-    return struct.unpack_from("<I", path.read_bytes(), len(stcm.MAGIC))[0]
 
 
 def stored_nodes(path):

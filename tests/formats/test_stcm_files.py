@@ -1,6 +1,7 @@
 """Files of earlier releases run, and those of later ones are refused by their version."""
 
 import json
+import re
 import struct
 
 import ml_dtypes
@@ -14,15 +15,18 @@ from npu.runtime.load import load_model
 from npu.tokenising.tokeniser import Tokeniser
 from tests.formats.stcm_files import (
     DECODERS,
+    EVERY_FILE,
     FILES,
     WITH_EDGE,
-    WITH_KERNELS,
+    WITH_GENERAL_KERNELS,
+    format_of,
     sections_of,
     tensors_of,
 )
 from tests.formats.write_decoders import TEXT
 from tests.support.checkpoints import logits_of
-from tests.support.onnx_models import TOLERANCE, assert_close, relative_error
+from tests.support.onnx_models import TOLERANCE, assert_close, normal, relative_error
+from tests.support.paths import REPOSITORY
 
 # The int8 file's answer is that of its source in FP32. Quantising it cost 0.7e-2.
 INT8_TOLERANCE = 1e-2
@@ -57,6 +61,14 @@ def test_an_old_file_keeps_its_strings_labels_and_bf16_input():
     assert session.get_modelmeta().producer_name == "fixture"
 
 
+@pytest.mark.parametrize("rows_of_y", [3, 5])
+def test_an_old_files_kernels_run_whether_or_not_axes_of_one_name_differ(rows_of_y):
+    feeds = {"x": normal(3, 32), "y": normal(rows_of_y, 32, seed=1)}
+    outputs = npu.InferenceSession(WITH_GENERAL_KERNELS).run(None, feeds)
+    for output, given in zip(outputs, feeds.values(), strict=True):
+        np.testing.assert_array_equal(output, 2 * given, strict=True)
+
+
 @pytest.mark.parametrize("path", DECODERS, ids=lambda path: path.stem)
 def test_an_old_language_model_gives_its_logits_and_has_its_tokeniser(path):
     compiled = npu.compile(path)
@@ -70,16 +82,25 @@ def test_an_old_language_model_gives_its_logits_and_has_its_tokeniser(path):
 
 def test_the_old_files_have_all_that_this_release_writes(tmp_path):
     """Something new needs a new version of the format, and a file that has it."""
-    files = [sections_of(path) for path in (*FILES, *DECODERS, WITH_KERNELS, WITH_EDGE)]
+    files = [sections_of(path) for path in EVERY_FILE]
     nodes = [node for each in files for node in json.loads(each["graph"])["nodes"]]
     assert {node["op"] for node in nodes} == graph_format._CLASSES.keys()
     attributes = {(node["op"], name) for node in nodes for name in node["attributes"]}
-    for path in (*FILES, *DECODERS, WITH_KERNELS, WITH_EDGE):
+    for path in EVERY_FILE:
         npu.compile(path).save(tmp_path / "again.stcm")
         again = sections_of(tmp_path / "again.stcm")
-        assert {x for x in again if not x.startswith("programs.")} <= set().union(*files)
+        assert {x for x in again if "programs." not in x} <= set().union(*files)
         for node in json.loads(again["graph"])["nodes"]:
             assert {(node["op"], name) for name in node["attributes"]} <= attributes
+
+
+def test_there_is_an_old_file_of_every_format_and_with_every_section_in_the_manual():
+    assert set(map(format_of, EVERY_FILE)) == set(range(1, stcm.FORMAT_VERSION + 1))
+    page = (REPOSITORY / "docs/internals/stcm.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    listed = {name for cell in cells for name in re.findall(r"`([a-z.:]+)", cell)}
+    names = {name for path in EVERY_FILE for name in sections_of(path)}
+    assert {re.sub(r"(?<=:).*|\d+$", "", name) for name in names} == listed
 
 
 @pytest.mark.parametrize("rest", [slice(12, None), slice(0)], ids=["alike", "unlike"])
