@@ -87,7 +87,14 @@ async def run_daemon(
         else:
             local = LocalServer(registry, control)
         plane = DataPlane(
-            local, control, forwarder, credentials, metrics, settings.max_request_bytes, transfers
+            local,
+            control,
+            forwarder,
+            credentials,
+            metrics,
+            settings.max_request_bytes,
+            transfers,
+            settings.sequences_per_connection,
         )
         prometheus.register(StateCollector(registry, lambda: local.ready))
         prometheus.register(MemoryCollector(memory, transfers, host_memory.for_workers))

@@ -47,11 +47,10 @@ class UnknownSequenceError(InputError):
     def __init__(self, sequence: object, cause: str = "") -> None:
         cause = cause or (
             "it was never started here, or its state is lost; a sequence does not outlive a "
-            "reload of its model, and stays with one daemon and one token"
+            "reload of its model, and stays with one daemon and one token. Behind a Service with "
+            "no session affinity it stays with one connection too, so send it on a gRPC stream"
         )
-        # Under the same id, a later connection might reach another daemon that has the old state.
-        advice = "Start again with sequence_start, and a new id if there are several daemons"
-        super().__init__(f"{sequence} is not active: {cause}. {advice}")
+        super().__init__(f"{sequence} is not active: {cause}. Start again with sequence_start")
 
 
 class QueueFullError(NpuError):

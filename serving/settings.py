@@ -36,6 +36,7 @@ class Settings:
     shutdown_delay_s: float = 0.0
     drain_timeout_s: float = 20.0
     connection_limits: ConnectionLimits = field(default_factory=ConnectionLimits)
+    sequences_per_connection: bool = False
     memory_limit_bytes: int | None = None
     max_transfer_bytes: int = 512 * MIB
     agent_settings: AgentSettings | None = None

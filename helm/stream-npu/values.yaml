@@ -152,7 +152,7 @@ serving:
   # Clients must reconnect after this long, which rebalances them. 0 disables this.
   # A rollout fails no gRPC request if this, plus a tenth, is at most half of `drainSeconds`.
   maxConnectionAgeSeconds: 20
-  # With `ClientIP` the Service sends all of a client's connections to one daemon, as sequences need unless they use a gRPC stream.
+  # With `ClientIP` the Service sends all of a client's connections to one daemon, so that a sequence can outlive its connection.
   sessionAffinity: None
   # How long a terminating pod keeps accepting requests.
   shutdownDelaySeconds: 5

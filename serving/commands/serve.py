@@ -140,6 +140,14 @@ def serve(
     idle_timeout: Annotated[float, _seconds("until an idle connection is closed")] = 300.0,
     max_connection_age: Annotated[float, _seconds("until a client must reconnect")] = 0.0,
     keepalive: Annotated[float, _seconds("between keepalive pings to a silent client")] = 60.0,
+    sequences_per_connection: Annotated[
+        bool,
+        typer.Option(
+            "--sequences-per-connection",
+            help="Keep each sequence to one connection, as is safe behind a load balancer.",
+            rich_help_panel="Connections",
+        ),
+    ] = False,
     tls_cert: Annotated[Path | None, _option("Security", "The server's certificate.")] = None,
     tls_key: Annotated[Path | None, _option("Security", "Its private key.")] = None,
     tls_client_ca: Annotated[
@@ -250,6 +258,7 @@ def serve(
             keepalive,
             max_connections,
         ),
+        sequences_per_connection=sequences_per_connection,
         memory_limit_bytes=memory_limit,
         max_transfer_bytes=max_transfer_bytes,
         agent_settings=AgentSettings.from_environ(os.environ, allowed) if kubernetes else None,

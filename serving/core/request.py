@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from npu.errors import quoted
 from serving.core.tensors import Tensors
 
-# The digest of the caller's token, and the id. So no token can name another's sequence.
+# Its owner, by token and perhaps connection, and its id. So no caller can name another's sequence.
 SequenceKey = tuple[bytes, int | str]
 
 

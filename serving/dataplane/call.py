@@ -10,7 +10,7 @@ from serving.core.request import SequenceRequest
 from serving.core.request_limits import SizeLimit
 from serving.core.tensors import Buffer
 from serving.errors import TooLargeError
-from serving.peers.links import Link
+from serving.peers.links import FORWARDED_HEADER, Link
 from serving.security.tokens import bearer_digest, digest_of
 
 # Memory is held in whole units. Less than one is bounded by the count of connections or calls, so
@@ -37,6 +37,7 @@ class Call(ABC):
     has_sent = False  # Whether its answer has begun, so that it is too late for a status.
 
     has_token = False  # Whether its token was checked. The data plane sets it.
+    sequences_per_connection = False  # The data plane sets it.
     sequence: SequenceRequest | None = None
 
     held_bytes = 0
@@ -92,12 +93,22 @@ class Call(ABC):
     def join(self, sequence: SequenceRequest | None) -> None:
         """Say which of its caller's sequences it is in. The data plane settles that at its end."""
         self.sequence = sequence
-        if sequence and self.has_token:
-            sequence.owner = bearer_digest(self.header(AUTHORIZATION)) or b""
+        if not sequence:
+            return
+        token = bearer_digest(self.header(AUTHORIZATION)) if self.has_token else None
+        # A client that started again on another daemon could come back to the old state here.
+        # A peer's connections mean nothing: the peer has checked its client's.
+        is_bound = self.sequences_per_connection and not self.header(FORWARDED_HEADER)
+        sequence.owner = (token or b"") + (self.client_address.encode() if is_bound else b"")
 
     async def peek_sequence(self) -> SequenceRequest | None:
         """Read only that from its body, which stays whole for a peer."""
         return None
+
+    @property
+    @abstractmethod
+    def client_address(self) -> str:
+        """With the port, so that it tells connections apart."""
 
     @property
     @abstractmethod

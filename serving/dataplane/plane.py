@@ -41,8 +41,9 @@ class DataPlane:
         metrics: Metrics,
         max_request_bytes: int,
         transfers: MemoryBudget,
+        sequences_per_connection: bool = False,
     ) -> None:
-        self.transfers = transfers
+        self.transfers, self._sequences_per_connection = transfers, sequences_per_connection
         self._local, self._control, self._forwarder = local, control, forwarder
         self._credentials, self._refusals = credentials, metrics.refusals
         self.inference_limit = SizeLimit(max_request_bytes, "see --max-request-bytes")
@@ -106,6 +107,7 @@ class DataPlane:
         self, handler: Handler[ServedModel, _Call, _Response], may_load: bool, call: _Call
     ) -> _Response | PeerReply:
         call.has_token = self._credentials.has_tokens
+        call.sequences_per_connection = self._sequences_per_connection
         try:
             await self._read(call, self.inference_limit)
             if self._forwarder and self._may_forward(self._forwarder, call.model):

@@ -97,6 +97,13 @@ def test_npumodels_can_be_the_only_models_and_come_from_private_sources():
     assert "envFrom" not in daemon
 
 
+@pytest.mark.parametrize(("affinity", "is_kept"), [("None", True), ("ClientIP", False)])
+def test_without_session_affinity_a_sequence_is_kept_to_its_connection(affinity, is_kept):
+    manifests = render({"serving": {"sessionAffinity": affinity}})
+    (daemon,) = pod_specs(manifests)["npu-serving"]["containers"]
+    assert ("--sequences-per-connection" in daemon["args"]) == is_kept
+
+
 def test_without_npumodels_the_daemon_has_no_rights_and_the_controller_only_makes_the_token():
     manifests = render({"npuModels": {"enabled": False}})
     assert not any(kind == "CustomResourceDefinition" for kind, _ in manifests)

@@ -76,6 +76,9 @@ spec:
             - --shutdown-delay={{ int $settings.shutdownDelaySeconds }}
             - --drain-timeout={{ int $settings.drainSeconds }}
             - --max-connection-age={{ int $settings.maxConnectionAgeSeconds }}
+            {{- if ne ($settings.sessionAffinity | default "None") "ClientIP" }}
+            - --sequences-per-connection
+            {{- end }}
             - --cache-dir=/var/cache/stream-npu
             - --cache-limit={{ mul $settings.cache.limitMiB 1048576 }}
             {{- if .Values.monitoring.vllmMetrics }}

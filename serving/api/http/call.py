@@ -36,6 +36,10 @@ class HttpCall(Call):
         self.version = request.match_info.get("version", "")
 
     @property
+    def client_address(self) -> str:
+        return str(self._request.get_extra_info("peername"))
+
+    @property
     def path(self) -> str:
         return self._request.rel_url.raw_path
 

@@ -4,7 +4,8 @@ import http.client
 import io
 import json
 import signal
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import product
 from queue import SimpleQueue
 
 import numpy as np
@@ -102,13 +103,25 @@ def server(request, back, front, listing):
     return back if request.param == "direct" else front
 
 
-def send(transport, daemon, name, value, headers=ALICE, start=False, end=False):
-    module = getattr(tritonclient, transport)
-    tensor = module.InferInput("id", [1, 1], "INT64").set_data_from_numpy(np.int64([[value]]))
-    options = {"sequence_id": name, "sequence_start": start, "sequence_end": end}
-    address = daemon.address if transport == "grpc" else daemon.http_address
-    with closing(module.InferenceServerClient(address)) as client:
+@contextmanager
+def connection_to(transport, daemon):
+    """Gives a function that sends a request of a sequence."""
+
+    def send(name, value, headers=ALICE, start=False, end=False):
+        tensor = module.InferInput("id", [1, 1], "INT64").set_data_from_numpy(np.int64([[value]]))
+        options = {"sequence_id": name, "sequence_start": start, "sequence_end": end}
         return client.infer("history", [tensor], headers={**headers}, **options).as_numpy("y")
+
+    module = getattr(tritonclient, transport)
+    unshared = {"url": daemon.address, "channel_args": [("grpc.use_local_subchannel_pool", 1)]}
+    settings = unshared if transport == "grpc" else {"url": daemon.http_address}
+    with closing(module.InferenceServerClient(**settings)) as client:
+        yield send
+
+
+def send(transport, daemon, *arguments, **flags):
+    with connection_to(transport, daemon) as send_on_it:
+        return send_on_it(*arguments, **flags)
 
 
 @pytest.mark.parametrize("name", [2**62, "call é"])
@@ -122,6 +135,21 @@ def test_a_sequence_may_change_transports_but_not_tokens(server, name):
         send("http", server, name, 99, start=True)
     assert_array_equal(send("grpc", server, name, 3), after([1, 3]))
     assert_array_equal(send("http", server, name, 4, end=True), after([1, 3, 4]))
+
+
+def test_behind_a_load_balancer_a_new_connection_never_finds_old_state(arguments, listing, cards):
+    flag = "--sequences-per-connection"
+    with (
+        serve_peer(listing, *arguments, flag, **cards) as holder,
+        serve_peer(listing, *arguments[2:], flag, **cards) as forwarder,
+    ):
+        listing.declare(["history"], [as_peer(holder)])
+        for transport, daemon in product(("grpc", "http"), (holder, forwarder)):
+            with connection_to(transport, daemon) as first:
+                first(7, 1, start=True)
+                with pytest.raises(InferenceServerException, match="stays with one connection"):
+                    send(transport, daemon, 7, 9)
+                assert_array_equal(first(7, 2, end=True), after([1, 2]))
 
 
 def test_on_a_stream_a_short_request_never_overtakes_a_long_one_of_its_sequence(server):

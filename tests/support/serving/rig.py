@@ -58,7 +58,7 @@ async def until(condition):
 
 
 class DirectCall(Call):
-    path = ""
+    client_address = path = ""
 
     def __init__(self, model, version):
         super().__init__(MemoryBudget())

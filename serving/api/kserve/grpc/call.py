@@ -63,6 +63,10 @@ class GrpcCall(Call):
         self.is_streamed, self.body = body is not None, body or b""
 
     @property
+    def client_address(self) -> str:
+        return str(self._rpc.context.peer())
+
+    @property
     def path(self) -> str:
         if self.may_stream:
             return STREAM_INFER.path
