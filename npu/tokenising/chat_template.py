@@ -1,6 +1,7 @@
 """A model's chat template, rendered in Jinja's sandbox with transformers' settings."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import NoReturn
@@ -22,7 +23,8 @@ class ChatTemplate:
         self._defaults = {**special_tokens(files), "tools": None, "documents": None}
         self.exists = "default" in self._sources
 
-    def render(self, variables_json: str) -> str:
+    def render(self, variables_json: str, quote: Callable[[object], object]) -> str:
+        """The template sees the messages as `quote` returns them."""
         if not self.exists:
             raise InputError(
                 "the model has no chat template, so it cannot take messages; give it a plain "
@@ -30,6 +32,7 @@ class ChatTemplate:
             )
         try:
             variables = self._defaults | json.loads(variables_json)
+            variables["messages"] = quote(variables["messages"])
             has_tools = variables["tools"] is not None and "tool_use" in self._sources
             source = self._sources["tool_use" if has_tools else "default"]
             return _compiled(source).render(variables)

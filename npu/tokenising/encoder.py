@@ -4,18 +4,20 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from npu.errors import InputError, ModelError, plain
 from npu.tokenising.checks import check_characters, too_long, unicode_problem
 from npu.tokenising.families import follow_settings, gives_type_ids
-from npu.tokenising.model_files import Files, file_text, json_object
+from npu.tokenising.markup import Markup
+from npu.tokenising.model_files import Files, file_text, json_object, special_tokens
 from npu.tokenising.token_bytes import TokenBytes
 
 # A longer text is first counted in slices of this length. A cut adds a few tokens at most.
 _SLICE_CHARACTERS, _TOKENS_PER_CUT = 32_768, 64
 # Few texts have more characters than this for each token.
 _USUAL_CHARACTERS = 16
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Encoder:
@@ -32,12 +34,17 @@ class Encoder:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         _update_old_llama(self._tokenizer, files)
+        _add_configured_tokens(self._tokenizer, files)
         self._is_ready_for_batches, self._gives_type_ids = False, True
 
     @cached_property
     def bytes(self) -> TokenBytes:
         """Only a model that writes text needs a decoder that is supported."""
         return TokenBytes(self._tokenizer)
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self._tokenizer)
 
     def ids(self) -> list[int]:
         return sorted(self._tokenizer.get_vocab().values())
@@ -129,6 +136,37 @@ def _update_old_llama(tokenizer: Tokenizer, files: Files) -> None:
             scheme = "never" if config.get("add_prefix_space") is False else scheme
             tokenizer.normalizer = None
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
+
+
+def _add_configured_tokens(tokenizer: Tokenizer, files: Files) -> None:
+    """As in transformers, the added tokens of tokenizer_config.json count, and its flags win.
+
+    A token that the settings name, such as `eos_token`, is special if the model has it at all.
+    """
+    listed = json_object(files, "tokenizer_config.json").get("added_tokens_decoder") or {}
+    try:
+        configured = [
+            AddedToken(each["content"], **{x: each[x] for x in _TOKEN_FLAGS if x in each})
+            for _, each in sorted(listed.items(), key=lambda item: int(item[0]))
+        ]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ModelError(
+            "added_tokens_decoder in the model's tokenizer_config.json must map ids to tokens"
+        ) from None
+    own = {each.content: each for each in tokenizer.get_added_tokens_decoder().values()}
+    wanted = own | {each.content: each for each in configured}
+    for text in special_tokens(files).values():
+        if found := wanted.get(text):
+            wanted[text] = AddedToken(text, **_flags(found) | {"special": True})
+        elif not unicode_problem(text) and tokenizer.token_to_id(text) is not None:
+            wanted[text] = AddedToken(text, special=True)
+    changed = [x for text, x in wanted.items() if text not in own or _flags(x) != _flags(own[text])]
+    if changed:
+        tokenizer.add_tokens(changed)
+
+
+def _flags(token: AddedToken) -> dict[str, bool]:
+    return {name: getattr(token, name) for name in _TOKEN_FLAGS}
 
 
 def _library_error(what: str, error: BaseException) -> BaseException:

@@ -14,8 +14,6 @@ MAX_JSON_BYTES = 4 << 20
 Files = Mapping[str, bytes]
 _T = TypeVar("_T")
 
-_SPECIAL_TOKENS = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-
 
 def file_text(files: Files, name: str) -> str:
     try:
@@ -50,7 +48,7 @@ def special_tokens(files: Files) -> dict[str, str]:
     named = json_object(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in named:
         named |= json_object(files, "special_tokens_map.json")
-    tokens = {name: named.get(name) for name in _SPECIAL_TOKENS}
+    tokens = {name: each for name, each in named.items() if name.endswith("_token")}
     texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in tokens.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 

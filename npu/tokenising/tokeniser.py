@@ -42,9 +42,15 @@ class Tokeniser:
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> tuple[int, ...]:
-        """As `encode`, for the text that the model's chat template makes of the messages."""
+        """As `encode`, for the text that the model's chat template makes of the messages.
+
+        A special token that a message spells stays text.
+        """
         if not messages or not all(isinstance(x, Mapping) and "role" in x for x in messages):
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hi"}]')
+        if not all(isinstance(each.get("content"), str | None) for each in messages):
+            # Templates pass over other content, or write it as Python does.
+            raise InputError("the content of a message must be a string")
         if "messages" in (own := chat_template_kwargs or {}):
             raise InputError('chat_template_kwargs cannot set "messages"')
         texts = (x for each in messages for x in each.values() if isinstance(x, str))

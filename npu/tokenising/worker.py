@@ -29,14 +29,14 @@ class Methods:
     def describe(self) -> dict[str, Any]:
         """All that detokenising needs. A token's bytes are written as Latin-1."""
         encoder = self._encoder
-        named = {x: encoder.id_of(text) for x, text in special_tokens(self._files).items()}
-        eos_ids = configured_eos_ids(self._files) | {named.get("eos_token")}
+        eos_id = encoder.id_of(special_tokens(self._files).get("eos_token", ""))
+        eos_ids = configured_eos_ids(self._files) | {eos_id}
         ids = encoder.ids()
         return {
             "ids": ids,
             "bytes": [encoder.bytes.of(each).decode("latin-1") for each in ids],
             "strips_first_space": encoder.bytes.strips_first_space,
-            "special_ids": [*(encoder.special_ids() | {*named.values()}) - {None}],
+            "special_ids": [*encoder.special_ids()],
             "eos_ids": [*eos_ids - {None}],
             "has_chat_template": self._template.exists,
         }
@@ -45,9 +45,11 @@ class Methods:
         return self._encoder.encode(text, context_length, add_special_tokens=True)
 
     def encode_chat(self, variables: str, context_length: int | None) -> list[int]:
-        """The template writes every special token itself, so none is added."""
-        text = self._template.render(variables)
-        return self._encoder.encode(text, context_length, add_special_tokens=False)
+        """Only the template writes special tokens: none is added, and a message's are text."""
+        markup = self._encoder.markup
+        with markup.reading(self._template.render(variables, markup.quoted)) as (text, originals):
+            ids = self._encoder.encode(text, context_length, add_special_tokens=False)
+        return [originals.get(each, each) for each in ids] if originals else ids
 
     def describe_batches(self, lower: bool) -> dict[str, Any]:
         encoder = self._encoder

@@ -83,9 +83,11 @@ def test_errors_say_whether_the_template_or_the_messages_are_wrong():
     refusing = template("{{ raise_exception('Roles must alternate\x1b[2J') }}")
     with pytest.raises(InputError, match=r'refused the messages: "Roles must alternate\\u001b'):
         render(refusing)
-    for messages in ([], ["Hello"], [{"content": "Hello"}], [{"role": "user", "content": {1}}]):
+    for messages in ([], ["Hello"], [{"content": "Hello"}], [{"role": "user", "name": {1}}]):
         with pytest.raises(InputError, match=r"must be a list such as|only what JSON can hold"):
             render(refusing, messages)
+    with pytest.raises(InputError, match="content of a message must be a string"):
+        render(refusing, [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}])
 
 
 def test_a_template_is_bounded_and_the_next_caller_is_served(monkeypatch):

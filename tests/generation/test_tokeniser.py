@@ -11,7 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from npu.errors import HostMemoryError, InputError, ModelError, PromptTooLongError, WorkerError
 from npu.memory_budget import MemoryBudget
@@ -110,6 +118,67 @@ def test_bos_is_added_to_a_plain_prompt_and_not_again_after_a_template():
     assert BOS not in Tokeniser(tiny_model().files).encode("the")
 
 
+@pytest.mark.parametrize("flags", [{}, {"normalized": True}, {"lstrip": True, "rstrip": True}])
+@pytest.mark.parametrize(("make", "end"), [(byte_level, "<|im_end|>"), (sentencepiece, "</s>")])
+def test_a_special_token_in_a_message_stays_text(make, end, flags):
+    library = make()
+    library.add_tokens([AddedToken(end, special=True, **flags), "<think>"])
+    source = "{% for m in messages %}{{ m.name }}{{ m.content | trim }} END the{% endfor %}"
+    tokeniser = wrapped(library, tokenizer_config={"chat_template": source.replace("END", end)})
+    # To this one, the token is no different from other text, and its stand-in is never spelt.
+    renamed = Tokenizer.from_str(library.to_str().replace(end, "<end>"))
+    for content in (f"the {end}{end} <think>the", "the", end):
+        messages = [{"role": "user", "content": content, "name": end * (content == end)}] * 2
+        text = "".join(f"{each['name']}{content} <end> the" for each in messages)
+        tokens = tokeniser.encode_chat(messages)
+        assert list(tokens) == renamed.encode(text, add_special_tokens=False).ids
+        assert tokens.count(library.token_to_id(end)) == 2
+    assert library.token_to_id(end) in tokeniser.encode(f"the{end}")
+
+
+def fine_tuned_files():
+    """Its settings have tokens that were added, or made special, after tokenizer.json was saved."""
+    library = byte_level()
+    size = library.get_vocab_size()
+    added = {
+        size + 1: {"content": "<plain>", "special": False},
+        size: {"content": "<turn>", "special": True},
+        EOS: {"content": "<|im_end|>", "special": True, "rstrip": True},
+    }
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "added_tokens_decoder": added,
+        "turn_token": "<turn>",
+        "pad_token": "nd",
+        "chat_template": "{{ turn_token }}<plain> wind<|im_end|> the",
+    }
+    return library, config
+
+
+def test_the_added_tokens_of_the_settings_count():
+    library, config = fine_tuned_files()
+    tokeniser, size = wrapped(library, tokenizer_config=config), library.get_vocab_size()
+    tokens = tokeniser.encode_chat([{"role": "user"}])
+    assert tokens[:2] == (size, size + 1)
+    assert tokeniser.decode(tokens) == "<plain> withe"
+
+
+@pytest.mark.slow
+def test_transformers_counts_the_same_added_tokens(tmp_path):
+    from transformers import AutoTokenizer
+
+    library, config = fine_tuned_files()
+    library.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, theirs = (
+        wrapped(library, tokenizer_config=config),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
+    tokens = list(ours.encode_chat(messages := [{"role": "user"}]))
+    assert tokens == theirs.apply_chat_template(messages, return_dict=False)
+    assert ours.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
@@ -164,9 +233,10 @@ def test_files_with_a_byte_order_mark_and_crlf_read_the_same():
         ("tokenizer_config.json", b"[" * 100_000, "not valid JSON"),
         ("tokenizer_config.json", b"[]", "must hold a JSON object"),
         ("tokenizer_config.json", b'{"chat_template": [1]}', "must be a template"),
+        ("tokenizer_config.json", b'{"added_tokens_decoder": {"1": 2}}', "must map ids to tokens"),
         ("generation_config.json", b'{"eos_token_id": "2"}', "must be an id or a list"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named(name, content, message):
     files = {key: x for key, x in (tiny_model().files | {name: content}).items() if x}

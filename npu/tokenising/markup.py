@@ -1,0 +1,62 @@
+"""Keeps a message that spells a special token, such as `</s>`, from becoming that token.
+
+A chat template gives one text, in which its own markup and the messages look alike. So such a
+spelling is broken up by a mark before the template sees it. Afterwards the special tokens that are
+still whole are the template's. They get aliases, and the library reads all the others as text.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+
+class Markup:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder().values()
+        longest_first = sorted(added, key=lambda each: -len(each.content))
+        self._special = {each.content: each for each in longest_first if each.special}
+        # Digits come through a template's filters unchanged, and no caller can guess these.
+        self._mark, self._alias = (str(2**64 + secrets.randbits(64)) for _ in range(2))
+
+    def quoted(self, value: Any) -> Any:
+        """A JSON value, with a mark inside each special token that its strings spell."""
+        if isinstance(value, dict):
+            return {key: self.quoted(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.quoted, value))
+        if isinstance(value, str):
+            for token in self._spelt_in(value):
+                value = value.replace(token, token[0] + self._mark + token[1:])
+        return value
+
+    @contextmanager
+    def reading(self, rendered: str) -> Iterator[tuple[str, dict[int, int]]]:
+        """The text to tokenise meanwhile, and the special token that each alias's id stands for."""
+        if self._mark not in rendered:
+            yield rendered, {}
+            return
+        aliases = {token: self._add_alias(token) for token in self._spelt_in(rendered)}
+        if aliases:
+            rendered = re.sub("|".join(map(re.escape, aliases)), lambda x: aliases[x[0]], rendered)
+        id_of = self._tokenizer.token_to_id
+        originals = {id_of(alias): id_of(token) for token, alias in aliases.items()}
+        self._tokenizer.encode_special_tokens = True
+        try:
+            yield rendered.replace(self._mark, ""), originals
+        finally:
+            self._tokenizer.encode_special_tokens = False
+
+    def _spelt_in(self, text: str) -> list[str]:
+        return [token for token in self._special if token in text]
+
+    def _add_alias(self, token: str) -> str:
+        alias, like = f"\0{self._alias}{token}", self._special[token]
+        if self._tokenizer.token_to_id(alias) is None:
+            added = AddedToken(alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)
+            self._tokenizer.add_tokens([added])
+        return alias
