@@ -19,13 +19,17 @@ async def generate_all(
     """
 
     async def run(index: int) -> None:
-        async with aclosing(generator.generate(requests[index])) as deltas:
+        if index and first.done():  # It has been refused.
+            return
+        deltas = generator.generate(requests[index], is_first_choice=not index)
+        async with aclosing(deltas):
             async for delta in deltas:
                 await take(index, delta)
 
     try:
         async with asyncio.TaskGroup() as group:
-            for index in range(len(requests)):
+            first = group.create_task(run(0))
+            for index in range(1, len(requests)):
                 group.create_task(run(index))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

@@ -1,9 +1,11 @@
 """The engine for language models: it drives `npu.generation`'s core from the event loop."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from npu.errors import DeviceFullError, InputError
 from npu.generation.core import GenerationCore
@@ -34,6 +36,11 @@ class GeneratorHooks:
     on_finish: Callable[[int, RunTiming], None]  # With a sequence's time in the queue.
 
 
+class _Queued(NamedTuple):
+    prompt_bytes: int
+    expires_ns: float
+
+
 class Generator(ModelEngine):
     """A step's tokens are handed out once the next step is under way, so that the two overlap."""
 
@@ -52,7 +59,7 @@ class Generator(ModelEngine):
         self._all_clusters, self._statistics, self._hooks = npc_clusters, statistics, hooks
         self._loop = asyncio.get_running_loop()
         self._sequences: dict[TokenStream, TokenSequence] = {}  # The unfinished, oldest first.
-        self._unadmitted: dict[TokenStream, int] = {}  # With the bytes of their prompts.
+        self._unadmitted: dict[TokenStream, _Queued] = {}  # Oldest first.
         self._expiry = Alarm(self._expire)
         self._due: list[HeldCluster] = []
         self._repeats: dict[HeldCluster, CoreStep] = {}
@@ -87,9 +94,15 @@ class Generator(ModelEngine):
             "/v1/completions, the model's generate or generate_stream, or gRPC's ModelStreamInfer"
         )
 
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        """A refusal is raised before the first Delta. Closing it frees the sequence's blocks."""
-        stream = self._add(request)
+    async def generate(
+        self, request: GenerationRequest, *, is_first_choice: bool = True
+    ) -> AsyncGenerator[Delta, None]:
+        """A refusal is raised before the first Delta. Closing it frees the sequence's blocks.
+
+        The queue's limits and timeout apply to a call's first choice. The others may have to wait
+        for that one, however idle the daemon is.
+        """
+        stream = self._add(request, is_first_choice)
         try:
             while not (delta := await stream.take()).finish_reason:
                 yield delta
@@ -121,15 +134,18 @@ class Generator(ModelEngine):
         """Take its KV cache out of the metrics, which a successor may share."""
         self._statistics.engines.remove(self.occupancy)
 
-    def _add(self, request: GenerationRequest) -> TokenStream:
+    def _add(self, request: GenerationRequest, is_limited: bool) -> TokenStream:
         if self._aborted:
             raise self._aborted
         self._core.check(request)
         size_bytes = len(request.prompt) * _TOKEN_BYTES
-        self._limits.check_room(len(self._unadmitted), sum(self._unadmitted.values()), size_bytes)
+        if is_limited:
+            queued_bytes = sum(each.prompt_bytes for each in self._unadmitted.values())
+            self._limits.check_room(len(self._unadmitted), queued_bytes, size_bytes)
         stream = TokenStream(len(request.prompt), self._memory, self._statistics)
         self._sequences[stream] = self._core.add(request, lambda news: self._emit(stream, news))
-        self._unadmitted[stream] = size_bytes
+        timeout_s = self._limits.timeout_or_inf_s if is_limited else math.inf
+        self._unadmitted[stream] = _Queued(size_bytes, time.monotonic_ns() + timeout_s * 1e9)
         self._refresh()
         return stream
 
@@ -162,7 +178,8 @@ class Generator(ModelEngine):
         while self._unadmitted:  # They are admitted in this order.
             sequence = self._sequences[stream := next(iter(self._unadmitted))]
             if sequence.admitted_ns is None:
-                self._expiry.set(self._expires_ns(stream))
+                deadlines = (each.expires_ns for each in self._unadmitted.values())
+                self._expiry.set(next(filter(math.isfinite, deadlines), math.inf))
                 break
             del self._unadmitted[stream]
             self._statistics.queue_s.observe((sequence.admitted_ns - sequence.arrived_ns) / 1e9)
@@ -175,12 +192,9 @@ class Generator(ModelEngine):
             self._is_starting_step = False
             self._loop.call_soon(self._hand_out_unless_starting)  # After the scheduler's turn.
 
-    def _expires_ns(self, stream: TokenStream) -> float:
-        return self._sequences[stream].arrived_ns + self._limits.timeout_or_inf_s * 1e9
-
     def _expire(self) -> None:
         now_ns = time.monotonic_ns()
-        for stream in [each for each in self._unadmitted if self._expires_ns(each) <= now_ns]:
+        for stream in [each for each, x in self._unadmitted.items() if x.expires_ns <= now_ns]:
             self._end(stream, timed_out(self._limits.timeout_s))
         self._refresh()
 

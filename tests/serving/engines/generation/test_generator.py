@@ -10,6 +10,7 @@ import pytest
 from npu.errors import CardFaultError, DeviceMemoryError, InputError, ModelError, RunCancelledError
 from npu.hardware.faults.injection import HealthPolicy, reset_card, write_policy
 from npu.hardware.spec import MIB, STCP920
+from serving.api.text.choices import generate_all
 from serving.engines.generation import token_stream
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from serving.models.model_control import ControlMode
@@ -103,6 +104,28 @@ async def test_the_queue_has_a_limit_and_a_timeout_which_spare_running_sequences
         steps.open()
         assert len(await running) == 12
         assert metric(rig, "queued_requests") == 0
+
+
+async def test_a_call_is_not_refused_or_timed_out_for_waiting_on_its_own_choices(tmp_path, steps):
+    put_language_model(tmp_path, "lm", kv_cache_tokens=64)
+    async with running_server(tmp_path, requests=4, timeout_s=0.05) as rig:
+        generator, counts = rig.registry.find("lm", "").generator, [0] * 6
+
+        async def count(index, delta):
+            counts[index] += len(delta.tokens)
+
+        choices = [request(40, first=n) for n in range(6)]
+        call = asyncio.create_task(generate_all(generator, choices, count))
+        await steps.hold_after(1)
+        with pytest.raises(QueueFullError):
+            await generate_all(generator, choices, count)
+        assert metric(rig, "finished_sequences_total", reason="abort") == 0
+        await steps.hold_after(24)
+        with pytest.raises(QueueTimeoutError):  # So the choices ahead of it have waited as long.
+            await generate_all(generator, choices, count)
+        steps.open()
+        await call
+        assert counts == [12] * 6
 
 
 async def test_sequences_that_outgrow_the_cache_take_turns_and_lose_nothing(tmp_path):
