@@ -54,14 +54,6 @@ class Sampler:
                 counts.add(token)
         return token
 
-    def distribution(self, logits: Array) -> Array:
-        """The probabilities with which `choose` would give each token, if it is not greedy."""
-        scores = self._adjusted(logits)
-        tokens, weights = self._weights(scores, scores[_best(scores)])
-        whole = np.zeros(len(scores))
-        whole[slice(None) if tokens is None else tokens] = weights
-        return np.asarray(whole / whole.sum())
-
     def _adjusted(self, logits: Array) -> Array:
         sampling = self._sampling
         bans_eos = self._count < sampling.min_tokens

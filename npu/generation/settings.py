@@ -64,7 +64,7 @@ _UNSET = Sampling()
 
 
 def model_defaults(files: Files) -> dict[str, Any]:
-    """The fields of `Sampling` that the model sets. As in vLLM, `do_sample` has no say."""
+    """The fields of `Sampling` that the model sets."""
     config = json_object(files, "generation_config.json")
     defaults = {}
     for theirs, ours in _MODEL_SETTINGS.items():
@@ -73,6 +73,8 @@ def model_defaults(files: Files) -> dict[str, Any]:
                 problem = _out_of_range(theirs, _RANGES[ours], value)
                 raise ModelError(f"in the model's generation_config.json, {problem}")
             defaults[ours] = value
+    if config.get("do_sample") is False:  # A file that leaves it out samples, as in vLLM.
+        defaults["temperature"] = 0
     return defaults
 
 

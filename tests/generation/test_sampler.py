@@ -34,6 +34,15 @@ def random_settings(random):
     return {name: each[random.integers(len(each))] for name, each in choices.items()}
 
 
+def distribution(chooser, logits):
+    """The probabilities with which it would choose each token."""
+    scores = chooser._adjusted(logits)
+    tokens, weights = chooser._weights(scores, scores.max())
+    whole = np.zeros(len(scores))
+    whole[slice(None) if tokens is None else tokens] = weights
+    return whole / whole.sum()
+
+
 def by_definition(logits, temperature, top_k, top_p, min_p):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     falling = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
@@ -53,7 +62,7 @@ def test_the_distribution_is_that_of_a_full_sort(size):
         logits[-1] += random.choice([0, 10])
         expected = by_definition(logits, **settings)
         # Rounding may move the nucleus's edge by one of its least likely tokens.
-        found = sampler(**settings).distribution(logits)
+        found = distribution(sampler(**settings), logits)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, err_msg=str(settings))
 
 
@@ -78,14 +87,14 @@ def test_the_distribution_is_that_of_transformers_processors():
             logits = random_logits(5000, seed=4 * seed + step)
             logits[[*tokens, *EOS_IDS]] += 8
             expected = theirs(torch.tensor([tokens]), torch.tensor(logits[None])).softmax(-1)[0]
-            np.testing.assert_allclose(ours.distribution(logits), expected, rtol=1e-3, atol=1e-5)
+            np.testing.assert_allclose(distribution(ours, logits), expected, rtol=1e-3, atol=1e-5)
             tokens.append(ours.choose(logits))
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 40}, {"top_p": 0.8, "temperature": 1.5}])
 def test_draws_follow_the_distribution(settings):
     logits, chooser, count = random_logits(700, 1.5), sampler(seed=0, **settings), 6000
-    expected = chooser.distribution(logits) * count
+    expected = distribution(chooser, logits) * count
     seen = np.bincount([chooser.choose(logits) for _ in range(count)], minlength=700)
     assert not seen[expected == 0].any()
     is_common = expected >= 5
@@ -150,6 +159,12 @@ def test_a_setting_out_of_range_is_refused_by_name(name, values):
         with pytest.raises(SettingError, match=name) as refusal:
             check_sampling(Sampling(**{"max_tokens": 16, name: value}), 320)
         assert refusal.value.name == name
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(False, 0), (True, 0.7), (None, 0.7)])
+def test_a_model_that_asks_not_to_be_sampled_is_greedy_by_default(do_sample, temperature):
+    config = json.dumps({"do_sample": do_sample, "temperature": 0.7}).encode()
+    assert model_defaults({"generation_config.json": config}) == {"temperature": temperature}
 
 
 def test_a_bad_default_in_the_models_files_is_the_models_error():

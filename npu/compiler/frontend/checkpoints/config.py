@@ -55,6 +55,7 @@ _UNSUPPORTED: dict[str, object] = {
     "query_pre_attn_scalar": None,
     "residual_multiplier": 1,
     "rope_interleaved": False,
+    "transformers_weights": None,
     "use_mrope": False,
 }
 

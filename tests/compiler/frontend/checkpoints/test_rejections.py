@@ -29,6 +29,7 @@ def rejects(folder, message):
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config is not supported; "),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map is not"),
         ("llama", {"hidden_act": "xielu"}, 'hidden_act "xielu" is not supported'),
+        ("llama", {"transformers_weights": "own.safetensors"}, 'weights "own.safetensors" is not'),
         ("llama", {"is_causal": False}, "is_causal false is not"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved true is not"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not"),
