@@ -22,6 +22,7 @@ class Tokeniser:
         found = self._sandbox.call("describe", is_loading=True)
         self._bytes: dict[int, str] = dict(zip(found["ids"], found["bytes"], strict=True))
         self._special = frozenset(found["special_ids"])
+        self._special_by_name = {self.token_bytes(each): each for each in self._special}
         self._strips_first_space: bool = found["strips_first_space"]
         self.eos_ids = frozenset[int](found["eos_ids"])
         self.has_chat_template: bool = found["has_chat_template"]
@@ -63,6 +64,11 @@ class Tokeniser:
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"a chat template takes only what JSON can hold: {error}") from None
         return tuple(self._sandbox.call("encode_chat", data, context_length))
+
+    def special_ids_of(self, texts: Iterable[str]) -> set[int]:
+        """The special tokens that any of these is the name of."""
+        names = self._special_by_name.keys() & map(str.encode, texts)
+        return {self._special_by_name[each] for each in names}
 
     def token_bytes(self, token: int) -> bytes:
         """Part of a text, or a special token's name. Empty if the id only pads the vocabulary."""

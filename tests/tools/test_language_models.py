@@ -195,3 +195,9 @@ def test_the_manuals_commands_and_python_run(stc, tmp_path):
     [(_, code)], names = code_blocks(page), {}
     exec(code.replace(published, folder), names)
     assert [each.finish_reason for each in names["streams"]] == ["length"] * 2
+
+
+def test_the_manuals_command_saves_a_model_that_chats(stc, tmp_path):
+    _, command, _, *options = shlex.split(code_blocks("generation/models.md", "sh")[0][1])
+    stc(command, str(write_checkpoint(tmp_path / "tiny")), *options)
+    assert stc("chat", options[-1], "-p", "Hello", "--seed=0", "--max-tokens=8")[0].strip()

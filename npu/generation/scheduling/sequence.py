@@ -51,6 +51,8 @@ class TokenSequence:
         self._max_tokens, self._has_run = max_tokens, False
         eos_ids = () if sampling.ignore_eos else tokeniser.eos_ids
         self._eos_ids = {each for each in eos_ids if 0 <= each < vocabulary}
+        # These add no text, in which a stop string could be found.
+        self._stop_ids = tokeniser.special_ids_of(sampling.stop)
         self._sampler = Sampler(sampling, request.prompt, self._eos_ids)
         self._detokeniser = tokeniser.detokeniser(request.prompt, sampling.stop)
         self._prompt_logprobs: list[Logprobs] = []
@@ -124,12 +126,11 @@ class TokenSequence:
         return Delta(text, tokens, reading.logprobs, of_prompt, reason, self.cached_tokens)
 
     def _text_of(self, token: int) -> tuple[str, FinishReason | None]:
-        is_eos, is_full = token in self._eos_ids, self.generated == self._max_tokens
-        text = self._detokeniser.add(
-            b"" if is_eos else self._tokeniser.text_bytes(token),
-            may_stop=self.generated > self._sampling.min_tokens,
-            is_last=is_eos or is_full,
-        )
-        if is_eos or self._detokeniser.has_stopped:
+        may_stop = self.generated > self._sampling.min_tokens
+        is_end = token in self._eos_ids or (may_stop and token in self._stop_ids)
+        is_full = self.generated == self._max_tokens
+        data = b"" if is_end else self._tokeniser.text_bytes(token)
+        text = self._detokeniser.add(data, may_stop=may_stop, is_last=is_end or is_full)
+        if is_end or self._detokeniser.has_stopped:
             return text, "stop"
         return text, "length" if is_full else None

@@ -249,6 +249,18 @@ def test_each_finish_reason(client, tokeniser, stream, options, text, reason):
     assert [each.finish_reason for each in choices] == [None] * (len(choices) - 1) + [reason]
 
 
+def test_a_stop_string_may_be_a_special_token_though_that_adds_no_text(client):
+    def ending(stop, **extra):
+        answer = client.completions.create(
+            prompt=PROMPT, logit_bias={BOS: 100}, stop=stop, extra_body=extra, **GREEDY
+        )
+        return answer.choices[0].finish_reason, answer.usage.completion_tokens
+
+    assert ending("<|im_start|>") == ("stop", 1)
+    assert ending("<|im_start|>", min_tokens=5) == ("stop", 6)
+    assert ending("start") == ("length", 12)
+
+
 def test_a_completion_has_16_tokens_unless_it_asks_for_more(client):
     answer = client.completions.create(model="tiny", prompt=PROMPT, **NO_EOS)
     assert answer.usage.completion_tokens == 16
