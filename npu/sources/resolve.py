@@ -5,6 +5,7 @@ Each kind imports its client on first use, so that opening a local file stays qu
 
 import operator
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -112,7 +113,12 @@ def _local_file(source: str) -> Path:
     try:
         Path(source).open("rb").close()
     except OSError as error:
-        raise ModelError(f"cannot read {source}: {error.strerror}") from error
+        owner = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", source)
+        is_hub_name = owner and not os.path.lexists(owner[1])
+        advice = f"; on Hugging Face it would be {hub.SCHEME}{source}" if is_hub_name else ""
+        raise ModelError(f"cannot read {source}: {error.strerror}{advice}") from error
+    if source.endswith(".safetensors"):
+        raise ModelError(f"{source} holds only weights; give its folder, with config.json")
     return Path(source)
 
 

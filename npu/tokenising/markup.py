@@ -7,7 +7,7 @@ still whole are the template's. They get aliases, and the library reads all the 
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,7 +43,7 @@ class Markup:
         aliases = {token: self._add_alias(token) for token in self._spelt_in(rendered)}
         if aliases:
             rendered = re.sub("|".join(map(re.escape, aliases)), lambda x: aliases[x[0]], rendered)
-        id_of = self._tokenizer.token_to_id
+        id_of: Callable[[str], Any] = self._tokenizer.token_to_id
         originals = {id_of(alias): id_of(token) for token, alias in aliases.items()}
         self._tokenizer.encode_special_tokens = True
         try:

@@ -166,10 +166,17 @@ def test_external_data_may_not_leave_the_models_folder(hub, location):
         resolve("hf://acme/big")
 
 
+def test_a_checkpoints_weights_are_no_model_without_their_folder(tmp_path):
+    (path := tmp_path / "model.safetensors").touch()
+    with pytest.raises(ModelError, match="only weights; give its folder"):
+        resolve(str(path))
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("absent.onnx", "cannot read absent.onnx: No such file"),
+        ("absent.onnx", "cannot read absent.onnx: No such file or directory$"),
+        ("acme/tiny-0.5B", "it would be hf://acme/tiny-0.5B"),
         (".", r"not found; name another file as \./path/file.onnx"),
         ("ftp://localhost/m.onnx", "unknown kind of source"),
         ("http://localhost/m.onnx", "use https://"),
