@@ -5,6 +5,7 @@ spelling is broken up by a mark before the template sees it. Afterwards the spec
 still whole are the template's. They get aliases, and the library reads all the others as text.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -20,19 +21,15 @@ class Markup:
         added = tokenizer.get_added_tokens_decoder().values()
         longest_first = sorted(added, key=lambda each: -len(each.content))
         self._special = {each.content: each for each in longest_first if each.special}
+        self._in_json = {token: _as_json(token)[1:-1] for token in self._special}
         # Digits come through a template's filters unchanged, and no caller can guess these.
         self._mark, self._alias = (str(2**64 + secrets.randbits(64)) for _ in range(2))
 
     def quoted(self, value: Any) -> Any:
         """A JSON value, with a mark inside each special token that its strings spell."""
-        if isinstance(value, dict):
-            return {key: self.quoted(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self.quoted, value))
-        if isinstance(value, str):
-            for token in self._spelt_in(value):
-                value = value.replace(token, token[0] + self._mark + token[1:])
-        return value
+        written = _as_json(value)
+        spelt = [token for token, text in self._in_json.items() if text in written]
+        return self._marked(value, spelt) if spelt else value
 
     @contextmanager
     def reading(self, rendered: str) -> Iterator[tuple[str, dict[int, int]]]:
@@ -40,7 +37,7 @@ class Markup:
         if self._mark not in rendered:
             yield rendered, {}
             return
-        aliases = {token: self._add_alias(token) for token in self._spelt_in(rendered)}
+        aliases = {token: self._add_alias(token) for token in self._special if token in rendered}
         if aliases:
             rendered = re.sub("|".join(map(re.escape, aliases)), lambda x: aliases[x[0]], rendered)
         id_of: Callable[[str], Any] = self._tokenizer.token_to_id
@@ -51,8 +48,15 @@ class Markup:
         finally:
             self._tokenizer.encode_special_tokens = False
 
-    def _spelt_in(self, text: str) -> list[str]:
-        return [token for token in self._special if token in text]
+    def _marked(self, value: Any, tokens: list[str]) -> Any:
+        if isinstance(value, dict):
+            return {key: self._marked(each, tokens) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._marked(each, tokens) for each in value]
+        if isinstance(value, str):
+            for token in tokens:
+                value = value.replace(token, token[0] + self._mark + token[1:])
+        return value
 
     def _add_alias(self, token: str) -> str:
         alias, like = f"\0{self._alias}{token}", self._special[token]
@@ -60,3 +64,7 @@ class Markup:
             added = AddedToken(alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)
             self._tokenizer.add_tokens([added])
         return alias
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
