@@ -1,9 +1,13 @@
 """Models that name a built-in backend."""
 
+import numpy as np
 import pytest
 
 from npu.errors import ModelError
 from serving.backends.kinds import KINDS
+from tests.support.audio import encoded, noise
+from tests.support.images import picture, saved
+from tests.support.manuals import code_blocks
 from tests.support.serving.pipelines import put_config
 from tests.support.serving.rig import running_server
 
@@ -13,6 +17,19 @@ TENSORS = """
     input { name: "in" data_type: TYPE_STRING dims: 1 }
     output { name: "out" data_type: TYPE_FP32 dims: [3, 8, 8] }
 """
+
+
+@pytest.mark.parametrize(
+    ("page", "file", "shape"),
+    [("images", saved(picture()), (1, 3, 224, 224)), ("audio", encoded(noise(1)), (1, 80, 3000))],
+    ids=["images", "audio"],
+)
+async def test_the_manuals_backend_takes_a_file(tmp_path, page, file, shape):
+    ((_, config),) = code_blocks(f"tasks/{page}.md", "protobuf")
+    put_config(tmp_path, "m", config)
+    async with running_server(tmp_path) as rig:
+        (output,) = (await rig.infer("m", {"file": np.array([[file]], object)})).values()
+    assert output.shape == shape
 
 
 @pytest.mark.parametrize("backend", ["python", "dali"])

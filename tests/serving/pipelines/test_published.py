@@ -6,6 +6,7 @@ import shutil
 from contextlib import closing
 from importlib.metadata import distribution
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -23,7 +24,7 @@ from serving.k8s.npu_model import NpuModel
 from serving.models.reconciler import Goal
 from tests.support import published
 from tests.support.daemons import serve, triton_inputs
-from tests.support.manuals import code_blocks
+from tests.support.manuals import code_blocks, run_manual
 from tests.support.onnx_models import TOLERANCE
 from tests.support.paths import EXAMPLES
 from tests.support.serving.pipelines import put_config
@@ -71,6 +72,9 @@ def test_silero_serves_fifty_interleaved_sequences_each_as_onnx_runtime_does(tmp
         for name in order:
             found[name].append(results.get(timeout=120).as_numpy("output").item())
         assert daemon.metric("stc_serving_stateful_sequence_ends_total", reason="finished") == 50
+        own = [triton_inputs({"input": x, "sr": np.int64([16_000])}) for x in chunks[1]]
+        last = run_manual("serving/sequences.md", client=daemon.client, chunks=own)["speech"]
+        assert last.item() == found[1][-1]
     assert found == {name: speech(alone, own) for name, own in chunks.items()}
     everything = np.concatenate([speech(oracle, own) for own in chunks.values()])
     assert everything.min() < 0.1 < 0.9 < everything.max()
@@ -102,11 +106,10 @@ def test_resnet_goes_from_a_jpeg_to_transformers_labels_for_tritonclient(tmp_pat
             (tritonclient.grpc, daemon.address),
             (tritonclient.http, daemon.http_address),
         ):
-            image = module.InferInput("IMAGE", [1, 1], "BYTES")
-            image.set_data_from_numpy(np.array([[jpeg.getvalue()]], object))
-            scores = module.InferRequestedOutput("SCORES", class_count=5)
             with closing(module.InferenceServerClient(address)) as client:
-                (best,) = client.infer("classify", [image], outputs=[scores]).as_numpy("SCORES")
+                # The page's program is for gRPC. It is the same for HTTP.
+                names = {"np": np, "tritonclient": SimpleNamespace(grpc=module), "client": client}
+                (best,) = run_manual("serving/ensembles.md", jpeg=jpeg.getvalue(), **names)["best"]
             assert [each.decode().partition(":")[2] for each in best] == expected
 
 
