@@ -41,8 +41,9 @@ class BatchTokeniser:
         self.special_ids = frozenset[int](found["special_ids"])
         self.padding_id: int = padding_id if found["padding_id"] is None else found["padding_id"]
         self.truncation_side: Side = side or found["truncation_side"]
-        # How many special tokens it adds.
-        self.added_to_text: int = found["added_to_text"]
+        # The special tokens that it adds to a text, and how many it adds.
+        self.around_text: list[int] = found["around_text"]
+        self.added_to_text = len(self.around_text)
         self.added_to_pair: int = found["added_to_pair"]
 
     def encode(

@@ -71,8 +71,8 @@ class Encoder:
         check_characters(len(ids), context_length)
         return ids
 
-    def added_tokens(self, is_pair: bool) -> int:
-        return int(self._tokenizer.num_special_tokens_to_add(is_pair))
+    def added_to_pair(self) -> int:
+        return int(self._tokenizer.num_special_tokens_to_add(is_pair=True))
 
     def prepare_for_batches(self, files: Files, lower_case: bool) -> None:
         """Only the first call counts. Call it before `encode_one`."""

@@ -60,8 +60,8 @@ class Methods:
             "special_ids": [*encoder.special_ids()],
             "padding_id": (encoder.padding or {}).get("pad_id") if named is None else named,
             "truncation_side": (encoder.truncation or {}).get("direction", "right"),
-            "added_to_text": encoder.added_tokens(is_pair=False),
-            "added_to_pair": encoder.added_tokens(is_pair=True),
+            "around_text": encoder.encode("", None, add_special_tokens=True),
+            "added_to_pair": encoder.added_to_pair(),
         }
 
     def encode_batch(

@@ -21,6 +21,13 @@ class LengthLimit(NamedTuple):
     cut: Side | None = None
     advice: str = "shorten it"
 
+    def check_room(self, special_tokens: int, texts: int = 1) -> None:
+        if self.tokens < special_tokens + texts:
+            raise InputError(
+                f"a limit of {self.tokens} tokens leaves no room for text beside the model's "
+                f"{special_tokens} special tokens"
+            )
+
     def refusal(self, number: int) -> PromptTooLongError:
         return PromptTooLongError(
             f"input {number} is longer than the limit of {self.tokens} tokens; {self.advice}"
@@ -54,11 +61,7 @@ class Tokenising:
     def _check_room(self, texts: Sequence[Text], limit: LengthLimit) -> None:
         has_pair = any(not isinstance(each, str) for each in texts)
         added = self.tokeniser.added_to_pair if has_pair else self.tokeniser.added_to_text
-        if limit.tokens <= added + has_pair:
-            raise InputError(
-                f"a limit of {limit.tokens} tokens leaves no room for text beside the model's "
-                f"{added} special tokens"
-            )
+        limit.check_room(added, 1 + has_pair)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 _TEXT = st.text(max_size=3)
 _TEXTS = st.lists(_TEXT, min_size=1, max_size=3)
 _IDS = st.lists(st.integers(0, len(encoders.VOCABULARY) - 1), min_size=1, max_size=3)
+_IDS = _IDS.map(lambda ids: [1, *ids, 2])  # With [CLS] and [SEP].
 _CUTS = {
     "truncate": st.just(True),
     "truncate_prompt_tokens": st.just(-1) | st.integers(5, encoders.MAX_LENGTH),

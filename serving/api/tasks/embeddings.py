@@ -9,7 +9,7 @@ from aiohttp import web
 from npu.errors import InputError
 from npu.isa.dtypes import Array
 from npu.tasks.text.encoder import RowOptions
-from npu.tokenising.batches import Tokens
+from npu.tokenising.batches import BatchTokeniser, Tokens
 from serving.api.converter import INLINE_TEXT_BYTES, steps
 from serving.api.http.call import HttpCall
 from serving.api.tasks.answers import hold_values, listing, usage
@@ -21,6 +21,10 @@ from serving.tasks.text import Embedding
 from serving.tasks.tokenising import LengthLimit, check_count, check_total
 
 _FORMS = "expected a text, a list of texts, a list of token ids or a list of such lists"
+_OWN_TOKENISER = (
+    "send text, or use the model's own tokeniser. "
+    "LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False"
+)
 
 
 class _Request(TextRequest, kw_only=True):
@@ -48,10 +52,10 @@ async def embed(model: ServedModel, call: HttpCall) -> web.StreamResponse:
     else:
         if request.prompt_name is not None:
             raise invalid("prompt_name", "a prompt needs text, not token ids")
-        limit, vocabulary = request.limit(task), task.tokenising.tokeniser.vocabulary
+        limit, tokeniser = request.limit(task), task.tokenising.tokeniser
         is_long, unpooled = len(call.body) > INLINE_TEXT_BYTES, 0
         with naming_fields("input"):
-            tokens = await call.convert(is_long, _checked_ids, inputs, limit, vocabulary)
+            tokens = await call.convert(is_long, _checked_ids, inputs, limit, tokeniser)
     activation = {None: None, True: "normalise", False: "raw"}[request.normalize]
     rows = await task.rows(tokens, RowOptions(request.dimensions, activation, unpooled))
     written = _base64 if request.encoding_format == "base64" else lambda row: row.tolist()
@@ -66,9 +70,10 @@ def _base64(row: Array) -> str:
     return base64.b64encode(row.astype("<f4").tobytes()).decode()
 
 
-def _checked_ids(inputs: list[Any], limit: LengthLimit, vocabulary: int) -> list[Tokens]:
-    """They are taken as they are, so they have their special tokens already."""
+def _checked_ids(inputs: list[Any], limit: LengthLimit, tokeniser: BatchTokeniser) -> list[Tokens]:
+    """They have their special tokens already, which tells them from another tokeniser's."""
     tokens, total = [], 0
+    vocabulary, around = tokeniser.vocabulary, tokeniser.around_text
     for number, each in enumerate(steps(inputs)):
         try:
             ids = msgspec.convert(each, list[int])
@@ -79,12 +84,26 @@ def _checked_ids(inputs: list[Any], limit: LengthLimit, vocabulary: int) -> list
         if not 0 <= min(ids) <= max(ids) < vocabulary:
             raise InputError(
                 f"input {number} has the token id {min(ids) if min(ids) < 0 else max(ids)}, but "
-                f"the model's are 0 to {vocabulary - 1}; send text, or use the model's own "
-                "tokeniser. LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False"
+                f"the model's are 0 to {vocabulary - 1}; {_OWN_TOKENISER}"
             )
-        if len(ids) > limit.tokens and not limit.cut:
-            raise limit.refusal(number)
-        ids = ids[-limit.tokens :] if limit.cut == "left" else ids[: limit.tokens]
+        if (leading := _leading_count(ids, around)) is None:
+            raise InputError(
+                f"input {number} lacks the special tokens {around} that the model has around a "
+                f"text; {_OWN_TOKENISER}"
+            )
+        if (excess := len(ids) - limit.tokens) > 0:
+            if not limit.cut:
+                raise limit.refusal(number)
+            limit.check_room(len(around))
+            start = leading if limit.cut == "left" else limit.tokens - len(around) + leading
+            ids = ids[:start] + ids[start + excess :]
         check_total(total := total + len(ids))
         tokens.append(Tokens(ids, [0] * len(ids)))
     return tokens
+
+
+def _leading_count(ids: list[int], around: list[int]) -> int | None:
+    """How many of `around` they start with, if they end with the rest."""
+    inner = len(ids) - len(around)
+    counts = range(len(around) + 1) if inner >= 0 else ()
+    return next((n for n in counts if ids[:n] + ids[n + inner :] == around), None)

@@ -18,6 +18,7 @@ from serving.api.tasks import answers
 from serving.errors import ParameterError
 from serving.tasks.tokenising import MAX_REQUEST_TOKENS, MAX_TEXTS
 from tests.support.daemons import FREE_PORTS, STC, serve
+from tests.support.manuals import code_blocks
 from tests.support.serving import encoders
 from tests.support.serving.encoders import MAX_LENGTH, embeddings_of, outputs_of, tokens_of
 from tests.support.serving.text import openai_client, post
@@ -81,6 +82,14 @@ def test_each_form_of_input_gives_the_same_vectors_and_usage(client):
         assert found.usage.prompt_tokens == found.usage.total_tokens == sum(map(len, rows))
 
 
+def test_the_manuals_client_prints_the_width(daemon, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    ((_, code),) = code_blocks("tasks/text.md")
+    code = code.replace("127.0.0.1:8000", daemon.http_address)
+    exec(code.replace("all-MiniLM-L6-v2", "embedder"), {})
+    assert capsys.readouterr().out == f"{encoders.WIDTH}\n"
+
+
 def test_base64_is_accepted_and_holds_float32_so_a_vector_is_not_twice_as_long(daemon):
     (found,) = answer(daemon, EMBED, encoding_format="base64")["data"]
     decoded = np.frombuffer(base64.b64decode(found["embedding"]), "<f4")
@@ -88,15 +97,15 @@ def test_base64_is_accepted_and_holds_float32_so_a_vector_is_not_twice_as_long(d
     assert len(decoded) == encoders.WIDTH
 
 
-@pytest.mark.parametrize("token", [9906, -1, len(encoders.VOCABULARY), 2**63])
+@pytest.mark.parametrize("token", [6, 2, 9906, -1, len(encoders.VOCABULARY), 2**63])
 def test_ids_of_another_tokeniser_name_langchains_setting(client, token):
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
         client.embeddings.create(model="embedder", input=[[5, token]])
 
 
-@pytest.mark.parametrize("text", ["x" * (MAX_LENGTH - 1), LONG, [5] * (MAX_LENGTH + 1)], ids=len)
+@pytest.mark.parametrize("text", ["x" * (MAX_LENGTH - 1), LONG, [1, *[5] * MAX_LENGTH, 2]], ids=len)
 def test_a_long_input_is_a_400_with_the_limit_and_not_a_500(daemon, text):
-    error = refusal(daemon, EMBED, input=[text[:1], text])
+    error = refusal(daemon, EMBED, input=[text[:1] + text[-1:], text])
     assert f"input 1 is longer than the limit of {MAX_LENGTH} tokens" in error["message"]
     assert (error["param"], error["code"]) == ("input", "context_length_exceeded")
 
@@ -112,7 +121,9 @@ def test_a_long_input_is_a_400_with_the_limit_and_not_a_500(daemon, text):
 )
 def test_truncation_keeps_the_special_tokens(daemon, fields, most, side):
     texts = [LONG, "a", " " * 1200 + LONG + " " * 1200]
-    assert_close(vectors(daemon, input=texts, **fields), embeddings_of(texts, most=most, side=side))
+    for given in (texts, [tokens_of(each).ids for each in texts]):
+        found = vectors(daemon, input=given, **fields)
+        assert_close(found, embeddings_of(texts, most=most, side=side))
 
 
 def test_megabytes_with_few_tokens_are_not_all_read(daemon):
@@ -181,6 +192,7 @@ def test_a_regression_with_one_label_has_no_sigmoid_unless_it_reranks(daemon):
         (EMBED, {"truncate_prompt_tokens": MAX_LENGTH + 1}, "truncate_prompt_tokens"),
         (EMBED, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         (EMBED, {"truncate_prompt_tokens": 2}, "input"),
+        (EMBED, {"truncate_prompt_tokens": 1, "input": [1, 5, 2]}, "input"),
         (EMBED, {"truncate_prompt_tokens": 9, "truncate": False}, "truncate"),
         (EMBED, {"model": "reranker"}, "model"),
         (RERANK, {"model": "classifier"}, "model"),
