@@ -7,6 +7,7 @@ from itertools import count
 
 import onnx
 
+from npu.compiler.description import axes_of
 from npu.compiler.frontend.tensors import element_type
 from npu.compiler.ir.element_types import stored_type
 from npu.compiler.ir.graph import Node
@@ -26,18 +27,8 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 def declared_axes(graph: onnx.GraphProto) -> dict[str, Axes]:
     """The axes of each input that declares a rank."""
-    return {
-        info.name: tuple(map(_axis, info.type.tensor_type.shape.dim))
-        for info in fed_inputs(graph)
-        if info.type.tensor_type.HasField("shape")
-    }
-
-
-def _axis(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return int(dim.dim_value)
-    is_utf8 = isinstance(dim.dim_param, str)
-    return dim.dim_param if is_utf8 and dim.dim_param else None
+    ranked = (x for x in fed_inputs(graph) if x.type.tensor_type.HasField("shape"))
+    return {info.name: axes_of(info) for info in ranked}
 
 
 def model_inputs(

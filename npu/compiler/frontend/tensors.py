@@ -90,20 +90,23 @@ def from_bytes(stored: StoredBytes, kind: ElementType, shape: tuple[int, ...]) -
 
     def read(box: Box) -> Array:
         start, stop = box[0].start, box[0].stop
-        data = stored.read(start * bits // 8, -(-stop * bits // 8))
         if bits < 8:
-            data = unpacked(data, bits)[start % (8 // bits) :][: stop - start]
-        return data.view(kind.numpy)
+            return read_codes(stored.read, bits, start, stop).view(kind.numpy)
+        return stored.read(start * bits // 8, stop * bits // 8).view(kind.numpy)
 
     if size <= MAX_GROWTH_ELEMENTS:
         return read((slice(0, size),)).reshape(shape).copy()  # The copy holds no larger buffer.
     return lazy_ops.reshaped(Lazy((size,), kind.numpy, (kind.numpy.itemsize,), read), shape)
 
 
-def unpacked(data: Array, bits: int) -> Array:
-    """A byte for each element, along the last axis. The lowest bits of a byte come first."""
+def read_codes(read: Callable[[int, int], Array], bits: int, start: int, stop: int) -> Array:
+    """A byte for each of these codes on the last axis, of which `read` gives a range of bytes.
+
+    The lowest bits of a byte come first.
+    """
     in_byte = 8 // bits
-    # Each byte is widened to a byte for each of its elements, which shifts then move apart.
-    wide = data.astype(f"<u{in_byte}", order="C")
+    # Each byte is widened to a byte for each of its codes, which shifts then move apart.
+    wide = read(start // in_byte, -(-stop // in_byte)).astype(f"<u{in_byte}", order="C")
     spread = reduce(np.bitwise_or, (wide << n * (8 - bits) for n in range(in_byte)))
-    return np.asarray(spread.view(np.uint8) & (1 << bits) - 1)
+    codes = np.asarray(spread.view(np.uint8) & (1 << bits) - 1)
+    return codes[..., start % in_byte :][..., : stop - start]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from npu.compiler.frontend.context import Context, normal_axis, operator
-from npu.compiler.frontend.tensors import unpacked
+from npu.compiler.frontend.tensors import read_codes
 from npu.compiler.ir.constants import lazy_ops
 from npu.compiler.ir.constants.lazy import Box, Lazy, Tensor, whole
 from npu.compiler.ir.constants.narrow import Coded, coded_values, reshaped, scaled
@@ -164,15 +164,15 @@ def _constant(x: Node, role: str, shape: Shape = (), dtype: DType | None = None)
 
 
 def _unpacked(packed: Tensor, bits: int, length: int) -> Tensor:
-    """The first `length` codes along the last axis. The lowest bits of a byte come first."""
-    in_byte = 8 // bits
-    if packed.dtype != np.uint8 or packed.shape[-1] * in_byte < length:
+    """The first `length` codes along the last axis."""
+    if packed.dtype != np.uint8 or packed.shape[-1] * 8 // bits < length:
         raise ValueError(f"{length} values of {bits} bits need more bytes than {packed.shape[-1]}")
 
     def compute(box: Box) -> Array:
-        start, stop = box[-1].start, box[-1].stop
-        data = packed[(*box[:-1], slice(start // in_byte, -(-stop // in_byte)))]
-        return unpacked(data, bits)[..., start % in_byte :][..., : stop - start]
+        *rows, codes = box
+        return read_codes(
+            lambda *ends: packed[(*rows, slice(*ends))], bits, codes.start, codes.stop
+        )
 
     return Lazy((*packed.shape[:-1], length), packed.dtype, packed.strides, compute)
 
