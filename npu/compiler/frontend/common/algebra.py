@@ -1,8 +1,9 @@
-"""Matrix products and vector norms, which operators of several families are built on."""
+"""Matrix products, norms and argmax, which operators of several families are built on."""
 
 import math
 from collections.abc import Sequence
 
+from npu.compiler.frontend.common.indices import counting
 from npu.compiler.frontend.context import Context
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Contract
@@ -41,3 +42,13 @@ def norm(b: Context, x: Node, axes: Sequence[int], p: float) -> Node:
     unit = b.apply("select", is_usable, peak, 1)
     total = b.reduce("add", b.apply("pow", b.div(sizes, unit), p), axes)
     return b.cast(b.mul(b.apply("pow", total, 1 / p), unit), x.dtype)
+
+
+def extreme_position(b: Context, x: Node, axis: int, which: str, last: bool = False) -> Node:
+    """Where on `axis` the first or `last` `max` or `min` is. It means nothing for an empty axis."""
+    size, best = x.shape[axis], b.reduce(which, x, [axis])
+    # A NaN makes `best` NaN, which equals nothing. As in NumPy, its position is the answer.
+    found = b.apply("or", b.apply("eq", x, best), b.apply("not", b.apply("eq", x, x)))
+    positions = counting(b, size, DType.INT64, x.rank - axis - 1)
+    function, miss = ("max", 0) if last else ("min", size)
+    return b.reduce(function, b.apply("select", found, positions, b.sizes(miss)), [axis])

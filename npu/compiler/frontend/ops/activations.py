@@ -2,6 +2,7 @@
 
 import math
 
+from npu.compiler.frontend.common.algebra import extreme_position
 from npu.compiler.frontend.common.indices import counting
 from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.builder import Builder
@@ -111,7 +112,7 @@ def hardmax(b: Context, x: Node) -> Node:
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     rows = b.reshape(x, (*before, length, *after))
     positions = counting(b, length, DType.INT64, len(after))
-    is_first = b.apply("eq", positions, b.call("ArgMax", rows, axis=axes[0]))
+    is_first = b.apply("eq", positions, extreme_position(b, rows, axes[0], "max"))
     return b.reshape(b.cast(is_first, x.dtype), x.shape)
 
 

@@ -3,6 +3,8 @@
 import math
 from functools import partial, reduce
 
+import numpy as np
+
 from npu.compiler.frontend.context import Context, operator
 from npu.compiler.frontend.conversions import ROUND_MODES, converted, from_bits, to_bits
 from npu.compiler.frontend.tensors import element_type
@@ -109,7 +111,12 @@ def is_nan(b: Context, x: Node) -> Node:
 
 @operator("Clip")
 def clip(b: Context, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    bounds = {"max": low or b.attribute("min"), "min": high or b.attribute("max")}
+    """A bound that is left out is the type's own, so no infinity comes through."""
+    least = largest = None
+    if x.dtype.kind == "f":
+        largest = float(np.finfo(x.dtype.numpy).max)
+        least = -largest
+    bounds = {"max": low or b.attribute("min", least), "min": high or b.attribute("max", largest)}
     for function, bound in bounds.items():
         if bound is not None:
             x = b.apply(function, x, bound)

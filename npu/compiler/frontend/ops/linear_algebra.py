@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from npu.compiler.frontend.common.algebra import contract
+from npu.compiler.frontend.common.algebra import contract, extreme_position
 from npu.compiler.frontend.common.indices import counting
 from npu.compiler.frontend.context import Context, operator
 from npu.compiler.ir.flow_builder import Iteration
@@ -148,7 +148,7 @@ def determinant(b: Context, x: Node) -> Node:
         is_row, is_column = (b.apply("eq", each, number) for each in (rows, columns))
         sizes = b.apply("abs", picked(matrix, is_column, across))
         candidates = b.apply("select", b.apply("lt", rows, number), -1, sizes)
-        best = b.call("ArgMax", candidates, axis=down)
+        best = extreme_position(b, candidates, down, "max")
         is_best = b.apply("eq", rows, best)
         pivot_row = picked(matrix, is_best, down)
         # Half of a row swap is enough: rows up to this one are not read again.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from npu.compiler.frontend.common.dynamic_axes import checked
 from npu.compiler.frontend.common.indices import counting, reversed_if
 from npu.compiler.frontend.context import Context, operator
 from npu.compiler.frontend.ops.linear_algebra import matmul
@@ -122,7 +123,12 @@ def _layer(
     biases = biases or b.broadcast(zero, (len(directions), 2 * columns))
     initial = [b.move_axis(s, 1, 0) if s and batch_first else s for s in initial[:state_count]]
     starts = [each or b.broadcast(zero, (len(directions), batch, size)) for each in initial]
-    masks = [_sequence_mask(b, x.shape[0], lengths)] if lengths else []
+    masks = []
+    if lengths:
+        lengths = _checked_lengths(b, lengths, x.shape[0], batch)
+        masks = [b.apply("lt", counting(b, x.shape[0], DType.INT64, 2), lengths)]
+        # As in ONNX Runtime, a sequence with no step ends in zeros, and not in its initial state.
+        starts = [b.apply("select", b.apply("lt", 0, lengths), each, zero) for each in starts]
 
     by_direction = []
     for number, backwards in enumerate(directions):
@@ -170,10 +176,11 @@ def _steps(
     return last, hidden
 
 
-def _sequence_mask(b: Context, steps: dims.Dim, lengths: Node) -> Node:
-    """(steps, batch, 1): whether each sequence has that step."""
-    numbers = counting(b, steps, DType.INT64, 2)
-    return b.apply("lt", numbers, b.reshape(b.cast(lengths, DType.INT64), (*lengths.shape, 1)))
+def _checked_lengths(b: Context, lengths: Node, steps: dims.Dim, batch: dims.Dim) -> Node:
+    """As a column, (batch, 1)."""
+    lengths = b.reshape(b.cast(lengths, DType.INT64), (batch, 1))
+    fits = b.apply("and", b.apply("le", 0, lengths), b.apply("le", lengths, b.sizes(steps)))
+    return checked(b, lengths, fits, "each of sequence_lens must be from 0 to the number of steps")
 
 
 def _activations(b: Context, defaults: list[str]) -> list[Activation]:

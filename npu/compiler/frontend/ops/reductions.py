@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from npu.compiler.frontend.common.algebra import norm
+from npu.compiler.frontend.common.algebra import extreme_position, norm
 from npu.compiler.frontend.common.dynamic_axes import (
     are_from_data,
     axis_flags,
     count_of,
     without_flagged,
 )
-from npu.compiler.frontend.common.indices import checked_indices, counting
+from npu.compiler.frontend.common.indices import checked_indices
 from npu.compiler.frontend.context import Context, normal_axis, operator
 from npu.compiler.ir.graph import Node
 from npu.compiler.ir.primitives import Iota, Scan, Sizes
@@ -93,14 +93,15 @@ def _formula(b: Context, x: Node, axes: Sequence[int]) -> Node:
 
 @operator("ArgMax", "ArgMin")
 def arg_extreme(b: Context, x: Node) -> Node:
-    axis = b.axis(0, x.rank)
-    size = x.shape[axis]
-    best = b.reduce("max" if b.op_type == "ArgMax" else "min", x, [axis])
-    # A NaN makes `best` NaN, which equals nothing. As in NumPy, its position is the answer.
-    found = b.apply("or", b.apply("eq", x, best), b.apply("not", b.apply("eq", x, x)))
-    positions = counting(b, size, DType.INT64, x.rank - axis - 1)
-    function, miss = ("max", 0) if b.attribute("select_last_index", 0) else ("min", size)
-    result = b.reduce(function, b.apply("select", found, positions, b.sizes(miss)), [axis])
+    axis, which = b.axis(0, x.rank), b.op_type.removeprefix("Arg").lower()
+    result = extreme_position(b, x, axis, which, bool(b.attribute("select_last_index", 0)))
+    # An empty axis has no position to give, unless the result is empty too.
+    filled = (*x.shape[:axis], dims.minimum(x.shape[axis], 1), *x.shape[axis + 1 :])
+    if dims.differ(dims.product(filled), dims.product(result.shape)):
+        raise ValueError(f"axis {axis} of {x.type} is empty")
+    if filled != result.shape:  # For dynamic lengths, this reshape makes the same check.
+        zeros = b.broadcast(b.constant(0, DType.INT64), filled)
+        result = b.add(result, b.reshape(zeros, result.shape))
     return result if b.attribute("keepdims", 1) else b.squeeze(result, [axis])
 
 

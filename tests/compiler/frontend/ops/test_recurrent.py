@@ -54,3 +54,19 @@ def test_a_layer_takes_any_length_and_batch(kind, seed):
             "lengths": random.integers(1, steps + 1, batch, np.int32),
         }
         assert_close(session.run(None, feeds), oracle(model, feeds), precision)
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_a_sequence_may_be_empty_but_no_longer_than_the_input(kind):
+    m, columns, states = ModelBuilder(), GATES[kind] * SIZE, 1 + (kind == "LSTM")
+    weights = normal(2, columns, FEATURES), normal(2, columns, SIZE)
+    x, lengths = m.input("x", [3, 2, FEATURES]), m.input("lengths", [2], np.int32)
+    operands = x, *weights, "", lengths, *[normal(2, 2, SIZE)] * states
+    options = {"direction": "bidirectional", "hidden_size": SIZE}
+    model = m.build(*m.node(kind, *operands, outputs=1 + states, **options))
+    session = npu.InferenceSession(model, executor="reference")
+    feeds = {"x": normal(3, 2, FEATURES), "lengths": np.int32([0, 3])}
+    assert_close(session.run(None, feeds), oracle(model, feeds))
+    for wrong in (-1, 4):
+        with pytest.raises(npu.errors.InputError, match="sequence_lens must be from 0 to"):
+            session.run(None, feeds | {"lengths": np.int32([2, wrong])})
