@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 
@@ -18,6 +19,7 @@ from npu.tools import main
 from tests.support import overflowing, published
 from tests.support.daemons import STC, serve, stc
 from tests.support.manuals import DOCS, code_blocks, run_manual
+from tests.support.narrow_models import n_bits, product_model
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 from tests.support.quantisers import quantise_statically
 
@@ -161,6 +163,16 @@ def test_a_pages_commands_and_python_run(page, images, monkeypatch):
     run_commands(f"{page}.md", monkeypatch)
     if code_blocks(f"{page}.md"):
         run_manual(f"{page}.md", npu=npu, images=images)
+
+
+def test_narrow_weights_are_listed_as_their_page_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(
+        product_model(partial(n_bits, dtype=np.float16), 96, 70, dtype=np.float16), "model_q4.onnx"
+    )
+    run_commands(page := "models/narrow-weights.md", monkeypatch)
+    (encoding,) = re.findall(r"`(as UINT4.*?)`", (DOCS / page).read_text())
+    assert encoding in capsys.readouterr().out
 
 
 def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):

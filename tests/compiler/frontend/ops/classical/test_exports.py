@@ -8,7 +8,7 @@ from sklearn import ensemble, linear_model, preprocessing, svm
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_wine
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, KernelPCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.naive_bayes import GaussianNB
@@ -19,6 +19,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from tests.support.classical import assert_same, check, single_threaded
 from tests.support.daemons import serve
+from tests.support.manuals import run_manual
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -48,6 +49,7 @@ PIPELINES = {
     "bayes": ([PCA(3), GaussianNB()], X, NAMES),
     "perceptron": ([SCALED(), MLPClassifier([8], max_iter=20, random_state=0)], X, TWO_CLASSES),
     "neighbours": ([preprocessing.MinMaxScaler(), KNeighborsClassifier()], X, NAMES),
+    "kernel pca": ([KernelPCA(3, kernel="rbf")], X, None),
     "clusters": ([SCALED(), KMeans(3, random_state=0)], X, None),
 }
 
@@ -58,6 +60,13 @@ def test_a_scikit_learn_pipeline(name):
     steps, x, y = PIPELINES[name]
     fitted = make_pipeline(*steps).fit(x[::2], y if y is None else y[::2])
     check(to_onnx(fitted, x[:1]), {"X": x})
+
+
+@pytest.mark.slow
+def test_the_manuals_program_runs():
+    names = run_manual("models/classical.md")
+    assert names["labels"].tolist() == ["setosa"] * 2
+    assert names["probabilities"][0]["setosa"] > 0.5
 
 
 @pytest.fixture(scope="module")
