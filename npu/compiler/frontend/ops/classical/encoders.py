@@ -97,8 +97,19 @@ def one_hot_encoder(b: Context, x: Node) -> Node:
     if len(others) or not len(categories):
         raise ValueError("it needs cats_strings for an input of strings, and else cats_int64s")
     count = len(categories)
-    from_end = positions_in(b, b.cast(x, DType.INT64), categories[::-1])
+    from_end = positions_in(b, _integer_categories(b, x), categories[::-1])
     if not b.attribute("zeros", 1):
         from_end = checked_indices(b, from_end, count)
     columns = b.constant(np.arange(count)[::-1], from_end.dtype)
     return b.cast(b.apply("eq", b.reshape(from_end, (*x.shape, 1)), columns), DType.FP32)
+
+
+def _integer_categories(b: Context, x: Node) -> Node:
+    """A cast makes NaN zero, which is often a category. It must be the least integer, as on x86.
+
+    skl2onnx casts a column of floats itself, just before the encoder.
+    """
+    given, whole = x.inputs[0] if x.function == "cast" else x, b.cast(x, DType.INT64)
+    if given.dtype.kind != "f":
+        return whole
+    return b.apply("select", b.apply("eq", given, given), whole, np.iinfo(np.int64).min)

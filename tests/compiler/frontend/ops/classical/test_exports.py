@@ -17,6 +17,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 
+import npu
 from tests.support.classical import assert_same, check, single_threaded
 from tests.support.daemons import serve
 from tests.support.manuals import run_manual
@@ -60,6 +61,13 @@ def test_a_scikit_learn_pipeline(name):
     steps, x, y = PIPELINES[name]
     fitted = make_pipeline(*steps).fit(x[::2], y if y is None else y[::2])
     check(to_onnx(fitted, x[:1]), {"X": x})
+
+
+def test_a_missing_value_is_in_no_category():
+    known, x = np.float32([[0], [1], [2]]), np.float32([[np.nan], [0], [2]])
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False).fit(known)
+    (y,) = npu.InferenceSession(to_onnx(encoder, x[:1])).run(None, {"X": x})
+    np.testing.assert_array_equal(y, encoder.transform(x))
 
 
 @pytest.mark.slow

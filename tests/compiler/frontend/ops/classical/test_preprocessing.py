@@ -74,6 +74,12 @@ def test_one_hot_encoder(x, categories):
     check(one_node("OneHotEncoder", x, **categories), x)
 
 
+def test_nan_is_not_the_category_zero():
+    x = np.float32([[np.nan, 0]])
+    session = npu.InferenceSession(one_node("OneHotEncoder", x, cats_int64s=[0, 1]))
+    assert session.run(None, {"x": x})[0].tolist() == [[[0, 0], [1, 0]]]
+
+
 def test_an_unknown_category_can_fail_the_run():
     model = one_node("OneHotEncoder", WORDS, cats_strings=["é", "b", ""], zeros=0)
     check(model, WORDS[:1])
