@@ -112,6 +112,14 @@ def test_a_buffer_takes_the_new_keys_after_the_given_length():
     check(*single("MultiHeadAttention", *new, *rest, outputs=3, num_heads=2))
 
 
+def test_causal_queries_in_padding_that_the_lowest_float_hides():
+    hidden = float(np.finfo(np.float32).min)
+    operands = [(normal(2, 3, 8, seed=i), "b s 8") for i in range(3)]
+    mask = np.int32([[0, 0, 0], [0, 1, 1]]), "b s"
+    attributes = {"num_heads": 2, "unidirectional": 1, "mask_filter_value": hidden}
+    check(*single("MultiHeadAttention", *operands, None, mask, **attributes))
+
+
 # ONNX Runtime has the next forms only on a GPU, so each is compared with one that it has on a CPU.
 
 

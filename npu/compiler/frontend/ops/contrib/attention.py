@@ -193,7 +193,9 @@ def _masks(
         if shape[3] != start + queries:  # In ONNX Runtime, the last query sees any further keys.
             is_last = b.apply("eq", reach, b.sizes(start + queries - 1))
             reach = b.apply("select", is_last, b.sizes(shape[3]), reach)
-        masks.append(additive_mask(b, b.apply("le", counting(b, shape[3], DType.INT64), reach)))
+        # It overrides the padding mask: the sum of two lowest floats would be minus infinity.
+        is_reached = b.apply("le", counting(b, shape[3], DType.INT64), reach)
+        masks = [additive_mask(b, is_reached, visible=masks[0] if masks else 0)]
     return [broadcasting(b, bias, "attention_bias", *shape), *masks] if bias else masks
 
 

@@ -43,8 +43,10 @@ def join_heads(b: Context, x: Node) -> Node:
     return b.reshape(x, (*x.shape[:2], dims.product(x.shape[2:])))
 
 
-def additive_mask(b: Context, is_visible: Node, hidden: float = _LOWEST) -> Node:
-    return b.apply("select", is_visible, 0, b.constant(hidden, DType.FP32))
+def additive_mask(
+    b: Context, is_visible: Node, hidden: float = _LOWEST, visible: Node | float = 0
+) -> Node:
+    return b.apply("select", is_visible, visible, b.constant(hidden, DType.FP32))
 
 
 def attend(
