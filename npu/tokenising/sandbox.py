@@ -32,6 +32,9 @@ MAX_MEMORY_BYTES = 256 << 20
 _BYTES_PER_FILE_BYTE = 24
 _MAX_REPLY_BYTES = 64 << 20
 
+# What Python and a template's dates need. The others may be credentials.
+_INHERITED_VARIABLES = ("PYTHON", "LD_", "TZ")
+
 _ERRORS = {each.__name__: each for each in (InputError, ModelError, PromptTooLongError)}
 
 
@@ -118,10 +121,11 @@ class _Process:
 
     def __init__(self, tokeniser_bytes: int) -> None:
         memory_bytes = MAX_MEMORY_BYTES + _BYTES_PER_FILE_BYTE * tokeniser_bytes
+        environ = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED_VARIABLES)}
         try:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker", str(memory_bytes)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -1,6 +1,7 @@
 """Chat templates: how they are found and rendered, and what bounds them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -88,6 +89,15 @@ def test_errors_say_whether_the_template_or_the_messages_are_wrong():
             render(refusing, messages)
     with pytest.raises(InputError, match="content of a message must be a string"):
         render(refusing, [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}])
+
+
+def test_a_templates_process_has_no_credentials(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setenv("TZ", "UTC-3")
+    found = template("Hello")
+    environ = Path(f"/proc/{found._sandbox._process._child.pid}/environ").read_bytes()
+    assert b"TZ=UTC-3" in environ
+    assert b"hf_secret" not in environ
 
 
 def test_a_template_is_bounded_and_the_next_caller_is_served(monkeypatch):
