@@ -33,7 +33,7 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
         except FileNotFoundError:
             mode = None
         is_file = mode is None or stat.S_ISREG(mode)
-        with _replacement(path.resolve(), mode) if is_file else path.open("wb") as file:
+        with _replacement(_linked_file(path), mode) if is_file else path.open("wb") as file:
             yield file
 
 
@@ -48,6 +48,13 @@ def check_destination(path: Path, sources: Iterable[Path | None] = ()) -> None:
         with suppress(OSError):
             if path.samefile(source):
                 raise InputError(f"cannot write {path}: it is also an input; choose another name")
+
+
+def _linked_file(path: Path) -> Path:
+    """The folders are left to the kernel: resolved, `/proc/PID/root` would be our own root."""
+    while path.is_symlink():
+        path = path.parent / path.readlink()
+    return path
 
 
 @contextmanager
