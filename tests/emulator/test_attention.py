@@ -16,10 +16,10 @@ from npu.isa.looped.unrolling import unrolled
 from npu.isa.looped.verifier import verify_looped
 from npu.runtime.programs.looped import LoopedExecutable
 from tests.emulator.conftest import TARGETS
-from tests.emulator.test_loops import interpreted
 from tests.support.attention import SPELLINGS, attention_feeds, attention_model, sizes_of
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.onnx_models import ModelBuilder, normal, oracle
+from tests.support.programs import interpreted
 
 SMALL_CARD = replace(STCP920, llb_bytes=1024 * KIB, im_bytes=8 * KIB)
 
@@ -45,7 +45,9 @@ def test_each_spelling_is_one_loop_that_agrees_with_onnx_runtime(spelling):
         feeds = attention_feeds(rng, *lengths)
         inputs, (expected,) = list(feeds.values()), oracle(model, feeds)
         assert_agrees(*guarded.run(sizes_of(feeds), inputs), expected)
-        assert_agrees(*interpreted(program, compiled.weights, sizes_of(feeds), inputs), expected)
+        assert_agrees(
+            *interpreted(unrolled(program, sizes_of(feeds)), compiled.weights, inputs), expected
+        )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -59,7 +61,7 @@ def test_a_launch_is_its_unrolled_program_and_counts_as_that_does(seed):
     feeds = attention_feeds(rng, *rng.integers(1, (3, 100, 600)).tolist(), **head)
     sizes, inputs = sizes_of(feeds), list(feeds.values())
     guarded = GuardedProgram(program, compiled.weights, rng.choice(list(TARGETS.values())))
-    (expected,) = interpreted(program, compiled.weights, sizes, inputs)
+    (expected,) = interpreted(unrolled(program, sizes), compiled.weights, inputs)
     assert_agrees(*guarded.run(sizes, inputs), expected, tolerance)
 
     launch, instructions = (

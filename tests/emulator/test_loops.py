@@ -6,16 +6,14 @@ import pytest
 import npu
 from npu.emulator.jit.llvm.target import host_target
 from npu.emulator.jit.looped.table import LoopTable
-from npu.emulator.reference import ReferenceExecutor
 from npu.hardware.spec import STCP920
 from npu.isa.looped.layout import Layout
 from npu.isa.looped.registers import Registers
 from npu.isa.looped.unrolling import unrolled
-from npu.isa.memory import Memory
-from npu.isa.status import StatusWord
 from tests.emulator.conftest import TARGETS
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.onnx_models import ModelBuilder, normal
+from tests.support.programs import interpreted
 
 
 def network():
@@ -33,16 +31,6 @@ def network():
     return m.build(x, m.MatMulInteger(codes, m.Cast(m.Transpose(codes), to=3)))
 
 
-def interpreted(program, weights, sizes, inputs):
-    exact = unrolled(program, sizes)
-    memory = Memory.for_cluster(program.spec, weights, exact.ddr_bytes)
-    for address, data in exact.literals:
-        memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-    outputs = [np.empty(tile.shape, tile.dtype.numpy) for tile in exact.outputs]
-    ReferenceExecutor(exact).run(memory, StatusWord(), bound=[*inputs, *outputs])
-    return outputs
-
-
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 5e-3), ("fp32", 1e-5)])
 @pytest.mark.parametrize("cpu", TARGETS)
 def test_jobs_agree_with_trips_at_lengths_around_their_blocks(cpu, precision, tolerance):
@@ -53,7 +41,7 @@ def test_jobs_agree_with_trips_at_lengths_around_their_blocks(cpu, precision, to
         codes = np.random.default_rng(0).integers(0, 256, (h, w), np.uint8)
         sizes, inputs = {"h": h, "w": w}, [normal(1, 16, h, w), codes]
         floats, sums = guarded.run(sizes, inputs)
-        expected = interpreted(program, compiled.weights, sizes, inputs)
+        expected = interpreted(unrolled(program, sizes), compiled.weights, inputs)
         np.testing.assert_allclose(floats, expected[0], 0, tolerance * np.abs(expected[0]).max())
         np.testing.assert_array_equal(sums, expected[1], strict=True)
 

@@ -22,8 +22,8 @@ from npu.runtime.load import load_model
 from npu.runtime.programs.looped import LoopedExecutable
 from tests.emulator.conftest import TARGETS
 from tests.emulator.test_attention import SMALL_CARD
-from tests.emulator.test_loops import interpreted
 from tests.support.guarded_launches import GuardedProgram
+from tests.support.programs import interpreted
 
 HEADS, SCALE = 2, 0.3
 # The queries that share a head, its size, and the window.
@@ -84,7 +84,7 @@ def test_a_launch_counts_as_its_unrolled_program_which_gives_the_same(seed):
     program = compiled.lower_looped(None, (STCP920, SMALL_CARD)[seed % 2])
     starts = rng.integers(0, 600, rng.integers(1, 4)).tolist()
     sizes, inputs, expected = case(rng, int(rng.choice([1, 5, 41])), starts, *form)
-    (actual,) = interpreted(program, compiled.weights, sizes, inputs)
+    (actual,) = interpreted(unrolled(program, sizes), compiled.weights, inputs)
     np.testing.assert_allclose(actual, expected, 0, 1e-5)
     launch, exact = LoopedExecutable(program, "jit", True).at(sizes), unrolled(program, sizes)
     assert launch.totals == exact.totals
@@ -107,7 +107,7 @@ def test_positions_outside_the_table_read_nothing_outside_it(tokens):
     (actual,) = GuardedProgram(program, compiled.weights).run(sizes, inputs)
     assert np.isfinite(actual).all((1, 2, 3, 4)).tolist() == [False, False, True, False]
     np.testing.assert_allclose(
-        actual, *interpreted(program, compiled.weights, sizes, inputs), 0, 1e-5
+        actual, *interpreted(unrolled(program, sizes), compiled.weights, inputs), 0, 1e-5
     )
 
 

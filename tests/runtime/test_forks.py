@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,7 +41,7 @@ def test_a_fork_while_another_thread_compiles(monkeypatch, module, name, last):
     def pause(*arguments):
         monkeypatch.setattr(module, name, usual)
         paused.set()
-        resumed.wait(0.5 if module is target else 60)  # A fork waits for LLVM.
+        assert resumed.wait(60)
         return usual(*arguments)
 
     def in_child():
@@ -48,6 +49,8 @@ def test_a_fork_while_another_thread_compiles(monkeypatch, module, name, last):
         assert_close(list(loaded.run(feeds).values()), expected)
 
     monkeypatch.setattr(module, name, pause)
+    if module is target:  # A fork waits for LLVM, so the thread goes on as the fork starts.
+        monkeypatch.setattr(os, "fork", lambda fork=os.fork: resumed.set() or fork())
     with ThreadPoolExecutor(1) as thread:
         in_parent = thread.submit(loaded.run, feeds)
         assert paused.wait(60)

@@ -16,7 +16,7 @@ from npu.runtime.execution.model import LoadedModel
 from npu.runtime.programs.executables import make_executable
 from npu.runtime.programs.looped import LoopedExecutable
 from npu.runtime.programs.signature import Signature
-from tests.stack.test_random_graphs import TINY_CARD
+from tests.support.cards import TINY_CARD
 from tests.support.free_graphs import FreeGraph
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.onnx_models import assert_close, oracle

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.stack import test_free_lengths
-from tests.stack.test_random_graphs import TINY_CARD, branching_case, check, check_branching
+from tests.stack.test_random_graphs import branching_case, check, check_branching
+from tests.support.cards import TINY_CARD
 from tests.support.random_graphs import RandomGraph
 
 

@@ -14,12 +14,9 @@ from npu.compiler.ir.constants.lazy import Lazy, whole
 from npu.compiler.ir.folding import literal
 from npu.compiler.ir.primitives import Contract
 from npu.emulator.jit.kernels.blocking import SLICE_WORDS
-from npu.emulator.reference import ReferenceExecutor
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import DType
 from npu.isa.looped.unrolling import unrolled
-from npu.isa.memory import Memory
-from npu.isa.status import Status, StatusWord
 from npu.runtime.programs.looped import LoopedExecutable
 from tests.support.guarded_launches import GuardedProgram
 from tests.support.narrow_models import (
@@ -34,6 +31,7 @@ from tests.support.narrow_models import (
 )
 from tests.support.onnx_models import ModelBuilder, normal, oracle
 from tests.support.operator_checks import Choices
+from tests.support.programs import interpreted
 
 # For each weight, with its share of the scales and zero points.
 BITS = [2.5, 5, 6.5, 4.5, 4.5, 5, 8.25, 8.625, 8.25, 8.25, 16]
@@ -43,15 +41,6 @@ def encodings_in(compiled):
     return [node.op.encoding for node in compiled.graph.nodes if isinstance(node.op, Contract)]
 
 
-def interpreted(program, compiled, x):
-    memory = Memory.for_cluster(program.spec, compiled.weights, program.ddr_bytes)
-    for address, data in program.literals:
-        memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
-    program.inputs[0].array(memory.ddr)[...] = x
-    assert ReferenceExecutor(program).run(memory, StatusWord()).status is Status.OK
-    return program.outputs[0].array(memory.ddr)
-
-
 @pytest.mark.parametrize(("name", "bits"), list(zip(PRODUCTS, BITS, strict=True)))
 def test_each_format_keeps_its_size_and_its_values(name, bits):
     model, feeds = product_model(PRODUCTS[name], 256, 96), {"x": normal(3, 256)}
@@ -59,7 +48,7 @@ def test_each_format_keeps_its_size_and_its_values(name, bits):
     assert compiled.weights.nbytes * 8 == bits * 256 * 96
     assert npu.compile(model, "fp16").weights.nbytes == compiled.weights.nbytes
     program = compiled.lower({"rows": 3}, STCP920)
-    assert_near(interpreted(program, compiled, feeds["x"]), *oracle(model, feeds))
+    assert_near(*interpreted(program, compiled.weights, [feeds["x"]]), *oracle(model, feeds))
 
 
 @pytest.mark.parametrize("level", [0, 4])
@@ -74,8 +63,8 @@ def test_a_long_depth_gives_one_answer_in_every_kind_of_program(level):
         x, sizes = normal(rows, depth), {"rows": rows}
         (actual,) = guarded.run(sizes, [x])
         assert_near(actual, *oracle(model, {"x": x}), 1e-3 if level else 1e-5)
-        assert_near(actual, interpreted(unrolled(looped, sizes), compiled, x))
-        assert_near(actual, interpreted(compiled.lower(sizes, spec), compiled, x))
+        assert_near(actual, *interpreted(unrolled(looped, sizes), compiled.weights, [x]))
+        assert_near(actual, *interpreted(compiled.lower(sizes, spec), compiled.weights, [x]))
         scheduled = npu.InferenceSession(npu.compile(model, shapes={"x": x.shape}))
         assert_near(actual, *scheduled.run(None, {"x": x}))
 

@@ -12,18 +12,15 @@ from npu.compiler.lowering.grouping import scheduling
 from npu.compiler.lowering.grouping.slices import elements
 from npu.compiler.lowering.host_costs import HOST_COSTS
 from npu.compiler.options import LEVELS
-from npu.hardware.spec import KIB, STCP920
+from npu.hardware.spec import STCP920
 from npu.isa.instructions import Matmul, Vector
 from npu.isa.tile import Space
 from npu.runtime.programs.signature import Signature
+from tests.support.cards import SLOW_LLB_CARD, SMALL_LLB_CARD, TINY_CARD
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.random_graphs import COMPARISONS, BranchingGraph, RandomGraph
 
 pytestmark = pytest.mark.slow
-
-TINY_CARD = replace(
-    STCP920, llb_bytes=256 * KIB, l1_data_bytes=8 * KIB, l1_weight_bytes=4 * KIB, im_bytes=2 * KIB
-)
 
 
 def assert_each_element_close(actual, expected, name=""):
@@ -86,8 +83,6 @@ def test_tensors_larger_than_l1_and_llb(seed, shape, larger_than_bytes):
     check(RandomGraph(seed, shape, max_elements=2 * np.prod(shape)), "fp16")
 
 
-# On this one, even small tensors are worth keeping in L1.
-SLOW_LLB_CARD = replace(TINY_CARD, llb_bytes_per_cycle=1, ddr_gb_per_s=1)
 IMAGE_LAYERS = ("convolution", "convolution", "pool", "activation", "skip", "batch_norm")
 TOKEN_LAYERS = ("matmul", "activation", "layer_norm", "softmax", "skip", "broadcast")
 
@@ -162,14 +157,6 @@ def test_images_go_through_llb_in_slices(seed, shape, axis):
     assert has_halos == (axis == "rows")
 
 
-# Small tensors spill from its LLB too, but they take far fewer tiles.
-SMALL_LLB_CARD = replace(
-    SLOW_LLB_CARD,
-    npcs_per_cluster=2,
-    l1_data_bytes=64 * KIB,
-    l1_weight_bytes=32 * KIB,
-    im_bytes=32 * KIB,
-)
 BRANCHES = ("scalar", "scalar", "output", "shared", "comparison", "decision")
 BRANCHING_SEEDS = range(1000, 1048)
 

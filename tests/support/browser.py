@@ -1,6 +1,5 @@
 """Headless Chromium with a real mouse and keyboard, through the DevTools protocol on a pipe."""
 
-import base64
 import json
 import os
 import subprocess
@@ -110,6 +109,3 @@ class Page:
             which = {"key": key, "windowsVirtualKeyCode": _KEY_CODES.get(key, 0)}
             self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **which)
             self.call("Input.dispatchKeyEvent", type="keyUp", **which)
-
-    def screenshot(self, path, **options):
-        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot", **options)["data"]))

@@ -8,11 +8,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from npu.hardware.ids import ClusterId
-from npu.hardware.spec import MIB, STCP920
+from npu.hardware.spec import KIB, MIB, STCP920
 from npu.hardware.state.node import create_cards, read_cluster
 from npu.hardware.state.usage import read_usage
 
 SMALL_CARD = replace(STCP920, ddr_bytes=100 * MIB)
+TINY_CARD = replace(
+    STCP920, llb_bytes=256 * KIB, l1_data_bytes=8 * KIB, l1_weight_bytes=4 * KIB, im_bytes=2 * KIB
+)
+# On this one, even small tensors are worth keeping in L1.
+SLOW_LLB_CARD = replace(TINY_CARD, llb_bytes_per_cycle=1, ddr_gb_per_s=1)
+# Small tensors spill from its LLB too, but they take far fewer tiles.
+SMALL_LLB_CARD = replace(
+    SLOW_LLB_CARD,
+    npcs_per_cluster=2,
+    l1_data_bytes=64 * KIB,
+    l1_weight_bytes=32 * KIB,
+    im_bytes=32 * KIB,
+)
 ONE_RUN = {"busy_ns": 1000, "instructions": 10, "macs": 200, "ddr_bytes": 30}
 EVERY_ENGINE_BUSY = dict.fromkeys(
     ("cycles", "mme_cycles", "vme_cycles", "mte_cycles", "dma_in_cycles"), 800

@@ -24,7 +24,7 @@ def _in_pages(size_bytes):
     return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def _pitch(size_bytes):
+def pitch_of(size_bytes):
     return _in_pages(size_bytes) + _GUARD_BYTES
 
 
@@ -57,7 +57,7 @@ class GuardedExecutor(executor.JitExecutor):
         low, high = self.used.get(tile.space, tile.extent)
         self.used[tile.space] = min(low, tile.extent[0]), max(high, tile.extent[1])
         row = npc if tile.space in NPC_SPACES else 0
-        return MEMORIES[tile.space], row * _pitch(program.size_of(tile.space)) + tile.address
+        return MEMORIES[tile.space], row * pitch_of(program.size_of(tile.space)) + tile.address
 
     def run(self, memory, word, team=None, bound=None):
         memory.check_holds(self._frame)
@@ -79,10 +79,10 @@ class GuardedExecutor(executor.JitExecutor):
             rows = np.atleast_2d(getattr(memory, space))[:, low:high]
             rows = np.full_like(rows, poison) if space in ON_CHIP else rows
             access = mmap.PROT_READ | mmap.PROT_WRITE * (space is not Space.WEIGHTS)
-            buffers[space] = guarded(rows, _pitch(self._frame.size_of(space)), at_end, access)
+            buffers[space] = guarded(rows, pitch_of(self._frame.size_of(space)), at_end, access)
             addresses[space] = buffers[space].ctypes.data - low
         size_bytes = self._table.scratch_bytes
-        scratch = guarded(np.full((1, size_bytes), poison), _pitch(size_bytes), at_end)
+        scratch = guarded(np.full((1, size_bytes), poison), pitch_of(size_bytes), at_end)
         stand_in = SimpleNamespace(
             addresses=[*addresses.values()],
             bound_addresses=lambda *_: [],

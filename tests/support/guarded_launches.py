@@ -16,7 +16,7 @@ from npu.isa.looped.registers import Registers
 from npu.isa.looped.verifier import verify_looped
 from npu.isa.status import Status, StatusWord
 from npu.runtime.device.threads import run_on_threads
-from tests.support.guard_pages import _pitch, guarded
+from tests.support.guard_pages import guarded, pitch_of
 from tests.support.poison import BYTES
 
 
@@ -43,7 +43,7 @@ class GuardedProgram:
 
         def buffer(data, access=mmap.PROT_READ | mmap.PROT_WRITE):
             data = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-            return guarded(data[None], _pitch(len(data)), at_end, access)[0]
+            return guarded(data[None], pitch_of(len(data)), at_end, access)[0]
 
         def poisoned(size_bytes):
             return buffer(np.full(size_bytes, poison, np.uint8))

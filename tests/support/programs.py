@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from npu.emulator.reference import ReferenceExecutor
 from npu.errors import ProgramError
 from npu.hardware.spec import STCP920
 from npu.isa.dtypes import DType
 from npu.isa.memory import Memory, allocate
 from npu.isa.program import Phase, Program
+from npu.isa.status import Status, StatusWord
 from npu.isa.tile import Space, Tile
 from npu.isa.verification.verifier import verify
 
@@ -42,3 +44,14 @@ def new_memory():
 
 def elements(memory, of, npc=0):
     return of.array(memory.of(of.space, npc))
+
+
+def interpreted(exact, weights, inputs):
+    """The outputs of a scheduled or unrolled program, from the reference interpreter."""
+    memory = Memory.for_cluster(exact.spec, weights, exact.ddr_bytes)
+    for address, data in exact.literals:
+        memory.ddr[address : address + len(data)] = np.frombuffer(data, np.uint8)
+    outputs = [np.empty(each.shape, each.dtype.numpy) for each in exact.outputs]
+    result = ReferenceExecutor(exact).run(memory, StatusWord(), bound=[*inputs, *outputs])
+    assert result.status is Status.OK
+    return outputs

@@ -23,7 +23,7 @@ from npu.isa.instructions import Copy, Step, Vector
 from npu.isa.program import Phase
 from npu.isa.tile import Space
 from npu.isa.verification.verifier import verify
-from tests.stack.test_random_graphs import SMALL_LLB_CARD, TINY_CARD
+from tests.support.cards import SMALL_LLB_CARD, TINY_CARD
 from tests.support.onnx_models import ModelBuilder, normal, oracle
 from tests.support.programs import on_npcs, program, tile
 

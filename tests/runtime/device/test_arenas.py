@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -61,9 +62,12 @@ def mib_of_rows(mib):
 @pytest.fixture
 def end_period(monkeypatch):
     """Calling it ends the reaper's period, and waits until the reaper has acted."""
-    sleepers = SimpleQueue()
+    sleepers, earlier = SimpleQueue(), threading.enumerate()
 
-    def sleep(_):
+    def sleep(period_s):
+        if threading.current_thread() in earlier:  # The reaper of another test's model.
+            time.sleep(period_s)
+            return
         sleepers.put((threading.current_thread(), woken := threading.Event()))
         woken.wait(60)
 

@@ -19,7 +19,7 @@ KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 
 def test_piper_with_its_noise_off_gives_onnx_runtimes_samples():
     file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    path = hf_hub_download("rhasspy/piper-voices", file)
+    path = hf_hub_download(published.PIPER, file)
     phonemes = [1, 20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17, 10]  # "Hello world."
     ids = np.array([[*(x for each in phonemes for x in (each, 0)), 2]])
     noise, length, duration_noise = 0, 1, 0

@@ -6,7 +6,7 @@ import pytest
 import npu
 from npu.errors import InputError, ModelError
 from npu.isa.instructions import Scatter
-from tests.stack.test_random_graphs import TINY_CARD
+from tests.support.cards import TINY_CARD
 from tests.support.indexing_cases import CASES, Case, model_of
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 
