@@ -4,6 +4,7 @@ import queue
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -20,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 
 def refusal(*arguments):
-    return only_error(stc("serve", *FREE_PORTS, *arguments))
+    with TemporaryDirectory() as cache_dir:
+        return only_error(stc("serve", *FREE_PORTS, "--cache-dir", cache_dir, *arguments))
 
 
 @pytest.fixture

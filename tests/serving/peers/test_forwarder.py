@@ -2,17 +2,19 @@
 
 import asyncio
 import time
+from unittest.mock import Mock
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 from serving.engines.queue import QueueLimits
 from serving.errors import Outcome, QueueFullError, RelayedError, ShuttingDownError
-from serving.peers.forwarder import Forwarder
+from serving.peers.forwarder import _MAX_REFUSALS, Forwarder
 from serving.peers.links import Peer, PeerReply, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
 from serving.telemetry.metrics import Metrics
 from tests.support.serving.peers import Listing
+from tests.support.serving.rig import until
 
 pytestmark = pytest.mark.anyio
 
@@ -114,8 +116,7 @@ async def test_nothing_is_kept_for_a_peer_or_a_model_that_has_left(rig):
 async def test_a_drain_gives_up_on_a_stuck_peer_in_time_to_tell_the_caller(rig):
     rig.declare("stuck")
     forwarded = asyncio.create_task(rig.forward())
-    while not rig.asked:
-        await asyncio.sleep(0)
+    await until(lambda: rig.asked)
     await rig.forwarder.drain(lambda: 0)
     with pytest.raises(ShuttingDownError):
         await forwarded
@@ -124,9 +125,10 @@ async def test_a_drain_gives_up_on_a_stuck_peer_in_time_to_tell_the_caller(rig):
 @pytest.mark.parametrize("meanwhile", ["", "dead", "shutting_down"])
 async def test_requests_are_held_until_the_peer_is_back_and_keep_no_others_out(rig, meanwhile):
     rig.declare(meanwhile)
-    held = [asyncio.create_task(rig.forward("returning")) for _ in range(4)]
-    done, _ = await asyncio.wait(held, timeout=0.05)
-    assert not done
+    asks = [Mock(return_value=True) for _ in range(4)]
+    held = [asyncio.create_task(rig.forward("returning", may_wait)) for may_wait in asks]
+    await until(lambda: min(each.call_count for each in asks) > 2 * _MAX_REFUSALS)
+    assert not any(each.done() for each in held)
     with pytest.raises(QueueFullError):
         await rig.forward("returning")
     assert await rig.forward("m") is None

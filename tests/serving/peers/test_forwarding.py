@@ -164,9 +164,16 @@ def test_a_caller_who_leaves_takes_its_request_out_of_the_peers_queue(front, bac
         wait_until(lambda: queued(back))
     wait_until(lambda: not queued(back))
 
-    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-        front.client.infer("patient", inputs, client_timeout=0.2)
-    wait_until(lambda: front.metric(FORWARDED, outcome="cancelled") == 3 and not queued(back))
+    wait_until(lambda: front.metric(FORWARDED, outcome="cancelled") == 2)
+
+    def expires_at_the_peer():
+        """On a busy host, a deadline can pass before its request is forwarded."""
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            front.client.infer("patient", inputs, client_timeout=0.2)
+        wait_until(lambda: not queued(back))
+        return front.metric(FORWARDED, outcome="cancelled") > 2
+
+    wait_until(expires_at_the_peer)
 
 
 @both_transports

@@ -136,9 +136,6 @@ def test_callers_who_keep_retrying_while_the_port_closes_see_only_unavailable(tm
     ):
         wait_for_more(ends)
         daemon.process.terminate()
-        wait_until(lambda: probes(daemon) == [200, 503])
-        with closing(http.client.HTTPConnection(daemon.http_address)) as connection:
-            assert get(connection, "/v2").will_close
         assert daemon.process.wait(timeout=60) == 0
     assert ends.keys() == {"ok", UNAVAILABLE}
     assert capfd.readouterr().err == ""
@@ -151,6 +148,8 @@ def test_a_stopping_daemon_serves_a_connection_that_will_soon_expire_until_it_cl
             wait_for_more(ends)
             daemon.process.terminate()
             wait_until(lambda: probes(daemon) == [200, 503])
+            with closing(http.client.HTTPConnection(daemon.http_address)) as connection:
+                assert get(connection, "/v2").will_close
             for _ in range(20):
                 wait_for_more(ends)
         daemon.client.close()

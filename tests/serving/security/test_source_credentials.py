@@ -10,7 +10,7 @@ from serving.models.loader import Loader
 from serving.repository.arguments import spec_of_argument
 from serving.security.source_credentials import SourceCredentials
 from serving.workers.pool import Workers
-from tests.support.daemons import only_error, serve, stc
+from tests.support.daemons import FREE_PORTS, only_error, serve, stc
 from tests.support.file_servers import https_server, s3_server
 from tests.support.serving import models
 
@@ -51,7 +51,7 @@ def test_a_bad_file_is_named_but_not_quoted(tmp_path, files, complaint):
 
 
 def test_a_daemon_does_not_start_without_the_folder(tmp_path):
-    result = stc("serve", "builtin://digits", "--credentials-dir", tmp_path / "absent")
+    result = stc("serve", "builtin://digits", *FREE_PORTS, "--credentials-dir", tmp_path / "absent")
     assert f"--credentials-dir: cannot read {tmp_path}/absent" in only_error(result)
 
 

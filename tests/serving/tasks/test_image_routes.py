@@ -56,7 +56,7 @@ def daemon(tmp_path_factory):
 def upload(daemon, *files, field="file", **fields):
     parts = [(field, ("picture.txt", each, "text/plain")) for each in files]
     url, data = f"http://{daemon.http_address}/classify", {"model": "pets", **fields}
-    response = httpx.post(url, data=data, files=parts, timeout=60)
+    response = httpx.post(url, data=data, files=parts, trust_env=False, timeout=60)
     return response.status_code, response.json()
 
 
@@ -87,7 +87,8 @@ def test_files_and_base64_give_the_models_scores_with_no_compilation(daemon):
 def test_curl_sends_a_file_and_gets_the_best_labels(daemon, tmp_path):
     (path := tmp_path / "cat.jpg").write_bytes(JPEG)
     form = ["-F", "model=pets", "-F", "top_k=3", "-F", f"file=@{path}"]
-    output = subprocess.check_output(["curl", "-sS", f"{daemon.http_address}/classify", *form])
+    url = f"{daemon.http_address}/classify"
+    output = subprocess.check_output(["curl", "-sS", "--noproxy", "*", url, *form])
     (entry,), expected = json.loads(output)["data"], probabilities_of(JPEG)
     best = np.argsort(-expected)[:3]
     assert [each["label"] for each in entry["top"]] == [LABELS[n] for n in best]
@@ -210,6 +211,7 @@ def test_a_form_and_json_are_forwarded_to_the_peer_that_has_the_model(daemon, tm
 
 
 def test_the_manuals_client_prints_labels(daemon, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cat.jpg").write_bytes(JPEG)
     ((_, code),) = code_blocks("tasks/images.md")
@@ -247,5 +249,5 @@ def test_resnet_50_has_the_top_five_of_transformers(tmp_path):
 
 def test_a_chat_with_it_is_told_its_task(daemon):
     body = {"model": "pets", "messages": [{"role": "user", "content": "Hello"}]}
-    response = httpx.post(f"http://{daemon.http_address}/v1/chat/completions", json=body)
-    assert "its task is image-classification" in response.json()["error"]["message"]
+    reply = post(daemon, "/v1/chat/completions", body)
+    assert "its task is image-classification" in refusal(reply)

@@ -1,7 +1,9 @@
 """The daemon counts the programs that it compiles, and the time that requests wait for them."""
 
 import asyncio
+import threading
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,11 @@ import pytest
 from serving.errors import QueueTimeoutError
 from serving.telemetry.compilations import Compilations
 from tests.support.onnx_models import ModelBuilder, normal, small_classifier
-from tests.support.serving.rig import InlineWorkers, put_model, running_server
+from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
 
-DELAY_S = 0.2
+HOUR_S = 3600
 
 
 class Counts(NamedTuple):
@@ -39,14 +41,17 @@ def spectrum(length_is_an_input=False):
 
 @pytest.fixture
 async def slow_rig(tmp_path, monkeypatch):
-    def call(_workers, function, *arguments):
-        time.sleep(DELAY_S)
-        return function(*arguments)
-
-    monkeypatch.setattr(InlineWorkers, "call", call)
+    """Each wait for a program counts an hour more than it took. Compiling needs `may_compile`."""
+    clock = SimpleNamespace(
+        monotonic=time.monotonic, monotonic_ns=lambda: time.monotonic_ns() + HOUR_S * 10**9
+    )
+    monkeypatch.setattr("serving.engines.batching.compiling.time", clock)
     put_model(tmp_path, "m", spectrum())
     async with running_server(tmp_path) as rig:
+        rig.may_compile = threading.Event()
+        rig.workers.before_call = rig.may_compile.wait
         yield rig
+        rig.may_compile.set()
 
 
 async def test_a_program_made_at_load_is_counted_and_no_request_waits_for_it(tmp_path):
@@ -85,16 +90,18 @@ async def test_a_program_that_is_compiled_during_the_run_is_waited_for_too(tmp_p
 
 async def test_each_request_that_waits_for_one_program_adds_its_own_time(slow_rig):
     before = counts(slow_rig)
-    await asyncio.gather(*(slow_rig.infer("m", {"x": normal(5)}) for _ in range(3)))
+    waiting = await slow_rig.start(*(slow_rig.infer("m", {"x": normal(5)}) for _ in range(3)))
+    slow_rig.may_compile.set()
+    await asyncio.gather(*waiting)
     added = Counts(*np.subtract(counts(slow_rig), before))
     assert added.programs == 1
-    assert added.waited_s >= 3 * DELAY_S
+    assert added.waited_s // HOUR_S == 3
 
 
 async def test_a_request_that_times_out_before_its_program_is_ready_has_waited(slow_rig):
     with pytest.raises(QueueTimeoutError):
-        await slow_rig.infer("m", {"x": normal(5)}, timeout_s=DELAY_S / 4)
-    assert counts(slow_rig).waited_s >= DELAY_S / 5
+        await slow_rig.infer("m", {"x": normal(5)}, timeout_s=0.01)
+    assert counts(slow_rig).waited_s // HOUR_S == 1
 
 
 def test_a_compilation_that_fails_adds_time_but_no_program():
