@@ -45,7 +45,7 @@ async def test_a_broken_version_leaves_the_old_one_serving_and_the_daemon_ready(
         assert await answer(rig, "m") == 3
 
 
-async def test_a_failed_start_is_not_ready(tmp_path):
+async def test_a_repository_whose_only_model_is_broken_does_not_start(tmp_path):
     put_model(tmp_path, "m", BROKEN)
     with pytest.raises(ModelError, match=r"model\.onnx: unsupported"):
         await running_server(tmp_path).__aenter__()

@@ -14,11 +14,10 @@ from npu.hardware.faults.injection import inject
 from npu.hardware.faults.records import Kind
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import STCP920
-from npu.hardware.state.node import read_cluster
-from npu.hardware.state.usage import read_usage
 from tests.support.daemons import serve, triton_inputs, wait_until
 from tests.support.serving import models
 from tests.support.serving.rig import put_model
+from tests.support.small_ddr import have_run
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +47,7 @@ def under_load(daemon, callers=6):
                 each.result()
 
 
-def test_twenty_version_swaps_and_a_broken_one(tmp_path, capfd):
+def test_twenty_version_swaps_and_a_broken_one_lose_no_request(tmp_path, capfd):
     put_model(tmp_path, "m", models.times(1, "n"))
     flags = ("--model-control", "poll", "--poll-interval", "0.02")
     with serve("--model-repository", tmp_path, *flags) as daemon:
@@ -82,18 +81,14 @@ def slow_identity():
 
 
 @pytest.mark.parametrize("kind", [Kind.ECC_UNCORRECTABLE, Kind.HANG])
-def test_one_of_two_clusters_dies(tmp_path, use_card, kind):
+def test_the_death_of_one_of_two_npc_clusters_loses_no_request(tmp_path, use_card, kind):
     node = use_card(STCP920)
     put_model(tmp_path, "m", slow_identity(), config="max_batch_size: 1")
-
-    def work(index):
-        return read_usage(read_cluster(node, ClusterId(0, index)), 0).counters.instructions
-
     with (
         serve("--model-repository", tmp_path, STC_SET_DEVICES="0,1") as daemon,
         under_load(daemon) as versions,
     ):
-        wait_until(lambda: work(0) and work(1))
+        wait_until(lambda: have_run(node)[:2] == [True, True])
         inject(node, kind, ClusterId(0, 0), time.time_ns())
         answered = len(versions)
         wait_until(lambda: len(versions) > answered + 200)

@@ -10,7 +10,7 @@ from serving.k8s.agent.placement import Placement
 from serving.k8s.npu_model import NpuModel
 from serving.k8s.report import Phase
 from tests.support.serving import models
-from tests.support.serving.rig import put_model, running_server
+from tests.support.serving.rig import put_model, running_server, until
 
 pytestmark = pytest.mark.anyio
 
@@ -50,12 +50,6 @@ async def tried(rig, file, **fields):
         rig.reconciler.changed.clear()
         await rig.reconciler.changed.wait()
     return state(rig, fields.get("name", "m"))
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_the_old_generation_serves_while_a_failing_one_is_retried(rig, tmp_path):

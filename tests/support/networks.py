@@ -1,7 +1,10 @@
 """Running a test's function on a host with other IP families, in a network namespace."""
 
+import socket
 import subprocess
 import sys
+
+import pytest
 
 from tests.support.commands import installed, missing, run
 
@@ -17,6 +20,17 @@ NETWORKS = {
     # Here an IPv6 socket takes IPv4 only if it asks to.
     "both": (f"{_ADD_IPV4} && {_ADD_IPV6} && echo 1 >/proc/sys/net/ipv6/bindv6only", [IPV4, IPV6]),
 }
+
+
+def _has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+needs_ipv6 = pytest.mark.skipif(not _has_ipv6(), reason="loopback has no IPv6 address")
 
 
 def call_in(network, function, *arguments):

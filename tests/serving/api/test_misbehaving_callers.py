@@ -15,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 from npu.hardware.spec import MIB
 from npu.hardware.state.node import create_cards
 from tests.support.daemons import STC, scrape, serve, triton_inputs, wait_until
+from tests.support.networks import needs_ipv6
 from tests.support.serving import models
 from tests.support.serving.misbehaving import (
     CUT,
@@ -44,8 +45,7 @@ RETRY = "try again later"
 @contextmanager
 def daemon_with(folder, *flags, **options):
     create_cards(folder / "cards", 1)
-    top = models.model("top (float[n] x) => (float[1] y) { y = ReduceMax (x) }")
-    paths = models.save(folder, models.lookup(), models.wide(), top)
+    paths = models.save(folder, models.lookup(), models.wide(), models.top())
     with serve(*paths, *flags, STC_STATE_DIR=str(folder / "cards"), **options) as daemon:
         yield daemon
 
@@ -130,11 +130,8 @@ def test_stalled_uploads_past_the_budget_are_refused(patient, upload, kept):
     wait_until(lambda: not held_bytes(patient))
 
 
+@needs_ipv6
 def test_a_grpc_upload_is_seen_over_ipv6(tmp_path):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("this host has no IPv6")
     with (
         daemon_with(tmp_path, "--host=::1") as daemon,
         in_background([grpc_upload(daemon.address, LARGE_UPLOAD, 4 * MIB)]),

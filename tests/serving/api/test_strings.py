@@ -20,6 +20,7 @@ from serving.core.request_limits import MAX_DESCRIPTION_BYTES, MAX_STRINGS
 from serving.errors import TooLargeError
 from tests.support.daemons import serve, stc
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT_PAIR
 from tests.support.serving.rig import put_model, running_server
 
 PETS = """
@@ -108,8 +109,7 @@ def test_stc_infer_takes_files_of_text_and_of_wider_floats(served, tmp_path):
 
 @pytest.mark.anyio
 async def test_requests_of_strings_share_a_batch_and_keep_their_own(tmp_path):
-    config = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
-    put_model(tmp_path, "m", models.rename(), config=config)
+    put_model(tmp_path, "m", models.rename(), config=PATIENT_PAIR)
     async with running_server(tmp_path) as rig:
         requests = (rig.infer("m", {"old": column(text)}) for text in (b"x", b"y", b"a", b"z"))
         answers = await asyncio.gather(*await rig.start(*requests))

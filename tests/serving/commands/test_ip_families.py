@@ -29,8 +29,7 @@ def assert_serves_everywhere(folder, hosts):
     def held_bytes():
         return daemon.metric("stc_serving_memory_reserved_bytes", use="transfers")
 
-    top = models.model("top (float[n] x) => (float[1] y) { y = ReduceMax (x) }")
-    with serve(*models.save(Path(folder), top), "--host=*") as daemon:
+    with serve(*models.save(Path(folder), models.top()), "--host=*") as daemon:
         printed = [daemon.address, daemon.http_address, daemon.metrics_url.split("/")[2]]
         assert_serves_at(*printed)
         for host in hosts:

@@ -9,11 +9,10 @@ import pytest
 
 from npu.errors import InputError, ModelError
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT_BATCHING, PATIENT_PAIR
 from tests.support.serving.rig import put_model, running_server
 
 pytestmark = pytest.mark.anyio
-
-PATIENT = "dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 
 
 def tensor(role, name, dims, extra=""):
@@ -75,7 +74,7 @@ async def test_an_optional_input_defaults_to_its_initializer(tmp_path, external)
 
 
 async def test_requests_with_and_without_an_optional_input_share_a_batch(tmp_path):
-    put_model(tmp_path, "m", shifted(), config=shifted_config(PATIENT))
+    put_model(tmp_path, "m", shifted(), config=shifted_config(PATIENT_BATCHING))
     requests = [
         {"x": rows(1)},
         {"x": rows(2, 10), "shift": rows(2, 20)},
@@ -122,7 +121,7 @@ async def test_an_optional_input_needs_a_default_that_fits(tmp_path, weights, ca
 
 async def test_dims_give_the_rank_that_the_graph_lacks(tmp_path):
     model = models.model("m (float[] a, float[rows,2] b) => (float[] y) { y = Mul (a, b) }")
-    config = f"max_batch_size: 2 {PATIENT} {tensor('input', 'a', 2)} {tensor('output', 'y', 2)}"
+    config = f"{PATIENT_PAIR} {tensor('input', 'a', 2)} {tensor('output', 'y', 2)}"
     put_model(tmp_path, "m", model, config=config)
     async with running_server(tmp_path) as rig:
         requests = [{"a": rows(1, n), "b": rows(1, 2 * n)} for n in (1, 5)]

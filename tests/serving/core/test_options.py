@@ -11,6 +11,7 @@ from serving.k8s.npu_model import NpuModel, to_camel
 from serving.repository.folder import Repository
 from tests.support.paths import REPOSITORY
 from tests.support.serving import models
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.rig import put_model
 
 CRD = REPOSITORY / "helm/stream-npu/templates/crd-npumodels.yaml"
@@ -26,10 +27,7 @@ def test_a_configuration_and_an_npumodel_give_the_same_options(tmp_path):
     texts |= {"weights": "int4", "kv_cache_tokens": "64"}
     texts |= {"task": "embedding", "pooling": "cls", "normalise": "false", "max_length": "9"}
     assert texts.keys() == set(PER_MODEL_OPTIONS)
-    lines = (
-        f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in texts.items()
-    )
-    put_model(tmp_path, "m", models.times(2), config="\n".join(lines))
+    put_model(tmp_path, "m", models.times(2), config=parameters_text(**texts))
     (tmp_path / "m/nodes.txt").write_text("a")
     expected = ModelOptions(
         "fp16",

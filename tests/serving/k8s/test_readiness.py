@@ -51,7 +51,7 @@ async def test_a_model_that_was_served_blocks_past_the_timeout(phase, evidence, 
 
 
 @pytest.mark.parametrize("phase", [Phase.LOADING, Phase.FAILED])
-async def test_a_model_that_was_never_served_does_not(phase):
+async def test_a_model_that_was_never_served_does_not_block(phase):
     await (world := World(phase, answers=[False])).settle()
     assert world.gate.is_open
 

@@ -21,6 +21,7 @@ from npu.hardware.spec import STCP920
 from serving.peers.links import Peer
 from tests.support.daemons import triton_inputs, wait_until
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT_PAIR
 from tests.support.serving.peers import Listing, as_peer, serve_peer
 from tests.support.serving.rig import put_model
 
@@ -41,8 +42,7 @@ def back(tmp_path_factory, listing):
     root = tmp_path_factory.mktemp("repository")
     put_model(root, "lookup", models.lookup())
     put_model(root, "returning", models.lookup())
-    waits = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
-    put_model(root, "patient", models.lookup(), config=waits)
+    put_model(root, "patient", models.lookup(), config=PATIENT_PAIR)
     with serve_peer(listing, "--model-repository", root) as daemon:
         yield daemon
 

@@ -2,7 +2,6 @@
 
 import http.client
 import os
-import socket
 import ssl
 import subprocess
 import threading
@@ -26,6 +25,7 @@ from npu.hardware.state.node import create_cards
 from serving.peers.links import GrpcLink, HttpLink, PeerRequest, UnreachableError
 from serving.security.credentials import Credentials
 from tests.support.daemons import serve, triton_inputs, wait_until
+from tests.support.networks import needs_ipv6
 from tests.support.paths import REPOSITORY
 from tests.support.serving import models
 from tests.support.serving.peers import Listing, as_peer, serve_peer
@@ -236,16 +236,8 @@ async def test_forwarding_with_mutual_tls_and_tokens_that_are_renewed(tmp_path, 
         assert is_admitted(front, old, "second") == (False, False)
 
 
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
-
-
 @pytest.mark.anyio
-@pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address")
+@needs_ipv6
 @pytest.mark.parametrize("uses_tls", [False, True])
 async def test_a_peer_may_have_an_ipv6_address(tmp_path, uses_tls):
     secret = issue(tmp_path / "secret", "")

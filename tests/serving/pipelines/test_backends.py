@@ -8,6 +8,7 @@ from serving.backends.kinds import KINDS
 from tests.support.audio import encoded, noise
 from tests.support.images import picture, saved
 from tests.support.manuals import code_blocks
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.pipelines import put_config
 from tests.support.serving.rig import running_server
 
@@ -50,11 +51,9 @@ async def test_user_code_is_refused_with_the_names_of_the_built_in_backends(tmp_
     ],
 )
 async def test_a_parameter_that_would_have_no_effect_is_refused(tmp_path, parameters, message):
-    listed = (
-        f'parameters {{ key: "{k}" value {{ string_value: "{x}" }} }}'
-        for k, x in parameters.items()
+    put_config(
+        tmp_path, "prepare", f'backend: "tokeniser" {TENSORS} {parameters_text(**parameters)}'
     )
-    put_config(tmp_path, "prepare", f'backend: "tokeniser" {TENSORS} {" ".join(listed)}')
     with pytest.raises(ModelError, match=message):
         async with running_server(tmp_path):
             pass

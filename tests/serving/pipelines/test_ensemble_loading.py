@@ -12,8 +12,8 @@ from serving.errors import UnavailableModelError
 from serving.models.model_control import ControlMode
 from serving.repository.reporting import reported_config
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT
 from tests.support.serving.pipelines import (
-    PATIENT,
     ROW,
     X,
     affine,

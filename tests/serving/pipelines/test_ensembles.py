@@ -9,8 +9,8 @@ from npu.errors import InputError
 from npu.hardware.faults.injection import reset_card
 from serving.errors import MemberError, Outcome
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT
 from tests.support.serving.pipelines import (
-    PATIENT,
     ROW,
     X,
     affine,

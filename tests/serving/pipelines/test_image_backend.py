@@ -7,6 +7,7 @@ import pytest
 
 from npu.errors import InputError, ModelError
 from tests.support.images import PREPROCESSOR, SIDE, good_files, pixel_values, upright
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.rig import running_server
 
 pytestmark = pytest.mark.anyio
@@ -18,12 +19,8 @@ ONE_ROW = "input { name: 'in' data_type: TYPE_UINT8 dims: -1 }"
 
 def put_backend(root, name, inputs, dims, **parameters):
     (root / name / "1").mkdir(parents=True)
-    listed = (
-        f"parameters {{ key: '{k}' value {{ string_value: '{x}' }} }}"
-        for k, x in parameters.items()
-    )
     (root / name / "config.pbtxt").write_text(
-        f"backend: 'image' {inputs} {' '.join(listed)} "
+        f"backend: 'image' {inputs} {parameters_text(**parameters)} "
         f"output {{ name: 'out' data_type: TYPE_FP32 dims: {dims} }}"
     )
     if "image_processor_type" not in parameters:

@@ -7,6 +7,7 @@ from npu.errors import InputError, ModelError
 from serving.core.options import POOLINGS
 from tests.support.onnx_models import normal
 from tests.support.serving import encoders
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.rig import running_server
 
 pytestmark = pytest.mark.anyio
@@ -22,9 +23,7 @@ POOLING = """
 
 def put(root, config, **parameters):
     encoders.write_embedder(root / "m/1", {"model.onnx": None})
-    for key, value in parameters.items():
-        config += f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
-    (root / "m/config.pbtxt").write_text(config)
+    (root / "m/config.pbtxt").write_text(config + parameters_text(**parameters))
 
 
 def tokeniser(inputs=TEXT, length=-1, names=encoders.INPUTS):

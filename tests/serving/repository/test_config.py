@@ -159,7 +159,6 @@ def test_requests_that_were_to_be_delayed_are_not_rejected(read):
         ("max_batch_size: -1", "expected 0 or more"),
         ("dynamic_batching {", 'Expected "}"'),
         ('input { name: "x" data_type: 99 }', 'input "x": data_type 99 is not'),
-        ('input { name: "x" data_type: 99 }', "data_type 99 is not"),
         ('input { name: "x" }', "no data_type"),
         ("input { data_type: TYPE_BOOL }", "no name"),
         ('input [{ name: "x" data_type: TYPE_BOOL }, { name: "x" }]', "listed twice"),

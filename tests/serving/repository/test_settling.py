@@ -21,7 +21,7 @@ from serving.repository.arguments import spec_of_argument
 from serving.repository.folder import Repository
 from serving.repository.settling import Snapshot
 from tests.support.serving import models
-from tests.support.serving.rig import put_model, running_server
+from tests.support.serving.rig import put_model, running_server, until
 
 pytestmark = pytest.mark.anyio
 
@@ -66,12 +66,6 @@ def fill_during_waits(monkeypatch, weights, *counts):
 
 async def answer(rig, name="m"):
     return (await rig.infer(name, {"x": ONES}))["y"].tolist()
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 @asynccontextmanager

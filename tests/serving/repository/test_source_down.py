@@ -99,7 +99,7 @@ def test_a_failing_source_gives_its_last_copy_and_a_refusing_one_does_not(
         store.get()
 
 
-def test_so_does_one_that_is_silent_gone_or_has_no_address(store, monkeypatch):
+def test_a_source_that_is_silent_gone_or_has_no_address_gives_its_last_copy(store, monkeypatch):
     def unknown(*_, **__):
         raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
 

@@ -1,6 +1,5 @@
 """Tokens, TLS and mutual TLS: the rules, and then real daemons on both transports."""
 
-import shutil
 import ssl
 import subprocess
 from contextlib import closing, contextmanager
@@ -23,6 +22,7 @@ from serving.errors import ForbiddenError, UnauthenticatedError
 from serving.security.credentials import Credentials
 from tests.support.daemons import only_error, serve, stc
 from tests.support.serving import models
+from tests.support.serving.rig import put_model
 
 UNAUTHENTICATED = r"^\[(StatusCode.UNAUTHENTICATED|401)\]"
 FORBIDDEN = r"^\[(StatusCode.PERMISSION_DENIED|403)\]"
@@ -115,10 +115,8 @@ def test_a_mistake_in_the_files_is_explained(secrets, names, message):
 @contextmanager
 def serve_with_tls(folder, secrets, *arguments):
     create_cards(folder / "cards", 1)
-    for path in models.save(folder, models.lookup(), models.arithmetic()):
-        version = folder / "repository" / path.stem / "1"
-        version.mkdir(parents=True)
-        shutil.move(path, version / "model.onnx")
+    for model in (models.lookup(), models.arithmetic()):
+        put_model(folder / "repository", model.graph.name, model)
     with serve(
         *("--model-repository", folder / "repository", *arguments),
         *("--tls-cert", secrets / "server.pem", "--tls-key", secrets / "server.key"),

@@ -35,7 +35,7 @@ def saved(folder, model, graph):
     return folder
 
 
-def test_minilm_through_the_openai_client(tmp_path):
+def test_minilm_gives_the_openai_client_the_same_vectors(tmp_path):
     from huggingface_hub import hf_hub_download
     from sentence_transformers import SentenceTransformer
 
@@ -57,7 +57,7 @@ def test_minilm_through_the_openai_client(tmp_path):
         assert_close(cut["embedding"], reference.encode(body["input"]))
 
 
-def test_the_rerankers_order_and_scores(tmp_path):
+def test_the_reranker_gives_the_same_order_and_scores(tmp_path):
     import torch
     from sentence_transformers import CrossEncoder
 
@@ -77,7 +77,7 @@ def test_the_rerankers_order_and_scores(tmp_path):
 
 
 @pytest.mark.large
-def test_a_published_classifiers_labels_and_scores(tmp_path):
+def test_a_published_classifier_gives_the_same_labels_and_scores(tmp_path):
     import transformers
 
     reference = transformers.pipeline("text-classification", published.SENTIMENT, device="cpu")
@@ -107,7 +107,7 @@ def tiny_bert(folder, kind, **config):
     return model
 
 
-def test_each_kind_of_classifier(tmp_path):
+def test_each_kind_of_classifier_gives_the_same_scores(tmp_path):
     import transformers
 
     from tests.support.torch_models import text_model
@@ -123,7 +123,7 @@ def test_each_kind_of_classifier(tmp_path):
             check_classifier(daemon, kind, reference, TEXTS[:3] + TEXTS[4:])
 
 
-def test_every_module_with_prompts_and_lower_case(tmp_path):
+def test_every_module_gives_the_same_vectors_with_prompts_and_lower_case(tmp_path):
     import torch
     import transformers
     from sentence_transformers import SentenceTransformer

@@ -30,6 +30,7 @@ from serving.tasks.text import Embedding
 from serving.tasks.tokenising import MAX_REQUEST_TOKENS, LengthLimit
 from tests.support.file_servers import files_of, hub_server
 from tests.support.serving import encoders
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.encoders import modules, write_embedder
 from tests.support.serving.pipelines import put_config
 from tests.support.serving.rig import running_server
@@ -64,11 +65,7 @@ def cached(source, tmp_path):
 
 
 def configure(root, **parameters):
-    lines = (
-        f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}'
-        for k, v in parameters.items()
-    )
-    (root / "m/config.pbtxt").write_text("\n".join(lines))
+    (root / "m/config.pbtxt").write_text(parameters_text(**parameters))
 
 
 async def embed(rig, text):

@@ -7,16 +7,13 @@ from contextlib import aclosing
 from npu.generation.requests import GenerationRequest, Sampling
 from npu.generation.scheduling.step import Step
 from tests.support.checkpoints import write_checkpoint
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.rig import DirectCall, until
 
 
 def put_language_model(root, name, version=1, config="", seed=0, **parameters):
     write_checkpoint(root / name / str(version), seed=seed)
-    lines = (
-        f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
-        for key, value in parameters.items()
-    )
-    (root / name / "config.pbtxt").write_text("\n".join([config, *lines]))
+    (root / name / "config.pbtxt").write_text(f"{config}\n{parameters_text(**parameters)}")
 
 
 def request(prompt_length=5, max_tokens=12, first=10, **sampling):

@@ -8,8 +8,6 @@ from tests.support.serving.rig import put_model
 
 ROW = "data_type: TYPE_FP32 dims: [ 2 ]"
 X = np.float32([[1, 2], [3, 4]])
-# It keeps a request in its queue for an hour, unless others fill the batch.
-PATIENT = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 
 
 def affine(factor, term=0):

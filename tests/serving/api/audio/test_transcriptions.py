@@ -1,7 +1,6 @@
 """The audio routes of a real daemon with a tiny Whisper, through the stock clients."""
 
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,11 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from npu.hardware.faults.injection import inject
-from npu.hardware.faults.records import Kind
-from npu.hardware.ids import ClusterId
-from npu.hardware.state.node import create_cards, read_cluster
-from npu.hardware.state.usage import read_usage
+from npu.hardware.state.node import create_cards
 from npu.tasks.audio.whisper.transcription import Decoded, Segment
 from serving.api.openai.transcripts import FORMATS
 from serving.tasks.transcription import Transcript
@@ -24,6 +19,7 @@ from tests.support.manuals import code_blocks
 from tests.support.serving import models
 from tests.support.serving.peers import Listing, as_peer, serve_peer
 from tests.support.serving.text import openai_client, posted
+from tests.support.small_ddr import kill, reserved_bytes, usages
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # As the SDK marks translations.
 
@@ -58,12 +54,11 @@ def ask(back):
 
 
 def ddr_bytes(folder):
-    clusters = (read_cluster(folder / "cards", ClusterId(0, n)) for n in range(4))
-    return [read_usage(each, time.time_ns()).reserved_bytes for each in clusters]
+    return reserved_bytes(folder / "cards")
 
 
 def instructions(folder, number):
-    return read_usage(read_cluster(folder / "cards", ClusterId(0, number)), 0).counters.instructions
+    return usages(folder / "cards")[number].counters.instructions
 
 
 def test_every_format_has_the_same_text(back, ask):
@@ -202,12 +197,12 @@ def test_a_form_is_forwarded_to_the_peer_that_has_the_model(tmp_path, folder, ba
 
 
 def test_a_clip_outlives_its_npc_cluster(folder, back, ask):
-    file, first = encoded(noise(100, 1000), 1000), ClusterId(0, 0)
+    file = encoded(noise(100, 1000), 1000)
     expected, idle = ask(file, response_format="verbose_json"), ddr_bytes(folder)[0]
     elsewhere = instructions(folder, 1)
     with ThreadPoolExecutor(1) as thread:
         answer = thread.submit(ask, file, response_format="verbose_json")
         wait_until(lambda: ddr_bytes(folder)[0] > idle)
-        inject(folder / "cards", Kind.ECC_UNCORRECTABLE, first, time.time_ns())
+        kill(folder / "cards", 0)
     assert answer.result() == expected
     assert instructions(folder, 1) > elsewhere

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from hypothesis.strategies import sampled_from
 
@@ -30,7 +30,6 @@ def test_every_outcome_has_a_status_code():
     assert set(STATUS_CODES) == set(Outcome)
 
 
-@settings(deadline=None)
 @given(
     arrays(sampled_from(list(DTYPES.values())), array_shapes(min_dims=0, min_side=0, max_side=3))
 )

@@ -8,7 +8,6 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import numpy as np
-import onnx
 import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -17,7 +16,9 @@ from npu.hardware.state.node import create_cards
 from tests.support.daemons import serve, wait_until
 from tests.support.manuals import code_blocks
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT_PAIR
 from tests.support.serving.models import DTYPES
+from tests.support.serving.rig import put_model
 
 LIMIT_BYTES = 2**22
 USER = {"Authorization": "Bearer user"}
@@ -25,19 +26,14 @@ OPERATOR = {"Authorization": "Bearer operator"}
 LOOKUP = "/v2/models/lookup/infer"
 JSON_LENGTH = "Inference-Header-Content-Length"
 
-# A lone request waits ten minutes for batch-mates, so a test can catch it in the queue.
-PATIENT = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
-
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """A daemon with tokens, model control and a small size limit."""
     folder = tmp_path_factory.mktemp("http")
     create_cards(folder / "cards", 1)
-    for name in ("lookup", "spare", "patient"):
-        (folder / "models" / name / "1").mkdir(parents=True)
-        onnx.save(models.lookup(), folder / "models" / name / "1" / "model.onnx")
-    (folder / "models" / "patient" / "config.pbtxt").write_text(PATIENT)
+    for name, config in (("lookup", None), ("spare", None), ("patient", PATIENT_PAIR)):
+        put_model(folder / "models", name, models.lookup(), config=config)
     for token in ("user", "operator"):
         (folder / token).write_text(token)
     with serve(

@@ -239,7 +239,9 @@ def test_every_eos_id_stops_the_text_unless_it_is_ignored_or_too_early(client, e
         ({"stop": "xx"}, "", "stop"),
     ],
 )
-def test_each_finish_reason(client, tokeniser, stream, options, text, reason):
+def test_only_the_last_chunk_says_why_the_text_ended(
+    client, tokeniser, stream, options, text, reason
+):
     bias = dict.fromkeys(rendered(tokeniser, "x"), 100)
     answer = client.chat.completions.create(
         model="tiny", messages=HELLO, logit_bias=bias, stream=stream, **options

@@ -3,9 +3,9 @@
 import codecs
 import gzip
 import json
-import urllib.request
 from typing import get_type_hints
 
+import httpx
 import openai
 import pytest
 from openai.types import completion_create_params
@@ -78,10 +78,7 @@ def test_values_that_ask_for_nothing_change_nothing(back, client):
 
 
 def test_the_requests_of_guidellm_are_answered(back):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://{back.http_address}/health"
-    ) as health:
-        assert health.status == 200
+    assert httpx.get(f"http://{back.http_address}/health", trust_env=False).status_code == 200
     request = {
         "model": "owner/tiny",
         "stream": True,

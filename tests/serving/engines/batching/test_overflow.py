@@ -16,23 +16,18 @@ from serving.repository.folder import Repository
 from tests.support.daemons import serve
 from tests.support.onnx_models import assert_close, oracle
 from tests.support.overflowing import LARGE, SMALL, residual_network
+from tests.support.serving.configs import parameters_text
 from tests.support.serving.rig import put_model, running_server
 
 COUNTER = "stc_serving_fp16_overflows_total"
-
-
-def parameter(key, value):
-    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
-
-
-FP16 = parameter("precision", "fp16")
+FP16 = parameters_text(precision="fp16")
 
 
 def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
     root, model = tmp_path / "models", residual_network()
     put_model(root, "strict", model)
-    put_model(root, "lenient", model, config=parameter("strict_fp16", "false"))
-    put_model(root, "fixed", model, config=parameter("keep_fp32", "fix.txt"))
+    put_model(root, "lenient", model, config=parameters_text(strict_fp16="false"))
+    put_model(root, "fixed", model, config=parameters_text(keep_fp32="fix.txt"))
     (fix := root / "fixed" / "fix.txt").write_bytes(b"\xef\xbb\xbf# Why\r\nresidual\r\n")
     onnx.save(model, tmp_path / "given.onnx")
     arguments = ("--model-repository", root, "--cache-dir", tmp_path / "cache", "--strict-fp16")
@@ -49,7 +44,7 @@ def test_each_model_is_repeated_refused_or_fixed_as_it_is_configured(tmp_path):
 
 @pytest.mark.anyio
 async def test_only_the_request_that_overflows_a_strict_batch_is_refused(tmp_path):
-    config = f"{FP16} {parameter('strict_fp16', 'true')} dynamic_batching {{}}"
+    config = f"{FP16} {parameters_text(strict_fp16='true')} dynamic_batching {{}}"
     put_model(tmp_path, "m", residual_network(), config=config)
     async with running_server(tmp_path) as rig:
         tasks = await rig.start(rig.infer("m", SMALL), rig.infer("m", LARGE))
@@ -92,7 +87,7 @@ async def test_an_overflow_changes_no_other_answer_and_compiles_off_the_loop(tmp
     ],
 )
 def test_a_wrong_parameter_is_explained(tmp_path, key, value, cause):
-    put_model(tmp_path, "m", residual_network(), config=parameter(key, value))
+    put_model(tmp_path, "m", residual_network(), config=parameters_text(**{key: value}))
     with pytest.raises(ModelError, match=f"config.pbtxt:1.*{key}: .*{cause}"):
         Repository(tmp_path).read("m")
 

@@ -9,6 +9,7 @@ import pytest
 from npu.errors import InputError
 from serving.errors import QueueFullError, QueueTimeoutError, ShuttingDownError
 from tests.support.serving import models
+from tests.support.serving.configs import PATIENT
 from tests.support.serving.models import TABLE
 from tests.support.serving.rig import put_model, running_server
 
@@ -16,7 +17,6 @@ pytestmark = pytest.mark.anyio
 
 IDS = {"ids": np.array([1, 2])}
 UNBATCHED = "max_batch_size: 1"
-PATIENT = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }"
 
 
 @pytest.fixture
