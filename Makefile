@@ -26,13 +26,13 @@ test-all: $(VENV)/.installed-exports $(VENV)-kserve/.installed
 LOWEST_TESTS := \
 	tests/compiler/frontend/test_element_types.py tests/compiler/frontend/test_fp16_types.py \
 	tests/formats/test_stcm_files.py tests/tools/test_terminal.py \
-	tests/tasks/images/test_image_decoding.py tests/serving/pipelines/test_image_backend.py \
+	tests/tasks/images/test_image_decoding.py tests/serving/backends/test_image_backend.py \
 	tests/sources/test_sources.py tests/sources/test_downloads.py \
-	tests/serving/api/grpc/test_service.py tests/serving/api/http/test_routes.py \
+	tests/serving/api/kserve/grpc/test_service.py tests/serving/api/kserve/http/test_routes.py \
 	tests/serving/api/text/test_completions.py \
 	tests/serving/api/test_health.py tests/serving/commands/test_demo.py \
 	tests/serving/telemetry/test_metrics.py tests/serving/repository/test_config.py \
-	tests/serving/repository/test_cache.py tests/daemonkit \
+	tests/serving/models/test_cache.py tests/daemonkit \
 	tests/deviceplugin/kubelet/test_registration.py tests/deviceplugin/test_config.py \
 	tests/deviceplugin/node/test_api_server.py
 lowest-test: $(VENV)-lowest/.installed
