@@ -34,12 +34,14 @@ class Markup:
     @contextmanager
     def reading(self, rendered: str) -> Iterator[tuple[str, dict[int, int]]]:
         """The text to tokenise meanwhile, and the special token that each alias's id stands for."""
-        if self._mark not in rendered:
+        if self._mark not in rendered and not self._normalises_to_special(rendered):
             yield rendered, {}
             return
         aliases = {token: self._add_alias(token) for token in self._special if token in rendered}
         if aliases:
-            rendered = re.sub("|".join(map(re.escape, aliases)), lambda x: aliases[x[0]], rendered)
+            # A token of one character is still whole, with the mark after it.
+            whole = (f"{re.escape(x[0])}(?!{self._mark}){re.escape(x[1:])}" for x in aliases)
+            rendered = re.sub("|".join(whole), lambda x: aliases[x[0]], rendered)
         id_of: Callable[[str], Any] = self._tokenizer.token_to_id
         originals = {id_of(alias): id_of(token) for token, alias in aliases.items()}
         self._tokenizer.encode_special_tokens = True
@@ -48,14 +50,24 @@ class Markup:
         finally:
             self._tokenizer.encode_special_tokens = False
 
+    def _normalises_to_special(self, text: str) -> bool:
+        """The library finds some tokens after its normaliser, which may make `</s>` of `</S>`."""
+        tokens = [token for token, each in self._special.items() if each.normalized]
+        if not tokens or self._tokenizer.normalizer is None:
+            return False
+        normalised = self._tokenizer.normalizer.normalize_str
+        found = normalised(text)
+        return any(found.count(normalised(token)) > text.count(token) for token in tokens)
+
     def _marked(self, value: Any, tokens: list[str]) -> Any:
         if isinstance(value, dict):
-            return {key: self._marked(each, tokens) for key, each in value.items()}
+            return {self._marked(k, tokens): self._marked(x, tokens) for k, x in value.items()}
         if isinstance(value, list):
             return [self._marked(each, tokens) for each in value]
         if isinstance(value, str):
-            for token in tokens:
-                value = value.replace(token, token[0] + self._mark + token[1:])
+            for token in tokens:  # Spellings may overlap, as the two of `###` in `####` do.
+                start = f"{re.escape(token[0])}(?={re.escape(token[1:])})"
+                value = re.sub(start, lambda x: x[0] + self._mark, value)
         return value
 
     def _add_alias(self, token: str) -> str:

@@ -136,6 +136,30 @@ def test_a_special_token_in_a_message_stays_text(make, end, flags):
     assert library.token_to_id(end) in tokeniser.encode(f"the{end}")
 
 
+@pytest.mark.parametrize(
+    ("end", "content"), [("###", "the #### the"), ("§", "the § §§"), ("</s>", "the")]
+)
+def test_overlapping_spellings_single_characters_and_keys_stay_text_too(end, content):
+    library = sentencepiece()
+    library.add_special_tokens([end])
+    source = "{{ messages[0].content }} {{ messages[0].arguments | tojson }}" + end
+    tokeniser = wrapped(library, tokenizer_config={"chat_template": source})
+    *text, last = tokeniser.encode_chat([{"role": "a", "content": content, "arguments": {end: 1}}])
+    assert tokeniser.decode(text) == f'{content} {{"{end}": 1}}'
+    assert last == library.token_to_id(end)
+
+
+def test_text_that_is_normalised_to_a_special_token_stays_text():
+    library = byte_level()
+    library.normalizer = normalizers.Lowercase()
+    library.add_tokens([AddedToken("<end>", special=True, normalized=True)])
+    source = "{{ messages[0].content }}<end>"
+    tokeniser = wrapped(library, tokenizer_config={"chat_template": source})
+    *text, last = tokeniser.encode_chat([{"role": "a", "content": "the <END>"}])
+    assert tokeniser.decode(text) == "the <end>"
+    assert last == library.token_to_id("<end>")
+
+
 def fine_tuned_files():
     """Its settings have tokens that were added, or made special, after tokenizer.json was saved."""
     library = byte_level()
