@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from npu.hardware.spec import CardSpec
 from npu.isa.dtypes import DType
-from npu.isa.instructions import MAX_VECTOR_INPUTS, PANEL, QUAD
+from npu.isa.instructions import MAX_VECTOR_INPUTS, PANEL, QUAD, padded_columns
 from npu.isa.looped.program import (
     Attention,
     Capacity,
@@ -47,7 +47,8 @@ def needed_bytes(loop: TileLoop, capacity: Capacity) -> int:
         depth, columns = head.queries.shape[-1], head.values.shape[-1]
         row = depth * head.queries.dtype.size_bytes + columns * each
         key = max(
-            depth * head.keys.dtype.size_bytes, _padded(columns) * head.values.dtype.size_bytes
+            depth * head.keys.dtype.size_bytes,
+            padded_columns(columns) * head.values.dtype.size_bytes,
         )
         types = head.score_type, head.weight_type, *(mask.dtype for mask in head.masks)
         blocks = (
@@ -57,7 +58,7 @@ def needed_bytes(loop: TileLoop, capacity: Capacity) -> int:
     if isinstance(head, PagedAttention):
         *_, group, size = expression.shape
         rows, keys = capacity.elements * group, capacity.panels * PANEL
-        own = rows * (4 * size + 2 * keys + 5) + keys * (2 * _padded(size) + 1) + 1
+        own = rows * (4 * size + 2 * keys + 5) + keys * (2 * padded_columns(size) + 1) + 1
         return rows * size * each + own * DType.FP32.size_bytes + _PAGED_TILES * ALIGNMENT
     if isinstance(head, Lookup):
         each += head.table.dtype.size_bytes
@@ -70,15 +71,11 @@ def sums_bytes(loop: TileLoop, capacity: Capacity) -> int:
     """The most that one trip takes of IM."""
     columns = capacity.panels * PANEL
     if isinstance(loop.head, Attention):
-        columns = max(columns, _padded(loop.head.values.shape[-1]))
+        columns = max(columns, padded_columns(loop.head.values.shape[-1]))
     if isinstance(loop.head, PagedAttention):
         *_, group, size = loop.expression.shape
-        columns = group * max(columns, _padded(size))
+        columns = group * max(columns, padded_columns(size))
     return capacity.elements * columns * DType.FP32.size_bytes
-
-
-def _padded(columns: int) -> int:
-    return -(-columns // PANEL) * PANEL
 
 
 def box_within(lengths: Sequence[int], most: int) -> Shape:

@@ -16,8 +16,8 @@ class Task:
     """
 
     kernel: Kernel
-    units: int = 0
+    units: int
+    free_l1: range  # Of each data buffer, available for tiles.
     free_llb: range = range(0)  # Available for staging buffers.
-    free_l1: range | None = None  # Of each data buffer, available for tiles. None is all of it.
     group: int = 0
     occupancy: Occupancy = _EMPTY

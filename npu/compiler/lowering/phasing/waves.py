@@ -57,8 +57,7 @@ def tile_tasks(tasks: Sequence[Task], spec: CardSpec, host: HostCosts | None) ->
     tiled = []
     for number, task in enumerate(tasks):
         staging = _staging(task, tasks[max(number - 1, 0) : number + 2], spec)
-        l1 = range(spec.l1_data_bytes) if task.free_l1 is None else task.free_l1
-        kernel, npcs = task.kernel, spec.npcs_per_cluster
+        kernel, l1, npcs = task.kernel, task.free_l1, spec.npcs_per_cluster
         shares = Shares(kernel, task.units, npcs) if task.units else None
         budget = Budget.for_kernel(spec, 1 if shares else npcs, l1, staging)
         tiles = _tile_kernel(shares.part(0) if shares else kernel, budget, l1, host)

@@ -5,6 +5,6 @@ and `nonzeros` make the tables by which it finds its rows and skips their zeros.
 through `widening`, or for few or quantised rows to `narrow_matmul`, after `narrow_rows`.
 
 `loop` is any VME expression, `window` a faster case of it, and `masking` finds the keys that
-attention may skip; all three build on `expression`. `transpose` and `gather` move data, and
-`winograd` makes Winograd's transforms.
+attention may skip; all three build on `expression`. `transpose` and `gather` move data,
+`winograd` makes Winograd's transforms, and `paged_attention` attends to a KV cache in place.
 """
