@@ -14,6 +14,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from npu.tokenising.checks import unicode_problem
+
 
 class Markup:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -53,7 +55,7 @@ class Markup:
     def _normalises_to_special(self, text: str) -> bool:
         """The library finds some tokens after its normaliser, which may make `</s>` of `</S>`."""
         tokens = [token for token, each in self._special.items() if each.normalized]
-        if not tokens or self._tokenizer.normalizer is None:
+        if not tokens or self._tokenizer.normalizer is None or unicode_problem(text):
             return False
         normalised = self._tokenizer.normalizer.normalize_str
         found = normalised(text)

@@ -158,6 +158,8 @@ def test_text_that_is_normalised_to_a_special_token_stays_text():
     *text, last = tokeniser.encode_chat([{"role": "a", "content": "the <END>"}])
     assert tokeniser.decode(text) == "the <end>"
     assert last == library.token_to_id("<end>")
+    with pytest.raises(InputError, match="lone surrogate"):
+        tokeniser.encode_chat([{"role": "a", "content": "\ud800"}])
 
 
 def fine_tuned_files():
