@@ -11,18 +11,12 @@ from npu.runtime.loading.models import open_model
 from npu.sources.downloads import download_model
 from npu.sources.resolve import fetched
 from npu.sources.transfers import Limits
-from tests.support.file_servers import https_server, s3_server
+from tests.support.file_servers import s3_server
 from tests.support.serving import models
 
 ATTEMPTS = Limits.attempts
 MODEL = models.lookup().SerializeToString()
 WEIGHTS = models.TABLE.tobytes()
-
-
-@pytest.fixture
-def web(tmp_path_factory, monkeypatch):
-    with https_server(tmp_path_factory.mktemp("tls"), monkeypatch) as server:
-        yield server
 
 
 @pytest.fixture

@@ -14,13 +14,6 @@ from npu.sources.resolve import fetched
 from serving.models.compile_cache import compiled_file
 from serving.repository.spec import Source
 from tests.sources.test_downloads import MODEL, WEIGHTS, with_weights_in
-from tests.support.file_servers import https_server
-
-
-@pytest.fixture
-def web(tmp_path_factory, monkeypatch):
-    with https_server(tmp_path_factory.mktemp("tls"), monkeypatch) as server:
-        yield server
 
 
 def allowing(*prefixes, **others):

@@ -84,6 +84,8 @@ def test_a_card_is_dead_from_its_first_fault_but_the_daemons_only_from_its_last(
         ([], {"reserved_cards": 1}, [3], [], []),
     ],
 )
-def test_roles(cards, settings, last_reserved, reserved, split):
+def test_cards_are_reserved_and_split_as_set_and_a_reservation_stays(
+    cards, settings, last_reserved, reserved, split
+):
     roles = assign_roles(cards, DraSettings(**settings), last_reserved)
     assert (sorted(roles.reserved), sorted(roles.split)) == (reserved, split)

@@ -1,32 +1,14 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import grpc
-from google.protobuf import descriptor_pb2
 
 from deviceplugin.exporter.attribution import STALE_AFTER_S
 from deviceplugin.inventory.device_ids import id_of_card, id_of_npc_cluster, id_of_replica
-from deviceplugin.kubelet import podresources
-from deviceplugin.kubelet.podresources import MAX_REPLY_BYTES, POD_RESOURCES
+from deviceplugin.kubelet.podresources import MAX_REPLY_BYTES
 from npu.hardware.ids import ClusterId
 from npu.hardware.spec import MIB
+from tests.deviceplugin.wire import field
 from tests.support.fake_pod_resources import claiming_pod, pod, reply
 
 ONE_HOLDER = pod("web", "stream.com/npu-cluster", "cluster-6")
-
-
-def field(number, *parts):
-    payload = b"".join(parts)
-    return bytes([number << 3 | 2, len(payload)]) + payload
-
-
-def test_the_shipped_descriptors_match_the_proto_file(tmp_path):
-    folder, compiled = Path(podresources.__file__).parent, tmp_path / "compiled.binpb"
-    arguments = ["-I", folder, f"--descriptor_set_out={compiled}", "podresources.proto"]
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments], check=True)
-    fresh = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
-    assert fresh == POD_RESOURCES.file_set, "run `make protos`"
 
 
 def test_a_reply_with_the_kubelets_field_numbers_names_the_holder(exporter, pod_resources):

@@ -22,7 +22,7 @@ UNEVEN = "a0 a1 a2 a3 b0 b1 c0"
         pytest.param("spread", "a3", 2, "a3 b0", id="spread avoids the required devices"),
     ],
 )
-def test_placement(placement, required, size, expected):
+def test_each_placement_prefers_its_own_devices(placement, required, size, expected):
     chosen = prefer(Placement(placement), CARDS, UNEVEN.split(), required.split(), size)
     assert chosen == expected.split()
 

@@ -1,29 +1,13 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf import descriptor_pool
 
 from deviceplugin.kubelet import protocol
-
-
-def test_the_shipped_descriptors_match_the_proto_file(tmp_path):
-    folder, compiled = Path(protocol.__file__).parent, tmp_path / "compiled.binpb"
-    arguments = ["-I", folder, f"--descriptor_set_out={compiled}", "deviceplugin.proto"]
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments], check=True)
-    fresh = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes())
-    assert fresh == protocol.DESCRIPTORS, "run `make protos`"
+from tests.deviceplugin.wire import field
 
 
 def test_the_kubelets_names_stay_out_of_the_global_pool():
     with pytest.raises(KeyError):
         descriptor_pool.Default().FindMessageTypeByName("v1beta1.Empty")
-
-
-def field(number, *parts):
-    payload = b"".join(parts)
-    return bytes([number << 3 | 2, len(payload)]) + payload
 
 
 def test_messages_have_the_kubelets_field_numbers():
