@@ -6,9 +6,11 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+import yaml
 
 from tests.support.control_plane import MODELS, NODES, PODS, REPORTS, RefusedError, control_plane
 from tests.support.daemons import STC, wait_until
+from tests.support.manuals import code_blocks
 from tests.support.paths import CHART
 
 pytestmark = pytest.mark.slow
@@ -137,6 +139,13 @@ def test_an_npumodel_that_no_daemon_would_see_is_rejected(api):
     api.create(MODELS + DRY, MODEL)
     with pytest.raises(RefusedError, match="only the NPUModels of the namespace default"):
         api.create(MODELS.replace("default", "other"), MODEL)
+
+
+def test_the_manuals_npumodels_are_valid(api):
+    whole, part = (yaml.safe_load(x) for _, x in code_blocks("kubernetes/npumodels.md", "yaml"))
+    for model in (whole, whole | part):
+        created = api.create(MODELS + DRY, model)
+        assert created["spec"].items() >= model["spec"].items()  # An unknown field is dropped.
 
 
 @contextmanager

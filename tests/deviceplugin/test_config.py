@@ -6,9 +6,7 @@ import pytest
 from deviceplugin.config import Config, load_config
 from npu.errors import InputError
 from npu.hardware.faults.injection import HealthPolicy
-from tests.support.paths import REPOSITORY
-
-MANUAL = REPOSITORY / "docs/kubernetes/plugin.md"
+from tests.support.manuals import code_blocks
 
 
 @pytest.fixture
@@ -25,10 +23,16 @@ def test_an_empty_file_means_one_whole_card(load):
 
 
 def test_the_manuals_example_loads_and_shows_the_defaults(load):
-    config = load(re.search(r"```yaml\n(resourcePrefix.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+    [(_, text)] = code_blocks("kubernetes/plugin.md", "yaml")
+    config = load(text)
     modes = [group.mode for group in config.group_of_each_card()]
     assert modes == ["whole", "whole", "cluster", "shared"]
     assert config == Config(cards=config.cards)
+
+
+def test_the_manuals_dra_section_turns_the_driver_on(load):
+    [(_, text)] = code_blocks("kubernetes/dra.md", "yaml")
+    assert load(text).uses_dra
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

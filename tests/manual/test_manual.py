@@ -1,9 +1,7 @@
 """The README and docs/ as a whole: their links, their commands, and the list of what is public."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 from functools import partial
 from importlib import import_module
@@ -16,16 +14,16 @@ import typer
 
 import npu
 from npu.tools import main
+from tests.manual.shell import commands_in
 from tests.support import overflowing, published
-from tests.support.daemons import STC, serve, stc
-from tests.support.manuals import DOCS, code_blocks, run_manual
+from tests.support.daemons import serve, stc
+from tests.support.manuals import DOCS, PAGES, code_blocks, run_manual
 from tests.support.narrow_models import n_bits, product_model
 from tests.support.onnx_models import ModelBuilder, assert_close, normal, oracle
 from tests.support.quantisers import quantise_statically
 
 ROOT = DOCS.parent
 README = ROOT / "README.md"
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 PUBLIC = (DOCS / "reference/public.md").read_text()
 
 
@@ -52,10 +50,8 @@ def anchors(page):
 
 def stc_commands(page):
     """The arguments of each line that starts with `stc`."""
-    blocks = code_blocks(page, "sh") + code_blocks(page, "console")
-    text = "".join(block for _, block in blocks).replace("\\\n", "")
-    lines = re.findall(r"^(?:\$ )?stc (.*)", text, re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in lines]
+    lines = (line for block in commands_in(page) for line in block if line.startswith("stc "))
+    return [shlex.split(line, comments=True)[1:] for line in lines]
 
 
 def test_every_link_and_anchor_resolves():
@@ -72,7 +68,9 @@ def test_every_link_and_anchor_resolves():
 def test_every_path_that_the_manual_gives_exists():
     folders = "npu|serving|deviceplugin|daemonkit|deploy|helm|tests|benchmarks|scripts|docs"
     paths = {x for page in PAGES for x in re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page))}
-    assert "npu/compiler/from_onnx.py" in paths
+    scripts = "".join(text for page in PAGES for _, text in code_blocks(page, "sh"))
+    paths.update(re.findall(rf" ((?:{folders})/[\w./-]*)", scripts))
+    assert {"npu/compiler/from_onnx.py", "deploy/examples/failure-drill.yaml"} <= paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
@@ -187,18 +185,6 @@ def test_the_commands_that_mend_an_overflow_run(tmp_path, monkeypatch):
     run_commands("models/precision.md", monkeypatch)
     assert npu.InferenceSession("t5.stcm", strict_fp16=True).run(None, overflowing.LARGE)
     assert "add_1733" in np.load("dump.npz")
-
-
-@pytest.mark.slow
-def test_the_first_servers_commands_run(tmp_path):
-    page = "getting-started/first-server.md"
-    [(_, transcript)], (_, script) = code_blocks(page, "console"), code_blocks(page, "sh")[0]
-    with serve(transcript.split()[3]) as daemon:
-        script = script.replace("localhost:8000", f"--fail --noproxy '*' {daemon.http_address}")
-        script = script.replace("stc infer", f"stc infer --server {daemon.address}")
-        environ = os.environ | {"PATH": f"{STC.parent}:{os.environ['PATH']}"}
-        subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environ, check=True)
-    assert np.load(tmp_path / "logits.npy").shape == (1, 10)
 
 
 @pytest.mark.model

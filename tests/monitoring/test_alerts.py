@@ -8,6 +8,7 @@ import yaml
 
 from helm.dashboards.serving import FAILURES
 from serving.errors import Outcome
+from tests.support.manuals import DOCS
 from tests.support.paths import CHART
 
 GROUPS = yaml.safe_load((CHART / "alerts.yaml").read_text())["groups"]
@@ -16,7 +17,7 @@ CASES = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())
 
 
 def test_the_runbook_has_an_entry_for_each_alert_with_its_severity_and_wait():
-    runbook = (CHART.parents[1] / "docs/kubernetes/runbook.md").read_text()
+    runbook = (DOCS / "kubernetes/runbook.md").read_text()
     entries = re.findall(r"^## (\w+)\n\n(\w+), after `(\w+)`", runbook, re.MULTILINE)
     assert entries == [
         (name, rule["labels"]["severity"].title(), rule["for"]) for name, rule in ALERTS.items()

@@ -9,6 +9,7 @@ from helm.dashboards.panels import Origin
 from serving.k8s.controller.controller import Controller
 from tests.monitoring import schema
 from tests.monitoring.queries import dashboards, queries
+from tests.support.manuals import DOCS
 from tests.support.paths import CHART
 
 each_dashboard = pytest.mark.parametrize("dashboard", dashboards().values(), ids=dashboards())
@@ -85,7 +86,7 @@ def test_the_panels_fill_the_grid_and_none_covers_another(dashboard):
 
 def test_queries_and_alerts_name_only_metrics_that_exist():
     """Other tests hold the manual's tables to what the exporter and the daemon give."""
-    manual = "".join(path.read_text() for path in CHART.parents[1].glob("docs/**/*.md"))
+    manual = "".join(path.read_text() for path in DOCS.rglob("*.md"))
     registry = CollectorRegistry()
     Controller(None, "npu", "npu-serving", 0, registry)
     known = set(re.findall(r"^\| `(stc_\w+)", manual, re.MULTILINE))

@@ -102,10 +102,8 @@ def hub_server(cache_dir, monkeypatch, host="127.0.0.1"):
         yield server
 
 
-@contextmanager
-def https_server(folder, monkeypatch, host="127.0.0.1"):
-    """A server whose certificate this process trusts. Its address is `url`."""
-    certificate, key = folder / "certificate.pem", folder / "key.pem"
+def write_certificate(certificate, key, host="127.0.0.1"):
+    """It is its own authority."""
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes "
         f"-subj /CN=files -addext subjectAltName=IP:{host}"
@@ -113,6 +111,13 @@ def https_server(folder, monkeypatch, host="127.0.0.1"):
     subprocess.run(
         [*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
     )
+
+
+@contextmanager
+def https_server(folder, monkeypatch, host="127.0.0.1"):
+    """A server whose certificate this process trusts. Its address is `url`."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    write_certificate(certificate, key, host)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))

@@ -1,17 +1,19 @@
 """Runs the code on a page of docs/, so that the page stays true."""
 
 import re
+from textwrap import dedent
 
 from tests.support.paths import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 
 
 def code_blocks(page, language="python"):
     """The page's blocks in that language, each as its first line's number and its text."""
     text = (DOCS / page).read_text()
-    fenced = re.finditer(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
-    return [(text.count("\n", 0, block.start(1)) + 1, block[1]) for block in fenced]
+    fenced = re.finditer(rf"^ *```{language}\n(.*?)^ *```$", text, re.MULTILINE | re.DOTALL)
+    return [(text.count("\n", 0, block.start(1)) + 1, dedent(block[1])) for block in fenced]
 
 
 def run_manual(page, **names):

@@ -122,7 +122,7 @@ def test_a_model_that_mixes_tokens_or_rows_gives_each_text_its_own_row(
         ("int64[1, length]", "int64[1, length]", 1),
     ],
 )
-def test_other_forms_of_the_inputs(ids, mask, max_groups):
+def test_ids_and_masks_may_have_other_types_and_axes(ids, mask, max_groups):
     encoder = text_encoder(model := tiny_encoder(ids, mask), MEAN)
     assert encoder.max_groups == max_groups
     check_means(model, encoder, random_texts(LENGTHS))

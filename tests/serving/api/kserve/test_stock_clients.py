@@ -26,13 +26,17 @@ def printed(result):
     return result.stdout
 
 
+@pytest.fixture(scope="module")
+def kserve_python():
+    return installed(f"{sys.prefix}-kserve/bin/python", "`make test-all` installs it")
+
+
 @pytest.fixture(scope="module", params=["grpc", "rest"])
-def kserve_saw(request, daemon):
+def kserve_saw(request, daemon, kserve_python):
     """What kserve_client.py got from each of its calls."""
-    python = installed(f"{sys.prefix}-kserve/bin/python", "`make test-all` installs it")
     address = {"grpc": daemon.address, "rest": daemon.http_address}[request.param]
     script = REPOSITORY / "tests/support/serving/kserve_client.py"
-    return json.loads(printed(run(python, script, request.param, address)))
+    return json.loads(printed(run(kserve_python, script, request.param, address)))
 
 
 def test_kserve_finds_the_server_live_and_ready(kserve_saw):
@@ -104,3 +108,11 @@ def test_the_manuals_tritonclient_example_runs(daemon):
     (_, code), _ = code_blocks("serving/clients.md")
     exec(code.replace("127.0.0.1:8001", daemon.address), names := {})
     assert names["result"].as_numpy("logits").shape == (1, 10)
+
+
+def test_the_manuals_kserve_example_runs(daemon, kserve_python):
+    _, (_, code) = code_blocks("serving/clients.md")
+    code = code.replace("127.0.0.1:8000", daemon.http_address)
+    code = code.replace("127.0.0.1:8001", daemon.address)
+    _, over_grpc, over_rest = printed(run(kserve_python, "-c", code)).split("[[")
+    assert over_grpc == over_rest
