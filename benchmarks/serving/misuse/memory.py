@@ -94,7 +94,8 @@ def under(repository, bystanders, title, load):
         failures = requests.failures + probes.failures
         if failures:
             print(f"{title}: {failures[0]}", file=sys.stderr)
-        is_met = is_alive and not failures and slowest_ms <= LIVENESS_BAR_MS
+        is_unharmed = is_alive and not failures and not cgroup.oom_kills
+        is_met = is_unharmed and slowest_ms <= LIVENESS_BAR_MS
         return [
             title,
             got,
