@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import npu
 from npu.emulator.jit.llvm.target import load
@@ -14,7 +15,6 @@ from npu.hardware.spec import STCP920
 from tests.emulator.conftest import TARGETS
 from tests.support.attention import LOWEST, attention_feeds, attention_model, sizes_of
 from tests.support.guarded_launches import GuardedProgram
-from tests.support.onnx_models import oracle
 
 
 def planned(spelling, cpu="host"):
@@ -58,12 +58,15 @@ def test_skipping_changes_no_element(spelling, cpu):
 
 @pytest.mark.parametrize("hidden", [LOWEST, -np.inf])
 @pytest.mark.parametrize("spelling", ["added", "selected", "without NaNs"])
-def test_a_row_that_is_masked_throughout_is_as_in_onnx_runtime(spelling, hidden):
+def test_a_row_that_is_masked_throughout_is_as_in_onnxs_reference(spelling, hidden):
+    """ONNX Runtime agrees, except that with SVE its softmax of only -inf has no NaNs."""
     feeds = attention_feeds(np.random.default_rng(0), 2, 100, 100, hidden=hidden)
     feeds["mask"][0, :, 7] = feeds["mask"][1] = hidden
     program, _ = with_and_without_skipping(spelling, "host")
     (actual,) = program.run(sizes_of(feeds), list(feeds.values()))
-    np.testing.assert_allclose(actual, *oracle(attention_model(spelling), feeds), 0, 1e-5)
+    with np.errstate(invalid="ignore"):
+        (expected,) = ReferenceEvaluator(attention_model(spelling)).run(None, feeds)
+    np.testing.assert_allclose(actual, expected, 0, 1e-5)
 
 
 def test_a_job_is_shortened_to_the_keys_that_its_rows_see():
