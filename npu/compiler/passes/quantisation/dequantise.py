@@ -28,8 +28,11 @@ def _expand(node: Node, inputs: tuple[Node, ...]) -> Node:
         return node if inputs == node.inputs else fold(node.with_inputs(inputs))
     b = Builder(node.origin)
     if x.scale is None:
-        return centred(b, x)
-    return _narrow(x, node.origin) or b.mul(b.cast(centred(b, x), DType.FP32), x.scale)
+        result = centred(b, x)
+    else:
+        result = _narrow(x, node.origin) or b.mul(b.cast(centred(b, x), DType.FP32), x.scale)
+    # Broadcasting may give a dynamic axis a scale's length, which its readers have not agreed to.
+    return b.reshape(result, node.shape)
 
 
 def _narrow(x: Quantised, origin: str) -> Node | None:

@@ -234,6 +234,15 @@ def test_scales_of_the_wrong_shape_are_refused(name, scales, settings):
         npu.compile(m.build(m.node(name, x, normal(*scales), **settings)))
 
 
+@pytest.mark.parametrize("rows", [4, 5])
+def test_scales_that_contradict_the_use_of_a_dynamic_axis_are_refused(rows):
+    m = ModelBuilder(21)
+    weights = m.DequantizeLinear(m.input("w", ["rows", 3], np.int8), normal(5), axis=0)
+    model = m.build(m.MatMul(m.input("x", [2, 4]), weights))
+    with pytest.raises(npu.NpuError):
+        run(model, {"w": integers(np.int8, rows, 3), "x": normal(2, 4)})
+
+
 @pytest.mark.parametrize(
     ("name", "size_bytes"),
     [
