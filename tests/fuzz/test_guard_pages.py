@@ -6,6 +6,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 from hypothesis import strategies as st
 
+import npu
 from npu.isa.status import Status
 from tests.emulator.conftest import TARGETS
 from tests.fuzz.child import child_process
@@ -21,6 +22,13 @@ def call():
         yield call
 
 
+def expected_of(graph, precision):
+    """FP16 needs an oracle that rounds alike: where terms cancel, FP32's result is far from it."""
+    if precision == "fp32":
+        return oracle(graph.model, graph.feeds)
+    return npu.InferenceSession(graph.model, precision, executor="reference").run(None, graph.feeds)
+
+
 def test_random_programs_and_graphs_stay_inside_their_buffers(fuzz, call):
     def case(seed):
         rng = random.Random(seed)
@@ -31,7 +39,7 @@ def test_random_programs_and_graphs_stay_inside_their_buffers(fuzz, call):
         graph = RandomGraph(rng.getrandbits(64), layers=4, max_elements=5000)
         model, precision = graph.model.SerializeToString(), rng.choice(["fp16", "fp32"])
         outputs = call(run_model, model, graph.feeds, precision, target)
-        assert_close(outputs, oracle(graph.model, graph.feeds), precision)
+        assert_close(outputs, expected_of(graph, precision), precision)
         return kind
 
     assert fuzz(case, st.binary(min_size=8, max_size=8), quick=40).keys() == {*KINDS, "graph"}
