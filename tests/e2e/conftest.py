@@ -6,12 +6,15 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from serving.digits import HELD_OUT_PATH, MODEL_PATH
 from tests.e2e.examples import apply_example, wait_for_right_answers
 from tests.e2e.kubectl import Namespace, wait_for
 from tests.e2e.release import ALL_DEVICES, NAME, Node, Release, under_prefix
 from tests.support.commands import CommandError, run
+from tests.support.onnx_models import oracle
 
 WORKLOADS = f"{NAME}-workloads"
 
@@ -195,3 +198,11 @@ def restart_api_server(pytestconfig):
 @pytest.fixture(scope="session")
 def earlier_release(pytestconfig):
     return needed(pytestconfig, "--earlier-release")
+
+
+@pytest.fixture(scope="module")
+def digits():
+    """Inputs, each with ONNX Runtime's answer."""
+    with np.load(HELD_OUT_PATH) as held_out:
+        batches = [{"image": image[None]} for image in held_out["images"][:5]]
+    return [(feeds, oracle(MODEL_PATH, feeds)[0]) for feeds in batches]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 
 import pytest
@@ -22,6 +23,8 @@ FIRST_CLUSTER = "getting-started/first-cluster.md"
 def run_steps(namespace, page, *words, port=None):
     """Run the page's blocks that have one of these words, and give what they print."""
     blocks = [text for _, text in code_blocks(page, "sh") if any(x in text for x in words)]
+    if port:  # If it were taken, the token would go to whatever listens there.
+        socket.create_server(("127.0.0.1", port)).close()
     # A person sees the tunnel open before typing the next line.
     pause = f' &\ntrap "kill $!" EXIT\nuntil (: </dev/tcp/127.0.0.1/{port}); do sleep 0.1; done\n'
     script = for_our_release("".join(blocks)).replace(" &\n", pause)

@@ -20,7 +20,7 @@ import yaml
 from tritonclient.utils import InferenceServerException
 
 from daemonkit.address import Address
-from serving.digits import HELD_OUT_PATH, MODEL_PATH
+from serving.digits import MODEL_PATH
 from tests.e2e.clients import (
     CONNECTIONS,
     connect,
@@ -109,13 +109,6 @@ def sentences():
     """Inputs, each with ONNX Runtime's embeddings."""
     batches = [published.minilm_inputs([each], TOKENS) for each in published.SENTENCES]
     return [(feeds, oracle(published.minilm_path(), feeds)[0]) for feeds in batches]
-
-
-@pytest.fixture(scope="module")
-def digits():
-    with np.load(HELD_OUT_PATH) as held_out:
-        batches = [{"image": image[None]} for image in held_out["images"][:5]]
-    return [(feeds, oracle(MODEL_PATH, feeds)[0]) for feeds in batches]
 
 
 def check(model, answer, expected):

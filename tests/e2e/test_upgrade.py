@@ -4,18 +4,17 @@ import hashlib
 import json
 from functools import partial
 
-import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from serving.digits import HELD_OUT_PATH, MODEL_PATH
+from serving.digits import MODEL_PATH
 from tests.e2e.clients import over_many_connections, steady_load
 from tests.e2e.examples import wait_for_right_answers
 from tests.e2e.kubectl import wait_for
 from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, NAME, SHARED_CARD, samples
 from tests.support.commands import CommandError, run
 from tests.support.file_servers import https_server
-from tests.support.onnx_models import TOLERANCE, oracle, relative_error
+from tests.support.onnx_models import TOLERANCE, relative_error
 from tests.support.paths import CHART, REPOSITORY
 
 pytestmark = pytest.mark.long
@@ -58,14 +57,6 @@ def vacant(any_release, tenants):
         for card in (CLUSTER_CARD, SHARED_CARD):
             node.stc("smi", "-r", "-i", card)
     release.uninstall()
-
-
-@pytest.fixture(scope="module")
-def digits():
-    """Inputs, each with ONNX Runtime's answer."""
-    with np.load(HELD_OUT_PATH) as held_out:
-        batches = [{"image": image[None]} for image in held_out["images"][:5]]
-    return [(feeds, oracle(MODEL_PATH, feeds)[0]) for feeds in batches]
 
 
 def specs(files, node):

@@ -6,8 +6,13 @@ import resource
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from npu.hardware.spec import MIB, STCP920
+
+# Whatever fits this card is quick, so a long run or much memory is a fault.
+SMALL_CARD = replace(STCP920, ddr_bytes=16 * MIB)
 _HANG_S = 60
 _MORE_MEMORY_BYTES = 2 << 30
 

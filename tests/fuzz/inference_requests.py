@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from serving.core.tensors import ALL_DTYPES, DATATYPES
+from tests.support.mutations import places_in
 from tests.support.serving import models
 from tests.support.serving.models import DTYPES
 
@@ -111,7 +112,7 @@ def changed_tree(tree, changes):
     for kind, place, value in changes:
         if not tree:
             break
-        parent, key = (places := list(_places(tree)))[place % len(places)]
+        parent, key = (places := list(places_in(tree)))[place % len(places)]
         old = parent[key]
         if kind == "remove":
             del parent[key]
@@ -126,13 +127,6 @@ def changed_tree(tree, changes):
         else:
             parent[key] = copy.deepcopy(value)
     return tree
-
-
-def _places(tree):
-    for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
-        yield tree, key
-        if isinstance(tree[key], dict | list):
-            yield from _places(tree[key])
 
 
 def changed_bytes(data, changes):

@@ -1,19 +1,14 @@
 """What a child process does with an ONNX file: compile it, save it, open that and run it."""
 
 import logging
-from dataclasses import replace
 from unittest.mock import patch
 
 import npu
 from npu.compiler.lowering.phasing import waves
 from npu.compiler.options import CompileOptions
 from npu.errors import NpuError, ProgramError
-from npu.hardware.spec import MIB, STCP920
 from npu.runtime.execution import flow
 from npu.runtime.loading.models import open_model
-
-# Whatever fits this card is quick, so a long run or much memory is a fault.
-SMALL_CARD = replace(STCP920, ddr_bytes=16 * MIB)
 
 
 def use(path, feeds, rng):

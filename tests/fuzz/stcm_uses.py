@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import redirect_stdout, suppress
-from dataclasses import replace
 from io import StringIO
 from unittest.mock import patch
 
@@ -11,15 +10,13 @@ import numpy as np
 import npu
 from npu.compiler.general import breaks_ties
 from npu.errors import ModelError, NpuError, ProgramError
-from npu.hardware.spec import MIB, STCP920
 from npu.runtime.execution import flow
 from npu.runtime.loading.models import open_model
 from npu.runtime.programs import executables
 from npu.tools.inspect import inspect
+from tests.fuzz.child import SMALL_CARD
 from tests.support.guard_pages import GuardedExecutor
 
-# Whatever fits this card is quick, so a long run or much memory is a fault.
-SMALL_CARD = replace(STCP920, ddr_bytes=16 * MIB)
 _MAX_INPUT_ELEMENTS = 1 << 20
 
 

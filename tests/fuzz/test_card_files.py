@@ -30,6 +30,7 @@ from npu.hardware.telemetry import read_cards
 from npu.tools import fault
 from npu.tools.smi import smi
 from npu.tools.smi.csv_query import FIELDS
+from tests.support.mutations import places_in
 
 pytestmark = pytest.mark.slow
 
@@ -50,17 +51,9 @@ _WORDS = st.binary(min_size=1, max_size=8) | st.floats().map(lambda x: struct.pa
 _PLACE = st.integers(0, 2**16)
 
 
-def _places(value):
-    """Each container in a document, with each of its keys."""
-    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
-    for key in keys:
-        yield value, key
-        yield from _places(value[key])
-
-
 def edit_value(path, place, value, remove):
     document = json.loads(path.read_bytes())
-    if not (places := list(_places(document))):
+    if not (places := list(places_in(document))):
         return
     container, key = places[place % len(places)]
     if remove:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from npu.errors import ModelError
 from npu.hardware.spec import STCP920
 from tests.support.checkpoints import compile_folder, split_shard, write_checkpoint, write_shard
+from tests.support.mutations import places_in
 
 _SHORT = {"factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"beta_fast": 8, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1, "truncate": True}
@@ -26,15 +27,8 @@ _OTHERS = [None, True, False, "", "F32", "yarn", "gpt2", "\x1b[2J", "\ud800", []
 _OTHERS += [{"\ud800": 1}, {"\x1b[2J": 1}, ["\ud800"] * 2]
 
 
-def _places(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from _places(value[key])
-
-
 def _spoiled(document, rng):
-    places = list(_places(document))
+    places = list(places_in(document))
     for holder, key in rng.sample(places, rng.choice([1, 1, 2, 3])):
         holder[key] = rng.choice(_NUMBERS if rng.random() < 0.6 else _OTHERS)
     if rng.random() < 0.2:

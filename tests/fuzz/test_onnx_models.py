@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.conformance.node_cases import as_arrays, cases
 from tests.fuzz import other_domains
-from tests.fuzz.child import child_process
+from tests.fuzz.child import SMALL_CARD, child_process
 from tests.fuzz.onnx_mutations import WEIGHTS_FILE, mutated
-from tests.fuzz.onnx_uses import SMALL_CARD, use
+from tests.fuzz.onnx_uses import use
 from tests.support.random_graphs import RandomGraph
 
 _MAX_NODES, _MAX_ELEMENTS = 30, 5000

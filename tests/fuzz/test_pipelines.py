@@ -18,6 +18,7 @@ from serving.errors import Outcome, outcome_of
 from serving.k8s.npu_model import NpuModel
 from serving.models.model_control import ControlMode
 from serving.repository.config_file import ConfigFile
+from tests.support.mutations import places_in
 from tests.support.serving.pipelines import DIAMOND, history, history_config, put_diamond
 from tests.support.serving.rig import put_model, running_server
 
@@ -58,21 +59,12 @@ _BY_TYPE = {
 }
 
 
-def places(value):
-    keys = (
-        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
-    )
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
-
-
 @st.composite
 def spoiled_configs(draw):
     name = draw(st.sampled_from(list(_TEXTS)))
     config = ConfigFile.from_pbtxt("", _TEXTS[name]).as_json()
     for _ in range(draw(st.integers(1, 2))):
-        holder, key = draw(st.sampled_from(list(places(config))))
+        holder, key = draw(st.sampled_from(list(places_in(config))))
         action = draw(st.sampled_from(["change", "change", "remove", "repeat"]))
         if action == "remove":
             del holder[key]

@@ -26,6 +26,7 @@ from tests.fuzz.inference_requests import (
     requests,
     to_bytes,
 )
+from tests.fuzz.json_requests import answered, refusal
 from tests.support.daemons import serve
 from tests.support.serving import models
 
@@ -58,19 +59,13 @@ def daemon(tmp_path_factory):
         assert running.metric("stc_serving_requests_total", outcome="internal_error") == 0
 
 
-def refusal(message, changed):
-    assert changed, f"a right request was refused: {message}"
-    assert message
-    assert "internal error" not in message
+def kind_of_refusal(message, changed):
+    refusal(message, changed)
     if "range" in message:
         return "refused: on the card"
     if message.startswith(("unknown", "missing")):
         return "refused: a name"
     return "refused: a tensor" if message.startswith("input") else "refused: the message"
-
-
-def answered(changed):
-    return "answered, though changed" if changed else "answered"
 
 
 def read_body(body, json_bytes, role):
@@ -100,7 +95,7 @@ def post(daemon, model, body, json_bytes, coding, changed):
     if response.status != 200:
         message = json.loads(reply)["error"]
         assert response.status in (400, 413, 501) or "wait" in message, message
-        return refusal(message, changed)
+        return kind_of_refusal(message, changed)
     answer, outputs = read_body(reply, int(response.getheader(JSON_LENGTH, len(reply))), "outputs")
     if json_bytes:
         request, feeds = read_body(body, json_bytes, "inputs")
@@ -226,7 +221,7 @@ def test_a_grpc_request_is_refused_or_answered_rightly(fuzz, daemon):
         data += changed_bytes(message.SerializeToString(), byte_changes)
         changed = message is not right or byte_changes or len(data) > 2**20
         if isinstance(reply := send(data, streamed), str):
-            return refusal(reply, changed)
+            return kind_of_refusal(reply, changed)
         assert_answers(reply, data)
         return answered(changed)
 

@@ -18,9 +18,9 @@ from tests.formats.stcm_files import (
     sections_of,
     tensors_of,
 )
-from tests.fuzz.child import child_process
+from tests.fuzz.child import SMALL_CARD, child_process
 from tests.fuzz.stcm_mutations import mutated
-from tests.fuzz.stcm_uses import SMALL_CARD, use
+from tests.fuzz.stcm_uses import use
 from tests.support.onnx_models import normal
 
 pytestmark = pytest.mark.slow

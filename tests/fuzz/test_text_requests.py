@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 from npu.hardware.state.node import create_cards
-from tests.fuzz.inference_requests import changed_bytes, changed_tree, changes
+from tests.fuzz.inference_requests import changed_bytes
+from tests.fuzz.json_requests import DEPTHS, answered, as_body, openai_case, refusal, spoiled
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.daemons import serve
 from tests.support.serving.text import post, running
 
 pytestmark = pytest.mark.slow
-
-DEPTHS = {"answered", "answered, though changed", "refused"}
 
 _TEXT = st.text(min_size=1, max_size=5)
 _TOKEN = st.integers(0, VOCABULARY - 1)
@@ -76,42 +75,6 @@ def daemon(tmp_path_factory):
         yield served
         assert served.metric("stc_serving_requests_total", outcome="internal_error") == 0
         assert running(served) == 0
-
-
-def spoiled(trees):
-    return trees.flatmap(lambda tree: st.tuples(st.just(tree), changes(str(tree))))
-
-
-def as_body(tree, tree_changes, byte_changes):
-    return changed_bytes(json.dumps(changed_tree(tree, tree_changes)).encode(), byte_changes)
-
-
-def refusal(message, changed):
-    assert changed, f"a right request was refused: {message}"
-    assert message
-    assert "internal error" not in message
-    return "refused"
-
-
-def answered(changed):
-    return "answered, though changed" if changed else "answered"
-
-
-def openai_case(daemon, path, check):
-    """`check(request, answer)` is for a request that is not refused."""
-
-    def case(value):
-        tree, each_kind = value
-        status, answer = post(daemon, path, body := as_body(tree, *each_kind))
-        if status != 200:
-            assert status in (400, 404), answer
-            return refusal(answer["error"]["message"], any(each_kind))
-        request = {key: x for key, x in json.loads(body).items() if x is not None}
-        assert request.keys() <= tree.keys()
-        check(request, answer)
-        return answered(any(each_kind))
-
-    return case
 
 
 @pytest.mark.parametrize("path", _OPENAI)

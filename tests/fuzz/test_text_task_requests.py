@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from npu.hardware.state.node import create_cards
-from tests.fuzz.test_text_requests import DEPTHS, openai_case, spoiled
+from tests.fuzz.json_requests import DEPTHS, openai_case, spoiled
 from tests.support.daemons import serve
 from tests.support.serving import encoders
 
@@ -63,13 +63,14 @@ def check_answer(request, answer):
     given = request["input"]
     count = 1 if isinstance(given, str) or isinstance(given[0], int) else len(given)
     assert [each["index"] for each in answer["data"]] == list(range(count))
+    width = request.get("dimensions", encoders.WIDTH)
     for each in answer["data"]:
         if "probs" in each:
             assert len(each["probs"]) == len(encoders.LABELS)
         elif request.get("encoding_format") == "base64":
-            assert len(base64.b64decode(each["embedding"])) == 4 * request.get("dimensions", 16)
+            assert len(base64.b64decode(each["embedding"])) == 4 * width
         else:
-            assert len(each["embedding"]) == request.get("dimensions", encoders.WIDTH)
+            assert len(each["embedding"]) == width
 
 
 @pytest.mark.parametrize("path", _REQUESTS)

@@ -1,4 +1,4 @@
-"""Small changes to a file's or a request's bytes."""
+"""Small changes to a file's or a request's bytes, and the places of a JSON document."""
 
 from hypothesis import strategies as st
 
@@ -15,3 +15,11 @@ def spoiled(data, edits):
         start = place if isinstance(place, int) else int(place * len(data))
         data = data[:start] + new + data[start + (len(new) if length > 1 else length) :]
     return data
+
+
+def places_in(value):
+    """Each list or dictionary, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places_in(value[key])
