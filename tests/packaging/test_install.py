@@ -80,11 +80,7 @@ def outside():
 
 def install(what, versions, folder):
     """Beside tritonclient. Gives the options of `subprocess` for a user with a read-only home."""
-    pins = {
-        "lowest": "\n".join(lowest_constraints()),
-        "pinned": (REPOSITORY / "constraints.txt").read_text(),
-        "newest": "",
-    }
+    pins = {"lowest": "\n".join(lowest_constraints()), "newest": ""}
     (constraints := folder / "constraints.txt").write_text(pins[versions])
     run(python_for_anyone(), "-m", "venv", "--without-pip", folder / "venv")
     pip = *PIP, "--python", folder / "venv/bin/python"
@@ -155,7 +151,7 @@ def sources(wheel):
     return {"wheel": wheel, "git": f"git+{REPOSITORY.as_uri()}"}
 
 
-@pytest.mark.parametrize(("source", "versions"), [("wheel", "lowest"), ("git", "pinned")])
+@pytest.mark.parametrize(("source", "versions"), [("wheel", "lowest"), ("git", "newest")])
 def test_it_serves_for_a_user_with_a_read_only_home(source, versions, sources, outside):
     check_a_tiny_model_of_each_kind(install(sources[source], versions, outside), outside)
     assert list((outside / "home").iterdir()) == []
