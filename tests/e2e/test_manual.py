@@ -11,7 +11,7 @@ from tests.e2e.examples import RIGHT_ANSWERS
 from tests.e2e.kubectl import TIMEOUT_S
 from tests.e2e.release import for_our_release
 from tests.support.daemons import STC
-from tests.support.file_servers import files_of, hub_server
+from tests.support.file_servers import files_of, for_others, hub_server
 from tests.support.fused_models import SMOLLM
 from tests.support.manuals import code_blocks
 from tests.support.paths import REPOSITORY
@@ -59,8 +59,7 @@ def test_the_first_clusters_job_runs(release):
 
 @pytest.mark.long
 def test_the_first_clusters_model_chats(any_release, own_address, tmp_path):
-    with pytest.MonkeyPatch.context() as patch, hub_server(tmp_path, patch, own_address) as hub:
-        patch.undo()  # Only the daemons are to use it.
+    with for_others(hub_server, tmp_path, own_address) as hub:
         hub.publish(files_of(write_tiny(tmp_path / "tiny"), SMOLLM))
         any_release.uninstall()
         any_release.install({"serving": {"extraEnv": [{"name": "HF_ENDPOINT", "value": hub.url}]}})

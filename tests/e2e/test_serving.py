@@ -37,7 +37,7 @@ from tests.monitoring.queries import Query, queries
 from tests.support import images, published
 from tests.support.checkpoints import write_checkpoint
 from tests.support.daemons import scrape, triton_inputs
-from tests.support.file_servers import files_of, https_server, hub_server
+from tests.support.file_servers import files_of, for_others, https_server, hub_server
 from tests.support.onnx_models import TOLERANCE, ModelBuilder, oracle, relative_error
 from tests.support.paths import EXAMPLES, REPOSITORY
 from tests.support.serving import encoders, pipelines
@@ -51,11 +51,8 @@ CACHE = "/var/lib/stream-npu-cache/private/models"
 
 @pytest.fixture(scope="module")
 def files(own_address, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-    with pytest.MonkeyPatch.context() as patch, https_server(folder, patch, own_address) as server:
-        patch.undo()  # Only the daemons are to trust it.
+    with for_others(https_server, tmp_path_factory.mktemp("files"), own_address) as server:
         server.files["/models/minilm.onnx"] = published.minilm_path().read_bytes()
-        server.authority = (folder / "certificate.pem").read_text()
         yield server
 
 
@@ -63,8 +60,7 @@ def files(own_address, tmp_path_factory):
 def hub(own_address, tmp_path_factory):
     """It has tiny models. The language model has a context that takes it a while to fill."""
     folder = tmp_path_factory.mktemp("hub")
-    with pytest.MonkeyPatch.context() as patch, hub_server(folder, patch, own_address) as server:
-        patch.undo()  # Only the daemons are to use it.
+    with for_others(hub_server, folder, own_address) as server:
         checkpoint = write_checkpoint(folder / "tiny", max_position_embeddings=2 * STORY_TOKENS)
         files = files_of(checkpoint, "tests/tiny")
         files |= files_of(encoders.write_embedder(folder / "embedder"), "tests/embedder")

@@ -13,7 +13,7 @@ from tests.e2e.examples import wait_for_right_answers
 from tests.e2e.kubectl import wait_for
 from tests.e2e.release import ALL_DEVICES, CLUSTER_CARD, NAME, SHARED_CARD, samples
 from tests.support.commands import CommandError, run
-from tests.support.file_servers import https_server
+from tests.support.file_servers import for_others, https_server
 from tests.support.onnx_models import TOLERANCE, relative_error
 from tests.support.paths import CHART, REPOSITORY
 
@@ -35,11 +35,8 @@ def earlier(earlier_release, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def files(own_address, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-    with pytest.MonkeyPatch.context() as patch, https_server(folder, patch, own_address) as server:
-        patch.undo()  # Only the daemons are to trust it.
+    with for_others(https_server, tmp_path_factory.mktemp("files"), own_address) as server:
         server.files["/digits.onnx"] = MODEL_PATH.read_bytes()
-        server.authority = (folder / "certificate.pem").read_text()
         yield server
 
 

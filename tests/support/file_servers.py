@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import pytest
+
 
 class FileHandler(BaseHTTPRequestHandler):
     """`server.files` has, for each path, its bytes or a function that answers for it."""
@@ -115,7 +117,10 @@ def write_certificate(certificate, key, host="127.0.0.1"):
 
 @contextmanager
 def https_server(folder, monkeypatch, host="127.0.0.1"):
-    """A server whose certificate this process trusts. Its address is `url`."""
+    """A server whose certificate this process trusts. Its address is `url`.
+
+    Others trust it through `authority`, the certificate's text.
+    """
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     write_certificate(certificate, key, host)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -123,6 +128,15 @@ def https_server(folder, monkeypatch, host="127.0.0.1"):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     with _serving(monkeypatch, context, host) as server:
         server.url = f"https://{host}:{server.server_port}"
+        server.authority = certificate.read_text()
+        yield server
+
+
+@contextmanager
+def for_others(start, folder, host):
+    """An `https_server` or a `hub_server` that leaves this process's settings as they were."""
+    with pytest.MonkeyPatch.context() as patch, start(folder, patch, host) as server:
+        patch.undo()
         yield server
 
 
