@@ -56,6 +56,8 @@ ACTIVITIES = {
 
 def be_interrupted(title):
     """The child. It prints a line as it starts, and the time at which it caught each signal."""
+    # A shell's background job inherits SIGINT as ignored, and would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     call = ACTIVITIES[title][0]()
     for _ in sys.stdin:
         try:
