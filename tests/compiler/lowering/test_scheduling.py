@@ -145,3 +145,17 @@ def test_a_batch_that_spills_runs_in_uneven_slices_with_its_tensors_on_the_chip(
     assert (group.split_axis, bool(7 % group.split_factor)) == ("batch", True)
     assert [tensor.scope for tensor in group.tensors].count(Space.DDR) == 1
     assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))
+
+
+@pytest.mark.usefixtures("scheduled")
+def test_products_with_their_weights_on_the_left_are_sliced_by_the_batch(use_card):
+    use_card(QUARTER_CARD)
+    m = ModelBuilder()
+    x = m.input("x", [64, 64, 256])
+    for seed in range(4):
+        x = m.Relu(m.MatMul(normal(64, 64, seed=seed, scale=0.2), x))
+    model, feeds = m.build(x), {"x": normal(64, 64, 256)}
+    (group,) = npu.compile(model).lower({}, QUARTER_CARD).groups
+    assert group.split_axis == "batch"
+    assert [tensor.scope for tensor in group.tensors].count(Space.DDR) == 1
+    assert_close(npu.InferenceSession(model).run(None, feeds), oracle(model, feeds))

@@ -46,10 +46,16 @@ class Slicing:
 
 
 def slice_axes(kernel: Kernel) -> list[int]:
-    """Outermost first in the main operand, so that a slice needs a short range of that."""
+    """Outermost first in the main operand, so that a slice needs a short range of that.
+
+    A broadcast operand, such as one matrix on the left of a whole batch, is never the main one.
+    """
     expression = kernel.expression
     if isinstance(kernel.head, Contract):
-        return _axes_in_memory(kernel, kernel.head_operands[0])
+        left = kernel.head_operands[0]
+        axes = _axes_in_memory(kernel, left)
+        is_broadcast = not all(left.strides[axis] for axis in axes)
+        return _axes_in_memory(kernel, expression.target) if is_broadcast else axes
     whole = (x for x in expression.inputs if x.shape == expression.shape and all(x.strides))
     return _axes_in_memory(kernel, next(whole, expression.target))
 
