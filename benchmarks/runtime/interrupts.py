@@ -1,7 +1,8 @@
 """How soon Ctrl-C returns control to a Python program, whatever the library is doing.
 
 The signal comes from this process, as a terminal's does, so the child's interpreter lock cannot
-delay its sending.
+delay its sending. Python discards a KeyboardInterrupt that is raised in a finalizer, so a signal
+with no effect is repeated, and the delay counts from the first.
 """
 
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from select import select
 from statistics import median
 
 import numpy as np
@@ -19,6 +21,7 @@ from benchmarks.support.tables import bar, table
 from tests.support.serving.models import model
 
 SIGNALS, SEED = 10, 0
+REPEAT_AFTER_S = 2
 ENDLESS_LOOP = """
 loop (int64 n, float[64] x) => (float[64] y) {
     yes = Constant <value = bool {1}> ()
@@ -79,6 +82,8 @@ def delays_ms(title, rng):
             time.sleep(rng.uniform(0.05, 1) * ACTIVITIES[title][1])
             sent = time.monotonic()
             child.send_signal(signal.SIGINT)
+            while not select([child.stdout], [], [], REPEAT_AFTER_S)[0]:
+                child.send_signal(signal.SIGINT)
             yield (float(child.stdout.readline()) - sent) * 1e3
 
 
