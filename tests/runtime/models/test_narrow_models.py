@@ -22,6 +22,7 @@ def outputs_of(form, feeds):
 @pytest.mark.parametrize("form", ["fp16", "q4", "q4f16", "bnb4", "int4_qdq"])
 def test_it_gives_onnx_runtimes_results(form, sentences):
     ours, theirs = outputs_of(form, published.minilm_inputs(sentences))
+    print(f"{form}: {relative_error(*ours, *theirs):.1e}")
     precision = "fp16" if "16" in form else "fp32"
     assert_close(ours, theirs, precision)
     np.testing.assert_allclose(*ours, *theirs, atol=TOLERANCE[precision] * abs(theirs[0]).max())
